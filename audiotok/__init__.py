@@ -1,0 +1,34 @@
+"""Turn audio with captions, transcripts or preference votes into training data for audio models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from audiotok.audio.decode import read_audio
+    from audiotok.codecs import load_codec
+    from audiotok.embedders import load_embedder
+    from audiotok.errors import AudiotokError
+    from audiotok.flows.local import run
+    from audiotok.pipeline.plan import plan
+    from audiotok.stages.mel import mel_image
+    from audiotok.store.dataset import open_dataset
+
+__all__ = ["AudiotokError", "load_codec", "load_embedder", "mel_image", "open_dataset", "plan", "read_audio", "run"]
+
+# Imported on first use, so that `audiotok --help` and a trainer's loader do not wait for Prefect or torch.
+_HOMES = {
+    "AudiotokError": "errors",
+    "load_codec": "codecs",
+    "load_embedder": "embedders",
+    "mel_image": "stages.mel",
+    "open_dataset": "store.dataset",
+    "plan": "pipeline.plan",
+    "read_audio": "audio.decode",
+    "run": "flows.local",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'audiotok' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"audiotok.{_HOMES[name]}"), name)
