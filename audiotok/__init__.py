@@ -8,12 +8,25 @@ if TYPE_CHECKING:
     from audiotok.codecs import load_codec
     from audiotok.embedders import load_embedder
     from audiotok.errors import AudiotokError
+    from audiotok.exports.dpo_reader import open_pairs
+    from audiotok.filters import register_filter
     from audiotok.flows.local import run
     from audiotok.pipeline.plan import plan
     from audiotok.stages.mel import mel_image
     from audiotok.store.dataset import open_dataset
 
-__all__ = ["AudiotokError", "load_codec", "load_embedder", "mel_image", "open_dataset", "plan", "read_audio", "run"]
+__all__ = [
+    "AudiotokError",
+    "load_codec",
+    "load_embedder",
+    "mel_image",
+    "open_dataset",
+    "open_pairs",
+    "plan",
+    "read_audio",
+    "register_filter",
+    "run",
+]
 
 # Imported on first use, so that `audiotok --help` and a trainer's loader do not wait for Prefect or torch.
 _HOMES = {
@@ -22,8 +35,10 @@ _HOMES = {
     "load_embedder": "embedders",
     "mel_image": "stages.mel",
     "open_dataset": "store.dataset",
+    "open_pairs": "exports.dpo_reader",
     "plan": "pipeline.plan",
     "read_audio": "audio.decode",
+    "register_filter": "filters",
     "run": "flows.local",
 }
 

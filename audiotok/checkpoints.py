@@ -40,17 +40,19 @@ class ModelUnavailable(AudiotokError):
 
 
 def model_location(model: str | os.PathLike[str], folder: str = "") -> str:
-    """Give an absolute path, unless the model is spelled like a hub name and no such folder exists."""
+    """Give an absolute path, unless the model is spelled like a hub name and no such model folder exists."""
     path = files.absolute(model, folder)
     is_name = isinstance(model, str) and _HUB_NAME.fullmatch(model) and not os.path.isfile(f"{path}/config.json")
     return str(model) if is_name else path
 
 
-def _in_recipe(model: str, info: ValidationInfo) -> str:
-    return model_location(model, recipe_folder(info))
+def _folder_or_name(given: str, info: ValidationInfo) -> str:
+    path = files.absolute(given, recipe_folder(info))
+    return given if _HUB_NAME.fullmatch(given) and not os.path.isdir(path) else path
 
 
-ModelLocation = Annotated[Name, AfterValidator(_in_recipe)]
+ModelLocation = Annotated[Name, AfterValidator(lambda model, info: model_location(model, recipe_folder(info)))]
+FolderOrName = Annotated[Name, AfterValidator(_folder_or_name)]
 
 
 def _fetch(model: str, name: str, revision: str | None) -> Path | None:

@@ -16,3 +16,8 @@ def digest_of(*parts: object) -> str:
 def digest_file(uri: str) -> str:
     with files.reading(uri) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:HEX_DIGITS]
+
+
+def share_of(purpose: str, name: str) -> float:
+    """Draw a number in [0, 1) from a name, the same on every run and machine."""
+    return int(hashlib.md5(f"{purpose}:{name}".encode(), usedforsecurity=False).hexdigest()[:13], 16) / 16**13

@@ -15,3 +15,7 @@ class BadInput(AudiotokError):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}"
+
+
+class UnknownLayout(AudiotokError):
+    """A table lacks a column that it needs."""

@@ -1,8 +1,9 @@
 """Files by URI: an absolute path or a URL. A file written here is seen whole or not at all.
 
-Users' names may hold `*` or `[`, so nothing here calls an fsspec method that expands patterns.
+Users' names may hold `*` or `[`, so only `matching` calls an fsspec method that expands patterns.
 """
 
+import errno
 import json
 import os
 import posixpath
@@ -20,6 +21,7 @@ import fsspec
 from audiotok.errors import AudiotokError
 
 _URL = re.compile(r"[a-z][a-z0-9]+://")
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # any other error may be an outage
 
 
 def is_remote(uri: str) -> bool:
@@ -62,10 +64,29 @@ def kind(uri: str) -> str | None:
 def names(folder: str) -> list[str]:
     """List a folder's finished entries in order. A folder that is not there has none."""
     try:
-        found = map(posixpath.basename, filesystem(folder).ls(folder, detail=False))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    return sorted(name for name in found if not name.startswith("."))
+        found = filesystem(folder).ls(folder, detail=False) if is_remote(folder) else os.listdir(folder)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or error.errno in ABSENT:
+            return []
+        raise
+    return sorted(name for name in map(posixpath.basename, found) if not name.startswith("."))
+
+
+def _as_uri(path: str, like: str) -> str:
+    return f"{like.split('://')[0]}://{path}" if is_remote(like) else path
+
+
+def below(folder: str) -> Iterator[str]:
+    """Every file under a folder, at any depth, but for hidden ones."""
+    if is_remote(folder):
+        uris = (_as_uri(path, folder) for path in filesystem(folder).find(folder))
+    else:
+        uris = (os.path.join(at, name) for at, _, found in os.walk(folder, followlinks=True) for name in found)
+    return (uri for uri in uris if "/." not in uri[len(folder) :])
+
+
+def matching(pattern: str) -> list[str]:
+    return sorted(_as_uri(path, pattern) for path in filesystem(pattern).glob(pattern))
 
 
 def remove(uri: str) -> None:
@@ -133,11 +154,21 @@ def write_json(uri: str, value: object, *, create_only: bool = False) -> None:
 
 def stamp(uri: str) -> tuple[int, str]:
     """Give a file's size, and a mark that changes when the file is rewritten, without opening it."""
-    if is_remote(uri):
-        return listed_stamp(filesystem(uri).info(uri))
-    status = os.stat(uri)  # fsspec rounds the time to a float
-    return status.st_size, str(status.st_mtime_ns)
+    return _listed_stamp(filesystem(uri).info(uri)) if is_remote(uri) else status_stamp(os.stat(uri))
 
 
-def listed_stamp(entry: dict[str, Any]) -> tuple[int, str]:
+def status_stamp(status: os.stat_result) -> tuple[int, str]:
+    return status.st_size, str(status.st_mtime_ns)  # fsspec would round the time to a float
+
+
+def stamps_in(remote_folder: str) -> dict[str, tuple[int, str]]:
+    """The stamps of a folder's files by name, from one listing."""
+    try:
+        entries = filesystem(remote_folder).ls(remote_folder, detail=True)
+    except FileNotFoundError:
+        return {}
+    return {posixpath.basename(entry["name"]): _listed_stamp(entry) for entry in entries if entry["type"] == "file"}
+
+
+def _listed_stamp(entry: dict[str, Any]) -> tuple[int, str]:
     return entry["size"], str(entry.get("ETag") or entry.get("mtime"))

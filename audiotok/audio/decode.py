@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -11,11 +12,14 @@ import soxr
 from numpy.typing import NDArray
 
 from audiotok import files
+from audiotok.audio.containers import missing_bytes, mp3_states_its_length
 from audiotok.errors import BadInput
 
 Samples = NDArray[np.float32]
 
 BLOCK_SAMPLES = 1 << 20  # over all channels
+MAX_HOURS = 24
+MAX_CHANNELS = 64
 
 
 @dataclass(frozen=True)
@@ -31,30 +35,59 @@ class Block:
         return np.asarray(sum(channels[1:], channels[0]) / np.float32(len(channels)))
 
 
+def _too_long() -> BadInput:
+    return BadInput("too_long", f"longer than the limit of {MAX_HOURS} hours")
+
+
 class _SequentialFile(soundfile.SoundFile):  # type: ignore[misc]
     def seekable(self) -> bool:
         # soundfile seeks after every read, which in an MP3 garbles the start of the next block.
         return False
 
 
-def _libsndfile_blocks(sound: soundfile.SoundFile, max_seconds: float | None) -> Iterator[Block]:
-    frames = BLOCK_SAMPLES // sound.channels
-    if max_seconds is not None:
-        frames = min(frames, int(max_seconds * sound.samplerate) + 1)
+def _open_sound(file: BinaryIO) -> soundfile.SoundFile:
+    file.seek(0)
+    # A descriptor, since a name would be a hint. libsndfile closes it, even when it fails.
+    return _SequentialFile(os.dup(file.fileno()))
+
+
+def _suits_libsndfile(file: BinaryIO) -> bool:
     try:
-        with sound:
-            while len(samples := sound.read(frames, dtype="float32", always_2d=True)):
+        with _open_sound(file) as sound:
+            limit = MAX_HOURS * 3600 * sound.samplerate
+            if sound.frames > limit:  # a header may overstate, so look there
+                with suppress(soundfile.LibsndfileError):
+                    if sound.seek(limit) == limit and len(sound.read(1)):
+                        raise _too_long()
+            # libsndfile gives Opus at the rate of its source, and stops an MP3 at its guess of the length.
+            return sound.subtype != "OPUS" and (sound.format != "MP3" or mp3_states_its_length(file))
+    except soundfile.LibsndfileError:
+        return False
+
+
+def _libsndfile_blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Block]:
+    with _open_sound(file) as sound:
+        left = sound.frames if max_seconds is None else min(sound.frames, int(max_seconds * sound.samplerate) + 1)
+        try:
+            while len(samples := sound.read(min(left, BLOCK_SAMPLES // sound.channels), "float32", always_2d=True)):
+                left -= len(samples)
                 yield Block(samples, sound.samplerate)
-    except soundfile.LibsndfileError as error:
-        raise BadInput("undecodable", error.error_string) from error
+        except soundfile.LibsndfileError as error:
+            if sound.format == "FLAC" and not file.read(1):
+                raise BadInput("truncated", "the file ends in the middle of a frame") from error
+            raise BadInput("undecodable", error.error_string) from error
 
 
 def _ffmpeg_blocks(file: BinaryIO) -> Iterator[Block]:
     import av  # slow to import, and most corpora never need it
 
+    file.seek(0)
     try:
-        # With no protocol allowed, a playlist cannot make FFmpeg open other files or the network.
-        with av.open(file, "r", metadata_errors="ignore", options={"protocol_whitelist": "none"}) as container:
+        with (
+            open(file.fileno(), "rb", closefd=False) as nameless,
+            # With no protocol allowed, a playlist cannot make FFmpeg open other files or the network.
+            av.open(nameless, "r", metadata_errors="ignore", options={"protocol_whitelist": "none"}) as container,
+        ):
             if not container.streams.audio:
                 raise BadInput("undecodable", "the file has no sound track")
             to_float = av.AudioResampler(format="flt")
@@ -62,6 +95,8 @@ def _ffmpeg_blocks(file: BinaryIO) -> Iterator[Block]:
             count = rate_hz = 0
             for decoded in container.decode(container.streams.audio[0]):
                 for frame in to_float.resample(decoded):
+                    if rate_hz not in (0, frame.sample_rate):
+                        raise BadInput("undecodable", f"the rate changes from {rate_hz} to {frame.sample_rate} Hz")
                     rate_hz = frame.sample_rate
                     waiting.append(np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1))
                     count += waiting[-1].size
@@ -74,27 +109,22 @@ def _ffmpeg_blocks(file: BinaryIO) -> Iterator[Block]:
         raise BadInput("undecodable", getattr(error, "strerror", None) or str(error)) from error
 
 
-def decode(uri: str, max_seconds: float | None = None) -> Iterator[Block]:
-    """Yield a file's first sound track, or raise BadInput. Blocks stop soon after `max_seconds`."""
-    with files.local_copy(uri) as path, open(path, "rb", buffering=0) as named:
-        if os.fstat(named.fileno()).st_size == 0:
+def decode(path: str, max_seconds: float | None = None) -> Iterator[Block]:
+    """Yield a local file's first sound track, or raise BadInput. Blocks stop soon after `max_seconds`."""
+    with open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size == 0:
             raise BadInput("undecodable", "the file is empty")
-        try:
-            # Descriptors, since both decoders take hints from a name. libsndfile closes its own even when it fails.
-            sound = _SequentialFile(os.dup(named.fileno()))
-        except soundfile.LibsndfileError:
-            sound = None
-        if sound is not None and sound.subtype != "OPUS":  # libsndfile gives Opus at the rate of its source
-            blocks = _libsndfile_blocks(sound, max_seconds)
-        else:
-            if sound is not None:
-                sound.close()
-            named.seek(0)
-            blocks = _ffmpeg_blocks(open(named.fileno(), "rb", closefd=False))  # noqa: SIM115
+        if missing := missing_bytes(file):
+            raise BadInput("truncated", f"by its own framing the file lacks {missing} bytes or more")
         seconds = 0.0
-        for block in blocks:
+        for block in _libsndfile_blocks(file, max_seconds) if _suits_libsndfile(file) else _ffmpeg_blocks(file):
+            frames, channels = block.samples.shape
+            seconds += frames / block.rate_hz
+            if channels > MAX_CHANNELS:
+                raise BadInput("too_many_channels", f"{channels} channels; the limit is {MAX_CHANNELS}")
+            if seconds > MAX_HOURS * 3600:
+                raise _too_long()
             yield block
-            seconds += len(block.samples) / block.rate_hz
             if max_seconds is not None and seconds >= max_seconds:
                 return
         if not seconds:
@@ -106,12 +136,15 @@ def resampled(blocks: Iterable[Block], rate_hz: int) -> Iterator[Samples]:
     resampler = None
     count = 0
     for block in blocks:
-        samples = block.mono()
-        if block.rate_hz != rate_hz:
-            resampler = resampler or soxr.ResampleStream(block.rate_hz, rate_hz, 1, quality="HQ")
-            samples = resampler.resample_chunk(samples)
-        count += len(samples)
-        yield samples
+        if block.rate_hz == rate_hz:
+            yield block.mono()
+            continue
+        resampler = resampler or soxr.ResampleStream(block.rate_hz, rate_hz, 1, quality="HQ")
+        # Cut so that even a very low rate grows into blocks of the usual size.
+        for piece in in_pieces([block.mono()], max(BLOCK_SAMPLES * block.rate_hz // rate_hz, 1)):
+            samples = resampler.resample_chunk(piece)
+            count += len(samples)
+            yield samples
     if resampler is not None:
         rest = resampler.resample_chunk(np.zeros(0, np.float32), last=True)
         yield rest if count + len(rest) else np.zeros(1, np.float32)
@@ -130,11 +163,17 @@ def in_pieces(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
         yield rest
 
 
-def read_audio(path: str | os.PathLike[str], rate: int | None = None) -> tuple[Samples, int]:
-    """Read a file as mono float32, resampled if `rate` is given. Returns the samples and their rate."""
+def decode_named(path: str | os.PathLike[str], max_seconds: float | None = None) -> list[Block]:
+    """Decode a file or URL that a person named, and name it in any complaint."""
     try:
-        blocks = list(decode(files.absolute(path)))
+        with files.local_copy(files.absolute(path)) as local:
+            return list(decode(local, max_seconds))
     except BadInput as fault:
         raise BadInput(fault.reason, f"{path}: {fault.detail}") from fault
+
+
+def read_audio(path: str | os.PathLike[str], rate: int | None = None) -> tuple[Samples, int]:
+    """Read a file as mono float32, resampled if `rate` is given. Returns the samples and their rate."""
+    blocks = decode_named(path)
     rate = rate or blocks[0].rate_hz
     return np.concatenate(list(resampled(blocks, rate))), rate

@@ -13,7 +13,7 @@ BUILT_IN = {"dmel": DMel}
 BY_MODEL_TYPE = {"mimi": Mimi}
 
 
-def _check(model: str, config: Config) -> None:
+def check_codec(model: str, config: Config) -> None:
     if (model_type := config.get("model_type")) not in BY_MODEL_TYPE:
         known = ", ".join([*BY_MODEL_TYPE, *BUILT_IN])
         raise AudiotokError(f"{model} is a {model_type} model, which is not one of audiotok's codecs ({known}).")
@@ -28,7 +28,7 @@ def find_codec(
     """Give the codec with its weights not yet loaded."""
     if model in BUILT_IN:
         return BUILT_IN[model](codebooks)
-    checkpoint = find(model, revision, _check)
+    checkpoint = find(model, revision, check_codec)
     return BY_MODEL_TYPE[checkpoint.config["model_type"]](checkpoint, codebooks)
 
 

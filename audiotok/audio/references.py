@@ -1,0 +1,154 @@
+"""Open the audio that a row refers to: a file, a cell of a table, or a span of either."""
+
+import tempfile
+import threading
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+
+from audiotok import files
+from audiotok.audio.decode import BLOCK_SAMPLES, Block, decode
+from audiotok.columnar import open_row_groups
+from audiotok.errors import AudiotokError, BadInput
+
+SPAN_SLACK_SECONDS = 0.5  # tables round their times, so a span may end this far past its recording
+
+
+@dataclass(frozen=True)
+class AudioRef:
+    uri: str
+    stamp: tuple[int, str]  # the file's, when the run listed it
+    cell: str | None = None  # "column:row", where the file is a table
+    start_s: float | None = None  # None for the whole recording
+    end_s: float | None = None  # None for up to its end
+    archive_key: str | None = None  # where the file is an archive of ready-made tokens
+
+    @property
+    def recording(self) -> "AudioRef":
+        return replace(self, start_s=None, end_s=None)
+
+
+class _Spool:
+    """The wanted parts of one recording, decoded once into a sparse temporary file.
+
+    Decoding always starts at the beginning: a seek in a lossy format gives samples that depend on where it landed.
+    """
+
+    def __init__(self, blocks: Iterator[Block], spans: Sequence[AudioRef]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._frames = 0
+        self._fault: BadInput | None = None
+        waiting = sorted(((span.start_s or 0, span.end_s or np.inf) for span in spans), reverse=True)
+        wanted_until_s = -np.inf
+        try:
+            for block in blocks:
+                self._rate_hz, self._channels = block.rate_hz, block.samples.shape[1]
+                first, self._frames = self._frames, self._frames + len(block.samples)
+                while waiting and waiting[-1][0] <= self._frames / self._rate_hz:
+                    wanted_until_s = max(wanted_until_s, waiting.pop()[1])
+                if first / self._rate_hz <= wanted_until_s:
+                    self._file.seek(first * self._channels * 4)
+                    self._file.write(np.ascontiguousarray(block.samples).data)
+        except BadInput as fault:
+            self._fault = fault
+        self._lock = threading.Lock()
+
+    def blocks(self, span: AudioRef, max_seconds: float | None) -> Iterator[Block]:
+        if self._fault is not None:
+            raise self._fault
+        start = round((span.start_s or 0) * self._rate_hz)
+        end = self._frames if span.end_s is None else round(span.end_s * self._rate_hz)
+        if start >= min(end, self._frames) or end > self._frames + SPAN_SLACK_SECONDS * self._rate_hz:
+            raise BadInput(
+                "bad_span",
+                f"{span.start_s:g} s to {end / self._rate_hz:g} s is not inside a recording of "
+                f"{self._frames / self._rate_hz:g} s. If the file is already cut, set `spans: false` on its source.",
+            )
+        end = min(end, self._frames, end if max_seconds is None else start + int(max_seconds * self._rate_hz) + 1)
+        for first in range(start, end, BLOCK_SAMPLES // self._channels):
+            samples = np.empty((min(end - first, BLOCK_SAMPLES // self._channels), self._channels), np.float32)
+            with self._lock:
+                self._file.seek(first * self._channels * 4)
+                self._file.readinto(samples.data)
+            yield Block(samples, self._rate_hz)
+
+
+class Opener:
+    """Opens one batch of references, from any thread. What they share, a recording or a row group, is read once."""
+
+    def __init__(self, batch: Sequence[AudioRef], on_block: Callable[[], object] = lambda: None) -> None:
+        self._on_block = on_block
+        self._spans = defaultdict(list)
+        for reference in batch:
+            if reference.start_s is not None:
+                self._spans[reference.recording].append(reference)
+        self._spans_opened: Counter[AudioRef] = Counter()
+        self._spools: dict[AudioRef, _Spool] = {}
+        self._groups: dict[str, tuple[str, range, pa.ChunkedArray]] = {}  # each column's last row group
+        self._lock = threading.RLock()
+
+    def blocks(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[Block]:
+        if reference.start_s is not None:
+            yield from self._spool(reference.recording).blocks(reference, max_seconds)
+            return
+        with self.local_file(reference) as path:
+            for block in decode(path, max_seconds):
+                self._on_block()
+                yield block
+
+    @contextmanager
+    def local_file(self, reference: AudioRef) -> Iterator[str]:
+        try:
+            if reference.cell is None:
+                with files.local_copy(reference.uri) as path:
+                    yield path
+            else:
+                with tempfile.NamedTemporaryFile() as copy:
+                    copy.write(self._embedded(reference.uri, reference.cell))
+                    copy.flush()
+                    yield copy.name
+        except (BadInput, FileNotFoundError):
+            _check_unchanged(reference)
+            raise
+        _check_unchanged(reference)
+
+    def _spool(self, recording: AudioRef) -> _Spool:
+        with self._lock:
+            spans = self._spans[recording]
+            # To the very end, so that damage further on is the same fault whichever spans share the batch.
+            spool = self._spools.pop(recording, None) or _Spool(self.blocks(recording), spans)
+            self._spans_opened[recording] += 1
+            if self._spans_opened[recording] < len(spans):
+                self._spools[recording] = spool
+            return spool
+
+    def _embedded(self, uri: str, cell: str) -> bytes:
+        column, _, number = cell.rpartition(":")
+        row = int(number)
+        with self._lock:
+            held = self._groups.get(column)
+            if held is None or held[0] != uri or row not in held[1]:
+                with open_row_groups(uri) as groups:
+                    starts = [0, *accumulate(groups.sizes)]
+                    group = bisect_right(starts, row) - 1
+                    held = uri, range(starts[group], starts[group + 1]), groups.read(group, [column])[column]
+                self._groups[column] = held
+        _, rows, cells = held
+        value = cells[row - rows.start].as_py()
+        return bytes(value["bytes"] if isinstance(value, dict) else value)
+
+
+def _check_unchanged(reference: AudioRef) -> None:
+    """A result is stored under the digest that the run took, so it must come from those same bytes."""
+    try:
+        unchanged = files.stamp(reference.uri) == reference.stamp
+    except FileNotFoundError:
+        unchanged = False
+    if not unchanged:
+        raise AudiotokError(f"{reference.uri} changed during the run. Finished work is kept: run again.")

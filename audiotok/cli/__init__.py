@@ -1,0 +1,39 @@
+"""The `audiotok` command. Each command imports what it needs as it runs, so that `--help` is quick."""
+
+import logging
+import os
+import signal
+import sys
+
+import typer
+
+from audiotok.cli import running, stores, tables
+from audiotok.errors import AudiotokError
+
+app = typer.Typer(
+    help="Turn audio with captions, transcripts or preference votes into training data for audio models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(running.demo, tables.init, tables.peek, running.plan, running.run, running.serve),
+    *(stores.rejects, stores.export),
+):
+    app.command()(command)
+
+
+def main() -> None:
+    log = logging.getLogger("audiotok")
+    log.setLevel(logging.INFO)
+    log.addHandler(logging.StreamHandler())
+    log.propagate = False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
+    try:
+        app()
+    except Exception as error:
+        if os.environ.get("AUDIOTOK_TRACEBACK"):
+            raise
+        kind = "" if isinstance(error, AudiotokError | OSError) else f"{type(error).__name__}: "
+        sys.exit(f"audiotok: {kind}{error}")

@@ -1,0 +1,83 @@
+"""The commands that read a store."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from audiotok.errors import AudiotokError
+
+StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
+VersionNumber = Annotated[int | None, typer.Option(metavar="N", help="The version. [default: the current one]")]
+
+
+def _for_spreadsheet(cell: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_live = isinstance(cell, str) and (
+        cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
+    )
+    return f"'{cell}" if is_live else cell
+
+
+def _for_terminal(cell: object) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(cell))
+
+
+def rejects(
+    store: StorePath,
+    reason: Annotated[str | None, typer.Option(metavar="R", help="Only rows rejected for this reason.")] = None,
+    to: Annotated[str | None, typer.Option(metavar="FILE", help="Write a CSV file instead.")] = None,
+    version: VersionNumber = None,
+) -> None:
+    """List a version's rejected rows: source, row, audio, reason and detail."""
+    from audiotok import files
+    from audiotok.store.dataset import REJECT_COLUMNS, rejected_rows
+    from audiotok.store.versions import Store
+
+    opened = Store(store).version(version)
+    rows: Iterator[Any] = (
+        row.values() for batch in rejected_rows(opened) for row in batch.to_pylist() if reason in (None, row["reason"])
+    )
+    if to is None:
+        print(*REJECT_COLUMNS, sep="\t")
+        for row in rows:
+            print(*map(_for_terminal, row), sep="\t")
+        return
+    with files.writing(files.absolute(to)) as file, io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+        # Every cell quoted, so that a spreadsheet set to another delimiter finds no formula inside one.
+        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(REJECT_COLUMNS)
+        writer.writerows(map(_for_spreadsheet, row) for row in rows)
+
+
+def export(
+    store: StorePath,
+    format: Annotated[str, typer.Option(help="dpo, npy, jsonl or parquet.")],
+    to: Annotated[str, typer.Option(metavar="FOLDER", help="Where to write it.")],
+    version: VersionNumber = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="One of the format's options, such as frames=6016.")
+    ] = None,
+) -> None:
+    """Write a published version in any format. Runs no stage."""
+    from pydantic import ValidationError
+
+    from audiotok.exports import export_type
+    from audiotok.pipeline.summary import export_line
+    from audiotok.recipe import explain
+    from audiotok.store.versions import Store
+
+    given = {key: value for key, _, value in (text.partition("=") for text in option or [])} | {
+        "format": format,
+        "to": to,
+    }
+    try:
+        target = export_type(given).model_validate(given)
+    except ValueError as error:
+        raise AudiotokError(explain(error) if isinstance(error, ValidationError) else str(error)) from None
+    opened = Store(store).version(version)
+    if stale := not target.is_current(opened):
+        target.run(opened)
+    print(export_line(target.report(opened, written=stale)))

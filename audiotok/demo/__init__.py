@@ -1,0 +1,94 @@
+"""A small corpus, made on the spot, and a recipe for it."""
+
+import csv
+import logging
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from audiotok.checkpoints import ConfigCheck, ModelUnavailable, find_checkpoint
+from audiotok.codecs import check_codec
+from audiotok.demo.sounds import RATE_HZ, SOUNDS, Wave, band
+from audiotok.embedders import check_embedder
+from audiotok.errors import AudiotokError
+
+MIMI, CLAP, ROBERTA = "kyutai/mimi", "laion/clap-htsat-unfused", "FacebookAI/roberta-base"
+PITCHES = {"low": 0.7, "medium": 1.0, "high": 1.45}
+
+_FIRST_LINE = "# The audiotok demo. Edit this file and run it again: only what changed is computed.\n"
+_RECIPE = """\
+store: store
+sources:
+  - {{table: captions.csv, audio: clips}}
+splits: {{train: 0.8, val: 0.2}}
+filters: {{min_seconds: 0.5, max_seconds: 30}}
+stages:
+  mel: {{}}
+  codec: {codec}
+  {clap}
+pairs: {{table: votes.csv}}
+exports:
+  - {{format: dpo, to: out/dpo}}
+  - {{format: npy, to: out/npy}}
+  - {{format: jsonl, to: out/jsonl}}
+"""
+
+log = logging.getLogger("audiotok")
+
+
+def _save(path: Path, wave: Wave) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, 0.7 * wave / np.abs(wave).max(), RATE_HZ)
+
+
+def write_corpus(folder: Path) -> None:
+    """Each vote prefers a clip to a spoiled copy of it. One row names a missing file, to show a reject."""
+    noise = np.random.default_rng(0)
+    captions, votes = [["file_name", "caption_1", "caption_2"]], [["prompt", "chosen", "rejected"]]
+    for sound, (make, sentence, phrase) in SOUNDS.items():
+        for word, pitch in PITCHES.items():
+            name = f"{sound}-{word}.wav"
+            wave = make(np.arange(int(noise.uniform(2, 4) * RATE_HZ)) / RATE_HZ, pitch, noise)
+            _save(folder / "clips" / name, wave)
+            captions.append([name, sentence.format(f"{word}-pitched"), phrase.format(f"{word.title()}-pitched")])
+            if word != "medium":
+                hiss = band(noise.normal(size=len(wave)), 2000, 10_000) * wave.std()
+                _save(folder / "spoiled" / name, wave + hiss if word == "low" else np.tanh(20 * wave / wave.std()))
+                votes.append([captions[-1][1], f"clips/{name}", f"spoiled/{name}"])
+    captions.append(["thunder.wav", "Thunder rolls in the distance", "This file is left out on purpose"])
+    for name, rows in (("captions.csv", captions), ("votes.csv", votes)):
+        with (folder / name).open("w", newline="") as file:
+            csv.writer(file).writerows(rows)
+
+
+def _is_served(model: str, check: ConfigCheck, instead: str) -> bool:
+    log.info("Fetching %s", model)
+    try:
+        find_checkpoint(model, None, check)
+    except (ModelUnavailable, ConnectionError):
+        log.warning("The Hugging Face hub does not serve %s here, so the demo's recipe %s.", model, instead)
+        return False
+    return True
+
+
+def make_demo(folder: Path) -> Path:
+    """Give the recipe's path. A demo that is already there is kept as the user left it."""
+    recipe = folder / "recipe.yaml"
+    if recipe.is_file() and recipe.read_bytes().startswith(_FIRST_LINE[:20].encode()):
+        log.info("Keeping the demo that is in %s", folder)
+        return recipe
+    for name in ("recipe.yaml", "captions.csv", "votes.csv", "clips", "spoiled", "store", "out"):
+        if (folder / name).exists():
+            raise AudiotokError(f"{folder} already has {name}, which the demo would replace. Name another folder.")
+    codec = f"{{model: {MIMI}, codebooks: 8}}"
+    if not _is_served(MIMI, check_codec, "uses the built-in dmel"):
+        codec = f"{{model: dmel}}   # in place of {codec}"
+    clap = f"clap: {{model: {CLAP}, audio: true}}"
+    if not _is_served(CLAP, check_embedder, f"tries {ROBERTA}"):
+        served = _is_served(ROBERTA, check_embedder, "has no text stage")
+        clap = f"clap: {{model: {ROBERTA}}}   # in place of {clap[6:]}" if served else f"# {clap}"
+    write_corpus(folder)
+    recipe.write_text(_FIRST_LINE + _RECIPE.format(codec=codec, clap=clap))
+    log.info("Wrote the corpus and %s", recipe)
+    return recipe

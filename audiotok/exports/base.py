@@ -1,0 +1,57 @@
+"""The contract that every export keeps."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from audiotok import files
+from audiotok.errors import AudiotokError
+from audiotok.exports.folder import Folder, is_whole, open_folder
+from audiotok.settings import Location, Settings
+from audiotok.store.versions import Version
+
+
+class Export(Settings, ABC):
+    """Streams a version into a trainer's format, in bounded memory and in the tables' row order.
+
+    The same version gives the same bytes. A subclass holds its options and `write`; the folder's care is not its job.
+    """
+
+    format: str
+    to: Location
+
+    @abstractmethod
+    def lack(self, contents: set[str]) -> str | None:
+        """Say what this format needs that a recipe with these contents does not make."""
+
+    @abstractmethod
+    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+        """Write the files, and give what layout.json should say of them."""
+
+    def destination(self, version: Version) -> str:
+        return self.to.replace("{version}", str(version.number))
+
+    def identity(self, version: Version) -> dict[str, Any]:
+        return {
+            "format": self.format,
+            "version": version.number,
+            "checksum": version.manifest["checksum"],
+            "options": self.model_dump(exclude={"format", "to"}),
+        }
+
+    def is_current(self, version: Version) -> bool:
+        return is_whole(self.destination(version), self.identity(version))
+
+    def run(self, version: Version) -> None:
+        if lack := self.lack(set(version.manifest["contents"])):
+            raise AudiotokError(f"The {self.format} export needs {lack}, which version {version.number} lacks.")
+        models = {
+            name: {key: value for key, value in stage.items() if key != "folder" and not key.endswith("_at")}
+            for name, stage in version.stages.items()
+        }
+        with open_folder(self.destination(version)) as folder:
+            details = self.write(version, folder)
+            folder.commit({**self.identity(version), "models": models, **details})
+
+    def report(self, version: Version, *, written: bool) -> dict[str, Any]:
+        to = self.destination(version)
+        return {"format": self.format, "to": to, "written": written, **files.read_json(f"{to}/layout.json")["summary"]}

@@ -1,0 +1,106 @@
+"""An export's folder. New files are drafted aside and swapped in at the end, and only our own are ever removed."""
+
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from audiotok import files
+from audiotok.digests import digest_of
+from audiotok.errors import AudiotokError
+
+_DRAFTS = ".audiotok-drafts"
+_SWAPPING = ".audiotok-swapping.json"  # names our files while layout.json is away
+
+
+def file_name(text: str) -> str:
+    """Make a user's text safe as part of a file's name, keeping different texts different."""
+    name = re.sub(r'[\x00-\x1f/\\%:*?"<>|]|^\.', lambda match: f"%{ord(match[0]):02X}", text)
+    return name if len(name.encode()) <= 120 else f"{name[:24]}-{digest_of(text)[:12]}"
+
+
+def read_layout(uri: str) -> dict[str, Any] | None:
+    try:
+        layout = files.read_json(f"{uri}/layout.json")
+    except ValueError:
+        layout = {}
+    if layout is not None and not (isinstance(layout, dict) and {"checksum", "files"} <= layout.keys()):
+        raise AudiotokError(f"{uri}/layout.json was not written by audiotok. Export to another folder, or remove it.")
+    return layout
+
+
+def _has_size(uri: str, size: int) -> bool:
+    return files.kind(uri) == "file" and files.stamp(uri)[0] == size
+
+
+def is_whole(uri: str, identity: dict[str, Any]) -> bool:
+    layout = read_layout(uri)
+    if layout is None or any(layout.get(key) != value for key, value in identity.items()):
+        return False
+    return all(_has_size(f"{uri}/{name}", entry["bytes"]) for name, entry in layout["files"].items())
+
+
+class Folder:
+    def __init__(self, uri: str, drafts: Path) -> None:
+        self._uri = uri
+        self._drafts = drafts
+        self._old: dict[str, dict[str, Any]] = (read_layout(uri) or {}).get("files", {})
+        self._files: dict[str, dict[str, Any]] = {}
+
+    def draft(self, name: str, **about: Any) -> Path:
+        """Give the path at which to write a file. `about` goes into layout.json."""
+        if name in self._files:
+            raise AudiotokError(f"Two splits would both be written to {self._uri}/{name}. Rename one of them.")
+        self._files[name] = about
+        (self._drafts / name).parent.mkdir(exist_ok=True)
+        return self._drafts / name
+
+    def keep(self, name: str, signature: str) -> bool:
+        """Keep the file that is there, if it was made from the same rows."""
+        entry = self._old.get(name, {})
+        if same := entry.get("signature") == signature and _has_size(f"{self._uri}/{name}", entry["bytes"]):
+            self._files[name] = entry
+        return same
+
+    def commit(self, layout: dict[str, Any]) -> None:
+        drafted = [name for name, about in self._files.items() if "bytes" not in about]
+        for name in drafted:
+            self._files[name]["bytes"] = (self._drafts / name).stat().st_size
+        ours = {*self._old, *(files.read_json(f"{self._uri}/{_SWAPPING}") or [])}
+        files.write_json(f"{self._uri}/{_SWAPPING}", sorted(ours | self._files.keys()))
+        files.remove(f"{self._uri}/layout.json")
+        for name in drafted:
+            files.place(self._drafts / name, f"{self._uri}/{name}")
+        for name in ours - self._files.keys():
+            if ".." not in name.split("/"):
+                files.remove(f"{self._uri}/{name}")
+                if "/" in name and not files.is_remote(self._uri):
+                    with suppress(OSError):  # it is not empty
+                        Path(self._uri, name).parent.rmdir()
+        files.write_json(f"{self._uri}/layout.json", {**layout, "files": dict(sorted(self._files.items()))})
+        files.remove(f"{self._uri}/{_SWAPPING}")
+
+
+@contextmanager
+def open_folder(uri: str) -> Iterator[Folder]:
+    with ExitStack() as stack:
+        if files.is_remote(uri):
+            drafts = Path(tempfile.mkdtemp(prefix="audiotok-"))
+        else:
+            if files.kind(uri) == "file":
+                raise AudiotokError(f"{uri} is a file; an export's `to` should name a folder.")
+            os.makedirs(uri, exist_ok=True)
+            descriptor = os.open(uri, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)  # two runs take turns
+            drafts = Path(uri, _DRAFTS)
+            shutil.rmtree(drafts, ignore_errors=True)  # a killed export's
+            drafts.mkdir()
+        stack.callback(shutil.rmtree, drafts, ignore_errors=True)
+        yield Folder(uri, drafts)

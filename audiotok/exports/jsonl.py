@@ -1,0 +1,53 @@
+"""Codec tokens for text-to-speech: one line for each clip and caption."""
+
+import gzip
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from audiotok.exports.base import Export
+from audiotok.exports.folder import Folder, file_name
+from audiotok.exports.parts import write_parts
+from audiotok.settings import Name
+from audiotok.store.shards import RowReader
+from audiotok.store.versions import Version
+
+Line = tuple[str, str | None, str, str, int]  # caption, speaker, source, and the shard and row of its tokens
+
+
+class Jsonl(Export):
+    prefix: Name | None = None
+    lines_per_file: PositiveInt = 50_000
+    gzip_level: int = Field(6, ge=0, le=9)
+
+    def lack(self, contents: set[str]) -> str | None:
+        return None if {"clips", "codec"} <= contents else "`sources` and the codec stage"
+
+    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+        constants = version.manifest["constants"]
+
+        def write_part(path: Path, lines: list[Line]) -> None:
+            reader = RowReader()
+            with path.open("wb") as raw, gzip.GzipFile("", "wb", self.gzip_level, raw, mtime=0) as file:
+                for caption, speaker, source, shard, row in lines:
+                    tokens = reader.array(*version.place("codec", {"shard": shard, "row": row}), "tokens")
+                    line: dict[str, Any] = {"text": caption}
+                    line |= {f"nano_layer_{layer}": codes for layer, codes in enumerate(tokens.T.tolist(), 1)}
+                    line |= {"encoded_len": len(tokens)} | ({"speaker": speaker} if speaker else {})
+                    line |= {key: value for key, value in constants[source].items() if key not in line}
+                    file.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+
+        lines = (
+            (
+                f"{file_name(clip['split'])}/{file_name(self.prefix or clip['source'])}-worker00",
+                (caption, clip["speaker"], clip["source"], clip["codec_at"]["shard"], clip["codec_at"]["row"]),
+            )
+            for clip in version.rows("clips", ["source", "split", "captions", "speaker", "codec_at"])
+            for caption in clip["captions"]
+        )
+        settings = self.gzip_level, version.stages["codec"]["folder"], {k: v for k, v in constants.items() if v}
+        return {
+            "summary": {"lines": write_parts(folder, lines, self.lines_per_file, ".jsonl.gz", settings, write_part)}
+        }

@@ -1,0 +1,76 @@
+"""Mel images and text embeddings for text-to-audio diffusion. A "pair" here is a clip and one of its captions."""
+
+import json
+import posixpath
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from audiotok.exports.base import Export
+from audiotok.exports.folder import Folder, file_name
+from audiotok.store.dataset import Clip, Results
+from audiotok.store.versions import Version
+
+_MEL_KEYS = ("x_res", "y_res", "hop_length", "n_fft", "sample_rate", "top_db")
+
+
+def _write_array(folder: Folder, name: str, dtype: str, shape: tuple[int, ...], rows: Iterable[NDArray[Any]]) -> None:
+    with folder.draft(name, dtype=dtype, shape=shape).open("wb") as file:
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(row.tobytes() for row in rows)
+
+
+def _write_meta(path: Path, lists: dict[str, Iterable[Any]], values: dict[str, Any]) -> None:
+    with path.open("w") as file:
+        file.write("{")
+        for key, items in lists.items():
+            file.write(f'"{key}": [')
+            file.writelines(f"{', ' if index else ''}{json.dumps(item)}" for index, item in enumerate(items))
+            file.write("], ")
+        file.write(json.dumps(values)[1:])
+
+
+class Npy(Export):
+    def lack(self, contents: set[str]) -> str | None:
+        return None if "clips" in contents and {"mel", "clap"} & contents else "`sources` and the mel or clap stage"
+
+    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+        results = Results(version)
+        empty = {}
+        if "clap" in version.stages:
+            empty = {name: results.of_empty_caption(f"text_{name}") for name in ("seq", "pool")}
+        for name, array in empty.items():
+            _write_array(folder, f"null_{name}.npy", "float16", array.shape, [array])
+        pairs = sum(self._write_split(version, folder, split, empty) for split in version.manifest["clips"])
+        return {"summary": {"clips": sum(version.manifest["clips"].values()), "captions": pairs}}
+
+    @staticmethod
+    def _write_split(version: Version, folder: Folder, split: str, empty: dict[str, NDArray[Any]]) -> int:
+        def clips(column: str) -> Iterator[Clip]:
+            return (clip for clip in version.rows("clips", ["split", column]) if clip["split"] == split)
+
+        results, stem, count = Results(version), file_name(split), version.manifest["clips"][split]
+        pairs = sum(len(clip["captions"]) for clip in clips("captions"))
+        if mel := version.stages.get("mel", {}):
+            images = (results.of(clip, "mel") for clip in clips("mel_at"))
+            _write_array(folder, f"{stem}_mel.npy", "uint8", (count, mel["y_res"], mel["x_res"]), images)
+        for name, array in empty.items():
+            embeddings = (results.of(clip, f"text_{name}") for clip in clips("clap_at"))
+            _write_array(folder, f"{stem}_text_{name}.npy", "float16", (pairs, *array.shape), embeddings)
+        lists: dict[str, Iterable[Any]] = {
+            "pair_clip_idx": (index for index, clip in enumerate(clips("captions")) for _ in clip["captions"]),
+            "captions": (caption for clip in clips("captions") for caption in clip["captions"]),
+            "clip_files": (posixpath.basename(clip["name"].replace("\\", "/")) for clip in clips("name")),
+        }
+        values = {
+            "n_clips": count,
+            **{f"{name}_dim": empty[name].shape[-1] if empty else None for name in ("seq", "pool")},
+            **{key: mel.get(key) for key in _MEL_KEYS},
+            "max_tokens": version.stages.get("clap", {}).get("max_tokens"),
+        }
+        _write_meta(folder.draft(f"{stem}_meta.json"), lists, values)
+        return pairs

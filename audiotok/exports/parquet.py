@@ -1,0 +1,157 @@
+"""Everything, for the Hugging Face ecosystem."""
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+
+from audiotok.exports.base import Export
+from audiotok.exports.folder import Folder, file_name
+from audiotok.exports.parts import write_parts
+from audiotok.store.dataset import Clip, Results
+from audiotok.store.versions import Version
+
+GROUP_CLIPS = 100
+_FIELDS = {
+    "id": pa.string(),
+    "audio": pa.string(),
+    "captions": pa.list_(pa.string()),
+    "speaker": pa.string(),
+    "seconds": pa.float64(),
+    "start_s": pa.float64(),
+    "end_s": pa.float64(),
+}
+_STAGE_FIELDS = {"clap": ("text_tokens", pa.list_(pa.int32())), "clap_score": ("clap_score", pa.list_(pa.float64()))}
+_PLAIN_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "float int": pa.float64()}
+
+
+def _other_columns(version: Version) -> dict[str, pa.DataType]:
+    """Every file needs one schema, so a column whose cells are not all of one plain type becomes text."""
+    kinds = defaultdict(set)
+    for clip in version.rows("clips", ["extras"]):
+        for name, cell in json.loads(clip["extras"]).items():
+            kinds[name].add("huge" if isinstance(cell, int) and abs(cell) > 2**53 else type(cell).__name__)
+    return {name: _PLAIN_TYPES.get(" ".join(sorted(seen - {"NoneType"})), pa.string()) for name, seen in kinds.items()}
+
+
+def _lists(values: pa.Array, lengths: Any) -> pa.Array:
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
+
+
+def _nested(arrays: list[NDArray[Any]]) -> pa.Array:
+    """A list of vectors or matrices as one column."""
+    joined = np.concatenate(arrays)
+    values = pa.array(joined.ravel())
+    return _lists(
+        _lists(values, [joined.shape[1]] * len(joined)) if joined.ndim == 2 else values, list(map(len, arrays))
+    )
+
+
+def split_name(split: str) -> str:
+    return re.sub(r"\W", "_", file_name(split))  # all that `datasets` allows
+
+
+class Parquet(Export):
+    rows_per_file: PositiveInt = 5000
+    tensors: Literal["lists", "bytes"] = "lists"
+
+    def lack(self, contents: set[str]) -> str | None:
+        return None if "clips" in contents else "`sources`"
+
+    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+        fields = _FIELDS | dict(field for stage, field in _STAGE_FIELDS.items() if stage in version.stages)
+        taken = {*fields, *Results(version).names}
+        others = {name: kind for name, kind in _other_columns(version).items() if name not in ("speaker", "split")}
+        renamed = {name: f"table_{name}" if name in taken else name for name in others}
+
+        def write_part(path: Path, clips: list[Clip]) -> None:
+            results = Results(version)
+            tables = (table(results, clips[at : at + GROUP_CLIPS]) for at in range(0, len(clips), GROUP_CLIPS))
+            first = next(tables)
+            with path.open("wb") as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+                writer.write_table(first)
+                for group in tables:
+                    writer.write_table(group)
+
+        def table(results: Results, clips: list[Clip]) -> pa.Table:
+            columns = {name: pa.array([clip[name] for clip in clips], kind) for name, kind in fields.items()}
+            extras = [json.loads(clip["extras"]) for clip in clips]
+            for name, kind in others.items():
+                cells = [row.get(name) for row in extras]
+                if kind == pa.string():
+                    cells = [it if isinstance(it, str | None) else json.dumps(it, ensure_ascii=False) for it in cells]
+                columns[renamed[name]] = pa.array(cells, kind)
+            for name in results.names:
+                columns |= self._array_columns(name, clips, [results.of(clip, name) for clip in clips])
+            return pa.table(columns)
+
+        wanted = [
+            *fields,
+            "split",
+            "extras",
+            *(f"{it}_at" for it in version.stages if it not in ("clap_score", "tokens")),
+        ]
+        clips = ((split_name(clip["split"]), clip) for clip in version.rows("clips", wanted))
+        settings = self.tensors, [stage["folder"] for stage in version.stages.values()], list(map(str, others.items()))
+        count = write_parts(folder, clips, self.rows_per_file, ".parquet", settings, write_part)
+        folder.draft("README.md").write_text(_card(version), "utf-8")
+        return {"arrays": self._describe_arrays(version), "summary": {"clips": count}}
+
+    def _describe_arrays(self, version: Version) -> dict[str, Any]:
+        """A length that varies from clip to clip is None."""
+        results, clip = Results(version), next(version.rows("clips"), None)
+        described = {}
+        for name, array in ((name, results.of(clip, name)) for name in results.names) if clip else ():
+            shape = list(array.shape) if name == "mel" else [*[None] * (array.ndim - 1), array.shape[-1]]
+            as_bytes = self.tensors == "bytes"
+            dtype = "float32" if as_bytes and array.dtype.kind == "f" else array.dtype.name
+            described[name] = {"dtype": dtype, "shape": shape[-2:] if as_bytes else shape}
+        return described
+
+    def _array_columns(self, name: str, clips: list[Clip], arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
+        if name == "text_seq":  # each clip's captions end to end, without their padded positions
+            arrays = [
+                sequences[np.arange(sequences.shape[1]) < np.array(clip["text_tokens"], int)[:, None]]
+                for clip, sequences in zip(clips, arrays, strict=True)
+            ]
+        if self.tensors == "bytes":
+            arrays = [array.astype(np.float32) if array.dtype.kind == "f" else array for array in arrays]
+            return {
+                f"{name}_bytes": pa.array([array.tobytes() for array in arrays], pa.binary()),
+                f"{name}_shape": pa.array([array.shape for array in arrays], pa.list_(pa.int64())),
+                f"{name}_dtype": pa.array([array.dtype.name for array in arrays]),
+            }
+        column = _nested(arrays)
+        if name == "text_seq":
+            by_caption = _lists(column.flatten(), [count for clip in clips for count in clip["text_tokens"]])
+            column = _lists(by_caption, [len(clip["captions"]) for clip in clips])
+        return {name: column}
+
+
+def _card(version: Version) -> str:
+    counts = version.manifest["clips"]
+    names = dict.fromkeys(map(split_name, counts))
+    data_files = [{"split": name, "path": f"{name}-*.parquet"} for name in names]
+    models = [f"- {name}: `{stage['model']}`" for name, stage in version.stages.items() if stage.get("commit")]
+    return "\n".join(
+        [
+            "---",
+            f"configs: {json.dumps([{'config_name': 'default', 'data_files': data_files}])}",
+            "tags: [audio, audiotok]",
+            "---",
+            "",
+            f"Version {version.number} of an audiotok dataset. `layout.json` gives each array's type and shape.",
+            "The `audio` column holds each clip's URI, not its sound.",
+            "",
+            *(f"- {split_name(split)}: {count:,} clips" for split, count in counts.items()),
+            *models,
+            "",
+        ]
+    )

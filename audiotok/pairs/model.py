@@ -1,0 +1,49 @@
+"""The values that voting, mining and splitting pass along."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Verdict(NamedTuple):
+    reason: str
+    detail: str
+    broken: bool = False  # the input is at fault, rather than turned down by a rule
+
+
+@dataclass(slots=True)
+class Side:
+    """A judged record that may go into a pair."""
+
+    position: int
+    source: str
+    vote: str | None
+    won: bool | None
+    audio: str
+    content: str
+    prompt: str
+    split: str | None
+    score: float | None
+    verdict: Verdict | None
+
+
+@dataclass(slots=True)
+class Pair:
+    positions: list[int]  # the records that share this pair's fate
+    chosen: Side | None = None
+    rejected: Side | None = None
+    verdict: Verdict | None = None
+    votes_for: int = 0
+    votes_against: int = 0
+    margin: float | None = None
+    split: str | None = None
+    linked_group: int | None = None
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        assert self.chosen
+        assert self.rejected
+        return self.chosen, self.rejected
+
+    @property
+    def contents(self) -> frozenset[str]:
+        return frozenset(side.content for side in self.sides)

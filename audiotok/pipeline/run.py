@@ -1,0 +1,94 @@
+"""Everything that one run holds open."""
+
+import os
+import tempfile
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, Literal, Self, get_args
+
+from audiotok import files
+from audiotok.checkpoints import Pins
+from audiotok.errors import AudiotokError
+from audiotok.pipeline.feeds import name_origins, open_feeds
+from audiotok.pipeline.index import Index
+from audiotok.pipeline.workspace import Workspace
+from audiotok.recipe import Recipe, load_recipe
+from audiotok.stages.base import Reads, Stage
+from audiotok.stages.probe import Digest, Probe
+from audiotok.stages.ready_made import ReadyMadeTokens
+from audiotok.store.versions import Store
+from audiotok.workers.pool import Pool
+
+Step = Literal["ingest", "probe", "mel", "codec", "clap", "pairs"]
+
+_STEP_OF_STAGE = {"digest": "probe", "tokens": "pairs", "clap_audio": "clap", "clap_score": "clap"}
+
+
+def check_options(recipe: Recipe, recompute: Sequence[str], limit: int | None) -> None:
+    steps = [step for step in get_args(Step) if step in {"ingest", "probe", *recipe.contents()}]
+    if unknown := [step for step in recompute if step not in steps]:
+        raise AudiotokError(f"Cannot recompute '{unknown[0]}': this recipe's stages are {', '.join(steps)}.")
+    if limit is not None and limit < 1:
+        raise AudiotokError(f"The row limit is {limit}; it should be 1 or more.")
+
+
+class Run:
+    """Making one checks the recipe, its tables and its models, and only then writes to the store.
+
+    A `dry` run reads the store as any other does, and writes to its scratch folder instead.
+    """
+
+    def __init__(
+        self,
+        recipe: str | os.PathLike[str],
+        recompute: Sequence[str] = (),
+        limit: int | None = None,
+        *,
+        dry: bool = False,
+    ) -> None:
+        self.recipe = load_recipe(recipe)
+        self.recompute = set(recompute)
+        self.limit = limit
+        self.id = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
+        self.computed: Counter[str] = Counter()
+        check_options(self.recipe, recompute, limit)
+        self.store = Store(self.recipe.store)
+        self.origins = name_origins(self.recipe)
+        self.feeds = open_feeds(self.recipe, self.origins)
+        pins = Pins(f"{self.store.uri}/models")
+        ready_made = [ReadyMadeTokens(table.tokens) for table in self.recipe.pairs[:1] if table.tokens]
+        self.stages: list[Stage[Any]] = [Digest(), Probe(), *ready_made, *self.recipe.stages.build(pins)]
+
+        with ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="audiotok-"))
+            self.output = scratch if dry else self.store.uri
+            self.db = Workspace(scratch)
+            stack.callback(self.db.close)
+            self.pool = Pool(self.recipe.device, self.recipe.workers)
+            stack.callback(self.pool.close)
+            self.indexes = {stage.name: Index(self.db, self.store.uri, stage) for stage in self.stages}
+            if not dry:
+                self.pool.check([it for it in self.stages if it.has_model and not self.indexes[it.name].shards])
+                self.store.create()
+                pins.save()
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._stack.close()
+
+    def reading(self, *kinds: Reads) -> list[Stage[Any]]:
+        return [stage for stage in self.stages if stage.reads in kinds]
+
+    def is_forced(self, stage: Stage[Any]) -> bool:
+        return _STEP_OF_STAGE.get(stage.name, stage.name) in self.recompute
+
+    def cached(self, step: str, key: str) -> str:
+        """Where a step's table is kept."""
+        uri = f"{self.store.uri}/cache/{step}-{key}.parquet"
+        return uri if self.output == self.store.uri or files.kind(uri) else f"{self.output}/{step}-{key}.parquet"

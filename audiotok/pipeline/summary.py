@@ -1,0 +1,99 @@
+"""What a run did, as the object that `--json` prints and as lines for people."""
+
+from typing import Any
+
+from audiotok.pipeline.audit import audit_pairs
+from audiotok.pipeline.backlog import Backlog
+from audiotok.pipeline.run import Run
+
+Summary = dict[str, Any]
+
+
+def tally(run: Run, rows: str) -> Summary:
+    """Count a table with a `reason` for each row, and each stage's work: done in this run, or else still to do."""
+    reasons = dict(run.db.rows(f"SELECT reason, count(*) FROM {rows} GROUP BY reason ORDER BY reason"))
+    accepted = reasons.pop(None, 0)
+    rejected = sum(reasons.values())
+    backlog = Backlog(run)
+    work = {}
+    for stage in run.stages:
+        lacking, served = backlog.count(stage)
+        computed = run.computed[stage.name] + lacking
+        work[stage.name] = {"computed": computed, "cached": max(served - computed, 0)}
+    return {
+        "rows": {"read": accepted + rejected, "accepted": accepted, "rejected": rejected},
+        "reasons": reasons,
+        "files": {"digested": work.pop("digest")["computed"], "probed": work.pop("probe")["computed"]},
+        "stages": work,
+        "notes": [note for feed in run.feeds for note in feed.notes],
+    }
+
+
+def summarise(run: Run) -> Summary:
+    """Sum up a run that has not yet published or exported."""
+    [(clips, seconds)] = run.db.rows("SELECT count(*), coalesce(sum(seconds), 0) FROM clips")
+    pairs, warnings = audit_pairs(run.db) if run.recipe.pairs else (None, [])
+    return {
+        "version": None,
+        "changed": False,
+        **tally(run, "ledger"),
+        "clips": clips,
+        "hours": round(seconds / 3600, 6),
+        "pairs": pairs,
+        "warnings": warnings,
+        "exports": [],
+    }
+
+
+def first_rejects(run: Run, most: int) -> list[dict[str, Any]]:
+    """Rejects of every reason, taking turns, so that a common reason does not hide a rare one."""
+    query = f"""
+        SELECT source, row, audio, reason, detail FROM (
+            FROM ledger WHERE reason IS NOT NULL
+            ORDER BY row_number() OVER (PARTITION BY reason ORDER BY position), position LIMIT {most}
+        ) ORDER BY position"""
+    return [row for batch in run.db.batches(query) for row in batch.to_pylist()]
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def _length(hours: float) -> str:
+    return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min"
+
+
+def headline(summary: Summary) -> str:
+    if "changed" not in summary:
+        return "A run would publish a version only if it differs from the current one. This plan wrote nothing."
+    if summary["version"] is None:
+        return "Nothing was published."
+    if summary["changed"]:
+        return f"Published version {summary['version']}."
+    return f"Nothing changed: version {summary['version']} is current."
+
+
+def facts(summary: Summary) -> list[tuple[str, str]]:
+    """A label and a line for each part of a summary or a plan."""
+    reasons = f" ({_counts(summary['reasons'])})" if summary["reasons"] else ""
+    lines = [("rows", _counts(summary["rows"]) + reasons)]
+    if summary.get("clips"):
+        lines.append(("clips", f"{summary['clips']:,}, {_length(summary['hours'])}"))
+    verb = "computed" if "changed" in summary else "to compute"
+    lines += [(name, f"{it['computed']:,} {verb}, {it['cached']:,} cached") for name, it in summary["stages"].items()]
+    if pairs := summary.get("pairs"):
+        rejected = f"; rejected: {_counts(pairs['rejected'])}" if pairs["rejected"] else ""
+        lines.append(("pairs", f"{pairs['kept']:,} kept ({_counts(pairs['splits']) or 'none'}){rejected}"))
+        audit = [f"{_length(pairs['chosen_hours'])} chosen", f"{_length(pairs['rejected_hours'])} rejected"]
+        shares = {"longer_wins": "longer wins", "a_wins": "A wins", "padding": "padding"}
+        audit += [f"{label} {pairs[key]:.0%}" for key, label in shares.items() if pairs[key] is not None]
+        audit += [f"{name} margin {margin:.3g}" for name, margin in (pairs["margins"] or {}).items()]
+        lines.append(("audit", ", ".join([*audit, f"largest linked group {pairs['largest_group']:,}"])))
+    lines += [(export["format"], export_line(export)) for export in summary.get("exports", [])]
+    lines += [("note", note) for note in summary["notes"]]
+    return lines + [("warning", warning) for warning in summary.get("warnings", [])]
+
+
+def export_line(export: dict[str, Any]) -> str:
+    padding = f", {export['padding']:.0%} padding" if export.get("padding") else ""
+    return f"{export['to']} ({'written' if export['written'] else 'unchanged'}{padding})"

@@ -1,0 +1,111 @@
+"""CSV and its kin. A stray quote costs at most its own row."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from audiotok.errors import BadInput
+from audiotok.sources.cells import MAX_ROW_CHARACTERS, MEDIA_SUFFIXES, Row, malformed, plain
+from audiotok.sources.tables.base import TITLE_ROWS, Fit, Table, find_header, fits, header_names, named
+from audiotok.sources.tables.text import lines, open_text
+
+DELIMITERS = ",;\t|"
+LJSPEECH_NAMES = ["id", "raw", "normalised"]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+@dataclass
+class _Dialect:
+    names: list[str]
+    delimiter: str
+    quoted: bool
+    spaced: bool  # typed with a space after each delimiter
+
+    def split(self, line: str) -> list[str]:
+        first, *rest = line.removesuffix("\n").split(self.delimiter)
+        return [first, *(cell.lstrip(" ") for cell in rest)] if self.spaced else [first, *rest]
+
+    def rows(self, source: Iterator[str | BadInput]) -> Iterator[Row | BadInput]:
+        unread: deque[str | BadInput] = deque()
+
+        def next_line() -> str | BadInput | None:
+            return unread.popleft() if unread else next(source, None)
+
+        def continued(first: str, taken: list[str | BadInput]) -> Iterator[str]:
+            yield first
+            length = len(first)
+            while length < MAX_ROW_CHARACTERS and (line := next_line()) is not None:
+                taken.append(line)
+                if isinstance(line, BadInput) or self._is_a_row(line):
+                    return
+                length += len(line)
+                yield line
+
+        while (line := next_line()) is not None:
+            if isinstance(line, BadInput):
+                yield line
+                continue
+            cells = self.split(line)
+            if self.quoted and '"' in line:
+                taken: list[str | BadInput] = []
+                more = continued(line, taken)
+                try:
+                    cells = next(csv.reader(more, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True))
+                except csv.Error:  # the quote is part of the text, so the row is this line alone
+                    unread.extendleft(reversed(taken))
+                    if not fits(self.names, cells):
+                        yield malformed(f"a quote is not closed in {line[:60]!r}")
+                        continue
+            if "".join(cells).strip():
+                yield named(self.names, cells)
+
+    def _is_a_row(self, line: str) -> bool:
+        """Whether a line inside quotes is really the next row: it has the cells for it, and one names audio."""
+        cells = self.split(line)
+        names_audio = (cell.strip('" ').lower().endswith(MEDIA_SUFFIXES) for cell in cells)
+        return len(cells) >= len(self.names) and any(names_audio) and not self._closes_a_caption(line)
+
+    def _closes_a_caption(self, line: str) -> bool:
+        """Such as `last line",a.wav`, where the audio column comes after the caption's."""
+        before, quote, after = line.partition('"')
+        follows = any(cell.strip('" ').lower().endswith(MEDIA_SUFFIXES) for cell in self.split(after))
+        return bool(quote and follows and after.startswith(self.delimiter) and self.delimiter not in before)
+
+
+def _ljspeech_rows(source: Iterator[str | BadInput]) -> Iterator[Row | BadInput]:
+    for line in source:
+        if isinstance(line, BadInput):
+            yield line
+        elif line.replace("|", "").strip():
+            cells = line.removesuffix("\n").split("|")
+            yield named(LJSPEECH_NAMES, [*cells, ""] if len(cells) == 2 else cells)
+
+
+@contextmanager
+def open_delimited(uri: str, encoding: str, fit: Fit) -> Iterator[Table]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    with open_text(uri, encoding) as text:
+        source = lines(text)
+        head = list(islice(source, TITLE_ROWS))
+        filled = [(at, line) for at, line in enumerate(head) if isinstance(line, str) and line.strip()]
+        readings = [(at, line, delimiter) for at, line in filled for delimiter in DELIMITERS]
+        best = find_header([_cells(line, delimiter) for _, line, delimiter in readings], fit)
+        piped = [at for at, line in filled if "|" in line]
+        if best is None and 2 * len(piped) >= len(filled) > 0:
+            yield Table(LJSPEECH_NAMES, _ljspeech_rows(chain(head[piped[0] :], source)))
+        elif best is None:  # the layout will say what is missing
+            first = filled[0][1] if filled else ""
+            yield Table(max((header_names(_cells(first, mark)) for mark in DELIMITERS), key=len), iter(()))
+        else:
+            at, line, delimiter = readings[best]
+            names = header_names(_cells(line, delimiter))
+            is_common_voice = delimiter == "\t" and "client_id" in map(plain, names) and '"' not in line
+            spaced = len(names) > 1 and line.count(delimiter) == line.count(f"{delimiter} ")
+            dialect = _Dialect(names, delimiter, quoted=not is_common_voice, spaced=spaced)
+            yield Table(names, dialect.rows(chain(head[at + 1 :], source)))

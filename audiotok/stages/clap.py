@@ -1,0 +1,133 @@
+"""CLAP's three stages: one on captions, one on audio, and the score of a caption against its clip.
+
+They are keyed apart, so a new caption embeds no audio and turning `audio` on embeds no text.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from audiotok.arrays import array_field
+from audiotok.audio.decode import Samples
+from audiotok.checkpoints import Checkpoint, ModelLocation, Pins
+from audiotok.embedders import GPU_BATCH, MAX_TOKENS, Embedder, check_embedder
+from audiotok.errors import AudiotokError, BadInput
+from audiotok.settings import Settings
+from audiotok.stages.base import AudioStage, Result, Stage
+
+
+class ClapSettings(Settings):
+    model: ModelLocation = "laion/clap-htsat-unfused"
+    revision: str | None = None
+    max_tokens: int = Field(MAX_TOKENS, ge=3, le=512)
+    audio: bool = False
+
+
+@dataclass
+class _Model:
+    """The two towers' stages share one copy of the model in a worker."""
+
+    checkpoint: Checkpoint
+    max_tokens: int
+
+    def load(self, device: str) -> Embedder:
+        key = (self.checkpoint.digest, device)
+        if key not in _resident:
+            _resident[key] = Embedder(self.checkpoint, device, self.max_tokens)
+        return _resident[key]
+
+    def identity(self) -> dict[str, Any]:
+        return {"weights": self.checkpoint.digest, "precision": "float32"}
+
+
+_resident: dict[tuple[str, str], Embedder] = {}
+
+
+def _finite(result: Result) -> Result | BadInput:
+    finite = all(np.isfinite(array).all() for array in result.values())
+    return result if finite else BadInput("not_finite", "the embedding does not fit in float16")
+
+
+class ClapText(Stage[str]):
+    name = "clap"
+    revision = 1
+    reads = "caption"
+    has_model = True
+
+    def __init__(self, model: _Model) -> None:
+        self._model = model
+        sequence = array_field("text_seq", "<f2", (model.max_tokens, -1))
+        self.schema = pa.schema([("text_tokens", pa.int32()), sequence, array_field("text_pool", "<f2", (-1,))])
+
+    def identity(self) -> dict[str, Any]:
+        return {**self._model.identity(), "max_tokens": self._model.max_tokens}
+
+    def description(self) -> dict[str, Any]:
+        return {"model": self._model.checkpoint.model, "commit": self._model.checkpoint.commit, **self.identity()}
+
+    def load(self, device: str) -> None:
+        self._embedder = self._model.load(device)
+
+    def process(self, batch: Sequence[str]) -> Iterator[Result | BadInput]:
+        for start in range(0, len(batch), GPU_BATCH):
+            captions = batch[start : start + GPU_BATCH]
+            for caption, sequence, pooled in zip(captions, *self._embedder.encode_text(captions), strict=True):
+                tokens = self._embedder.count_tokens(caption)
+                yield _finite({"text_tokens": tokens, "text_seq": sequence, "text_pool": pooled})
+
+
+class ClapAudio(AudioStage):
+    name = "clap_audio"
+    revision = 1
+    reads = "audio to score"
+    has_model = True
+    schema = pa.schema([array_field("audio_embedding", "<f2", (-1,))])
+
+    def __init__(self, model: _Model) -> None:
+        self._model = model
+
+    def identity(self) -> dict[str, Any]:
+        return self._model.identity()
+
+    def load(self, device: str) -> None:
+        super().load(device)
+        self._embedder = self._model.load(device)
+        self.rate_hz = self._embedder.sample_rate_hz
+
+    def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput:
+        return _finite({"audio_embedding": self._embedder.encode_audio_stream(blocks)})
+
+
+class ClapScore(Stage[tuple[Any, Any]]):
+    """The cosine of a caption's pooled vector and its clip's. Stored, so that filtering on it reads no vectors."""
+
+    name = "clap_score"
+    revision = 1
+    reads = "embeddings"
+    schema = pa.schema({"clap_score": pa.float64()})
+
+    def __init__(self, text: ClapText, audio: ClapAudio) -> None:
+        self._towers = {"text": text.fingerprint, "audio": audio.fingerprint}
+
+    def identity(self) -> dict[str, Any]:
+        return dict(self._towers)
+
+    def process(self, batch: Sequence[tuple[Any, Any]]) -> Iterator[Result]:
+        for vectors in batch:
+            text, audio = (np.asarray(vector, np.float64) for vector in vectors)
+            yield {"clap_score": round(float(text @ audio / (np.linalg.norm(text) * np.linalg.norm(audio))), 6)}
+
+
+def clap_stages(settings: ClapSettings, pins: Pins) -> list[Stage[Any]]:
+    model = _Model(pins.find(settings.model, settings.revision, check_embedder), settings.max_tokens)
+    text = ClapText(model)
+    if not settings.audio:
+        return [text]
+    if model.checkpoint.config["model_type"] != "clap":
+        raise AudiotokError(f"{settings.model} is a text encoder, so it cannot embed audio. Remove `audio: true`.")
+    audio = ClapAudio(model)
+    return [text, audio, ClapScore(text, audio)]

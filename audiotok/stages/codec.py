@@ -1,0 +1,55 @@
+"""Codec tokens."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import pyarrow as pa
+
+from audiotok.arrays import array_field
+from audiotok.audio.decode import Samples
+from audiotok.checkpoints import ModelLocation, Pins
+from audiotok.codecs import find_codec
+from audiotok.settings import Settings
+from audiotok.stages.base import AudioStage, Result
+
+
+class CodecSettings(Settings):
+    model: ModelLocation = "kyutai/mimi"
+    revision: str | None = None
+    codebooks: int | None = None
+
+
+class CodecStage(AudioStage):
+    name = "codec"
+    revision = 1
+    reads = "audio"
+
+    def __init__(self, settings: CodecSettings, pins: Pins) -> None:
+        self._model = settings.model
+        self._codec = codec = find_codec(settings.model, settings.codebooks, settings.revision, pins.find)
+        self.has_model = codec.checkpoint is not None
+        self.rate_hz = codec.geometry.sample_rate_hz
+        self.schema = pa.schema([("frames", pa.int64()), array_field("tokens", "<i4", (-1, codec.geometry.codebooks))])
+
+    def identity(self) -> dict[str, Any]:
+        codec = self._codec
+        return {
+            "codec": [codec.kind, codec.revision],
+            "weights": codec.checkpoint and codec.checkpoint.digest,
+            "precision": "float32",
+            **asdict(codec.geometry),
+        }
+
+    def description(self) -> dict[str, Any]:
+        commit = self._codec.checkpoint and self._codec.checkpoint.commit
+        frame_rate_hz = self._codec.geometry.frame_rate_hz
+        return {"model": self._model, "commit": commit, "frame_rate_hz": frame_rate_hz, **self.identity()}
+
+    def load(self, device: str) -> None:
+        super().load(device)
+        self._codec.load(device)
+
+    def process_clip(self, blocks: Iterator[Samples]) -> Result:
+        tokens = self._codec.encode_stream(blocks)
+        return {"frames": len(tokens), "tokens": tokens}

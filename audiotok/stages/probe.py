@@ -1,0 +1,91 @@
+"""The two stages that every clip passes: the digest of its bytes, then the facts of its sound."""
+
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from audiotok.audio.decode import Block
+from audiotok.audio.references import AudioRef, Opener
+from audiotok.digests import digest_file
+from audiotok.errors import BadInput
+from audiotok.stages.base import Result, Stage
+
+ABSURD_PEAK = 1000.0  # 60 dB over full scale
+CLIPPED_LEVEL = 0.99  # low enough to take in the largest 8-bit sample
+FACTS = {
+    "seconds": pa.float64(),
+    "sample_rate": pa.int32(),
+    "channels": pa.int32(),
+    "peak": pa.float64(),
+    "rms": pa.float64(),
+    "clipped": pa.float64(),
+}
+
+
+class Digest(Stage[AudioRef]):
+    """Keyed by a file's place and stamp, so an unchanged file is never opened again."""
+
+    name = "digest"
+    revision = 1
+    reads = "file"
+    schema = pa.schema({"digest": pa.string()})
+
+    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result]:
+        opener = Opener(batch)
+        for reference in batch:
+            with opener.local_file(reference) as path:
+                digest = digest_file(path)
+            yield {"digest": digest}
+
+
+class Probe(Stage[AudioRef]):
+    """The first to decode a clip. It takes one at a time, so that a crash or a hang can be laid to that clip."""
+
+    name = "probe"
+    revision = 1
+    reads = "new audio"
+    schema = pa.schema(FACTS)
+    hang_seconds = 60.0  # of processor time with no block decoded; waiting on a slow disk does not count
+
+    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        opener = Opener(batch, on_block=self._wind_watchdog)
+        try:
+            for reference in batch:
+                self._wind_watchdog()
+                try:
+                    yield measure(opener.blocks(reference))
+                except BadInput as fault:
+                    yield fault
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+    def _wind_watchdog(self) -> None:
+        signal.setitimer(signal.ITIMER_PROF, self.hang_seconds)  # SIGPROF ends the worker, even inside C code
+
+
+def measure(blocks: Iterable[Block]) -> Result:
+    """Peak and RMS are of the channels' mean, which is what the stages hear. Clipping is over all channels."""
+    frames = clipped = 0
+    peak = energy = 0.0
+    for block in blocks:
+        levels = np.abs(block.samples)
+        if not (loudest := levels.max()) <= ABSURD_PEAK:
+            raise BadInput("not_finite", f"a sample is {loudest:g}, where full scale is 1")
+        mono = block.mono()
+        frames += len(mono)
+        clipped += int(np.count_nonzero(levels >= CLIPPED_LEVEL))
+        peak = max(peak, float(np.abs(mono).max()))
+        energy += float(np.square(mono).sum(dtype=np.float64))
+    channels = block.samples.shape[1]
+    if not peak:
+        raise BadInput("silent", "every sample is zero" + (" once the channels are mixed" if channels > 1 else ""))
+    return {
+        "seconds": frames / block.rate_hz,
+        "sample_rate": block.rate_hz,
+        "channels": channels,
+        "peak": peak,
+        "rms": (energy / frames) ** 0.5,
+        "clipped": clipped / (frames * channels),
+    }

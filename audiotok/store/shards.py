@@ -1,0 +1,100 @@
+"""Results live in shards: immutable Parquet files with a key, a fault or a result in each row."""
+
+import time
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from audiotok import files
+from audiotok.arrays import from_cell, is_array, to_cell
+from audiotok.errors import AudiotokError, BadInput
+
+# A shard closes at either limit, which bounds what a crash can lose.
+SHARD_BYTES = 256 << 20
+SHARD_SECONDS = 120.0
+GROUP_BYTES = 256 << 10  # what a reader of one clip has to fetch
+KEY_FIELDS = [pa.field("key", pa.string()), pa.field("reason", pa.string()), pa.field("detail", pa.string())]
+
+
+def write_shard(uri: str, schema: pa.Schema, outcomes: Iterator[tuple[str, dict[str, Any] | BadInput]]) -> int:
+    """Take outcomes until they end or the shard is full. Returns how many it took."""
+    full_schema = pa.schema([*KEY_FIELDS, *schema])
+    deadline = time.monotonic() + SHARD_SECONDS
+    group: list[dict[str, Any]] = []
+    count = group_bytes = 0
+    with (
+        files.writing(uri) as file,
+        pq.ParquetWriter(file, full_schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer,
+    ):
+        for key, outcome in outcomes:
+            if isinstance(outcome, BadInput):
+                group.append({"key": key, "reason": outcome.reason, "detail": outcome.detail})
+            else:
+                group.append({"key": key} | {field.name: to_cell(field, outcome[field.name]) for field in schema})
+            count += 1
+            group_bytes += sum(len(cell) for cell in group[-1].values() if isinstance(cell, bytes))
+            if group_bytes >= GROUP_BYTES:
+                writer.write_table(pa.Table.from_pylist(group, full_schema))
+                group, group_bytes = [], 0
+            if file.tell() >= SHARD_BYTES or time.monotonic() >= deadline:
+                break
+        if group:
+            writer.write_table(pa.Table.from_pylist(group, full_schema))
+    return count
+
+
+def index_schema(schema: pa.Schema) -> pa.Schema:
+    """All of a result but its arrays, and where it lies."""
+    scalars = [field.remove_metadata() for field in schema if not is_array(field)]
+    return pa.schema([*KEY_FIELDS, *scalars, ("shard", pa.string()), ("shard_row", pa.int32())])
+
+
+def index_shard(uri: str, schema: pa.Schema) -> pa.Table:
+    wanted = index_schema(schema)
+    try:
+        with files.reading(uri) as file:
+            table = pq.ParquetFile(file).read(wanted.names[:-2], use_threads=False)
+    except pa.ArrowInvalid as error:
+        raise AudiotokError(f"{uri} is damaged ({error}). Delete it, and a run computes its results again.") from error
+    names = [uri.rpartition("/")[2]] * len(table)
+    return pa.table([*table.columns, names, range(len(table))], schema=wanted)
+
+
+class RowReader:
+    """Random access to Parquet rows through small caches. It keeps no file open, so it survives a fork."""
+
+    def __init__(self) -> None:
+        self._footer = lru_cache(256)(self._read_footer)
+        self._group = lru_cache(64)(self._read_group)
+
+    def __reduce__(self) -> tuple[type["RowReader"], tuple[()]]:
+        return RowReader, ()
+
+    def array(self, uri: str, row: int, column: str) -> NDArray[Any]:
+        table = self.row(uri, row, (column,))
+        return from_cell(table.field(0), table[0][0])
+
+    def row(self, uri: str, row: int, columns: tuple[str, ...] | None = None) -> pa.Table:
+        try:
+            starts = self._footer(uri)[1]
+            group = bisect_right(starts, row) - 1
+            return self._group(uri, group, columns).slice(row - starts[group], 1)
+        except FileNotFoundError as error:
+            raise AudiotokError(f"{uri} is gone from the store. Run the recipe to compute it again.") from error
+
+    @staticmethod
+    def _read_footer(uri: str) -> tuple[pq.FileMetaData, list[int]]:
+        with files.reading(uri) as file:
+            footer = pq.read_metadata(file)
+        return footer, [0, *accumulate(footer.row_group(group).num_rows for group in range(footer.num_row_groups))]
+
+    def _read_group(self, uri: str, group: int, columns: tuple[str, ...] | None) -> pa.Table:
+        with files.reading(uri) as file:
+            parquet = pq.ParquetFile(file, metadata=self._footer(uri)[0], pre_buffer=False)
+            return parquet.read_row_group(group, columns, use_threads=False)

@@ -1,0 +1,1 @@
+"""Run stages in worker processes: one a core, and one a GPU."""

@@ -1,0 +1,1 @@
+"""The `audiotok` flow, and the ways to run and serve it."""

@@ -1,0 +1,47 @@
+"""Run the flow in this process, with or without a Prefect server."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from audiotok import files
+from audiotok.errors import AudiotokError
+from audiotok.pipeline.run import check_options
+from audiotok.recipe import load_recipe
+
+NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
+
+
+def answers(api_url: str) -> bool:
+    import httpx
+
+    try:
+        httpx.get(f"{api_url.rstrip('/')}/health", timeout=10, trust_env="127.0.0.1" not in api_url)
+    except httpx.TransportError as error:
+        return "CERTIFICATE" in str(error)  # it is there, and Prefect has its own settings for whom to trust
+    return True
+
+
+def no_server(api_url: str) -> AudiotokError:
+    return AudiotokError(f"Prefect is set to use {api_url}, which does not answer. Start it, or unset PREFECT_API_URL.")
+
+
+def run(
+    recipe: str | os.PathLike[str],
+    recompute: Sequence[str] = (),
+    limit: int | None = None,
+    override_gates: bool = False,
+) -> dict[str, Any]:
+    """Run a recipe, and give the summary that `audiotok run --json` prints."""
+    check_options(load_recipe(recipe), recompute, limit)  # before the seconds that Prefect takes to start
+    for name, value in NO_ANALYTICS.items():
+        os.environ.setdefault(name, value)
+    from prefect.settings import temporary_settings
+
+    from audiotok.flows.main import audiotok
+
+    own_server = {"server.ephemeral.enabled": True, "server.ephemeral.startup_timeout_seconds": 120}
+    with temporary_settings({**own_server, "server.analytics_enabled": False}) as settings:  # type: ignore[dict-item]
+        if settings.api.url and not answers(settings.api.url):
+            raise no_server(settings.api.url)
+        return audiotok(files.absolute(recipe), list(recompute), limit, override_gates)  # type: ignore[arg-type]

@@ -1,0 +1,106 @@
+"""Serve the `manual` and `nightly` deployments, with a local server if Prefect is not set to a running one."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from urllib.parse import urlsplit
+
+import psutil
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import TerminationSignal
+from prefect.runner import Runner
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.types.entrypoint import EntrypointType
+from pydantic import ValidationError
+
+from audiotok import files
+from audiotok.errors import AudiotokError
+from audiotok.flows.local import NO_ANALYTICS, answers, no_server
+from audiotok.flows.main import audiotok
+from audiotok.recipe import explain, load_recipe
+
+DEFAULT_PORT = 4200
+START_SECONDS = 180
+POLL_SECONDS = 2
+# Kept in memory, a run's concurrency slot would stay taken for good after a restart of the server.
+_LEASES = {"PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem"}
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    for stop in (psutil.Process.terminate, psutil.Process.kill):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                stop(process)
+        _, processes = psutil.wait_procs(processes, timeout=10)
+
+
+@contextmanager
+def _local_server(port: int) -> Iterator[str]:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise AudiotokError(
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another with --port, or set "
+            "PREFECT_API_URL if a Prefect server is running there."
+        ) from error
+    api_url = f"http://127.0.0.1:{port}/api"
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)],
+            env=_LEASES | dict(os.environ) | NO_ANALYTICS | {"PREFECT_API_URL": api_url},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # on Ctrl-C it must outlast the runs, which report to it as they stop
+        )
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not answers(api_url):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise AudiotokError(f"Prefect's server did not start: {log.read().decode(errors='replace')[-500:]}")
+                time.sleep(0.2)
+            yield api_url
+        finally:
+            _end(psutil.Process().children(recursive=True))
+
+
+def serve(recipe: str, port: int | None, cron: str, timezone: str, announce: Callable[[str, str], None]) -> None:
+    """Serve until interrupted. `announce` gets the URLs of the API and the UI once the deployments exist."""
+    load_recipe(recipe)
+    try:
+        schedule = CronSchedule(cron=cron, timezone=timezone)
+    except ValidationError as error:
+        raise AudiotokError(explain(error)) from None
+    with ExitStack() as stack:
+        api_url = get_current_settings().api.url
+        if not (api_url and answers(api_url)):
+            set_to = urlsplit(api_url or "http://127.0.0.1")
+            if set_to.hostname not in ("127.0.0.1", "localhost"):
+                raise no_server(str(api_url))
+            api_url = stack.enter_context(_local_server(port or set_to.port or DEFAULT_PORT))
+            os.environ["PREFECT_API_URL"] = api_url  # for the runs
+            stack.enter_context(temporary_settings({PREFECT_API_URL: api_url}))
+        runner = Runner(query_seconds=POLL_SECONDS, pause_on_shutdown=True)
+        for name, schedules, when_busy in (
+            ("manual", [], ConcurrencyLimitStrategy.ENQUEUE),
+            ("nightly", [schedule], ConcurrencyLimitStrategy.CANCEL_NEW),  # so that missed nights do not pile up
+        ):
+            deployment = audiotok.to_deployment(
+                name,
+                schedules=schedules,
+                parameters={"recipe": files.absolute(recipe)},
+                concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=when_busy),
+                entrypoint_type=EntrypointType.MODULE_PATH,
+            )
+            runner.add_deployment(deployment)  # type: ignore[arg-type]
+        announce(api_url, get_current_settings().ui_url or api_url.removesuffix("/api"))
+        with suppress(KeyboardInterrupt, TerminationSignal):
+            asyncio.run(runner.start())

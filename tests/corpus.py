@@ -1,0 +1,87 @@
+"""Small corpora that the tests make, and the real one that some read."""
+
+import csv
+import json
+import os
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+import audiotok
+
+DATA = Path(os.environ.get("AUDIOTOK_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="no real audio: set AUDIOTOK_TEST_DATA to its folder")
+DMEL = {"codec": {"model": "dmel"}}
+
+
+def sound(name, seconds=0.5, rate=16_000):
+    """Tones in noise that change every 50 ms, and are the same for the same name."""
+    rng = np.random.default_rng(zlib.crc32(str(name).encode()))
+    count = round(seconds * rate)
+    steps = np.arange(count) // (rate // 20)
+    hz, level, noise = (rng.uniform(*bounds, steps[-1] + 1)[steps] for bounds in ((80, 3000), (0.02, 0.4), (0, 0.3)))
+    return (level * (np.sin(2 * np.pi * np.cumsum(hz) / rate) + noise * rng.normal(size=count))).astype(np.float32)
+
+
+def dmel_of(path):
+    return audiotok.load_codec("dmel").encode([audiotok.read_audio(path, 16_000)[0]])[0]
+
+
+def computed(summary):
+    return {name: work["computed"] for name, work in summary["stages"].items()}
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+class Corpus:
+    def __init__(self, root):
+        self.root = root
+        self.store = root / "store"
+        self.recipe_path = root / "recipe.yaml"
+
+    def clip(self, name, seconds=0.5, samples=None, rate=16_000, **options):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(path, sound(name, seconds, rate) if samples is None else samples, rate, **options)
+        return path
+
+    def table(self, name, header, rows):
+        with (self.root / name).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([header.split(","), *rows])
+        return self.root / name
+
+    def captioned(self, count):
+        """Clips 0 to count - 1, of different lengths, and their table. Clips that are there are left alone."""
+        names = [f"{number}.wav" for number in range(count)]
+        for number, name in enumerate(names):
+            if not (self.root / name).exists():
+                self.clip(name, 0.3 + 0.05 * (number % 9))
+        return self.name_clips(names)
+
+    def name_clips(self, names):
+        self.table("clips.csv", "file_name,text", [[name, f"caption of {name}"] for name in names])
+        return names
+
+    def recipe(self, **keys):
+        recipe = {"store": "store", "sources": [{"table": "clips.csv"}], "stages": DMEL} | keys
+        self.recipe_path.write_text(json.dumps(recipe, default=str))
+        return self.recipe_path
+
+    def run(self, **keys):
+        summary = audiotok.run(self.recipe(**keys))
+        rows = summary["rows"]
+        assert rows["read"] == rows["accepted"] + rows["rejected"]
+        assert rows["rejected"] == sum(summary["reasons"].values()) == len(self.data().rejects())
+        return summary
+
+    def data(self, **options):
+        return audiotok.open_dataset(self.store, **options)
+
+    def reasons(self):
+        rejects = self.data().rejects()
+        return dict(zip(rejects["row"], rejects["reason"], strict=True))

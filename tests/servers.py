@@ -1,0 +1,102 @@
+"""Real servers and commands, all on the loopback address."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parent.parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if result := condition():
+                return result
+        time.sleep(0.1)
+    raise TimeoutError(f"{condition} did not hold in {seconds} s")
+
+
+def command(program, *arguments, env=None, cwd=None):
+    """Run an installed program to its end. A None in `env` unsets that variable."""
+    line = [BIN / program, *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, env=_environment(env), cwd=cwd, timeout=600)
+
+
+def _environment(changes):
+    return {name: str(value) for name, value in (os.environ | (changes or {})).items() if value is not None}
+
+
+@contextmanager
+def background(program, *arguments, env=None):
+    """Yield the process, with `output()` for what it has printed. It and its children end with the block."""
+    with tempfile.NamedTemporaryFile() as log:
+        line = [BIN / program, *map(str, arguments)]
+        process = subprocess.Popen(line, stdout=log, stderr=log, env=_environment(env), start_new_session=True)
+        process.output = Path(log.name).read_text
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+                process.wait()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Api:
+    def __init__(self, port):
+        self.ui = f"http://127.0.0.1:{port}"
+        self.url = f"{self.ui}/api"
+
+    def is_up(self):
+        return httpx.get(f"{self.url}/health").is_success
+
+    def find(self, things, **filters):
+        return httpx.post(f"{self.url}/{things}/filter", json=filters, timeout=60).raise_for_status().json()
+
+    def last_run(self):
+        started = {"start_time": {"is_null_": False}}
+        return self.find("flow_runs", flow_runs=started, sort="START_TIME_DESC", limit=1)[0]
+
+    def tasks(self, flow_run, last):
+        """Each task's state by name. They reach the server as events, so wait for the `last` one to end."""
+
+        def settled():
+            runs = self.find("task_runs", flow_runs={"id": {"any_": [flow_run["id"]]}})
+            ended = all(run["state_type"] in ("COMPLETED", "FAILED") for run in runs)
+            return ended and any(run["name"] == last for run in runs) and {run["name"]: run for run in runs}
+
+        return until(settled)
+
+    def artifacts(self, flow_run):
+        found = self.find("artifacts", artifacts={"flow_run_id": {"any_": [flow_run["id"]]}})
+        return {artifact["key"]: artifact["data"] for artifact in found}
+
+
+@contextmanager
+def prefect_server(port):
+    api = Api(port)
+    with background("prefect", "server", "start", "--host", "127.0.0.1", "--port", port):
+        until(api.is_up, 240)
+        yield api
