@@ -49,8 +49,10 @@ def draw_codes(latents, size):
 
     A new model's codebooks are zeros, so every token would be 0 and any comparison would pass.
     """
-    first, second = latents[torch.randint(len(latents), (2, size))]
-    codes = latents.mean(dim=0) + 0.25 * (first - second) + 0.1 * latents.std(dim=0) * torch.randn_like(first)
+    # Each code blends many frames. Codes near single frames would leave so little over that the last codebooks
+    # shrink to rounding noise, where transformers does not even agree with itself.
+    blends = latents[torch.randint(len(latents), (2, 16, size))].mean(dim=1)
+    codes = latents.mean(dim=0) + blends[0] - blends[1]
     return codes, latents - codes[torch.cdist(latents, codes).argmin(dim=1)]
 
 

@@ -16,8 +16,8 @@ from audiotok.errors import AudiotokError
 MIMI, CLAP, ROBERTA = "kyutai/mimi", "laion/clap-htsat-unfused", "FacebookAI/roberta-base"
 PITCHES = {"low": 0.7, "medium": 1.0, "high": 1.45}
 
-_FIRST_LINE = "# The audiotok demo. Edit this file and run it again: only what changed is computed.\n"
 _RECIPE = """\
+# The audiotok demo. Edit this file and run it again: only what changed is computed.
 store: store
 sources:
   - {{table: captions.csv, audio: clips}}
@@ -75,7 +75,7 @@ def _is_served(model: str, check: ConfigCheck, instead: str) -> bool:
 def make_demo(folder: Path) -> Path:
     """Give the recipe's path. A demo that is already there is kept as the user left it."""
     recipe = folder / "recipe.yaml"
-    if recipe.is_file() and recipe.read_bytes().startswith(_FIRST_LINE[:20].encode()):
+    if recipe.is_file() and (folder / "spoiled" / "bell-low.wav").is_file():
         log.info("Keeping the demo that is in %s", folder)
         return recipe
     for name in ("recipe.yaml", "captions.csv", "votes.csv", "clips", "spoiled", "store", "out"):
@@ -89,6 +89,6 @@ def make_demo(folder: Path) -> Path:
         served = _is_served(ROBERTA, check_embedder, "has no text stage")
         clap = f"clap: {{model: {ROBERTA}}}   # in place of {clap[6:]}" if served else f"# {clap}"
     write_corpus(folder)
-    recipe.write_text(_FIRST_LINE + _RECIPE.format(codec=codec, clap=clap))
+    recipe.write_text(_RECIPE.format(codec=codec, clap=clap))
     log.info("Wrote the corpus and %s", recipe)
     return recipe

@@ -3,6 +3,7 @@
 import posixpath
 from itertools import chain, count
 
+from audiotok import files
 from audiotok.errors import AudiotokError
 from audiotok.pairs.settings import PairTable
 from audiotok.pairs.tables import VoteTable
@@ -23,7 +24,7 @@ def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
     if isinstance(origin, PairTable) and not origin.table:
         return "", "mined"
     location = origin.table or getattr(origin, "dataset", None) or str(origin.audio)
-    if "*" in location or "?" in location:
+    if not (getattr(origin, "dataset", None) or files.kind(location)):  # a pattern
         location = fixed_part(location)
     elif origin.table:
         location = posixpath.splitext(location)[0]

@@ -34,15 +34,18 @@ class _ResidualQuantizer:
         for index in range(codebooks):
             codebook = f"{prefix}.layers.{index}.codebook"
             codes = weights[f"{codebook}.embed_sum"] / weights[f"{codebook}.cluster_usage"].clamp(min=1e-5)[:, None]
-            # The squared distance to each code, less the |x|² that they all share.
-            distances = Conv(-2 * codes, codes.square().sum(dim=1))
-            self._codebooks.append((codes, distances))
+            norms = codes.square().sum(dim=1, keepdim=True)
+            self._codebooks.append((codes, Conv(torch.cat([-2 * codes, torch.ones_like(norms), norms], dim=1))))
 
     def __call__(self, latents: Tensor) -> list[Tensor]:
         residual = self._project(latents)
         tokens = []
-        for codes, distances in self._codebooks:
-            tokens.append(distances(residual).argmin(dim=1))
+        for codes, squared_distances in self._codebooks:
+            # The |x|² and the root change no ranking in exact arithmetic. They are here because the reference has them,
+            # and near ties must round as they do there.
+            norms = residual.square().sum(dim=1, keepdim=True)
+            terms = torch.cat([residual, norms, torch.ones_like(norms)], dim=1)
+            tokens.append(squared_distances(terms).clamp_(min=0).sqrt_().argmin(dim=1))
             residual -= codes[tokens[-1]]
         return tokens
 

@@ -1,0 +1,203 @@
+"""Deployments, the UI and retries, against real servers, a real worker and a real browser."""
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.workers.process import ProcessWorker
+
+import audiotok
+from audiotok.pipeline.summary import facts
+from audiotok.workers.pool import Pool
+from tests import servers
+from tests.corpus import DATA, DMEL, Corpus, computed, needs_data
+from tests.servers import ROOT, background, command, until
+
+STAGES = DMEL | {"mel": {"x_res": 8}}
+HOSTILE = "<img src=x onerror=alert(1)> **b** [a](x) {c}"
+
+
+def deployment_run(*arguments, env=None):
+    return command(
+        "prefect", "deployment", "run", "audiotok/manual", "--watch", "--watch-interval", 1, *arguments, env=env
+    )
+
+
+def with_votes(corpus, **keys):
+    corpus.captioned(3)
+    corpus.table("votes.csv", "prompt,chosen,rejected", [["p", "0.wav", "1.wav"], ["q", "2.wav", f"{HOSTILE}.wav"]])
+    return corpus.recipe(
+        **{"stages": STAGES, "pairs": {"table": "votes.csv"}, "exports": [{"format": "dpo", "to": "out"}]} | keys
+    )
+
+
+def test_each_stage_is_a_task_and_reused_work_shows_as_cached(corpus, server, tiny_clap):
+    recipe = with_votes(corpus, stages=STAGES | {"clap": {"model": tiny_clap}})
+    reusable = {"ingest clips", "ingest votes", "digest", "probe", "mel", "codec", "clap", "pairs", "export dpo"}
+
+    def states():
+        audiotok.run(recipe)
+        return {name: run["state_name"] for name, run in server.tasks(server.last_run(), "export dpo").items()}
+
+    first = states()
+    assert {"mel batch 1", "codec batch 1", "clap batch 1", *reusable} < first.keys()
+    assert set(first.values()) == {"Completed"}
+    assert states() == dict.fromkeys(reusable, "Cached") | dict.fromkeys(["prepare", "filter", "publish"], "Completed")
+    artifacts = server.artifacts(server.last_run())
+    assert "| codec | 0 computed, 3 cached |" in artifacts["audiotok-summary"]
+    assert [(row["source"], row["row"], row["reason"]) for row in json.loads(artifacts["audiotok-rejects"])] == [
+        ("votes", 2, "missing_audio")
+    ]
+    shutil.rmtree(corpus.store / "cache")
+    (corpus.root / "out" / "data_tr.bin").unlink()
+    assert "Cached" not in states().values()
+
+
+def test_passing_fault_is_retried_and_a_lasting_one_is_not(corpus, server, monkeypatch):
+    corpus.captioned(1)
+    faults, run = [OSError("the disk hiccuped")], Pool.run
+
+    def flaky(pool, job, advance):
+        if job.stage.name == "codec" and faults:
+            raise faults.pop()
+        return run(pool, job, advance)
+
+    monkeypatch.setattr(Pool, "run", flaky)
+    assert corpus.run()["rows"]["accepted"] == 1
+    assert server.tasks(server.last_run(), "publish")["codec batch 1"]["run_count"] == 2
+    with pytest.raises(audiotok.AudiotokError):
+        corpus.run(stages={"codec": {"model": "./gone"}})
+    prepare = server.tasks(server.last_run(), "prepare")["prepare"]
+    assert (prepare["state_name"], prepare["run_count"]) == ("Failed", 1)
+
+
+@pytest.fixture(scope="module")
+def page():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback, "--disable-quic"])
+        page = browser.new_page(viewport={"width": 1400, "height": 1400})
+        page.set_default_timeout(60_000)
+        expect.set_options(timeout=60_000)
+        yield page
+
+
+def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tmp_path):
+    corpus, api = Corpus(tmp_path), servers.Api(port := servers.free_port())
+    new_user = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
+    schedule = "--cron", "30 3 1 1 *", "--timezone", "Asia/Seoul"
+    with background("audiotok", "serve", with_votes(corpus), "--port", port, *schedule, env=new_user) as serve:
+        until(lambda: "Serving" in serve.output() or serve.poll() is not None, 240)
+        deployments = {deployment["name"]: deployment for deployment in api.find("deployments")}
+        assert {name: it["parameters"] for name, it in deployments.items()} == dict.fromkeys(
+            ("manual", "nightly"), {"recipe": str(corpus.recipe_path)}
+        )
+        [nightly] = deployments["nightly"]["schedules"]
+        assert (nightly["schedule"]["cron"], nightly["schedule"]["timezone"]) == schedule[1::2]
+        assert deployment_run(env=new_user).returncode == 0, serve.output()
+        assert len(audiotok.open_pairs(tmp_path / "out")) == 1
+
+        # Interrupt it in the middle of a run.
+        with_votes(corpus, plugins="slow.py")
+        (tmp_path / "slow.py").write_text(f"import time; open({str(tmp_path / 'started')!r}, 'w'); time.sleep(600)")
+        command("prefect", "deployment", "run", "audiotok/manual", env=new_user | {"PREFECT_API_URL": api.url})
+        until((tmp_path / "started").exists)
+        family = psutil.Process(serve.pid).children(recursive=True)
+        serve.send_signal(signal.SIGINT)
+        assert serve.wait(120) == 0, serve.output()
+    assert len(family) >= 2
+    assert not [member for member in family if servers.is_alive(member)]
+
+
+def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, server, page):
+    recipe = with_votes(corpus)
+    with background("audiotok", "serve", recipe) as serve:
+        until(lambda: "Serving" in serve.output())
+        assert server.url in serve.output()
+        [manual] = server.find("deployments", deployments={"name": {"any_": ["manual"]}})
+        page.goto(f"{server.ui}/deployments/deployment/{manual['id']}/run")
+        for described in ("absolute path or URL", "Stages to compute again", "read only this many rows"):
+            expect(page.get_by_text(described)).to_be_visible()
+
+        (corpus.root / "clips.csv").rename(corpus.root / "away")
+        assert deployment_run().returncode != 0
+        failed = server.last_run()
+        assert "There is no table at" in failed["state"]["message"]
+        (corpus.root / "away").rename(corpus.root / "clips.csv")
+        page.goto(f"{server.ui}/runs/flow-run/{failed['id']}")
+        page.get_by_role("button", name="Retry").click()
+        page.get_by_role("dialog").get_by_role("button", name="Retry").click()
+        until(lambda: server.last_run()["state_name"] == "Completed")
+        assert (server.last_run()["id"], len(corpus.data())) == (failed["id"], 3)
+
+        for artifact in server.find("artifacts", artifacts={"flow_run_id": {"any_": [failed["id"]]}}):
+            page.goto(f"{server.ui}/artifacts/artifact/{artifact['id']}")
+            shown = HOSTILE if artifact["type"] == "table" else "1 missing_audio"
+            expect(page.get_by_text(shown).first).to_be_visible()
+            assert page.locator("img[src=x]").count() == 0
+        serve.send_signal(signal.SIGTERM)
+        assert serve.wait(60) == 0
+    assert server.is_up()
+
+
+def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, server):
+    template = ProcessWorker.get_default_base_job_template()
+    with get_client(sync_client=True) as client:
+        client.create_work_pool(WorkPoolCreate(name="audiotok", type="process", base_job_template=template))
+        try:
+            deploy = "--no-prompt", "deploy", "--all", "--prefect-file", ROOT / "deployments" / "prefect.yaml"
+            done = command("prefect", *deploy, env={"AUDIOTOK_RECIPE": with_votes(corpus)}, cwd=corpus.root)
+            assert done.returncode == 0, done.stdout
+            pooled = {it["name"]: it for it in server.find("deployments") if it["work_pool_name"] == "audiotok"}
+            assert [schedule["schedule"]["cron"] for schedule in pooled["nightly"]["schedules"]] == ["0 2 * * *"]
+            start = "worker", "start", "--pool", "audiotok", "--type", "process", "--install-policy", "never"
+            with background("prefect", *start, env={"PREFECT_WORKER_QUERY_SECONDS": 1}) as worker:
+                assert deployment_run("--param", 'recompute=["codec"]').returncode == 0, worker.output()
+            assert len(corpus.data()) == 3
+        finally:
+            for deployment in server.find("deployments"):
+                client.delete_deployment(deployment["id"])
+
+
+@needs_data
+def test_real_corpus_runs_through_all_five_stages_by_deployment(corpus, server, tiny_mimi, tiny_clap):
+    for name in ("speech", "sounds"):
+        shutil.copytree(DATA / name, corpus.root / name, copy_function=shutil.copyfile)
+    for folder in corpus.root.rglob("*/"):
+        folder.chmod(0o755)
+    paths = sorted(str(path.relative_to(corpus.root)) for path in corpus.root.glob("sounds/esc10/*/*.ogg"))
+    corpus.table(
+        "votes.csv",
+        "prompt,chosen,rejected",
+        [[a.split("/")[2], a, b] for a, b in zip(paths[::2], paths[1::2], strict=True)],
+    )
+    recipe = corpus.recipe(
+        sources=[{"table": "speech/metadata.csv"}, {"table": "sounds/metadata.csv"}],
+        stages={"mel": {}, "codec": {"model": tiny_mimi}, "clap": {"model": tiny_clap}},
+        pairs={"table": "votes.csv"},
+        exports=[{"format": name, "to": f"out/{name}"} for name in ("dpo", "npy", "jsonl")],
+    )
+    with background("audiotok", "serve", recipe) as serve:
+        until(lambda: "Serving" in serve.output())
+        assert deployment_run().returncode == 0, serve.output()
+    assert "282 read, 282 accepted" in server.artifacts(server.last_run())["audiotok-summary"]
+    assert np.load(corpus.root / "out/npy/train_mel.npy", mmap_mode="r").shape == (242, 256, 384)
+    assert len(audiotok.open_pairs(corpus.root / "out/dpo")) == 40
+
+    table = corpus.root / "sounds" / "metadata.csv"
+    (corpus.root / "sounds/librosa/glacier-bay-humpback.ogg").rename(corpus.root / "sounds/librosa/whale.ogg")
+    table.write_text(table.read_text().replace("glacier-bay-humpback", "whale"))
+    assert computed(audiotok.run(recipe)) == {"mel": 0, "codec": 0, "clap": 0}
+    corpus.clip("sounds/new.wav")
+    table.write_text(table.read_text() + "new.wav,A new sound,,\n")
+    summary = audiotok.run(recipe)
+    assert computed(summary) == {"mel": 1, "codec": 1, "clap": 1}
+    assert ("codec", "1 computed, 242 cached") in facts(summary)

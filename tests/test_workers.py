@@ -1,0 +1,94 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import joblib
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+import torch
+
+from audiotok import AudiotokError, files
+from audiotok.audio.references import AudioRef
+from audiotok.stages.probe import Digest
+from audiotok.workers.jobs import Job
+from audiotok.workers.pool import Pool
+from audiotok.workers.process import WorkerDied
+from tests import stages
+from tests.corpus import sound
+
+
+def job_on(folder, stage, *names):
+    inputs = {}
+    for name in names:
+        path = str(folder / f"{name}.wav")
+        soundfile.write(path, sound(name), 16_000)
+        inputs[name] = AudioRef(path, files.stamp(path))
+    return Job(stage, 1, str(folder / names[0]), inputs)
+
+
+def rows(shards):
+    return [row for shard in shards for row in pq.read_table(shard).to_pylist()]
+
+
+def witnessed(pool, folder):
+    jobs = [Job(stages.Witness(), at, str(folder / str(at)), {"key": ""}) for at in range(8)]
+    with closing(pool), ThreadPoolExecutor(8) as threads:
+        return rows(shard for shards in threads.map(pool.run, jobs) for shard in shards)
+
+
+def test_each_core_has_one_worker_of_one_thread_that_loads_its_model_once(tmp_path):
+    assert 1 <= Pool().cpu_workers <= joblib.cpu_count()
+    seen = witnessed(Pool("cpu", 2), tmp_path)
+    assert len({row["pid"] for row in seen}) == 2
+    assert {(row["device"], row["loads"], row["threads"]) for row in seen} == {("cpu", 1, 1)}
+
+
+def test_each_gpu_has_one_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr("audiotok.workers.pool.count_gpus", stages.two_gpus)
+    workers = {(row["device"], row["pid"], row["loads"]) for row in witnessed(Pool(cpu_workers=4), tmp_path)}
+    assert sorted((device, loads) for device, _, loads in workers) == [("cuda:0", 1), ("cuda:1", 1)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_cuda_without_a_gpu_is_an_error():
+    with closing(Pool("cuda")) as pool, pytest.raises(AudiotokError, match="no GPU"):
+        pool.check([stages.Witness()])
+
+
+def test_file_that_crashes_or_hangs_the_decoder_costs_that_clip_alone(tmp_path):
+    with closing(Pool("cpu", 1)) as pool:
+        results = rows(pool.run(job_on(tmp_path, stages.FragileProbe(), "a", "crash", "b", "hang", "c")))
+    assert [(row["key"], row["seconds"], row["detail"]) for row in results] == [
+        ("a", 0.5, None),
+        ("crash", None, "the decoder crashed (SIGSEGV)"),
+        ("b", 0.5, None),
+        ("hang", None, "the decoder hung"),
+        ("c", 0.5, None),
+    ]
+
+
+def test_killed_worker_is_never_the_clip_s_fault_and_is_replaced(tmp_path):
+    with closing(Pool("cpu", 1)) as pool:
+        with pytest.raises(WorkerDied, match="signal 9"):
+            pool.run(job_on(tmp_path, stages.FragileProbe(), "a", "kill"))
+        assert not list(tmp_path.glob("*.parquet"))
+        assert len(rows(pool.run(job_on(tmp_path, stages.FragileProbe(), "b")))) == 1
+
+
+def test_second_attempt_goes_on_from_the_shards_of_the_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("audiotok.store.shards.SHARD_SECONDS", 0)
+    job = job_on(tmp_path, Digest(), "a", "b", "c")
+    (tmp_path / "c.wav").rename(tmp_path / "away")
+    with pytest.raises(AudiotokError, match=r"c\.wav changed during the run"):
+        job.run("cpu", print)
+    (tmp_path / "away").rename(tmp_path / "c.wav")
+    (tmp_path / "a.wav").unlink()  # so that doing it again would fail
+    shards = job.run("cpu", print)
+    assert (len(shards), [row["key"] for row in rows(shards)]) == (3, ["a", "b", "c"])
+
+
+def test_file_replaced_after_it_was_listed_is_not_stored_under_its_old_key(tmp_path):
+    job = job_on(tmp_path, Digest(), "a")
+    soundfile.write(tmp_path / "a.wav", sound("other", 1), 16_000)
+    with pytest.raises(AudiotokError, match="changed during the run"):
+        job.run("cpu", print)
