@@ -1,8 +1,10 @@
 """Run the flow in this process, with or without a Prefect server."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 from audiotok import files
 from audiotok.errors import AudiotokError
@@ -10,13 +12,24 @@ from audiotok.pipeline.run import check_options
 from audiotok.recipe import load_recipe
 
 NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
+_OWN_SERVER: dict[Any, Any] = {
+    "server.ephemeral.enabled": True,
+    "server.ephemeral.startup_timeout_seconds": 120,
+    "server.analytics_enabled": False,
+}
+
+log = logging.getLogger("audiotok")
+
+
+def is_local(api_url: str) -> bool:
+    return urlsplit(api_url).hostname in ("127.0.0.1", "localhost")
 
 
 def answers(api_url: str) -> bool:
     import httpx
 
     try:
-        httpx.get(f"{api_url.rstrip('/')}/health", timeout=10, trust_env="127.0.0.1" not in api_url)
+        httpx.get(f"{api_url.rstrip('/')}/health", timeout=10, trust_env=not is_local(api_url))
     except httpx.TransportError as error:
         return "CERTIFICATE" in str(error)  # it is there, and Prefect has its own settings for whom to trust
     return True
@@ -36,12 +49,15 @@ def run(
     check_options(load_recipe(recipe), recompute, limit)  # before the seconds that Prefect takes to start
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
-    from prefect.settings import temporary_settings
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     from audiotok.flows.main import audiotok
 
-    own_server = {"server.ephemeral.enabled": True, "server.ephemeral.startup_timeout_seconds": 120}
-    with temporary_settings({**own_server, "server.analytics_enabled": False}) as settings:  # type: ignore[dict-item]
-        if settings.api.url and not answers(settings.api.url):
-            raise no_server(settings.api.url)
+    unset = set()
+    if (api_url := get_current_settings().api.url) and not answers(api_url):
+        if "PREFECT_API_URL" in os.environ or not is_local(api_url):
+            raise no_server(api_url)
+        log.info("Prefect's profile names %s, which is not running, so this run starts a server of its own.", api_url)
+        unset = {PREFECT_API_URL}
+    with temporary_settings(_OWN_SERVER, restore_defaults=unset):
         return audiotok(files.absolute(recipe), list(recompute), limit, override_gates)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Serve the `manual` and `nightly` deployments, with a local server if Prefect is not set to a running one."""
 
 import asyncio
+import logging
 import os
 import socket
 import subprocess
@@ -16,13 +17,13 @@ from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLi
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import TerminationSignal
 from prefect.runner import Runner
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings, update_current_profile
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from audiotok import files
 from audiotok.errors import AudiotokError
-from audiotok.flows.local import NO_ANALYTICS, answers, no_server
+from audiotok.flows.local import NO_ANALYTICS, answers, is_local, no_server
 from audiotok.flows.main import audiotok
 from audiotok.recipe import explain, load_recipe
 
@@ -31,6 +32,8 @@ START_SECONDS = 180
 POLL_SECONDS = 2
 # Kept in memory, a run's concurrency slot would stay taken for good after a restart of the server.
 _LEASES = {"PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem"}
+
+log = logging.getLogger("audiotok")
 
 
 def _end(processes: list[psutil.Process]) -> None:
@@ -51,25 +54,40 @@ def _local_server(port: int) -> Iterator[str]:
             "PREFECT_API_URL if a Prefect server is running there."
         ) from error
     api_url = f"http://127.0.0.1:{port}/api"
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as output:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)],
             env=_LEASES | dict(os.environ) | NO_ANALYTICS | {"PREFECT_API_URL": api_url},
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=output,
+            stderr=output,
             start_new_session=True,  # on Ctrl-C it must outlast the runs, which report to it as they stop
         )
         try:
             deadline = time.monotonic() + START_SECONDS
             while not answers(api_url):
                 if server.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise AudiotokError(f"Prefect's server did not start: {log.read().decode(errors='replace')[-500:]}")
+                    output.seek(0)
+                    last_words = output.read().decode(errors="replace")[-500:]
+                    raise AudiotokError(f"Prefect's server did not start: {last_words}")
                 time.sleep(0.2)
             yield api_url
         finally:
             _end(psutil.Process().children(recursive=True))
+
+
+@contextmanager
+def _in_profile(api_url: str, before: str | None) -> Iterator[None]:
+    """Point Prefect's profile at our server while it runs.
+
+    Otherwise `prefect deployment run --watch` in another shell would watch a temporary server of its own, for ever.
+    """
+    update_current_profile({PREFECT_API_URL: api_url})
+    log.info("Prefect's current profile points at %s until this command ends.", api_url)
+    try:
+        yield
+    finally:
+        update_current_profile({PREFECT_API_URL: before})
 
 
 def serve(recipe: str, port: int | None, cron: str, timezone: str, announce: Callable[[str, str], None]) -> None:
@@ -82,10 +100,12 @@ def serve(recipe: str, port: int | None, cron: str, timezone: str, announce: Cal
     with ExitStack() as stack:
         api_url = get_current_settings().api.url
         if not (api_url and answers(api_url)):
-            set_to = urlsplit(api_url or "http://127.0.0.1")
-            if set_to.hostname not in ("127.0.0.1", "localhost"):
-                raise no_server(str(api_url))
-            api_url = stack.enter_context(_local_server(port or set_to.port or DEFAULT_PORT))
+            before = api_url
+            if before and not is_local(before):
+                raise no_server(before)
+            api_url = stack.enter_context(_local_server(port or urlsplit(before or "").port or DEFAULT_PORT))
+            if "PREFECT_API_URL" not in os.environ:
+                stack.enter_context(_in_profile(api_url, before))
             os.environ["PREFECT_API_URL"] = api_url  # for the runs
             stack.enter_context(temporary_settings({PREFECT_API_URL: api_url}))
         runner = Runner(query_seconds=POLL_SECONDS, pause_on_shutdown=True)

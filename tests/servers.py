@@ -34,7 +34,7 @@ def until(condition, seconds=120):
 def command(program, *arguments, env=None, cwd=None):
     """Run an installed program to its end. A None in `env` unsets that variable."""
     line = [BIN / program, *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, env=_environment(env), cwd=cwd, timeout=600)
+    return subprocess.run(line, capture_output=True, text=True, env=_environment(env), cwd=cwd, timeout=240)
 
 
 def _environment(changes):

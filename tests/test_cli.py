@@ -49,6 +49,8 @@ def test_from_a_table_to_an_export_with_no_server(tmp_path):
     assert "2 to compute" in output("plan", corpus.recipe_path)
 
     no_server = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
+    stale = command("prefect", "config", "set", f"PREFECT_API_URL=http://127.0.0.1:{free_port()}/api", env=no_server)
+    assert stale.returncode == 0  # as a killed `audiotok serve` would leave it
     summary = json.loads(output("run", "recipe.yaml", "--json", env=no_server, cwd=tmp_path))
     assert {key: summary[key] for key in ("version", "changed", "rows", "reasons", "stages")} == {
         "version": 1,

@@ -214,7 +214,7 @@ def test_audit_warns_of_length_position_and_leaks(corpus, server):
     assert [warning.split()[0] for warning in summary["warnings"]] == ["Length", "Position", "Named"]
     assert "the longer clip wins 12 of 12" in server.artifacts(server.last_run())["audiotok-summary"]
     corpus.table("fair.csv", header, [[*row[:3], "AB"[at % 2]] for at, row in enumerate(rows)])
-    assert corpus.run(sources=None, pairs={"table": "fair.csv"})["warnings"] == []
+    assert audiotok.run(corpus.recipe(store="fair", sources=None, pairs={"table": "fair.csv"}))["warnings"] == []
 
 
 def test_ready_made_tokens_give_the_6016_by_13_layout_byte_for_byte(corpus):

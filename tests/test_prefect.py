@@ -25,7 +25,7 @@ HOSTILE = "<img src=x onerror=alert(1)> **b** [a](x) {c}"
 
 def deployment_run(*arguments, env=None):
     return command(
-        "prefect", "deployment", "run", "audiotok/manual", "--watch", "--watch-interval", 1, *arguments, env=env
+        "prefect", "deployment", "run", "audiotok/manual", "--watch", "--watch-timeout", 150, *arguments, env=env
     )
 
 
@@ -77,7 +77,7 @@ def test_passing_fault_is_retried_and_a_lasting_one_is_not(corpus, server, monke
     assert (prepare["state_name"], prepare["run_count"]) == ("Failed", 1)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def page():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is not installed")
@@ -85,8 +85,8 @@ def page():
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback, "--disable-quic"])
         page = browser.new_page(viewport={"width": 1400, "height": 1400})
-        page.set_default_timeout(60_000)
-        expect.set_options(timeout=60_000)
+        page.set_default_timeout(30_000)
+        expect.set_options(timeout=30_000)
         yield page
 
 
@@ -108,11 +108,12 @@ def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tm
         # Interrupt it in the middle of a run.
         with_votes(corpus, plugins="slow.py")
         (tmp_path / "slow.py").write_text(f"import time; open({str(tmp_path / 'started')!r}, 'w'); time.sleep(600)")
-        command("prefect", "deployment", "run", "audiotok/manual", env=new_user | {"PREFECT_API_URL": api.url})
+        command("prefect", "deployment", "run", "audiotok/manual", env=new_user)
         until((tmp_path / "started").exists)
         family = psutil.Process(serve.pid).children(recursive=True)
         serve.send_signal(signal.SIGINT)
         assert serve.wait(120) == 0, serve.output()
+    assert "PREFECT_API_URL" not in (tmp_path / "home" / "profiles.toml").read_text().split("[profiles.local]")[0]
     assert len(family) >= 2
     assert not [member for member in family if servers.is_alive(member)]
 

@@ -78,11 +78,14 @@ def serve(
     os.environ.update(NO_ANALYTICS | dict(os.environ))
     from audiotok.flows.serve import serve
 
+    in_shell = os.environ.get("PREFECT_API_URL")
+
     def announce(api_url: str, ui_url: str) -> None:
+        prefix = f"PREFECT_API_URL={api_url} " if in_shell else ""
         print(
             f"Serving audiotok/manual and audiotok/nightly ({cron}, {timezone}). Ctrl-C stops.",
             f"  UI:        {ui_url}",
-            f"  Run it:    PREFECT_API_URL={api_url} {_typed('prefect')} deployment run audiotok/manual --watch",
+            f"  Run it:    {prefix}{_typed('prefect')} deployment run audiotok/manual --watch",
             sep="\n",
             file=sys.stderr,
         )

@@ -48,7 +48,7 @@ def audit_pairs(db: Workspace) -> tuple[dict[str, Any], list[str]]:
         GROUP BY linked_group HAVING min(split) <> max(split) ORDER BY min(position) LIMIT 1""")
     for one, other, example, groups in leaks:
         warnings.append(
-            f"Named splits leak: {groups} groups of pairs that share a prompt or a clip lie in more than one split, "
-            f"such as that of {example} in {one} and {other}."
+            f"Named splits leak: the pairs linked to {example} by a prompt or a clip lie in both {one} and {other}. "
+            f"Groups that leak: {groups}."
         )
     return audit, warnings

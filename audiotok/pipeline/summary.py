@@ -60,7 +60,7 @@ def _counts(counts: dict[str, int]) -> str:
 
 
 def _length(hours: float) -> str:
-    return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min"
+    return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min" if hours >= 1 / 60 else f"{hours * 3600:.1f} s"
 
 
 def headline(summary: Summary) -> str:

@@ -42,7 +42,8 @@ class _Dialect:
             length = len(first)
             while length < MAX_ROW_CHARACTERS and (line := next_line()) is not None:
                 taken.append(line)
-                if isinstance(line, BadInput) or self._is_a_row(line):
+                # A line that names audio in the same column as the first is the next row, not more of a caption.
+                if isinstance(line, BadInput) or self._audio_places(line) & self._audio_places(first):
                     return
                 length += len(line)
                 yield line
@@ -65,17 +66,8 @@ class _Dialect:
             if "".join(cells).strip():
                 yield named(self.names, cells)
 
-    def _is_a_row(self, line: str) -> bool:
-        """Whether a line inside quotes is really the next row: it has the cells for it, and one names audio."""
-        cells = self.split(line)
-        names_audio = (cell.strip('" ').lower().endswith(MEDIA_SUFFIXES) for cell in cells)
-        return len(cells) >= len(self.names) and any(names_audio) and not self._closes_a_caption(line)
-
-    def _closes_a_caption(self, line: str) -> bool:
-        """Such as `last line",a.wav`, where the audio column comes after the caption's."""
-        before, quote, after = line.partition('"')
-        follows = any(cell.strip('" ').lower().endswith(MEDIA_SUFFIXES) for cell in self.split(after))
-        return bool(quote and follows and after.startswith(self.delimiter) and self.delimiter not in before)
+    def _audio_places(self, line: str) -> set[int]:
+        return {at for at, cell in enumerate(self.split(line)) if cell.strip('" ').lower().endswith(MEDIA_SUFFIXES)}
 
 
 def _ljspeech_rows(source: Iterator[str | BadInput]) -> Iterator[Row | BadInput]:
