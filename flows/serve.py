@@ -30,8 +30,11 @@ from audiotok.recipe import explain, load_recipe
 DEFAULT_PORT = 4200
 START_SECONDS = 180
 POLL_SECONDS = 2
-# Kept in memory, a run's concurrency slot would stay taken for good after a restart of the server.
-_LEASES = {"PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem"}
+_SERVER_DEFAULTS = {
+    # Kept in memory, a run's concurrency slot would stay taken for good after a restart of the server.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
 
 log = logging.getLogger("audiotok")
 
@@ -57,7 +60,7 @@ def _local_server(port: int) -> Iterator[str]:
     with tempfile.TemporaryFile() as output:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)],
-            env=_LEASES | dict(os.environ) | NO_ANALYTICS | {"PREFECT_API_URL": api_url},
+            env=_SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | {"PREFECT_API_URL": api_url},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

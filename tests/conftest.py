@@ -19,6 +19,7 @@ os.environ.update(
     PREFECT_API_URL=f"http://127.0.0.1:{_PORT}/api",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT="false",
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_DATASETS_OFFLINE="1",
@@ -32,6 +33,12 @@ def server():
     """One real Prefect server for every flow that the tests run."""
     with servers.prefect_server(_PORT) as api:
         yield api
+        # Left to the interpreter's exit, these would spend minutes calling a server that is gone.
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        EventsWorker.drain_all()
+        APILogWorker.drain_all()
 
 
 @pytest.fixture

@@ -97,9 +97,9 @@ def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tm
     with background("audiotok", "serve", with_votes(corpus), "--port", port, *schedule, env=new_user) as serve:
         until(lambda: "Serving" in serve.output() or serve.poll() is not None, 240)
         deployments = {deployment["name"]: deployment for deployment in api.find("deployments")}
-        assert {name: it["parameters"] for name, it in deployments.items()} == dict.fromkeys(
-            ("manual", "nightly"), {"recipe": str(corpus.recipe_path)}
-        )
+        assert {name: it["parameters"] for name, it in deployments.items()} == {
+            name: {"recipe": str(corpus.recipe_path)} for name in ("manual", "nightly")
+        }
         [nightly] = deployments["nightly"]["schedules"]
         assert (nightly["schedule"]["cron"], nightly["schedule"]["timezone"]) == schedule[1::2]
         assert deployment_run(env=new_user).returncode == 0, serve.output()
