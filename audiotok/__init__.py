@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from audiotok.exports.dpo_reader import open_pairs
     from audiotok.filters import register_filter
     from audiotok.flows.local import run
+    from audiotok.models.inspection import read_tensor
     from audiotok.pipeline.plan import plan
     from audiotok.stages.mel import mel_image
     from audiotok.store.dataset import open_dataset
@@ -24,6 +25,7 @@ __all__ = [
     "open_pairs",
     "plan",
     "read_audio",
+    "read_tensor",
     "register_filter",
     "run",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "open_pairs": "exports.dpo_reader",
     "plan": "pipeline.plan",
     "read_audio": "audio.decode",
+    "read_tensor": "models.inspection",
     "register_filter": "filters",
     "run": "flows.local",
 }

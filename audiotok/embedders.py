@@ -1,18 +1,18 @@
 """Text and audio embeddings from CLAP, or text embeddings alone from a plain encoder such as RoBERTa or T5."""
 
 import os
-import pickle
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from audiotok.audio.decode import Samples, in_pieces
-from audiotok.checkpoints import Checkpoint, Config, find_checkpoint, model_location
 from audiotok.codecs.base import checked
 from audiotok.errors import AudiotokError
+from audiotok.models.checkpoints import Checkpoint, Config, find_checkpoint
+from audiotok.models.hub import path_or_name
+from audiotok.models.pretrained import load_pretrained, loading
 
 Half = NDArray[np.float16]
 
@@ -22,7 +22,7 @@ TEXT_ENCODERS = ("albert", "bert", "distilbert", "electra", "mt5", "roberta", "t
 CPU_BATCH, GPU_BATCH = 8, 128
 
 
-def check_embedder(model: str, config: Config) -> None:
+def _check(model: str, config: Config) -> None:
     if (model_type := config.get("model_type")) not in ("clap", *TEXT_ENCODERS):
         raise AudiotokError(
             f"{model} is a {model_type} model, not CLAP or a text encoder that audiotok knows "
@@ -30,23 +30,8 @@ def check_embedder(model: str, config: Config) -> None:
         )
 
 
-@contextmanager
-def _loading(model: str) -> Iterator[None]:
-    """Name the model in any fault, and hush transformers: we check for ourselves what it would report."""
-    from safetensors import SafetensorError
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except (ImportError, OSError, RuntimeError, SafetensorError, ValueError, pickle.UnpicklingError) as error:
-        raise AudiotokError(f"Cannot load {model}: {error}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+def find_embedder_files(model: str, revision: str | None) -> Checkpoint:
+    return find_checkpoint(model, revision, _check)
 
 
 class Embedder:
@@ -58,21 +43,16 @@ class Embedder:
         self._device = device
         self._max_tokens = max_tokens
         folder = checkpoint.folder()
-        kind = transformers.ClapModel if self._is_clap else transformers.AutoModelForTextEncoding
-        with _loading(self._name):
-            model, loaded = kind.from_pretrained(folder, dtype="float32", output_loading_info=True)
+        self._model = load_pretrained(checkpoint, "ClapModel" if self._is_clap else "AutoModelForTextEncoding", device)
+        with loading(self._name):
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._front_end = None
             if self._is_clap and {"preprocessor_config.json", "processor_config.json"} & set(checkpoint.file_names):
                 self._front_end = transformers.ClapFeatureExtractor.from_pretrained(folder)
-        # A plain encoder is pooled by the mean, so it may lack its pooler.
-        if missing := sorted(name for name in loaded["missing_keys"] if not name.startswith("pooler.")):
-            raise AudiotokError(f"The weights of {self._name} have no tensor {missing[0]}.")
         if len(self._tokenizer) <= len(self._tokenizer.all_special_ids) + 1:
             raise AudiotokError(f"{self._name} has no tokenizer files.")
         if max_tokens > self._tokenizer.model_max_length:
             raise AudiotokError(f"max_tokens is {max_tokens}; {self._name} takes {self._tokenizer.model_max_length}.")
-        self._model = model.to(device).eval().requires_grad_(False)
 
     def encode_text(self, captions: Sequence[str]) -> tuple[Half, Half]:
         """Give the last hidden states [captions, max_tokens, width] and the pooled vectors [captions, width].
@@ -125,12 +105,12 @@ class Embedder:
 
     def encode_audio_stream(self, blocks: Iterable[Samples]) -> Half:
         """CLAP crops a long clip at random. So embed fixed windows, and weigh each by its length."""
-        import torch
+        from audiotok.codecs.layers import exact_convolutions
 
         total = np.zeros((), np.float32)
         for window in in_pieces(blocks, self._hearing.nb_max_samples):
             features = self._hearing(window, sampling_rate=self.sample_rate_hz, return_tensors="pt").to(self._device)
-            with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            with exact_convolutions():
                 heard = self._model.audio_model(features.input_features.float(), is_longer=features.is_longer)
             vector = self._model.audio_projection(heard.pooler_output)[0].cpu().numpy()
             total = total + vector / np.linalg.norm(vector) * len(window)
@@ -144,4 +124,4 @@ def load_embedder(
     max_tokens: int = MAX_TOKENS,
 ) -> Embedder:
     """Load CLAP or a plain text encoder, by hub name or from a folder."""
-    return Embedder(find_checkpoint(model_location(model), revision, check_embedder), device, max_tokens)
+    return Embedder(find_embedder_files(path_or_name(model), revision), device, max_tokens)

@@ -23,7 +23,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from audiotok import files
-from audiotok.errors import AudiotokError
+from audiotok.errors import AudiotokError, explain
 from audiotok.exports import parse_export
 from audiotok.exports.base import Export
 from audiotok.filters import FILTERS
@@ -118,20 +118,6 @@ class Recipe(Settings):
             **dict(self.stages),
         }
         return {name for name, there in present.items() if there}
-
-
-def explain(error: ValidationError, *within: str) -> str:
-    """Put pydantic's faults on one line, each led by its key."""
-    faults = []
-    for fault in error.errors():
-        parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in (*within, *fault["loc"]))
-        key, message = "".join(parts).lstrip("."), fault["msg"].removeprefix("Value error, ")
-        if fault["type"] in ("model_type", "dict_type"):
-            message = f"should hold keys and values, not {fault['input']!r:.60}"
-        elif fault["type"] == "missing":
-            message = "this key is required"
-        faults.append(f"{key}: {message}" if key else message)
-    return "; ".join(faults[:5])
 
 
 def load_recipe(path: str | os.PathLike[str]) -> Recipe:

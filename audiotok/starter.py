@@ -10,10 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from audiotok import files
-from audiotok.errors import AudiotokError, UnknownLayout
+from audiotok.errors import AudiotokError, UnknownLayout, explain
 from audiotok.pairs.settings import PairTable
 from audiotok.pipeline.feeds import open_feed
-from audiotok.recipe import explain
 from audiotok.sources.records import Feed
 from audiotok.sources.settings import Source
 

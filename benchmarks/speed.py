@@ -14,7 +14,8 @@ from threadpoolctl import threadpool_limits
 from transformers import MimiModel
 
 import audiotok
-from audiotok.checkpoints import ModelUnavailable, find_checkpoint
+from audiotok.models.checkpoints import find_checkpoint
+from audiotok.models.hub import ModelUnavailable
 from audiotok.sources.cells import MEDIA_SUFFIXES
 from tests.references import agreement, diffusers_mel, mimi_tokens
 from tests.seeded import save_mimi
@@ -77,7 +78,7 @@ def main():
     mel(paths)
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            folder = find_checkpoint("kyutai/mimi", None, lambda *_: None).folder()
+            folder = find_checkpoint("kyutai/mimi").folder()
         except (ModelUnavailable, ConnectionError):
             print("The hub does not serve kyutai/mimi: using seeded weights of the same size.")
             folder = save_mimi(Path(scratch))

@@ -22,10 +22,10 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from audiotok import files
-from audiotok.errors import AudiotokError
+from audiotok.errors import AudiotokError, explain
 from audiotok.flows.local import NO_ANALYTICS, answers, is_local, no_server
 from audiotok.flows.main import audiotok
-from audiotok.recipe import explain, load_recipe
+from audiotok.recipe import load_recipe
 
 DEFAULT_PORT = 4200
 START_SECONDS = 180

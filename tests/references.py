@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from audiotok.checkpoints import ModelUnavailable, find_checkpoint
+from audiotok.models.checkpoints import find_checkpoint
+from audiotok.models.hub import ModelUnavailable
 
 
 def from_hub(model):
     """The model's folder. Skips the test where the hub does not serve it."""
     try:
-        return find_checkpoint(model, None, lambda *_: None).folder()
+        return find_checkpoint(model).folder()
     except (ModelUnavailable, ConnectionError):
         pytest.skip(f"the hub does not serve {model} here")
 

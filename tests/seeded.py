@@ -95,3 +95,64 @@ def save_clap(folder):
     tokenizer.save_pretrained(folder)
     transformers.ClapFeatureExtractor(truncation="rand_trunc", frequency_min=50).save_pretrained(folder)
     return folder
+
+
+def _fill_codebooks(model, codebooks, rate):
+    """`codebooks` are transformers' EnCodec-style ones, in the order of their residual chain."""
+    latents = []
+    codebooks[0].quantize = lambda steps: latents.append(steps) or steps.new_zeros(len(steps), dtype=torch.long)
+    model.encode(babble(4, rate)[None, None])
+    del codebooks[0].quantize
+    [residual] = latents
+    for codebook in codebooks:
+        codes, residual = draw_codes(residual, len(codebook.embed))
+        codebook.embed.copy_(codes)
+
+
+@torch.no_grad()
+def save_encodec(folder, **config):
+    torch.manual_seed(0)
+    sizes = {"num_filters": 4, "hidden_size": 16, "codebook_size": 64, "target_bandwidths": [0.9, 1.8]}
+    model = transformers.EncodecModel(transformers.EncodecConfig(**sizes | config)).eval()
+    stir(model)
+    for name, gain in model.named_parameters():
+        if name.endswith("original0"):
+            gain.uniform_(0.8, 1.2)
+    _fill_codebooks(model, [layer.codebook for layer in model.quantizer.layers], 24_000)
+    model.save_pretrained(folder)
+    return folder
+
+
+_TINY_DAC = {"encoder_hidden_size": 2, "decoder_hidden_size": 32, "downsampling_ratios": [2, 4, 5, 8]}
+
+
+def _stir_all_but_snakes(model):
+    stir(model)
+    for name, alpha in model.named_parameters():
+        if name.endswith("alpha"):
+            alpha.uniform_(0.5, 1.5)
+
+
+@torch.no_grad()
+def save_dac(folder):
+    torch.manual_seed(0)
+    model = transformers.DacModel(transformers.DacConfig(**_TINY_DAC, n_codebooks=4, codebook_size=64)).eval()
+    _stir_all_but_snakes(model)
+    model.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def save_xcodec(folder):
+    torch.manual_seed(0)
+    hubert = {"model_type": "hubert", "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    hubert |= {"intermediate_size": 16, "conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}
+    dac = _TINY_DAC | {"model_type": "dac", "downsampling_ratios": [8, 5, 4, 2], "hidden_size": 16}
+    config = transformers.XcodecConfig(
+        acoustic_model_config=dac, semantic_model_config=hubert, codebook_size=64, target_bandwidths=[0.6, 1.2]
+    )
+    model = transformers.XcodecModel(config).eval()
+    _stir_all_but_snakes(model)
+    _fill_codebooks(model, [layer.codebook for layer in model.quantizer.quantizers], 16_000)
+    model.save_pretrained(folder)
+    return folder

@@ -12,7 +12,7 @@ import pytest
 
 import audiotok
 from audiotok import demo
-from audiotok.checkpoints import ModelUnavailable
+from audiotok.models.hub import ModelUnavailable
 from audiotok.recipe import load_recipe
 from tests.corpus import Corpus, computed
 from tests.servers import BIN, command, free_port

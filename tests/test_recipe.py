@@ -7,7 +7,7 @@ import pytest
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.checkpoints import Pins
+from audiotok.models.checkpoints import Pins, find_checkpoint
 from audiotok.pipeline.feeds import name_origins
 from audiotok.pipeline.run import Run
 from audiotok.recipe import load_recipe
@@ -110,13 +110,13 @@ def test_store_stays_on_its_first_commit_and_then_needs_no_hub(tmp_path, monkeyp
     name = "google-t5/t5-small"
     commit = from_hub(name).name
     pins = Pins(str(tmp_path))
-    first = pins.find(name, None, lambda *_: None)
+    first = pins.find("clap", name, None, find_checkpoint)
     pins.save()
     assert [json.loads(pin.read_text())["commit"] for pin in tmp_path.iterdir()] == [commit]
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, revision: 1 / 0)
-    assert Pins(str(tmp_path)).find(name, None, lambda *_: None) == first
+    assert Pins(str(tmp_path)).find("clap", name, None, find_checkpoint) == first
     with pytest.raises(ZeroDivisionError):
-        Pins(str(tmp_path)).find(name, "another", lambda *_: None)
+        Pins(str(tmp_path)).find("clap", name, "another", find_checkpoint)
 
 
 def test_changed_weights_in_a_folder_are_another_model(tiny_mimi, tmp_path):
@@ -125,7 +125,7 @@ def test_changed_weights_in_a_folder_are_another_model(tiny_mimi, tmp_path):
     for last_byte in (b"\0", b"\1"):
         weights.write_bytes(weights.read_bytes()[:-1] + last_byte)
         pins = Pins(str(tmp_path / "pins"))
-        digests.add(pins.find(str(weights.parent), None, lambda *_: None).digest)
+        digests.add(pins.find("codec", str(weights.parent), None, find_checkpoint).digest)
         pins.save()
     assert len(digests) == 2
 

@@ -20,6 +20,7 @@ Samples = NDArray[np.float32]
 BLOCK_SAMPLES = 1 << 20  # over all channels
 MAX_HOURS = 24
 MAX_CHANNELS = 64
+ABSURD_PEAK = 1000.0  # 60 dB over full scale
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,8 @@ def decode(path: str, max_seconds: float | None = None) -> Iterator[Block]:
                 raise BadInput("too_many_channels", f"{channels} channels; the limit is {MAX_CHANNELS}")
             if seconds > MAX_HOURS * 3600:
                 raise _too_long()
+            if not (loudest := max(block.samples.max(), -block.samples.min())) <= ABSURD_PEAK:
+                raise BadInput("not_finite", f"a sample is {loudest:g}, where full scale is 1")
             yield block
             if max_seconds is not None and seconds >= max_seconds:
                 return
@@ -151,7 +154,7 @@ def resampled(blocks: Iterable[Block], rate_hz: int) -> Iterator[Samples]:
 
 
 def in_pieces(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
-    """Cut a stream into pieces of `size` samples, and a shorter last one, wherever its blocks happen to end."""
+    """Cut a stream into pieces of `size` rows, and a shorter last one, wherever its blocks happen to end."""
     rest = np.zeros(0, np.float32)
     for block in blocks:
         rest = np.concatenate([rest, block]) if len(rest) else block

@@ -1,5 +1,6 @@
 """Short-time spectra and Slaney's mel bands, in float32."""
 
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 import numpy as np
@@ -8,7 +9,7 @@ import scipy.sparse
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from audiotok.audio.decode import Samples
+from audiotok.audio.decode import Samples, in_pieces
 
 # Slaney's scale is linear up to 1 kHz and logarithmic above.
 _KNEE_HZ = 1000.0
@@ -42,3 +43,27 @@ def magnitudes(samples: Samples, window: Samples, hop_samples: int) -> NDArray[n
     """The spectrum of every whole window, [frames, bins]. The caller does the padding."""
     frames = sliding_window_view(samples, len(window))[::hop_samples] * window
     return np.asarray(np.abs(scipy.fft.rfft(frames, overwrite_x=True)))
+
+
+def centred_magnitudes(blocks: Iterable[Samples], window: Samples, hop_samples: int) -> Iterator[NDArray[np.float32]]:
+    """The spectra of a stream whose ends are mirrored, a piece at a time: 1 + N // hop frames in all."""
+    pieces = in_pieces(blocks, max(256 * hop_samples, len(window)))
+    waiting = next(pieces)
+    before = len(window) // 2
+    for piece in pieces:
+        waiting, before = np.pad(waiting, (before, 0), "reflect"), 0
+        yield (spectra := magnitudes(waiting, window, hop_samples))
+        waiting = np.concatenate([waiting[len(spectra) * hop_samples :], piece])
+    yield magnitudes(np.pad(waiting, (before, len(window) // 2), "reflect"), window, hop_samples)
+
+
+def griffin_lim(target: NDArray[np.float32], window: Samples, hop_samples: int, rounds: int = 32) -> Samples:
+    """Find samples whose centred spectra are near `target`, [frames, bins]."""
+    places = (np.arange(len(target))[:, None] * hop_samples + np.arange(len(window))).ravel()
+    overlap = np.bincount(places, np.tile(window**2, len(target))).clip(min=1e-3)
+    spectra = np.exp(2j * np.pi * np.random.default_rng(0).random(target.shape))
+    for _ in range(rounds):
+        frames = scipy.fft.irfft(target * np.exp(1j * np.angle(spectra))) * window
+        samples = np.bincount(places, frames.ravel()) / overlap
+        spectra = scipy.fft.rfft(sliding_window_view(samples, len(window))[::hop_samples] * window)
+    return np.asarray(samples[len(window) // 2 :][: len(target) * hop_samples], np.float32)

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from audiotok.cli import running, stores, tables
+from audiotok.cli import codecs, running, stores, tables
 from audiotok.errors import AudiotokError
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 for command in (
     *(running.demo, tables.init, tables.peek, running.plan, running.run, running.serve),
-    *(stores.rejects, stores.export),
+    *(stores.rejects, stores.export, codecs.encode, codecs.decode, codecs.inspect),
 ):
     app.command()(command)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from audiotok.errors import AudiotokError
+from audiotok.errors import AudiotokError, explain
 
 StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
 VersionNumber = Annotated[int | None, typer.Option(metavar="N", help="The version. [default: the current one]")]
@@ -66,7 +66,6 @@ def export(
 
     from audiotok.exports import export_type
     from audiotok.pipeline.summary import export_line
-    from audiotok.recipe import explain
     from audiotok.store.versions import Store
 
     given = {key: value for key, _, value in (text.partition("=") for text in option or [])} | {

@@ -2,34 +2,54 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
-from audiotok.checkpoints import Checkpoint, Config, ConfigCheck, find_checkpoint, model_location
-from audiotok.codecs.base import Codec
+from pydantic import ValidationError
+
+from audiotok.codecs.base import Codec, CodecSettings
 from audiotok.codecs.dmel import DMel
 from audiotok.codecs.mimi import Mimi
-from audiotok.errors import AudiotokError
+from audiotok.codecs.nano import NanoCodec
+from audiotok.codecs.onnx import OnnxTokenizer, measure_graph
+from audiotok.codecs.pretrained import Dac, Encodec, Xcodec
+from audiotok.errors import AudiotokError, explain
+from audiotok.models.checkpoints import Checkpoint, Config, Pins, find_checkpoint
+from audiotok.models.hub import BUILT_IN_NAME, path_or_name
 
-BUILT_IN = {"dmel": DMel}
-BY_MODEL_TYPE = {"mimi": Mimi}
+BY_MODEL_TYPE: dict[str, Callable[[Checkpoint, CodecSettings], Codec]] = {
+    "dac": Dac,
+    "encodec": Encodec,
+    "mimi": Mimi,
+    "nemo": NanoCodec,
+    "onnx": OnnxTokenizer,
+    "xcodec": Xcodec,
+}
 
 
-def check_codec(model: str, config: Config) -> None:
+def _check(model: str, config: Config) -> None:
     if (model_type := config.get("model_type")) not in BY_MODEL_TYPE:
-        known = ", ".join([*BY_MODEL_TYPE, *BUILT_IN])
-        raise AudiotokError(f"{model} is a {model_type} model, which is not one of audiotok's codecs ({known}).")
+        what = f"is a {model_type} model, which is not" if model_type else "has no config to say that it is"
+        raise AudiotokError(f"{model} {what} one of audiotok's codecs ({', '.join(BY_MODEL_TYPE)}, {BUILT_IN_NAME}).")
 
 
-def find_codec(
-    model: str,
-    codebooks: int | None,
-    revision: str | None,
-    find: Callable[[str, str | None, ConfigCheck], Checkpoint] = find_checkpoint,
-) -> Codec:
+def find_codec_files(model: str, revision: str | None) -> Checkpoint:
+    checkpoint = find_checkpoint(model, revision, _check)
+    return measure_graph(checkpoint) if checkpoint.config["model_type"] == "onnx" else checkpoint
+
+
+def find_codec(settings: CodecSettings, pins: Pins | None = None) -> Codec:
     """Give the codec with its weights not yet loaded."""
-    if model in BUILT_IN:
-        return BUILT_IN[model](codebooks)
-    checkpoint = find(model, revision, check_codec)
-    return BY_MODEL_TYPE[checkpoint.config["model_type"]](checkpoint, codebooks)
+    model, revision = settings.model, settings.revision
+    if model == BUILT_IN_NAME:
+        codec: Codec = DMel(settings)
+    else:
+        checkpoint = (
+            pins.find("codec", model, revision, find_codec_files) if pins else find_codec_files(model, revision)
+        )
+        codec = BY_MODEL_TYPE[checkpoint.config["model_type"]](checkpoint, settings)
+    if (settings.frontend or settings.codebook_size) and not isinstance(codec, OnnxTokenizer):
+        raise AudiotokError(f"frontend and codebook_size are for ONNX tokenizers, and {model} is {codec.kind}.")
+    return codec
 
 
 def load_codec(
@@ -37,8 +57,16 @@ def load_codec(
     codebooks: int | None = None,
     device: str = "cpu",
     revision: str | None = None,
+    **options: Any,
 ) -> Codec:
-    """Load a codec by hub name, from a folder, or the built-in `dmel`. `codebooks` keeps the first so many."""
-    codec = find_codec(model_location(model), codebooks, revision)
-    codec.load(device)
+    """Load a codec by hub name, folder or file, or the built-in `dmel`. `codebooks` keeps the first so many.
+
+    An ONNX tokenizer also takes `frontend` and `codebook_size`.
+    """
+    try:
+        settings = CodecSettings(model=path_or_name(model), codebooks=codebooks, revision=revision, **options)
+    except ValidationError as error:
+        raise AudiotokError(explain(error)) from None
+    codec = find_codec(settings)
+    codec.load(str(device))
     return codec

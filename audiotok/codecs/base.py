@@ -1,18 +1,31 @@
 """The contract that every codec keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel, PositiveInt, ValidationError
 
-from audiotok.audio.decode import Samples
-from audiotok.checkpoints import Checkpoint
-from audiotok.errors import AudiotokError
+from audiotok.audio.decode import Block, Samples, resampled
+from audiotok.errors import AudiotokError, explain
+from audiotok.models.checkpoints import Checkpoint
+from audiotok.models.hub import PathOrName
+from audiotok.settings import Settings
 
 Tokens = NDArray[np.int32]  # [frames, codebooks]
+ConfigModel = TypeVar("ConfigModel", bound=BaseModel)
+
+
+class CodecSettings(Settings):
+    model: PathOrName = "kyutai/mimi"
+    revision: str | None = None
+    codebooks: int | None = None
+    # For ONNX graphs, which state neither.
+    frontend: Literal["whisper", "htk"] | None = None
+    codebook_size: PositiveInt | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +50,7 @@ class Geometry:
 
 
 class Codec(ABC):
-    """Turns mono audio at `geometry.sample_rate_hz` into tokens that depend on that audio alone.
+    """Turns mono audio into tokens that depend on that audio alone. Even one sample gives a frame.
 
     Making a codec is cheap and imports no torch, because planning needs its geometry. `load` reads the weights.
     """
@@ -46,17 +59,63 @@ class Codec(ABC):
     revision: ClassVar[int]  # raise it when the same audio would give other tokens
     geometry: Geometry
     checkpoint: Checkpoint | None = None
+    device = "cpu"
 
-    def load(self, device: str) -> None:  # noqa: B027
-        """Make the weights resident, if there are any."""
+    def options(self) -> dict[str, Any]:
+        """Settings that bear on the tokens, beyond the weights and the geometry."""
+        return {}
+
+    def load(self, device: str) -> None:
+        self.device = device
+
+    def hear(self, blocks: Iterable[Block]) -> Iterator[Samples]:
+        """Bring decoded audio to mono at the codec's rate."""
+        return resampled(blocks, self.geometry.sample_rate_hz)
 
     @abstractmethod
-    def encode_stream(self, blocks: Iterable[Samples]) -> Tokens:
-        """Encode one clip, in memory that is flat in its length. Where its blocks end makes no difference."""
+    def _encode(self, blocks: Iterable[Samples]) -> Tokens:
+        """Encode one clip in bounded memory, or raise BadInput. Where its blocks end must make no difference."""
 
-    def encode(self, clips: Iterable[ArrayLike]) -> list[Tokens]:
-        """Give one array [frames, codebooks] for each clip."""
-        return [self.encode_stream([checked(clip)]) for clip in clips]
+    def _encode_each(self, clips: Sequence[Iterable[Samples]]) -> list[Tokens]:
+        return list(map(self._encode, clips))
+
+    def _decode(self, tokens: Tokens) -> Samples:
+        raise AudiotokError(f"audiotok has no decoder for {self.kind} tokens.")
+
+    def encode_stream(self, blocks: Iterable[Samples]) -> Tokens:
+        return self._encode_each([blocks])[0]
+
+    def encode(self, clips: Iterable[ArrayLike], rate: int | None = None) -> list[Tokens]:
+        """Give one array [frames, codebooks] for each mono clip. Clips are at the codec's own rate, or at `rate`."""
+        rate = rate or self.geometry.sample_rate_hz
+        return self._encode_each([self.hear([Block(checked(clip)[:, None], rate)]) for clip in clips])
+
+    def decode(self, tokens: ArrayLike) -> Samples:
+        """Give the audio of one clip's tokens, at the codec's rate."""
+        array, sizes = np.asarray(tokens), np.array(self.geometry.codebook_sizes)
+        if array.shape[1:] != sizes.shape or not len(array) or ((array < 0) | (array >= sizes)).any():
+            raise AudiotokError(f"Tokens to decode should be [frames, {len(sizes)}], each inside its codebook.")
+        return self._decode(array.astype(np.int32))
+
+
+class TorchCodec(Codec):
+    checkpoint: Checkpoint
+
+    def _encode_each(self, clips: Sequence[Iterable[Samples]]) -> list[Tokens]:
+        from audiotok.codecs.layers import one_thread_each
+
+        return one_thread_each(self._encode, clips, self.device)
+
+
+def supported(kind: type[ConfigModel], checkpoint: Checkpoint) -> ConfigModel:
+    """Read a checkpoint's config. In `kind`, a Literal marks a setting whose other values we would get wrong."""
+    try:
+        return kind.model_validate(checkpoint.config)
+    except ValidationError as error:
+        found = ", ".join(str(it["input"]) for it in error.errors() if not isinstance(it["input"], dict))
+        raise AudiotokError(
+            f"audiotok cannot run {checkpoint.model} as it is configured. {explain(error)} (found: {found or 'none'})"
+        ) from None
 
 
 def checked(clip: ArrayLike) -> Samples:

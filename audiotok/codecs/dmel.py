@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from audiotok.audio.decode import Samples, in_pieces
-from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
-from audiotok.codecs.base import Codec, Geometry, Tokens
+from audiotok.audio.decode import Samples
+from audiotok.audio.spectra import centred_magnitudes, griffin_lim, hann_window, mel_bands
+from audiotok.codecs.base import Codec, CodecSettings, Geometry, Tokens
 
 RATE_HZ = 16_000
 N_FFT = 1024
@@ -14,33 +14,28 @@ WINDOW_SAMPLES = 800
 HOP_SAMPLES = 400
 BANDS, LOW_HZ, HIGH_HZ = 80, 80, 7600
 LEVELS, LOWEST, HIGHEST = 16, -7, 2  # of log10(band)
+STEP = (HIGHEST - LOWEST) / (LEVELS - 1)
 MAGNITUDE_FLOOR = 1e-5
-PIECE_SAMPLES = 256 * HOP_SAMPLES
 
 
 class DMel(Codec):
-    """Needs no weights. Frames are centred, with the ends mirrored, so N samples give 1 + N // 400 of them."""
+    """Needs no weights. N samples give 1 + N // 400 frames."""
 
     kind = "dmel"
     revision = 1
 
-    def __init__(self, codebooks: int | None = None) -> None:
-        self.geometry = Geometry(RATE_HZ, HOP_SAMPLES, (LEVELS,) * BANDS).first(codebooks)
+    def __init__(self, settings: CodecSettings) -> None:
+        self.geometry = Geometry(RATE_HZ, HOP_SAMPLES, (LEVELS,) * BANDS).first(settings.codebooks)
+        self._window = hann_window(WINDOW_SAMPLES, N_FFT)
+        self._bands = mel_bands(RATE_HZ, N_FFT, BANDS, LOW_HZ, HIGH_HZ)[: self.geometry.codebooks]
 
-    def encode_stream(self, blocks: Iterable[Samples]) -> Tokens:
-        pieces = in_pieces(blocks, PIECE_SAMPLES)
-        waiting = next(pieces)
-        before = N_FFT // 2
+    def _encode(self, blocks: Iterable[Samples]) -> Tokens:
         tokens = []
-        for piece in pieces:
-            waiting, before = np.pad(waiting, (before, 0), "reflect"), 0
-            tokens.append(self._tokens(waiting))
-            waiting = np.concatenate([waiting[len(tokens[-1]) * HOP_SAMPLES :], piece])
-        tokens.append(self._tokens(np.pad(waiting, (before, N_FFT // 2), "reflect")))
+        for spectra in centred_magnitudes(blocks, self._window, HOP_SAMPLES):
+            levels = (np.log10(self._bands @ spectra.clip(min=MAGNITUDE_FLOOR).T) - LOWEST) / STEP
+            tokens.append(np.ascontiguousarray(levels.T.round().clip(0, LEVELS - 1), np.int32))
         return np.concatenate(tokens)
 
-    def _tokens(self, padded: Samples) -> Tokens:
-        spectrum = magnitudes(padded, hann_window(WINDOW_SAMPLES, N_FFT), HOP_SAMPLES).clip(min=MAGNITUDE_FLOOR)
-        bands = (mel_bands(RATE_HZ, N_FFT, BANDS, LOW_HZ, HIGH_HZ) @ spectrum.T).T[:, : self.geometry.codebooks]
-        levels = (np.log10(bands) - LOWEST) * (LEVELS - 1) / (HIGHEST - LOWEST)
-        return np.ascontiguousarray(levels.round().clip(0, LEVELS - 1), np.int32)
+    def _decode(self, tokens: Tokens) -> Samples:
+        spectra = 10 ** (tokens * STEP + LOWEST) @ np.linalg.pinv(self._bands.toarray()).T
+        return griffin_lim(spectra.clip(min=0), self._window, HOP_SAMPLES)

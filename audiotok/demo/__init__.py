@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from audiotok.checkpoints import ConfigCheck, ModelUnavailable, find_checkpoint
-from audiotok.codecs import check_codec
 from audiotok.demo.sounds import RATE_HZ, SOUNDS, Wave, band
-from audiotok.embedders import check_embedder
 from audiotok.errors import AudiotokError
+from audiotok.models.checkpoints import find_checkpoint
+from audiotok.models.hub import ModelUnavailable
 
 MIMI, CLAP, ROBERTA = "kyutai/mimi", "laion/clap-htsat-unfused", "FacebookAI/roberta-base"
 PITCHES = {"low": 0.7, "medium": 1.0, "high": 1.45}
@@ -62,10 +61,10 @@ def write_corpus(folder: Path) -> None:
             csv.writer(file).writerows(rows)
 
 
-def _is_served(model: str, check: ConfigCheck, instead: str) -> bool:
+def _is_served(model: str, instead: str) -> bool:
     log.info("Fetching %s", model)
     try:
-        find_checkpoint(model, None, check)
+        find_checkpoint(model)
     except (ModelUnavailable, ConnectionError):
         log.warning("The Hugging Face hub does not serve %s here, so the demo's recipe %s.", model, instead)
         return False
@@ -82,11 +81,11 @@ def make_demo(folder: Path) -> Path:
         if (folder / name).exists():
             raise AudiotokError(f"{folder} already has {name}, which the demo would replace. Name another folder.")
     codec = f"{{model: {MIMI}, codebooks: 8}}"
-    if not _is_served(MIMI, check_codec, "uses the built-in dmel"):
+    if not _is_served(MIMI, "uses the built-in dmel"):
         codec = f"{{model: dmel}}   # in place of {codec}"
     clap = f"clap: {{model: {CLAP}, audio: true}}"
-    if not _is_served(CLAP, check_embedder, f"tries {ROBERTA}"):
-        served = _is_served(ROBERTA, check_embedder, "has no text stage")
+    if not _is_served(CLAP, f"tries {ROBERTA}"):
+        served = _is_served(ROBERTA, "has no text stage")
         clap = f"clap: {{model: {ROBERTA}}}   # in place of {clap[6:]}" if served else f"# {clap}"
     write_corpus(folder)
     recipe.write_text(_RECIPE.format(codec=codec, clap=clap))

@@ -73,9 +73,9 @@ class Dpo(Export):
             with data_path.open("wb") as data, folder.draft(f"meta_{name}.jsonl").open("w") as meta:
                 for row, (side, clip, at) in enumerate(_clips(version, name)):
                     tokens = results.at(stage, at, "tokens")[: min(clip["frames"] - self.drop_last_frame, frames)]
-                    if ((tokens < 0) | (tokens > padding[0])).any():
+                    if (tokens > padding[: len(tokens)]).any():
                         raise AudiotokError(f"The stored tokens of {clip['name']} lie outside their codebooks.")
-                    data.write(tokens.astype(TOKEN_TYPE).data)
+                    data.write(tokens.astype(TOKEN_TYPE, copy=False).data)
                     if self.layout == "padded":
                         data.write(padding[len(tokens) :].data)
                     meta.write(json.dumps(_meta(side, clip, frame_rate_hz)) + "\n")

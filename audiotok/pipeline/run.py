@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from typing import Any, Literal, Self, get_args
 
 from audiotok import files
-from audiotok.checkpoints import Pins
 from audiotok.errors import AudiotokError
+from audiotok.models.checkpoints import Pins
 from audiotok.pipeline.feeds import name_origins, open_feeds
 from audiotok.pipeline.index import Index
 from audiotok.pipeline.workspace import Workspace

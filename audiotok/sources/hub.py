@@ -2,17 +2,13 @@
 
 import os
 
-from audiotok.errors import AudiotokError
+from audiotok.errors import AudiotokError, optional
 from audiotok.sources.feeds import Part
 from audiotok.sources.settings import Source
 
 
 def dataset_parts(source: Source) -> list[Part]:
-    try:
-        import datasets
-    except ImportError as error:
-        raise AudiotokError("A `dataset` source needs one more package: pip install datasets") from error
-
+    datasets = optional("datasets", "A `dataset` source")
     name = str(source.dataset)
     saved = any(os.path.isfile(f"{name}/{marker}") for marker in ("state.json", "dataset_dict.json"))
     try:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from audiotok.checkpoints import FolderOrName
+from audiotok.models.hub import PathOrName
 from audiotok.settings import Location, Name, Settings
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Columns(Settings):
 
 
 class Source(Origin):
-    dataset: FolderOrName | None = None
+    dataset: PathOrName | None = None
     configuration: Name | None = None
     revision: Name | None = None
     columns: Columns = Columns()

@@ -4,11 +4,12 @@ from typing import Any
 
 from pydantic import field_validator
 
-from audiotok.checkpoints import Pins
+from audiotok.codecs.base import CodecSettings
+from audiotok.models.checkpoints import Pins
 from audiotok.settings import Settings
 from audiotok.stages.base import Stage
 from audiotok.stages.clap import ClapSettings, clap_stages
-from audiotok.stages.codec import CodecSettings, CodecStage
+from audiotok.stages.codec import CodecStage
 from audiotok.stages.mel import Mel, MelSettings
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import pyarrow as pa
 
 from audiotok.audio.ahead import read_ahead
-from audiotok.audio.decode import Samples, resampled
+from audiotok.audio.decode import Block, Samples, resampled
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.digests import digest_of
 from audiotok.errors import BadInput
@@ -61,12 +61,15 @@ class AudioStage(Stage[AudioRef]):
     rate_hz: int
     max_seconds: float | None = None  # how much of a clip it needs
 
+    def hear(self, blocks: Iterator[Block]) -> Iterator[Samples]:
+        return resampled(blocks, self.rate_hz)
+
     @abstractmethod
     def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput: ...
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         opener = Opener(batch)
-        clips = (resampled(opener.blocks(reference, self.max_seconds), self.rate_hz) for reference in batch)
+        clips = (self.hear(opener.blocks(reference, self.max_seconds)) for reference in batch)
         for blocks in read_ahead(clips, threads=1 if self.device == "cpu" else DECODE_THREADS_A_GPU):
             try:
                 yield self.process_clip(blocks)

@@ -13,15 +13,16 @@ from pydantic import Field
 
 from audiotok.arrays import array_field
 from audiotok.audio.decode import Samples
-from audiotok.checkpoints import Checkpoint, ModelLocation, Pins
-from audiotok.embedders import GPU_BATCH, MAX_TOKENS, Embedder, check_embedder
+from audiotok.embedders import GPU_BATCH, MAX_TOKENS, Embedder, find_embedder_files
 from audiotok.errors import AudiotokError, BadInput
+from audiotok.models.checkpoints import Checkpoint, Pins
+from audiotok.models.hub import PathOrName
 from audiotok.settings import Settings
 from audiotok.stages.base import AudioStage, Result, Stage
 
 
 class ClapSettings(Settings):
-    model: ModelLocation = "laion/clap-htsat-unfused"
+    model: PathOrName = "laion/clap-htsat-unfused"
     revision: str | None = None
     max_tokens: int = Field(MAX_TOKENS, ge=3, le=512)
     audio: bool = False
@@ -123,7 +124,7 @@ class ClapScore(Stage[tuple[Any, Any]]):
 
 
 def clap_stages(settings: ClapSettings, pins: Pins) -> list[Stage[Any]]:
-    model = _Model(pins.find(settings.model, settings.revision, check_embedder), settings.max_tokens)
+    model = _Model(pins.find("clap", settings.model, settings.revision, find_embedder_files), settings.max_tokens)
     text = ClapText(model)
     if not settings.audio:
         return [text]

@@ -6,18 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok.arrays import array_field
-from audiotok.audio.decode import Samples
-from audiotok.checkpoints import ModelLocation, Pins
+from audiotok.arrays import tokens_field
+from audiotok.audio.decode import Block, Samples
 from audiotok.codecs import find_codec
-from audiotok.settings import Settings
+from audiotok.codecs.base import CodecSettings
+from audiotok.models.checkpoints import Pins
 from audiotok.stages.base import AudioStage, Result
-
-
-class CodecSettings(Settings):
-    model: ModelLocation = "kyutai/mimi"
-    revision: str | None = None
-    codebooks: int | None = None
 
 
 class CodecStage(AudioStage):
@@ -27,10 +21,9 @@ class CodecStage(AudioStage):
 
     def __init__(self, settings: CodecSettings, pins: Pins) -> None:
         self._model = settings.model
-        self._codec = codec = find_codec(settings.model, settings.codebooks, settings.revision, pins.find)
+        self._codec = codec = find_codec(settings, pins)
         self.has_model = codec.checkpoint is not None
-        self.rate_hz = codec.geometry.sample_rate_hz
-        self.schema = pa.schema([("frames", pa.int64()), array_field("tokens", "<i4", (-1, codec.geometry.codebooks))])
+        self.schema = pa.schema([("frames", pa.int64()), tokens_field(codec.geometry.codebook_sizes)])
 
     def identity(self) -> dict[str, Any]:
         codec = self._codec
@@ -39,6 +32,7 @@ class CodecStage(AudioStage):
             "weights": codec.checkpoint and codec.checkpoint.digest,
             "precision": "float32",
             **asdict(codec.geometry),
+            **codec.options(),
         }
 
     def description(self) -> dict[str, Any]:
@@ -49,6 +43,9 @@ class CodecStage(AudioStage):
     def load(self, device: str) -> None:
         super().load(device)
         self._codec.load(device)
+
+    def hear(self, blocks: Iterator[Block]) -> Iterator[Samples]:
+        return self._codec.hear(blocks)
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
         tokens = self._codec.encode_stream(blocks)

@@ -12,7 +12,6 @@ from audiotok.digests import digest_file
 from audiotok.errors import BadInput
 from audiotok.stages.base import Result, Stage
 
-ABSURD_PEAK = 1000.0  # 60 dB over full scale
 CLIPPED_LEVEL = 0.99  # low enough to take in the largest 8-bit sample
 FACTS = {
     "seconds": pa.float64(),
@@ -70,12 +69,9 @@ def measure(blocks: Iterable[Block]) -> Result:
     frames = clipped = 0
     peak = energy = 0.0
     for block in blocks:
-        levels = np.abs(block.samples)
-        if not (loudest := levels.max()) <= ABSURD_PEAK:
-            raise BadInput("not_finite", f"a sample is {loudest:g}, where full scale is 1")
         mono = block.mono()
         frames += len(mono)
-        clipped += int(np.count_nonzero(levels >= CLIPPED_LEVEL))
+        clipped += int(np.count_nonzero(np.abs(block.samples) >= CLIPPED_LEVEL))
         peak = max(peak, float(np.abs(mono).max()))
         energy += float(np.square(mono).sum(dtype=np.float64))
     channels = block.samples.shape[1]

@@ -8,7 +8,7 @@ from zipfile import BadZipFile
 import numpy as np
 import pyarrow as pa
 
-from audiotok.arrays import array_field
+from audiotok.arrays import tokens_field
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.errors import BadInput
 from audiotok.pairs.settings import ReadyMade
@@ -42,8 +42,7 @@ class ReadyMadeTokens(Stage[AudioRef]):
     def __init__(self, settings: ReadyMade) -> None:
         self._frame_rate_hz = settings.frame_rate
         self._sizes = settings.codebook_sizes
-        tokens = array_field("tokens", "<i4", (-1, len(self._sizes)))
-        self.schema = pa.schema([("frames", pa.int64()), ("seconds", pa.float64()), tokens])
+        self.schema = pa.schema([("frames", pa.int64()), ("seconds", pa.float64()), tokens_field(self._sizes)])
 
     def identity(self) -> dict[str, Any]:
         return {"frame_rate_hz": self._frame_rate_hz, "codebook_sizes": self._sizes}

@@ -39,6 +39,8 @@ class Results:
     def of(self, clip: Clip, name: str) -> NDArray[Any]:
         stage = ARRAYS[name]
         at = clip[f"{stage}_at"]
+        if name == "tokens":  # stored narrower, but users add offsets to them, and torch has no arithmetic on uint16
+            return self.at(stage, at, name).astype(np.int32)
         if stage != "clap":
             return self.at(stage, at, name)
         return np.stack([self.at(stage, one, name) for one in at]) if at else self.of_empty_caption(name)[None][:0]

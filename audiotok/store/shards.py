@@ -25,12 +25,15 @@ KEY_FIELDS = [pa.field("key", pa.string()), pa.field("reason", pa.string()), pa.
 def write_shard(uri: str, schema: pa.Schema, outcomes: Iterator[tuple[str, dict[str, Any] | BadInput]]) -> int:
     """Take outcomes until they end or the shard is full. Returns how many it took."""
     full_schema = pa.schema([*KEY_FIELDS, *schema])
+    packing = "none" if "tokens" in schema.names else "zstd"  # tokens are near noise, and are read the most
     deadline = time.monotonic() + SHARD_SECONDS
     group: list[dict[str, Any]] = []
     count = group_bytes = 0
     with (
         files.writing(uri) as file,
-        pq.ParquetWriter(file, full_schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer,
+        pq.ParquetWriter(
+            file, full_schema, compression=packing, use_dictionary=False, write_statistics=False
+        ) as writer,
     ):
         for key, outcome in outcomes:
             if isinstance(outcome, BadInput):

@@ -3,42 +3,40 @@
 import math
 from collections.abc import Iterable
 
-from numpy.typing import ArrayLike
-from pydantic import ValidationError
-
 from audiotok.audio.decode import Samples
-from audiotok.checkpoints import Checkpoint
-from audiotok.codecs.base import Codec, Geometry, Tokens, checked
+from audiotok.codecs.base import CodecSettings, Geometry, Tokens, TorchCodec, supported
 from audiotok.codecs.mimi.config import MimiConfig
-from audiotok.errors import AudiotokError
+from audiotok.models.checkpoints import Checkpoint
+from audiotok.models.pretrained import load_pretrained
 
 
-class Mimi(Codec):
-    """N samples give ceil(N / 1920) frames."""
+class Mimi(TorchCodec):
+    """N samples give ceil(N / 1920) frames. The encoder is ours; the decoder is transformers'."""
 
     kind = "mimi"
     revision = 1
-    checkpoint: Checkpoint
 
-    def __init__(self, checkpoint: Checkpoint, codebooks: int | None = None) -> None:
-        try:
-            self._config = config = MimiConfig.model_validate(checkpoint.config)
-        except ValidationError as error:
-            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-            raise AudiotokError(f"{checkpoint.model} is a kind of Mimi that audiotok cannot run. {faults}") from error
+    def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
+        self._config = config = supported(MimiConfig, checkpoint)
         frame_samples = 2 * math.prod(config.upsampling_ratios)
         sizes = (config.codebook_size,) * config.num_quantizers
-        self.geometry = Geometry(config.sampling_rate, frame_samples, sizes).first(codebooks)
+        self.geometry = Geometry(config.sampling_rate, frame_samples, sizes).first(settings.codebooks)
+        self._reference = None
 
     def load(self, device: str) -> None:
+        from audiotok.codecs.layers import Weights
         from audiotok.codecs.mimi.encoder import Encoder
-        from audiotok.codecs.weights import Weights
 
+        super().load(device)
         self._encoder = Encoder(Weights(self.checkpoint, device), self._config, self.geometry)
 
-    def encode_stream(self, blocks: Iterable[Samples]) -> Tokens:
-        return self._encoder.encode_each([blocks])[0]
+    def _encode(self, blocks: Iterable[Samples]) -> Tokens:
+        return self._encoder(blocks)
 
-    def encode(self, clips: Iterable[ArrayLike]) -> list[Tokens]:
-        return self._encoder.encode_each([[checked(clip)] for clip in clips])
+    def _decode(self, tokens: Tokens) -> Samples:
+        import torch
+
+        self._reference = model = self._reference or load_pretrained(self.checkpoint, "MimiModel", self.device)
+        samples: Samples = model.decode(torch.tensor(tokens.T[None], device=self.device).long())[0][0, 0].cpu().numpy()
+        return samples

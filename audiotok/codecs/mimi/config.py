@@ -1,4 +1,4 @@
-"""The keys of config.json that the encoder reads. A Literal marks a variant that we refuse."""
+"""The keys of config.json that the encoder reads."""
 
 from typing import Any, Literal, Self
 

@@ -5,8 +5,7 @@ follows from the clip's length, so no token depends on another clip and memory i
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -14,11 +13,10 @@ from torch import Tensor
 
 from audiotok.audio.decode import Samples, in_pieces
 from audiotok.codecs.base import Geometry, Tokens
-from audiotok.codecs.layers import Conv
+from audiotok.codecs.layers import Conv, Weights
 from audiotok.codecs.mimi.config import MimiConfig
 from audiotok.codecs.mimi.seanet import Seanet, Tails
 from audiotok.codecs.mimi.transformer import Past, Transformer
-from audiotok.codecs.weights import Weights
 
 CPU_PIECE_FRAMES = 64
 GPU_PIECE_FRAMES = 512
@@ -63,19 +61,7 @@ class Encoder:
         self._semantic = _ResidualQuantizer(weights, "semantic", semantic)
         self._acoustic = _ResidualQuantizer(weights, "acoustic", geometry.codebooks - semantic)
 
-    def encode_each(self, clips: Sequence[Iterable[Samples]]) -> list[Tokens]:
-        """On CPU, give each clip one of torch's threads: sums shared between threads round differently."""
-        threads = torch.get_num_threads()
-        if threads == 1 or self._device.type != "cpu":
-            return [self._encode(clip) for clip in clips]
-        try:
-            with ThreadPoolExecutor(threads, initializer=_use_one_thread) as pool:
-                return list(pool.map(self._encode, clips))
-        finally:
-            torch.set_num_threads(threads)
-
-    @torch.inference_mode()
-    def _encode(self, blocks: Iterable[Samples]) -> Tokens:
+    def __call__(self, blocks: Iterable[Samples]) -> Tokens:
         tails: Tails = {}
         past = Past()
         before = None  # the two steps that precede this piece
@@ -94,8 +80,3 @@ class Encoder:
             frames = torch.stack(self._semantic(latents) + self._acoustic(latents), dim=1)
             tokens.append(frames[: math.ceil(real_steps / 2)].to("cpu", torch.int32).numpy().copy())
         return np.concatenate(tokens)
-
-
-def _use_one_thread() -> None:
-    torch.get_num_threads()  # a thread's first call resets its count to the process's, so make that call now
-    torch.set_num_threads(1)

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from audiotok.codecs.layers import Conv, elu
-from audiotok.codecs.weights import Weights
+from audiotok.codecs.layers import Conv, Weights, elu
 
 # The end of each convolution's last input, which its next piece starts from: one clip's whole state.
 Tails = dict[Conv, Tensor]

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from audiotok.codecs.layers import Conv
+from audiotok.codecs.layers import Conv, Weights
 from audiotok.codecs.mimi.config import MimiConfig
-from audiotok.codecs.weights import Weights
 
 
 @dataclass

@@ -1,0 +1,102 @@
+"""The commands that use a codec with no recipe."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from audiotok.cli.stores import VersionNumber
+from audiotok.errors import AudiotokError, BadInput
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder, a file, or dmel.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+
+
+def encode(
+    model: Model,
+    audio: Annotated[list[str], typer.Argument(metavar="AUDIO...", help="The files to encode.")],
+    codebooks: Annotated[int | None, typer.Option(help="Keep the first so many. [default: all]")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write STEM.npy files instead.")] = None,
+    revision: Revision = None,
+    frontend: Annotated[str | None, typer.Option(help="For an ONNX tokenizer: whisper or htk.")] = None,
+    codebook_size: Annotated[int | None, typer.Option(help="For an ONNX tokenizer: its vocabulary.")] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+) -> None:
+    """Print a few files' tokens, [frames, codebooks], one JSON object a line."""
+    import numpy as np
+
+    from audiotok import files
+    from audiotok.audio.decode import decode
+    from audiotok.codecs import load_codec
+
+    if to and len({Path(name).stem for name in audio}) < len(audio):
+        raise AudiotokError("Two of the files have the same stem, so one's tokens would replace the other's.")
+    codec = load_codec(model, codebooks, device, revision, frontend=frontend, codebook_size=codebook_size)
+    failed = False
+    for name in audio:
+        try:
+            with files.local_copy(files.absolute(name)) as path:
+                tokens = codec.encode_stream(codec.hear(decode(path)))
+        except (BadInput, OSError) as fault:
+            print(f"audiotok: {name}: {getattr(fault, 'strerror', None) or fault}", file=sys.stderr)
+            failed = True
+            continue
+        if to:
+            with files.writing(files.absolute(to / f"{Path(name).stem}.npy")) as file:
+                np.save(file, tokens)
+        else:
+            print(json.dumps({"audio": name, "frames": len(tokens), "tokens": tokens.tolist()}))
+    raise typer.Exit(int(failed))
+
+
+def decode(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A store, or the folder of a dpo export.")],
+    which: Annotated[str, typer.Argument(metavar="CLIP", help="A clip's id or index, or a dpo row's number.")],
+    to: Annotated[str, typer.Option(metavar="FILE", help="The WAV file to write.")],
+    version: VersionNumber = None,
+    split: Annotated[str | None, typer.Option(help="The dpo export's split. [default: train]")] = None,
+    model: Annotated[str | None, typer.Option(help="The codec, if not the one that is on record.")] = None,
+) -> None:
+    """Turn stored tokens back into a WAV file."""
+    import soundfile
+
+    from audiotok import files
+    from audiotok.listening import hear_stored
+
+    samples, rate = hear_stored(source, which, model, version, split)
+    with files.writing(files.absolute(to)) as file:
+        soundfile.write(file, samples.clip(-1, 1), rate, format="WAV")
+
+
+def inspect(
+    model: Model,
+    tensor: Annotated[str | None, typer.Argument(metavar="[TENSOR]", help="Show this tensor's values.")] = None,
+    revision: Revision = None,
+) -> None:
+    """Print a model's geometry, and its tensors' names, shapes and types."""
+    from audiotok.codecs import find_codec
+    from audiotok.codecs.base import CodecSettings
+    from audiotok.models.checkpoints import find_checkpoint
+    from audiotok.models.hub import BUILT_IN_NAME, path_or_name
+    from audiotok.models.inspection import pick_tensor
+    from audiotok.models.tensors import open_tensors
+
+    tensors = {} if model == BUILT_IN_NAME else open_tensors(find_checkpoint(path_or_name(model), revision).paths())
+    if tensor is not None:
+        picked = pick_tensor(tensors, tensor)
+        print(f"{tensor}\t{list(picked.shape)}\t{picked.dtype}\n{picked.read()}")
+        return
+    try:
+        codec = find_codec(CodecSettings(model=model, revision=revision))
+        it = codec.geometry
+        sizes = " or ".join(map(str, dict.fromkeys(it.codebook_sizes)))
+        print(
+            f"{codec.kind}: {it.sample_rate_hz} Hz, {it.frame_samples} samples a frame, "
+            f"{it.frame_rate_hz:g} frames a second, {it.codebooks} codebooks of {sizes}"
+        )
+    except AudiotokError as error:  # its tensors are still worth seeing
+        print(f"No geometry: {error}")
+    for name, entry in tensors.items():
+        print(f"{name}\t{list(entry.shape)}\t{entry.dtype}")

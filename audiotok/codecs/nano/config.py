@@ -1,0 +1,69 @@
+"""The parts of a `.nemo` archive's config that the encoder reads, with NeMo's defaults."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _odd(size: int) -> int:
+    if size % 2 == 0:
+        raise ValueError("a kernel's size should be odd")
+    return size
+
+
+Kernel = Annotated[int, Field(ge=1), AfterValidator(_odd)]
+_CLASS_NAME = BeforeValidator(lambda target: str(target).rpartition(".")[2])
+
+
+class EncoderConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # a setting that we do not know may change the tokens
+
+    target: Annotated[Literal["HiFiGANEncoder"], _CLASS_NAME] = Field(alias="_target_")
+    encoded_dim: int
+    down_sample_rates: list[Annotated[int, Field(ge=2)]] = [2, 2, 8, 8]
+    base_channels: int = 32
+    in_kernel_size: Kernel = 7
+    out_kernel_size: Kernel = 7
+    resblock_kernel_sizes: list[Kernel] = [3, 7, 11]
+    resblock_dilation_sizes: list[int] = [1, 3, 5]
+    activation: Annotated[Literal["lrelu", "elu", "snake", "half_snake"], BeforeValidator(str.lower)] = "lrelu"
+    pad_mode: Literal["reflect", "replicate", "zeros"] = "reflect"
+
+    @property
+    def reach_frames(self) -> int:
+        """How far a frame sees, either way."""
+        branch = max(self.resblock_kernel_sizes) // 2 * sum(dilation + 1 for dilation in self.resblock_dilation_sizes)
+        samples, stride = self.in_kernel_size // 2, 1
+        for rate in self.down_sample_rates:
+            samples += (branch + rate) * stride
+            stride *= rate
+        return math.ceil(samples / stride) + self.out_kernel_size // 2
+
+
+class QuantizerConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    target: Annotated[Literal["GroupFiniteScalarQuantizer", "FiniteScalarQuantizer"], _CLASS_NAME] = Field(
+        alias="_target_"
+    )
+    num_groups: int = 1
+    levels: list[int] = Field(validation_alias=AliasChoices("num_levels_per_group", "num_levels"))
+    eps: float = 1e-3
+
+
+class NanoConfig(BaseModel):
+    sample_rate: int
+    samples_per_frame: int
+    audio_encoder: EncoderConfig
+    vector_quantizer: QuantizerConfig
+    semantic_codec: None = None
+    semantic_codec_path: None = None
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if self.samples_per_frame != math.prod(self.audio_encoder.down_sample_rates):
+            raise ValueError("samples_per_frame should be the product of down_sample_rates")
+        if self.audio_encoder.encoded_dim != self.vector_quantizer.num_groups * len(self.vector_quantizer.levels):
+            raise ValueError("encoded_dim should be the quantizer's groups times its levels")
+        return self

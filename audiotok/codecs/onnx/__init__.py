@@ -1,0 +1,87 @@
+"""ONNX speech tokenizers of CosyVoice's kind."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from audiotok.audio.decode import Block, Samples
+from audiotok.codecs.base import Codec, CodecSettings, Geometry, Tokens, supported
+from audiotok.codecs.onnx.frontends import WHISPER_HOP, WHISPER_RATE_HZ, Htk, whisper_features
+from audiotok.codecs.onnx.graph import USUAL_BANDS, Graph
+from audiotok.codecs.pieces import whole
+from audiotok.errors import AudiotokError
+from audiotok.models.checkpoints import Checkpoint
+
+# S3Tokenizer's windows, in feature frames: 30 s, every 26 s, less 2 s at each inner edge.
+WINDOW, EDGE = 3000, 200
+HTK_MAX_SECONDS = 600
+_USUAL_SIZES = {2: 4096, 4: 6561}  # by feature frames a token: CosyVoice v1, and v2 and v3
+
+
+def measure_graph(checkpoint: Checkpoint) -> Checkpoint:
+    """A graph does not state its rate, so run it once, and keep the answer with its config."""
+    path = checkpoint.paths()[0]
+    graph = Graph(path, "cpu")
+    bands = graph.bands or checkpoint.config.get("n_mels", USUAL_BANDS)
+    tokens = len(graph(np.zeros((2 * EDGE, bands), np.float32)))
+    if not tokens or EDGE % (stride := 2 * EDGE / tokens) or stride % 1:
+        raise AudiotokError(
+            f"{path} gave {tokens} tokens for {2 * EDGE} frames, which is not one for every few frames."
+        )
+    return replace(checkpoint, config=checkpoint.config | {"bands": bands, "frames_a_token": int(stride)})
+
+
+class OnnxTokenizer(Codec):
+    kind = "onnx"
+    revision = 1
+    checkpoint: Checkpoint
+
+    def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
+        self.checkpoint = checkpoint
+        self._bands, self._stride = checkpoint.config["bands"], checkpoint.config["frames_a_token"]
+        self._htk = supported(Htk, checkpoint) if settings.frontend == "htk" else None
+        if not (size := settings.codebook_size or _USUAL_SIZES.get(self._stride)):
+            raise AudiotokError(f"The graph of {settings.model} does not state its vocabulary. Set codebook_size.")
+        rate_hz, hop = (
+            (self._htk.audio_sample_rate, self._htk.hop_length) if self._htk else (WHISPER_RATE_HZ, WHISPER_HOP)
+        )
+        self.geometry = Geometry(rate_hz, hop * self._stride, (size,)).first(settings.codebooks)
+
+    def options(self) -> dict[str, Any]:
+        return {"frontend": "htk" if self._htk else "whisper"}
+
+    def load(self, device: str) -> None:
+        super().load(device)
+        self._graph = Graph(self.checkpoint.paths()[0], device)
+
+    def hear(self, blocks: Iterable[Block]) -> Iterator[Samples]:
+        if not self._htk:
+            yield from super().hear(blocks)
+            return
+        first = next(blocks := iter(blocks))
+        samples = whole(map(Block.mono, chain([first], blocks)), first.rate_hz, HTK_MAX_SECONDS, "The htk front end")
+        yield self._htk.resampled(samples, first.rate_hz)
+
+    def _encode(self, blocks: Iterable[Samples]) -> Tokens:
+        if self._htk:
+            tokens = self._graph(self._htk.features(np.concatenate(list(blocks)), self._bands))
+        else:
+            tokens = np.concatenate(list(self._windows(blocks)))
+        if tokens.min() < 0 or tokens.max() >= self.geometry.codebook_sizes[0]:
+            raise AudiotokError(
+                f"The graph gave tokens from {tokens.min()} to {tokens.max()}, outside a codebook of "
+                f"{self.geometry.codebook_sizes[0]}. Set codebook_size."
+            )
+        return tokens
+
+    def _windows(self, blocks: Iterable[Samples]) -> Iterator[Tokens]:
+        """The first window to reach the end is the last. One more would be trimmed to less than it took away."""
+        edge = EDGE // self._stride
+        with whisper_features(blocks, self._bands) as features:
+            for start in range(0, max(features.frames - 2 * EDGE, 1), WINDOW - 2 * EDGE):
+                end = min(start + WINDOW, features.frames)
+                tokens = self._graph(features.between(start, end))
+                yield tokens[edge if start else 0 : -edge if end < features.frames else None]

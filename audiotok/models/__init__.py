@@ -1,0 +1,1 @@
+"""Models' files: finding them, naming them by content, and reading them without running any code of theirs."""
