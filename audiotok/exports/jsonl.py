@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class Jsonl(Export):
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         constants = version.manifest["constants"]
 
-        def write_part(path: Path, lines: list[Line]) -> None:
+        def write_part(path: Path, lines: Iterator[Line]) -> None:
             reader = RowReader()
             with path.open("wb") as raw, gzip.GzipFile("", "wb", self.gzip_level, raw, mtime=0) as file:
                 for caption, speaker, source, shard, row in lines:

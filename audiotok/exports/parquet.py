@@ -3,6 +3,8 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -71,9 +73,9 @@ class Parquet(Export):
         others = {name: kind for name, kind in _other_columns(version).items() if name not in ("speaker", "split")}
         renamed = {name: f"table_{name}" if name in taken else name for name in others}
 
-        def write_part(path: Path, clips: list[Clip]) -> None:
+        def write_part(path: Path, clips: Iterator[Clip]) -> None:
             results = Results(version)
-            tables = (table(results, clips[at : at + GROUP_CLIPS]) for at in range(0, len(clips), GROUP_CLIPS))
+            tables = (table(results, group) for group in iter(lambda: list(islice(clips, GROUP_CLIPS)), []))
             first = next(tables)
             with path.open("wb") as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
                 writer.write_table(first)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from audiotok import files
 from audiotok.store.versions import BATCH_ROWS
 
-MEMORY_LIMIT = "768MB"
+MEMORY_LIMIT = "512MB"
 THREADS = 2  # each needs its own share of that memory
 PART_ROWS = 100_000
 INSERT_BYTES = 32 << 20

@@ -74,7 +74,7 @@ class RowReader:
 
     def __init__(self) -> None:
         self._footer = lru_cache(256)(self._read_footer)
-        self._group = lru_cache(64)(self._read_group)
+        self._group = lru_cache(32)(self._read_group)
 
     def __reduce__(self) -> tuple[type["RowReader"], tuple[()]]:
         return RowReader, ()
