@@ -119,6 +119,19 @@ def test_layouts_and_bad_rows(tmp_path, name, content, expected):
     assert rows(tmp_path / name, content) == expected
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'LJ001-0001|a|"x, y\nLJ001-0002|z',
+        'sep=|\nMy corpus||\n||\nLJ001-0001| a| "x, y\nLJ001-0002| z| ',
+        '"LJ001-0001"|"a"|"""x, y"\n"LJ001-0002"|"z"|""',
+        *(delimited([["LJ001-0001", "a", '"x, y'], ["LJ001-0002", "z", ""]], delimiter=mark) for mark in ",;\t"),
+    ],
+)
+def test_every_saving_of_ljspeech_gives_the_same_rows(tmp_path, content):
+    assert rows(tmp_path / "a.csv", content) == [["wavs/LJ001-0001.wav", '"x, y'], ["wavs/LJ001-0002.wav", "z"]]
+
+
 @pytest.mark.parametrize("size", [1_000_001, 9_000_000])
 def test_cell_past_the_limit_costs_its_row(tmp_path, size):
     [refused, kept] = records(tmp_path / "a.csv", f'path,text\na.wav,"{"x" * size}"\nb.wav,{"y" * 200_000}')
@@ -167,6 +180,9 @@ def test_earlier_usual_name_wins_and_is_mentioned(tmp_path):
         ("path,from,to\na,3,4", {"columns": {"start": "from", "end": "to"}}, (3, 4)),
         ("path;start;end\na;1,500;9000", {}, "malformed_row"),
         ("path,start,end\na,4,3", {}, "malformed_row"),
+        ("path,start,end\na,,3", {}, "malformed_row"),
+        ("path;start;end\na;1,250.5;1.300,25", {}, (1250.5, 1300.25)),
+        ("path;start;end\na;1.250;1\u00a0300,25", {}, (1.25, 1300.25)),
     ],
 )
 def test_spans(tmp_path, content, keys, span):

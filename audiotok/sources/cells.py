@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -115,9 +116,11 @@ def texts_of(row: Row, column: str) -> list[str]:
 
 
 def as_number(value: object) -> float | None:
-    """Read `1.5`, `1,5` or `0:01.5`. Gives None for anything else, `1,500` among them: that may be either."""
-    text = str(value).strip()
-    if re.fullmatch(r"[+-]?(\d+,(\d{1,2}|\d{4,})|0,\d+)|\d+(:\d\d){1,2},\d+", text):
+    """Read `1.5`, `1,5`, `1,250.5` or `0:01.5`. Gives None for anything else, `1,500` among them: it may be either."""
+    text = unicodedata.normalize("NFKC", str(value)).strip()
+    if grouped := re.fullmatch(r"[+-]?\d{1,3}([,. ])\d{3}(?:\1\d{3})*(?!\1)[,.]\d+", text):
+        text = text.replace(grouped[1], "").replace(",", ".")
+    elif re.fullmatch(r"[+-]?(\d+,(\d{1,2}|\d{4,})|0,\d+)|\d+(:\d\d){1,2},\d+", text):
         text = text.replace(",", ".")
     try:
         number = sum(float(part) * 60.0**place for place, part in enumerate(reversed(text.split(":", 2))))

@@ -93,8 +93,10 @@ class ClipLayout:
         if not self.start:
             return None, None
         start, end, duration = (number_of(row, column) for column in (self.start, self.end, self.duration))
+        if start is None and end is not None:
+            raise malformed(f"{self.end} is filled, but {self.start} is empty")
         if start is None:  # a duration alone describes the whole file
-            return (None, None) if end is None else (0.0, end)
+            return None, None
         end = end if duration is None else round(start + duration, 9)
         if start < 0 or (end is not None and end <= start):
             raise malformed(f"the span from {start:g} s to {end} s holds no audio")

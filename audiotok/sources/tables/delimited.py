@@ -1,6 +1,7 @@
 """CSV and its kin. A stray quote costs at most its own row."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ from audiotok.sources.tables.text import lines, open_text
 
 DELIMITERS = ",;\t|"
 LJSPEECH_NAMES = ["id", "raw", "normalised"]
+_PIPED_TITLE = re.compile(r"(sep=|[^|]* [^|]*|)\|+\s*")  # a spreadsheet pads a title with delimiters
+
+Reading = tuple[int, str, str]  # a line's number, the line, and a delimiter to try on it
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -26,6 +30,7 @@ class _Dialect:
     delimiter: str
     quoted: bool
     spaced: bool  # typed with a space after each delimiter
+    last_is_optional: bool = False
 
     def split(self, line: str) -> list[str]:
         first, *rest = line.removesuffix("\n").split(self.delimiter)
@@ -64,19 +69,22 @@ class _Dialect:
                         yield malformed(f"a quote is not closed in {line[:60]!r}")
                         continue
             if "".join(cells).strip():
-                yield named(self.names, cells)
+                lacks_last = self.last_is_optional and len(cells) == len(self.names) - 1
+                yield named(self.names, [*cells, ""] if lacks_last else cells)
 
     def _audio_places(self, line: str) -> set[int]:
         return {at for at, cell in enumerate(self.split(line)) if cell.strip('" ').lower().endswith(MEDIA_SUFFIXES)}
 
 
-def _ljspeech_rows(source: Iterator[str | BadInput]) -> Iterator[Row | BadInput]:
-    for line in source:
-        if isinstance(line, BadInput):
-            yield line
-        elif line.replace("|", "").strip():
-            cells = line.removesuffix("\n").split("|")
-            yield named(LJSPEECH_NAMES, [*cells, ""] if len(cells) == 2 else cells)
+def _first_ljspeech_row(readings: list[Reading]) -> Reading | None:
+    """A table with no header is known by LJSpeech's own ids, or else by a `|` in most of its lines."""
+    for at, line, delimiter in readings:
+        first, *rest = _cells(line, delimiter)
+        if rest and re.fullmatch(r"LJ\d+-\d+", first):
+            return at, line, delimiter
+    by_pipe = [reading for reading in readings if reading[2] == "|"]
+    piped = [reading for reading in by_pipe if "|" in reading[1] and not _PIPED_TITLE.fullmatch(reading[1])]
+    return piped[0] if 2 * len(piped) >= len(by_pipe) > 0 else None
 
 
 @contextmanager
@@ -87,17 +95,19 @@ def open_delimited(uri: str, encoding: str, fit: Fit) -> Iterator[Table]:
         head = list(islice(source, TITLE_ROWS))
         filled = [(at, line) for at, line in enumerate(head) if isinstance(line, str) and line.strip()]
         readings = [(at, line, delimiter) for at, line in filled for delimiter in DELIMITERS]
-        best = find_header([_cells(line, delimiter) for _, line, delimiter in readings], fit)
-        piped = [at for at, line in filled if "|" in line]
-        if best is None and 2 * len(piped) >= len(filled) > 0:
-            yield Table(LJSPEECH_NAMES, _ljspeech_rows(chain(head[piped[0] :], source)))
-        elif best is None:  # the layout will say what is missing
-            first = filled[0][1] if filled else ""
-            yield Table(max((header_names(_cells(first, mark)) for mark in DELIMITERS), key=len), iter(()))
-        else:
+        if (best := find_header([_cells(line, delimiter) for _, line, delimiter in readings], fit)) is not None:
             at, line, delimiter = readings[best]
             names = header_names(_cells(line, delimiter))
             is_common_voice = delimiter == "\t" and "client_id" in map(plain, names) and '"' not in line
             spaced = len(names) > 1 and line.count(delimiter) == line.count(f"{delimiter} ")
             dialect = _Dialect(names, delimiter, quoted=not is_common_voice, spaced=spaced)
             yield Table(names, dialect.rows(chain(head[at + 1 :], source)))
+        elif first_row := _first_ljspeech_row(readings):
+            at, line, delimiter = first_row
+            resaved = delimiter != "|" or line.startswith('"')  # the original has no quoting
+            spaced = line.partition(delimiter)[2].startswith(" ")
+            dialect = _Dialect(LJSPEECH_NAMES, delimiter, quoted=resaved, spaced=spaced, last_is_optional=True)
+            yield Table(LJSPEECH_NAMES, dialect.rows(chain(head[at:], source)))
+        else:  # the layout will say what is missing
+            line = filled[0][1] if filled else ""
+            yield Table(max((header_names(_cells(line, mark)) for mark in DELIMITERS), key=len), iter(()))
