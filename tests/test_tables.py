@@ -132,6 +132,11 @@ def test_every_saving_of_ljspeech_gives_the_same_rows(tmp_path, content):
     assert rows(tmp_path / "a.csv", content) == [["wavs/LJ001-0001.wav", '"x, y'], ["wavs/LJ001-0002.wav", "z"]]
 
 
+def test_first_rows_of_a_table_with_no_header_are_never_taken_for_a_title(tmp_path):
+    expected = [["wavs/empty.wav"], ["wavs/own.wav", "x"], ["wavs/LJ001-0002.wav", "y"]]
+    assert rows(tmp_path / "a.csv", "empty||\nown|x\nLJ001-0002|y") == expected
+
+
 @pytest.mark.parametrize("size", [1_000_001, 9_000_000])
 def test_cell_past_the_limit_costs_its_row(tmp_path, size):
     [refused, kept] = records(tmp_path / "a.csv", f'path,text\na.wav,"{"x" * size}"\nb.wav,{"y" * 200_000}')

@@ -15,7 +15,6 @@ from audiotok.sources.tables.text import lines, open_text
 
 DELIMITERS = ",;\t|"
 LJSPEECH_NAMES = ["id", "raw", "normalised"]
-_PIPED_TITLE = re.compile(r"(sep=|[^|]* [^|]*|)\|+\s*")  # a spreadsheet pads a title with delimiters
 
 Reading = tuple[int, str, str]  # a line's number, the line, and a delimiter to try on it
 
@@ -78,13 +77,17 @@ class _Dialect:
 
 def _first_ljspeech_row(readings: list[Reading]) -> Reading | None:
     """A table with no header is known by LJSpeech's own ids, or else by a `|` in most of its lines."""
-    for at, line, delimiter in readings:
-        first, *rest = _cells(line, delimiter)
-        if rest and re.fullmatch(r"LJ\d+-\d+", first):
-            return at, line, delimiter
-    by_pipe = [reading for reading in readings if reading[2] == "|"]
-    piped = [reading for reading in by_pipe if "|" in reading[1] and not _PIPED_TITLE.fullmatch(reading[1])]
-    return piped[0] if 2 * len(piped) >= len(by_pipe) > 0 else None
+    by_id = (delimiter for _, line, delimiter in readings if re.match(rf'"?LJ\d+-\d+"?[{delimiter}]', line))
+    known = next(by_id, None)
+    by_it = [reading for reading in readings if reading[2] == (known or "|")]
+    rows = [reading for reading in by_it if not _is_title(*reading[1:])]
+    return rows[0] if rows and (known or 2 * len(rows) >= len(by_it)) else None
+
+
+def _is_title(line: str, delimiter: str) -> bool:
+    """Words in the first cell alone. An id with an empty caption is a row."""
+    first, *rest = line.split(delimiter)
+    return not rest or (not "".join(rest).strip() and (first in ("", "sep=") or " " in first))
 
 
 @contextmanager
