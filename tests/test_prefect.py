@@ -139,7 +139,9 @@ def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, se
         until(lambda: server.last_run()["state_name"] == "Completed")
         assert (server.last_run()["id"], len(corpus.data())) == (failed["id"], 3)
 
-        for artifact in server.find("artifacts", artifacts={"flow_run_id": {"any_": [failed["id"]]}}):
+        ours = {"flow_run_id": {"any_": [failed["id"]]}, "key": {"like_": "audiotok-"}}
+        assert len(artifacts := server.find("artifacts", artifacts=ours)) == 2
+        for artifact in artifacts:
             page.goto(f"{server.ui}/artifacts/artifact/{artifact['id']}")
             shown = HOSTILE if artifact["type"] == "table" else "1 missing_audio"
             expect(page.get_by_text(shown).first).to_be_visible()

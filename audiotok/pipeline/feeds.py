@@ -24,7 +24,7 @@ def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
     if isinstance(origin, PairTable) and not origin.table:
         return "", "mined"
     location = origin.table or getattr(origin, "dataset", None) or str(origin.audio)
-    if not (getattr(origin, "dataset", None) or files.kind(location)):  # a pattern
+    if set(location) & set("*?[") and not files.kind(location):  # a pattern
         location = fixed_part(location)
     elif origin.table:
         location = posixpath.splitext(location)[0]
