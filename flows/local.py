@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -39,6 +40,17 @@ def no_server(api_url: str) -> AudiotokError:
     return AudiotokError(f"Prefect is set to use {api_url}, which does not answer. Start it, or unset PREFECT_API_URL.")
 
 
+def _start_temporary_server() -> None:
+    """Start it deaf to Ctrl-C. If it died with the run, Prefect would spend minutes trying to report that."""
+    from prefect.server.api.server import SubprocessASGIServer
+
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # a child inherits the mask
+    try:
+        SubprocessASGIServer().start()  # the one that Prefect's clients share, and stop at exit
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def run(
     recipe: str | os.PathLike[str],
     recompute: Sequence[str] = (),
@@ -59,5 +71,7 @@ def run(
             raise no_server(api_url)
         log.info("Prefect's profile names %s, which is not running, so this run starts a server of its own.", api_url)
         unset = {PREFECT_API_URL}
-    with temporary_settings(_OWN_SERVER, restore_defaults=unset):
+    with temporary_settings(_OWN_SERVER, restore_defaults=unset) as settings:
+        if not settings.api.url:
+            _start_temporary_server()
         return audiotok(files.absolute(recipe), list(recompute), limit, override_gates)  # type: ignore[arg-type]

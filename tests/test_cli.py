@@ -4,10 +4,12 @@ import csv
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import audiotok
@@ -15,7 +17,7 @@ from audiotok import demo
 from audiotok.models.hub import ModelUnavailable
 from audiotok.recipe import load_recipe
 from tests.corpus import Corpus, computed
-from tests.servers import BIN, command, free_port
+from tests.servers import BIN, background, command, free_port, is_alive, until
 
 
 def output(*arguments, **options):
@@ -88,6 +90,22 @@ def test_failure_is_one_line_and_no_traceback(corpus, arguments, env, message):
     assert (done.returncode, done.stdout) == (1, "")
     [line] = done.stderr.splitlines()
     assert message in line
+
+
+def test_ctrl_c_ends_a_run_and_its_temporary_server(tmp_path):
+    corpus = Corpus(tmp_path)
+    corpus.captioned(1)
+    stall = f"lambda *_: (open({str(tmp_path / 'started')!r}, 'w'), time.sleep(3))"
+    (tmp_path / "slow.py").write_text(f"import time, audiotok; audiotok.register_filter('slow')({stall})")
+    recipe = corpus.recipe(plugins="slow.py", filters={"slow": True})
+    with background("audiotok", "run", recipe, env={"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}) as run:
+        until((tmp_path / "started").exists)
+        family = psutil.Process(run.pid).children(recursive=True)
+        os.killpg(run.pid, signal.SIGINT)
+        assert run.wait(60) != 0
+        assert "Traceback" not in run.output()
+    assert len(family) >= 2
+    assert not list(filter(is_alive, family))
 
 
 def test_terminal_shows_bars_with_a_rate(corpus):

@@ -4,6 +4,7 @@ import csv
 import logging
 from pathlib import Path
 
+import huggingface_hub.constants
 import numpy as np
 import soundfile
 
@@ -65,7 +66,9 @@ def _is_served(model: str, instead: str) -> bool:
     log.info("Fetching %s", model)
     try:
         find_checkpoint(model)
-    except (ModelUnavailable, ConnectionError):
+    except (ModelUnavailable, ConnectionError) as error:
+        if isinstance(error, ConnectionError):  # so that the other models do not each wait out the hub's retries
+            huggingface_hub.constants.HF_HUB_OFFLINE = True
         log.warning("The Hugging Face hub does not serve %s here, so the demo's recipe %s.", model, instead)
         return False
     return True
