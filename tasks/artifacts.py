@@ -12,20 +12,25 @@ from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import Summary, facts, first_rejects, headline
 
 MAX_REJECTS = 200
+_MARKUP = re.compile(r"[^\w ,;:.%()]|\b_|_\b|www\.|^ |^\d+[.)] ")  # anything but plain words and figures
 
 
 def _as_text(text: str) -> str:
-    """Markdown shows a character reference as the character, and never acts on it."""
-    return re.sub(r"[\\`*\[\]<>|&~:@\n]|(?<![a-z0-9])_|(?<=www)\.", lambda match: f"&#{ord(match[0])};", text)
+    """The UI renders Markdown and HTML, in a table artifact's cells too. Only a code span shows any text as it is."""
+    if not _MARKUP.search(text):
+        return text
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {' '.join(text.splitlines())} {fence}"
 
 
 def leave_artifacts(run: Run, summary: Summary) -> None:
-    rows = [f"| {label} | {_as_text(line)} |" for label, line in facts(summary)]
+    rows = [f"| {label} | " + _as_text(line).replace("|", r"\|") + " |" for label, line in facts(summary)]
     markdown = "\n".join([f"**{headline(summary)}**", "", "| part | result |", "|---|---|", *rows])
     create_markdown_artifact(markdown, key="audiotok-summary", description="What the run read, computed and wrote.")
     rejects, total = first_rejects(run, MAX_REJECTS), summary["rows"]["rejected"]
     description = f"{len(rejects)} of {total:,} rejected rows. `audiotok rejects STORE` lists all of a version's."
-    create_table_artifact(rejects, key="audiotok-rejects", description=description)
+    table = [{column: _as_text(str(cell)) for column, cell in reject.items()} for reject in rejects]
+    create_table_artifact(table, key="audiotok-rejects", description=description)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from tests.corpus import DATA, DMEL, Corpus, computed, needs_data
 from tests.servers import ROOT, background, command, until
 
 STAGES = DMEL | {"mel": {"x_res": 8}}
-HOSTILE = "<img src=x onerror=alert(1)> **b** [a](x) {c}"
+HOSTILE = "<img src=x onerror=alert(1)> **b** [a](x) {c} ` | & _d_"
 
 
 def deployment_run(*arguments, env=None):
@@ -52,7 +52,7 @@ def test_each_stage_is_a_task_and_reused_work_shows_as_cached(corpus, server, ti
     artifacts = server.artifacts(server.last_run())
     assert "| codec | 0 computed, 3 cached |" in artifacts["audiotok-summary"]
     assert [(row["source"], row["row"], row["reason"]) for row in json.loads(artifacts["audiotok-rejects"])] == [
-        ("votes", 2, "missing_audio")
+        ("votes", "2", "missing_audio")
     ]
     shutil.rmtree(corpus.store / "cache")
     (corpus.root / "out" / "data_tr.bin").unlink()
@@ -119,7 +119,7 @@ def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tm
 
 
 def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, server, page):
-    recipe = with_votes(corpus)
+    recipe = with_votes(corpus, exports=[{"format": "dpo", "to": HOSTILE}])
     with background("audiotok", "serve", recipe) as serve:
         until(lambda: "Serving" in serve.output())
         assert server.url in serve.output()
@@ -143,8 +143,8 @@ def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, se
         assert len(artifacts := server.find("artifacts", artifacts=ours)) == 2
         for artifact in artifacts:
             page.goto(f"{server.ui}/artifacts/artifact/{artifact['id']}")
-            shown = HOSTILE if artifact["type"] == "table" else "1 missing_audio"
-            expect(page.get_by_text(shown).first).to_be_visible()
+            for shown in (HOSTILE, "missing_audio"):
+                expect(page.locator("td").get_by_text(shown).first).to_be_visible()
             assert page.locator("img[src=x]").count() == 0
         serve.send_signal(signal.SIGTERM)
         assert serve.wait(60) == 0
