@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audiotok import files
+from audiotok import downloads, files
 
 
 class RowGroups:
@@ -28,10 +28,10 @@ class RowGroups:
 
 
 @contextmanager
-def open_row_groups(uri: str) -> Iterator[RowGroups]:
+def open_row_groups(uri: str, stamp: files.Stamp | None = None) -> Iterator[RowGroups]:
     if uri.lower().endswith(".arrow"):
-        with files.local_copy(uri) as path, pa.memory_map(path) as mapped:
+        with downloads.local_copy(uri, stamp) as path, pa.memory_map(path) as mapped:
             yield RowGroups(pa.ipc.open_stream(mapped).read_all())
     else:
-        with files.reading(uri) as file:
+        with downloads.opened(uri, stamp) as file:
             yield RowGroups(pq.ParquetFile(file))

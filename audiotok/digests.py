@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import partial
 
 from audiotok import files
 
@@ -14,8 +15,11 @@ def digest_of(*parts: object) -> str:
 
 
 def digest_file(uri: str) -> str:
+    digest = hashlib.sha256()
     with files.reading(uri) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:HEX_DIGITS]
+        for block in iter(partial(file.read, files.BLOCK_BYTES), b""):
+            digest.update(block)
+    return digest.hexdigest()[:HEX_DIGITS]
 
 
 def share_of(purpose: str, name: str) -> float:

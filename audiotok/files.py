@@ -20,7 +20,11 @@ import fsspec
 
 from audiotok.errors import AudiotokError
 
+Stamp = tuple[int, str]  # a file's size, and a mark that changes when the file is rewritten
+
+BLOCK_BYTES = 4 << 20  # what one request reads ahead
 _URL = re.compile(r"[a-z][a-z0-9]+://")
+_SECRET = re.compile(r"^\w+://[^/]*:.*@|[?&](X-Amz-Signature|AWSAccessKeyId)=", re.IGNORECASE)
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # any other error may be an outage
 
 
@@ -41,6 +45,11 @@ def resolve(location: str, folder: str) -> str:
 
 def absolute(location: str | os.PathLike[str], folder: str = "") -> str:
     """Give the URI of a location that a person typed, which may start with `~`."""
+    if _SECRET.search(str(location)):
+        raise AudiotokError(
+            "A URL holds credentials, which would end up in manifests and logs. Name the bucket alone, as in "
+            "s3://bucket/folder, and use the usual AWS settings."
+        )
     return resolve(os.path.expanduser(location), folder)
 
 
@@ -51,6 +60,13 @@ def filesystem(uri: str) -> fsspec.AbstractFileSystem:
         return fsspec.filesystem(uri.split("://")[0], use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise AudiotokError(f"Cannot open {uri}: {error}") from error
+
+
+def outages() -> tuple[type[Exception], ...]:
+    """What storage raises when it is out. botocore's errors are not OSErrors."""
+    from botocore.exceptions import BotoCoreError
+
+    return OSError, BotoCoreError
 
 
 def kind(uri: str) -> str | None:
@@ -76,10 +92,32 @@ def _as_uri(path: str, like: str) -> str:
     return f"{like.split('://')[0]}://{path}" if is_remote(like) else path
 
 
+def starting_with(prefix: str) -> list[str]:
+    folder, start = posixpath.split(prefix)
+    if is_remote(prefix):
+        return [uri for uri, _ in listing(prefix)]
+    return [f"{folder}/{name}" for name in names(folder) if name.startswith(start)]
+
+
+def listing(prefix: str) -> Iterator[tuple[str, Stamp]]:
+    """The files on S3 whose URIs start so, at any depth. It takes a request for each thousand, as they are wanted."""
+    bucket, _, start = prefix.removeprefix("s3://").partition("/")
+    more: dict[str, str] | None = {}
+    while more is not None:
+        try:
+            page = filesystem(prefix).call_s3("list_objects_v2", Bucket=bucket, Prefix=start, **more)
+        except FileNotFoundError:
+            return
+        for entry in page.get("Contents", []):
+            if not entry["Key"].endswith("/"):
+                yield f"s3://{bucket}/{entry['Key']}", (entry["Size"], entry["ETag"])
+        more = {"ContinuationToken": page["NextContinuationToken"]} if page["IsTruncated"] else None
+
+
 def below(folder: str) -> Iterator[str]:
     """Every file under a folder, at any depth, but for hidden ones."""
     if is_remote(folder):
-        uris = (_as_uri(path, folder) for path in filesystem(folder).find(folder))
+        uris = (uri for uri, _ in listing(f"{folder}/"))
     else:
         uris = (os.path.join(at, name) for at, _, found in os.walk(folder, followlinks=True) for name in found)
     return (uri for uri in uris if "/." not in uri[len(folder) :])
@@ -95,31 +133,34 @@ def remove(uri: str) -> None:
 
 
 def reading(uri: str) -> BufferedReader:
-    file: BufferedReader = filesystem(uri).open(uri, "rb") if is_remote(uri) else open(uri, "rb")  # noqa: SIM115
+    if not is_remote(uri):
+        return open(uri, "rb")
+    file: BufferedReader = filesystem(uri).open(uri, "rb", block_size=BLOCK_BYTES)
     return file
 
 
 @contextmanager
-def local_copy(uri: str) -> Iterator[str]:
-    if not is_remote(uri):
-        yield uri
-        return
-    with tempfile.NamedTemporaryFile() as copy:
-        filesystem(uri).get_file(uri, copy.name)
-        yield copy.name
-
-
-def draft_path(uri: str) -> Path:
+def drafting(uri: str) -> Iterator[Path]:
     """Give a fresh hidden path from which `place` can put a file at `uri` in one step."""
     folder = Path(tempfile.gettempdir()) if is_remote(uri) else Path(uri).parent
     folder.mkdir(parents=True, exist_ok=True)
-    return folder / f".draft-{uuid.uuid4().hex}"
+    draft = folder / f".draft-{uuid.uuid4().hex}"
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def place(draft: Path, uri: str, *, create_only: bool = False) -> None:
     """Put a finished local file at `uri`. With `create_only`, raise FileExistsError if one is there."""
     if is_remote(uri):
-        filesystem(uri).put_file(str(draft), uri, mode="create" if create_only else "overwrite")
+        try:
+            filesystem(uri).put_file(str(draft), uri, mode="create" if create_only else "overwrite")
+        except OSError as error:  # servers differ in how they say that another writer won
+            code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+            if code in ("PreconditionFailed", "ConditionalRequestConflict"):
+                raise FileExistsError(uri) from error
+            raise
         return
     with draft.open("rb") as file:
         os.fsync(file.fileno())
@@ -129,13 +170,10 @@ def place(draft: Path, uri: str, *, create_only: bool = False) -> None:
 
 @contextmanager
 def writing(uri: str, *, create_only: bool = False) -> Iterator[BinaryIO]:
-    draft = draft_path(uri)
-    try:
+    with drafting(uri) as draft:
         with draft.open("wb") as file:
             yield file
         place(draft, uri, create_only=create_only)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read_json(uri: str) -> Any:
@@ -152,16 +190,25 @@ def write_json(uri: str, value: object, *, create_only: bool = False) -> None:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
 
 
-def stamp(uri: str) -> tuple[int, str]:
-    """Give a file's size, and a mark that changes when the file is rewritten, without opening it."""
+def stamp(uri: str) -> Stamp:
     return _listed_stamp(filesystem(uri).info(uri)) if is_remote(uri) else status_stamp(os.stat(uri))
 
 
-def status_stamp(status: os.stat_result) -> tuple[int, str]:
+def check_unchanged(uri: str, listed: Stamp) -> None:
+    """A result is stored under the digest that the run took, so it must come from those same bytes."""
+    try:
+        unchanged = stamp(uri) == listed
+    except FileNotFoundError:
+        unchanged = False
+    if not unchanged:
+        raise AudiotokError(f"{uri} changed during the run. Finished work is kept: run again.")
+
+
+def status_stamp(status: os.stat_result) -> Stamp:
     return status.st_size, str(status.st_mtime_ns)  # fsspec would round the time to a float
 
 
-def stamps_in(remote_folder: str) -> dict[str, tuple[int, str]]:
+def stamps_in(remote_folder: str) -> dict[str, Stamp]:
     """The stamps of a folder's files by name, from one listing."""
     try:
         entries = filesystem(remote_folder).ls(remote_folder, detail=True)
@@ -170,5 +217,5 @@ def stamps_in(remote_folder: str) -> dict[str, tuple[int, str]]:
     return {posixpath.basename(entry["name"]): _listed_stamp(entry) for entry in entries if entry["type"] == "file"}
 
 
-def _listed_stamp(entry: dict[str, Any]) -> tuple[int, str]:
+def _listed_stamp(entry: dict[str, Any]) -> Stamp:
     return entry["size"], str(entry.get("ETag") or entry.get("mtime"))

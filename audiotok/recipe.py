@@ -4,6 +4,7 @@ import difflib
 import math
 import os
 import posixpath
+import re
 import runpy
 from typing import Annotated, Any, Self
 
@@ -22,7 +23,7 @@ from pydantic import (
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from audiotok import files
+from audiotok import downloads, files
 from audiotok.errors import AudiotokError, explain
 from audiotok.exports import parse_export
 from audiotok.exports.base import Export
@@ -43,11 +44,17 @@ class Gates(Settings):
 
 def _run_plugin(uri: str) -> str:
     try:
-        with files.local_copy(uri) as path:
+        with downloads.local_copy(uri) as path:
             runpy.run_path(path)
     except Exception as error:
         raise ValueError(f"{uri} failed: {type(error).__name__}: {error}") from error
     return uri
+
+
+def _cluster_address(given: str) -> str:
+    if not re.fullmatch(r"local|(\w+://)?[^@/\s]+:\d+", given):
+        raise ValueError("should be `local`, or a Dask scheduler's address such as tcp://scheduler:8786")
+    return given
 
 
 class Recipe(Settings):
@@ -62,6 +69,7 @@ class Recipe(Settings):
     exports: OneOrMore[Annotated[SerializeAsAny[Export], BeforeValidator(parse_export)]] = Field(default_factory=list)
     device: Device = "auto"
     workers: PositiveInt | None = None
+    cluster: Annotated[str, AfterValidator(_cluster_address)] | None = None
 
     @field_validator("splits")
     @classmethod

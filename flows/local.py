@@ -3,7 +3,9 @@
 import logging
 import os
 import signal
+import subprocess
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -40,15 +42,25 @@ def no_server(api_url: str) -> AudiotokError:
     return AudiotokError(f"Prefect is set to use {api_url}, which does not answer. Start it, or unset PREFECT_API_URL.")
 
 
-def _start_temporary_server() -> None:
+def end_with_us(pid: int) -> "subprocess.Popen[bytes]":
+    """Have a process ended when this one ends, even by `kill -9`, which closes the pipe that the watcher waits on."""
+    watcher = ["sh", "-c", 'read _; kill "$0" 2>/dev/null', str(pid)]
+    return subprocess.Popen(watcher, stdin=subprocess.PIPE, start_new_session=True)
+
+
+@cache
+def _temporary_server() -> tuple[str, object]:
     """Start it deaf to Ctrl-C. If it died with the run, Prefect would spend minutes trying to report that."""
     from prefect.server.api.server import SubprocessASGIServer
 
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # a child inherits the mask
     try:
-        SubprocessASGIServer().start()  # the one that Prefect's clients share, and stop at exit
+        server = SubprocessASGIServer()  # the one that Prefect's clients share, and stop at exit
+        server.start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    assert server.server_process
+    return server.api_url, end_with_us(server.server_process.pid)
 
 
 def run(
@@ -72,6 +84,7 @@ def run(
         log.info("Prefect's profile names %s, which is not running, so this run starts a server of its own.", api_url)
         unset = {PREFECT_API_URL}
     with temporary_settings(_OWN_SERVER, restore_defaults=unset) as settings:
-        if not settings.api.url:
-            _start_temporary_server()
-        return audiotok(files.absolute(recipe), list(recompute), limit, override_gates)  # type: ignore[arg-type]
+        # By its URL, so that a cluster's workers use this server and do not each start their own.
+        api_url = settings.api.url or _temporary_server()[0]
+        with temporary_settings({PREFECT_API_URL: api_url}):
+            return audiotok(files.absolute(recipe), list(recompute), limit, override_gates)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ from prefect import flow, get_run_logger
 
 from audiotok.pipeline.run import Step
 from audiotok.pipeline.summary import facts, headline, summarise
+from audiotok.store.history import hold_warning
 from audiotok.tasks import steps
 from audiotok.tasks.artifacts import leave_artifacts, logs_in_ui
 
@@ -23,7 +24,7 @@ def audiotok(
         recipe: The recipe's absolute path or URL, as the machine that runs the flow sees it.
         recompute: Stages to compute again, even where their results are stored.
         limit: For a trial: read only this many rows of each table, and publish and export nothing.
-        override_gates: Publish this once even if the run trips max_rejected or max_shrink.
+        override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
     """
     with logs_in_ui(), steps.prepare(recipe, recompute, limit) as run:
         tables = [steps.ingest(run, feed) for feed in run.feeds]
@@ -37,6 +38,8 @@ def audiotok(
             if limit is None:
                 version, changed = steps.publish_version(run, pairs, override_gates)
                 summary.update(version=version.number, changed=changed)
+                if warning := hold_warning(version):
+                    summary.update(held=True, warnings=[warning, *summary["warnings"]])
                 for target in run.recipe.exports:
                     summary["exports"].append(steps.export(version, target))
         finally:  # past a gate, the rejects are what one most needs to see

@@ -23,7 +23,7 @@ from pydantic import ValidationError
 
 from audiotok import files
 from audiotok.errors import AudiotokError, explain
-from audiotok.flows.local import NO_ANALYTICS, answers, is_local, no_server
+from audiotok.flows.local import NO_ANALYTICS, answers, end_with_us, is_local, no_server
 from audiotok.flows.main import audiotok
 from audiotok.recipe import load_recipe
 
@@ -66,6 +66,7 @@ def _local_server(port: int) -> Iterator[str]:
             stderr=output,
             start_new_session=True,  # on Ctrl-C it must outlast the runs, which report to it as they stop
         )
+        watcher = end_with_us(server.pid)
         try:
             deadline = time.monotonic() + START_SECONDS
             while not answers(api_url):
@@ -76,6 +77,7 @@ def _local_server(port: int) -> Iterator[str]:
                 time.sleep(0.2)
             yield api_url
         finally:
+            watcher.kill()
             _end(psutil.Process().children(recursive=True))
 
 

@@ -1,6 +1,7 @@
 """When a task is retried, and when it is reused."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE, CachePolicy
 from prefect.client.schemas.objects import State, TaskRun
 
+from audiotok import files
 from audiotok.digests import digest_of
 from audiotok.errors import AudiotokError
 
@@ -24,6 +26,19 @@ def _is_passing(_task: Any, task_run: TaskRun, state: State[Any]) -> bool:
     if passing and task_run.run_count <= len(RETRY_DELAYS_SECONDS):
         log.warning("%s failed and will be tried again: %s", task_run.name, state.data)
     return passing
+
+
+def patiently(look: Callable[[], T]) -> T:
+    """Give a look at storage between two tasks the same retries that a task has."""
+    for delay in RETRY_DELAYS_SECONDS:
+        try:
+            return look()
+        except _LASTING:
+            raise
+        except files.outages() as error:
+            log.warning("Storage failed and will be tried again: %s", error)
+            time.sleep(delay)
+    return look()
 
 
 def step(name: str, work: Callable[..., T], *, label: str | None = None) -> Task[..., T]:

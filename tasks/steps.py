@@ -6,12 +6,19 @@ from typing import Any
 from audiotok import files
 from audiotok.exports.base import Export
 from audiotok.pipeline import membership, pairing, publish, schedule
+from audiotok.pipeline.records import gather_records
 from audiotok.pipeline.run import Run
 from audiotok.sources.records import Feed, write_records
 from audiotok.stages.base import Stage
 from audiotok.store.versions import Version
-from audiotok.tasks.policy import cached_step, step
-from audiotok.workers.jobs import Job
+from audiotok.tasks.policy import cached_step, patiently, step
+from audiotok.workers.cluster import run_here
+from audiotok.workers.jobs import Done, Job
+from audiotok.workers.pool import Pool
+
+
+def _is_there(uri: str) -> bool:
+    return patiently(lambda: files.kind(uri)) is not None
 
 
 def prepare(recipe: str, recompute: Sequence[str], limit: int | None) -> Run:
@@ -19,13 +26,13 @@ def prepare(recipe: str, recompute: Sequence[str], limit: int | None) -> Run:
 
 
 def ingest(run: Run, feed: Feed) -> str:
-    uri = run.cached("ingest", feed.key(run.limit))
+    uri = patiently(lambda: run.cached("ingest", feed.key(run.limit)))
 
     def work() -> str:
         write_records(feed, uri, run.limit)
         return uri
 
-    reusable = "ingest" not in run.recompute and files.kind(uri) is not None
+    reusable = "ingest" not in run.recompute and _is_there(uri)
     return cached_step("ingest", work, key=uri, reusable=reusable, label=f"ingest {feed.name}")()
 
 
@@ -33,10 +40,23 @@ def compute(run: Run, tables: Sequence[str]) -> None:
     """A task for each stage and batch of new work. Work that is stored already makes no task."""
 
     def submit(job: Job, advance: Callable[[], object]) -> schedule.Wait:
-        name = job.stage.name
-        return step(name, lambda: run.pool.run(job, advance), label=f"{name} batch {job.number}").submit().result
+        pool, name, label = run.pool, job.stage.name, f"{job.stage.name} batch {job.number}"
+        if isinstance(pool, Pool):
+            return step(name, lambda: pool.run(job, advance), label=label).submit().result
+        task = step(name, lambda: run_here(job), label=label)
+        future = pool.client.submit(task, resources=pool.resources(job.stage), return_type="state", pure=False)
 
-    schedule.compute(run, tables, submit)
+        def wait() -> Done:
+            done: Done = future.result().result()
+            for _ in job.inputs:
+                advance()
+            return done
+
+        return wait
+
+    step("locate", lambda: gather_records(run, tables))()
+    schedule.compute(run, submit)
+    patiently(run.rates.save)
 
 
 def close_stage(run: Run, stage: Stage[Any]) -> str:
@@ -53,11 +73,11 @@ def pair(run: Run) -> dict[str, Any] | None:
     """Decide the pairs, which completes the ledger. Gives what a version records of them."""
     description = outcomes = None
     if run.recipe.pairs:
-        pairs = pairing.Pairing(run)
-        reusable = "pairs" not in run.recompute and files.kind(pairs.uri) is not None
+        pairs = patiently(lambda: pairing.Pairing(run))
+        reusable = "pairs" not in run.recompute and _is_there(pairs.uri)
         outcomes = cached_step("pairs", lambda: pairs.write(), key=pairs.uri, reusable=reusable)()
         description = pairs.description()
-    pairing.gather_pairs(run, outcomes)
+    patiently(lambda: pairing.gather_pairs(run, outcomes))
     membership.write_ledger(run)
     return description
 
@@ -67,13 +87,14 @@ def publish_version(run: Run, pairs: dict[str, Any] | None, override_gates: bool
 
 
 def export(version: Version, target: Export) -> dict[str, Any]:
-    current = target.is_current(version)
+    # Prefect's cache is this machine's own, and another may have written the export.
+    there = patiently(lambda: target.already_there(version))
+    summary = dict(there or {})
 
     def work() -> str:
-        if not current:  # Prefect's cache is this machine's own, and another may have written the export
-            target.run(version)
+        summary.update(there or target.run(version))
         return target.destination(version)
 
     key = target.destination(version), target.identity(version)
-    cached_step("export", work, key=key, reusable=current, label=f"export {target.format}")()
-    return target.report(version, written=not current)
+    cached_step("export", work, key=key, reusable=bool(there), label=f"export {target.format}")()
+    return target.outcome(version, summary, written=not there)

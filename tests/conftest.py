@@ -5,14 +5,14 @@ import tempfile
 
 import pytest
 
-from tests import servers
+from tests import s3, servers
 from tests.corpus import Corpus
 
 # Prefect reads its settings once, on import, so they are set before any test module is.
 _HOME = tempfile.mkdtemp(prefix="audiotok-tests-")
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
-_PORT = servers.free_port()
-for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
+_PORT, _S3_PORT = servers.free_port(), servers.free_port()
+for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "FSSPEC_"))]:
     del os.environ[_name]
 os.environ.update(
     PREFECT_HOME=_HOME,
@@ -24,7 +24,15 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_DATASETS_OFFLINE="1",
     HF_DATASETS_CACHE=f"{_HOME}/datasets",
+    AUDIOTOK_CACHE=f"{_HOME}/cache",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_S3_PORT}",
+    AWS_ACCESS_KEY_ID="test-key-id",
+    AWS_SECRET_ACCESS_KEY="test-secret-key",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_MAX_ATTEMPTS="1",
 )
 
 
@@ -39,6 +47,23 @@ def server():
 
         EventsWorker.drain_all()
         APILogWorker.drain_all()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with s3.s3_server(_S3_PORT) as door:
+        yield door
+
+
+@pytest.fixture
+def bucket(s3_server):
+    s3_server.open()
+    return s3.Bucket(s3_server)
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("audiotok.tasks.policy.RETRY_DELAYS_SECONDS", [0.1, 0.2, 0.3])
 
 
 @pytest.fixture
@@ -65,3 +90,18 @@ def tiny_clap(tmp_path_factory):
     from tests.seeded import save_clap
 
     return save_clap(tmp_path_factory.mktemp("tiny-clap"))
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback, "--disable-quic"])
+        page = browser.new_page(viewport={"width": 1400, "height": 1400})
+        page.set_default_timeout(30_000)
+        expect.set_options(timeout=30_000)
+        yield page

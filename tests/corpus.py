@@ -34,6 +34,16 @@ def computed(summary):
     return {name: work["computed"] for name, work in summary["stages"].items()}
 
 
+def whole(store):
+    """All of the current version that does not depend on how it came to be."""
+    data = audiotok.open_dataset(store)
+    clips = [
+        {key: it.tobytes() if isinstance(it, np.ndarray) else it for key, it in clip.items() if key != "audio"}
+        for clip in data
+    ]
+    return clips, data.rejects()[["source", "row", "reason"]].to_dict("records")
+
+
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

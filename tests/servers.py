@@ -1,6 +1,7 @@
 """Real servers and commands, all on the loopback address."""
 
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -17,8 +18,11 @@ ROOT = Path(__file__).parent.parent
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range from which the system lends ports, so that it is still free when a server comes to take it."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 22_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def until(condition, seconds=120):
@@ -79,12 +83,12 @@ class Api:
         started = {"start_time": {"is_null_": False}}
         return self.find("flow_runs", flow_runs=started, sort="START_TIME_DESC", limit=1)[0]
 
-    def tasks(self, flow_run, last):
+    def tasks(self, flow_run, last, all_ended=True):
         """Each task's state by name. They reach the server as events, so wait for the `last` one to end."""
 
         def settled():
             runs = self.find("task_runs", flow_runs={"id": {"any_": [flow_run["id"]]}})
-            ended = all(run["state_type"] in ("COMPLETED", "FAILED") for run in runs)
+            ended = not all_ended or all(run["state_type"] in ("COMPLETED", "FAILED") for run in runs)
             return ended and any(run["name"] == last for run in runs) and {run["name"]: run for run in runs}
 
         return until(settled)

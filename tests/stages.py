@@ -9,6 +9,7 @@ import pyarrow as pa
 from audiotok.audio import references
 from audiotok.stages.base import Stage
 from audiotok.stages.probe import Probe
+from audiotok.workers import pool
 
 
 class FragileProbe(Probe):
@@ -34,7 +35,9 @@ class Witness(Stage):
     revision = 1
     reads = "caption"
     has_model = True
-    schema = pa.schema({"device": pa.string(), "pid": pa.int64(), "loads": pa.int64(), "threads": pa.int64()})
+    schema = pa.schema(
+        dict.fromkeys(("device", "visible"), pa.string()) | dict.fromkeys(("pid", "loads", "threads"), pa.int64())
+    )
     loads = 0
 
     def load(self, device):
@@ -42,10 +45,36 @@ class Witness(Stage):
         Witness.loads += 1
 
     def process(self, batch):
+        visible, threads = os.environ.get("CUDA_VISIBLE_DEVICES"), self.threads()
+        for _ in batch:
+            yield {
+                "device": self.device,
+                "pid": os.getpid(),
+                "loads": self.loads,
+                "threads": threads,
+                "visible": visible,
+            }
+
+    def threads(self):
         import torch
 
-        for _ in batch:
-            yield {"device": self.device, "pid": os.getpid(), "loads": self.loads, "threads": torch.get_num_threads()}
+        return torch.get_num_threads()
+
+
+class CpuWitness(Witness):
+    name = "cpu witness"
+    has_model = False
+
+    def threads(self):
+        return None
+
+
+def one_gpu(_device, _report):
+    return 1
+
+
+def pretend_one_gpu():
+    pool.count_gpus = one_gpu
 
 
 def two_gpus(_device, _report):

@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.workers.process import ProcessWorker
@@ -48,7 +48,9 @@ def test_each_stage_is_a_task_and_reused_work_shows_as_cached(corpus, server, ti
     first = states()
     assert {"mel batch 1", "codec batch 1", "clap batch 1", *reusable} < first.keys()
     assert set(first.values()) == {"Completed"}
-    assert states() == dict.fromkeys(reusable, "Cached") | dict.fromkeys(["prepare", "filter", "publish"], "Completed")
+    assert states() == dict.fromkeys(reusable, "Cached") | dict.fromkeys(
+        ["prepare", "locate", "filter", "publish"], "Completed"
+    )
     artifacts = server.artifacts(server.last_run())
     assert "| codec | 0 computed, 3 cached |" in artifacts["audiotok-summary"]
     assert [(row["source"], row["row"], row["reason"]) for row in json.loads(artifacts["audiotok-rejects"])] == [
@@ -75,19 +77,6 @@ def test_passing_fault_is_retried_and_a_lasting_one_is_not(corpus, server, monke
         corpus.run(stages={"codec": {"model": "./gone"}})
     prepare = server.tasks(server.last_run(), "prepare")["prepare"]
     assert (prepare["state_name"], prepare["run_count"]) == ("Failed", 1)
-
-
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not installed")
-    with sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback, "--disable-quic"])
-        page = browser.new_page(viewport={"width": 1400, "height": 1400})
-        page.set_default_timeout(30_000)
-        expect.set_options(timeout=30_000)
-        yield page
 
 
 def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tmp_path):
@@ -140,7 +129,8 @@ def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, se
         assert (server.last_run()["id"], len(corpus.data())) == (failed["id"], 3)
 
         ours = {"flow_run_id": {"any_": [failed["id"]]}, "key": {"like_": "audiotok-"}}
-        assert len(artifacts := server.find("artifacts", artifacts=ours)) == 2
+        artifacts = server.find("artifacts", artifacts=ours)
+        assert len(artifacts) == 2
         for artifact in artifacts:
             page.goto(f"{server.ui}/artifacts/artifact/{artifact['id']}")
             for shown in (HOSTILE, "missing_audio"):
@@ -203,4 +193,4 @@ def test_real_corpus_runs_through_all_five_stages_by_deployment(corpus, server, 
     table.write_text(table.read_text() + "new.wav,A new sound,,\n")
     summary = audiotok.run(recipe)
     assert computed(summary) == {"mel": 1, "codec": 1, "clap": 1}
-    assert ("codec", "1 computed, 242 cached") in facts(summary)
+    assert dict(facts(summary))["codec"].startswith("1 computed, 242 cached;")

@@ -2,7 +2,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import joblib
-import pyarrow.parquet as pq
 import pytest
 import soundfile
 import torch
@@ -26,14 +25,14 @@ def job_on(folder, stage, *names):
     return Job(stage, 1, str(folder / names[0]), inputs)
 
 
-def rows(shards):
-    return [row for shard in shards for row in pq.read_table(shard).to_pylist()]
+def rows(*done):
+    return [row for it in done for row in it.index.to_pylist()]
 
 
 def witnessed(pool, folder):
     jobs = [Job(stages.Witness(), at, str(folder / str(at)), {"key": ""}) for at in range(8)]
     with closing(pool), ThreadPoolExecutor(8) as threads:
-        return rows(shard for shards in threads.map(pool.run, jobs) for shard in shards)
+        return rows(*threads.map(pool.run, jobs))
 
 
 def test_each_core_has_one_worker_of_one_thread_that_loads_its_model_once(tmp_path):
@@ -83,8 +82,8 @@ def test_second_attempt_goes_on_from_the_shards_of_the_first(tmp_path, monkeypat
         job.run("cpu", print)
     (tmp_path / "away").rename(tmp_path / "c.wav")
     (tmp_path / "a.wav").unlink()  # so that doing it again would fail
-    shards = job.run("cpu", print)
-    assert (len(shards), [row["key"] for row in rows(shards)]) == (3, ["a", "b", "c"])
+    assert sorted(row["key"] for row in rows(job.run("cpu", print))) == ["a", "b", "c"]
+    assert len(list(tmp_path.glob("*.parquet"))) == 3
 
 
 def test_file_replaced_after_it_was_listed_is_not_stored_under_its_old_key(tmp_path):

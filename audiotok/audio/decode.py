@@ -11,7 +11,7 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from audiotok import files
+from audiotok import downloads, files
 from audiotok.audio.containers import missing_bytes, mp3_states_its_length
 from audiotok.errors import BadInput
 
@@ -169,7 +169,7 @@ def in_pieces(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
 def decode_named(path: str | os.PathLike[str], max_seconds: float | None = None) -> list[Block]:
     """Decode a file or URL that a person named, and name it in any complaint."""
     try:
-        with files.local_copy(files.absolute(path)) as local:
+        with downloads.local_copy(files.absolute(path)) as local:
             return list(decode(local, max_seconds))
     except BadInput as fault:
         raise BadInput(fault.reason, f"{path}: {fault.detail}") from fault

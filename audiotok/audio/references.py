@@ -12,10 +12,10 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
-from audiotok import files
+from audiotok import downloads, files
 from audiotok.audio.decode import BLOCK_SAMPLES, Block, decode
 from audiotok.columnar import open_row_groups
-from audiotok.errors import AudiotokError, BadInput
+from audiotok.errors import BadInput
 
 SPAN_SLACK_SECONDS = 0.5  # tables round their times, so a span may end this far past its recording
 
@@ -23,7 +23,7 @@ SPAN_SLACK_SECONDS = 0.5  # tables round their times, so a span may end this far
 @dataclass(frozen=True)
 class AudioRef:
     uri: str
-    stamp: tuple[int, str]  # the file's, when the run listed it
+    stamp: files.Stamp  # the file's, when the run listed it
     cell: str | None = None  # "column:row", where the file is a table
     start_s: float | None = None  # None for the whole recording
     end_s: float | None = None  # None for up to its end
@@ -106,17 +106,18 @@ class Opener:
     def local_file(self, reference: AudioRef) -> Iterator[str]:
         try:
             if reference.cell is None:
-                with files.local_copy(reference.uri) as path:
+                with downloads.local_copy(reference.uri, reference.stamp) as path:
                     yield path
             else:
                 with tempfile.NamedTemporaryFile() as copy:
-                    copy.write(self._embedded(reference.uri, reference.cell))
+                    copy.write(self._embedded(reference.uri, reference.stamp, reference.cell))
                     copy.flush()
                     yield copy.name
         except (BadInput, FileNotFoundError):
-            _check_unchanged(reference)
+            files.check_unchanged(reference.uri, reference.stamp)
             raise
-        _check_unchanged(reference)
+        if not files.is_remote(reference.uri):  # a download is checked as it is made
+            files.check_unchanged(reference.uri, reference.stamp)
 
     def _spool(self, recording: AudioRef) -> _Spool:
         with self._lock:
@@ -128,13 +129,13 @@ class Opener:
                 self._spools[recording] = spool
             return spool
 
-    def _embedded(self, uri: str, cell: str) -> bytes:
+    def _embedded(self, uri: str, stamp: files.Stamp, cell: str) -> bytes:
         column, _, number = cell.rpartition(":")
         row = int(number)
         with self._lock:
             held = self._groups.get(column)
             if held is None or held[0] != uri or row not in held[1]:
-                with open_row_groups(uri) as groups:
+                with open_row_groups(uri, stamp) as groups:
                     starts = [0, *accumulate(groups.sizes)]
                     group = bisect_right(starts, row) - 1
                     held = uri, range(starts[group], starts[group + 1]), groups.read(group, [column])[column]
@@ -142,13 +143,3 @@ class Opener:
         _, rows, cells = held
         value = cells[row - rows.start].as_py()
         return bytes(value["bytes"] if isinstance(value, dict) else value)
-
-
-def _check_unchanged(reference: AudioRef) -> None:
-    """A result is stored under the digest that the run took, so it must come from those same bytes."""
-    try:
-        unchanged = files.stamp(reference.uri) == reference.stamp
-    except FileNotFoundError:
-        unchanged = False
-    if not unchanged:
-        raise AudiotokError(f"{reference.uri} changed during the run. Finished work is kept: run again.")

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from audiotok.cli import codecs, running, stores, tables
+from audiotok.cli import codecs, running, stores, tables, versions
 from audiotok.errors import AudiotokError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 for command in (
     *(running.demo, tables.init, tables.peek, running.plan, running.run, running.serve),
     *(stores.rejects, stores.export, codecs.encode, codecs.decode, codecs.inspect),
+    *(versions.versions, versions.diff, versions.rollback, versions.pin, versions.verify, versions.gc),
 ):
     app.command()(command)
 

@@ -27,7 +27,7 @@ def encode(
     """Print a few files' tokens, [frames, codebooks], one JSON object a line."""
     import numpy as np
 
-    from audiotok import files
+    from audiotok import downloads, files
     from audiotok.audio.decode import decode
     from audiotok.codecs import load_codec
 
@@ -37,7 +37,7 @@ def encode(
     failed = False
     for name in audio:
         try:
-            with files.local_copy(files.absolute(name)) as path:
+            with downloads.local_copy(files.absolute(name)) as path:
                 tokens = codec.encode_stream(codec.hear(decode(path)))
         except (BadInput, OSError) as fault:
             print(f"audiotok: {name}: {getattr(fault, 'strerror', None) or fault}", file=sys.stderr)

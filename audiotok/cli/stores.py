@@ -21,7 +21,7 @@ def _for_spreadsheet(cell: object) -> object:
     return f"'{cell}" if is_live else cell
 
 
-def _for_terminal(cell: object) -> str:
+def for_terminal(cell: object) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(cell))
 
 
@@ -43,7 +43,7 @@ def rejects(
     if to is None:
         print(*REJECT_COLUMNS, sep="\t")
         for row in rows:
-            print(*map(_for_terminal, row), sep="\t")
+            print(*map(for_terminal, row), sep="\t")
         return
     with files.writing(files.absolute(to)) as file, io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
         # Every cell quoted, so that a spreadsheet set to another delimiter finds no formula inside one.
@@ -77,6 +77,5 @@ def export(
     except ValueError as error:
         raise AudiotokError(explain(error) if isinstance(error, ValidationError) else str(error)) from None
     opened = Store(store).version(version)
-    if stale := not target.is_current(opened):
-        target.run(opened)
-    print(export_line(target.report(opened, written=stale)))
+    there = target.already_there(opened)
+    print(export_line(target.outcome(opened, there or target.run(opened), written=not there)))

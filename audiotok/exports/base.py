@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from audiotok import files
 from audiotok.errors import AudiotokError
-from audiotok.exports.folder import Folder, is_whole, open_folder
+from audiotok.exports.folder import Folder, open_folder, whole_layout
 from audiotok.settings import Location, Settings
 from audiotok.store.versions import Version
 
@@ -38,10 +37,12 @@ class Export(Settings, ABC):
             "options": self.model_dump(exclude={"format", "to"}),
         }
 
-    def is_current(self, version: Version) -> bool:
-        return is_whole(self.destination(version), self.identity(version))
+    def already_there(self, version: Version) -> dict[str, Any] | None:
+        """The summary of this very export, if its folder holds it whole."""
+        layout = whole_layout(self.destination(version), self.identity(version))
+        return layout and layout["summary"]
 
-    def run(self, version: Version) -> None:
+    def run(self, version: Version) -> dict[str, Any]:
         if lack := self.lack(set(version.manifest["contents"])):
             raise AudiotokError(f"The {self.format} export needs {lack}, which version {version.number} lacks.")
         models = {
@@ -51,7 +52,7 @@ class Export(Settings, ABC):
         with open_folder(self.destination(version)) as folder:
             details = self.write(version, folder)
             folder.commit({**self.identity(version), "models": models, **details})
+        return dict(details["summary"])
 
-    def report(self, version: Version, *, written: bool) -> dict[str, Any]:
-        to = self.destination(version)
-        return {"format": self.format, "to": to, "written": written, **files.read_json(f"{to}/layout.json")["summary"]}
+    def outcome(self, version: Version, summary: dict[str, Any], *, written: bool) -> dict[str, Any]:
+        return {"format": self.format, "to": self.destination(version), "written": written, **summary}

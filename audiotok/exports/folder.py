@@ -4,7 +4,6 @@ import fcntl
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 from audiotok import files
 from audiotok.digests import digest_of
 from audiotok.errors import AudiotokError
+from audiotok.scratch import scratch_folder
 
 _DRAFTS = ".audiotok-drafts"
 _SWAPPING = ".audiotok-swapping.json"  # names our files while layout.json is away
@@ -38,11 +38,11 @@ def _has_size(uri: str, size: int) -> bool:
     return files.kind(uri) == "file" and files.stamp(uri)[0] == size
 
 
-def is_whole(uri: str, identity: dict[str, Any]) -> bool:
+def whole_layout(uri: str, identity: dict[str, Any]) -> dict[str, Any] | None:
     layout = read_layout(uri)
     if layout is None or any(layout.get(key) != value for key, value in identity.items()):
-        return False
-    return all(_has_size(f"{uri}/{name}", entry["bytes"]) for name, entry in layout["files"].items())
+        return None
+    return layout if all(_has_size(f"{uri}/{name}", it["bytes"]) for name, it in layout["files"].items()) else None
 
 
 class Folder:
@@ -90,7 +90,7 @@ class Folder:
 def open_folder(uri: str) -> Iterator[Folder]:
     with ExitStack() as stack:
         if files.is_remote(uri):
-            drafts = Path(tempfile.mkdtemp(prefix="audiotok-"))
+            drafts = Path(stack.enter_context(scratch_folder()))
         else:
             if files.kind(uri) == "file":
                 raise AudiotokError(f"{uri} is a file; an export's `to` should name a folder.")
@@ -102,5 +102,5 @@ def open_folder(uri: str) -> Iterator[Folder]:
             drafts = Path(uri, _DRAFTS)
             shutil.rmtree(drafts, ignore_errors=True)  # a killed export's
             drafts.mkdir()
-        stack.callback(shutil.rmtree, drafts, ignore_errors=True)
+            stack.callback(shutil.rmtree, drafts, ignore_errors=True)
         yield Folder(uri, drafts)

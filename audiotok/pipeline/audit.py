@@ -4,7 +4,7 @@ from typing import Any
 
 from scipy.special import bdtr
 
-from audiotok.pipeline.workspace import Workspace
+from audiotok.workspace import Workspace
 
 CHANCE = 0.01  # warn when a fair coin would be this lopsided less often
 

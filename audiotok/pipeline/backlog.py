@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from audiotok import downloads
 from audiotok.audio.references import AudioRef
 from audiotok.pipeline.index import results_folder
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.verdicts import judged
-from audiotok.pipeline.workspace import literal
 from audiotok.stages.base import Reads, Stage
-from audiotok.workers.jobs import Job, StoredArray
+from audiotok.workers.jobs import Done, Job, StoredArray
+from audiotok.workspace import literal
 
 # Batches grow from the first size, so that a GPU starts soon, and shrink at the end, so that no worker ends alone.
 SMALL_BATCH, LARGE_BATCH = 32, 1024
@@ -87,6 +88,13 @@ class Backlog:
         lacking = self._db.value(f"SELECT count(DISTINCT key) FROM ({self._lacking(stage)})")
         return lacking, self._db.value(f"SELECT count(DISTINCT item) FROM ({_needs(stage)})")
 
+    def work_left(self, stage: Stage[Any]) -> tuple[int, float]:
+        """The results that the stage still lacks, and their seconds of audio. Needs `judged`."""
+        seconds = "max(seconds)" if stage.reads in AUDIO_NEEDS else "0"
+        each = f"SELECT key, {seconds} AS seconds FROM ({self._lacking(stage)}) GROUP BY key"
+        [(count, total)] = self._db.rows(f"SELECT count(*), coalesce(sum(seconds), 0) FROM ({each})")
+        return count, total
+
     def size(self, stage: Stage[Any]) -> int:
         return self.sizes.get(_backlog_table(stage), 0)
 
@@ -125,7 +133,11 @@ class Backlog:
             f"SELECT coalesce(sum(members), 0), coalesce(sum(bytes), 0) FROM ({units})"
         )
         self.sizes[table] = left
-        workers = self._run.pool.cpu_workers
+        if not left:
+            return iter(())
+        workers = self._run.pool.slots()
+        # Digest, probe and the models each hold a batch a worker, and all of those must stay in the download cache.
+        in_cache = downloads.limit_bytes() // (4 * (3 * len(self._run.pool) + 2))
         least = least or min(SMALL_BATCH, math.ceil(left / workers))
 
         def batches(left: int, left_bytes: int) -> Iterator[Batch]:
@@ -134,7 +146,7 @@ class Backlog:
                 count, count_bytes = count + members, count_bytes + unit_bytes
                 enough = max(least, min(left // (2 * workers), done // workers, LARGE_BATCH))
                 enough_bytes = max(SMALL_BATCH_BYTES, min(left_bytes // (2 * workers), LARGE_BATCH_BYTES))
-                if count >= min(enough, left) or count_bytes >= enough_bytes:
+                if count >= min(enough, left) or count_bytes >= min(enough_bytes, in_cache):
                     yield Batch(table, first, n, count)
                     left, left_bytes, done = left - count, left_bytes - count_bytes, done + count
                     first, count, count_bytes = n + 1, 0, 0
@@ -147,31 +159,38 @@ class Backlog:
     def claim(self, stage: Stage[Any], batch: Batch) -> Job | None:
         """Make a job of what the stage lacks of a batch, less what a job in flight will supply."""
         claimed = self._claimed[stage.name]
-        inputs = {key: value for key, value in self._inputs(stage, batch) if key not in claimed}
-        if not inputs:
+        new = {key: (value, seconds) for key, value, seconds in self._inputs(stage, batch) if key not in claimed}
+        if not new:
             return None
+        inputs = {key: value for key, (value, _) in new.items()}
         claimed.update(inputs)
         self._jobs[stage.name] += 1
         number = self._jobs[stage.name]
-        return Job(stage, number, f"{self._run.output}/{results_folder(stage)}/{self._run.id}-{number:06d}", inputs)
+        prefix = f"{self._run.output}/{results_folder(stage)}/{self._run.id}-{number:06d}"
+        return Job(stage, number, prefix, inputs, sum(seconds or 0 for _, seconds in new.values()))
 
-    def finish(self, job: Job, shards: list[str]) -> None:
-        self._run.indexes[job.stage.name].add(shards)
+    def finish(self, job: Job, done: Done) -> None:
+        self._run.indexes[job.stage.name].add([done.index])
+        self._run.rates.add(job, done, self._run.pool.slots(job.stage))
         self._run.computed[job.stage.name] += len(job.inputs)
         self._claimed[job.stage.name].difference_update(job.inputs)
 
-    def _inputs(self, stage: Stage[Any], batch: Batch) -> list[tuple[str, Any]]:
+    def _inputs(self, stage: Stage[Any], batch: Batch) -> list[tuple[str, Any, float | None]]:
         if stage.reads == "caption":
-            return self._db.rows(f"SELECT key, caption {batch.rows} ORDER BY n")
+            return self._db.rows(f"SELECT key, caption, 0 {batch.rows} ORDER BY n")
         if stage.reads == "embeddings":
             texts, sounds = (self._run.indexes[name].folder for name in ("clap", "clap_audio"))
             rows = self._db.rows(f"SELECT key, text_shard, text_row, shard, shard_row {batch.rows} ORDER BY n")
             return [
-                (key, (StoredArray(f"{texts}/{a}", i, "text_pool"), StoredArray(f"{sounds}/{b}", j, "audio_embedding")))
+                (
+                    key,
+                    (StoredArray(f"{texts}/{a}", i, "text_pool"), StoredArray(f"{sounds}/{b}", j, "audio_embedding")),
+                    0,
+                )
                 for key, a, i, b, j in rows
             ]
         lacking = self._lacking(stage, f"({judged(self._run, batch.rows)})")
-        rows = self._db.rows(
-            f"SELECT key, path, size, mark, cell, start_s, end_s, archive_key FROM ({lacking}) ORDER BY n, position"
-        )
-        return [(key, AudioRef(path, (size, mark), *rest)) for key, path, size, mark, *rest in rows]
+        rows = self._db.rows(f"""
+            SELECT key, seconds, path, size, mark, cell, start_s, end_s, archive_key
+            FROM ({lacking}) ORDER BY n, position""")
+        return [(key, AudioRef(path, (size, mark), *rest), seconds) for key, seconds, path, size, mark, *rest in rows]

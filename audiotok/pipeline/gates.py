@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 
+from audiotok import files
 from audiotok.errors import AudiotokError
 from audiotok.pipeline.run import Run
 from audiotok.store.versions import Version, read_batches
@@ -26,7 +27,7 @@ def refuse_empty(run: Run) -> None:
 def check_gates(run: Run, last: Version | None, *, same_recipe: bool) -> None:
     gates, db = run.recipe.gates, run.db
     way_out = "Nothing was published, and the work is kept. To publish all the same, run once with --override-gates."
-    known = read_batches(last.table("ledger"), ["signature"]) if last else []
+    known = read_batches(last.table("ledger"), ["signature"]) if last and files.kind(last.table("ledger")) else []
     db.load("known_rows", pa.schema({"signature": pa.string()}), known)
     new_rows = "(FROM ledger ANTI JOIN known_rows USING (signature))"
     [(new, broken)] = db.rows(f"SELECT count(*), count(*) FILTER (broken) FROM {new_rows}")

@@ -15,10 +15,10 @@ from audiotok.pairs.settings import PairTable
 from audiotok.pairs.votes import count_votes
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.verdicts import VERDICT
-from audiotok.pipeline.workspace import literal
 from audiotok.sources.cells import as_number, plain
 from audiotok.stages.probe import FACTS
 from audiotok.store.versions import BATCH_ROWS, Version, read_batches
+from audiotok.workspace import literal
 
 REVISION = 1
 

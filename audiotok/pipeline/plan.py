@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from audiotok import files
+from audiotok.pipeline.backlog import Backlog
+from audiotok.pipeline.records import gather_records
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.schedule import compute
 from audiotok.pipeline.summary import Summary, tally
 from audiotok.sources.records import write_records
+from audiotok.store.history import hold_warning
+from audiotok.workers.pool import Pool
 
 # A vote's row has two records, and is rejected if either is.
 _ROWS = """(
@@ -23,6 +27,16 @@ def plan(recipe: str | os.PathLike[str], recompute: Sequence[str] = (), limit: i
         for feed, uri in zip(run.feeds, tables, strict=True):
             if not files.kind(uri):
                 write_records(feed, uri, limit)
-        compute(run, tables, lambda job, advance: threads.submit(run.pool.run, job, advance).result, probe_only=True)
-        current = run.store.current()
-        return {"version": current and current.number, **tally(run, _ROWS)}
+        gather_records(run, tables)
+        pool = run.pool
+        assert isinstance(pool, Pool)
+        compute(run, lambda job, advance: threads.submit(pool.run, job, advance).result, probe_only=True)
+        backlog, current = Backlog(run), run.store.current()
+        work = {stage: backlog.work_left(stage) for stage in run.stages}
+        work |= {stage: (run.computed[stage.name], 0) for stage in run.reading("file", "new audio", "token file")}
+        return {
+            "version": current and current.number,
+            **tally(run, _ROWS),
+            "estimate": run.rates.estimate(work),
+            "warnings": [warning] if current and (warning := hold_warning(current)) else [],
+        }

@@ -1,11 +1,13 @@
 """Write a version, unless the current one holds the same."""
 
 import json
-from datetime import UTC, datetime
+import posixpath
+from contextlib import suppress
 from typing import Any
 
 from audiotok import files
 from audiotok.digests import digest_of
+from audiotok.errors import AudiotokError
 from audiotok.pipeline.gates import check_gates, refuse_empty
 from audiotok.pipeline.index import results_folder
 from audiotok.pipeline.membership import place
@@ -30,63 +32,76 @@ def _manifest(run: Run, pairing: dict[str, Any] | None) -> dict[str, Any]:
         stages["clap"]["empty_caption_at"] = db.value(
             f"SELECT {place('stored_clap')} FROM stored_clap WHERE key = md5('')"
         )
+    [(read, rejected)] = db.rows("SELECT count(*), count(reason) FROM ledger")
     manifest = {
         "format": FORMAT,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "checksum": digest_of([db.checksum(_CONTENT.format(table=table)) for table in TABLES], folders),
         "tables": f"tables/{run.id}",
         **{it: dict(db.rows(f"SELECT split, count(*) FROM {it} GROUP BY split ORDER BY split")) for it in TABLES[:2]},
+        "rows": {"read": read, "accepted": read - rejected, "rejected": rejected},
+        "hours": round(db.value("SELECT coalesce(sum(seconds), 0) FROM clips") / 3600, 6),
         "contents": sorted(run.recipe.contents()),
         "constants": {name: getattr(origin, "constants", {}) for name, origin in run.origins.items()},
         "stages": stages,
-        "shards": {name: _shards_used(run, name, stage) for name, stage in stages.items()},
         "pairing": pairing,
         "recipe": run.recipe.model_dump(),
     }
     return dict(json.loads(to_json(manifest)))
 
 
-def _shards_used(run: Run, stage: str, description: dict[str, Any]) -> list[str]:
-    if stage == "clap_score":  # a version holds the scores themselves
-        return []
-    places = "unnest(clap_at)" if stage == "clap" else f"{stage}_at"
-    used = run.db.rows(f"SELECT DISTINCT spot.shard FROM (SELECT {places} AS spot FROM settled WHERE verdict IS NULL)")
-    empty_caption = [description["empty_caption_at"]["shard"]] if stage == "clap" else []
-    return sorted({shard for (shard,) in used if shard}.union(empty_caption))
+def _gather_shards(run: Run, stages: dict[str, dict[str, Any]]) -> None:
+    """Make `shards`: those that hold any row's results or faults, by their paths in the store."""
+    run.db.rows("CREATE OR REPLACE TABLE shards (shard VARCHAR, position VARCHAR)")
+    for name, stage in stages.items():
+        if name != "clap_score":  # a version holds the scores themselves
+            places = f"SELECT {'unnest(clap_at)' if name == 'clap' else f'{name}_at'} AS spot FROM settled"
+            if name == "clap":
+                places += f" UNION ALL SELECT {place('stored_clap')} FROM stored_clap WHERE key = md5('')"
+            paths = f"SELECT DISTINCT ? || '/' || spot.shard AS path FROM ({places}) WHERE spot IS NOT NULL"
+            run.db.rows(f"INSERT INTO shards SELECT path, path FROM ({paths})", stage["folder"])
 
 
-def _is_whole(version: Version) -> bool:
-    folders = {stage: f"{version.store}/{description['folder']}" for stage, description in version.stages.items()}
-    shards_there = all(set(used) <= set(files.names(folders[it])) for it, used in version.manifest["shards"].items())
-    return shards_there and all(files.kind(version.table(table)) for table in TABLES)
+def _write_tables(run: Run, draft: Version) -> None:
+    _gather_shards(run, draft.stages)
+    draft.manifest["digests"] = {
+        table: run.db.save(f"SELECT * EXCLUDE (position) FROM {table} ORDER BY position", draft.table(table))
+        for table in (*TABLES, "shards")
+    }
+    if missing := draft.missing():
+        raise AudiotokError(
+            f"{missing[0]} is not in the store, so nothing was published. If it was deleted during the run, run again. "
+            "On a cluster, the store must be one that every worker shares."
+        )
 
 
 def publish(run: Run, pairing: dict[str, Any] | None, *, override_gates: bool = False) -> tuple[Version, bool]:
-    """Give the version that holds this run's dataset, and whether this run made it."""
-    refuse_empty(run)
+    """Give the version to export, and whether this run made it."""
     manifest = _manifest(run, pairing)
     recomputed = any(run.is_forced(stage) for stage in run.stages if stage.name in manifest["stages"])
     # Kept apart from the manifests, since a change of recipe that changes no row publishes nothing.
     recipe = digest_of({key: manifest["recipe"][key] for key in ("sources", "filters", "pairs", "plugins")})
-    last_recipe = f"{run.store.uri}/last-recipe.json"
-    same_recipe = files.read_json(last_recipe) in (recipe, None)
-    written = False
+    last_run = files.read_json(f"{run.store.uri}/last-run.json") or {"recipe": recipe}
     while True:
         last = run.store.current()
-        if last and last.manifest["checksum"] == manifest["checksum"] and not recomputed and _is_whole(last):
+        held = last and last.manifest.get("rolled_back_to")
+        if last and held and not override_gates:
+            return last, False
+        refuse_empty(run)
+        same = last and last.manifest["checksum"] == manifest["checksum"]
+        if last and same and not (recomputed or held or last.missing()):
             version, changed = last, False
             break
         if not override_gates:
-            check_gates(run, last if last and files.kind(last.table("ledger")) else None, same_recipe=same_recipe)
+            check_gates(run, last, same_recipe=last_run["recipe"] == recipe)
         draft = Version(run.store.uri, last.number + 1 if last else 1, manifest)
-        for table in () if written else TABLES:
-            run.db.save(f"SELECT * EXCLUDE (position) FROM {table} ORDER BY position", draft.table(table))
-        written = True
-        try:
+        if "digests" not in manifest:
+            _write_tables(run, draft)
+        with suppress(FileExistsError):  # another run won: judge ours against its version
             version, changed = run.store.commit(draft.number, manifest), True
             break
-        except FileExistsError:  # another run won: judge ours against its version
-            continue
-    if changed or not same_recipe:
-        files.write_json(last_recipe, recipe)
+    cache = sorted(
+        run.cache_used | {posixpath.basename(index.uri) for index in run.indexes.values()}
+    )  # gc spares these
+    if last_run != (this_run := {"recipe": recipe, "cache": cache}):
+        files.write_json(f"{run.store.uri}/last-run.json", this_run)
     return version, changed

@@ -1,16 +1,19 @@
 """The `records` table: every feed's records, with the verdicts that need no audio, and their files' stamps."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import pyarrow as pa
 
+from audiotok import files
 from audiotok.errors import BadInput
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.verdicts import define_filters, fault, filtered
 from audiotok.sources.locate import Locator
 from audiotok.sources.records import SCHEMA
 from audiotok.store.versions import BATCH_ROWS, read_batches
+from audiotok.workspace import Workspace
 
 _INGESTED = pa.schema([("position", pa.int64()), ("source", pa.string()), *SCHEMA])
 _FOUND = pa.schema(
@@ -29,17 +32,30 @@ def _numbered(run: Run, tables: Sequence[str]) -> Iterator[pa.RecordBatch]:
             position += len(batch)
 
 
-def _found(uris: Iterator[tuple[str, ...]]) -> Iterator[pa.RecordBatch]:
-    locator = Locator()
+def _listed(db: Workspace, wanted: str) -> Iterator[tuple[object, ...]]:
+    """List all that lies under each source's files on S3, so that a folder for each clip costs no request for each."""
+    for first, last, folders, count in db.rows(f"""
+        SELECT min(uri), max(uri), count(DISTINCT parse_dirpath(uri)), count(*)
+        {wanted} AND starts_with(uri, 's3://') GROUP BY source, split_part(uri, '/', 3)"""):
+        if folders > 1:  # where most of what lies there is not ours, give up once a listing a folder would be cheaper
+            prefix = os.path.commonprefix([first, last])  # noqa: RUF071  S3's prefixes go by letter
+            listing = islice(files.listing(prefix), 1000 * folders + 2 * count)
+            yield from ((uri, uri, *stamp, None, None) for uri, stamp in listing)
 
-    def find(uri: str) -> tuple[object, ...]:
+
+def _found(uris: Iterator[tuple[str, ...]]) -> Iterator[tuple[object, ...]]:
+    locator = Locator()
+    for (uri,) in uris:
         try:
             path, stamp = locator.find(uri)
         except BadInput as missing:
-            return uri, None, None, None, missing.reason, missing.detail
-        return uri, path, *stamp, None, None
+            yield uri, None, None, None, missing.reason, missing.detail
+        else:
+            yield uri, path, *stamp, None, None
 
-    while batch := [find(uri) for (uri,) in islice(uris, BATCH_ROWS)]:
+
+def _in_batches(found: Iterator[tuple[object, ...]]) -> Iterator[pa.RecordBatch]:
+    while batch := list(islice(found, BATCH_ROWS)):
         yield pa.record_batch(list(zip(*batch, strict=True)), schema=_FOUND)
 
 
@@ -60,9 +76,12 @@ def gather_records(run: Run, tables: Sequence[str]) -> None:
         """,
     )
     db.rows("DROP TABLE ingested")
+    wanted = "FROM screened WHERE early_verdict IS NULL"
+    db.load("listed", _FOUND, _in_batches(_listed(db, wanted)))
     # In order, so that a remote folder is listed once.
-    uris = "SELECT DISTINCT uri FROM screened WHERE early_verdict IS NULL ORDER BY parse_dirpath(uri), uri"
-    db.load("found", _FOUND, _found(db.stream(uris)))
+    rest = f"SELECT DISTINCT uri {wanted} AND uri NOT IN (SELECT uri FROM listed) ORDER BY parse_dirpath(uri), uri"
+    db.load("found", _FOUND, _in_batches(_found(db.stream(rest))))
+    db.rows("INSERT INTO found SELECT DISTINCT ON (uri) * FROM listed; DROP TABLE listed")
     db.create(
         "records",
         f"""

@@ -1,9 +1,6 @@
 """Everything that one run holds open."""
 
 import os
-import tempfile
-import time
-import uuid
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,14 +10,17 @@ from audiotok import files
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import Pins
 from audiotok.pipeline.feeds import name_origins, open_feeds
-from audiotok.pipeline.index import Index
-from audiotok.pipeline.workspace import Workspace
+from audiotok.pipeline.index import Index, results_folder
+from audiotok.pipeline.rates import Rates
 from audiotok.recipe import Recipe, load_recipe
 from audiotok.stages.base import Reads, Stage
 from audiotok.stages.probe import Digest, Probe
 from audiotok.stages.ready_made import ReadyMadeTokens
+from audiotok.store.leases import leased, new_id
 from audiotok.store.versions import Store
+from audiotok.workers.cluster import Cluster
 from audiotok.workers.pool import Pool
+from audiotok.workspace import open_workspace
 
 Step = Literal["ingest", "probe", "mel", "codec", "clap", "pairs"]
 
@@ -52,10 +52,12 @@ class Run:
         self.recipe = load_recipe(recipe)
         self.recompute = set(recompute)
         self.limit = limit
-        self.id = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
+        self.id = new_id()
         self.computed: Counter[str] = Counter()
         check_options(self.recipe, recompute, limit)
         self.store = Store(self.recipe.store)
+        self.rates = Rates(self.store.uri)
+        self.cache_used: set[str] = set()
         self.origins = name_origins(self.recipe)
         self.feeds = open_feeds(self.recipe, self.origins)
         pins = Pins(f"{self.store.uri}/models")
@@ -63,17 +65,18 @@ class Run:
         self.stages: list[Stage[Any]] = [Digest(), Probe(), *ready_made, *self.recipe.stages.build(pins)]
 
         with ExitStack() as stack:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="audiotok-"))
-            self.output = scratch if dry else self.store.uri
-            self.db = Workspace(scratch)
-            stack.callback(self.db.close)
-            self.pool = Pool(self.recipe.device, self.recipe.workers)
+            self.db = stack.enter_context(open_workspace())
+            self.output = self.db.scratch if dry else self.store.uri
+            hardware = self.recipe.device, self.recipe.workers
+            self.pool = Cluster(self.recipe.cluster, *hardware) if self.recipe.cluster and not dry else Pool(*hardware)
             stack.callback(self.pool.close)
-            self.indexes = {stage.name: Index(self.db, self.store.uri, stage) for stage in self.stages}
             if not dry:
-                self.pool.check([it for it in self.stages if it.has_model and not self.indexes[it.name].shards])
+                models = [stage for stage in self.stages if stage.has_model]
+                self.pool.check([it for it in models if not files.kind(f"{self.store.uri}/{results_folder(it)}")])
                 self.store.create()
+                stack.enter_context(leased(self.store.uri, self.id))
                 pins.save()
+            self.indexes = {stage.name: Index(self.db, self.store.uri, stage) for stage in self.stages}
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -90,5 +93,6 @@ class Run:
 
     def cached(self, step: str, key: str) -> str:
         """Where a step's table is kept."""
+        self.cache_used.add(f"{step}-{key}.parquet")
         uri = f"{self.store.uri}/cache/{step}-{key}.parquet"
         return uri if self.output == self.store.uri or files.kind(uri) else f"{self.output}/{step}-{key}.parquet"

@@ -4,24 +4,23 @@ A batch is digested and probed while the ones before it are in the models, so no
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from audiotok.pipeline.backlog import AUDIO_NEEDS, Backlog, Batch
 from audiotok.pipeline.progress import Progress
-from audiotok.pipeline.records import cut_windows, gather_records
+from audiotok.pipeline.records import cut_windows
 from audiotok.pipeline.run import Run
 from audiotok.stages.base import Stage
-from audiotok.workers.jobs import Job
+from audiotok.workers.jobs import Done, Job
 
-Wait = Callable[[], list[str]]  # for a job's shards
+Wait = Callable[[], Done]
 Submit = Callable[[Job, Callable[[], object]], Wait]  # starts a job, which calls back for each input that it finishes
 
 
-def compute(run: Run, tables: Sequence[str], submit: Submit, *, probe_only: bool = False) -> None:
-    """Store every result that the ingested tables need, and leave their records in the `judged` table."""
-    gather_records(run, tables)
+def compute(run: Run, submit: Submit, *, probe_only: bool = False) -> None:
+    """Store every result that the `records` table needs, and leave those records in `judged`."""
     digest, probes = run.reading("file"), run.reading("new audio", "token file")
     models = [] if probe_only else run.reading("audio", "training audio", "audio to score", "caption")
     with Progress() as progress:

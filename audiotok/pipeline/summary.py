@@ -36,10 +36,12 @@ def summarise(run: Run) -> Summary:
     return {
         "version": None,
         "changed": False,
+        "held": False,
         **tally(run, "ledger"),
         "clips": clips,
         "hours": round(seconds / 3600, 6),
         "pairs": pairs,
+        "rates": run.rates.summary(),
         "warnings": warnings,
         "exports": [],
     }
@@ -59,8 +61,19 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
-def _length(hours: float) -> str:
+def length(hours: float) -> str:
     return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min" if hours >= 1 / 60 else f"{hours * 3600:.1f} s"
+
+
+def _pace(rate: dict[str, Any] | None) -> str:
+    if not rate:
+        return ""
+    if "limit" not in rate:
+        return f"; {rate['items_a_second']:,.0f} a second on each {rate['device']} worker"
+    limit = {"model": "the model", "decoding": "decoding"}[rate["limit"]]
+    return (
+        f"; {rate['audio_hours_an_hour']:,.0f} audio hours an hour on each {rate['device']} worker, limited by {limit}"
+    )
 
 
 def headline(summary: Summary) -> str:
@@ -70,6 +83,8 @@ def headline(summary: Summary) -> str:
         return "Nothing was published."
     if summary["changed"]:
         return f"Published version {summary['version']}."
+    if summary["held"]:
+        return f"Nothing was published: the store is held at version {summary['version']}."
     return f"Nothing changed: version {summary['version']} is current."
 
 
@@ -78,13 +93,20 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     reasons = f" ({_counts(summary['reasons'])})" if summary["reasons"] else ""
     lines = [("rows", _counts(summary["rows"]) + reasons)]
     if summary.get("clips"):
-        lines.append(("clips", f"{summary['clips']:,}, {_length(summary['hours'])}"))
+        lines.append(("clips", f"{summary['clips']:,}, {length(summary['hours'])}"))
     verb = "computed" if "changed" in summary else "to compute"
-    lines += [(name, f"{it['computed']:,} {verb}, {it['cached']:,} cached") for name, it in summary["stages"].items()]
+    for name, it in summary["stages"].items():
+        lines.append(
+            (name, f"{it['computed']:,} {verb}, {it['cached']:,} cached{_pace(summary.get('rates', {}).get(name))}")
+        )
+    if estimate := summary.get("estimate"):
+        unknown = ", ".join(name for name, seconds in estimate["stages"].items() if seconds is None)
+        known = f"about {length((estimate['seconds'] or 0) / 3600)} of computing, at this store's past rates"
+        lines.append(("time", f"unknown: this store has no past rate for {unknown}" if unknown else known))
     if pairs := summary.get("pairs"):
         rejected = f"; rejected: {_counts(pairs['rejected'])}" if pairs["rejected"] else ""
         lines.append(("pairs", f"{pairs['kept']:,} kept ({_counts(pairs['splits']) or 'none'}){rejected}"))
-        audit = [f"{_length(pairs['chosen_hours'])} chosen", f"{_length(pairs['rejected_hours'])} rejected"]
+        audit = [f"{length(pairs['chosen_hours'])} chosen", f"{length(pairs['rejected_hours'])} rejected"]
         shares = {"longer_wins": "longer wins", "a_wins": "A wins", "padding": "padding"}
         audit += [f"{label} {pairs[key]:.0%}" for key, label in shares.items() if pairs[key] is not None]
         audit += [f"{name} margin {margin:.3g}" for name, margin in (pairs["margins"] or {}).items()]

@@ -30,6 +30,9 @@ class AudioFolder(Feed):
         chosen = everything if self._root == source.audio else everything.intersection(files.matching(source.audio))
         self._texts = {uri[:-4]: uri for uri in everything if uri.lower().endswith(".txt")}
         self._audio = sorted(uri for uri in chosen if uri.lower().endswith(MEDIA_SUFFIXES))
+        self._stamps: dict[str, files.Stamp] = {}  # of the texts
+        if self._texts and files.is_remote(self._root):
+            self._stamps = {uri: stamp for uri, stamp in files.listing(f"{self._root}/") if uri[:-4] in self._texts}
         if not self._audio:
             raise AudiotokError(f"There are no audio files at {source.audio}.")
         others = sorted(uri for uri in chosen.difference(self._audio) if not uri.lower().endswith(".txt"))
@@ -41,7 +44,7 @@ class AudioFolder(Feed):
         return None if self._source.window_seconds else self._texts.get(posixpath.splitext(audio)[0])
 
     def inputs(self) -> Any:
-        stamps = [files.stamp(text) for audio in self._audio if (text := self._text_of(audio))]
+        stamps = [self._stamps.get(text) or files.stamp(text) for text in map(self._text_of, self._audio) if text]
         return to_json(self._source.model_dump()), self._audio, list(map(self._text_of, self._audio)), stamps
 
     def records(self) -> Iterator[Record]:
@@ -62,7 +65,7 @@ class AudioFolder(Feed):
             yield record
 
     def _captions(self, uri: str) -> list[str]:
-        with open_text(uri, self._source.encoding) as text:
+        with open_text(uri, self._source.encoding, self._stamps.get(uri)) as text:
             caption = text.read(MAX_CELL_CHARACTERS + 1)
         if len(caption) > MAX_CELL_CHARACTERS:
             raise malformed(f"{uri} is past the limit of {MAX_CELL_CHARACTERS:,} characters")

@@ -90,6 +90,7 @@ class Feed(ABC):
 def write_records(feed: Feed, uri: str, limit: int | None = None) -> None:
     """Stream a feed into Parquet, up to row `limit`."""
     values = attrgetter(*SCHEMA.names)
+    key = feed.key(limit)
     with files.writing(uri) as file, pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
         group: list[tuple[Any, ...]] = []
         characters = 0
@@ -103,4 +104,6 @@ def write_records(feed: Feed, uri: str, limit: int | None = None) -> None:
             characters += len(record.audio) + len(record.extras) + sum(map(len, record.captions))
         if not group:
             raise AudiotokError(f"{feed.name} has no rows.")
+        if feed.key(limit) != key:
+            raise AudiotokError(f"{feed.name} changed while it was being read. Run again when it is whole.")
         writer.write_table(pa.table(list(zip(*group, strict=True)), schema=SCHEMA))

@@ -33,6 +33,7 @@ class Stage(ABC, Generic[Input]):
     revision: ClassVar[int]  # raise it when the same input would give another result
     reads: ClassVar[Reads]
     has_model = False  # a stage with a model runs on a GPU where there is one
+    waited_seconds = 0.0  # so far, for audio to be decoded
     schema: pa.Schema  # of a result. Arrays are declared with `array_field`.
 
     def identity(self) -> dict[str, Any]:
@@ -67,10 +68,16 @@ class AudioStage(Stage[AudioRef]):
     @abstractmethod
     def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput: ...
 
-    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+    def clips(self, batch: Sequence[AudioRef]) -> Iterator[Iterator[Samples]]:
+        def waited(seconds: float) -> None:
+            self.waited_seconds += seconds
+
         opener = Opener(batch)
         clips = (self.hear(opener.blocks(reference, self.max_seconds)) for reference in batch)
-        for blocks in read_ahead(clips, threads=1 if self.device == "cpu" else DECODE_THREADS_A_GPU):
+        return read_ahead(clips, 1 if self.device == "cpu" else DECODE_THREADS_A_GPU, waited)
+
+    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        for blocks in self.clips(batch):
             try:
                 yield self.process_clip(blocks)
             except BadInput as fault:

@@ -36,8 +36,9 @@ class _Model:
     max_tokens: int
 
     def load(self, device: str) -> Embedder:
-        key = (self.checkpoint.digest, device)
+        key = (self.checkpoint.digest, self.max_tokens, device)
         if key not in _resident:
+            _resident.clear()
             _resident[key] = Embedder(self.checkpoint, device, self.max_tokens)
         return _resident[key]
 
@@ -45,7 +46,7 @@ class _Model:
         return {"weights": self.checkpoint.digest, "precision": "float32"}
 
 
-_resident: dict[tuple[str, str], Embedder] = {}
+_resident: dict[tuple[str, int, str], Embedder] = {}
 
 
 def _finite(result: Result) -> Result | BadInput:

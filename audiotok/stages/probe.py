@@ -2,16 +2,19 @@
 
 import signal
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 
+from audiotok import files
 from audiotok.audio.decode import Block
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.digests import digest_file
 from audiotok.errors import BadInput
 from audiotok.stages.base import Result, Stage
 
+DOWNLOAD_THREADS = 8
 CLIPPED_LEVEL = 0.99  # low enough to take in the largest 8-bit sample
 FACTS = {
     "seconds": pa.float64(),
@@ -33,10 +36,17 @@ class Digest(Stage[AudioRef]):
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result]:
         opener = Opener(batch)
-        for reference in batch:
+
+        def digest(reference: AudioRef) -> Result:
             with opener.local_file(reference) as path:
-                digest = digest_file(path)
-            yield {"digest": digest}
+                return {"digest": digest_file(path)}
+
+        # This stage is the one that downloads. Cells go in order, so that each row group is read once.
+        if all(files.is_remote(reference.uri) and not reference.cell for reference in batch):
+            with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
+                yield from threads.map(digest, batch)
+        else:
+            yield from map(digest, batch)
 
 
 class Probe(Stage[AudioRef]):

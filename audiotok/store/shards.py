@@ -1,5 +1,6 @@
 """Results live in shards: immutable Parquet files with a key, a fault or a result in each row."""
 
+import re
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -13,43 +14,56 @@ from numpy.typing import NDArray
 
 from audiotok import files
 from audiotok.arrays import from_cell, is_array, to_cell
+from audiotok.digests import digest_file
 from audiotok.errors import AudiotokError, BadInput
 
 # A shard closes at either limit, which bounds what a crash can lose.
 SHARD_BYTES = 256 << 20
 SHARD_SECONDS = 120.0
 GROUP_BYTES = 256 << 10  # what a reader of one clip has to fetch
+SHARD_NAME = re.compile(r"\d{20}-.*-[0-9a-f]{32}\.parquet")  # the run, the job and the digest
 KEY_FIELDS = [pa.field("key", pa.string()), pa.field("reason", pa.string()), pa.field("detail", pa.string())]
 
 
-def write_shard(uri: str, schema: pa.Schema, outcomes: Iterator[tuple[str, dict[str, Any] | BadInput]]) -> int:
-    """Take outcomes until they end or the shard is full. Returns how many it took."""
+def recorded_digest(uri: str) -> str:
+    return uri.removesuffix(".parquet").rpartition("-")[2]
+
+
+def stored_shards(store: str) -> Iterator[str]:
+    return (uri for uri in files.below(f"{store}/results") if SHARD_NAME.fullmatch(uri.rpartition("/")[2]))
+
+
+def write_shard(prefix: str, schema: pa.Schema, outcomes: Iterator[tuple[str, dict[str, Any] | BadInput]]) -> pa.Table:
+    """Take outcomes until they end or the shard is full, and give its index. Its name ends in its digest."""
     full_schema = pa.schema([*KEY_FIELDS, *schema])
     packing = "none" if "tokens" in schema.names else "zstd"  # tokens are near noise, and are read the most
     deadline = time.monotonic() + SHARD_SECONDS
     group: list[dict[str, Any]] = []
-    count = group_bytes = 0
-    with (
-        files.writing(uri) as file,
-        pq.ParquetWriter(
-            file, full_schema, compression=packing, use_dictionary=False, write_statistics=False
-        ) as writer,
-    ):
-        for key, outcome in outcomes:
-            if isinstance(outcome, BadInput):
-                group.append({"key": key, "reason": outcome.reason, "detail": outcome.detail})
-            else:
-                group.append({"key": key} | {field.name: to_cell(field, outcome[field.name]) for field in schema})
-            count += 1
-            group_bytes += sum(len(cell) for cell in group[-1].values() if isinstance(cell, bytes))
-            if group_bytes >= GROUP_BYTES:
+    group_bytes = 0
+    with files.drafting(prefix) as draft:
+        with (
+            draft.open("wb") as file,
+            pq.ParquetWriter(
+                file, full_schema, compression=packing, use_dictionary=False, write_statistics=False
+            ) as writer,
+        ):
+            for key, outcome in outcomes:
+                if isinstance(outcome, BadInput):
+                    group.append({"key": key, "reason": outcome.reason, "detail": outcome.detail})
+                else:
+                    group.append({"key": key} | {field.name: to_cell(field, outcome[field.name]) for field in schema})
+                group_bytes += sum(len(cell) for cell in group[-1].values() if isinstance(cell, bytes))
+                if group_bytes >= GROUP_BYTES:
+                    writer.write_table(pa.Table.from_pylist(group, full_schema))
+                    group, group_bytes = [], 0
+                if file.tell() >= SHARD_BYTES or time.monotonic() >= deadline:
+                    break
+            if group:
                 writer.write_table(pa.Table.from_pylist(group, full_schema))
-                group, group_bytes = [], 0
-            if file.tell() >= SHARD_BYTES or time.monotonic() >= deadline:
-                break
-        if group:
-            writer.write_table(pa.Table.from_pylist(group, full_schema))
-    return count
+        uri = f"{prefix}-{digest_file(str(draft))}.parquet"
+        index = index_shard(uri, schema, str(draft))
+        files.place(draft, uri)
+    return index
 
 
 def index_schema(schema: pa.Schema) -> pa.Schema:
@@ -58,10 +72,10 @@ def index_schema(schema: pa.Schema) -> pa.Schema:
     return pa.schema([*KEY_FIELDS, *scalars, ("shard", pa.string()), ("shard_row", pa.int32())])
 
 
-def index_shard(uri: str, schema: pa.Schema) -> pa.Table:
+def index_shard(uri: str, schema: pa.Schema, copy: str | None = None) -> pa.Table:
     wanted = index_schema(schema)
     try:
-        with files.reading(uri) as file:
+        with files.reading(copy or uri) as file:
             table = pq.ParquetFile(file).read(wanted.names[:-2], use_threads=False)
     except pa.ArrowInvalid as error:
         raise AudiotokError(f"{uri} is damaged ({error}). Delete it, and a run computes its results again.") from error

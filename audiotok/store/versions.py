@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from audiotok import files
+from audiotok.digests import digest_of
 from audiotok.errors import AudiotokError
 
 FORMAT = 1
@@ -18,6 +20,10 @@ BATCH_ROWS = 2048
 def read_batches(uri: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     with files.reading(uri) as file:
         yield from pq.ParquetFile(file, pre_buffer=False).iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+
+
+def manifest_digest(manifest: dict[str, Any]) -> str:
+    return digest_of({key: value for key, value in manifest.items() if key != "digest"})
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Version:
         return dict(self.manifest["stages"])
 
     def table(self, name: str) -> str:
-        """The URI of "clips", "pairs" or "ledger"."""
+        """The URI of "clips", "pairs", "ledger", "duplicates" or "shards"."""
         return f"{self.store}/{self.manifest['tables']}/{name}.parquet"
 
     def rows(self, table: str, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
@@ -42,25 +48,43 @@ class Version:
         """The shard's URI and the row in it, for a cell of a `STAGE_at` column."""
         return f"{self.store}/{self.manifest['stages'][stage]['folder']}/{at['shard']}", at["row"]
 
+    def shards(self) -> set[str]:
+        return {f"{self.store}/{row['shard']}" for row in self.rows("shards")}
+
+    def missing(self) -> list[str]:
+        """The files that it needs and that are gone, by listings alone."""
+
+        def gone(uris: set[str]) -> list[str]:
+            folders = {uri.rpartition("/")[0] for uri in uris}
+            return sorted(uris - {f"{folder}/{name}" for folder in folders for name in files.names(folder)})
+
+        return gone(set(map(self.table, self.manifest["digests"]))) or gone(self.shards())
+
 
 class Store:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.uri = files.absolute(location)
         if files.kind(self.uri) == "file":
             raise AudiotokError(f"{self.uri} is a file, so it cannot be a store.")
-        self._marker = files.read_json(f"{self.uri}/audiotok.json")
+        self._marker = _read(f"{self.uri}/audiotok.json")
         if self._marker and self._marker["format"] > FORMAT:
             raise AudiotokError(
                 f"{self.uri} is a store of format {self._marker['format']}, and this audiotok reads up to {FORMAT}. "
                 "Upgrade audiotok."
             )
 
+    @classmethod
+    def existing(cls, location: str | os.PathLike[str]) -> "Store":
+        if not (store := cls(location))._marker:
+            raise AudiotokError(f"{store.uri} is not an audiotok store.")
+        return store
+
     def create(self) -> None:
         if not self._marker:
             files.write_json(f"{self.uri}/audiotok.json", {"format": FORMAT})
 
-    def numbers(self) -> list[int]:
-        stems = (name.removesuffix(".json") for name in files.names(f"{self.uri}/versions"))
+    def numbers(self, folder: str = "versions") -> list[int]:
+        stems = (name.removesuffix(".json") for name in files.names(f"{self.uri}/{folder}"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
     def current(self) -> Version | None:
@@ -69,7 +93,7 @@ class Store:
 
     def version(self, number: int | None = None) -> Version:
         """The version of that number, or the current one."""
-        if number is not None and (manifest := files.read_json(self._manifest(number))):
+        if number is not None and (manifest := _read(self.manifest_uri(number))):
             return Version(self.uri, number, manifest)
         if not (numbers := self.numbers()):
             state = "has no published version yet" if self._marker else "is not an audiotok store"
@@ -78,10 +102,23 @@ class Store:
             raise AudiotokError(f"{self.uri} has no version {number}; its newest is {numbers[-1]}.")
         return self.version(numbers[-1])
 
+    def before(self, version: Version) -> Version | None:
+        earlier = [number for number in self.numbers() if number < version.number]
+        return self.version(earlier[-1]) if earlier else None
+
     def commit(self, number: int, manifest: dict[str, Any]) -> Version:
         """Raise FileExistsError if another run has taken the number."""
-        files.write_json(self._manifest(number), manifest, create_only=True)
+        manifest = manifest | {"created": datetime.now(UTC).isoformat()}
+        manifest["digest"] = manifest_digest(manifest)
+        files.write_json(self.manifest_uri(number), manifest, create_only=True)
         return Version(self.uri, number, manifest)
 
-    def _manifest(self, number: int) -> str:
-        return f"{self.uri}/versions/{number:06d}.json"
+    def manifest_uri(self, number: int, folder: str = "versions") -> str:
+        return f"{self.uri}/{folder}/{number:06d}.json"
+
+
+def _read(uri: str) -> Any:
+    try:
+        return files.read_json(uri)
+    except ValueError as error:
+        raise AudiotokError(f"{uri} is damaged: {error}") from error

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +15,7 @@ import psutil
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.stages.base import Stage
 from audiotok.stages.probe import Probe
-from audiotok.workers.jobs import Job, resident
+from audiotok.workers.jobs import Done, Job, resident
 from audiotok.workers.process import Report, Work, Worker, WorkerDied
 
 T = TypeVar("T")
@@ -38,7 +39,25 @@ def _load(stage: Stage[Any], device: str, _report: Report) -> None:
     resident(stage, device)
 
 
-class Pool:
+class Workers(ABC):
+    """Where a run's jobs go: this machine's pool, or a cluster."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def slots(self, stage: Stage[Any] | None = None) -> int:
+        """How many of them can run a stage, or with None, one that has no model."""
+
+    @abstractmethod
+    def check(self, stages: Sequence[Stage[Any]]) -> None:
+        """Load each stage in a worker, where it stays, so that a bad model is known before any work."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Pool(Workers):
     def __init__(self, device: Device = "auto", cpu_workers: int | None = None) -> None:
         fit_in_memory = max(psutil.virtual_memory().total // WORKER_BYTES, 1)
         self.cpu_workers: int = cpu_workers or min(joblib.cpu_count(), fit_in_memory)
@@ -51,17 +70,27 @@ class Pool:
     def __len__(self) -> int:
         return len(self._workers)
 
+    def slots(self, stage: Stage[Any] | None = None) -> int:
+        on_gpus = stage is not None and self._idle(stage) is not self._idle_cpus
+        return len(self) - self.cpu_workers if on_gpus else self.cpu_workers
+
+    def gpus(self) -> int:
+        """A worker counts them, so that the flow never imports torch."""
+        gpus = 0 if self._device == "cpu" else self._call(self._idle_cpus, count_gpus)
+        if self._device == "cuda" and not gpus:
+            raise AudiotokError("The recipe says `device: cuda`, but torch sees no GPU here.")
+        return gpus
+
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
 
     def check(self, stages: Sequence[Stage[Any]]) -> None:
-        """Load each stage in a worker, where it stays, so that a bad model is known before any work."""
         with ThreadPoolExecutor() as threads:
             for loading in [threads.submit(self._call, self._idle(stage), partial(_load, stage)) for stage in stages]:
                 loading.result()
 
-    def run(self, job: Job, advance: Callable[[], object] = lambda: None) -> list[str]:
+    def run(self, job: Job, advance: Callable[[], object] = lambda: None) -> Done:
         """Run a job on the next idle worker. A clip on which the decoder dies twice becomes that clip's fault."""
         finished: set[str] = set()
         suspects: set[str] = set()
@@ -96,10 +125,7 @@ class Pool:
             return self._idle_cpus
         with self._lock:
             if self._idle_for_models is None:
-                # A worker counts them, so that the flow never imports torch.
-                gpus = self._call(self._idle_cpus, count_gpus)
-                if self._device == "cuda" and not gpus:
-                    raise AudiotokError("The recipe says `device: cuda`, but torch sees no GPU here.")
+                gpus = self.gpus()
                 self._idle_for_models = self._hire([f"cuda:{gpu}" for gpu in range(gpus)]) if gpus else self._idle_cpus
             return self._idle_for_models
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from audiotok import files
+from audiotok import downloads, files
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.sources.cells import MAX_ROW_CHARACTERS, malformed
 
 
 @contextmanager
-def open_text(uri: str, encoding: str) -> Iterator[TextIO]:
+def open_text(uri: str, encoding: str, stamp: files.Stamp | None = None) -> Iterator[TextIO]:
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     try:
-        with files.reading(uri) as file:
+        with downloads.opened(uri, stamp) as file:
             yield io.TextIOWrapper(file, codec)
     except UnicodeError as error:
         raise AudiotokError(

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 from zipfile import BadZipFile
 
-from audiotok import files
+from audiotok import downloads
 from audiotok.errors import AudiotokError
 from audiotok.sources.tables.base import TITLE_ROWS, Fit, Table, find_header, header_names, named
 
@@ -23,7 +23,7 @@ def _filled_rows(sheet: Any) -> Iterator[list[str]]:
 def open_workbook(uri: str, _encoding: str, fit: Fit) -> Iterator[Table]:
     import openpyxl  # slow to import
 
-    with files.reading(uri) as file:
+    with downloads.opened(uri) as file:
         try:
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
         except (BadZipFile, KeyError) as error:

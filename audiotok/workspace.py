@@ -1,7 +1,8 @@
-"""A run's scratch database. Tables as long as the corpus live here, and spill to disk past a fixed size."""
+"""A scratch database. Tables as long as the corpus live here, and spill to disk past a fixed size."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import duckdb
@@ -9,7 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from audiotok import files
-from audiotok.store.versions import BATCH_ROWS
+from audiotok.digests import digest_file
+from audiotok.scratch import scratch_folder
+from audiotok.store.versions import BATCH_ROWS, read_batches
 
 MEMORY_LIMIT = "512MB"
 THREADS = 2  # each needs its own share of that memory
@@ -25,6 +28,8 @@ class Workspace:
     """Files come and go as Arrow streams, so no path is ever part of a query. Use it from one thread."""
 
     def __init__(self, scratch: str) -> None:
+        self.scratch = scratch
+        self._defined: set[str] = set()
         self._db = duckdb.connect(
             config={
                 "memory_limit": MEMORY_LIMIT,
@@ -76,6 +81,11 @@ class Workspace:
         if waiting:
             self._through_arrow(f"INSERT INTO {table} FROM incoming", pa.Table.from_batches(waiting))
 
+    def load_file(self, table: str, uri: str, columns: Sequence[str] | None = None) -> None:
+        with files.reading(uri) as file:
+            schema = pq.ParquetFile(file).read_row_groups([], columns).schema
+        self.load(table, schema, read_batches(uri, columns))
+
     def _through_arrow(self, statement: str, incoming: pa.Table) -> None:
         self._db.register("incoming", incoming)
         self._db.execute(statement)
@@ -90,13 +100,16 @@ class Workspace:
         for batch in self.batches(query):
             yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
-    def save(self, query: str, uri: str, metadata: dict[str, str] | None = None) -> None:
+    def save(self, query: str, uri: str, metadata: dict[str, str] | None = None) -> str:
+        """Write a result as Parquet, and give the file's digest."""
         with self._db.cursor() as cursor, files.writing(uri) as file:
             reader = cursor.sql(query).to_arrow_reader(BATCH_ROWS)
             with pq.ParquetWriter(file, reader.schema, compression="zstd", write_statistics=False) as writer:
                 for batch in reader:
                     writer.write_batch(batch)
                 writer.add_key_value_metadata(metadata or {})
+            file.flush()
+            return digest_file(file.name)
 
     def checksum(self, query: str) -> str:
         """Name a result's rows, whatever their order."""
@@ -104,6 +117,9 @@ class Workspace:
 
     def define(self, name: str, function: Callable[[str], Any], returns: pa.DataType) -> None:
         """Make a Python function of one text callable from queries. Its exceptions come out as they are."""
+        if name in self._defined:  # by an earlier attempt of the same step
+            return
+        self._defined.add(name)
 
         def over(texts: pa.ChunkedArray) -> pa.Array:
             try:
@@ -115,3 +131,9 @@ class Workspace:
         over.__signature__ = inspect.signature(lambda texts: None)  # type: ignore[attr-defined]
         [sql_type] = self._db.from_arrow(pa.schema({"value": returns}).empty_table()).types
         self._db.create_function(name, over, ["VARCHAR"], sql_type, type="arrow", null_handling="special")  # type: ignore[call-overload]
+
+
+@contextmanager
+def open_workspace() -> Iterator[Workspace]:
+    with scratch_folder() as scratch, closing(Workspace(scratch)) as db:
+        yield db

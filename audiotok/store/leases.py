@@ -1,0 +1,77 @@
+"""Who is using a store, so that `gc` never takes what a run needs.
+
+Each writes its own lease and then reads the others'. So of a run and a `gc` that start together, at least one sees the
+other: the run waits, or `gc` holds back.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from audiotok import files
+
+RENEW_SECONDS = 60
+LAPSE_SECONDS = 900  # for a lease from another machine; on this one, the process itself is looked for
+
+log = logging.getLogger("audiotok")
+
+
+def new_id() -> str:
+    """Names a run, its lease, its shards and its tables. Ids sort by time."""
+    return f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
+
+
+def _machine() -> str:
+    namespace = "/proc/self/ns/pid"  # containers may share a host's name, and not see each other's processes
+    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"
+
+
+def _is_live(lease: dict[str, Any]) -> bool:
+    if lease["machine"] == _machine():
+        try:
+            if psutil.Process(lease["pid"]).status() == psutil.STATUS_ZOMBIE:
+                return False
+        except psutil.NoSuchProcess:
+            return False
+    return bool(time.time() - lease["renewed"] < LAPSE_SECONDS)
+
+
+def live_leases(store: str) -> dict[str, dict[str, Any]]:
+    leases = {name: files.read_json(f"{store}/leases/{name}") for name in files.names(f"{store}/leases")}
+    return {name: lease for name, lease in leases.items() if lease and _is_live(lease)}
+
+
+@contextmanager
+def leased(store: str, name: str, *, collecting: bool = False) -> Iterator[None]:
+    uri, ended = f"{store}/leases/{name}", threading.Event()
+    lease = {"machine": _machine(), "pid": os.getpid(), "collecting": collecting, "started": time.time()}
+
+    def renew() -> None:
+        files.write_json(uri, lease | {"renewed": time.time()})
+
+    def keep_renewing() -> None:
+        while not ended.wait(RENEW_SECONDS):
+            with suppress(*files.outages()):
+                renew()
+
+    renew()
+    renewing = threading.Thread(target=keep_renewing, daemon=True)
+    renewing.start()
+    try:
+        while not collecting and any(other["collecting"] for other in live_leases(store).values()):
+            log.info("Waiting for `audiotok gc` to end.")
+            time.sleep(5)
+        yield
+    finally:
+        ended.set()
+        renewing.join()
+        with suppress(*files.outages()):  # it lapses by itself
+            files.remove(uri)

@@ -1,0 +1,51 @@
+"""Check a store's files against the digests that were recorded as they were written."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from audiotok import files
+from audiotok.digests import digest_file
+from audiotok.errors import AudiotokError
+from audiotok.store.shards import recorded_digest, stored_shards
+from audiotok.store.versions import Store, manifest_digest
+
+THREADS = 8
+
+
+def _problem(uri: str, digest: str) -> str | None:
+    try:
+        return None if digest_file(uri) == digest else "damaged"
+    except FileNotFoundError:
+        return "missing"
+
+
+def verify(store: Store, number: int | None = None) -> dict[str, Any]:
+    """Read all of one version's files, or of every version's and every other shard. A shared file is read once."""
+    found: dict[str, str | None] = {}
+    users: dict[str, list[int]] = {}
+    numbers = store.numbers() if number is None else [store.version(number).number]
+    with ThreadPoolExecutor(THREADS) as threads:
+
+        def check(digests: dict[str, str], *needed_by: int) -> None:
+            new = [uri for uri in digests if uri not in found]
+            found.update(zip(new, threads.map(_problem, new, map(digests.__getitem__, new)), strict=True))
+            for uri in filter(found.get, digests):
+                users.setdefault(uri, []).extend(needed_by)
+
+        for at in numbers:
+            try:
+                version = store.version(at)
+            except AudiotokError:
+                version = None
+            if version is None or manifest_digest(version.manifest) != version.manifest.get("digest"):
+                if files.kind(uri := store.manifest_uri(at)):  # or else `gc` has just removed it
+                    found[uri], users[uri] = "damaged", [at]
+                continue
+            found[store.manifest_uri(at)] = None
+            check({version.table(name): digest for name, digest in version.manifest["digests"].items()}, at)
+            if not found[version.table("shards")]:
+                check({uri: recorded_digest(uri) for uri in version.shards()}, at)
+        if number is None:
+            check({uri: recorded_digest(uri) for uri in stored_shards(store.uri)})
+    problems = [{"file": uri, "problem": found[uri], "versions": users[uri]} for uri in sorted(users)]
+    return {"versions": numbers, "files": len(found), "problems": problems}
