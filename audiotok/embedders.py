@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from audiotok.audio.decode import Samples, in_pieces
+from audiotok.audio.pieces import Samples, in_pieces
 from audiotok.codecs.base import checked
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import Checkpoint, Config, find_checkpoint
@@ -18,8 +18,9 @@ Half = NDArray[np.float16]
 
 MAX_TOKENS = 32
 TEXT_ENCODERS = ("albert", "bert", "distilbert", "electra", "mt5", "roberta", "t5", "umt5", "xlm-roberta")
-# Every batch is filled up to one shape, so that a caption's sums never depend on the captions beside it.
+# A batch for transformers is filled up to one shape, so that a caption's sums never depend on the captions beside it.
 CPU_BATCH, GPU_BATCH = 8, 128
+CPU_ROBERTA_BATCH, GPU_ROBERTA_BATCH = 128, 1024
 
 
 def _check(model: str, config: Config) -> None:
@@ -38,6 +39,8 @@ class Embedder:
     def __init__(self, checkpoint: Checkpoint, device: str, max_tokens: int = MAX_TOKENS) -> None:
         import transformers
 
+        from audiotok.encoders.roberta import Roberta, linear
+
         self._name = checkpoint.model
         self._is_clap = checkpoint.config["model_type"] == "clap"
         self._device = device
@@ -53,6 +56,14 @@ class Embedder:
             raise AudiotokError(f"{self._name} has no tokenizer files.")
         if max_tokens > self._tokenizer.model_max_length:
             raise AudiotokError(f"max_tokens is {max_tokens}; {self._name} takes {self._tokenizer.model_max_length}.")
+        self._tower = self._model.text_model if self._is_clap else self._model
+        self._roberta = None
+        if Roberta.can_run(self._tower.config):
+            self._roberta = Roberta(self._tower.state_dict(), self._tower.config)
+            del self._tower.encoder
+        if self._is_clap:
+            layers = "text_model.pooler.dense", "text_projection.linear1", "text_projection.linear2"
+            self._head = [linear(self._model.state_dict(), name) for name in layers]
 
     def encode_text(self, captions: Sequence[str]) -> tuple[Half, Half]:
         """Give the last hidden states [captions, max_tokens, width] and the pooled vectors [captions, width].
@@ -61,7 +72,8 @@ class Embedder:
         """
         if isinstance(captions, str) or not len(captions):
             raise AudiotokError("encode_text takes a list of one or more captions.")
-        size = CPU_BATCH if self._device == "cpu" else GPU_BATCH
+        sizes = (CPU_ROBERTA_BATCH, GPU_ROBERTA_BATCH) if self._roberta else (CPU_BATCH, GPU_BATCH)
+        size = sizes[self._device != "cpu"]
         batches = [self._text_batch(list(captions[at : at + size]), size) for at in range(0, len(captions), size)]
         sequences, pooled = zip(*batches, strict=True)
         return np.concatenate(sequences), np.concatenate(pooled)
@@ -72,22 +84,21 @@ class Embedder:
 
     def _text_batch(self, captions: list[str], size: int) -> tuple[Half, Half]:
         tokens = self._tokenizer(
-            captions + [""] * (size - len(captions)),
+            captions if self._roberta else captions + [""] * (size - len(captions)),
             max_length=self._max_tokens,
             truncation=True,
             padding="max_length",
             padding_side="right",
             return_tensors="pt",
         ).to(self._device)
-        tower = self._model.text_model if self._is_clap else self._model
-        output = tower(input_ids=tokens.input_ids, attention_mask=tokens.attention_mask)
+        ids, mask = tokens.input_ids, tokens.attention_mask
+        hidden = self._roberta(ids, mask) if self._roberta else self._tower(ids, mask).last_hidden_state
         if self._is_clap:
-            pooled = self._model.text_projection(output.pooler_output)
-        else:
-            mask = tokens.attention_mask[:, :, None]
-            pooled = (output.last_hidden_state * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
-        real = len(captions)
-        return output.last_hidden_state[:real].half().cpu().numpy(), pooled[:real].half().cpu().numpy()
+            pooler, first, second = self._head
+            pooled = second(self._model.text_projection.activation(first(pooler(hidden[:, 0]).tanh())))
+        else:  # summed position by position, since a GPU's own sum picks its order by the batch's size
+            pooled = sum((hidden * mask[:, :, None]).unbind(1)) / mask.sum(dim=1, keepdim=True).clamp(min=1)
+        return hidden[: len(captions)].half().cpu().numpy(), pooled[: len(captions)].half().cpu().numpy()
 
     @property
     def _hearing(self) -> Any:
@@ -105,7 +116,7 @@ class Embedder:
 
     def encode_audio_stream(self, blocks: Iterable[Samples]) -> Half:
         """CLAP crops a long clip at random. So embed fixed windows, and weigh each by its length."""
-        from audiotok.codecs.layers import exact_convolutions
+        from audiotok.encoders.layers import exact_convolutions
 
         total = np.zeros((), np.float32)
         for window in in_pieces(blocks, self._hearing.nb_max_samples):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from audiotok import files
-from audiotok.audio.decode import Samples
+from audiotok.audio.pieces import Samples
 from audiotok.codecs import load_codec
 from audiotok.errors import AudiotokError
 from audiotok.exports.dpo_reader import open_pairs

@@ -21,6 +21,7 @@ os.environ.update(
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT="false",
     DO_NOT_TRACK="1",
+    OMP_NUM_THREADS="1",  # test files run side by side, and threads that wait for each other's cores crawl
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_DATASETS_OFFLINE="1",
     HF_DATASETS_CACHE=f"{_HOME}/datasets",

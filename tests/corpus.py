@@ -11,10 +11,20 @@ import pytest
 import soundfile
 
 import audiotok
+from audiotok.models.checkpoints import find_checkpoint
+from audiotok.models.hub import ModelUnavailable
 
 DATA = Path(os.environ.get("AUDIOTOK_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="no real audio: set AUDIOTOK_TEST_DATA to its folder")
 DMEL = {"codec": {"model": "dmel"}}
+
+
+def from_hub(model):
+    """The model's folder. Skips the test where the hub does not serve it."""
+    try:
+        return find_checkpoint(model).folder()
+    except (ModelUnavailable, ConnectionError):
+        pytest.skip(f"the hub does not serve {model} here")
 
 
 def sound(name, seconds=0.5, rate=16_000):

@@ -100,7 +100,8 @@ class PlainEncoder(nn.Module):
 
     @torch.no_grad()
     def tokens(self, samples):
-        latents = self(torch.from_numpy(samples)).double().numpy().reshape(-1, 4, len(LEVELS))
+        latents = self(torch.from_numpy(samples).to(self.post_conv.conv.bias.device))
+        latents = latents.double().cpu().numpy().reshape(-1, 4, len(LEVELS))
         digits = []
         for at, levels in enumerate(LEVELS):
             scale, offset = 0.999 * (levels - 1) / 2, 0.5 * (levels % 2 == 0)

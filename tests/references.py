@@ -1,26 +1,16 @@
 """What the models' own libraries give. Tests and benchmarks hold audiotok to these."""
 
 import numpy as np
-import pytest
 import torch
-
-from audiotok.models.checkpoints import find_checkpoint
-from audiotok.models.hub import ModelUnavailable
-
-
-def from_hub(model):
-    """The model's folder. Skips the test where the hub does not serve it."""
-    try:
-        return find_checkpoint(model).folder()
-    except (ModelUnavailable, ConnectionError):
-        pytest.skip(f"the hub does not serve {model} here")
 
 
 @torch.inference_mode()
 def mimi_tokens(model, clips, codebooks=None):
     """transformers, one clip at a time: a padded batch would change each shorter clip's last frame."""
-    encoded = (model.encode(torch.from_numpy(clip)[None, None], num_quantizers=codebooks) for clip in clips)
-    return [output.audio_codes[0].T.numpy() for output in encoded]
+    encoded = (
+        model.encode(torch.from_numpy(clip)[None, None].to(model.device), num_quantizers=codebooks) for clip in clips
+    )
+    return [output.audio_codes[0].T.cpu().numpy() for output in encoded]
 
 
 def diffusers_mel(**settings):

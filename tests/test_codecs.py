@@ -15,8 +15,8 @@ import audiotok
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
 from tests import graphs, nemo, seeded
-from tests.corpus import DATA, computed, needs_data, sound
-from tests.references import agreement, from_hub, mimi_tokens
+from tests.corpus import DATA, computed, from_hub, needs_data, sound
+from tests.references import agreement, mimi_tokens
 from tests.servers import command
 
 KINDS = ["dmel", "mimi", "nanocodec", "onnx", "encodec", "dac", "xcodec"]

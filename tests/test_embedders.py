@@ -7,8 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 import audiotok
-from tests.corpus import sound
-from tests.references import from_hub
+from tests.corpus import from_hub, sound
 
 CAPTIONS = ["rain", "", "A dog barks twice, then a door slams.", "é 犬", "word " * 100]
 

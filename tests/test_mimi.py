@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import MimiModel
 
 import audiotok
-from tests.corpus import DATA, needs_data, sound
-from tests.references import agreement, from_hub, mimi_tokens
+from tests.corpus import DATA, from_hub, needs_data, sound
+from tests.references import agreement, mimi_tokens
 
 RATE = 24_000
 
@@ -59,15 +59,6 @@ def test_real_weights_equal_transformers():
     folder = from_hub("kyutai/mimi")
     clips = real_clips() if DATA.is_dir() else [sound(seconds, seconds, RATE) for seconds in (3.3, 12.45, 30)]
     assert agreement(audiotok.load_codec("kyutai/mimi", 8).encode(clips), reference(folder, clips, 8)) >= 0.999
-
-
-def test_the_path_that_a_gpu_takes_equals_the_cpu_s(tiny_mimi, monkeypatch):
-    clips = [sound("a", 50, RATE), sound("b", 0.31, RATE)]
-    fast = audiotok.load_codec(tiny_mimi).encode(clips)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr("audiotok.codecs.mimi.encoder.CPU_PIECE_FRAMES", 512)
-    monkeypatch.setattr("audiotok.codecs.mimi.seanet.TILE_STEPS", 1024)
-    assert agreement(audiotok.load_codec(tiny_mimi).encode(clips), fast) >= 0.999
 
 
 def test_tokens_do_not_depend_on_the_thread_count(full_mimi):

@@ -9,13 +9,11 @@ from typing import BinaryIO
 import numpy as np
 import soundfile
 import soxr
-from numpy.typing import NDArray
 
 from audiotok import downloads, files
 from audiotok.audio.containers import missing_bytes, mp3_states_its_length
+from audiotok.audio.pieces import Samples, in_pieces
 from audiotok.errors import BadInput
-
-Samples = NDArray[np.float32]
 
 BLOCK_SAMPLES = 1 << 20  # over all channels
 MAX_HOURS = 24
@@ -151,19 +149,6 @@ def resampled(blocks: Iterable[Block], rate_hz: int) -> Iterator[Samples]:
     if resampler is not None:
         rest = resampler.resample_chunk(np.zeros(0, np.float32), last=True)
         yield rest if count + len(rest) else np.zeros(1, np.float32)
-
-
-def in_pieces(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
-    """Cut a stream into pieces of `size` rows, and a shorter last one, wherever its blocks happen to end."""
-    rest = np.zeros(0, np.float32)
-    for block in blocks:
-        rest = np.concatenate([rest, block]) if len(rest) else block
-        whole = len(rest) - len(rest) % size
-        for start in range(0, whole, size):
-            yield rest[start : start + size]
-        rest = rest[whole:]
-    if len(rest):
-        yield rest
 
 
 def decode_named(path: str | os.PathLike[str], max_seconds: float | None = None) -> list[Block]:

@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from audiotok.audio.decode import Samples, in_pieces
+from audiotok.audio.pieces import Samples, in_pieces
 
 # Slaney's scale is linear up to 1 kHz and logarithmic above.
 _KNEE_HZ = 1000.0

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from audiotok.codecs.base import Codec, CodecSettings
+from audiotok.codecs.base import Codec, CodecSettings, OwnCodec
 from audiotok.codecs.dmel import DMel
 from audiotok.codecs.mimi import Mimi
 from audiotok.codecs.nano import NanoCodec
@@ -49,6 +49,9 @@ def find_codec(settings: CodecSettings, pins: Pins | None = None) -> Codec:
         codec = BY_MODEL_TYPE[checkpoint.config["model_type"]](checkpoint, settings)
     if (settings.frontend or settings.codebook_size) and not isinstance(codec, OnnxTokenizer):
         raise AudiotokError(f"frontend and codebook_size are for ONNX tokenizers, and {model} is {codec.kind}.")
+    if settings.precision != "float32" and not isinstance(codec, OwnCodec):
+        raise AudiotokError(f"precision is for Mimi and NanoCodec, and {model} is {codec.kind}.")
+    codec.precision = settings.precision
     return codec
 
 
@@ -61,7 +64,7 @@ def load_codec(
 ) -> Codec:
     """Load a codec by hub name, folder or file, or the built-in `dmel`. `codebooks` keeps the first so many.
 
-    An ONNX tokenizer also takes `frontend` and `codebook_size`.
+    Mimi and NanoCodec also take `precision`. An ONNX tokenizer takes `frontend` and `codebook_size`.
     """
     try:
         settings = CodecSettings(model=path_or_name(model), codebooks=codebooks, revision=revision, **options)

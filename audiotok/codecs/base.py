@@ -3,17 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from audiotok.audio.decode import Block, Samples, resampled
-from audiotok.errors import AudiotokError, explain
+from audiotok.audio.decode import Block, resampled
+from audiotok.audio.pieces import Samples
+from audiotok.errors import AudiotokError, BadInput, explain
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.hub import PathOrName
+from audiotok.models.tensors import open_tensors
 from audiotok.settings import Settings
+
+if TYPE_CHECKING:
+    from audiotok.encoders.layers import Weights
+    from audiotok.encoders.packs import Encoder
 
 Tokens = NDArray[np.int32]  # [frames, codebooks]
 ConfigModel = TypeVar("ConfigModel", bound=BaseModel)
@@ -23,6 +29,7 @@ class CodecSettings(Settings):
     model: PathOrName = "kyutai/mimi"
     revision: str | None = None
     codebooks: int | None = None
+    precision: Literal["float32", "float16", "bfloat16"] = "float32"  # of the matrix products
     # For ONNX graphs, which state neither.
     frontend: Literal["whisper", "htk"] | None = None
     codebook_size: PositiveInt | None = None
@@ -60,6 +67,7 @@ class Codec(ABC):
     geometry: Geometry
     checkpoint: Checkpoint | None = None
     device = "cpu"
+    precision = "float32"
 
     def options(self) -> dict[str, Any]:
         """Settings that bear on the tokens, beyond the weights and the geometry."""
@@ -73,22 +81,22 @@ class Codec(ABC):
         return resampled(blocks, self.geometry.sample_rate_hz)
 
     @abstractmethod
-    def _encode(self, blocks: Iterable[Samples]) -> Tokens:
-        """Encode one clip in bounded memory, or raise BadInput. Where its blocks end must make no difference."""
+    def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
+        """Encode clips as they come, in bounded memory. Where a clip's blocks end must make no difference."""
 
-    def _encode_each(self, clips: Sequence[Iterable[Samples]]) -> list[Tokens]:
-        return list(map(self._encode, clips))
+    def _encode_all(self, clips: Sequence[Iterable[Samples]]) -> Iterable[Tokens | BadInput]:
+        return self.encode_each(clips)
 
     def _decode(self, tokens: Tokens) -> Samples:
         raise AudiotokError(f"audiotok has no decoder for {self.kind} tokens.")
 
     def encode_stream(self, blocks: Iterable[Samples]) -> Tokens:
-        return self._encode_each([blocks])[0]
+        return _or_raise(self._encode_all([blocks]))[0]
 
     def encode(self, clips: Iterable[ArrayLike], rate: int | None = None) -> list[Tokens]:
         """Give one array [frames, codebooks] for each mono clip. Clips are at the codec's own rate, or at `rate`."""
         rate = rate or self.geometry.sample_rate_hz
-        return self._encode_each([self.hear([Block(checked(clip)[:, None], rate)]) for clip in clips])
+        return _or_raise(self._encode_all([self.hear([Block(checked(clip)[:, None], rate)]) for clip in clips]))
 
     def decode(self, tokens: ArrayLike) -> Samples:
         """Give the audio of one clip's tokens, at the codec's rate."""
@@ -98,13 +106,54 @@ class Codec(ABC):
         return self._decode(array.astype(np.int32))
 
 
+def _or_raise(outcomes: Iterable[Tokens | BadInput]) -> list[Tokens]:
+    tokens = []
+    for outcome in outcomes:
+        if isinstance(outcome, BadInput):
+            raise outcome
+        tokens.append(outcome)
+    return tokens
+
+
+class ClipByClip(Codec):
+    @abstractmethod
+    def _encode(self, blocks: Iterable[Samples]) -> Tokens:
+        """Encode one clip, or raise BadInput."""
+
+    def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
+        for blocks in clips:
+            try:
+                yield self._encode(blocks)
+            except BadInput as fault:
+                yield fault
+
+
 class TorchCodec(Codec):
     checkpoint: Checkpoint
 
-    def _encode_each(self, clips: Sequence[Iterable[Samples]]) -> list[Tokens]:
-        from audiotok.codecs.layers import one_thread_each
+    def _encode_all(self, clips: Sequence[Iterable[Samples]]) -> Iterable[Tokens | BadInput]:
+        from audiotok.encoders.layers import one_thread_each
 
-        return one_thread_each(self._encode, clips, self.device)
+        if self.device != "cpu":
+            return self.encode_each(clips)
+        return one_thread_each(lambda clip: next(self.encode_each([clip])), clips)
+
+
+class OwnCodec(TorchCodec):
+    """Runs on one of `audiotok.encoders`, which packs clips together on a GPU and can lower the precision."""
+
+    @abstractmethod
+    def _build(self, weights: "Weights") -> "Encoder": ...
+
+    def load(self, device: str) -> None:
+        from audiotok.encoders.layers import Weights
+
+        super().load(device)
+        readers = {name: entry.read for name, entry in open_tensors(self.checkpoint.paths()).items()}
+        self._encoder = self._build(Weights(self.checkpoint.model, readers, device, self.precision))
+
+    def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
+        return self._encoder.encode(clips)
 
 
 def supported(kind: type[ConfigModel], checkpoint: Checkpoint) -> ConfigModel:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from audiotok.audio.decode import Samples
+from audiotok.audio.pieces import Samples
 from audiotok.audio.spectra import centred_magnitudes, griffin_lim, hann_window, mel_bands
-from audiotok.codecs.base import Codec, CodecSettings, Geometry, Tokens
+from audiotok.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens
 
 RATE_HZ = 16_000
 N_FFT = 1024
@@ -18,7 +18,7 @@ STEP = (HIGHEST - LOWEST) / (LEVELS - 1)
 MAGNITUDE_FLOOR = 1e-5
 
 
-class DMel(Codec):
+class DMel(ClipByClip):
     """Needs no weights. N samples give 1 + N // 400 frames."""
 
     kind = "dmel"

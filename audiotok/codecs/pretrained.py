@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from audiotok.audio.decode import Samples
-from audiotok.codecs.base import CodecSettings, Geometry, Tokens, TorchCodec, supported
-from audiotok.codecs.pieces import overlapping, whole
+from audiotok.audio.pieces import Samples, overlapping, whole
+from audiotok.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens, TorchCodec, supported
+from audiotok.errors import BadInput
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.pretrained import load_pretrained
 
@@ -35,7 +35,7 @@ def _reach(convolutions: Any) -> int:
     return span // stride + 2
 
 
-class _Pretrained(TorchCodec):
+class _Pretrained(TorchCodec, ClipByClip):
     revision = 1
     class_name: ClassVar[str]
 
@@ -50,6 +50,16 @@ class _Pretrained(TorchCodec):
 
         batch = torch.tensor(array.reshape(len(array), -1).T[None], device=self.device)
         return batch if batch.is_floating_point() else batch.long()
+
+    def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
+        import torch
+
+        from audiotok.encoders.layers import exact_convolutions
+
+        for blocks in clips:
+            with torch.inference_mode(), exact_convolutions():
+                [outcome] = super().encode_each([blocks])
+            yield outcome
 
     def _a_frame_at_least(self, samples: Samples) -> Any:
         return self._batch(np.pad(samples, (0, max(self.geometry.frame_samples - len(samples), 0))))

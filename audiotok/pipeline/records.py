@@ -1,8 +1,8 @@
 """The `records` table: every feed's records, with the verdicts that need no audio, and their files' stamps."""
 
-import os
+import operator
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 import pyarrow as pa
 
@@ -38,7 +38,7 @@ def _listed(db: Workspace, wanted: str) -> Iterator[tuple[object, ...]]:
         SELECT min(uri), max(uri), count(DISTINCT parse_dirpath(uri)), count(*)
         {wanted} AND starts_with(uri, 's3://') GROUP BY source, split_part(uri, '/', 3)"""):
         if folders > 1:  # where most of what lies there is not ours, give up once a listing a folder would be cheaper
-            prefix = os.path.commonprefix([first, last])  # noqa: RUF071  S3's prefixes go by letter
+            prefix = first[: len(list(takewhile(bool, map(operator.eq, first, last))))]
             listing = islice(files.listing(prefix), 1000 * folders + 2 * count)
             yield from ((uri, uri, *stamp, None, None) for uri, stamp in listing)
 

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import pyarrow as pa
 
 from audiotok.audio.ahead import read_ahead
-from audiotok.audio.decode import Block, Samples, resampled
+from audiotok.audio.decode import Block, resampled
+from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.digests import digest_of
 from audiotok.errors import BadInput
@@ -65,9 +66,6 @@ class AudioStage(Stage[AudioRef]):
     def hear(self, blocks: Iterator[Block]) -> Iterator[Samples]:
         return resampled(blocks, self.rate_hz)
 
-    @abstractmethod
-    def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput: ...
-
     def clips(self, batch: Sequence[AudioRef]) -> Iterator[Iterator[Samples]]:
         def waited(seconds: float) -> None:
             self.waited_seconds += seconds
@@ -75,6 +73,13 @@ class AudioStage(Stage[AudioRef]):
         opener = Opener(batch)
         clips = (self.hear(opener.blocks(reference, self.max_seconds)) for reference in batch)
         return read_ahead(clips, 1 if self.device == "cpu" else DECODE_THREADS_A_GPU, waited)
+
+
+class ClipStage(AudioStage):
+    """One that takes a clip at a time."""
+
+    @abstractmethod
+    def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput: ...
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         for blocks in self.clips(batch):

@@ -12,13 +12,13 @@ import pyarrow as pa
 from pydantic import Field
 
 from audiotok.arrays import array_field
-from audiotok.audio.decode import Samples
-from audiotok.embedders import GPU_BATCH, MAX_TOKENS, Embedder, find_embedder_files
+from audiotok.audio.pieces import Samples
+from audiotok.embedders import GPU_ROBERTA_BATCH, MAX_TOKENS, Embedder, find_embedder_files
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.models.checkpoints import Checkpoint, Pins
 from audiotok.models.hub import PathOrName
 from audiotok.settings import Settings
-from audiotok.stages.base import AudioStage, Result, Stage
+from audiotok.stages.base import ClipStage, Result, Stage
 
 
 class ClapSettings(Settings):
@@ -75,14 +75,14 @@ class ClapText(Stage[str]):
         self._embedder = self._model.load(device)
 
     def process(self, batch: Sequence[str]) -> Iterator[Result | BadInput]:
-        for start in range(0, len(batch), GPU_BATCH):
-            captions = batch[start : start + GPU_BATCH]
+        for start in range(0, len(batch), GPU_ROBERTA_BATCH):
+            captions = batch[start : start + GPU_ROBERTA_BATCH]
             for caption, sequence, pooled in zip(captions, *self._embedder.encode_text(captions), strict=True):
                 tokens = self._embedder.count_tokens(caption)
                 yield _finite({"text_tokens": tokens, "text_seq": sequence, "text_pool": pooled})
 
 
-class ClapAudio(AudioStage):
+class ClapAudio(ClipStage):
     name = "clap_audio"
     revision = 1
     reads = "audio to score"

@@ -1,15 +1,18 @@
 """Codec tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
 
 from audiotok.arrays import tokens_field
-from audiotok.audio.decode import Block, Samples
+from audiotok.audio.decode import Block
+from audiotok.audio.pieces import Samples
+from audiotok.audio.references import AudioRef
 from audiotok.codecs import find_codec
 from audiotok.codecs.base import CodecSettings
+from audiotok.errors import BadInput
 from audiotok.models.checkpoints import Pins
 from audiotok.stages.base import AudioStage, Result
 
@@ -30,7 +33,7 @@ class CodecStage(AudioStage):
         return {
             "codec": [codec.kind, codec.revision],
             "weights": codec.checkpoint and codec.checkpoint.digest,
-            "precision": "float32",
+            "precision": codec.precision,
             **asdict(codec.geometry),
             **codec.options(),
         }
@@ -47,6 +50,6 @@ class CodecStage(AudioStage):
     def hear(self, blocks: Iterator[Block]) -> Iterator[Samples]:
         return self._codec.hear(blocks)
 
-    def process_clip(self, blocks: Iterator[Samples]) -> Result:
-        tokens = self._codec.encode_stream(blocks)
-        return {"frames": len(tokens), "tokens": tokens}
+    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        for tokens in self._codec.encode_each(self.clips(batch)):
+            yield tokens if isinstance(tokens, BadInput) else {"frames": len(tokens), "tokens": tokens}

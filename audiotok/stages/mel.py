@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from audiotok.arrays import array_field
-from audiotok.audio.decode import Samples, decode_named, resampled
+from audiotok.audio.decode import decode_named, resampled
+from audiotok.audio.pieces import Samples
 from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
 from audiotok.settings import Settings
-from audiotok.stages.base import AudioStage, Result
+from audiotok.stages.base import ClipStage, Result
 
 POWER_FLOOR = 1e-10
 RESAMPLER_REACH_SECONDS = 0.1
@@ -28,7 +29,7 @@ class MelSettings(Settings):
     top_db: int = Field(80, ge=1)
 
 
-class Mel(AudioStage):
+class Mel(ClipStage):
     name = "mel"
     revision = 1
     reads = "training audio"

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from audiotok.audio.decode import Block, Samples
-from audiotok.codecs.base import Codec, CodecSettings, Geometry, Tokens, supported
+from audiotok.audio.decode import Block
+from audiotok.audio.pieces import Samples, whole
+from audiotok.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens, supported
 from audiotok.codecs.onnx.frontends import WHISPER_HOP, WHISPER_RATE_HZ, Htk, whisper_features
 from audiotok.codecs.onnx.graph import USUAL_BANDS, Graph
-from audiotok.codecs.pieces import whole
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import Checkpoint
 
@@ -34,7 +34,7 @@ def measure_graph(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, config=checkpoint.config | {"bands": bands, "frames_a_token": int(stride)})
 
 
-class OnnxTokenizer(Codec):
+class OnnxTokenizer(ClipByClip):
     kind = "onnx"
     revision = 1
     checkpoint: Checkpoint

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from pydantic import BaseModel, PositiveInt
 
-from audiotok.audio.decode import Samples, in_pieces
+from audiotok.audio.pieces import Samples, in_pieces
 from audiotok.audio.spectra import centred_magnitudes, hann_window, mel_bands
 
 WHISPER_RATE_HZ, WHISPER_N_FFT, WHISPER_HOP = 16_000, 400, 160

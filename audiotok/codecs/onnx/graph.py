@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from audiotok.audio.decode import Samples
+from audiotok.audio.pieces import Samples
 from audiotok.codecs.base import Tokens
 from audiotok.errors import AudiotokError, optional
 

@@ -1,9 +1,16 @@
-"""The parts of a `.nemo` archive's config that the encoder reads, with NeMo's defaults."""
+"""NVIDIA's NanoCodec and its siblings, from a `.nemo` archive, with no NeMo."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from audiotok.codecs.base import CodecSettings, Geometry, OwnCodec, supported
+from audiotok.models.checkpoints import Checkpoint
+
+if TYPE_CHECKING:
+    from audiotok.encoders.layers import Weights
+    from audiotok.encoders.packs import Encoder
 
 
 def _odd(size: int) -> int:
@@ -29,16 +36,6 @@ class EncoderConfig(BaseModel):
     resblock_dilation_sizes: list[int] = [1, 3, 5]
     activation: Annotated[Literal["lrelu", "elu", "snake", "half_snake"], BeforeValidator(str.lower)] = "lrelu"
     pad_mode: Literal["reflect", "replicate", "zeros"] = "reflect"
-
-    @property
-    def reach_frames(self) -> int:
-        """How far a frame sees, either way."""
-        branch = max(self.resblock_kernel_sizes) // 2 * sum(dilation + 1 for dilation in self.resblock_dilation_sizes)
-        samples, stride = self.in_kernel_size // 2, 1
-        for rate in self.down_sample_rates:
-            samples += (branch + rate) * stride
-            stride *= rate
-        return math.ceil(samples / stride) + self.out_kernel_size // 2
 
 
 class QuantizerConfig(BaseModel):
@@ -67,3 +64,21 @@ class NanoConfig(BaseModel):
         if self.audio_encoder.encoded_dim != self.vector_quantizer.num_groups * len(self.vector_quantizer.levels):
             raise ValueError("encoded_dim should be the quantizer's groups times its levels")
         return self
+
+
+class NanoCodec(OwnCodec):
+    """N samples give ceil(N / samples_per_frame) frames."""
+
+    kind = "nanocodec"
+    revision = 1
+
+    def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
+        self.checkpoint = checkpoint
+        self._config = config = supported(NanoConfig, checkpoint)
+        sizes = (math.prod(config.vector_quantizer.levels),) * config.vector_quantizer.num_groups
+        self.geometry = Geometry(config.sample_rate, config.samples_per_frame, sizes).first(settings.codebooks)
+
+    def _build(self, weights: "Weights") -> "Encoder":
+        from audiotok.encoders import nano
+
+        return nano.Encoder(weights, self._config.audio_encoder, self._config.vector_quantizer, self.geometry.codebooks)

@@ -1,0 +1,198 @@
+"""NanoCodec's encoder: a HiFi-GAN generator run backwards, then finite scalar quantization.
+
+It is not causal, and every layer pads a clip's two ends. So each stage lays its pieces end to end with a margin around
+each, and before every convolution those margins are filled with what the padding would be.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from audiotok.audio.pieces import Samples, windows
+from audiotok.encoders import packs
+from audiotok.encoders.layers import Weights, has_onednn, sent
+from audiotok.encoders.packs import Piece, State
+from audiotok.errors import AudiotokError
+
+Activation = Callable[[Tensor], Tensor]
+
+PIECE_FRAMES = 256
+TILE_CELLS = 1 << 17  # on CPU a stage runs on overlapping tiles of about this size, which stay in the cache
+
+
+def reach_rows(config: Any) -> int:
+    """How far a stage's widest branch sees, either way."""
+    return int(max(config.resblock_kernel_sizes) // 2 * sum(it + 1 for it in config.resblock_dilation_sizes))
+
+
+def reach_frames(config: Any) -> int:
+    samples, stride = config.in_kernel_size // 2, 1
+    for rate in config.down_sample_rates:
+        samples += (reach_rows(config) + rate) * stride
+        stride *= rate
+    return int(math.ceil(samples / stride) + config.out_kernel_size // 2)
+
+
+def _snake(x: Tensor, alpha: Tensor) -> Tensor:
+    """Snake on as many channels as `alpha` has, and leaky ReLU on any others."""
+    first, rest = x[:, : len(alpha)], x[:, len(alpha) :]
+    first = first + (alpha + 1e-9).reciprocal() * torch.sin(alpha * first).square()
+    return torch.cat([first, functional.leaky_relu(rest)], dim=1)
+
+
+class _Line:
+    """Pieces end to end, with margins."""
+
+    def __init__(self, pieces: list[Tensor], margin: int, mode: str) -> None:
+        self._mode = mode
+        self._lengths = [len(piece) for piece in pieces]
+        self._starts = list(accumulate((length + 2 * margin for length in self._lengths[:-1]), initial=margin))
+        gap = pieces[0].new_zeros(margin, pieces[0].shape[1])
+        self.x = torch.cat([part for piece in pieces for part in (gap, piece, gap)])
+        self._mirrors: dict[int, Tensor] = {}
+
+    def pad(self, x: Tensor, rows: int) -> Tensor:
+        if rows not in self._mirrors:
+            first, length, out = np.array(self._starts)[:, None], np.array(self._lengths)[:, None], np.arange(rows) + 1
+            # NeMo raises on a clip of a few frames, which is too short to mirror. We repeat its edge.
+            inside, last = np.where((self._mode == "reflect") & (length > rows), out, 0), first + length - 1
+            places = [np.hstack([first - out, last + out]), np.hstack([first + inside, last - inside])]
+            self._mirrors[rows] = sent(np.reshape(places, (2, -1)), x.device)
+        margins, sources = self._mirrors[rows]
+        return x.index_fill_(0, margins, 0) if self._mode == "zeros" else x.index_copy_(0, margins, x[sources])
+
+    def pieces(self, x: Tensor, stride: int = 1) -> list[Tensor]:
+        return [x[at // stride : (at + rows) // stride] for at, rows in zip(self._starts, self._lengths, strict=True)]
+
+
+class _Conv:
+    """Keeps a line's length, or divides it by the stride."""
+
+    def __init__(
+        self, weights: Weights, name: str, shape: tuple[int, int, int], stride: int = 1, dilation: int = 1
+    ) -> None:
+        prefix = f"audio_encoder.{name}.conv"
+        gain, direction = (weights[f"{prefix}.parametrizations.weight.original{at}"] for at in (0, 1))
+        if direction.shape != shape:
+            raise AudiotokError(f"{prefix} has the shape {list(direction.shape)}, where the config says {list(shape)}.")
+        weight, self._bias = torch._weight_norm(direction, gain), weights[f"{prefix}.bias"]
+        self.stride, self.padding = stride, (stride + 1) // 2 if stride > 1 else shape[2] // 2 * dilation
+        self._geometry = [0, self.padding], [1, stride], [1, dilation], 1
+        self._product = None
+        if weights.packed or not has_onednn(weight):
+            self._product = weights.conv(weight, self._bias, stride, dilation)
+        else:
+            usual = [1, shape[1], 1, 1024]
+            self._weight = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *self._geometry, usual)
+
+    def __call__(self, x: Tensor, line: _Line, then: Activation | None = None) -> Tensor:
+        line.pad(x, self.padding)
+        if self._product:
+            y = self._product(functional.pad(x, (0, 0, self.padding, self.padding)))
+            return then(y) if then else y
+        fused = ("leaky_relu", [0.01], "") if then is functional.leaky_relu else ("none", [], "")
+        image = x[None, None].permute(0, 3, 1, 2)  # oneDNN's channels-last layout is ours
+        y = torch.ops.mkldnn._convolution_pointwise.default(image, self._weight, self._bias, *self._geometry, *fused)
+        return then(y[0, :, 0].T) if then and fused[0] == "none" else y[0, :, 0].T
+
+
+def _activation(weights: Weights, kind: str, name: str) -> Activation:
+    if kind in ("lrelu", "elu"):
+        return functional.leaky_relu if kind == "lrelu" else functional.elu
+    alpha = "alpha" if kind == "snake" else "snake_act.alpha"
+    return partial(_snake, alpha=weights[f"audio_encoder.{name}.activation.{alpha}"].flatten())
+
+
+class _Stage:
+    """The mean of three branches of residual units, then a strided convolution that doubles the width."""
+
+    def __init__(self, weights: Weights, config: Any, index: int) -> None:
+        width, stride = config.base_channels << index, config.down_sample_rates[index]
+        activation = partial(_activation, weights, config.activation)
+
+        def unit(name: str, taps: int, dilation: int) -> tuple[Activation, _Conv, Activation, _Conv]:
+            return (
+                activation(f"{name}.input_activation"),
+                _Conv(weights, f"{name}.input_conv", (width, width, taps), dilation=dilation),
+                activation(f"{name}.skip_activation"),
+                _Conv(weights, f"{name}.skip_conv", (width, width, taps)),
+            )
+
+        self._branches = [
+            [
+                unit(f"res_layers.{index}.res_blocks.{branch}.res_blocks.{at}", taps, dilation)
+                for at, dilation in enumerate(config.resblock_dilation_sizes)
+            ]
+            for branch, taps in enumerate(config.resblock_kernel_sizes)
+        ]
+        self._activation = activation(f"activations.{index}")
+        self._down = _Conv(weights, f"down_sample_conv_layers.{index}", (2 * width, width, 2 * stride), stride)
+        widest = max(self._down.padding, *(unit[1].padding for branch in self._branches for unit in branch))
+        self._margin, self._mode = math.ceil(widest / stride) * stride, config.pad_mode
+        self._halo = math.ceil(reach_rows(config) / stride + 1)  # in rows of the output, as is the tile
+        self._tile = max(TILE_CELLS // width // stride, 32 * self._halo)
+
+    def __call__(self, pieces: list[Tensor]) -> list[Tensor]:
+        line = _Line(pieces, self._margin, self._mode)
+        outputs = []
+        for branch in self._branches:
+            x = line.x
+            for before, first, between, second in branch:
+                x = second(first(before(x), line, between), line).add_(x)
+            outputs.append(x)
+        mean = sum(outputs[1:], outputs[0]).div_(len(outputs))
+        return line.pieces(self._down(self._activation(mean), line), self._down.stride)
+
+    def in_tiles(self, x: Tensor) -> Tensor:
+        stride, tiles = self._down.stride, []
+        for start in range(0, len(x) // stride, self._tile):
+            before = min(start, self._halo)
+            [tile] = self([x[(start - before) * stride : (start + self._tile + self._halo) * stride]])
+            tiles.append(tile[before : before + self._tile])
+        return torch.cat(tiles)
+
+
+class Encoder(packs.Encoder):
+    def __init__(self, weights: Weights, config: Any, quantizer: Any, codebooks: int) -> None:
+        """`config` has the arguments of NeMo's HiFiGANEncoder, and `quantizer` has `levels` and `eps`."""
+        super().__init__(weights)
+        self._config, self._eps, self._codebooks = config, quantizer.eps, codebooks
+        self._levels = torch.tensor(quantizer.levels, device=self.device)
+        self._hop = math.prod(config.down_sample_rates)
+        self._first = _Conv(weights, "pre_conv", (config.base_channels, 1, config.in_kernel_size))
+        self._stages = [_Stage(weights, config, index) for index in range(len(config.down_sample_rates))]
+        self._activation = _activation(weights, config.activation, "post_activation")
+        width = config.base_channels << len(self._stages)
+        self._last = _Conv(weights, "post_conv", (config.encoded_dim, width, config.out_kernel_size))
+
+    def cut(self, blocks: Iterable[Samples]) -> Iterator[Piece]:
+        for window, kept in windows(blocks, self._hop, PIECE_FRAMES, reach_frames(self._config)):
+            yield Piece(window, math.ceil(len(window) / self._hop), kept)
+
+    def run(self, pack: list[Piece], state: State) -> Tensor:
+        audio = np.concatenate([np.pad(piece.samples, (0, -len(piece.samples) % self._hop)) for piece in pack])
+        pieces = list(sent(audio, self.device)[:, None].split([piece.frames * self._hop for piece in pack]))
+        pieces = self._alone(self._first, pieces)
+        for stage in self._stages:
+            pieces = stage(pieces) if self.packed else list(map(stage.in_tiles, pieces))
+        latents = torch.cat(self._alone(self._last, list(map(self._activation, pieces))))
+        return self._quantize(latents.view(len(latents), -1, len(self._levels))[:, : self._codebooks])
+
+    def _alone(self, conv: _Conv, pieces: list[Tensor]) -> list[Tensor]:
+        line = _Line(pieces, conv.padding, self._config.pad_mode)
+        return line.pieces(conv(line.x, line))
+
+    def _quantize(self, latents: Tensor) -> Tensor:
+        """From [frames, codebooks, digits]."""
+        levels: Tensor = self._levels
+        scale = (levels - 1) / 2 * (1 - self._eps)
+        offset = torch.where(levels % 2 == 0, 0.5, 0)
+        digits = (scale * (latents + (offset / scale).tan()).tanh() - offset).round().long() + levels // 2
+        return (digits * (levels.cumprod(0) // levels)).sum(dim=2)  # mixed radix, the first digit lowest

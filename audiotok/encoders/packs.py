@@ -1,0 +1,125 @@
+"""Feed an encoder. A clip is cut into pieces by its own length alone, and a pack is filled by frames, not by count."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from audiotok.audio.pieces import Samples
+from audiotok.encoders.layers import Weights, fetched
+from audiotok.errors import BadInput
+
+Tokens = NDArray[np.int32]  # [frames, codebooks]
+State = dict[Any, Any]  # what causal layers carry from one pack to the next. Values are replaced, never changed.
+
+CPU_PACK_FRAMES, GPU_PACK_FRAMES = 256, 4096
+
+log = logging.getLogger("audiotok")
+
+
+@dataclass
+class Piece:
+    samples: Samples
+    frames: int  # the room that it takes in a pack, padding included
+    kept: slice  # which of those frames are the clip's tokens
+    start: int = 0  # its first frame's place in the clip; negative if it leads with padding
+    tokens: Tokens | None = None
+
+
+@dataclass
+class _Clip:
+    pieces: list[Piece] = field(default_factory=list)
+    fault: BadInput | None = None
+    ended: bool = False
+
+    def is_done(self) -> bool:
+        return self.ended and (not self.pieces or self.pieces[-1].tokens is not None)
+
+
+class Encoder(ABC):
+    """A subclass says how to cut a clip and how to run a pack. Which pieces share a pack must change no token."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.device, self.packed = weights.device, weights.packed
+        self.pack_frames = 0 if not self.packed else CPU_PACK_FRAMES if self.device.type == "cpu" else GPU_PACK_FRAMES
+
+    @abstractmethod
+    def cut(self, blocks: Iterable[Samples]) -> Iterator[Piece]: ...
+
+    @abstractmethod
+    def run(self, pack: list[Piece], state: State) -> Tensor:
+        """Give the tokens of all the pieces' frames, end to end."""
+
+    def encode(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
+        """Yield each clip's tokens, or the fault that its decoding raised. While one pack runs, the next is filled."""
+        waiting: deque[_Clip] = deque()
+        running: list[Callable[[], None]] = []
+        state: State = {}
+
+        def finished() -> Iterator[Tokens | BadInput]:
+            while waiting and waiting[0].is_done():
+                clip = waiting.popleft()
+                yield clip.fault or np.concatenate([it.tokens for it in clip.pieces if it.tokens is not None])
+
+        for pack in self._packs(self._pieces(clips, waiting)):
+            earlier, running = running, self._start(pack, state)
+            for collect in earlier:
+                collect()
+            yield from finished()
+        for collect in running:
+            collect()
+        yield from finished()
+
+    def _pieces(self, clips: Iterable[Iterable[Samples]], waiting: deque[_Clip]) -> Iterator[Piece]:
+        for blocks in clips:
+            waiting.append(clip := _Clip())
+            try:
+                for piece in self.cut(blocks):
+                    clip.pieces.append(piece)
+                    yield piece
+            except BadInput as fault:
+                clip.fault = fault
+            clip.ended = True
+
+    def _packs(self, pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+        pack: list[Piece] = []
+        frames = 0
+        for piece in pieces:
+            if pack and frames + piece.frames > self.pack_frames:
+                yield pack
+                pack, frames = [], 0
+            pack.append(piece)
+            frames += piece.frames
+        if pack:
+            yield pack
+
+    def _start(self, pack: list[Piece], state: State) -> list[Callable[[], None]]:
+        """Queue a pack, in halves if it does not fit. Gives functions that wait for its tokens and hand them out."""
+        after = dict(state)
+        try:
+            with torch.inference_mode():
+                wait = fetched(self.run(pack, after).int())
+        except torch.OutOfMemoryError:
+            if len(pack) == 1:
+                raise
+        else:
+            state.clear()
+            state.update(after)
+            return [lambda: _hand_out(pack, wait())]
+        del after  # and out here, the traceback no longer holds the failed attempt's tensors
+        self.pack_frames = min(self.pack_frames, sum(piece.frames for piece in pack) // 2)
+        log.warning("Out of memory: going on with packs of %d frames.", self.pack_frames)
+        return [collect for half in self._packs(iter(pack)) for collect in self._start(half, state)]
+
+
+def _hand_out(pack: list[Piece], tokens: Tokens) -> None:
+    for piece in pack:
+        piece.tokens, piece.samples = tokens[: piece.frames][piece.kept].copy(), np.zeros(0, np.float32)
+        tokens = tokens[piece.frames :]
