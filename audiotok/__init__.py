@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from audiotok.pipeline.plan import plan
     from audiotok.stages.mel import mel_image
     from audiotok.store.dataset import open_dataset
+    from audiotok.store.loader import collate
 
 __all__ = [
     "AudiotokError",
+    "collate",
     "load_codec",
     "load_embedder",
     "mel_image",
@@ -33,6 +35,7 @@ __all__ = [
 # Imported on first use, so that `audiotok --help` and a trainer's loader do not wait for Prefect or torch.
 _HOMES = {
     "AudiotokError": "errors",
+    "collate": "store.loader",
     "load_codec": "codecs",
     "load_embedder": "embedders",
     "mel_image": "stages.mel",

@@ -20,7 +20,7 @@ MAX_TOKENS = 32
 TEXT_ENCODERS = ("albert", "bert", "distilbert", "electra", "mt5", "roberta", "t5", "umt5", "xlm-roberta")
 # A batch for transformers is filled up to one shape, so that a caption's sums never depend on the captions beside it.
 CPU_BATCH, GPU_BATCH = 8, 128
-CPU_ROBERTA_BATCH, GPU_ROBERTA_BATCH = 128, 1024
+CPU_ROBERTA_BATCH, GPU_ROBERTA_BATCH = 512, 1024
 
 
 def _check(model: str, config: Config) -> None:
@@ -63,7 +63,7 @@ class Embedder:
             del self._tower.encoder
         if self._is_clap:
             layers = "text_model.pooler.dense", "text_projection.linear1", "text_projection.linear2"
-            self._head = [linear(self._model.state_dict(), name) for name in layers]
+            self._head = [linear(self._model.state_dict(), name, tiled=True) for name in layers]
 
     def encode_text(self, captions: Sequence[str]) -> tuple[Half, Half]:
         """Give the last hidden states [captions, max_tokens, width] and the pooled vectors [captions, width].

@@ -5,6 +5,7 @@ from typing import Any
 from audiotok import files
 from audiotok.audio.pieces import Samples
 from audiotok.codecs import load_codec
+from audiotok.codecs.base import Codec
 from audiotok.errors import AudiotokError
 from audiotok.exports.dpo_reader import open_pairs
 from audiotok.store.dataset import Results
@@ -38,9 +39,14 @@ def hear_stored(
     """Decode a clip of a store, or a row of a `dpo` export. Gives the samples and their rate."""
     is_export = files.kind(f"{files.absolute(source)}/layout.json")
     tokens, made_by = _in_dpo(source, which, split or "train") if is_export else _in_store(source, which, version)
-    if not (model or made_by.get("model")):
-        raise AudiotokError("These tokens were made elsewhere. Name their codec with --model.")
-    codec = load_codec(model or made_by["model"], tokens.shape[1], revision=None if model else made_by["commit"])
-    if not model and codec.checkpoint and codec.checkpoint.digest != made_by["weights"]:
-        raise AudiotokError(f"{made_by['model']} has changed since it made these tokens. Name a codec with --model.")
+    codec = load_codec(model, tokens.shape[1]) if model else recorded_codec(made_by)
     return codec.decode(tokens), codec.geometry.sample_rate_hz
+
+
+def recorded_codec(made_by: dict[str, Any]) -> Codec:
+    if not made_by.get("model"):
+        raise AudiotokError("These tokens were made elsewhere. Name their codec with --model.")
+    codec = load_codec(made_by["model"], len(made_by["codebook_sizes"]), revision=made_by["commit"])
+    if codec.checkpoint and codec.checkpoint.digest != made_by["weights"]:
+        raise AudiotokError(f"{made_by['model']} has changed since it made these tokens.")
+    return codec

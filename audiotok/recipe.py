@@ -6,12 +6,13 @@ import os
 import posixpath
 import re
 import runpy
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeInt,
     PositiveInt,
     SerializeAsAny,
     TypeAdapter,
@@ -40,6 +41,7 @@ MAX_RECIPE_BYTES = 1 << 20
 class Gates(Settings):
     max_rejected: Share = 0.5
     max_shrink: Share = 0.2
+    max_leaks: NonNegativeInt | None = None
 
 
 def _run_plugin(uri: str) -> str:
@@ -63,6 +65,7 @@ class Recipe(Settings):
     splits: dict[Name, Share] = {"train": 1.0}  # noqa: RUF012
     plugins: OneOrMore[Annotated[Location, AfterValidator(_run_plugin)]] = Field(default_factory=list)  # before filters
     filters: dict[str, Any] = Field(default_factory=dict)
+    duplicates: Literal["keep", "drop", "drop_leaks"] = "keep"
     gates: Gates = Gates()
     stages: Stages = Stages()
     pairs: OneOrMore[PairTable] = Field(default_factory=list)

@@ -96,6 +96,9 @@ class Workspace:
         with self._db.cursor() as cursor:
             yield from cursor.sql(query).to_arrow_reader(BATCH_ROWS)
 
+    def dicts(self, query: str) -> list[dict[str, Any]]:
+        return [row for batch in self.batches(query) for row in batch.to_pylist()]
+
     def stream(self, query: str) -> Iterator[tuple[Any, ...]]:
         for batch in self.batches(query):
             yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)

@@ -18,22 +18,27 @@ import soundfile
 
 from audiotok.exports import EXPORTS
 from audiotok.store.versions import Store
+from benchmarks.serving import own_server
 
 SIZES = [4000, *[2048] * 12]
 
 
 def measured(label, *arguments):
-    """Run a command. Its memory is that of its own process and its workers, without Prefect's temporary server."""
-    started, peak = time.perf_counter(), 0
+    """Run a command. Its memory is that of its own process and its workers, without Prefect's server."""
+    started, peak, disk = time.perf_counter(), 0, 0
     with psutil.Popen([sys.executable, "-m", "audiotok", *map(str, arguments)], stdout=subprocess.DEVNULL) as command:
         while command.poll() is None:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, FileNotFoundError):
                 workers = [it for it in command.children() if "audiotok.workers.process" in it.cmdline()]
                 peak = max(peak, sum(process.memory_info().rss for process in (command, *workers)))
-            time.sleep(0.05)
+                spilled = Path(tempfile.gettempdir()).glob("audiotok-scratch-*/spill/*")
+                disk = max(disk, sum(path.stat().st_size for path in spilled))
+            time.sleep(0.1)
     if command.returncode:
         sys.exit(f"{label} failed")
-    print(f"{label}: {time.perf_counter() - started:.1f} s, {peak / 1e6:.0f} MB", flush=True)
+    print(
+        f"{label}: {time.perf_counter() - started:.1f} s, {peak / 1e6:.0f} MB, {disk / 1e6:.0f} MB spilled", flush=True
+    )
 
 
 def recipe(folder, **keys):
@@ -115,5 +120,5 @@ def pairs(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
+    with own_server(), tempfile.TemporaryDirectory() as scratch:
         {"ingest": ingest, "exports": exports, "pairs": pairs}[sys.argv[1]](Path(scratch))

@@ -1,7 +1,7 @@
 """Each stage against its baseline, on the same real clips and cores, in one run.
 
 Usage: python -m benchmarks.speed FOLDER [FOLDER ...] [--only mel mimi precision nano clap]
-Each folder has a metadata.csv with the columns file_name and text. Mimi's second baseline is Kyutai's own encoder,
+Each folder has a metadata.csv with the columns file_name and text or label. Mimi's second baseline is Kyutai's encoder,
 whose pins differ from ours: pip install --no-deps moshi einops sentencepiece sphn
 """
 
@@ -35,7 +35,7 @@ def real_clips(folders):
     rows = []
     for folder in folders:
         with (folder / "metadata.csv").open(encoding="utf-8") as table:
-            rows += [(folder / row["file_name"], row["text"]) for row in csv.DictReader(table)]
+            rows += [(folder / row["file_name"], row.get("text") or row["label"]) for row in csv.DictReader(table)]
     return rows
 
 
@@ -165,7 +165,7 @@ def clap(rows, scratch):
 
     torch.set_num_threads(1)
     captions = [text for _, text in rows]
-    times, hidden = race(in_groups(captions, 128), theirs=padded, ours=lambda it: list(embedder.encode_text(it)[0]))
+    times, hidden = race(in_groups(captions, 512), theirs=padded, ours=lambda it: list(embedder.encode_text(it)[0]))
     print(
         f"CLAP text, {len(captions)} captions of {np.mean(list(map(embedder.count_tokens, captions))):.1f} tokens, "
         f"1 core: transformers {len(captions) / times['theirs']:.1f} a second, ours "
@@ -179,7 +179,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--captions", type=Path, help="a Clotho table, whose first 512 captions CLAP takes instead")
+    parser.add_argument("--captions", type=Path, help="a Clotho table, whose first 1024 captions CLAP takes instead")
     given = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -188,7 +188,7 @@ def main():
             rows = real_clips(given.folders)
             if name == "clap" and given.captions:
                 with given.captions.open(encoding="utf-8") as table:
-                    rows = [(None, row["caption_1"]) for row in csv.DictReader(table)][:512]
+                    rows = [(None, row["caption_1"]) for row in csv.DictReader(table)][:1024]
             parts[name](rows, Path(scratch))
 
 

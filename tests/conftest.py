@@ -42,12 +42,6 @@ def server():
     """One real Prefect server for every flow that the tests run."""
     with servers.prefect_server(_PORT) as api:
         yield api
-        # Left to the interpreter's exit, these would spend minutes calling a server that is gone.
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
-
-        EventsWorker.drain_all()
-        APILogWorker.drain_all()
 
 
 @pytest.fixture(scope="session")

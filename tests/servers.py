@@ -104,3 +104,9 @@ def prefect_server(port):
     with background("prefect", "server", "start", "--host", "127.0.0.1", "--port", port):
         until(api.is_up, 240)
         yield api
+        # Left to the interpreter's exit, these would spend minutes calling a server that is gone.
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        EventsWorker.drain_all()
+        APILogWorker.drain_all()

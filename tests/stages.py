@@ -2,12 +2,13 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import pyarrow as pa
 
 from audiotok.audio import references
-from audiotok.stages.base import Stage
+from audiotok.stages.base import ClipStage, Stage
 from audiotok.stages.probe import Probe
 from audiotok.workers import pool
 
@@ -67,6 +68,26 @@ class CpuWitness(Witness):
 
     def threads(self):
         return None
+
+
+class Slow(ClipStage):
+    name = "slow"
+    revision = 1
+    reads = "audio"
+    schema = pa.schema({"blocks": pa.int64()})
+
+    def __init__(self, part):
+        self.part = part
+
+    def identity(self):
+        return {"part": self.part}
+
+    def hear(self, blocks):
+        return (time.sleep(0.2 * (self.part == "decoding")) or block for block in blocks)
+
+    def process_clip(self, blocks):
+        time.sleep(0.2 * (self.part == "model"))
+        return {"blocks": len(list(blocks))}
 
 
 def one_gpu(_device, _report):

@@ -17,7 +17,7 @@ from audiotok import demo
 from audiotok.models.hub import ModelUnavailable
 from audiotok.recipe import load_recipe
 from tests.corpus import Corpus, computed
-from tests.servers import BIN, background, command, free_port, is_alive, until
+from tests.servers import BIN, ROOT, background, command, free_port, is_alive, until
 
 
 def output(*arguments, **options):
@@ -145,6 +145,10 @@ def test_demo_runs_all_five_stages_and_keeps_the_user_s_edits(tmp_path, server):
     data = audiotok.open_dataset(tmp_path / "store")
     assert len(data) == len(np.unique([clip["mel"] for clip in data], axis=0)) == 24
     assert len(audiotok.open_pairs(tmp_path / "out" / "dpo")) == 16
+    trained = command("python", ROOT / "examples" / "train_tiny.py", tmp_path / "store", tmp_path / "out" / "dpo")
+    for part in ("tokens", "DPO"):
+        losses = [float(line.split()[-1]) for line in trained.stdout.splitlines() if line.startswith(part)]
+        assert losses[-1] < 0.8 * losses[0], trained.stdout + trained.stderr
     edited = "\n".join(
         (tmp_path / "recipe.yaml").read_text().replace("max_seconds: 30", "max_seconds: 3").splitlines()[1:]
     )

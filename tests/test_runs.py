@@ -126,7 +126,8 @@ def test_models_give_the_same_results_in_a_run_as_alone(corpus, tiny_mimi, tiny_
 
 def test_plan_counts_what_a_run_would_compute_and_writes_nothing(corpus):
     names = corpus.captioned(3)
-    assert computed(audiotok.plan(corpus.recipe())) == {"codec": 3}
+    first = audiotok.plan(corpus.recipe())
+    assert (computed(first), first["estimate"]["seconds"]) == ({"codec": 3}, None)
     assert not corpus.store.exists()
     corpus.run()
     (corpus.root / "0.wav").rename(corpus.root / "renamed.wav")
@@ -135,6 +136,7 @@ def test_plan_counts_what_a_run_would_compute_and_writes_nothing(corpus):
     plan = audiotok.plan(corpus.recipe())
     assert contents(corpus.root) == before
     assert plan["stages"] == {"codec": {"computed": 1, "cached": 3}}
+    assert 0 < plan["estimate"]["stages"]["codec"] <= plan["estimate"]["seconds"]
     summary = corpus.run()
     assert all(plan[key] == summary[key] for key in ("rows", "reasons", "stages", "files"))
 

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import joblib
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from audiotok import AudiotokError, files
 from audiotok.audio.references import AudioRef
+from audiotok.pipeline.rates import Rates
 from audiotok.stages.probe import Digest
 from audiotok.workers.jobs import Job
 from audiotok.workers.pool import Pool
@@ -91,3 +93,14 @@ def test_file_replaced_after_it_was_listed_is_not_stored_under_its_old_key(tmp_p
     soundfile.write(tmp_path / "a.wav", sound("other", 1), 16_000)
     with pytest.raises(AudiotokError, match="changed during the run"):
         job.run("cpu", print)
+
+
+@pytest.mark.parametrize("slow", ["decoding", "model"])
+def test_rates_name_the_limit_and_give_the_next_estimate(tmp_path, slow):
+    stage, rates = stages.Slow(slow), Rates(str(tmp_path))
+    job = replace(job_on(tmp_path, stage, *"abcd"), audio_seconds=2)
+    rates.add(job, done := job.run("cpu", print), workers=2)
+    assert rates.summary()["slow"]["limit"] == slow
+    assert rates.summary()["slow"]["audio_hours_an_hour"] == pytest.approx(2 / done.seconds, abs=0.06)
+    rates.save()
+    assert Rates(str(tmp_path)).estimate({stage: (1, 200)})["seconds"] == pytest.approx(50 * done.seconds, abs=0.01)

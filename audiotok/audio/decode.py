@@ -93,11 +93,13 @@ def _ffmpeg_blocks(file: BinaryIO) -> Iterator[Block]:
             waiting: list[Samples] = []
             count = rate_hz = 0
             for decoded in container.decode(container.streams.audio[0]):
-                for frame in to_float.resample(decoded):
+                as_it_is = decoded.format.name == "fltp" and decoded.layout.nb_channels <= 2  # as most decoders give
+                for frame in [decoded] if as_it_is else to_float.resample(decoded):
                     if rate_hz not in (0, frame.sample_rate):
                         raise BadInput("undecodable", f"the rate changes from {rate_hz} to {frame.sample_rate} Hz")
                     rate_hz = frame.sample_rate
-                    waiting.append(np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1))
+                    samples = np.asarray(frame.to_ndarray(), np.float32)
+                    waiting.append(samples.T if as_it_is else samples.reshape(frame.samples, -1))
                     count += waiting[-1].size
                 if count >= BLOCK_SAMPLES:
                     yield Block(np.concatenate(waiting), rate_hz)

@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 for command in (
     *(running.demo, tables.init, tables.peek, running.plan, running.run, running.serve),
-    *(stores.rejects, stores.export, codecs.encode, codecs.decode, codecs.inspect),
+    *(stores.report, stores.rejects, stores.export, codecs.encode, codecs.decode, codecs.inspect),
     *(versions.versions, versions.diff, versions.rollback, versions.pin, versions.verify, versions.gc),
 ):
     app.command()(command)

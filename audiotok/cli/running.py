@@ -103,6 +103,7 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to put the demo.")] 
     peek = shlex.quote(f"import audiotok; print(audiotok.open_dataset({json.dumps(str(store))})[0])")
     print(
         "\nTry next:",
+        f"  Look and listen, in a browser:          {_short(recipe.parent / 'out' / 'report.html')}",
         f"  Run it again, and nothing is computed:  {audiotok} run {shown}",
         f"  See which rows were rejected, and why:  {audiotok} rejects {_short(store)}",
         f"  Edit the recipe, and see the cost:      {audiotok} plan {shown}",

@@ -52,9 +52,27 @@ def rejects(
         writer.writerows(map(_for_spreadsheet, row) for row in rows)
 
 
+def report(
+    store: StorePath,
+    to: Annotated[str, typer.Option(metavar="FILE", help="The HTML file to write.")],
+    version: VersionNumber = None,
+) -> None:
+    """Write one page to look at and listen to, which needs no network."""
+    from audiotok import files
+    from audiotok.report.page import render
+    from audiotok.store.versions import Store
+
+    if files.kind(uri := files.absolute(to)) == "directory":
+        raise AudiotokError(f"{uri} is a folder. Name a file, such as report.html.")
+    page = render(Store(store).version(version))
+    with files.writing(uri) as file:
+        file.write(page)
+    print(uri)
+
+
 def export(
     store: StorePath,
-    format: Annotated[str, typer.Option(help="dpo, npy, jsonl or parquet.")],
+    format: Annotated[str, typer.Option(help="dpo, npy, jsonl, parquet or report.")],
     to: Annotated[str, typer.Option(metavar="FOLDER", help="Where to write it.")],
     version: VersionNumber = None,
     option: Annotated[

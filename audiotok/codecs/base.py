@@ -96,7 +96,10 @@ class Codec(ABC):
     def encode(self, clips: Iterable[ArrayLike], rate: int | None = None) -> list[Tokens]:
         """Give one array [frames, codebooks] for each mono clip. Clips are at the codec's own rate, or at `rate`."""
         rate = rate or self.geometry.sample_rate_hz
-        return _or_raise(self._encode_all([self.hear([Block(checked(clip)[:, None], rate)]) for clip in clips]))
+        given = list(map(checked, clips))
+        order = sorted(range(len(given)), key=lambda at: -len(given[at]))  # so that no thread ends on a long one alone
+        tokens = _or_raise(self._encode_all([self.hear([Block(given[at][:, None], rate)]) for at in order]))
+        return [tokens[at] for at in np.argsort(order)]
 
     def decode(self, tokens: ArrayLike) -> Samples:
         """Give the audio of one clip's tokens, at the codec's rate."""

@@ -32,6 +32,7 @@ exports:
   - {{format: dpo, to: out/dpo}}
   - {{format: npy, to: out/npy}}
   - {{format: jsonl, to: out/jsonl}}
+  - {{format: report, to: out/report.html}}
 """
 
 log = logging.getLogger("audiotok")

@@ -57,6 +57,13 @@ class Conv:
             y[start : start + rows] = self._product(tile)[: len(part)]
         return y
 
+    def with_gelu(self, x: Tensor) -> Tensor:
+        """Of a linear layer. oneDNN applies it while the sums are still in registers."""
+        if self._tile_rows or not self._weight.is_mkldnn:
+            return functional.gelu(self(x))
+        y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "gelu", [], "none")
+        return y
+
     def _product(self, x: Tensor) -> Tensor:
         if not self._weight.is_mkldnn:
             return functional.linear(x.to(self._weight.dtype), self._weight, self._bias).float()

@@ -191,8 +191,8 @@ class Encoder(packs.Encoder):
 
     def _quantize(self, latents: Tensor) -> Tensor:
         """From [frames, codebooks, digits]."""
-        levels: Tensor = self._levels
+        levels = self._levels
         scale = (levels - 1) / 2 * (1 - self._eps)
         offset = torch.where(levels % 2 == 0, 0.5, 0)
         digits = (scale * (latents + (offset / scale).tan()).tanh() - offset).round().long() + levels // 2
-        return (digits * (levels.cumprod(0) // levels)).sum(dim=2)  # mixed radix, the first digit lowest
+        return torch.sum(digits * (levels.cumprod(0) // levels), dim=2)  # mixed radix, the first digit lowest

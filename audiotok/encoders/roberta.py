@@ -13,10 +13,16 @@ from torch.nn import functional
 
 from audiotok.encoders.layers import Conv
 
+# Products are taken in tiles of one shape, so that a caption's sums never depend on the captions beside it.
+CPU_TILE_ROWS, GPU_TILE_ROWS = 256, 4096
+CPU_GROUP = 4  # captions that attend at once, which stay in the cache
 
-def linear(tensors: dict[str, Tensor], *names: str) -> Conv:
+_Group = tuple[Tensor, Tensor, Tensor, slice]  # each position's row, the positions that are kept, the mask, their rows
+
+
+def linear(tensors: dict[str, Tensor], *names: str, tiled: bool = False) -> Conv:
     weight, bias = (torch.cat([tensors[f"{name}.{part}"] for name in names]) for part in ("weight", "bias"))
-    return Conv(weight, bias, tiled=True)
+    return Conv(weight, bias, tiled=tiled)
 
 
 def _norm(tensors: dict[str, Tensor], name: str, eps: float) -> partial[Tensor]:
@@ -33,12 +39,19 @@ class _Layer:
         self._up, self._down = linear(tensors, f"{name}.intermediate.dense"), linear(tensors, f"{name}.output.dense")
         self._mlp_norm = _norm(tensors, f"{name}.output", config.layer_norm_eps)
 
-    def __call__(self, x: Tensor, kept: Tensor, rows: Tensor, mask: Tensor) -> Tensor:
-        qkv = self._qkv(x).index_select(0, rows).view(*mask.shape, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], mask[:, None, None])
-        attended = attended.transpose(1, 2).reshape(len(rows), -1).index_select(0, kept)
-        x = self._attention_norm(self._out(attended).add_(x))
-        return self._mlp_norm(self._down(functional.gelu(self._up(x))).add_(x))
+    def __call__(self, x: Tensor, groups: list[_Group], room: Tensor) -> None:
+        """In place. `room` is [rows, 4 * width], for the queries, keys and values and what they attend to."""
+        qkv, attended = room.split([3 * x.shape[1], x.shape[1]], dim=1)
+        size = CPU_TILE_ROWS if x.is_cpu else GPU_TILE_ROWS
+        for tile, out in zip(x.split(size), qkv.split(size), strict=True):
+            out.copy_(self._qkv(tile))
+        for rows, kept, mask, span in groups:
+            heads = qkv.index_select(0, rows).view(*mask.shape, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
+            seen = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], mask[:, None, None])
+            attended[span] = seen.transpose(1, 2).reshape(len(rows), -1).index_select(0, kept)
+        for tile, seen in zip(x.split(size), attended.split(size), strict=True):
+            y = self._attention_norm(self._out(seen).add_(tile))
+            tile.copy_(self._mlp_norm(self._down(self._up.with_gelu(y)).add_(y)))
 
 
 class Roberta:
@@ -62,9 +75,16 @@ class Roberta:
         """From ids and a mask, [captions, tokens] and padded on the right, to the last hidden states."""
         mask = mask.bool()
         is_kept = torch.arange(ids.shape[1], device=ids.device) <= mask.sum(dim=1, keepdim=True)
-        kept, rows = is_kept.flatten().nonzero()[:, 0], is_kept.flatten().cumsum(0) - 1
+        rows = is_kept.flatten().cumsum(0).view_as(ids) - 1  # of each position, among those that are kept
+        tile, together = (CPU_TILE_ROWS, CPU_GROUP) if ids.is_cpu else (GPU_TILE_ROWS, len(ids))
+        groups = [
+            (at.flatten(), kept.flatten().nonzero()[:, 0], real, slice(int(at[0, 0]), int(at[-1, -1]) + 1))
+            for at, kept, real in zip(*(it.split(together) for it in (rows, is_kept, mask)), strict=True)
+        ]
         places = (ids != self._padding).cumsum(dim=1) * (ids != self._padding) + self._padding
-        x: Tensor = self._norm(self._words[ids[is_kept]] + self._kinds[0] + self._places[places[is_kept]])
+        x = self._norm(self._words[ids[is_kept]] + self._kinds[0] + self._places[places[is_kept]])
+        x = functional.pad(x, (0, 0, 0, -len(x) % tile))
+        room = x.new_zeros(len(x), 4 * x.shape[1])
         for layer in self._layers:
-            x = layer(x, kept, rows, mask)
-        return x[rows].view(*ids.shape, -1)
+            layer(x, groups, room)
+        return x[rows]

@@ -9,8 +9,9 @@ from audiotok.exports.dpo import Dpo
 from audiotok.exports.jsonl import Jsonl
 from audiotok.exports.npy import Npy
 from audiotok.exports.parquet import Parquet
+from audiotok.exports.report import Report
 
-EXPORTS: dict[str, type[Export]] = {"dpo": Dpo, "npy": Npy, "jsonl": Jsonl, "parquet": Parquet}
+EXPORTS: dict[str, type[Export]] = {"dpo": Dpo, "npy": Npy, "jsonl": Jsonl, "parquet": Parquet, "report": Report}
 
 
 def export_type(given: Any) -> type[Export]:

@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-from audiotok import files
 from audiotok.errors import AudiotokError
+from audiotok.pipeline.duplicates import count_duplicates, describe_leaks
 from audiotok.pipeline.run import Run
 from audiotok.store.versions import Version, read_batches
 
@@ -27,7 +27,7 @@ def refuse_empty(run: Run) -> None:
 def check_gates(run: Run, last: Version | None, *, same_recipe: bool) -> None:
     gates, db = run.recipe.gates, run.db
     way_out = "Nothing was published, and the work is kept. To publish all the same, run once with --override-gates."
-    known = read_batches(last.table("ledger"), ["signature"]) if last and files.kind(last.table("ledger")) else []
+    known = read_batches(last.table("ledger"), ["signature"]) if last and last.is_readable("ledger") else []
     db.load("known_rows", pa.schema({"signature": pa.string()}), known)
     new_rows = "(FROM ledger ANTI JOIN known_rows USING (signature))"
     [(new, broken)] = db.rows(f"SELECT count(*), count(*) FILTER (broken) FROM {new_rows}")
@@ -36,6 +36,8 @@ def check_gates(run: Run, last: Version | None, *, same_recipe: bool) -> None:
             f"Gate max_rejected: {broken} of {new} new or changed rows are broken ({broken / new:.0%}), over the limit "
             f"of {gates.max_rejected:.0%}.{_why_rejected(run, f'(FROM {new_rows} WHERE broken)')} {way_out}"
         )
+    if gates.max_leaks is not None and count_duplicates(db)["leaks"] > gates.max_leaks:
+        raise AudiotokError(f"Gate max_leaks: over the limit of {gates.max_leaks:,}. {describe_leaks(db)} {way_out}")
     for table in ("clips", "pairs") if last and same_recipe else ():
         assert last
         before, now = sum(last.manifest[table].values()), db.value(f"SELECT count(*) FROM {table}")

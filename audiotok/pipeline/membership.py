@@ -5,6 +5,7 @@ from functools import partial
 import pyarrow as pa
 
 from audiotok.pipeline.backlog import AUDIO_NEEDS, CAPTIONS, SCORE_KEY
+from audiotok.pipeline.duplicates import settle_duplicates
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.verdicts import fault, filtered, stage_fault
 from audiotok.splits import split_of
@@ -64,6 +65,7 @@ def settle(run: Run) -> None:
         ) USING (id)""",
     )
     _merge_clips(run, records)
+    settle_duplicates(run)
 
 
 def _merge_clips(run: Run, records: int) -> None:

@@ -8,14 +8,16 @@ from typing import Any
 from audiotok import files
 from audiotok.digests import digest_of
 from audiotok.errors import AudiotokError
+from audiotok.pipeline.figures import gather_figures
 from audiotok.pipeline.gates import check_gates, refuse_empty
 from audiotok.pipeline.index import results_folder
 from audiotok.pipeline.membership import place
 from audiotok.pipeline.run import Run
 from audiotok.sources.records import to_json
+from audiotok.store.diff import changes_since
 from audiotok.store.versions import FORMAT, Version
 
-TABLES = ("clips", "pairs", "ledger")
+TABLES = ("clips", "pairs", "ledger", "duplicates")
 # Not where results lie: two runs that raced have the same dataset in different shards.
 _CONTENT = "SELECT COLUMNS(lambda name: NOT suffix(name, '_at')) FROM {table}"
 
@@ -40,6 +42,9 @@ def _manifest(run: Run, pairing: dict[str, Any] | None) -> dict[str, Any]:
         **{it: dict(db.rows(f"SELECT split, count(*) FROM {it} GROUP BY split ORDER BY split")) for it in TABLES[:2]},
         "rows": {"read": read, "accepted": read - rejected, "rejected": rejected},
         "hours": round(db.value("SELECT coalesce(sum(seconds), 0) FROM clips") / 3600, 6),
+        "columns": [
+            it for (it,) in db.rows("SELECT DISTINCT unnest(json_keys(extras)) FROM clips ORDER BY 1 LIMIT 1000")
+        ],
         "contents": sorted(run.recipe.contents()),
         "constants": {name: getattr(origin, "constants", {}) for name, origin in run.origins.items()},
         "stages": stages,
@@ -63,9 +68,10 @@ def _gather_shards(run: Run, stages: dict[str, dict[str, Any]]) -> None:
 
 def _write_tables(run: Run, draft: Version) -> None:
     _gather_shards(run, draft.stages)
+    run.db.create("figures", "SELECT 0 AS position, ? AS json", to_json(gather_figures(run)))
     draft.manifest["digests"] = {
         table: run.db.save(f"SELECT * EXCLUDE (position) FROM {table} ORDER BY position", draft.table(table))
-        for table in (*TABLES, "shards")
+        for table in (*TABLES, "figures", "shards")
     }
     if missing := draft.missing():
         raise AudiotokError(
@@ -79,7 +85,9 @@ def publish(run: Run, pairing: dict[str, Any] | None, *, override_gates: bool = 
     manifest = _manifest(run, pairing)
     recomputed = any(run.is_forced(stage) for stage in run.stages if stage.name in manifest["stages"])
     # Kept apart from the manifests, since a change of recipe that changes no row publishes nothing.
-    recipe = digest_of({key: manifest["recipe"][key] for key in ("sources", "filters", "pairs", "plugins")})
+    recipe = digest_of(
+        {key: manifest["recipe"][key] for key in ("sources", "filters", "duplicates", "pairs", "plugins")}
+    )
     last_run = files.read_json(f"{run.store.uri}/last-run.json") or {"recipe": recipe}
     while True:
         last = run.store.current()
@@ -96,8 +104,9 @@ def publish(run: Run, pairing: dict[str, Any] | None, *, override_gates: bool = 
         draft = Version(run.store.uri, last.number + 1 if last else 1, manifest)
         if "digests" not in manifest:
             _write_tables(run, draft)
+        changes = changes_since(last, draft, run.db)
         with suppress(FileExistsError):  # another run won: judge ours against its version
-            version, changed = run.store.commit(draft.number, manifest), True
+            version, changed = run.store.commit(draft.number, manifest | {"changes": changes}), True
             break
     cache = sorted(
         run.cache_used | {posixpath.basename(index.uri) for index in run.indexes.values()}

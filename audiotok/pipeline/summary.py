@@ -4,7 +4,9 @@ from typing import Any
 
 from audiotok.pipeline.audit import audit_pairs
 from audiotok.pipeline.backlog import Backlog
+from audiotok.pipeline.duplicates import count_duplicates, describe_leaks
 from audiotok.pipeline.run import Run
+from audiotok.wording import length
 
 Summary = dict[str, Any]
 
@@ -42,7 +44,8 @@ def summarise(run: Run) -> Summary:
         "hours": round(seconds / 3600, 6),
         "pairs": pairs,
         "rates": run.rates.summary(),
-        "warnings": warnings,
+        "duplicates": count_duplicates(run.db),
+        "warnings": [*warnings, *filter(None, [describe_leaks(run.db)])],
         "exports": [],
     }
 
@@ -54,15 +57,11 @@ def first_rejects(run: Run, most: int) -> list[dict[str, Any]]:
             FROM ledger WHERE reason IS NOT NULL
             ORDER BY row_number() OVER (PARTITION BY reason ORDER BY position), position LIMIT {most}
         ) ORDER BY position"""
-    return [row for batch in run.db.batches(query) for row in batch.to_pylist()]
+    return run.db.dicts(query)
 
 
 def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
-
-
-def length(hours: float) -> str:
-    return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min" if hours >= 1 / 60 else f"{hours * 3600:.1f} s"
 
 
 def _pace(rate: dict[str, Any] | None) -> str:
@@ -94,6 +93,8 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     lines = [("rows", _counts(summary["rows"]) + reasons)]
     if summary.get("clips"):
         lines.append(("clips", f"{summary['clips']:,}, {length(summary['hours'])}"))
+    if any((copies := summary.get("duplicates", {})).values()):
+        lines.append(("duplicates", _counts(copies)))
     verb = "computed" if "changed" in summary else "to compute"
     for name, it in summary["stages"].items():
         lines.append(
@@ -118,4 +119,5 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
 
 def export_line(export: dict[str, Any]) -> str:
     padding = f", {export['padding']:.0%} padding" if export.get("padding") else ""
-    return f"{export['to']} ({'written' if export['written'] else 'unchanged'}{padding})"
+    place = "/".join(filter(None, [export["to"], export.get("file")]))
+    return f"{place} ({'written' if export['written'] else 'unchanged'}{padding})"

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok import files
-from audiotok.audio.decode import Block
+from audiotok.audio import soundprint
+from audiotok.audio.decode import Block, resampled
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.digests import digest_file
 from audiotok.errors import BadInput
@@ -55,7 +56,7 @@ class Probe(Stage[AudioRef]):
     name = "probe"
     revision = 1
     reads = "new audio"
-    schema = pa.schema(FACTS)
+    schema = pa.schema(FACTS | {"soundprint": pa.binary()})
     hang_seconds = 60.0  # of processor time with no block decoded; waiting on a slow disk does not count
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
@@ -78,8 +79,11 @@ def measure(blocks: Iterable[Block]) -> Result:
     """Peak and RMS are of the channels' mean, which is what the stages hear. Clipping is over all channels."""
     frames = clipped = 0
     peak = energy = 0.0
+    start = []
     for block in blocks:
         mono = block.mono()
+        if (wanted := soundprint.MAX_SECONDS * block.rate_hz - frames) > 0:
+            start.append(Block(mono[:wanted, None], block.rate_hz))
         frames += len(mono)
         clipped += int(np.count_nonzero(np.abs(block.samples) >= CLIPPED_LEVEL))
         peak = max(peak, float(np.abs(mono).max()))
@@ -94,4 +98,5 @@ def measure(blocks: Iterable[Block]) -> Result:
         "peak": peak,
         "rms": (energy / frames) ** 0.5,
         "clipped": clipped / (frames * channels),
+        "soundprint": soundprint.soundprint(np.concatenate(list(resampled(start, soundprint.RATE_HZ)))),
     }

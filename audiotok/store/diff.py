@@ -56,24 +56,33 @@ def _compare(db: Workspace, rows: str, changed: str, examples: int) -> dict[str,
     return found
 
 
+def _diff(db: Workspace, old: Version, new: Version, examples: int) -> dict[str, Any]:
+    but_split = "json_merge_patch(extras, json_object('split', NULL)) AS extras"
+    for version, which in ((old, "a"), (new, "b")):
+        db.load("compared", _CLIPS, read_batches(version.table("clips"), _CLIPS.names))
+        db.create(f"clips_{which}", f"SELECT * REPLACE ({but_split}), id AS name FROM compared")
+        db.load_file("compared", version.table("pairs"), _PAIRS)
+        db.create(
+            f"pairs_{which}",
+            """
+            SELECT md5(list_sort([chosen.content, rejected.content])::VARCHAR || chosen.prompt) AS id, split,
+                chosen.content AS winner, chosen.name || ' over ' || rejected.name AS name FROM compared""",
+        )
+    return {
+        "from": old.number,
+        "to": new.number,
+        "clips": _compare(db, "clips", f"concat_ws(', ', {_CHANGED})", examples),
+        "pairs": _compare(db, "pairs", "if(a.winner <> b.winner, 'winner', '')", examples),
+        "settings": changed_settings(old, new),
+    }
+
+
 def diff(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
     """A clip is known by its id, and a pair by its prompt and its two sides' audio, whichever won."""
     with open_workspace() as db:
-        for version, which in ((old, "a"), (new, "b")):
-            db.load("clips", _CLIPS, read_batches(version.table("clips"), _CLIPS.names))
-            but_split = "json_merge_patch(extras, json_object('split', NULL)) AS extras"
-            db.create(f"clips_{which}", f"SELECT * REPLACE ({but_split}), id AS name FROM clips")
-            db.load_file("pairs", version.table("pairs"), _PAIRS)
-            db.create(
-                f"pairs_{which}",
-                """
-                SELECT md5(list_sort([chosen.content, rejected.content])::VARCHAR || chosen.prompt) AS id, split,
-                    chosen.content AS winner, chosen.name || ' over ' || rejected.name AS name FROM pairs""",
-            )
-        return {
-            "from": old.number,
-            "to": new.number,
-            "clips": _compare(db, "clips", f"concat_ws(', ', {_CHANGED})", examples),
-            "pairs": _compare(db, "pairs", "if(a.winner <> b.winner, 'winner', '')", examples),
-            "settings": changed_settings(old, new),
-        }
+        return _diff(db, old, new, examples)
+
+
+def changes_since(last: Version | None, new: Version, db: Workspace) -> dict[str, Any] | None:
+    """For the new version's manifest. A last version that is damaged must not keep a whole one from being published."""
+    return _diff(db, last, new, 2) if last and last.is_readable("clips", "pairs") else None

@@ -16,7 +16,7 @@ from audiotok.store.shards import stored_shards
 from audiotok.store.versions import Store, Version
 
 # No version points at these, but they are small, and they spare a run from opening every file again.
-_FACTS = ("digest-", "probe-", "clap_score-", "soundprint-")
+_FACTS = ("digest-", "probe-", "clap_score-")
 _OURS = ("cache", "leases", "models", PINNED, "results", "tables", "versions")
 _RUN_ID = re.compile(r"\d{20}-[0-9a-f]{8}")
 
@@ -46,7 +46,9 @@ def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
 
 def _stale_cache(store: Store) -> list[str]:
     used = (files.read_json(f"{store.uri}/last-run.json") or {}).get("cache")
-    names = [name for name in files.names(f"{store.uri}/cache") if name.startswith(("ingest-", "pairs-", "index-"))]
+    names = [
+        name for name in files.names(f"{store.uri}/cache") if name.startswith(("index-", "ingest-", "near-", "pairs-"))
+    ]
     return [f"{store.uri}/cache/{name}" for name in names if used and name not in used]
 
 

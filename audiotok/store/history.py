@@ -5,8 +5,10 @@ from typing import Any
 
 from audiotok import files
 from audiotok.errors import AudiotokError
+from audiotok.store.diff import changes_since
 from audiotok.store.leases import leased, new_id
 from audiotok.store.versions import Store, Version
+from audiotok.workspace import open_workspace
 
 PINNED = "pinned"
 
@@ -36,13 +38,15 @@ def unpin(store: Store, number: int) -> None:
 
 def roll_back(store: Store, number: int) -> Version:
     """Publish an old version again under the next number. While that is the current one, the store is held."""
-    with leased(store.uri, new_id()):
+    with leased(store.uri, new_id()), open_workspace() as db:
         old = store.version(number)
         if missing := old.missing():
             raise AudiotokError(f"Cannot roll back to version {number}: {missing[0]} is gone.")
         while True:
+            last = store.version()
+            draft = Version(store.uri, last.number + 1, old.manifest | {"rolled_back_to": number})
             with suppress(FileExistsError):  # a run took that number
-                return store.commit(store.numbers()[-1] + 1, old.manifest | {"rolled_back_to": number})
+                return store.commit(draft.number, draft.manifest | {"changes": changes_since(last, draft, db)})
 
 
 def hold_warning(version: Version) -> str | None:

@@ -1,15 +1,19 @@
 """Results live in shards: immutable Parquet files with a key, a fault or a result in each row."""
 
+import os
 import re
+import threading
 import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
 from audiotok import files
@@ -84,34 +88,61 @@ def index_shard(uri: str, schema: pa.Schema, copy: str | None = None) -> pa.Tabl
 
 
 class RowReader:
-    """Random access to Parquet rows through small caches. It keeps no file open, so it survives a fork."""
+    """Random access to Parquet rows through bounded caches. It keeps no file open, so it survives a fork."""
 
-    def __init__(self) -> None:
-        self._footer = lru_cache(256)(self._read_footer)
-        self._group = lru_cache(32)(self._read_group)
+    def __init__(self, cache_bytes: int = 8 << 20) -> None:
+        self._cache_bytes = cache_bytes
+        self._footer = lru_cache(256)(_Footer)
+        groups = LRUCache[Any, pa.Table](cache_bytes, lambda table: table.get_total_buffer_size() + 4096)
+        self._group = cached(groups, lock=threading.Lock())(self._read_group)
 
-    def __reduce__(self) -> tuple[type["RowReader"], tuple[()]]:
-        return RowReader, ()
+    def __reduce__(self) -> tuple[type["RowReader"], tuple[int]]:
+        return RowReader, (self._cache_bytes,)
 
     def array(self, uri: str, row: int, column: str) -> NDArray[Any]:
-        table = self.row(uri, row, (column,))
-        return from_cell(table.field(0), table[0][0])
+        group, at = self._find(uri, row)
+        table = self._group(uri, group, (column,))
+        return from_cell(table.field(0), table.column(0)[at])
 
-    def row(self, uri: str, row: int, columns: tuple[str, ...] | None = None) -> pa.Table:
-        try:
-            starts = self._footer(uri)[1]
-            group = bisect_right(starts, row) - 1
-            return self._group(uri, group, columns).slice(row - starts[group], 1)
-        except FileNotFoundError as error:
-            raise AudiotokError(f"{uri} is gone from the store. Run the recipe to compute it again.") from error
+    def rows(self, uri: str, rows: Sequence[int], columns: tuple[str, ...]) -> list[dict[str, Any]]:
+        """Each row group is read once, whatever the rows' order."""
+        found: dict[int, dict[str, Any]] = {}
+        for group, members in groupby(sorted(rows), lambda row: self._find(uri, row)[0]):
+            wanted, table = list(members), self._group(uri, group, columns)
+            places = [row - self._footer(uri).starts[group] for row in wanted]
+            part = table.slice(places[0], 1) if len(places) == 1 else table.take(places)
+            found.update(zip(wanted, part.to_pylist(), strict=True))
+        return [found[row] for row in rows]
 
-    @staticmethod
-    def _read_footer(uri: str) -> tuple[pq.FileMetaData, list[int]]:
-        with files.reading(uri) as file:
-            footer = pq.read_metadata(file)
-        return footer, [0, *accumulate(footer.row_group(group).num_rows for group in range(footer.num_row_groups))]
+    def columns(self, uri: str) -> list[str]:
+        return list(self._footer(uri).metadata.schema.to_arrow_schema().names)
 
-    def _read_group(self, uri: str, group: int, columns: tuple[str, ...] | None) -> pa.Table:
-        with files.reading(uri) as file:
-            parquet = pq.ParquetFile(file, metadata=self._footer(uri)[0], pre_buffer=False)
+    def _find(self, uri: str, row: int) -> tuple[int, int]:
+        starts = self._footer(uri).starts
+        group = bisect_right(starts, row) - 1
+        return group, row - starts[group]
+
+    def _read_group(self, uri: str, group: int, columns: tuple[str, ...]) -> pa.Table:
+        footer = self._footer(uri)
+        with _opened(uri, footer.size) as file:
+            parquet = pq.ParquetFile(file, metadata=footer.metadata, pre_buffer=files.is_remote(uri))
             return parquet.read_row_group(group, columns, use_threads=False)
+
+
+@contextmanager
+def _opened(uri: str, size: int | None = None) -> Iterator[Any]:
+    """With no reading ahead, so that only the columns that are asked for are fetched."""
+    try:
+        remote = files.is_remote(uri)
+        with files.filesystem(uri).open(uri, cache_type="none", size=size) if remote else pa.OSFile(uri) as file:
+            yield file
+    except FileNotFoundError as error:
+        raise AudiotokError(f"{uri} is gone from the store. Run the recipe to compute it again.") from error
+
+
+class _Footer:
+    def __init__(self, uri: str) -> None:
+        with _opened(uri) as file:
+            self.size, self.metadata = file.seek(0, os.SEEK_END), pq.read_metadata(file)
+        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
+        self.starts = [0, *accumulate(group.num_rows for group in groups)]

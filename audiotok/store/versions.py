@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from audiotok import files
-from audiotok.digests import digest_of
+from audiotok.digests import digest_file, digest_of
 from audiotok.errors import AudiotokError
 
 FORMAT = 1
@@ -37,7 +37,7 @@ class Version:
         return dict(self.manifest["stages"])
 
     def table(self, name: str) -> str:
-        """The URI of "clips", "pairs", "ledger", "duplicates" or "shards"."""
+        """The URI of "clips", "pairs", "ledger", "duplicates", "figures" or "shards"."""
         return f"{self.store}/{self.manifest['tables']}/{name}.parquet"
 
     def rows(self, table: str, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
@@ -50,6 +50,12 @@ class Version:
 
     def shards(self) -> set[str]:
         return {f"{self.store}/{row['shard']}" for row in self.rows("shards")}
+
+    def is_readable(self, *tables: str) -> bool:
+        try:
+            return all(digest_file(self.table(name)) == self.manifest["digests"][name] for name in tables)
+        except FileNotFoundError:
+            return False
 
     def missing(self) -> list[str]:
         """The files that it needs and that are gone, by listings alone."""

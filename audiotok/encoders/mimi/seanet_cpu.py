@@ -14,7 +14,7 @@ from audiotok.encoders.winograd import Products, WinogradConv, add_elu, elu
 
 # A stage runs a tile at a time. Early ones have long activations, which should stay in the cache. Late ones have
 # large weights, which should be read seldom.
-TILE_FRAMES = (0.5, 3, 63, 126)
+TILE_FRAMES = (1, 3, 63, 126)
 
 
 class CpuSeanet(Seanet):

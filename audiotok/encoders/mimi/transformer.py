@@ -54,7 +54,7 @@ class _Layer:
         attended = functional.scaled_dot_product_attention(queries, keys, values, view.mask)
         attended = _rows(attended.transpose(1, 2).flatten(0, 1), view.back).flatten(1)
         x = x.addcmul_(self._out(attended), self._attention_scale)
-        return x.addcmul_(self._down(functional.gelu(self._up(self._norm(x, self._mlp_norm)))), self._mlp_scale)
+        return x.addcmul_(self._down(self._up.with_gelu(self._norm(x, self._mlp_norm))), self._mlp_scale)
 
     def _norm(self, x: Tensor, gain_bias: tuple[Tensor, Tensor]) -> Tensor:
         return functional.layer_norm(x, x.shape[1:], *gain_bias, eps=self._config.norm_eps)

@@ -1,0 +1,43 @@
+"""The report, as an export. `to` is the page itself if it ends in .html, and otherwise a folder for report.html."""
+
+from typing import Any
+
+from audiotok import files
+from audiotok.digests import digest_of
+from audiotok.exports.base import Export
+from audiotok.exports.folder import Folder
+from audiotok.store.versions import Version
+
+
+def page(version: Version, identity: str = "") -> bytes:
+    from audiotok.report.page import render  # a recipe is read without the templates and the codecs' decoders
+
+    return render(version, identity)
+
+
+class Report(Export):
+    def lack(self, contents: set[str]) -> str | None:
+        return None
+
+    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+        folder.draft("report.html").write_bytes(page(version))
+        return {"summary": {"file": "report.html"}}
+
+    @property
+    def _is_page(self) -> bool:
+        return self.to.lower().endswith((".html", ".htm"))
+
+    def already_there(self, version: Version) -> dict[str, Any] | None:
+        if not self._is_page:
+            return super().already_there(version)
+        if files.kind(self.destination(version)) != "file":
+            return None
+        with files.reading(self.destination(version)) as file:
+            return {"file": ""} if digest_of(self.identity(version)).encode() in file.read(200) else None
+
+    def run(self, version: Version) -> dict[str, Any]:
+        if not self._is_page:
+            return super().run(version)
+        with files.writing(self.destination(version)) as file:
+            file.write(page(version, digest_of(self.identity(version))))
+        return {"file": ""}

@@ -1,0 +1,55 @@
+"""Fill in the template. It reads a version's figures and a few samples, so its cost does not grow with the corpus."""
+
+import json
+import posixpath
+
+import jinja2
+
+from audiotok.report.samples import SECONDS, Sampler
+from audiotok.store.versions import Version
+from audiotok.wording import length
+
+MOST_LETTERS = 400
+
+
+def _text(value: object) -> str:
+    """Users' text, cut to a length. Jinja escapes it."""
+    if value is None:
+        return "not set"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= MOST_LETTERS else f"{text[:MOST_LETTERS]}…"
+
+
+def _name(store: str) -> str:
+    folder, name = posixpath.split(store)
+    return posixpath.basename(folder) or name if name == "store" else name
+
+
+def render(version: Version, identity: str = "") -> bytes:
+    [row] = version.rows("figures")
+    figures = json.loads(row["json"])
+    sampler = Sampler(version, figures["recordings"])
+    clips = [sampler.sample(clip, clip.get("codec_at")) for clip in figures["clips"]]
+    pairs = [
+        pair | {side: sampler.sample(pair[side], pair[f"{side}_at"]) for side in ("chosen", "rejected")}
+        for pair in figures["pairs"]
+    ]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("audiotok.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(text=_text, count="{:,}".format, share="{:.0%}".format, span=length)
+    page = templates.get_template("page.html").render(
+        figures | {"clips": clips, "pairs": pairs},
+        identity=identity,
+        name=_name(version.store),
+        number=version.number,
+        manifest=version.manifest,
+        codebooks=sampler.codebooks(figures["token_places"]),
+        no_decoder=sampler.no_decoder,
+        sample_seconds=SECONDS,
+    )
+    return page.encode(errors="replace")

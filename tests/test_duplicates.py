@@ -1,0 +1,84 @@
+import csv
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import audiotok
+from audiotok.pipeline.duplicates import near_groups
+from audiotok.pipeline.summary import facts
+from audiotok.store.versions import Store
+from audiotok.workspace import open_workspace
+from tests.copies import COPIES, copy
+from tests.corpus import DATA, computed, needs_data, sound
+
+
+def copies_in(corpus):
+    return {row["id"]: row for row in Store(corpus.store).version().rows("duplicates")}
+
+
+def test_copies_are_shown_then_gated_then_dropped_keeping_the_held_out_one(corpus):
+    for name in "abc":
+        corpus.clip(f"{name}.wav", 3)
+    near = copy(corpus.root / "a.wav", corpus.root / "a", "64k.mp3").name
+    shutil.copy(corpus.root / "b.wav", corpus.root / "b2.wav")
+    rows = [["a.wav", "train"], ["b.wav", "train"], ["b2.wav", "train"], ["c.wav", "train"], [near, "test"]]
+    corpus.table("clips.csv", "file_name,split,text", [[*row, "words"] for row in [*rows, rows[0]]])
+
+    with pytest.raises(audiotok.AudiotokError, match=r"max_leaks.*clips/a\.wav in train.*--override-gates"):
+        corpus.run(gates={"max_leaks": 0})
+    shown = corpus.run()
+    assert shown["duplicates"] == {"exact": 1, "near": 1, "dropped": 0, "leaks": 1}
+    assert dict(facts(shown))["warning"].startswith("Clips that are copies of one in another split: 1,")
+    assert {name: row["copy_of"] for name, row in copies_in(corpus).items()} == {
+        "clips/a.wav": f"clips/{near}",
+        "clips/b2.wav": "clips/b.wav",
+    }
+    corpus.run(duplicates="drop_leaks", gates={"max_leaks": 0})
+    assert corpus.reasons() == {1: "duplicate", 6: "duplicate"}
+    dropped = corpus.run(duplicates="drop")
+    assert [clip["name"] for clip in corpus.data()] == ["b.wav", "c.wav", near]
+    assert (computed(dropped), dropped["files"]["probed"], dropped["warnings"]) == ({"codec": 0}, 0, [])
+
+
+def test_plain_sounds_that_differ_are_not_copies(corpus):
+    time, rng = np.arange(16_000) / 16_000, np.random.default_rng(0)
+    tones = [0.3 * np.sin(2 * np.pi * hz * time) for hz in (*range(200, 800, 20), 5000, 6000)]
+    noises = [rng.normal(0, 0.1, size) for size in (16_000, 16_000, 800, 800, 30, 30, 1, 1)]
+    clicks = [np.pad(sound(at, 0.05), (at, 15_200 - at)) for at in (1000, 9000)]
+    same_start = [np.concatenate([sound("start", 61), sound(end, end)]) for end in (1, 3)]
+    sounds = [*tones, *noises, *clicks, *same_start]
+    corpus.name_clips([corpus.clip(f"{at}.wav", samples=samples).name for at, samples in enumerate(sounds)])
+    assert (corpus.run(stages={})["clips"], copies_in(corpus)) == (len(sounds), {})
+
+
+def test_near_prints_are_found_in_a_crowd_across_batches():
+    rng = np.random.default_rng(0)
+    bits = rng.integers(2, size=(6000, 512), dtype=np.uint8)
+    bits[5000:] = bits[:1000] ^ (rng.random((1000, 512)) < 0.1)
+    rows = [
+        {"content": f"{at:04d}", "seconds": 1.0, "soundprint": np.packbits(it).tobytes()} for at, it in enumerate(bits)
+    ]
+    with open_workspace() as db:
+        db.load("prints", (table := pa.Table.from_pylist(rows)).schema, table.to_batches())
+        found = near_groups(db).to_pylist()
+    assert len(found) >= 1990
+    assert all(int(row["content"]) % 5000 == int(row["sound"]) for row in found)
+
+
+@needs_data
+def test_95_in_100_copies_of_real_clips_are_found_and_no_two_others_paired(corpus):
+    paths = []
+    for folder in (DATA / "speech", DATA / "sounds"):
+        with (folder / "metadata.csv").open() as table:
+            paths += [folder / row["file_name"] for row in csv.DictReader(table)]
+    kinds = [*COPIES] * len(paths)
+    made = {copy(path, corpus.root / str(at), kinds[at]).name: str(path) for at, path in enumerate(paths[::2])}
+    corpus.name_clips([*map(str, paths), *made])
+    corpus.run(stages={})
+    found = {
+        row["id"].removeprefix("clips/"): row["copy_of"].removeprefix("clips/") for row in copies_in(corpus).values()
+    }
+    assert found.items() <= made.items()
+    assert len(found) >= 0.95 * len(made)
