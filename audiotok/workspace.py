@@ -14,7 +14,8 @@ from audiotok.digests import digest_file
 from audiotok.scratch import scratch_folder
 from audiotok.store.versions import BATCH_ROWS, read_batches
 
-MEMORY_LIMIT = "512MB"
+# DuckDB keeps what fits, needed or not. So it starts with less, and gets more once a table of `LARGE_BYTES` is loaded.
+MEMORY_LIMIT, LARGE_MEMORY_LIMIT, LARGE_BYTES = "256MB", "512MB", 96 << 20
 THREADS = 2  # each needs its own share of that memory
 PART_ROWS = 100_000
 INSERT_BYTES = 32 << 20
@@ -71,8 +72,10 @@ class Workspace:
     def load(self, table: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
         self._through_arrow(f"CREATE OR REPLACE TABLE {table} AS FROM incoming", schema.empty_table())
         waiting: list[pa.RecordBatch] = []
-        size = 0
+        size = total = 0
         for batch in batches:
+            if total <= LARGE_BYTES < (total := total + batch.nbytes):
+                self._db.execute("SET memory_limit = ?", [LARGE_MEMORY_LIMIT])
             waiting.append(batch)
             size += batch.nbytes
             if size >= INSERT_BYTES:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import psutil
@@ -194,3 +195,27 @@ def test_real_corpus_runs_through_all_five_stages_by_deployment(corpus, server, 
     summary = audiotok.run(recipe)
     assert computed(summary) == {"mel": 1, "codec": 1, "clap": 1}
     assert dict(facts(summary))["codec"].startswith("1 computed, 242 cached;")
+
+
+def test_gate_s_message_reaches_a_webhook(corpus, server):
+    posts = []
+
+    class Listener(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Listener) as webhook, get_client(sync_client=True) as client:
+        webhook.timeout = 60
+        done = command("python", ROOT / "deployments" / "notify.py", f"http://127.0.0.1:{webhook.server_port}/")
+        assert done.returncode == 0, done.stderr
+        try:
+            corpus.name_clips([*corpus.captioned(1), *(f"lost{at}.wav" for at in range(20))])
+            with pytest.raises(audiotok.AudiotokError):
+                corpus.run()
+            webhook.handle_request()
+        finally:
+            for automation in client.read_automations():
+                client.delete_automation(automation.id)
+    assert "Gate max_rejected: 20 of 21" in posts[0]

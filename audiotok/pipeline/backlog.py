@@ -17,6 +17,7 @@ from audiotok.workspace import literal
 # Batches grow from the first size, so that a GPU starts soon, and shrink at the end, so that no worker ends alone.
 SMALL_BATCH, LARGE_BATCH = 32, 1024
 SMALL_BATCH_BYTES, LARGE_BATCH_BYTES = 4 << 20, 256 << 20
+WORKERS_A_MACHINE = 64  # at most; a larger pool is a cluster, where each machine has a cache of its own
 
 _PASSED = "verdict IS NULL AND peak IS NOT NULL"
 _SCORED = f"{_PASSED} AND role IN ('clip', 'scored take')"
@@ -136,8 +137,10 @@ class Backlog:
         if not left:
             return iter(())
         workers = self._run.pool.slots()
-        # Digest, probe and the models each hold a batch a worker, and all of those must stay in the download cache.
-        in_cache = downloads.limit_bytes() // (4 * (3 * len(self._run.pool) + 2))
+        in_cache = math.inf
+        if table == "backlog" and self._db.value("SELECT bool_or(starts_with(path, 's3://')) FROM backlog"):
+            # Digest, probe and the models each hold a batch a worker, and all must stay in the download cache.
+            in_cache = downloads.limit_bytes() / (4 * (3 * min(len(self._run.pool), WORKERS_A_MACHINE) + 2))
         least = least or min(SMALL_BATCH, math.ceil(left / workers))
 
         def batches(left: int, left_bytes: int) -> Iterator[Batch]:

@@ -1,7 +1,9 @@
 """A bar for each stage that has work, with its rate and the time left. Away from a terminal, a line now and then."""
 
 import logging
+import math
 import time
+from datetime import timedelta
 from typing import Self
 
 from rich import progress
@@ -14,7 +16,10 @@ log = logging.getLogger("audiotok")
 
 
 def _rate(task: progress.Task) -> str:
-    return f"{task.finished_speed or task.speed or 0:,.1f}/s"
+    """Over the whole stage: stages take turns on the workers, so a recent rate would swing between none and all."""
+    rate = task.completed / (task.finished_time or task.elapsed or math.inf)
+    left = f", {timedelta(seconds=round(task.remaining / rate))} left" if rate and task.remaining else ""
+    return f"{rate:,.1f}/s{left}"
 
 
 class _Rate(progress.ProgressColumn):
@@ -30,10 +35,8 @@ class Progress:
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
             _Rate(),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
             console=console,
             disable=not console.is_terminal,
-            speed_estimate_period=300,
             redirect_stdout=False,
         )
         self._tasks: dict[str, progress.Task] = {}
@@ -63,5 +66,4 @@ class Progress:
 
 
 def _line(task: progress.Task) -> str:
-    left = f", {task.time_remaining:.0f} s left" if task.time_remaining else ""
-    return f"{task.description} {task.completed:.0f} of {task.total:.0f} at {_rate(task)}{left}"
+    return f"{task.description} {task.completed:.0f} of {task.total:.0f} at {_rate(task)}"

@@ -7,7 +7,9 @@ from audiotok import files
 from audiotok.stages.base import AudioStage, Stage
 from audiotok.workers.jobs import Done, Job
 
-STARVED = 0.2  # a stage that waits for audio longer than this share of its time is held up by decoding
+# A stage that waits for audio longer than this share of its time is held up by decoding. A GPU works through some of
+# its worker's waiting.
+STARVED = {"cpu": 0.2, "cuda": 0.7}
 
 
 class Rates:
@@ -36,7 +38,7 @@ class Rates:
             rate["items_a_second"] = round(it["items"] / it["busy"], 1)
             if isinstance(stage, AudioStage):
                 rate["audio_hours_an_hour"] = round(it["audio"] / it["busy"], 1)
-                rate["limit"] = "decoding" if it["waited"] > STARVED * it["busy"] else "model"
+                rate["limit"] = "decoding" if it["waited"] > STARVED[self._devices[stage]] * it["busy"] else "model"
         return rates
 
     def save(self) -> None:

@@ -17,7 +17,7 @@ from audiotok.store.versions import Store, Version
 
 # No version points at these, but they are small, and they spare a run from opening every file again.
 _FACTS = ("digest-", "probe-", "clap_score-")
-_OURS = ("cache", "leases", "models", PINNED, "results", "tables", "versions")
+_OURS = ("cache", "models", PINNED, "results", "tables", "versions")
 _RUN_ID = re.compile(r"\d{20}-[0-9a-f]{8}")
 
 
