@@ -86,3 +86,14 @@ def test_page_reads_no_table_as_long_as_the_corpus_and_plays_no_replaced_file(co
     for at in range(30):
         corpus.clip(f"{at}.wav", samples=sound("other")) if at % 2 else (corpus.root / f"{at}.wav").unlink()
     assert render(Store(corpus.store).version()).count(b"The original is gone or has changed") == 6
+
+
+def test_ready_made_pairs_have_a_page_with_no_audio(corpus):
+    for at in range(2):
+        np.save(corpus.root / f"{at}.npy", np.arange(20).reshape(10, 2) % (5 + at))
+    corpus.table("votes.csv", "prompt,chosen,rejected", [["", "0.npy", "1.npy"]])
+    corpus.run(
+        sources=[], stages={}, pairs={"table": "votes.csv", "tokens": {"frame_rate": 25, "codebook_sizes": [9, 9]}}
+    )
+    page = render(Store(corpus.store).version()).decode()
+    assert (page.count("Ready-made tokens have no audio"), page.count("5 of 9"), "<audio" in page) == (2, 2, False)

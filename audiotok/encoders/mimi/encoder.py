@@ -59,11 +59,11 @@ class Encoder(packs.Encoder):
         strides = config.upsampling_ratios[::-1]
         self._hop = 2 * math.prod(strides)
         if self.packed:
-            self._seanet = Seanet(weights, strides)
+            self._seanet: Any = Seanet(weights, strides)
         else:
-            from audiotok.encoders.mimi.seanet_cpu import CpuSeanet
+            from audiotok.encoders.mimi import seanet_cpu  # a GPU needs no Numba
 
-            self._seanet = CpuSeanet(weights, strides)
+            self._seanet = seanet_cpu.CpuSeanet(weights, strides)
         self._transformer = Transformer(weights, config, 2 * PACKED_PIECE_FRAMES if self.packed else None)
         self._downsample = weights.conv(weights["downsample.conv.weight"].mT.flatten(1))
         semantic = min(config.num_semantic_quantizers, codebooks)

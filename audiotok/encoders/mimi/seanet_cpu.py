@@ -8,51 +8,60 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from audiotok.encoders.layers import Conv, Weights
-from audiotok.encoders.mimi.seanet import Seanet, causal, read_layers
+from audiotok.encoders.mimi.seanet import Layer, causal, read_layers
 from audiotok.encoders.packs import State
-from audiotok.encoders.winograd import Products, WinogradConv, add_elu, elu
+from audiotok.encoders.winograd import Products, Rows, WinogradConv, add_elu, elu
 
 # A stage runs a tile at a time. Early ones have long activations, which should stay in the cache. Late ones have
 # large weights, which should be read seldom.
 TILE_FRAMES = (1, 3, 63, 126)
 
 
-class CpuSeanet(Seanet):
+class _Stage:
+    def __init__(self, narrow: Layer, widen: Layer, down: Layer, stride: int) -> None:
+        self._narrow, self.down = WinogradConv(*narrow), WinogradConv(*down, stride)
+        self._widen, self._widen_bias = Products(widen[0].permute(2, 0, 1)), widen[1].numpy()
+
+    def __call__(self, x: Rows, real: int, out: Rows, state: State) -> None:
+        """Run a tile, of which the first `real` rows lie inside the clip."""
+        padded, inner = self._narrow.room(len(x), state)
+        elu(x.ravel(), inner.ravel())
+        hidden = self._narrow(padded, np.empty((len(x), self._narrow.width), np.float32), state)
+        activated = np.empty_like(hidden)
+        elu(hidden.ravel(), activated.ravel())
+        padded, inner = self.down.room(len(x), state)
+        add_elu(x, self._widen(activated[None])[0], self._widen_bias, inner)
+        inner[max(real, 0) :] = 0
+        self.down(padded, out, state)
+
+
+class CpuSeanet:
     frames_together = 3  # a strided layer makes three rows at a time
 
     def __init__(self, weights: Weights, strides: list[int]) -> None:
-        first, stages, last = read_layers(weights, len(strides))
-        self._first, self._last = Conv(*first), Conv(*last)
-        self._fast_stages = [
-            (WinogradConv(*narrow), Products(widen[0].permute(2, 0, 1)), widen[1].numpy(), WinogradConv(*down, stride))
-            for (narrow, widen, down), stride in zip(stages, strides, strict=True)
-        ]
-        self._first_product = Products(torch.cat([first[0][:, 0], first[1][:, None]], dim=1)[None])
+        (weight, bias), stages, last = read_layers(weights, len(strides))
+        self._taps, self._first = weight.shape[2], Products(torch.cat([weight[:, 0], bias[:, None]], dim=1)[None])
+        self._stages = [_Stage(*layers, stride) for layers, stride in zip(stages, strides, strict=True)]
+        self._last = Conv(*last)
 
     def __call__(self, audio: Tensor, real: NDArray[np.int64], state: State) -> Tensor:
-        frames, rows = len(audio), int(real.sum())
-        taps = self._first.taps
-        samples = np.concatenate([state.get(self, np.zeros(taps - 1, np.float32)), audio.numpy().ravel()])
-        state[self] = torch.from_numpy(samples[1 - taps :])
-        x = np.lib.stride_tricks.sliding_window_view(samples, taps)
-        for stage, (narrow, widen, bias, down) in enumerate(self._fast_stages):
-            unit = 6 * down.stride
-            size = math.ceil(TILE_FRAMES[min(stage, len(TILE_FRAMES) - 1)] * len(x) / frames / unit) * unit
-            y = np.empty((len(x) // down.stride, down.width), np.float32)
-            for start in range(0, len(x), size):
-                tile = x[start : start + size]
-                if stage == 0:
-                    columns = np.ones((taps + 1, len(tile)), np.float32)  # the last one is for the bias
-                    columns[:taps] = tile.T
-                    tile = self._first_product(columns.T[None])[0]
-                padded, inner = narrow.room(len(tile), state)
-                elu(tile.ravel(), inner.ravel())
-                hidden = narrow(padded, np.empty((len(tile), narrow.width), np.float32), state)
-                activated = np.empty_like(hidden)
-                elu(hidden.ravel(), activated.ravel())
-                padded, inner = down.room(len(tile), state)
-                add_elu(tile, widen(activated[None])[0], bias, inner)
-                inner[max(rows - start, 0) :] = 0
-                down(padded, y[start // down.stride :][: len(tile) // down.stride], state)
-            x, rows = y, math.ceil(rows / down.stride)
+        samples = np.concatenate([state.get(self, np.zeros(self._taps - 1, np.float32)), audio.numpy().ravel()])
+        state[self] = samples[1 - self._taps :]
+        x, real_rows = np.lib.stride_tricks.sliding_window_view(samples, self._taps), int(real.sum())
+        for nth, stage in enumerate(self._stages):
+            stride = stage.down.stride
+            rows = TILE_FRAMES[min(nth, len(TILE_FRAMES) - 1)] * len(x) // len(audio)
+            rows += -rows % (6 * stride)  # whole groups for both of Winograd's forms
+            y = np.empty((len(x) // stride, stage.down.width), np.float32)
+            for start in range(0, len(x), rows):
+                tile = x[start : start + rows] if nth else self._first_layer(x[start : start + rows])
+                stage(tile, real_rows - start, y[start // stride : (start + rows) // stride], state)
+            x, real_rows = y, math.ceil(real_rows / stride)
         return causal(self._last, torch.nn.functional.elu(torch.from_numpy(x)), state)
+
+    def _first_layer(self, windows: Rows) -> Rows:
+        """Taken with the first stage's tile, since it makes each sample a whole row."""
+        columns = np.ones((self._taps + 1, len(windows)), np.float32)  # the last is for the bias
+        columns[:-1] = windows.T
+        rows: Rows = self._first(columns.T[None])[0]
+        return rows
