@@ -26,7 +26,7 @@ def main(corpus, clips):
         "clips.csv", "file_name,text,start,end", [["long.wav", at, at / 100, at / 100 + 5] for at in range(clips)]
     )
     stages = {"codec": {"model": "dmel", "codebooks": 8}, "mel": {"x_res": 32, "y_res": 32}}
-    corpus.run(stages=stages, exports=[{"format": "parquet", "to": "out"}])
+    corpus.run(workers=None, stages=stages, exports=[{"format": "parquet", "to": "out"}])
     datasets.disable_progress_bars()
     theirs = datasets.load_dataset(str(corpus.root / "out"), split="train", cache_dir=corpus.root / "cache")
     theirs = theirs.select_columns("tokens").with_format("numpy")

@@ -1,12 +1,15 @@
 import atexit
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
 
 from tests import s3, servers
 from tests.corpus import Corpus
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it, and so would every child
 
 # Prefect reads its settings once, on import, so they are set before any test module is.
 _HOME = tempfile.mkdtemp(prefix="audiotok-tests-")

@@ -88,7 +88,7 @@ class Corpus:
         return names
 
     def recipe(self, **keys):
-        recipe = {"store": "store", "sources": [{"table": "clips.csv"}], "stages": DMEL} | keys
+        recipe = {"store": "store", "sources": [{"table": "clips.csv"}], "stages": DMEL, "workers": 1} | keys
         self.recipe_path.write_text(json.dumps(recipe, default=str))
         return self.recipe_path
 

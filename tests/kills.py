@@ -32,7 +32,7 @@ def kill_runs(corpus, kills, seed=0):
     chance, met = random.Random(seed), Counter()
 
     def recipe(store):
-        return corpus.recipe(store=store, stages=STAGES, exports=[{"format": "jsonl", "to": f"{store}-out"}])
+        return corpus.recipe(store=store, workers=2, stages=STAGES, exports=[{"format": "jsonl", "to": f"{store}-out"}])
 
     def start(store):
         (run := processes.Process(target=_run, args=[recipe(store)])).start()

@@ -138,7 +138,9 @@ def test_playlist_opens_no_other_file_and_no_connection(tmp_path, monkeypatch):
 def test_facts_are_of_the_channels_mean(tmp_path):
     soundfile.write(tmp_path / "a.wav", [[1.0, 0.0], [0.25, 0.25]] * 4000, 8000, subtype="FLOAT")
     facts = {"seconds": 1, "sample_rate": 8000, "channels": 2, "peak": 0.5, "rms": 0.15625**0.5, "clipped": 0.25}
-    assert measure(decode(str(tmp_path / "a.wav"))) == pytest.approx(facts)
+    measured = measure(decode(str(tmp_path / "a.wav")))
+    del measured["soundprint"]
+    assert measured == pytest.approx(facts)
 
 
 def test_one_sample_survives_resampling(tmp_path):

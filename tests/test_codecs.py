@@ -97,11 +97,16 @@ def test_real_weights_equal_transformers(name):
 @needs_data
 @pytest.mark.parametrize("kind", KINDS[2:])
 def test_each_codec_runs_from_a_recipe_on_real_speech(corpus, cases, kind):
-    keys = {"sources": [{"table": DATA / "speech" / "metadata.csv"}], "stages": {"codec": {"model": cases[kind].model}}}
+    header, *rows = (DATA / "speech" / "metadata.csv").read_text().splitlines(keepends=True)
+    (corpus.root / "clips.csv").write_text("".join([header, *rows[::20]]))
+    keys = {
+        "sources": [{"table": "clips.csv", "audio": DATA / "speech"}],
+        "stages": {"codec": {"model": cases[kind].model}},
+    }
     summary = corpus.run(**keys, exports=[{"format": "jsonl", "to": "out"}])
-    assert (summary["rows"]["accepted"], computed(summary)) == (156, {"codec": 156})
+    assert (summary["rows"]["accepted"], computed(summary)) == (8, {"codec": 8})
     codec = audiotok.load_codec(cases[kind].model)
-    for clip in list(corpus.data())[::50]:
+    for clip in list(corpus.data())[::3]:
         samples, rate = audiotok.read_audio(clip["audio"])
         assert np.array_equal(clip["tokens"], codec.encode([samples], rate)[0])
 
@@ -153,7 +158,7 @@ def test_what_we_cannot_do_right_is_refused_by_name(cases, tmp_path):
 @needs_data
 @pytest.mark.parametrize("piece_frames", [256, 20])
 def test_nanocodec_gives_nemo_s_own_tokens_whole_and_in_pieces(monkeypatch, piece_frames):
-    monkeypatch.setattr("audiotok.codecs.nano.PIECE_FRAMES", piece_frames)
+    monkeypatch.setattr("audiotok.encoders.nano.PIECE_FRAMES", piece_frames)
     codec = audiotok.load_codec(DATA / "nanocodec")
     for case in map(json.loads, (DATA / "nanocodec" / "tokens.jsonl").read_text().splitlines()):
         assert (

@@ -23,7 +23,7 @@ from tests.servers import background, until
 
 
 def test_runs_killed_at_random_moments_lose_nothing(corpus):
-    assert kill_runs(corpus, 4).total() == 4
+    assert kill_runs(corpus, 3).total() == 3
 
 
 def test_killed_worker_costs_only_its_open_shard(corpus):

@@ -11,8 +11,7 @@ from audiotok.models.checkpoints import Pins, find_checkpoint
 from audiotok.pipeline.feeds import name_origins
 from audiotok.pipeline.run import Run
 from audiotok.recipe import load_recipe
-from tests.corpus import Corpus
-from tests.references import from_hub
+from tests.corpus import Corpus, from_hub
 from tests.servers import ROOT
 
 

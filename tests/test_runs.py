@@ -49,15 +49,15 @@ def test_nothing_is_computed_twice(corpus):
         assert np.array_equal(clip["tokens"], dmel_of(clip["audio"]))
         assert np.array_equal(clip["mel"], audiotok.mel_image(clip["audio"], x_res=8))
     assert [clip["mel"].shape for clip in corpus.data(version=1)] == [(32, 16)] * 5
-    now = contents(corpus.store)
-    assert all(now[name] == content for name, content in stored.items() if not name.startswith("cache/index"))
+    now, rewritten = contents(corpus.store), ("cache/index", "last-run.json", "rates.json")
+    assert all(now[name] == content for name, content in stored.items() if not name.startswith(rewritten))
 
 
 def test_copies_in_batches_that_are_in_flight_together_are_computed_once(corpus):
     for number in range(120):
         corpus.clip(f"{number}.wav", samples=sound(number % 7, 0.1))
     corpus.name_clips([f"{number}.wav" for number in range(120)])
-    summary = corpus.run()
+    summary = corpus.run(workers=2)
     assert summary["files"] == {"digested": 120, "probed": 7}
     assert summary["stages"]["codec"] == {"computed": 7, "cached": 113}
 
@@ -99,7 +99,7 @@ def test_models_give_the_same_results_in_a_run_as_alone(corpus, tiny_mimi, tiny_
     corpus.table("clips.csv", "file_name,caption_1,caption_2", rows)
     mimi, clap = (shutil.copytree(model, corpus.root / model.name) for model in (tiny_mimi, tiny_clap))
     stages = {"codec": {"model": mimi.name, "codebooks": 4}, "clap": {"model": clap, "audio": True}}
-    assert computed(corpus.run(stages=stages)) == {"codec": 3, "clap": 5, "clap_audio": 3, "clap_score": 5}
+    assert computed(corpus.run(stages=stages, workers=2)) == {"codec": 3, "clap": 5, "clap_audio": 3, "clap_score": 5}
 
     codec, embedder, data = audiotok.load_codec(mimi, 4), audiotok.load_embedder(clap), corpus.data()
     for clip in pickle.loads(pickle.dumps(data)):
