@@ -31,6 +31,7 @@ stages:                        # a stage that is not listed does not run
   # clap: {{model: laion/clap-htsat-unfused}}
 exports:
   - {{format: {format}, to: out/{format}}}
+  # - {{format: report, to: out/report.html}}
 """
 _TABLE_HINTS = """
     # audio: clips             # where its audio paths start; default: the table's folder
