@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from audiotok.audio.decode import read_audio
     from audiotok.codecs import load_codec
+    from audiotok.dataset.loader import collate
+    from audiotok.dataset.reader import open_dataset
     from audiotok.embedders import load_embedder
     from audiotok.errors import AudiotokError
     from audiotok.exports.dpo_reader import open_pairs
@@ -14,8 +16,6 @@ if TYPE_CHECKING:
     from audiotok.models.inspection import read_tensor
     from audiotok.pipeline.plan import plan
     from audiotok.stages.mel import mel_image
-    from audiotok.store.dataset import open_dataset
-    from audiotok.store.loader import collate
 
 __all__ = [
     "AudiotokError",
@@ -35,11 +35,11 @@ __all__ = [
 # Imported on first use, so that `audiotok --help` and a trainer's loader do not wait for Prefect or torch.
 _HOMES = {
     "AudiotokError": "errors",
-    "collate": "store.loader",
+    "collate": "dataset.loader",
     "load_codec": "codecs",
     "load_embedder": "embedders",
     "mel_image": "stages.mel",
-    "open_dataset": "store.dataset",
+    "open_dataset": "dataset.reader",
     "open_pairs": "exports.dpo_reader",
     "plan": "pipeline.plan",
     "read_audio": "audio.decode",

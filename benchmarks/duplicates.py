@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.audio.decode import decode
+from audiotok.ingest.cells import MEDIA_SUFFIXES
+from audiotok.io.database import open_database
 from audiotok.pipeline.duplicates import MAX_BITS_APART, near_groups
-from audiotok.sources.cells import MEDIA_SUFFIXES
 from audiotok.stages.probe import measure
-from audiotok.workspace import open_workspace
 from tests.copies import COPIES, copy
 
 
@@ -48,7 +48,7 @@ def main(folders, scratch):
         found, wrong, started = Counter(), 0, time.perf_counter()
         for kind in COPIES if not crowd else ["24k.opus"]:
             table = pa.Table.from_pylist([it for it in originals + copies[kind] + others if it["soundprint"]])
-            with open_workspace() as db:
+            with open_database() as db:
                 db.load("prints", table.schema, table.to_batches())
                 groups = defaultdict(list)
                 for it in near_groups(db).to_pylist():

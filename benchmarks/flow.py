@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 import audiotok
-from audiotok import files
 from audiotok.audio.references import AudioRef
+from audiotok.io import files
 from audiotok.pipeline.run import Run
 from audiotok.workers.process import Worker
 from benchmarks.serving import own_server

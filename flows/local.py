@@ -9,8 +9,8 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from audiotok import files
 from audiotok.errors import AudiotokError
+from audiotok.io import files
 from audiotok.pipeline.run import check_options
 from audiotok.recipe import load_recipe
 

@@ -27,7 +27,7 @@ def audiotok(
         override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
     """
     with logs_in_ui(), steps.prepare(recipe, recompute, limit) as run:
-        tables = [steps.ingest(run, feed) for feed in run.feeds]
+        tables = [steps.ingest(run, reader) for reader in run.readers]
         steps.compute(run, tables)  # digest, probe, then mel, codec and clap side by side
         for stage in run.stages:
             steps.close_stage(run, stage)

@@ -21,10 +21,10 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
-from audiotok import files
 from audiotok.errors import AudiotokError, explain
 from audiotok.flows.local import NO_ANALYTICS, answers, end_with_us, is_local, no_server
 from audiotok.flows.main import audiotok
+from audiotok.io import files
 from audiotok.recipe import load_recipe
 
 DEFAULT_PORT = 4200

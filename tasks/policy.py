@@ -9,9 +9,9 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE, CachePolicy
 from prefect.client.schemas.objects import State, TaskRun
 
-from audiotok import files
-from audiotok.digests import digest_of
 from audiotok.errors import AudiotokError
+from audiotok.io import files
+from audiotok.io.digests import digest_of
 
 T = TypeVar("T")
 

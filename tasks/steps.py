@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from audiotok import files
 from audiotok.exports.base import Export
+from audiotok.ingest.records import Reader, write_records
+from audiotok.io import files
 from audiotok.pipeline import membership, pairing, publish, schedule
 from audiotok.pipeline.records import gather_records
 from audiotok.pipeline.run import Run
-from audiotok.sources.records import Feed, write_records
 from audiotok.stages.base import Stage
 from audiotok.store.versions import Version
 from audiotok.tasks.policy import cached_step, patiently, step
@@ -25,15 +25,15 @@ def prepare(recipe: str, recompute: Sequence[str], limit: int | None) -> Run:
     return step("prepare", lambda: Run(recipe, recompute, limit))()
 
 
-def ingest(run: Run, feed: Feed) -> str:
-    uri = patiently(lambda: run.cached("ingest", feed.key(run.limit)))
+def ingest(run: Run, reader: Reader) -> str:
+    uri = patiently(lambda: run.cached("ingest", reader.key(run.limit)))
 
     def work() -> str:
-        write_records(feed, uri, run.limit)
+        write_records(reader, uri, run.limit)
         return uri
 
     reusable = "ingest" not in run.recompute and _is_there(uri)
-    return cached_step("ingest", work, key=uri, reusable=reusable, label=f"ingest {feed.name}")()
+    return cached_step("ingest", work, key=uri, reusable=reusable, label=f"ingest {reader.name}")()
 
 
 def compute(run: Run, tables: Sequence[str]) -> None:

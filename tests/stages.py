@@ -82,7 +82,7 @@ class Slow(ClipStage):
     def identity(self):
         return {"part": self.part}
 
-    def hear(self, blocks):
+    def resample(self, blocks):
         return (time.sleep(0.2 * (self.part == "decoding")) or block for block in blocks)
 
     def process_clip(self, blocks):

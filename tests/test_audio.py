@@ -11,12 +11,12 @@ import soundfile
 import soxr
 
 import audiotok
-from audiotok import files
 from audiotok.audio import references
 from audiotok.audio.ahead import read_ahead
 from audiotok.audio.decode import decode, resampled
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.errors import BadInput
+from audiotok.io import files
 from audiotok.stages.probe import measure
 from tests.corpus import DATA, needs_data, sound
 

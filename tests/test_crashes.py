@@ -15,8 +15,8 @@ from prefect.client.orchestration import get_client
 from prefect.states import Scheduled
 
 import audiotok
-from audiotok.scratch import scratch_folder
-from audiotok.sources.clips import ClipTable
+from audiotok.ingest.clips import ClipTable
+from audiotok.io.scratch import scratch_folder
 from tests.corpus import computed, sound, whole
 from tests.kills import kill_runs
 from tests.servers import background, until

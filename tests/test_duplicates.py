@@ -6,10 +6,10 @@ import pyarrow as pa
 import pytest
 
 import audiotok
+from audiotok.io.database import open_database
 from audiotok.pipeline.duplicates import near_groups
 from audiotok.pipeline.summary import facts
 from audiotok.store.versions import Store
-from audiotok.workspace import open_workspace
 from tests.copies import COPIES, copy
 from tests.corpus import DATA, computed, needs_data, sound
 
@@ -60,7 +60,7 @@ def test_near_prints_are_found_in_a_crowd_across_batches():
     rows = [
         {"content": f"{at:04d}", "seconds": 1.0, "soundprint": np.packbits(it).tobytes()} for at, it in enumerate(bits)
     ]
-    with open_workspace() as db:
+    with open_database() as db:
         db.load("prints", (table := pa.Table.from_pylist(rows)).schema, table.to_batches())
         found = near_groups(db).to_pylist()
     assert len(found) >= 1990

@@ -12,7 +12,7 @@ import audiotok
 from audiotok.pairs.linking import assign_splits
 from audiotok.pairs.mining import mine_pairs
 from audiotok.pairs.model import Pair, Side
-from audiotok.pairs.settings import Mine
+from audiotok.settings.pairs import Mine
 from tests.corpus import DATA, DMEL, computed, dmel_of, needs_data
 from tests.servers import ROOT
 

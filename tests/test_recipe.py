@@ -7,8 +7,8 @@ import pytest
 
 import audiotok
 from audiotok import AudiotokError
+from audiotok.ingest.sources import name_origins
 from audiotok.models.checkpoints import Pins, find_checkpoint
-from audiotok.pipeline.feeds import name_origins
 from audiotok.pipeline.run import Run
 from audiotok.recipe import load_recipe
 from tests.corpus import Corpus, from_hub

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import audiotok
-from audiotok import files
+from audiotok.io import files
 from audiotok.report.page import render
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, Corpus, sound

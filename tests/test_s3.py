@@ -12,7 +12,8 @@ import pytest
 from botocore.exceptions import BotoCoreError
 
 import audiotok
-from audiotok import AudiotokError, downloads, files
+from audiotok import AudiotokError
+from audiotok.io import downloads, files
 from audiotok.store.diff import diff
 from audiotok.store.garbage import collect
 from audiotok.store.history import roll_back

@@ -12,9 +12,9 @@ import pytest
 
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
-from audiotok.pipeline.feeds import open_feed
-from audiotok.sources.locate import Locator
-from audiotok.sources.settings import Source
+from audiotok.ingest.locate import Locator
+from audiotok.ingest.sources import open_reader
+from audiotok.settings.sources import Source
 from tests.corpus import DATA, needs_data
 
 HEADER = ["file_name", "text"]
@@ -24,7 +24,7 @@ ROWS = [["007", "NA"], [" a, b#.wav", 'She said "no"; twice'], ["é.wav", "two\n
 def records(path, content=None, **keys):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(open_feed("source", Source(table=str(path), **keys)).records())
+    return list(open_reader("source", Source(table=str(path), **keys)).records())
 
 
 def rows(*arguments, **keys):
@@ -168,7 +168,7 @@ def test_table_that_cannot_be_read_says_why(tmp_path, name, content, message):
 
 def test_earlier_usual_name_wins_and_is_mentioned(tmp_path):
     assert rows(tmp_path / "a.csv", "label,path,text,file_name\nl,p,t,f") == [["f", "t"]]
-    notes = open_feed("source", Source(table=str(tmp_path / "a.csv"))).notes
+    notes = open_reader("source", Source(table=str(tmp_path / "a.csv"))).notes
     assert ["took 'file_name'" in notes[0], "took 'text'" in notes[1]] == [True, True]
 
 

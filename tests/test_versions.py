@@ -9,8 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 import audiotok
-from audiotok import AudiotokError, files
+from audiotok import AudiotokError
 from audiotok.cli import app
+from audiotok.io import files
 from audiotok.pipeline import publish
 from audiotok.store import leases
 from audiotok.store.garbage import collect

@@ -7,8 +7,9 @@ import pytest
 import soundfile
 import torch
 
-from audiotok import AudiotokError, files
+from audiotok import AudiotokError
 from audiotok.audio.references import AudioRef
+from audiotok.io import files
 from audiotok.pipeline.rates import Rates
 from audiotok.stages.probe import Digest
 from audiotok.workers.jobs import Job

@@ -10,10 +10,10 @@ import numpy as np
 import soundfile
 import soxr
 
-from audiotok import downloads, files
 from audiotok.audio.containers import missing_bytes, mp3_states_its_length
 from audiotok.audio.pieces import Samples, in_pieces
 from audiotok.errors import BadInput
+from audiotok.io import downloads, files
 
 BLOCK_SAMPLES = 1 << 20  # over all channels
 MAX_HOURS = 24

@@ -12,10 +12,10 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
-from audiotok import downloads, files
 from audiotok.audio.decode import BLOCK_SAMPLES, Block, decode
-from audiotok.columnar import open_row_groups
 from audiotok.errors import BadInput
+from audiotok.io import downloads, files
+from audiotok.io.row_groups import open_row_groups
 
 SPAN_SLACK_SECONDS = 0.5  # tables round their times, so a span may end this far past its recording
 

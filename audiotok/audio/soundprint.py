@@ -15,7 +15,7 @@ from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
 
 BITS = 512
 RATE_HZ = 8000
-MAX_SECONDS = 60  # only a clip's start is heard
+MAX_SECONDS = 60  # only a clip's start counts
 N_FFT, HOP_SAMPLES = 512, 128
 BANDS, LOW_HZ, HIGH_HZ = 21, 100, 3600
 CELLS = 21  # along time

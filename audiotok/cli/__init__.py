@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from audiotok.cli import codecs, running, stores, tables, versions
+from audiotok.cli import codecs, running, sources, stores, versions
 from audiotok.errors import AudiotokError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(running.demo, tables.init, tables.peek, running.plan, running.run, running.serve),
+    *(running.demo, sources.init, sources.peek, running.plan, running.run, running.serve),
     *(stores.report, stores.rejects, stores.export, codecs.encode, codecs.decode, codecs.inspect),
     *(versions.versions, versions.diff, versions.rollback, versions.pin, versions.verify, versions.gc),
 ):

@@ -27,9 +27,9 @@ def encode(
     """Print a few files' tokens, [frames, codebooks], one JSON object a line."""
     import numpy as np
 
-    from audiotok import downloads, files
     from audiotok.audio.decode import decode
     from audiotok.codecs import load_codec
+    from audiotok.io import downloads, files
 
     if to and len({Path(name).stem for name in audio}) < len(audio):
         raise AudiotokError("Two of the files have the same stem, so one's tokens would replace the other's.")
@@ -38,7 +38,7 @@ def encode(
     for name in audio:
         try:
             with downloads.local_copy(files.absolute(name)) as path:
-                tokens = codec.encode_stream(codec.hear(decode(path)))
+                tokens = codec.encode_stream(codec.resample(decode(path)))
         except (BadInput, OSError) as fault:
             print(f"audiotok: {name}: {getattr(fault, 'strerror', None) or fault}", file=sys.stderr)
             failed = True
@@ -62,10 +62,10 @@ def decode(
     """Turn stored tokens back into a WAV file."""
     import soundfile
 
-    from audiotok import files
-    from audiotok.listening import hear_stored
+    from audiotok.exports.decoding import decode_stored
+    from audiotok.io import files
 
-    samples, rate = hear_stored(source, which, model, version, split)
+    samples, rate = decode_stored(source, which, model, version, split)
     with files.writing(files.absolute(to)) as file:
         soundfile.write(file, samples.clip(-1, 1), rate, format="WAV")
 
@@ -79,9 +79,9 @@ def inspect(
     from audiotok.codecs import find_codec
     from audiotok.codecs.base import CodecSettings
     from audiotok.models.checkpoints import find_checkpoint
-    from audiotok.models.hub import BUILT_IN_NAME, path_or_name
     from audiotok.models.inspection import pick_tensor
     from audiotok.models.tensors import open_tensors
+    from audiotok.settings.hub_names import BUILT_IN_NAME, path_or_name
 
     tensors = {} if model == BUILT_IN_NAME else open_tensors(find_checkpoint(path_or_name(model), revision).paths())
     if tensor is not None:

@@ -32,8 +32,8 @@ def rejects(
     version: VersionNumber = None,
 ) -> None:
     """List a version's rejected rows: source, row, audio, reason and detail."""
-    from audiotok import files
-    from audiotok.store.dataset import REJECT_COLUMNS, rejected_rows
+    from audiotok.dataset.reader import REJECT_COLUMNS, rejected_rows
+    from audiotok.io import files
     from audiotok.store.versions import Store
 
     opened = Store(store).version(version)
@@ -58,7 +58,7 @@ def report(
     version: VersionNumber = None,
 ) -> None:
     """Write one page to look at and listen to, which needs no network."""
-    from audiotok import files
+    from audiotok.io import files
     from audiotok.report.page import render
     from audiotok.store.versions import Store
 

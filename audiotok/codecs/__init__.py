@@ -14,7 +14,7 @@ from audiotok.codecs.onnx import OnnxTokenizer, measure_graph
 from audiotok.codecs.pretrained import Dac, Encodec, Xcodec
 from audiotok.errors import AudiotokError, explain
 from audiotok.models.checkpoints import Checkpoint, Config, Pins, find_checkpoint
-from audiotok.models.hub import BUILT_IN_NAME, path_or_name
+from audiotok.settings.hub_names import BUILT_IN_NAME, path_or_name
 
 BY_MODEL_TYPE: dict[str, Callable[[Checkpoint, CodecSettings], Codec]] = {
     "dac": Dac,
@@ -72,4 +72,13 @@ def load_codec(
         raise AudiotokError(explain(error)) from None
     codec = find_codec(settings)
     codec.load(str(device))
+    return codec
+
+
+def recorded_codec(made_by: dict[str, Any]) -> Codec:
+    if not made_by.get("model"):
+        raise AudiotokError("These tokens were made elsewhere. Name their codec with --model.")
+    codec = load_codec(made_by["model"], len(made_by["codebook_sizes"]), revision=made_by["commit"])
+    if codec.checkpoint and codec.checkpoint.digest != made_by["weights"]:
+        raise AudiotokError(f"{made_by['model']} has changed since it made these tokens.")
     return codec

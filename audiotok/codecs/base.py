@@ -13,9 +13,9 @@ from audiotok.audio.decode import Block, resampled
 from audiotok.audio.pieces import Samples
 from audiotok.errors import AudiotokError, BadInput, explain
 from audiotok.models.checkpoints import Checkpoint
-from audiotok.models.hub import PathOrName
 from audiotok.models.tensors import open_tensors
 from audiotok.settings import Settings
+from audiotok.settings.hub_names import PathOrName
 
 if TYPE_CHECKING:
     from audiotok.encoders.layers import Weights
@@ -76,9 +76,13 @@ class Codec(ABC):
     def load(self, device: str) -> None:
         self.device = device
 
-    def hear(self, blocks: Iterable[Block]) -> Iterator[Samples]:
+    def resample(self, blocks: Iterable[Block]) -> Iterator[Samples]:
         """Bring decoded audio to mono at the codec's rate."""
         return resampled(blocks, self.geometry.sample_rate_hz)
+
+    def hear(self, blocks: Iterable[Block]) -> Iterator[Samples]:
+        """The name that `resample` was released under."""
+        return self.resample(blocks)
 
     @abstractmethod
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
@@ -98,7 +102,7 @@ class Codec(ABC):
         rate = rate or self.geometry.sample_rate_hz
         given = list(map(checked, clips))
         order = sorted(range(len(given)), key=lambda at: -len(given[at]))  # so that no thread ends on a long one alone
-        tokens = _or_raise(self._encode_all([self.hear([Block(given[at][:, None], rate)]) for at in order]))
+        tokens = _or_raise(self._encode_all([self.resample([Block(given[at][:, None], rate)]) for at in order]))
         return [tokens[at] for at in np.argsort(order)]
 
     def decode(self, tokens: ArrayLike) -> Samples:

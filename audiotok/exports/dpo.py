@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
+from audiotok.dataset.reader import Results
 from audiotok.errors import AudiotokError
 from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, file_name
-from audiotok.sources.cells import as_number
-from audiotok.splits import usual_name
-from audiotok.store.dataset import Results
+from audiotok.io.values import as_number
+from audiotok.settings.splits import usual_name
 from audiotok.store.versions import Version
 
 DATASETS = {"rejected": "perference_0", "chosen": "perference_1"}  # the trainers spell it so

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from audiotok import files
 from audiotok.errors import AudiotokError
 from audiotok.exports.dpo import TOKEN_TYPE, short_name
 from audiotok.exports.folder import read_layout
+from audiotok.io import files
 
 
 class _Split:

@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from audiotok import files
-from audiotok.digests import digest_of
 from audiotok.errors import AudiotokError
-from audiotok.scratch import scratch_folder
+from audiotok.io import files
+from audiotok.io.digests import digest_of
+from audiotok.io.scratch import scratch_folder
 
 _DRAFTS = ".audiotok-drafts"
 _SWAPPING = ".audiotok-swapping.json"  # names our files while layout.json is away

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from audiotok.dataset.reader import Clip, Results
 from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, file_name
-from audiotok.store.dataset import Clip, Results
 from audiotok.store.versions import Version
 
 _MEL_KEYS = ("x_res", "y_res", "hop_length", "n_fft", "sample_rate", "top_db")

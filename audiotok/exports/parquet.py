@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
+from audiotok.dataset.reader import Clip, Results
 from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, file_name
 from audiotok.exports.parts import write_parts
-from audiotok.store.dataset import Clip, Results
 from audiotok.store.versions import Version
 
 GROUP_CLIPS = 100

@@ -11,8 +11,8 @@ from typing import Any
 
 import joblib
 
-from audiotok.digests import digest_of
 from audiotok.exports.folder import Folder
+from audiotok.io.digests import digest_of
 
 Write = Callable[[Path, Iterator[Any]], None]
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from audiotok import files
-from audiotok.digests import digest_of
 from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder
+from audiotok.io import files
+from audiotok.io.digests import digest_of
 from audiotok.store.versions import Version
 
 

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from audiotok import files
-from audiotok.digests import digest_file, digest_of
 from audiotok.errors import AudiotokError
+from audiotok.io import files
+from audiotok.io.digests import digest_file, digest_of
 from audiotok.models.hub import fetch, require, unavailable
 from audiotok.models.tensors import nemo_config, onnx_data_files
 

@@ -1,32 +1,13 @@
 """One of a model's files, from a folder or from the Hugging Face hub."""
 
 import os
-import re
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import AfterValidator
-
-from audiotok import files
 from audiotok.errors import AudiotokError
-from audiotok.settings import Name, recipe_folder
-
-BUILT_IN_NAME = "dmel"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 class ModelUnavailable(AudiotokError):
     """The model is not there, or the hub refuses it."""
-
-
-def path_or_name(given: str | os.PathLike[str], folder: str = "") -> str:
-    """Give an absolute path, unless it is spelled like a name on the hub and nothing is at that path."""
-    path = files.absolute(given, folder)
-    is_name = isinstance(given, str) and _HUB_NAME.fullmatch(given) and not given.endswith((".nemo", ".onnx"))
-    return str(given) if given == BUILT_IN_NAME or (is_name and not os.path.exists(path)) else path
-
-
-PathOrName = Annotated[Name, AfterValidator(lambda given, info: path_or_name(given, recipe_folder(info)))]
 
 
 def fetch(model: str, name: str, revision: str | None) -> Path | None:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import find_checkpoint
-from audiotok.models.hub import path_or_name
 from audiotok.models.tensors import Tensor, open_tensors
+from audiotok.settings.hub_names import path_or_name
 
 
 def pick_tensor(tensors: dict[str, Tensor], name: str) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from scipy.cluster.hierarchy import DisjointSet
 
 from audiotok.pairs.model import Pair, Verdict
-from audiotok.splits import Splits, split_of, usual_name
+from audiotok.settings.splits import Splits, split_of, usual_name
 
 Node = tuple[int, str]  # a prompt (0) or a clip's content (1); prompts sort first
 

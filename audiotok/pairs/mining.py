@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from audiotok.pairs.model import Pair, Side, Verdict
-from audiotok.pairs.settings import Mine
+from audiotok.settings.pairs import Mine
 
 
 def mine_pairs(takes: Iterable[Side], mine: Mine) -> Iterator[Pair]:

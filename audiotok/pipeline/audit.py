@@ -4,7 +4,7 @@ from typing import Any
 
 from scipy.special import bdtr
 
-from audiotok.workspace import Workspace
+from audiotok.io.database import Database
 
 CHANCE = 0.01  # warn when a fair coin would be this lopsided less often
 
@@ -13,7 +13,7 @@ def _beyond_chance(wins: int, games: int) -> bool:
     return games > 0 and 2 * float(bdtr(min(wins, games - wins), games, 0.5)) < CHANCE
 
 
-def audit_pairs(db: Workspace) -> tuple[dict[str, Any], list[str]]:
+def audit_pairs(db: Database) -> tuple[dict[str, Any], list[str]]:
     """Give the figures and the warnings."""
     [(kept, chosen_s, rejected_s, longer_wins, unequal, a_wins, ab_votes, fill, *margins)] = db.rows("""
         SELECT count(*), sum(chosen.seconds), sum(rejected.seconds),

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from audiotok import downloads
 from audiotok.audio.references import AudioRef
+from audiotok.io import downloads
+from audiotok.io.database import literal
 from audiotok.pipeline.index import results_folder
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.verdicts import judged
 from audiotok.stages.base import Reads, Stage
 from audiotok.workers.jobs import Done, Job, StoredArray
-from audiotok.workspace import literal
 
 # Batches grow from the first size, so that a GPU starts soon, and shrink at the end, so that no worker ends alone.
 SMALL_BATCH, LARGE_BATCH = 32, 1024

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from audiotok import files
 from audiotok.audio.soundprint import BITS
-from audiotok.digests import digest_of
+from audiotok.io import files
+from audiotok.io.database import Database
+from audiotok.io.digests import digest_of
 from audiotok.pipeline.run import Run
-from audiotok.workspace import Workspace
 
 REVISION = 1  # raise it when the same prints would give other groups
 MAX_BITS_APART = 120  # unrelated sounds are 256 apart, give or take 15
@@ -24,7 +24,7 @@ _HELD_OUT = "regexp_matches(split, '^(test|eval)', 'i') DESC, regexp_matches(spl
 _SPLIT = "if(split = 'validation', 'val', split)"
 
 
-def _near_pairs(db: Workspace) -> Iterator[tuple[str, str]]:
+def _near_pairs(db: Database) -> Iterator[tuple[str, str]]:
     for sort in range(SORTS):
         key = f"soundprint[{sort * (BITS // 8 - 4) // (SORTS - 1) + 1}:][:4]"
         carried = None
@@ -38,7 +38,7 @@ def _near_pairs(db: Workspace) -> Iterator[tuple[str, str]]:
                 yield from zip(*(batch["content"].take(at).to_pylist() for at in (rows, rows + step)), strict=True)
 
 
-def near_groups(db: Workspace) -> pa.Table:
+def near_groups(db: Database) -> pa.Table:
     """For each `content` of the `prints` table that has a near copy, the name of its group."""
     from scipy.cluster.hierarchy import DisjointSet
 
@@ -89,7 +89,7 @@ def settle_duplicates(run: Run) -> None:
         DELETE FROM clips WHERE id IN (SELECT id FROM duplicates WHERE dropped)""")
 
 
-def count_duplicates(db: Workspace) -> dict[str, Any]:
+def count_duplicates(db: Database) -> dict[str, Any]:
     """`leaks` counts the copies that are still in the dataset, in another split than the clip that they copy."""
     counts = {
         "exact": "kind = 'exact'",
@@ -101,7 +101,7 @@ def count_duplicates(db: Workspace) -> dict[str, Any]:
     return dict(zip(counts, row, strict=True))
 
 
-def describe_leaks(db: Workspace) -> str | None:
+def describe_leaks(db: Database) -> str | None:
     for *example, count in db.rows("""
         SELECT id, split, kind, copy_of, copy_of_split, count(*) OVER () FROM duplicates
         WHERE leaks AND NOT dropped ORDER BY position LIMIT 1"""):

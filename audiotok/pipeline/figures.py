@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from audiotok.io.database import Database
 from audiotok.pipeline.audit import audit_pairs
 from audiotok.pipeline.duplicates import count_duplicates
 from audiotok.pipeline.run import Run
-from audiotok.workspace import Workspace
 
 BINS = 24
 LARGEST = 8  # sources, splits or speakers; the rest are summed
@@ -15,7 +15,7 @@ CODEBOOK_CLIPS = 400
 _WHERE_HEARD = "{uri: path, cell: cell, start_s: start_s, end_s: end_s, digest: digest, ready_made: ready_made}"
 
 
-def _histogram(db: Workspace, values: str) -> dict[str, Any] | None:
+def _histogram(db: Database, values: str) -> dict[str, Any] | None:
     [(low, high, mean)] = db.rows(f"SELECT min(x), max(x), avg(x) FROM ({values})")
     if low is None:
         return None
@@ -31,7 +31,7 @@ def _histogram(db: Workspace, values: str) -> dict[str, Any] | None:
     return {"low": low, "top": top, "high": high, "mean": round(mean, 6), "counts": bins}
 
 
-def _hours(db: Workspace, column: str) -> list[dict[str, Any]]:
+def _hours(db: Database, column: str) -> list[dict[str, Any]]:
     return db.dicts(f"""
         SELECT if(nth <= {LARGEST}, name, NULL) AS name, count(*) AS names, sum(clips)::BIGINT AS clips,
             round(sum(seconds) / 3600, 6) AS hours
@@ -42,14 +42,14 @@ def _hours(db: Workspace, column: str) -> list[dict[str, Any]]:
         ) GROUP BY 1 ORDER BY min(nth)""")
 
 
-def _rejects(db: Workspace) -> list[dict[str, Any]]:
+def _rejects(db: Database) -> list[dict[str, Any]]:
     example = "{source: source, row: row, audio: left(audio, 300), detail: left(detail, 300)}"
     return db.dicts(f"""
         SELECT reason, count(*) AS rows, arg_min({example}, position, {EXAMPLES}) AS examples
         FROM ledger WHERE reason IS NOT NULL GROUP BY reason ORDER BY count(*) DESC, reason""")
 
 
-def _samples(db: Workspace, table: str, key: str, count: int, columns: str = "*") -> list[dict[str, Any]]:
+def _samples(db: Database, table: str, key: str, count: int, columns: str = "*") -> list[dict[str, Any]]:
     chosen = f"SELECT position FROM {table} ORDER BY md5({key}), position LIMIT {count}"
     return db.dicts(f"SELECT {columns} FROM {table} WHERE position IN ({chosen}) ORDER BY position")
 

@@ -3,9 +3,10 @@
 import pyarrow as pa
 
 from audiotok.errors import AudiotokError
+from audiotok.io.parquet import read_batches
 from audiotok.pipeline.duplicates import count_duplicates, describe_leaks
 from audiotok.pipeline.run import Run
-from audiotok.store.versions import Version, read_batches
+from audiotok.store.versions import Version
 
 LEAST_ROWS = 20  # fewer new rows than this say nothing about the night
 

@@ -7,12 +7,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audiotok import files
-from audiotok.digests import digest_of
+from audiotok.io import files
+from audiotok.io.database import Database
+from audiotok.io.digests import digest_of
+from audiotok.io.parquet import read_batches
 from audiotok.stages.base import Stage
 from audiotok.store.shards import SHARD_NAME, index_schema, index_shard
-from audiotok.store.versions import read_batches
-from audiotok.workspace import Workspace
 
 
 def results_folder(stage: Stage[Any]) -> str:
@@ -22,7 +22,7 @@ def results_folder(stage: Stage[Any]) -> str:
 class Index:
     """The shards are the truth. The saved index only spares opening each one, and is mended against their listing."""
 
-    def __init__(self, db: Workspace, store: str, stage: Stage[Any]) -> None:
+    def __init__(self, db: Database, store: str, stage: Stage[Any]) -> None:
         self.table = f"stored_{stage.name}"
         self.folder = f"{store}/{results_folder(stage)}"
         self.uri = f"{store}/cache/index-{stage.name}-{stage.fingerprint}.parquet"

@@ -8,7 +8,7 @@ from audiotok.pipeline.backlog import AUDIO_NEEDS, CAPTIONS, SCORE_KEY
 from audiotok.pipeline.duplicates import settle_duplicates
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.verdicts import fault, filtered, stage_fault
-from audiotok.splits import split_of
+from audiotok.settings.splits import split_of
 from audiotok.stages.probe import FACTS
 
 

@@ -7,18 +7,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audiotok import files
-from audiotok.digests import digest_of
+from audiotok.io import files
+from audiotok.io.database import literal
+from audiotok.io.digests import digest_of
+from audiotok.io.parquet import BATCH_ROWS, read_batches
+from audiotok.io.values import as_number, plain
 from audiotok.pairs.mining import mine_pairs
 from audiotok.pairs.model import Pair, Side, Verdict
-from audiotok.pairs.settings import PairTable
-from audiotok.pairs.votes import count_votes
+from audiotok.pairs.voting import count_votes
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.verdicts import VERDICT
-from audiotok.sources.cells import as_number, plain
+from audiotok.settings.pairs import PairTable
 from audiotok.stages.probe import FACTS
-from audiotok.store.versions import BATCH_ROWS, Version, read_batches
-from audiotok.workspace import literal
+from audiotok.store.versions import Version
 
 REVISION = 1
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from audiotok import files
+from audiotok.ingest.records import write_records
+from audiotok.io import files
 from audiotok.pipeline.backlog import Backlog
 from audiotok.pipeline.records import gather_records
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.schedule import compute
 from audiotok.pipeline.summary import Summary, tally
-from audiotok.sources.records import write_records
 from audiotok.store.history import hold_warning
 from audiotok.workers.pool import Pool
 
@@ -23,10 +23,10 @@ _ROWS = """(
 def plan(recipe: str | os.PathLike[str], recompute: Sequence[str] = (), limit: int | None = None) -> Summary:
     """New files are digested and probed, since only that tells a renamed file from a new one. No model runs."""
     with ThreadPoolExecutor(os.cpu_count()) as threads, Run(recipe, recompute, limit, dry=True) as run:
-        tables = [run.cached("ingest", feed.key(limit)) for feed in run.feeds]
-        for feed, uri in zip(run.feeds, tables, strict=True):
+        tables = [run.cached("ingest", reader.key(limit)) for reader in run.readers]
+        for reader, uri in zip(run.readers, tables, strict=True):
             if not files.kind(uri):
-                write_records(feed, uri, limit)
+                write_records(reader, uri, limit)
         gather_records(run, tables)
         pool = run.pool
         assert isinstance(pool, Pool)

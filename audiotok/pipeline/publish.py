@@ -5,15 +5,15 @@ import posixpath
 from contextlib import suppress
 from typing import Any
 
-from audiotok import files
-from audiotok.digests import digest_of
 from audiotok.errors import AudiotokError
+from audiotok.ingest.records import to_json
+from audiotok.io import files
+from audiotok.io.digests import digest_of
 from audiotok.pipeline.figures import gather_figures
 from audiotok.pipeline.gates import check_gates, refuse_empty
 from audiotok.pipeline.index import results_folder
 from audiotok.pipeline.membership import place
 from audiotok.pipeline.run import Run
-from audiotok.sources.records import to_json
 from audiotok.store.diff import changes_since
 from audiotok.store.versions import FORMAT, Version
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from audiotok import files
+from audiotok.io import files
 from audiotok.stages.base import AudioStage, Stage
 from audiotok.workers.jobs import Done, Job
 

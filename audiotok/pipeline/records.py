@@ -1,4 +1,4 @@
-"""The `records` table: every feed's records, with the verdicts that need no audio, and their files' stamps."""
+"""The `records` table: every reader's records, with the verdicts that need no audio, and their files' stamps."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,14 @@ from itertools import islice, takewhile
 
 import pyarrow as pa
 
-from audiotok import files
 from audiotok.errors import BadInput
+from audiotok.ingest.locate import Locator
+from audiotok.ingest.records import SCHEMA
+from audiotok.io import files
+from audiotok.io.database import Database
+from audiotok.io.parquet import BATCH_ROWS, read_batches
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.verdicts import define_filters, fault, filtered
-from audiotok.sources.locate import Locator
-from audiotok.sources.records import SCHEMA
-from audiotok.store.versions import BATCH_ROWS, read_batches
-from audiotok.workspace import Workspace
 
 _INGESTED = pa.schema([("position", pa.int64()), ("source", pa.string()), *SCHEMA])
 _FOUND = pa.schema(
@@ -25,14 +25,14 @@ _SPAN = "coalesce('@' || start_s || '-' || coalesce(end_s::VARCHAR, ''), '')"
 
 def _numbered(run: Run, tables: Sequence[str]) -> Iterator[pa.RecordBatch]:
     position = 0
-    for feed, uri in zip(run.feeds, tables, strict=True):
+    for reader, uri in zip(run.readers, tables, strict=True):
         for batch in read_batches(uri):
             positions = pa.array(range(position, position + len(batch)), pa.int64())
-            yield pa.record_batch([positions, pa.repeat(feed.name, len(batch)), *batch.columns], schema=_INGESTED)
+            yield pa.record_batch([positions, pa.repeat(reader.name, len(batch)), *batch.columns], schema=_INGESTED)
             position += len(batch)
 
 
-def _listed(db: Workspace, wanted: str) -> Iterator[tuple[object, ...]]:
+def _listed(db: Database, wanted: str) -> Iterator[tuple[object, ...]]:
     """List all that lies under each source's files on S3, so that a folder for each clip costs no request for each."""
     for first, last, folders, count in db.rows(f"""
         SELECT min(uri), max(uri), count(DISTINCT parse_dirpath(uri)), count(*)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, Self, get_args
 
-from audiotok import files
 from audiotok.errors import AudiotokError
+from audiotok.ingest.sources import name_origins, open_readers
+from audiotok.io import files
+from audiotok.io.database import open_database
 from audiotok.models.checkpoints import Pins
-from audiotok.pipeline.feeds import name_origins, open_feeds
 from audiotok.pipeline.index import Index, results_folder
 from audiotok.pipeline.rates import Rates
 from audiotok.recipe import Recipe, load_recipe
@@ -20,7 +21,6 @@ from audiotok.store.leases import leased, new_id
 from audiotok.store.versions import Store
 from audiotok.workers.cluster import Cluster
 from audiotok.workers.pool import Pool
-from audiotok.workspace import open_workspace
 
 Step = Literal["ingest", "probe", "mel", "codec", "clap", "pairs"]
 
@@ -59,13 +59,13 @@ class Run:
         self.rates = Rates(self.store.uri)
         self.cache_used: set[str] = set()
         self.origins = name_origins(self.recipe)
-        self.feeds = open_feeds(self.recipe, self.origins)
+        self.readers = open_readers(self.recipe, self.origins)
         pins = Pins(f"{self.store.uri}/models")
         ready_made = [ReadyMadeTokens(table.tokens) for table in self.recipe.pairs[:1] if table.tokens]
         self.stages: list[Stage[Any]] = [Digest(), Probe(), *ready_made, *self.recipe.stages.build(pins)]
 
         with ExitStack() as stack:
-            self.db = stack.enter_context(open_workspace())
+            self.db = stack.enter_context(open_database())
             self.output = self.db.scratch if dry else self.store.uri
             hardware = self.recipe.device, self.recipe.workers
             self.pool = Cluster(self.recipe.cluster, *hardware) if self.recipe.cluster and not dry else Pool(*hardware)

@@ -6,7 +6,7 @@ from audiotok.pipeline.audit import audit_pairs
 from audiotok.pipeline.backlog import Backlog
 from audiotok.pipeline.duplicates import count_duplicates, describe_leaks
 from audiotok.pipeline.run import Run
-from audiotok.wording import length
+from audiotok.report.wording import length
 
 Summary = dict[str, Any]
 
@@ -27,7 +27,7 @@ def tally(run: Run, rows: str) -> Summary:
         "reasons": reasons,
         "files": {"digested": work.pop("digest")["computed"], "probed": work.pop("probe")["computed"]},
         "stages": work,
-        "notes": [note for feed in run.feeds for note in feed.notes],
+        "notes": [note for reader in run.readers for note in reader.notes],
     }
 
 

@@ -42,7 +42,7 @@ def filtered(run: Run, after: After, applies: str) -> str:
 
 
 def define_filters(run: Run) -> None:
-    aliases = {feed.name: feed.aliases for feed in run.feeds}
+    aliases = {reader.name: reader.aliases for reader in run.readers}
     for after in get_args(After):
         if chosen := _chosen(run, after):
             run.db.define(f"filters_after_{after}", partial(_first_refusal, chosen, aliases), VERDICT)

@@ -6,8 +6,8 @@ import posixpath
 import jinja2
 
 from audiotok.report.samples import SECONDS, Sampler
+from audiotok.report.wording import length
 from audiotok.store.versions import Version
-from audiotok.wording import length
 
 MOST_LETTERS = 400
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from audiotok import files
 from audiotok.audio.decode import Block, resampled
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
+from audiotok.codecs import recorded_codec
 from audiotok.codecs.base import Codec
-from audiotok.digests import digest_file
+from audiotok.dataset.reader import Results
 from audiotok.errors import AudiotokError
-from audiotok.listening import recorded_codec
+from audiotok.io import files
+from audiotok.io.digests import digest_file
 from audiotok.report.media import RATE_HZ, mel_url, sound_url
 from audiotok.stages.mel import Mel, MelSettings
-from audiotok.store.dataset import Results
 from audiotok.store.versions import Version
 
 SECONDS = 10  # of each sample

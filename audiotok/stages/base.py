@@ -11,8 +11,8 @@ from audiotok.audio.ahead import read_ahead
 from audiotok.audio.decode import Block, resampled
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
-from audiotok.digests import digest_of
 from audiotok.errors import BadInput
+from audiotok.io.digests import digest_of
 
 Input = TypeVar("Input")
 Result = dict[str, Any]
@@ -63,7 +63,7 @@ class AudioStage(Stage[AudioRef]):
     rate_hz: int
     max_seconds: float | None = None  # how much of a clip it needs
 
-    def hear(self, blocks: Iterator[Block]) -> Iterator[Samples]:
+    def resample(self, blocks: Iterator[Block]) -> Iterator[Samples]:
         return resampled(blocks, self.rate_hz)
 
     def clips(self, batch: Sequence[AudioRef]) -> Iterator[Iterator[Samples]]:
@@ -71,7 +71,7 @@ class AudioStage(Stage[AudioRef]):
             self.waited_seconds += seconds
 
         opener = Opener(batch)
-        clips = (self.hear(opener.blocks(reference, self.max_seconds)) for reference in batch)
+        clips = (self.resample(opener.blocks(reference, self.max_seconds)) for reference in batch)
         return read_ahead(clips, 1 if self.device == "cpu" else DECODE_THREADS_A_GPU, waited)
 
 

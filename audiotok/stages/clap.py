@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from audiotok.arrays import array_field
 from audiotok.audio.pieces import Samples
 from audiotok.embedders import GPU_ROBERTA_BATCH, MAX_TOKENS, Embedder, find_embedder_files
 from audiotok.errors import AudiotokError, BadInput
+from audiotok.io.arrays import array_field
 from audiotok.models.checkpoints import Checkpoint, Pins
-from audiotok.models.hub import PathOrName
 from audiotok.settings import Settings
+from audiotok.settings.hub_names import PathOrName
 from audiotok.stages.base import ClipStage, Result, Stage
 
 

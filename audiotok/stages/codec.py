@@ -6,13 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok.arrays import tokens_field
 from audiotok.audio.decode import Block
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef
 from audiotok.codecs import find_codec
 from audiotok.codecs.base import CodecSettings
 from audiotok.errors import BadInput
+from audiotok.io.arrays import tokens_field
 from audiotok.models.checkpoints import Pins
 from audiotok.stages.base import AudioStage, Result
 
@@ -47,8 +47,8 @@ class CodecStage(AudioStage):
         super().load(device)
         self._codec.load(device)
 
-    def hear(self, blocks: Iterator[Block]) -> Iterator[Samples]:
-        return self._codec.hear(blocks)
+    def resample(self, blocks: Iterator[Block]) -> Iterator[Samples]:
+        return self._codec.resample(blocks)
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         for tokens in self._codec.encode_each(self.clips(batch)):

@@ -9,10 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from audiotok.arrays import array_field
 from audiotok.audio.decode import decode_named, resampled
 from audiotok.audio.pieces import Samples
 from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
+from audiotok.io.arrays import array_field
 from audiotok.settings import Settings
 from audiotok.stages.base import ClipStage, Result
 
@@ -48,11 +48,11 @@ class Mel(ClipStage):
         n_fft, hop, top_db = self.settings.n_fft, self.settings.hop_length, self.settings.top_db
         samples = np.concatenate(list(blocks))[: self._samples]
         # Frames that hold only padding have no power, so they are not transformed.
-        heard = min(self.settings.x_res, (len(samples) + n_fft // 2) // hop + 1)
-        padded = np.pad(samples, (n_fft // 2, n_fft))[: (heard - 1) * hop + n_fft]
+        sounding = min(self.settings.x_res, (len(samples) + n_fft // 2) // hop + 1)
+        padded = np.pad(samples, (n_fft // 2, n_fft))[: (sounding - 1) * hop + n_fft]
         power = np.square(magnitudes(padded, hann_window(n_fft, n_fft), hop))
         bands = np.zeros((self.settings.y_res, self.settings.x_res), np.float32)
-        bands[:, :heard] = mel_bands(self.rate_hz, n_fft, self.settings.y_res, 0, self.rate_hz / 2) @ power.T
+        bands[:, :sounding] = mel_bands(self.rate_hz, n_fft, self.settings.y_res, 0, self.rate_hz / 2) @ power.T
         bands = bands.clip(min=POWER_FLOOR)
         decibels = 10 * np.log10(bands / bands.max())
         return {"mel": (((decibels + top_db) * (255 / top_db)).clip(0, 255) + 0.5).astype(np.uint8)}

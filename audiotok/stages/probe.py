@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from audiotok import files
 from audiotok.audio import soundprint
 from audiotok.audio.decode import Block, resampled
 from audiotok.audio.references import AudioRef, Opener
-from audiotok.digests import digest_file
 from audiotok.errors import BadInput
+from audiotok.io import files
+from audiotok.io.digests import digest_file
 from audiotok.stages.base import Result, Stage
 
 DOWNLOAD_THREADS = 8
@@ -76,7 +76,7 @@ class Probe(Stage[AudioRef]):
 
 
 def measure(blocks: Iterable[Block]) -> Result:
-    """Peak and RMS are of the channels' mean, which is what the stages hear. Clipping is over all channels."""
+    """Peak and RMS are of the channels' mean, which is what the stages get. Clipping is over all channels."""
     frames = clipped = 0
     peak = energy = 0.0
     start = []

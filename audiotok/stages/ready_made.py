@@ -8,10 +8,10 @@ from zipfile import BadZipFile
 import numpy as np
 import pyarrow as pa
 
-from audiotok.arrays import tokens_field
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.errors import BadInput
-from audiotok.pairs.settings import ReadyMade
+from audiotok.io.arrays import tokens_field
+from audiotok.settings.pairs import ReadyMade
 from audiotok.stages.base import Result, Stage
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok.store.versions import Version, read_batches
-from audiotok.workspace import Workspace, open_workspace
+from audiotok.io.database import Database, open_database
+from audiotok.io.parquet import read_batches
+from audiotok.store.versions import Version
 
 _CLIP_PARTS = {"content": "audio", "captions": "captions", "speaker": "speaker", "extras": "columns"}
 _CLIPS = pa.schema(dict.fromkeys(("id", "split", *_CLIP_PARTS), pa.string()) | {"captions": pa.list_(pa.string())})
@@ -38,7 +39,7 @@ def changed_settings(old: Version, new: Version) -> list[dict[str, Any]]:
     return [{"key": key, "from": before.get(key), "to": after.get(key)} for key in keys]
 
 
-def _compare(db: Workspace, rows: str, changed: str, examples: int) -> dict[str, Any]:
+def _compare(db: Database, rows: str, changed: str, examples: int) -> dict[str, Any]:
     """Compare `ROWS_a` with `ROWS_b` by `id`."""
     a, b = f"{rows}_a AS a", f"{rows}_b AS b"
     queries = {
@@ -56,7 +57,7 @@ def _compare(db: Workspace, rows: str, changed: str, examples: int) -> dict[str,
     return found
 
 
-def _diff(db: Workspace, old: Version, new: Version, examples: int) -> dict[str, Any]:
+def _diff(db: Database, old: Version, new: Version, examples: int) -> dict[str, Any]:
     but_split = "json_merge_patch(extras, json_object('split', NULL)) AS extras"
     for version, which in ((old, "a"), (new, "b")):
         db.load("compared", _CLIPS, read_batches(version.table("clips"), _CLIPS.names))
@@ -79,10 +80,10 @@ def _diff(db: Workspace, old: Version, new: Version, examples: int) -> dict[str,
 
 def diff(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
     """A clip is known by its id, and a pair by its prompt and its two sides' audio, whichever won."""
-    with open_workspace() as db:
+    with open_database() as db:
         return _diff(db, old, new, examples)
 
 
-def changes_since(last: Version | None, new: Version, db: Workspace) -> dict[str, Any] | None:
+def changes_since(last: Version | None, new: Version, db: Database) -> dict[str, Any] | None:
     """For the new version's manifest. A last version that is damaged must not keep a whole one from being published."""
     return _diff(db, last, new, 2) if last and last.is_readable("clips", "pairs") else None

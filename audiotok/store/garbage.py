@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from audiotok import files
+from audiotok.io import files
 from audiotok.store.history import PINNED
 from audiotok.store.leases import leased, live_leases, new_id
 from audiotok.store.shards import stored_shards

@@ -3,12 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
-from audiotok import files
 from audiotok.errors import AudiotokError
+from audiotok.io import files
+from audiotok.io.database import open_database
 from audiotok.store.diff import changes_since
 from audiotok.store.leases import leased, new_id
 from audiotok.store.versions import Store, Version
-from audiotok.workspace import open_workspace
 
 PINNED = "pinned"
 
@@ -38,7 +38,7 @@ def unpin(store: Store, number: int) -> None:
 
 def roll_back(store: Store, number: int) -> Version:
     """Publish an old version again under the next number. While that is the current one, the store is held."""
-    with leased(store.uri, new_id()), open_workspace() as db:
+    with leased(store.uri, new_id()), open_database() as db:
         old = store.version(number)
         if missing := old.missing():
             raise AudiotokError(f"Cannot roll back to version {number}: {missing[0]} is gone.")

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from audiotok import files
+from audiotok.io import files
 
 RENEW_SECONDS = 60
 LAPSE_SECONDS = 900  # for a lease from another machine; on this one, the process itself is looked for

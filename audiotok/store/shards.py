@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 
-from audiotok import files
-from audiotok.arrays import from_cell, is_array, to_cell
-from audiotok.digests import digest_file
 from audiotok.errors import AudiotokError, BadInput
+from audiotok.io import files
+from audiotok.io.arrays import from_cell, is_array, to_cell
+from audiotok.io.digests import digest_file
 
 # A shard closes at either limit, which bounds what a crash can lose.
 SHARD_BYTES = 256 << 20

@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from audiotok import files
-from audiotok.digests import digest_file
 from audiotok.errors import AudiotokError
+from audiotok.io import files
+from audiotok.io.digests import digest_file
 from audiotok.store.shards import recorded_digest, stored_shards
 from audiotok.store.versions import Store, manifest_digest
 

@@ -6,20 +6,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from audiotok import files
-from audiotok.digests import digest_file, digest_of
 from audiotok.errors import AudiotokError
+from audiotok.io import files
+from audiotok.io.digests import digest_file, digest_of
+from audiotok.io.parquet import read_batches
 
 FORMAT = 1
-BATCH_ROWS = 2048
-
-
-def read_batches(uri: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    with files.reading(uri) as file:
-        yield from pq.ParquetFile(file, pre_buffer=False).iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
 
 
 def manifest_digest(manifest: dict[str, Any]) -> str:

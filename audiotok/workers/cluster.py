@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from audiotok.errors import AudiotokError, optional
-from audiotok.scratch import scratch_folder
+from audiotok.io.scratch import scratch_folder
 from audiotok.stages.base import Stage
 from audiotok.workers.jobs import Done, Job
 from audiotok.workers.pool import Device, Pool, Workers

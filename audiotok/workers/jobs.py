@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok import files
 from audiotok.errors import BadInput
+from audiotok.io import files
 from audiotok.stages.base import Result, Stage
 from audiotok.store.shards import RowReader, index_shard, write_shard
 

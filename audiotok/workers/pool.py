@@ -63,7 +63,7 @@ class Pool(Workers):
         self.cpu_workers: int = cpu_workers or min(joblib.cpu_count(), fit_in_memory)
         self._device = device
         self._workers: list[Worker] = []
-        self._idle_cpus = self._hire(["cpu"] * self.cpu_workers)
+        self._idle_cpus = self._add_workers(["cpu"] * self.cpu_workers)
         self._idle_for_models: LifoQueue[Worker] | None = None
         self._lock = threading.Lock()
 
@@ -113,7 +113,7 @@ class Pool(Workers):
                     job.faults[key] = BadInput("undecodable", _DECODER_DEATHS[death.status])
                 suspects.add(key)
 
-    def _hire(self, devices: list[str]) -> LifoQueue[Worker]:
+    def _add_workers(self, devices: list[str]) -> LifoQueue[Worker]:
         idle: LifoQueue[Worker] = LifoQueue()  # last in, first out: a small run starts only the workers it needs
         for device in devices:
             self._workers.append(Worker(device))
@@ -126,7 +126,9 @@ class Pool(Workers):
         with self._lock:
             if self._idle_for_models is None:
                 gpus = self.gpus()
-                self._idle_for_models = self._hire([f"cuda:{gpu}" for gpu in range(gpus)]) if gpus else self._idle_cpus
+                self._idle_for_models = (
+                    self._add_workers([f"cuda:{gpu}" for gpu in range(gpus)]) if gpus else self._idle_cpus
+                )
             return self._idle_for_models
 
     @staticmethod

@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 
 import audiotok
-from audiotok.starter import open_guessed
+from audiotok.recipe.starter import open_guessed
 
 SNRS_DB = (90, 20, 5)  # the first is as good as clean
 

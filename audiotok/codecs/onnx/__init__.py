@@ -57,9 +57,9 @@ class OnnxTokenizer(ClipByClip):
         super().load(device)
         self._graph = Graph(self.checkpoint.paths()[0], device)
 
-    def hear(self, blocks: Iterable[Block]) -> Iterator[Samples]:
+    def resample(self, blocks: Iterable[Block]) -> Iterator[Samples]:
         if not self._htk:
-            yield from super().hear(blocks)
+            yield from super().resample(blocks)
             return
         first = next(blocks := iter(blocks))
         samples = whole(map(Block.mono, chain([first], blocks)), first.rate_hz, HTK_MAX_SECONDS, "The htk front end")

@@ -1,0 +1,148 @@
+"""Read a published version."""
+
+import json
+import operator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from audiotok.errors import AudiotokError
+from audiotok.io.parquet import BATCH_ROWS, read_batches
+from audiotok.store.shards import RowReader
+from audiotok.store.versions import Store, Version
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from audiotok.dataset.loader import Stream
+
+Clip = dict[str, Any]
+
+# Each array, and the stage that makes it. `clap` makes one for each caption.
+ARRAYS = {"mel": "mel", "tokens": "codec", "text_seq": "clap", "text_pool": "clap", "audio_embedding": "clap_audio"}
+CACHE_BYTES = 128 << 20  # of rows, and again of arrays, in each process that reads
+REJECT_COLUMNS = ["source", "row", "audio", "reason", "detail"]
+
+
+class Results:
+    """The arrays that a version's rows point at."""
+
+    def __init__(self, version: Version, cache_bytes: int = 8 << 20) -> None:
+        self._version = version
+        self._reader = RowReader(cache_bytes)
+        self.names = [name for name, stage in ARRAYS.items() if stage in version.manifest["stages"]]
+
+    def at(self, stage: str, at: dict[str, Any], name: str) -> NDArray[Any]:
+        return self._reader.array(*self._version.place(stage, at), name)
+
+    def of(self, clip: Clip, name: str) -> NDArray[Any]:
+        stage = ARRAYS[name]
+        at = clip[f"{stage}_at"]
+        if name == "tokens":  # stored narrower, but users add offsets to them, and torch has no arithmetic on uint16
+            return self.at(stage, at, name).astype(np.int32)
+        if stage != "clap":
+            return self.at(stage, at, name)
+        return np.stack([self.at(stage, one, name) for one in at]) if at else self.of_empty_caption(name)[None][:0]
+
+    def of_empty_caption(self, name: str) -> NDArray[Any]:
+        return self.at("clap", self._version.stages["clap"]["empty_caption_at"], name)
+
+
+def rejected_rows(version: Version) -> Iterator[pa.RecordBatch]:
+    for batch in read_batches(version.table("ledger"), REJECT_COLUMNS):
+        yield batch.filter(batch["reason"].is_valid())
+
+
+class Dataset:
+    """One version's clips, in the tables' row order. It holds no file open, so it can be pickled and forked."""
+
+    def __init__(self, version: Version, split: str | None = None, columns: Sequence[str] | None = None) -> None:
+        self.version = version.number
+        self.splits: dict[str, int] = version.manifest["clips"]
+        self._version = version
+        self._results = Results(version, CACHE_BYTES)
+        self._reader = RowReader(CACHE_BYTES)
+        self._rows: range | NDArray[np.int64] = range(sum(self.splits.values()))
+        if split is not None:
+            if split not in {*self.splits, *version.manifest["recipe"]["splits"]}:
+                raise AudiotokError(f"Version {self.version} has no split '{split}' (found: {', '.join(self.splits)}).")
+            chosen = (pc.equal(batch["split"], split) for batch in read_batches(version.table("clips"), ["split"]))
+            self._rows = np.flatnonzero(pa.chunked_array(chosen, pa.bool_()))
+        stored = self._reader.columns(version.table("clips"))
+        self._fields = [name for name in stored if name != "extras" and not name.endswith("_at")]
+        self._columns = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
+        self._arrays = [name for name in self._results.names if self._columns is None or name in self._columns]
+        known = [*self._fields, *self._results.names, *version.manifest["columns"]]
+        if unknown := [name for name in self._columns or () if name not in known]:
+            raise AudiotokError(f"Version {self.version} has no column '{unknown[0]}' (found: {', '.join(known)}).")
+        needs = {name: f"{ARRAYS[name]}_at" for name in self._arrays} | {name: name for name in self._fields}
+        self._read = tuple(stored if self._columns is None else {needs.get(it, "extras"): 0 for it in self._columns})
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Clip:
+        return next(self.take([index]))
+
+    def __iter__(self) -> Iterator[Clip]:
+        for start in range(0, len(self), BATCH_ROWS):
+            yield from self.take(range(start, min(start + BATCH_ROWS, len(self))))
+
+    def take(self, indexes: Iterable[int]) -> Iterator[Clip]:
+        """These clips, in this order. Their rows are read together, and their arrays one clip at a time."""
+        rows = [int(self._rows[operator.index(index)]) for index in indexes]
+        for row in self._reader.rows(self._version.table("clips"), rows, self._read):
+            clip = json.loads(row["extras"]) if "extras" in row else {}
+            clip |= {name: row[name] for name in self._fields if name in row}
+            clip |= {name: self._results.of(row, name) for name in self._arrays}
+            yield clip if self._columns is None else {name: clip.get(name) for name in self._columns}
+
+    def stream(
+        self,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        epoch: int = 0,
+        *,
+        shuffle: bool = True,
+        even: bool = False,
+        start: int = 0,
+        batch_size: int = 1,
+    ) -> "Stream":
+        """An `IterableDataset` of one rank's clips. Over all ranks and DataLoader workers, each clip comes once.
+
+        `even` leaves out the few clips that would make some ranks longer. To resume, `start` is how many clips this
+        rank has had. With the DataLoader's `batch_size`, the order is the same for any number of workers.
+        """
+        from audiotok.dataset.loader import Stream
+
+        return Stream(self, rank, world_size, seed, epoch, shuffle, even, start, batch_size)
+
+    def __repr__(self) -> str:
+        return f"<audiotok dataset: version {self.version} of {self._version.store}, {len(self)} clips>"
+
+    def empty_caption(self) -> tuple[NDArray[np.float16], NDArray[np.float16]]:
+        """The `text_seq` and `text_pool` of "", for classifier-free guidance."""
+        if "text_seq" not in self._results.names:
+            raise AudiotokError(f"Version {self.version} was made without the clap stage.")
+        return self._results.of_empty_caption("text_seq"), self._results.of_empty_caption("text_pool")
+
+    def rejects(self) -> "pd.DataFrame":
+        """Every rejected row of the version, whatever the split: source, row, audio, reason, detail."""
+        frame: pd.DataFrame = pa.Table.from_batches(rejected_rows(self._version)).to_pandas()
+        return frame
+
+
+def open_dataset(
+    store: str | os.PathLike[str],
+    version: int | None = None,
+    split: str | None = None,
+    columns: Sequence[str] | None = None,
+) -> Dataset:
+    """Open a store's current version, or the one of that number. With `columns`, nothing else is read."""
+    return Dataset(Store(store).version(version), split, columns)

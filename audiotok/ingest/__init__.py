@@ -1,0 +1,1 @@
+"""From sources and pair tables to records, counted and cut into partitions."""

@@ -1,0 +1,107 @@
+"""A table's headers and cells, as people write them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from audiotok.errors import AudiotokError, BadInput, UnknownLayout
+from audiotok.io.values import as_number, plain, shown
+
+Row = dict[str, Any]
+
+MAX_CELL_CHARACTERS = 1_000_000
+MAX_ROW_CHARACTERS = 4 * MAX_CELL_CHARACTERS
+MEDIA_SUFFIXES = (
+    *(".aac", ".afc", ".aif", ".aifc", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mp3"),
+    *(".oga", ".ogg", ".opus", ".sph", ".w64", ".wav", ".wma", ".avi", ".mkv", ".mov", ".mp4", ".webm"),
+)
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """Audio that lies in a table's cell."""
+
+    name: str
+    cell: str  # "column:row"
+
+
+def malformed(detail: str) -> BadInput:
+    return BadInput("malformed_row", detail)
+
+
+class Header:
+    def __init__(self, table: str, names: Iterable[str], embedded: Iterable[str] = ()) -> None:
+        self.table = table
+        self.names = [name for name in names if name]
+        self.embedded = list(embedded)  # the columns that hold audio itself
+        self.notes: list[str] = []
+
+    def all_of(self, *usual: str) -> list[str]:
+        return [name for wanted in usual for name in self.names if plain(name) == plain(wanted)]
+
+    def pick(self, role: str, given: str | None, *usual: str) -> str | None:
+        """Give the column that the recipe names, or else the first of the usual names that the table has."""
+        found = self.all_of(given) if given else self.all_of(*usual)
+        if given in found:
+            found = [name for name in found if name == given]
+        if given and not found:
+            raise self.lacks(f"column {shown(given)}", f"Correct columns.{role} in the recipe.")
+        if len(found) > 1 and plain(found[0]) == plain(found[1]):
+            raise AudiotokError(f"{self.table} has two columns named {shown(found[0])}. Rename one of them.")
+        if len(found) > 1:
+            self.notes.append(f"{self.table}: took {shown(found[0])} for {role}, not {shown(found[1])}.")
+        return found[0] if found else None
+
+    def lacks(self, what: str, way_out: str) -> UnknownLayout:
+        found = ", ".join(name[:40] for name in self.names[:20])
+        return UnknownLayout(f"{self.table} has no {what} (found: {found}). {way_out}")
+
+
+class Template:
+    """A path made from cells, such as `Y{youtube_id}.wav`, or just one column."""
+
+    def __init__(self, header: Header, role: str, pattern: str) -> None:
+        parts = re.split(r"\{([^{}]+)\}", pattern) if "{" in pattern else ["", pattern, ""]
+        self._texts = parts[::2]
+        self.columns = [str(header.pick(role, name)) for name in parts[1::2]]
+        self.is_one_column = self._texts == ["", ""]
+
+    def fill(self, row: Row) -> str | Embedded:
+        value = row.get(self.columns[0]) if self.columns else None
+        if isinstance(value, Embedded):
+            return value
+        path = self._texts[0]
+        for column, after in zip(self.columns, self._texts[1:], strict=True):
+            if not (cell := text_of(row, column)).strip():
+                raise malformed(f"{column} is empty")
+            path += cell + after
+        return path
+
+
+def text_of(row: Row, column: str | None) -> str:
+    """A cell as text, exactly as written."""
+    value = row.get(column) if column else None
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict) and "path" in value:  # Hugging Face's audio column, with no bytes
+        return text_of(value, "path")
+    if isinstance(value, dict | list | Embedded):
+        raise malformed(f"{column} should be text, not {shown(value)}")
+    return "" if value is None or value != value else str(value)
+
+
+def texts_of(row: Row, column: str) -> list[str]:
+    """The filled texts in a cell that holds one or a list."""
+    value = row.get(column)
+    texts = [text_of({column: item}, column) for item in value] if isinstance(value, list) else [text_of(row, column)]
+    return [text for text in texts if text.strip()]
+
+
+def number_of(row: Row, column: str | None) -> float | None:
+    """A cell as a number, or None if it is empty."""
+    if not (text := text_of(row, column).strip()):
+        return None
+    if (number := as_number(text)) is None:
+        raise malformed(f"{column} should be a number such as 1.5, not {shown(text)}")
+    return number

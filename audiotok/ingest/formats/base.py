@@ -1,0 +1,43 @@
+"""What every table reader gives."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from audiotok.errors import BadInput
+from audiotok.ingest.cells import Row, malformed
+
+# How well some names would serve as the header: 0 for not at all.
+Fit = Callable[[list[str]], int]
+
+TITLE_ROWS = 20  # how far down a header is looked for
+
+
+@dataclass
+class Table:
+    names: list[str]
+    rows: Iterator[Row | BadInput]  # every row but the empty ones
+    embedded: Sequence[str] = ()
+
+
+def find_header(rows: Sequence[list[str]], fit: Fit) -> int | None:
+    """Give the first of the rows that fit best, so that a title above the header is passed over."""
+    fits = [fit(cells) for cells in rows]
+    return fits.index(max(fits)) if any(fits) else None
+
+
+def header_names(cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def fits(names: list[str], cells: list[str]) -> bool:
+    """Spreadsheets pad rows with empty cells, so those are not too many."""
+    return len(cells) == len(names) or (len(cells) > len(names) and not "".join(cells[len(names) :]).strip())
+
+
+def named(names: list[str], cells: list[str]) -> Row | BadInput:
+    if not fits(names, cells):
+        return malformed(f"{len(cells)} cells where the header has {len(names)}, starting {cells[0][:60]!r}")
+    return dict(zip(names, cells, strict=False))

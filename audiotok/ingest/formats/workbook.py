@@ -1,0 +1,43 @@
+"""An .xlsx workbook: the first sheet that has a header we can use."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import chain, islice
+from typing import Any
+from zipfile import BadZipFile
+
+from audiotok.errors import AudiotokError
+from audiotok.ingest.formats.base import TITLE_ROWS, Fit, Table, find_header, header_names, named
+from audiotok.io import downloads
+
+
+def _filled_rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # some programs state a wrong size, and rows past it would be lost
+    for values in sheet.iter_rows(values_only=True):
+        cells = ["" if value is None else str(value) for value in values]
+        if "".join(cells).strip():
+            yield cells
+
+
+@contextmanager
+def open_workbook(uri: str, _encoding: str, fit: Fit) -> Iterator[Table]:
+    import openpyxl  # slow to import
+
+    with downloads.opened(uri) as file:
+        try:
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except (BadZipFile, KeyError) as error:
+            raise AudiotokError(f"{uri} is not an .xlsx workbook, or is cut short: {error}") from error
+        with closing(workbook):
+            names: list[str] = []
+            for sheet in workbook.worksheets:
+                rows = _filled_rows(sheet)
+                head = list(islice(rows, TITLE_ROWS))
+                if (at := find_header(head, fit)) is not None:
+                    names = header_names(head[at])
+                    # A sheet does not store a row's empty last cells.
+                    padded = (cells + [""] * (len(names) - len(cells)) for cells in chain(head[at + 1 :], rows))
+                    yield Table(names, (named(names, cells) for cells in padded))
+                    return
+                names = names or header_names(head[0] if head else [])
+            yield Table(names, iter(()))

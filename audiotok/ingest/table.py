@@ -1,0 +1,109 @@
+"""What all readers that read tables share: several files as one, numbered rows, and where their audio is."""
+
+import posixpath
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from audiotok.errors import AudiotokError, BadInput
+from audiotok.ingest.cells import MAX_CELL_CHARACTERS, Embedded, Header, Row, malformed
+from audiotok.ingest.formats import open_table
+from audiotok.ingest.records import Reader, Record, to_json
+from audiotok.io import files
+from audiotok.settings.sources import Origin
+
+
+class Layout(Protocol):
+    @property
+    def media_folder(self) -> str | None:
+        """The folder beside the table where this layout keeps its audio."""
+
+    @property
+    def roles_found(self) -> int: ...
+
+
+L = TypeVar("L", bound=Layout)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file of a table."""
+
+    uri: str
+    split: str | None = None
+
+
+def table_parts(table: str) -> list[Part]:
+    """The file, or those that match a pattern."""
+    if (kind := files.kind(table)) == "directory":
+        raise AudiotokError(f"{table} is a folder, not a table. `audiotok init` writes a recipe for a folder.")
+    if not (found := [table] if kind else files.matching(table)):
+        raise AudiotokError(f"There is no table at {table}.")
+    return [Part(uri) for uri in found]
+
+
+class TableReader(Reader, Generic[L]):
+    def __init__(self, name: str, origin: Origin, parts: list[Part]) -> None:
+        self.name = name
+        self._origin = origin
+        self._parts = parts
+        if origin.audio and not files.kind(origin.audio):
+            raise AudiotokError(f"There is no folder of audio at {origin.audio}. Correct `audio` in the recipe.")
+        with open_table(parts[0].uri, origin.encoding, self._fit) as table:
+            if not table.names:
+                raise AudiotokError(f"{parts[0].uri} is empty: it has no header and no rows.")
+            header = Header(parts[0].uri, table.names, table.embedded)
+            self.layout = self._recognise(header)
+            if len(parts) == 1 and next(table.rows, None) is None:
+                raise AudiotokError(f"{parts[0].uri} has a header and no rows.")
+        self.notes = header.notes
+        self._roots = {part.uri: self._root(part) for part in parts}
+
+    @abstractmethod
+    def _recognise(self, header: Header) -> L:
+        """Give the layout, or raise AudiotokError."""
+
+    def _fit(self, names: list[str]) -> int:
+        try:
+            return self._recognise(Header("", (name.strip() for name in names))).roles_found
+        except AudiotokError:
+            return 0
+
+    def _root(self, part: Part) -> str:
+        root = self._origin.audio or posixpath.dirname(part.uri)
+        inner = self.layout.media_folder
+        return f"{root}/{inner}" if inner and files.kind(f"{root}/{inner}") == "directory" else root
+
+    def inputs(self) -> Any:
+        stamps = [(part.uri, part.split, files.stamp(part.uri), self._roots[part.uri]) for part in self._parts]
+        return to_json(self._origin.model_dump(exclude={"mine"})), stamps
+
+    def _rows(self) -> Iterator[tuple[int, Part, L, Row | BadInput]]:
+        number = 0
+        for part in self._parts:
+            with open_table(part.uri, self._origin.encoding, self._fit) as table:
+                layout = self._recognise(Header(part.uri, table.names, table.embedded))
+                for row in table.rows:
+                    number += 1
+                    yield number, part, layout, row if isinstance(row, BadInput) else _within_limits(row)
+
+    def _locate(self, record: Record, part: Part, audio: str | Embedded) -> None:
+        if isinstance(audio, Embedded):
+            record.audio, record.uri, record.cell = audio.name, part.uri, audio.cell
+            return
+        record.audio = path = audio
+        if prefix := self._origin.strip_prefix:
+            prefix = prefix.replace("\\", "/").rstrip("/") + "/"
+            path = path[len(prefix) :] if path.replace("\\", "/").startswith(prefix) else path
+        if self.layout.media_folder:
+            path = path.removeprefix(f"{self.layout.media_folder}/")
+        record.uri = files.resolve(path, self._roots[part.uri])
+
+
+def _within_limits(row: Row) -> Row | BadInput:
+    for column, value in row.items():
+        for text in value if isinstance(value, list) else (value,):
+            if isinstance(text, str) and len(text) > MAX_CELL_CHARACTERS:
+                return malformed(f"{column} has {len(text):,} characters; the limit is {MAX_CELL_CHARACTERS:,}")
+    return row

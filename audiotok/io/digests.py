@@ -1,0 +1,27 @@
+"""The digests that name content: the first 128 bits of SHA-256, in hex."""
+
+import hashlib
+import json
+from functools import partial
+
+from audiotok.io import files
+
+HEX_DIGITS = 32
+
+
+def digest_of(*parts: object) -> str:
+    """Digest JSON values, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:HEX_DIGITS]
+
+
+def digest_file(uri: str) -> str:
+    digest = hashlib.sha256()
+    with files.reading(uri) as file:
+        for block in iter(partial(file.read, files.BLOCK_BYTES), b""):
+            digest.update(block)
+    return digest.hexdigest()[:HEX_DIGITS]
+
+
+def share_of(purpose: str, name: str) -> float:
+    """Draw a number in [0, 1) from a name, the same on every run and machine."""
+    return int(hashlib.md5(f"{purpose}:{name}".encode(), usedforsecurity=False).hexdigest()[:13], 16) / 16**13

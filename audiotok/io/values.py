@@ -1,0 +1,40 @@
+"""Names, numbers and truths, as people write them."""
+
+import math
+import re
+import unicodedata
+from functools import lru_cache
+
+_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
+    ("false", "f", "no", "n", "0", "0.0"), False
+)
+
+
+def shown(value: object) -> str:
+    """Quote a user's value, shortened, for a message."""
+    quoted = repr(value)
+    return quoted if len(quoted) <= 80 else f"{quoted[:77]}..."
+
+
+@lru_cache(4096)
+def plain(name: str) -> str:
+    """A column's name without regard to case or spacing."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def as_number(value: object) -> float | None:
+    """Read `1.5`, `1,5`, `1,250.5` or `0:01.5`. Gives None for anything else, `1,500` among them: it may be either."""
+    text = unicodedata.normalize("NFKC", str(value)).strip()
+    if grouped := re.fullmatch(r"[+-]?\d{1,3}([,. ])\d{3}(?:\1\d{3})*(?!\1)[,.]\d+", text):
+        text = text.replace(grouped[1], "").replace(",", ".")
+    elif re.fullmatch(r"[+-]?(\d+,(\d{1,2}|\d{4,})|0,\d+)|\d+(:\d\d){1,2},\d+", text):
+        text = text.replace(",", ".")
+    try:
+        number = sum(float(part) * 60.0**place for place, part in enumerate(reversed(text.split(":", 2))))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def as_truth(value: object) -> bool | None:
+    return _TRUTHS.get(str(value).strip().lower())

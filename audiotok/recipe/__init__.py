@@ -1,0 +1,155 @@
+"""The recipe: one YAML file that says what to read, compute and write."""
+
+import difflib
+import math
+import os
+import posixpath
+import re
+import runpy
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from audiotok.errors import AudiotokError, explain
+from audiotok.exports import parse_export
+from audiotok.exports.base import Export
+from audiotok.filters import FILTERS
+from audiotok.io import downloads, files
+from audiotok.settings import Location, Name, Settings, Share
+from audiotok.settings.pairs import PairTable
+from audiotok.settings.sources import OneOrMore, Source
+from audiotok.stages import Stages
+from audiotok.workers.pool import Device
+
+MAX_RECIPE_BYTES = 1 << 20
+
+
+class Gates(Settings):
+    max_rejected: Share = 0.5
+    max_shrink: Share = 0.2
+    max_leaks: NonNegativeInt | None = None
+
+
+def _run_plugin(uri: str) -> str:
+    try:
+        with downloads.local_copy(uri) as path:
+            runpy.run_path(path)
+    except Exception as error:
+        raise ValueError(f"{uri} failed: {type(error).__name__}: {error}") from error
+    return uri
+
+
+def _cluster_address(given: str) -> str:
+    if not re.fullmatch(r"local|(\w+://)?[^@/\s]+:\d+", given):
+        raise ValueError("should be `local`, or a Dask scheduler's address such as tcp://scheduler:8786")
+    return given
+
+
+class Recipe(Settings):
+    store: Location
+    sources: OneOrMore[Source] = Field(default_factory=list)
+    splits: dict[Name, Share] = {"train": 1.0}  # noqa: RUF012
+    plugins: OneOrMore[Annotated[Location, AfterValidator(_run_plugin)]] = Field(default_factory=list)  # before filters
+    filters: dict[str, Any] = Field(default_factory=dict)
+    duplicates: Literal["keep", "drop", "drop_leaks"] = "keep"
+    gates: Gates = Gates()
+    stages: Stages = Stages()
+    pairs: OneOrMore[PairTable] = Field(default_factory=list)
+    exports: OneOrMore[Annotated[SerializeAsAny[Export], BeforeValidator(parse_export)]] = Field(default_factory=list)
+    device: Device = "auto"
+    workers: PositiveInt | None = None
+    cluster: Annotated[str, AfterValidator(_cluster_address)] | None = None
+
+    @field_validator("splits")
+    @classmethod
+    def _shares_add_up(cls, splits: dict[str, float]) -> dict[str, float]:
+        if not math.isclose(total := sum(splits.values()), 1, abs_tol=0.011):
+            raise ValueError(f"the shares add up to {total:g}, not 1")
+        return splits
+
+    @field_validator("filters")
+    @classmethod
+    def _known_filters(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if "plugins" not in info.data:  # one failed, and has said so
+            return {}
+        settings = {}
+        for name, setting in given.items():
+            if name not in FILTERS:
+                [nearest] = difflib.get_close_matches(name.lower(), FILTERS, n=1, cutoff=0)
+                raise ValueError(f"unknown key '{name}'; the nearest known one is '{nearest}'")
+            try:
+                settings[name] = (
+                    None if setting is None else TypeAdapter(FILTERS[name].setting).validate_python(setting)
+                )
+            except ValidationError as error:
+                raise ValueError(explain(error, name)) from None
+        return {name: settings[name] for name in FILTERS if settings.get(name) is not None}
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        tables = [table for table in self.pairs if table.table]
+        if not (self.sources or tables):
+            raise ValueError("give `sources` or a table of `pairs`")
+        if not self.sources and len(tables) < len(self.pairs):
+            raise ValueError("`pairs.mine` with no table mines the clips in `sources`, and there are none")
+        if (self.filters.get("min_seconds") or 0) > self.filters.get("max_seconds", math.inf):
+            raise ValueError("filters.min_seconds is over filters.max_seconds")
+        scored = "min_clap_score" in self.filters or any(t.mine and t.mine.by == "clap_score" for t in self.pairs)
+        if scored and not (self.stages.clap and self.stages.clap.audio):
+            raise ValueError("a clap_score needs `stages: {clap: {audio: true}}`")
+        if len({table.tokens and (table.tokens.frame_rate, *table.tokens.codebook_sizes) for table in self.pairs}) > 1:
+            raise ValueError("all pairs must be audio, or all ready-made tokens of one frame rate and size")
+        if len({export.to for export in self.exports}) < len(self.exports):
+            raise ValueError("two exports have the same `to`; each needs a folder of its own")
+        for export in self.exports:
+            if lack := export.lack(self.contents()):
+                raise ValueError(f"the {export.format} export needs {lack}")
+        return self
+
+    def contents(self) -> set[str]:
+        """What a version of this recipe holds, for the exports to check."""
+        present = {
+            "clips": self.sources,
+            "pairs": self.pairs,
+            "tokens": any(table.tokens for table in self.pairs),
+            **dict(self.stages),
+        }
+        return {name for name, there in present.items() if there}
+
+
+def load_recipe(path: str | os.PathLike[str]) -> Recipe:
+    uri = files.absolute(path)
+    if files.kind(uri) != "file":
+        raise AudiotokError(f"There is no recipe at {uri}.")
+    with files.reading(uri) as file:
+        content = file.read(MAX_RECIPE_BYTES + 1)
+    if len(content) > MAX_RECIPE_BYTES:
+        raise AudiotokError(f"{uri} is over 1 MiB, so it is no recipe. `audiotok init` writes one for a table.")
+    try:
+        given = YAML(typ="safe", pure=True).load(content)  # YAML 1.2: `no` is Norwegian, and a repeated key is an error
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        raise AudiotokError(
+            f"{uri} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}"
+        ) from None
+    if isinstance(given, dict):  # a key with all of its lines commented out
+        given = {key: value for key, value in given.items() if value is not None}
+    try:
+        return Recipe.model_validate(given, context={"folder": posixpath.dirname(uri)})
+    except ValidationError as error:
+        raise AudiotokError(f"{uri}: {explain(error)}") from None

@@ -1,0 +1,54 @@
+"""The `where` of a recipe: for each column a value, a list of values, or bounds."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from audiotok.io.values import as_number, as_truth, plain, shown
+from audiotok.settings import Settings
+from audiotok.settings.sources import OneOrMore
+
+Value = bool | float | str | None
+
+
+def _equals(cell: object, value: Value) -> bool:
+    """A table may hold any cell as text, so the recipe's value says how to read it."""
+    if isinstance(value, bool):
+        return as_truth(cell) is value
+    if isinstance(value, float):
+        return as_number(cell) == value
+    return ("" if cell is None else str(cell).strip()) == (value or "")
+
+
+class Condition(Settings):
+    one_of: OneOrMore[Value] | None = None
+    none_of: OneOrMore[Value] = []  # noqa: RUF012
+    min: float | None = None
+    max: float | None = None
+
+    def holds(self, cell: object) -> bool:
+        """A cell that is a list, such as `captions`, equals a value if any of its items does."""
+        items = cell if isinstance(cell, list) else [cell]
+        if any(_equals(item, value) for item in items for value in self.none_of):
+            return False
+        if self.one_of is not None and not any(_equals(item, value) for item in items for value in self.one_of):
+            return False
+        if self.min is None and self.max is None:
+            return True
+        number = as_number(cell)
+        return (
+            number is not None and (self.min is None or number >= self.min) and (self.max is None or number <= self.max)
+        )
+
+
+Where = dict[str, Annotated[Condition, BeforeValidator(lambda it: it if isinstance(it, dict) else {"one_of": it})]]
+
+
+def first_unmet(row: Mapping[str, Any], where: Where) -> str | None:
+    """Say which cell fails its condition. A condition on a column that the row's table lacks does not apply."""
+    cells = {plain(column): cell for column, cell in row.items()}
+    for column, condition in where.items():
+        if plain(column) in cells and not condition.holds(cells[plain(column)]):
+            return f"{column} is {shown(cells[plain(column)])}"
+    return None

@@ -1,0 +1,66 @@
+"""The `sources` part of a recipe."""
+
+import codecs
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from audiotok.settings import Location, Name, Settings
+from audiotok.settings.hub_names import PathOrName
+
+T = TypeVar("T")
+OneOrMore = Annotated[list[T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        codecs.lookup(name)
+    except LookupError:
+        raise ValueError(f"there is no encoding '{name}'; try utf-8, cp1252, cp949 or utf-16") from None
+    return name
+
+
+class Origin(Settings):
+    """Where a table and its audio are. Clip sources and pair tables share these keys."""
+
+    name: Name | None = None
+    table: Location | None = None
+    audio: Location | None = None
+    split: Name | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
+    strip_prefix: Name | None = None
+
+
+class Columns(Settings):
+    audio: Name | None = None
+    text: OneOrMore[Name] | None = None
+    speaker: Name | None = None
+    group: Name | None = None
+    split: Name | None = None
+    start: Name | None = None
+    end: Name | None = None
+    duration: Name | None = None
+
+
+class Source(Origin):
+    dataset: PathOrName | None = None
+    configuration: Name | None = None
+    revision: Name | None = None
+    columns: Columns = Columns()
+    constants: dict[str, Any] = Field(default_factory=dict)
+    spans: bool = True
+    window_seconds: float | None = Field(None, ge=0.1)
+
+    @property
+    def speaker(self) -> str | None:
+        return str(self.constants["speaker"]) if "speaker" in self.constants else None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.table and self.dataset:
+            raise ValueError("give `table` or `dataset`, not both")
+        if not (self.table or self.dataset or self.audio):
+            raise ValueError("give `table`, `dataset`, or `audio` for a folder with no table")
+        if (self.configuration or self.revision) and not self.dataset:
+            raise ValueError("`configuration` and `revision` go with `dataset`")
+        return self
