@@ -9,16 +9,18 @@ if TYPE_CHECKING:
     from audiotok.dataset.loader import collate
     from audiotok.dataset.reader import open_dataset
     from audiotok.embedders import load_embedder
-    from audiotok.errors import AudiotokError
+    from audiotok.errors import AudiotokError, BadInput
     from audiotok.exports.dpo_reader import open_pairs
     from audiotok.filters import register_filter
     from audiotok.flows.local import run
     from audiotok.models.inspection import read_tensor
     from audiotok.pipeline.plan import plan
     from audiotok.stages.mel import mel_image
+    from audiotok.stages.registry import register_stage
 
 __all__ = [
     "AudiotokError",
+    "BadInput",
     "collate",
     "load_codec",
     "load_embedder",
@@ -29,12 +31,14 @@ __all__ = [
     "read_audio",
     "read_tensor",
     "register_filter",
+    "register_stage",
     "run",
 ]
 
 # Imported on first use, so that `audiotok --help` and a trainer's loader do not wait for Prefect or torch.
 _HOMES = {
     "AudiotokError": "errors",
+    "BadInput": "errors",
     "collate": "dataset.loader",
     "load_codec": "codecs",
     "load_embedder": "embedders",
@@ -45,6 +49,7 @@ _HOMES = {
     "read_audio": "audio.decode",
     "read_tensor": "models.inspection",
     "register_filter": "filters",
+    "register_stage": "stages.registry",
     "run": "flows.local",
 }
 

@@ -27,6 +27,10 @@ class UnknownLayout(AudiotokError):
     """A table lacks a column that it needs."""
 
 
+def is_lasting(error: object) -> bool:
+    return isinstance(error, AudiotokError | InterruptedError | PermissionError | NotADirectoryError)
+
+
 def optional(package: str, user: str) -> Any:
     """Import a package that one of audiotok's extras installs."""
     try:

@@ -15,8 +15,8 @@ import pyarrow as pa
 from audiotok.audio.decode import decode
 from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.io.database import open_database
-from audiotok.pipeline.duplicates import MAX_BITS_APART, near_groups
-from audiotok.stages.probe import measure
+from audiotok.merge.near import MAX_BITS_APART, near_groups
+from audiotok.probe.stages import measure
 from tests.copies import COPIES, copy
 
 
@@ -49,9 +49,9 @@ def main(folders, scratch):
         for kind in COPIES if not crowd else ["24k.opus"]:
             table = pa.Table.from_pylist([it for it in originals + copies[kind] + others if it["soundprint"]])
             with open_database() as db:
-                db.load("prints", table.schema, table.to_batches())
+                db.load("given", table.schema, table.to_batches())
                 groups = defaultdict(list)
-                for it in near_groups(db).to_pylist():
+                for it in near_groups(db, "FROM given").to_pylist():
                     groups[it["sound"]].append(it["content"].split()[0])
             found[kind] = sum(len(group) - len(set(group)) for group in groups.values())
             wrong += sum(len(set(group)) > 1 for group in groups.values())

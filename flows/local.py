@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.pipeline.run import check_options
-from audiotok.recipe import load_recipe
+from audiotok.recipe import GivenRecipe, as_typed, load_recipe
 
 NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
 _OWN_SERVER: dict[Any, Any] = {
@@ -64,12 +64,12 @@ def _temporary_server() -> tuple[str, object]:
 
 
 def run(
-    recipe: str | os.PathLike[str],
+    recipe: GivenRecipe,
     recompute: Sequence[str] = (),
     limit: int | None = None,
     override_gates: bool = False,
 ) -> dict[str, Any]:
-    """Run a recipe, and give the summary that `audiotok run --json` prints."""
+    """Run a recipe, by its path or as a dict, and give the summary that `audiotok run --json` prints."""
     check_options(load_recipe(recipe), recompute, limit)  # before the seconds that Prefect takes to start
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
@@ -84,7 +84,7 @@ def run(
         log.info("Prefect's profile names %s, which is not running, so this run starts a server of its own.", api_url)
         unset = {PREFECT_API_URL}
     with temporary_settings(_OWN_SERVER, restore_defaults=unset) as settings:
-        # By its URL, so that a cluster's workers use this server and do not each start their own.
         api_url = settings.api.url or _temporary_server()[0]
         with temporary_settings({PREFECT_API_URL: api_url}):
-            return audiotok(files.absolute(recipe), list(recompute), limit, override_gates)  # type: ignore[arg-type]
+            given = as_typed(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
+            return audiotok(given, list(recompute), limit, override_gates)

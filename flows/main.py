@@ -1,48 +1,68 @@
 """The DAG."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from prefect import flow, get_run_logger
+from prefect import flow
+from pydantic import WithJsonSchema
 
-from audiotok.pipeline.run import Step
-from audiotok.pipeline.summary import facts, headline, summarise
-from audiotok.store.history import hold_warning
-from audiotok.tasks import steps
-from audiotok.tasks.artifacts import leave_artifacts, logs_in_ui
+from audiotok.merge.records import Done
+from audiotok.pipeline.summary import summarise
+from audiotok.tasks.artifacts import RunPage, logs_in_ui
+from audiotok.tasks.clap import clap
+from audiotok.tasks.codec import codec
+from audiotok.tasks.export import export
+from audiotok.tasks.filter import filter_rows
+from audiotok.tasks.ingest import ingest
+from audiotok.tasks.ledger import ledger
+from audiotok.tasks.mel import mel
+from audiotok.tasks.merge import merge
+from audiotok.tasks.pairs import pairs
+from audiotok.tasks.policy import few_at_a_time
+from audiotok.tasks.prepare import prepare
+from audiotok.tasks.probe import probe
+from audiotok.tasks.publish import publish
+from audiotok.tasks.stage import stage
+
+STAGES = {task.name: task for task in (mel, codec, clap)}  # any other kind runs as `stage`
+
+# The form gets one plain box for each, where it would otherwise ask which type to fill in.
+RecipeBox = Annotated[str | dict[str, Any], WithJsonSchema({"type": "string"})]
+LimitBox = Annotated[int | None, WithJsonSchema({"type": ["integer", "null"]})]
 
 
 @flow(name="audiotok", description="Turn captioned audio and preference votes into a versioned training dataset.")
 def audiotok(
-    recipe: str,
-    recompute: list[Step] = [],  # noqa: B006  the form shows this default; it is never changed
-    limit: int | None = None,
+    recipe: RecipeBox,
+    recompute: list[str] = [],  # noqa: B006  the form shows this default; it is never changed
+    limit: LimitBox = None,
     override_gates: bool = False,
 ) -> dict[str, Any]:
     """Run a recipe.
 
     Args:
         recipe: The recipe's absolute path or URL, as the machine that runs the flow sees it.
-        recompute: Stages to compute again, even where their results are stored.
+        recompute: Stages to compute again, even where their results are stored: ingest, probe, pairs, or any name in
+            the recipe's stages.
         limit: For a trial: read only this many rows of each table, and publish and export nothing.
         override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
     """
-    with logs_in_ui(), steps.prepare(recipe, recompute, limit) as run:
-        tables = [steps.ingest(run, reader) for reader in run.readers]
-        steps.compute(run, tables)  # digest, probe, then mel, codec and clap side by side
-        for stage in run.stages:
-            steps.close_stage(run, stage)
-        steps.filter_rows(run)
-        pairs = steps.pair(run)
-        summary = summarise(run)
-        try:
+    with logs_in_ui(), RunPage() as page:
+        run, sources = prepare.run(recipe, recompute, limit)
+        with run:
+            outcome = page.watch(run)
+            ingested = ingest.run(sources)
+            partitions: list[Done] = []
+            for number in few_at_a_time(len(ingested.partitions)):
+                probed = probe.start(ingested, number, run.probing, run.computer)
+                kept = filter_rows.start(probed, run.filters.after_probe)
+                if measured := [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.measures]:
+                    kept = filter_rows.start(kept, run.filters.after_measures, measured)
+                partitions.append(
+                    (kept, [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.others])
+                )
+            merged = merge.run(partitions, run.merging, run.computer)
+            outcome.draft = ledger.run(merged, pairs.run(merged, run.pairing))
             if limit is None:
-                version, changed = steps.publish_version(run, pairs, override_gates)
-                summary.update(version=version.number, changed=changed)
-                if warning := hold_warning(version):
-                    summary.update(held=True, warnings=[warning, *summary["warnings"]])
-                for target in run.recipe.exports:
-                    summary["exports"].append(steps.export(version, target))
-        finally:  # past a gate, the rejects are what one most needs to see
-            leave_artifacts(run, summary)
-    get_run_logger().info("\n".join([headline(summary), *(f"{label}: {line}" for label, line in facts(summary))]))
-    return summary
+                outcome.published = publish.run(outcome.draft, run.publishing, override_gates)
+                outcome.exports += (export.run(outcome.published, target) for target in run.recipe.exports)
+            return summarise(run, outcome)

@@ -1,1 +1,1 @@
-"""Thin Prefect tasks. They add retries, cache keys and artifacts to the library's steps, and pass no arrays."""
+"""A Prefect task for each of the library's steps. They add retries and the graph, and pass only handles."""

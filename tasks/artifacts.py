@@ -1,36 +1,106 @@
-"""What a run leaves in Prefect's UI."""
+"""What a run shows on its page in Prefect's UI: how far it is, its summary, its rejects and its log."""
 
+import contextvars
 import logging
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Self, cast
+from uuid import UUID
 
+import httpx
 from prefect import get_run_logger
-from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
 
 from audiotok.pipeline.run import Run
-from audiotok.pipeline.summary import Summary, facts, first_rejects, headline
+from audiotok.pipeline.summary import Outcome, facts, headline, summarise
 
-MAX_REJECTS = 200
+UPDATE_SECONDS = 2.0
 _MARKUP = re.compile(r"[^\w ,;:.%()]|\b_|_\b|www\.|^ |^\d+[.)] ")  # anything but plain words and figures
 
 
 def _as_text(text: str) -> str:
-    """The UI renders Markdown and HTML, in a table artifact's cells too. Only a code span shows any text as it is."""
+    """For Markdown, where only a code span shows any text as it is."""
     if not _MARKUP.search(text):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {' '.join(text.splitlines())} {fence}"
 
 
-def leave_artifacts(run: Run, summary: Summary) -> None:
-    rows = [f"| {label} | " + _as_text(line).replace("|", r"\|") + " |" for label, line in facts(summary)]
-    markdown = "\n".join([f"**{headline(summary)}**", "", "| part | result |", "|---|---|", *rows])
-    create_markdown_artifact(markdown, key="audiotok-summary", description="What the run read, computed and wrote.")
-    rejects, total = first_rejects(run, MAX_REJECTS), summary["rows"]["rejected"]
-    description = f"{len(rejects)} of {total:,} rejected rows. `audiotok rejects STORE` lists all of a version's."
-    table = [{column: _as_text(str(cell)) for column, cell in reject.items()} for reject in rejects]
-    create_table_artifact(table, key="audiotok-rejects", description=description)
+class RunPage:
+    """However the run ends, the page says how far it got."""
+
+    def __init__(self) -> None:
+        self.run: Run | None = None
+        self.outcome = Outcome()
+        self._ended = threading.Event()
+        self._percent = 0.0
+
+    def watch(self, run: Run) -> Outcome:
+        """Give the outcome for the flow to fill in."""
+        self.run = run
+        return self.outcome
+
+    def __enter__(self) -> Self:
+        self._shown = self._progress()
+        self._artifact = cast(UUID, create_progress_artifact(self._shown[0], "audiotok-progress", self._shown[1]))
+        self._updating = threading.Thread(target=contextvars.copy_context().run, args=[self._update], daemon=True)
+        self._updating.start()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._ended.set()
+        self._updating.join()
+        summary = summarise(self.run, self.outcome) if self.run and self.outcome.draft else None
+        first = headline(summary) if summary else "Nothing was published."
+        if error:
+            first += " The run failed." if isinstance(error, Exception) else " The run was stopped."
+        elif not self.outcome.published:
+            first += " This was a trial."
+        lines = [("error", str(error))] * isinstance(error, Exception) + (facts(summary) if summary else [])
+        rows = [f"| {label} | " + _as_text(line).replace("|", r"\|") + " |" for label, line in lines]
+        markdown = "\n".join([f"## {first}", *(["", "| part | result |", "|---|---|", *rows] if rows else [])])
+        with suppress(httpx.HTTPError):  # a page that cannot be written must not hide how the run ended
+            self._show(self._percent if error else 100, first)
+            if draft := self.outcome.draft:  # past a gate, the rejects are what one most needs to see
+                rejects = [{column: str(cell) for column, cell in it.items()} for it in draft.some_rejects]
+                about = f"{len(rejects)} of {draft.rows['rejected']:,} rejected rows. audiotok rejects STORE lists all."
+                create_table_artifact(rejects, key="audiotok-rejects", description=about)
+            create_markdown_artifact(markdown, key="audiotok-summary", description=first)
+        if not error:
+            get_run_logger().info("\n".join([first, *(f"{label}: {line}" for label, line in lines)]))
+
+    def _progress(self) -> tuple[float, str]:
+        """The stages take the middle of the bar. It never goes back."""
+        run, outcome = self.run, self.outcome
+        if not run:
+            percent, doing = 0.0, "Checking the recipe, its tables and its models."
+        elif not run.progress.records:
+            percent, doing = 2, "Reading the tables."
+        elif not outcome.draft:
+            percent, doing = 5 + 85 * run.progress.share(), run.progress.describe() or "Looking up what is stored."
+        elif not outcome.published:
+            percent, doing = 90, "Publishing."
+        else:
+            percent, doing = 95, "Exporting."
+        self._percent = max(self._percent, round(percent, 1))
+        return self._percent, doing
+
+    def _update(self) -> None:
+        while not self._ended.wait(UPDATE_SECONDS):
+            with suppress(httpx.HTTPError):
+                self._show(*self._progress())
+
+    def _show(self, percent: float, description: str) -> None:
+        if self._shown != (percent, description):
+            update_progress_artifact(self._artifact, percent, description)
+            self._shown = percent, description
 
 
 @contextmanager

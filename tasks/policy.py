@@ -1,70 +1,105 @@
-"""When a task is retried, and when it is reused."""
+"""What every task shares: when it is retried, when it shows as Cached, and how a flow calls it."""
 
 import logging
-import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Task
-from prefect.cache_policies import NO_CACHE, CachePolicy
+from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
+from prefect.context import TaskRunContext
+from prefect.futures import PrefectFuture
+from prefect.states import Cancelled, Completed
 
-from audiotok.errors import AudiotokError
-from audiotok.io import files
-from audiotok.io.digests import digest_of
+from audiotok.errors import is_lasting
+from audiotok.ingest.partitions import IN_FLIGHT
 
-T = TypeVar("T")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 RETRY_DELAYS_SECONDS = [2.0, 8.0, 30.0]
-_LASTING = (AudiotokError, InterruptedError, PermissionError, NotADirectoryError)
+
+_started: ContextVar[list[PrefectFuture[Any]]] = ContextVar("started")
 
 log = logging.getLogger("audiotok")
 
 
 def _is_passing(_task: Any, task_run: TaskRun, state: State[Any]) -> bool:
-    passing = not isinstance(state.data, _LASTING)
+    passing = not is_lasting(state.data)
     if passing and task_run.run_count <= len(RETRY_DELAYS_SECONDS):
         log.warning("%s failed and will be tried again: %s", task_run.name, state.data)
     return passing
 
 
-def patiently(look: Callable[[], T]) -> T:
-    """Give a look at storage between two tasks the same retries that a task has."""
-    for delay in RETRY_DELAYS_SECONDS:
-        try:
-            return look()
-        except _LASTING:
-            raise
-        except files.outages() as error:
-            log.warning("Storage failed and will be tried again: %s", error)
-            time.sleep(delay)
-    return look()
+class Step(Task[P, R]):
+    """A task whose two ways of being called keep its types, so that mypy checks the DAG."""
+
+    def run(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run it in this thread, where Ctrl-C and Cancel reach it."""
+        return cast(R, cast(Any, self)(*args, **kwargs, return_state=True).result())
+
+    def start(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run it beside the flow, inside `few_at_a_time`. It gives a future of the handle, good only for another task."""
+        _started.get().append(future := cast(Any, self).submit(*args, **kwargs))
+        return cast(R, future)
 
 
-def step(name: str, work: Callable[..., T], *, label: str | None = None) -> Task[..., T]:
-    """A task that runs every time. `label` is this run's name in the UI."""
-    return Task(
-        work,
-        name=name,
-        task_run_name=lambda: label or name,  # a function, because Prefect would fill in any braces of a text
-        retries=len(RETRY_DELAYS_SECONDS),
-        retry_delay_seconds=RETRY_DELAYS_SECONDS,
-        retry_condition_fn=_is_passing,
-        cache_policy=NO_CACHE,
-        persist_result=False,
-    )
+def few_at_a_time(count: int) -> Iterator[int]:
+    """Give each partition's number once there is room for its tasks, and end when all of them have.
 
-
-def cached_step(
-    name: str, work: Callable[[], str], *, key: object, reusable: bool, label: str | None = None
-) -> Task[..., str]:
-    """A task that gives the URI of what it wrote, and shows as Cached while `key` holds.
-
-    Prefect's cache outlives the files, so the caller says in `reusable` whether they are still there.
+    Tasks are waited for in the order of their starts, so the fault that is raised is a cause and not a consequence.
     """
-    return step(name, work, label=label).with_options(
-        cache_policy=CachePolicy.from_cache_key_fn(lambda *_: f"audiotok-{name}-{digest_of(key)}"),
-        persist_result=True,
-        result_serializer="json",
-        refresh_cache=not reusable,
-    )
+    in_flight: deque[list[PrefectFuture[Any]]] = deque()
+    for number in range(count + IN_FLIGHT):
+        for future in in_flight.popleft() if len(in_flight) == IN_FLIGHT else ():
+            future.result()
+        in_flight.append([])
+        if number < count:
+            _started.set(in_flight[-1])
+            yield number
+
+
+def step(label: Callable[..., str] | None = None, name: str | None = None) -> Callable[[Callable[P, R]], Step[P, R]]:
+    """`label` takes the task's arguments, and names its run in the graph.
+
+    The store decides what can be reused, since Prefect's cache belongs to one machine and outlives the files. So a
+    task always runs, and shows as Cached if its handle says `reused`.
+    """
+
+    def make(work: Callable[P, R]) -> Step[P, R]:
+        @wraps(work)
+        def reporting(*args: P.args, **kwargs: P.kwargs) -> Any:
+            try:
+                handle = work(*args, **kwargs)
+            except InterruptedError:
+                return Cancelled(message="The run ended first.")
+            if not getattr(handle, "reused", False):
+                return handle
+            if context := TaskRunContext.get():
+                context.task_run.name += " (reused)"  # the graph draws Cached as it does Completed
+            return Completed(name="Cached", data=handle)
+
+        def run_name(parameters: dict[str, Any]) -> str:
+            return label(**parameters) if label else own_name
+
+        own_name = name or work.__name__
+        return Step(
+            reporting,
+            name=own_name,
+            task_run_name=cast(Any, run_name),
+            retries=len(RETRY_DELAYS_SECONDS),
+            retry_delay_seconds=RETRY_DELAYS_SECONDS,
+            retry_condition_fn=_is_passing,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+        )
+
+    return make
+
+
+def numbered(name: str, number: int) -> str:
+    """A later partition's task says which it is."""
+    return f"{name} {number + 1}" if number else name

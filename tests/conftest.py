@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 
+import audiotok
 from tests import s3, servers
 from tests.corpus import Corpus
 
@@ -40,6 +41,12 @@ os.environ.update(
 )
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"server", "s3_server", "page"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.server)
+
+
 @pytest.fixture(scope="session")
 def server():
     """One real Prefect server for every flow that the tests run."""
@@ -60,13 +67,18 @@ def bucket(s3_server):
 
 
 @pytest.fixture
-def quick_retries(monkeypatch):
-    monkeypatch.setattr("audiotok.tasks.policy.RETRY_DELAYS_SECONDS", [0.1, 0.2, 0.3])
+def quick_retries(server):
+    from audiotok.tasks.policy import RETRY_DELAYS_SECONDS as DELAYS
+
+    usual, DELAYS[:] = DELAYS[:], [0.1, 0.2, 0.3]  # in place, since every task holds this very list
+    yield
+    DELAYS[:] = usual
 
 
 @pytest.fixture
-def corpus(tmp_path, server):
-    return Corpus(tmp_path)
+def corpus(tmp_path, request):
+    """Its runs go through the real flow if the test asks for the `server`, and otherwise stay in this process."""
+    return Corpus(tmp_path, audiotok.run) if "server" in request.fixturenames else Corpus(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,8 @@ import soundfile
 import audiotok
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.hub import ModelUnavailable
+from audiotok.pipeline.direct import run_directly
+from audiotok.workers.base import ThisProcess
 
 DATA = Path(os.environ.get("AUDIOTOK_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="no real audio: set AUDIOTOK_TEST_DATA to its folder")
@@ -58,8 +60,18 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def run(recipe, **options):
+    """The steps in this process, with no Prefect."""
+    return run_directly(recipe, workers=ThisProcess(), **options)
+
+
+def plan(recipe, **options):
+    return audiotok.plan(recipe, workers=ThisProcess(), **options)
+
+
 class Corpus:
-    def __init__(self, root):
+    def __init__(self, root, runner=run):
+        self.runner = runner
         self.root = root
         self.store = root / "store"
         self.recipe_path = root / "recipe.yaml"
@@ -93,7 +105,7 @@ class Corpus:
         return self.recipe_path
 
     def run(self, **keys):
-        summary = audiotok.run(self.recipe(**keys))
+        summary = self.runner(self.recipe(**keys))
         rows = summary["rows"]
         assert rows["read"] == rows["accepted"] + rows["rejected"]
         assert rows["rejected"] == sum(summary["reasons"].values()) == len(self.data().rejects())

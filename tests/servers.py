@@ -83,13 +83,17 @@ class Api:
         started = {"start_time": {"is_null_": False}}
         return self.find("flow_runs", flow_runs=started, sort="START_TIME_DESC", limit=1)[0]
 
-    def tasks(self, flow_run, last, all_ended=True):
+    def tasks(self, flow_run, last):
         """Each task's state by name. They reach the server as events, so wait for the `last` one to end."""
 
         def settled():
             runs = self.find("task_runs", flow_runs={"id": {"any_": [flow_run["id"]]}})
-            ended = not all_ended or all(run["state_type"] in ("COMPLETED", "FAILED") for run in runs)
-            return ended and any(run["name"] == last for run in runs) and {run["name"]: run for run in runs}
+            ended = all(run["state_type"] in ("COMPLETED", "FAILED") for run in runs)
+            return (
+                ended
+                and any(run["name"].removesuffix(" (reused)") == last for run in runs)
+                and {run["name"]: run for run in runs}
+            )
 
         return until(settled)
 

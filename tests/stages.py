@@ -8,8 +8,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from audiotok.audio import references
+from audiotok.probe.stages import Probe
 from audiotok.stages.base import ClipStage, Stage
-from audiotok.stages.probe import Probe
 from audiotok.workers import pool
 
 
@@ -32,9 +32,9 @@ class FragileProbe(Probe):
 
 
 class Witness(Stage):
-    name = "witness"
+    kind = "witness"
     revision = 1
-    reads = "caption"
+    reads = ("caption",)
     has_model = True
     schema = pa.schema(
         dict.fromkeys(("device", "visible"), pa.string()) | dict.fromkeys(("pid", "loads", "threads"), pa.int64())
@@ -63,7 +63,7 @@ class Witness(Stage):
 
 
 class CpuWitness(Witness):
-    name = "cpu witness"
+    kind = "cpu_witness"
     has_model = False
 
     def threads(self):
@@ -71,9 +71,8 @@ class CpuWitness(Witness):
 
 
 class Slow(ClipStage):
-    name = "slow"
+    kind = "slow"
     revision = 1
-    reads = "audio"
     schema = pa.schema({"blocks": pa.int64()})
 
     def __init__(self, part):

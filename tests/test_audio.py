@@ -17,7 +17,7 @@ from audiotok.audio.decode import decode, resampled
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.errors import BadInput
 from audiotok.io import files
-from audiotok.stages.probe import measure
+from audiotok.probe.stages import measure
 from tests.corpus import DATA, needs_data, sound
 
 

@@ -36,6 +36,7 @@ def test_help_imports_nothing_heavy():
     assert "serve" in done.stdout
 
 
+@pytest.mark.server
 def test_from_a_table_to_an_export_with_no_server(tmp_path):
     corpus = Corpus(tmp_path)
     names = corpus.name_clips([*corpus.captioned(2), "=1+1\x1b[2J.wav"])
@@ -84,7 +85,7 @@ def test_from_a_table_to_an_export_with_no_server(tmp_path):
         (["rejects", "."], {}, "is not an audiotok store"),
     ],
 )
-def test_failure_is_one_line_and_no_traceback(corpus, arguments, env, message):
+def test_failure_is_one_line_and_no_traceback(corpus, server, arguments, env, message):
     corpus.recipe()
     done = command("audiotok", *arguments, cwd=corpus.root, env=env)
     assert (done.returncode, done.stdout) == (1, "")
@@ -92,6 +93,7 @@ def test_failure_is_one_line_and_no_traceback(corpus, arguments, env, message):
     assert message in line
 
 
+@pytest.mark.server
 def test_ctrl_c_ends_a_run_and_its_temporary_server(tmp_path):
     corpus = Corpus(tmp_path)
     corpus.captioned(1)
@@ -108,7 +110,7 @@ def test_ctrl_c_ends_a_run_and_its_temporary_server(tmp_path):
     assert not list(filter(is_alive, family))
 
 
-def test_terminal_shows_bars_with_a_rate(corpus):
+def test_terminal_shows_bars_with_a_rate(corpus, server):
     corpus.captioned(3)
     ours, theirs = pty.openpty()
     line = [BIN / "audiotok", "run", corpus.recipe(), "--json", "--limit", "2"]

@@ -9,11 +9,10 @@ import pytest
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.stages.probe import Digest
-from audiotok.workers.cluster import Cluster, run_here
-from audiotok.workers.jobs import Job
+from audiotok.workers.cluster import Cluster
 from tests import stages
 from tests.corpus import computed, sound, whole
+from tests.jobs import job_on_a_caption
 from tests.servers import background, free_port, until
 
 
@@ -47,12 +46,12 @@ def test_two_workers_and_an_s3_store_give_one_machine_s_tokens_though_one_is_kil
         bucket.door.on_request = kill_the_writer
         summary = audiotok.run(corpus.recipe(store=f"{bucket.uri}/store", cluster=address, **keys))
     assert (computed(summary), len(killed)) == ({"codec": 12}, 2)
-    assert server.tasks(server.last_run(), "publish", all_ended=False)["codec batch 1"]["state_name"] == "Completed"
+    assert server.tasks(server.last_run(), "publish")["codec"]["state_name"] == "Completed"
     corpus.run(**keys)
     assert whole(f"{bucket.uri}/store") == whole(corpus.store)
 
 
-def test_local_cluster_is_one_setting_and_is_not_started_for_nothing(corpus, monkeypatch):
+def test_local_cluster_is_one_setting_and_is_not_started_for_nothing(corpus, server, monkeypatch):
     corpus.captioned(4)
     before = set(psutil.Process().children(recursive=True))
     assert computed(corpus.run(cluster="local", device="cpu", workers=1)) == {"codec": 4}
@@ -62,20 +61,16 @@ def test_local_cluster_is_one_setting_and_is_not_started_for_nothing(corpus, mon
     assert not corpus.run(cluster="local")["changed"]
 
 
+@pytest.mark.server
 def test_one_worker_has_one_gpu_keeps_its_model_and_takes_no_cpu_stage(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.workers.pool.count_gpus", stages.two_gpus)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     with closing(Cluster("local", "auto", 1)) as cluster:
         cluster.client.run(stages.pretend_one_gpu)
-        assert (cluster.slots(stages.Witness()), cluster.slots(Digest()), len(cluster)) == (2, 1, 3)
-        jobs = [
-            Job(kind(), 1, f"{tmp_path}/{kind.name}{at}", {"": ""})
-            for kind in (stages.Witness, stages.CpuWitness)
-            for at in range(6)
-        ]
-        futures = [
-            cluster.client.submit(run_here, job, resources=cluster.resources(job.stage), pure=False) for job in jobs
-        ]
+        kinds = stages.Witness, stages.CpuWitness
+        jobs = [job_on_a_caption(tmp_path / f"{it.kind}{at}", it()) for it in kinds for at in range(6)]
+        assert (cluster.slots(jobs[0].stage), cluster.slots(jobs[-1].stage)) == (2, 1)
+        futures = [cluster.submit(job, print) for job in jobs]
         seen = [future.result().index.to_pylist()[0] for future in futures]
     on_gpus = {(it["device"], it["visible"], it["loads"]) for it in seen[:6]}
     assert on_gpus == {("cuda:0", "3", 1), ("cuda:0", "5", 1)}

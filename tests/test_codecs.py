@@ -87,6 +87,7 @@ def test_contract(cases, kind):
         codec.encode(clips[3])
 
 
+@pytest.mark.download
 @pytest.mark.parametrize("name", ["facebook/encodec_24khz", "descript/dac_16khz"])
 def test_real_weights_equal_transformers(name):
     reference, codec = by_transformers(from_hub(name)), audiotok.load_codec(name)

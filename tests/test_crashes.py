@@ -15,18 +15,18 @@ from prefect.client.orchestration import get_client
 from prefect.states import Scheduled
 
 import audiotok
-from audiotok.ingest.clips import ClipTable
+from audiotok.ingest.clips import ClipReader
 from audiotok.io.scratch import scratch_folder
 from tests.corpus import computed, sound, whole
 from tests.kills import kill_runs
 from tests.servers import background, until
 
 
-def test_runs_killed_at_random_moments_lose_nothing(corpus):
+def test_runs_killed_at_random_moments_lose_nothing(corpus, server):
     assert kill_runs(corpus, 3).total() == 3
 
 
-def test_killed_worker_costs_only_its_open_shard(corpus):
+def test_killed_worker_costs_only_its_open_shard(corpus, server):
     for number in range(24):
         corpus.clip(f"{number}.wav", samples=np.tile(sound(number), 120))
     corpus.captioned(24)
@@ -77,13 +77,13 @@ def test_full_disk_fails_the_run_and_loses_nothing(corpus, small_disk, quick_ret
 
 def test_table_that_grows_while_it_is_read_is_not_published(corpus, monkeypatch):
     corpus.captioned(2)
-    records = ClipTable.records
+    records = ClipReader.records
 
     def still_uploading(table):
         yield from records(table)
         corpus.captioned(3)
 
-    monkeypatch.setattr(ClipTable, "records", still_uploading)
+    monkeypatch.setattr(ClipReader, "records", still_uploading)
     with pytest.raises(audiotok.AudiotokError, match="changed while it was being read"):
         corpus.run()
 

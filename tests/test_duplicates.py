@@ -7,7 +7,7 @@ import pytest
 
 import audiotok
 from audiotok.io.database import open_database
-from audiotok.pipeline.duplicates import near_groups
+from audiotok.merge.near import near_groups
 from audiotok.pipeline.summary import facts
 from audiotok.store.versions import Store
 from tests.copies import COPIES, copy
@@ -61,8 +61,8 @@ def test_near_prints_are_found_in_a_crowd_across_batches():
         {"content": f"{at:04d}", "seconds": 1.0, "soundprint": np.packbits(it).tobytes()} for at, it in enumerate(bits)
     ]
     with open_database() as db:
-        db.load("prints", (table := pa.Table.from_pylist(rows)).schema, table.to_batches())
-        found = near_groups(db).to_pylist()
+        db.load("given", (table := pa.Table.from_pylist(rows)).schema, table.to_batches())
+        found = near_groups(db, "FROM given").to_pylist()
     assert len(found) >= 1990
     assert all(int(row["content"]) % 5000 == int(row["sound"]) for row in found)
 

@@ -22,7 +22,7 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
-@pytest.fixture(params=["seeded", "laion/clap-htsat-unfused"])
+@pytest.fixture(params=["seeded", pytest.param("laion/clap-htsat-unfused", marks=pytest.mark.download)])
 def clap(request, tiny_clap):
     return tiny_clap if request.param == "seeded" else from_hub(request.param)
 
@@ -57,6 +57,7 @@ def test_clap_audio_equals_transformers_and_takes_fixed_windows_past_10_seconds(
     ("name", "kind"), [("FacebookAI/roberta-base", "RobertaModel"), ("google-t5/t5-small", "T5EncoderModel")]
 )
 @torch.no_grad()
+@pytest.mark.download
 def test_plain_encoder_is_pooled_by_the_masked_mean(name, kind):
     folder = from_hub(name)
     tokens = tokenize(folder)

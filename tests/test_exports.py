@@ -15,7 +15,7 @@ ODD_SPLIT = "../up"
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory, server, tiny_clap):
+def stored(tmp_path_factory, tiny_clap):
     corpus = Corpus(tmp_path_factory.mktemp("stored"))
     corpus.captioned(6)
     rows = [
@@ -163,17 +163,17 @@ def test_appended_rows_cost_only_the_last_parts_and_an_unchanged_export_nothing(
         {"format": "jsonl", "to": "v{version}"},
     ]
 
-    def run(clips):
+    def night(clips):
         corpus.captioned(clips)
         written = [it["written"] for it in corpus.run(stages=DMEL, exports=exports)["exports"]]
         return written, {path.name: path.stat().st_mtime_ns for path in corpus.root.glob("out/**/*-0000*")}
 
-    (_, before), (written, after) = run(3), run(5)
+    (_, before), (written, after) = night(3), night(5)
     assert [name for name in sorted(after) if after[name] == before.get(name)] == [
         "train-00000.parquet",
         "tts-worker00-00000.jsonl.gz",
     ]
-    assert (written, run(5)) == ([True] * 3, ([False] * 3, after))
+    assert (written, night(5)) == ([True] * 3, ([False] * 3, after))
     assert [sum(map(len, lines_of(corpus.root / to / "train").values())) for to in ("v1", "v2", "out/jsonl")] == [
         3,
         5,

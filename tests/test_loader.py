@@ -14,7 +14,7 @@ CLIPS = 41
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory, server):
+def stored(tmp_path_factory):
     corpus = Corpus(tmp_path_factory.mktemp("loader"))
     corpus.table(
         "clips.csv", "file_name,text,rating", [[name, "a", at] for at, name in enumerate(corpus.captioned(CLIPS))]

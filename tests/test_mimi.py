@@ -55,6 +55,7 @@ def test_full_size_equals_transformers_on_real_audio(full_mimi):
     assert agreement(audiotok.load_codec(full_mimi).encode(clips), reference(full_mimi, clips)) >= 0.999
 
 
+@pytest.mark.download
 def test_real_weights_equal_transformers():
     folder = from_hub("kyutai/mimi")
     clips = real_clips() if DATA.is_dir() else [sound(seconds, seconds, RATE) for seconds in (3.3, 12.45, 30)]

@@ -13,7 +13,7 @@ from audiotok.pairs.linking import assign_splits
 from audiotok.pairs.mining import mine_pairs
 from audiotok.pairs.model import Pair, Side
 from audiotok.settings.pairs import Mine
-from tests.corpus import DATA, DMEL, computed, dmel_of, needs_data
+from tests.corpus import DATA, DMEL, computed, dmel_of, needs_data, plan, run
 from tests.servers import ROOT
 
 DPO = [{"format": "dpo", "to": "out"}]
@@ -112,7 +112,7 @@ def test_neighbours_pair_up_unless_the_table_breaks_its_alternation(corpus):
     )
     corpus.table("votes.csv", "file,preference", zip(names, ["true", "false", "false", "true", "false"], strict=True))
     with pytest.raises(audiotok.AudiotokError, match=r"alternation .* at row 3"):
-        audiotok.plan(corpus.recipe_path)
+        plan(corpus.recipe_path)
 
 
 def test_pairs_embedded_in_parquet(corpus):
@@ -196,7 +196,7 @@ def test_mining_from_clips_or_takes_and_a_new_threshold_encodes_nothing(corpus, 
     assert (any(computed(summary).values()), corpus.reasons()) == (False, {6: "unpaired"})
 
 
-def test_audit_warns_of_length_position_and_leaks(corpus, server):
+def test_audit_warns_of_length_position_and_leaks(corpus):
     rows = [
         [f"p{at // 3}", corpus.clip(f"a{at}.wav", 0.5).name, corpus.clip(f"b{at}.wav", 0.25).name, "A"]
         for at in range(12)
@@ -212,9 +212,9 @@ def test_audit_warns_of_length_position_and_leaks(corpus, server):
         **{"chosen_hours": 0.001667, "rejected_hours": 0.000833, "longer_wins": 1, "a_wins": 1, "padding": 0.2381},
     }
     assert [warning.split()[0] for warning in summary["warnings"]] == ["Length", "Position", "Named"]
-    assert "the longer clip wins 12 of 12" in server.artifacts(server.last_run())["audiotok-summary"]
+    assert "the longer clip wins 12 of 12" in summary["warnings"][0]
     corpus.table("fair.csv", header, [[*row[:3], "AB"[at % 2]] for at, row in enumerate(rows)])
-    assert audiotok.run(corpus.recipe(store="fair", sources=None, pairs={"table": "fair.csv"}))["warnings"] == []
+    assert run(corpus.recipe(store="fair", sources=None, pairs={"table": "fair.csv"}))["warnings"] == []
 
 
 def test_ready_made_tokens_give_the_6016_by_13_layout_byte_for_byte(corpus):
@@ -283,7 +283,7 @@ def test_mining_example_prefers_real_clips_to_their_degraded_copies(corpus):
     table = corpus.table("real.csv", "file_name,text", [[path, path.stem] for path in paths])
     runpy.run_path(str(example / "degrade.py"))["degrade"](str(table), corpus.root / "takes")
     corpus.recipe_path.write_text((example / "recipe.yaml").read_text().replace("kyutai/mimi", "dmel"))
-    assert audiotok.run(corpus.recipe_path)["pairs"]["kept"] == 8
+    assert run(corpus.recipe_path)["pairs"]["kept"] == 8
     for pair in audiotok.open_pairs(corpus.root / "out" / "dpo"):
         original = dmel_of(next(path for path in paths if path.stem == pair["prompt"]))[:, :8]
         assert (pair["chosen"] == original).mean() > 0.99 > (pair["rejected"] == original).mean()

@@ -80,6 +80,7 @@ def test_passing_fault_is_retried_and_a_lasting_one_is_not(corpus, server, monke
     assert (prepare["state_name"], prepare["run_count"]) == ("Failed", 1)
 
 
+@pytest.mark.server
 def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tmp_path):
     corpus, api = Corpus(tmp_path), servers.Api(port := servers.free_port())
     new_user = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-import audiotok
 from audiotok import AudiotokError
-from audiotok.ingest.sources import name_origins
+from audiotok.ingest.sources import name_sources
 from audiotok.models.checkpoints import Pins, find_checkpoint
 from audiotok.pipeline.run import Run
 from audiotok.recipe import load_recipe
-from tests.corpus import Corpus, from_hub
+from audiotok.workers.base import ThisProcess
+from tests.corpus import Corpus, from_hub, plan
 from tests.servers import ROOT
 
 
@@ -34,6 +34,13 @@ def corpus(tmp_path):
         ({"filters": {"min_seconds": 3, "max_seconds": 2}}, "min_seconds is over"),
         ({"filters": {"where": {"colour": "red"}}}, "no source has a column 'colour'"),
         ({"filters": {"min_clap_score": 0.3}}, "audio: true"),
+        ({"pairs": {"mine": {}}}, "audio: true"),
+        ({"pairs": {"mine": {"by": "colour"}}}, "no source has a column 'colour'"),
+        ({"stages": {"codek": {}}}, "unknown key 'codek'.*'codec'.*needs a `kind`"),
+        ({"stages": {"mine": {"kind": "codek"}}}, "unknown key 'codek'.*'codec'"),
+        ({"stages": {"pairs": {"kind": "mel"}}}, "cannot be named 'pairs'"),
+        ({"stages": {"a b": {"kind": "mel"}}}, "cannot be named 'a b'"),
+        ({"stages": {"Mel": {"kind": "mel"}, "mel": {}}}, "Two stages would be named mel"),
         ({"exports": [{"format": "jsonl", "to": "a", "prefx": "b"}]}, r"exports\[0\]: unknown key 'prefx'"),
         ({"exports": [{"format": "tar", "to": "a"}]}, "should be one of dpo, npy"),
         ({"exports": [{"format": "dpo", "to": "a"}]}, "dpo export needs `pairs`"),
@@ -83,7 +90,7 @@ def test_recipe_as_people_type_it(corpus, encoding):
 def test_later_sources_give_way_in_their_default_names(corpus):
     tables = ["speech/metadata.csv", "sounds/metadata.csv", "sounds/metadata.csv"]
     recipe = load_recipe(corpus.recipe(sources=[{"table": table} for table in tables]))
-    assert list(name_origins(recipe)) == ["metadata", "sounds-metadata", "metadata-2"]
+    assert list(name_sources(recipe.sources)) == ["metadata", "sounds-metadata", "metadata-2"]
 
 
 def test_model_that_is_wrong_or_damaged_is_refused_before_any_work(corpus, tiny_mimi, tiny_clap):
@@ -95,16 +102,17 @@ def test_model_that_is_wrong_or_damaged_is_refused_before_any_work(corpus, tiny_
         ({"codec": {"model": damaged}}, "damaged"),
     ):
         with pytest.raises(AudiotokError, match=message):
-            Run(corpus.recipe(stages=stages))
+            Run(corpus.recipe(stages=stages), workers=ThisProcess())
     assert not corpus.store.exists()
 
 
 def test_model_that_the_hub_cannot_give_never_falls_back(corpus, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(AudiotokError, match="does not serve audiotok/absent"):
-        audiotok.plan(corpus.recipe(stages={"codec": {"model": "audiotok/absent"}}))
+        plan(corpus.recipe(stages={"codec": {"model": "audiotok/absent"}}))
 
 
+@pytest.mark.download
 def test_store_stays_on_its_first_commit_and_then_needs_no_hub(tmp_path, monkeypatch):
     name = "google-t5/t5-small"
     commit = from_hub(name).name

@@ -8,17 +8,18 @@ import pytest
 import soundfile
 
 import audiotok
+from audiotok.exports.step import export_line
 from audiotok.io import files
 from audiotok.report.page import render
 from audiotok.store.versions import Store
-from tests.corpus import DMEL, Corpus, sound
+from tests.corpus import DMEL, Corpus, run, sound
 from tests.servers import command
 
 HOSTILE = "<img src=x onerror=alert(1)>{{ 7 * 7 }}\"'&amp;" + "w" * 90
 
 
 @pytest.fixture(scope="module")
-def reported(tmp_path_factory, server, tiny_clap):
+def reported(tmp_path_factory, tiny_clap):
     corpus = Corpus(tmp_path_factory.mktemp("reported"))
     names = [corpus.clip(f"{HOSTILE}{at}.wav", 0.6 + at / 4).name for at in range(4)]
     corpus.clip("copy.wav", samples=0.5 * sound(names[0], 0.6))
@@ -29,8 +30,7 @@ def reported(tmp_path_factory, server, tiny_clap):
     corpus.table("clips.csv", "file_name,text,speaker,split", rows[:3])
     corpus.run(**keys)
     corpus.table("clips.csv", "file_name,text,speaker,split", rows)
-    corpus.run(**keys, stages=DMEL | {"mel": {}, "clap": {"model": tiny_clap, "audio": True}})
-    corpus.artifacts = server.artifacts(server.last_run())
+    corpus.summary = corpus.run(**keys, stages=DMEL | {"mel": {}, "clap": {"model": tiny_clap, "audio": True}})
     return corpus
 
 
@@ -69,11 +69,11 @@ def test_page_needs_no_network_keeps_text_as_text_plays_and_fits_a_phone(reporte
     assert np.corrcoef(played[: len(original)], original)[0, 1] > 0.95
 
 
-def test_command_and_export_give_one_page_which_the_artifact_names(reported, tmp_path):
+def test_command_and_export_give_one_page_which_the_summary_names(reported, tmp_path):
     assert command("audiotok", "report", reported.store, "--to", tmp_path / "r.html").returncode == 0
     assert (tmp_path / "r.html").read_bytes() == (reported.root / "out" / "report.html").read_bytes()
-    assert f"{reported.root}/out/report.html (written)" in reported.artifacts["audiotok-summary"]
-    assert [it["written"] for it in audiotok.run(reported.recipe_path)["exports"]] == [False, False]
+    assert f"{reported.root}/out/report.html (written)" in map(export_line, reported.summary["exports"])
+    assert [it["written"] for it in run(reported.recipe_path)["exports"]] == [False, False]
 
 
 def test_page_reads_no_table_as_long_as_the_corpus_and_plays_no_replaced_file(corpus, monkeypatch):

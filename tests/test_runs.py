@@ -1,4 +1,4 @@
-"""The five promises, through the real flow."""
+"""The five promises."""
 
 import os
 import pickle
@@ -14,7 +14,7 @@ import pytest
 import audiotok
 from audiotok import AudiotokError
 from tests import servers
-from tests.corpus import DMEL, computed, contents, dmel_of, sound
+from tests.corpus import DMEL, computed, contents, dmel_of, plan, run, sound
 
 BOTH = DMEL | {"mel": {"x_res": 16, "y_res": 32}}
 
@@ -89,7 +89,7 @@ def test_every_row_is_accounted_for_and_captions_stay_with_their_clips(corpus, s
     assert corpus.data().rejects()["detail"].str.len().min() > 0
     assert [(clip["name"], clip["captions"]) for clip in corpus.data()] == list(captions.items())
     assert all(np.array_equal(clip["tokens"], dmel_of(clip["audio"])) for clip in corpus.data())
-    assert audiotok.plan(corpus.recipe_path)["files"] == {"digested": 0, "probed": 0}  # faults are stored too
+    assert plan(corpus.recipe_path)["files"] == {"digested": 0, "probed": 0}  # faults are stored too
 
 
 def test_models_give_the_same_results_in_a_run_as_alone(corpus, tiny_mimi, tiny_clap):
@@ -119,31 +119,31 @@ def test_models_give_the_same_results_in_a_run_as_alone(corpus, tiny_mimi, tiny_
     assert not any(computed(summary).values())
     assert corpus.reasons() == {best.index(min(best)) + 1: "low_clap_score"}
 
-    audiotok.run(corpus.recipe(stages=stages, store="other", workers=1, filters={"max_seconds": 1}))
+    run(corpus.recipe(stages=stages, store="other", workers=1, filters={"max_seconds": 1}))
     for name in ("tokens", "text_seq", "text_pool", "audio_embedding", "clap_score"):
         assert np.array_equal(audiotok.open_dataset(corpus.root / "other")[0][name], data[0][name])
 
 
 def test_plan_counts_what_a_run_would_compute_and_writes_nothing(corpus):
     names = corpus.captioned(3)
-    first = audiotok.plan(corpus.recipe())
+    first = plan(corpus.recipe())
     assert (computed(first), first["estimate"]["seconds"]) == ({"codec": 3}, None)
     assert not corpus.store.exists()
     corpus.run()
     (corpus.root / "0.wav").rename(corpus.root / "renamed.wav")
     corpus.name_clips([*names[1:], "renamed.wav", corpus.clip("new.wav").name, "gone.wav"])
     before = contents(corpus.root)
-    plan = audiotok.plan(corpus.recipe())
+    planned = plan(corpus.recipe())
     assert contents(corpus.root) == before
-    assert plan["stages"] == {"codec": {"computed": 1, "cached": 3}}
-    assert 0 < plan["estimate"]["stages"]["codec"] <= plan["estimate"]["seconds"]
+    assert planned["stages"] == {"codec": {"computed": 1, "cached": 3}}
+    assert 0 < planned["estimate"]["stages"]["codec"] <= planned["estimate"]["seconds"]
     summary = corpus.run()
-    assert all(plan[key] == summary[key] for key in ("rows", "reasons", "stages", "files"))
+    assert all(planned[key] == summary[key] for key in ("rows", "reasons", "stages", "files"))
 
 
 def test_trial_publishes_nothing_and_keeps_its_work(corpus):
     corpus.captioned(5)
-    trial = audiotok.run(corpus.recipe(exports=[{"format": "jsonl", "to": "out"}]), limit=2)
+    trial = run(corpus.recipe(exports=[{"format": "jsonl", "to": "out"}]), limit=2)
     assert (trial["version"], trial["changed"], trial["rows"]["read"]) == (None, False, 2)
     assert not (corpus.root / "out").exists()
     with pytest.raises(AudiotokError, match="no published version"):
@@ -155,7 +155,7 @@ def test_recompute_writes_new_shards_and_the_newest_wins(corpus):
     corpus.captioned(3)
     corpus.run(stages=BOTH)
     old = list(corpus.store.glob("results/codec-*/*"))
-    summary = audiotok.run(corpus.recipe_path, recompute=["codec", "probe"])
+    summary = run(corpus.recipe_path, recompute=["codec", "probe"])
     assert (summary["version"], computed(summary), summary["files"]["probed"]) == (2, {"mel": 0, "codec": 3}, 3)
     for shard in old:
         shard.unlink()
@@ -198,7 +198,7 @@ def test_gates_hold_back_a_bad_night_and_can_be_overridden(corpus):
     with pytest.raises(AudiotokError, match=r"max_rejected: 19 of 20 .* missing_audio .* --override-gates"):
         corpus.run()
     assert corpus.data().version == 1
-    overridden = audiotok.run(corpus.recipe_path, override_gates=True)
+    overridden = run(corpus.recipe_path, override_gates=True)
     assert (overridden["version"], computed(overridden)) == (2, {"codec": 0})
 
     # Rows that a published version already rejected are not new.
@@ -211,21 +211,21 @@ def test_gates_hold_back_a_bad_night_and_can_be_overridden(corpus):
 def test_empty_dataset_is_never_published(corpus):
     corpus.name_clips(["gone.wav"])
     with pytest.raises(AudiotokError, match=r"Every row was rejected.*missing_audio"):
-        audiotok.run(corpus.recipe(), override_gates=True)
+        run(corpus.recipe(), override_gates=True)
     assert not (corpus.store / "versions").exists()
 
 
-def test_killed_run_leaves_no_worker_and_the_next_goes_on_from_its_shards(corpus):
+def test_killed_run_leaves_no_worker_and_the_next_goes_on_from_its_shards(corpus, server):
     corpus.captioned(2)
     corpus.run()
     for number in range(2, 200):
         corpus.clip(f"{number}.wav", samples=np.tile(sound(number, 0.5), 40))
     corpus.captioned(200)
     shards = len(list(corpus.store.glob("results/codec-*/*.parquet")))
-    with servers.background("audiotok", "run", corpus.recipe(workers=1)) as run:
+    with servers.background("audiotok", "run", corpus.recipe(workers=1)) as process:
         servers.until(lambda: len(list(corpus.store.glob("results/codec-*/*.parquet"))) > shards)
-        workers = psutil.Process(run.pid).children(recursive=True)
-        os.kill(run.pid, signal.SIGKILL)
+        workers = psutil.Process(process.pid).children(recursive=True)
+        os.kill(process.pid, signal.SIGKILL)
     assert workers
     servers.until(lambda: not any(map(servers.is_alive, workers)), 20)
     assert [len(clip["tokens"]) for clip in corpus.data()] == [13, 15]
@@ -233,11 +233,11 @@ def test_killed_run_leaves_no_worker_and_the_next_goes_on_from_its_shards(corpus
     assert all(np.array_equal(clip["tokens"], dmel_of(clip["audio"])) for clip in list(corpus.data())[::20])
 
 
-def test_two_runs_at_once_publish_one_version(corpus):
+def test_two_runs_at_once_publish_one_version(corpus, server):
     corpus.captioned(40)
     line = [sys.executable, "-m", "audiotok", "run", corpus.recipe(exports=[{"format": "jsonl", "to": "out"}])]
     runs = [subprocess.Popen(line) for _ in range(2)]
-    assert [run.wait() for run in runs] == [0, 0]
+    assert [it.wait() for it in runs] == [0, 0]
     assert (corpus.data().version, len(corpus.data())) == (1, 40)
 
 

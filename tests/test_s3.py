@@ -65,7 +65,7 @@ def test_everything_on_s3_equals_a_folder_and_each_file_is_fetched_once(corpus, 
     assert all(here[name] == there[name] for name in here if not name.endswith("layout.json"))
 
 
-def test_replaced_file_rollback_gc_and_verify_on_s3(corpus, bucket):
+def test_replaced_file_rollback_gc_and_verify_on_s3(corpus, bucket, server):
     corpus.captioned(2)
     corpus.recipe()
     bucket.upload(corpus.root)
@@ -109,7 +109,7 @@ def test_outage_fails_the_run_and_never_looks_like_missing_audio(corpus, bucket,
     assert computed(summary) == {"codec": 0 if moment.startswith("versions") else 2}
 
 
-def test_short_outage_is_waited_out(corpus, bucket, caplog):
+def test_short_outage_is_waited_out(corpus, bucket, server, caplog):
     corpus.captioned(2)
     corpus.recipe(workers=1)
     bucket.upload(corpus.root)
@@ -125,7 +125,7 @@ def test_short_outage_is_waited_out(corpus, bucket, caplog):
     assert "will be tried again" in caplog.text
 
 
-def test_two_runs_at_once_on_s3_publish_one_version(corpus, bucket):
+def test_two_runs_at_once_on_s3_publish_one_version(corpus, bucket, server):
     corpus.captioned(3)
     recipe = corpus.recipe(store=f"{bucket.uri}/store", exports=[{"format": "jsonl", "to": f"{bucket.uri}/out"}])
     both_publishing = threading.Barrier(2, timeout=90)

@@ -1,4 +1,4 @@
-"""Every kind of source and filter, through the real flow."""
+"""Every kind of source and filter."""
 
 import json
 
@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import audiotok
-from tests.corpus import computed, dmel_of, sound
+from tests.corpus import computed, dmel_of, plan, sound
 
 
 def test_sources_merge_each_with_its_own_columns_and_constants(corpus):
@@ -84,9 +84,9 @@ def test_hugging_face_datasets_saved_or_as_a_repository(corpus):
     for clip, name in zip(corpus.data(), "abcef", strict=True):
         assert clip["captions"] == ["dog"]
         assert np.array_equal(clip["tokens"], dmel_of(corpus.root / f"{name}.flac"))
-    assert audiotok.plan(corpus.recipe_path)["files"]["digested"] == 0
+    assert plan(corpus.recipe_path)["files"]["digested"] == 0
     with pytest.raises(audiotok.AudiotokError, match=r"no split 'dev' \(found: train, test\)"):
-        audiotok.plan(corpus.recipe(sources=[{"dataset": "saved", "split": "dev"}]))
+        plan(corpus.recipe(sources=[{"dataset": "saved", "split": "dev"}]))
 
 
 def test_spans_and_windows_are_clips_cut_from_a_recording(corpus):
@@ -160,7 +160,7 @@ def test_filters_are_counted_one_by_one_before_any_model_and_recompute_nothing(c
         "import audiotok\naudiotok.register_filter('own')(lambda clip, _: clip['gone'])"
     )
     with pytest.raises(audiotok.AudiotokError, match=r"filter own failed on videos2caption/.*gone"):
-        audiotok.plan(corpus.recipe(**keys, filters={"own": True}))
+        plan(corpus.recipe(**keys, filters={"own": True}))
 
 
 def test_share_of_short_clips_is_dropped_by_content(corpus):

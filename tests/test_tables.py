@@ -12,7 +12,7 @@ import pytest
 
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
-from audiotok.ingest.locate import Locator
+from audiotok.ingest.locator import Locator
 from audiotok.ingest.sources import open_reader
 from audiotok.settings.sources import Source
 from tests.corpus import DATA, needs_data

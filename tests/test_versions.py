@@ -12,13 +12,13 @@ import audiotok
 from audiotok import AudiotokError
 from audiotok.cli import app
 from audiotok.io import files
-from audiotok.pipeline import publish
+from audiotok.publish import step as publish
 from audiotok.store import leases
 from audiotok.store.garbage import collect
 from audiotok.store.verify import verify
 from audiotok.store.versions import Store
 from tests import servers
-from tests.corpus import DMEL, Corpus, computed, contents, sound, whole
+from tests.corpus import DMEL, Corpus, computed, contents, plan, run, sound, whole
 
 KEYS = {"pairs": {"table": "votes.csv"}, "exports": [{"format": "jsonl", "to": "out"}]}
 NARROW = {"codec": {"model": "dmel", "codebooks": 4}}
@@ -29,7 +29,7 @@ def cli(*arguments):
 
 
 @pytest.fixture(scope="module")
-def _two_nights(tmp_path_factory, server):
+def _two_nights(tmp_path_factory):
     corpus = Corpus(tmp_path_factory.mktemp("nights"))
     corpus.captioned(6)
     rows = [[f"{at}.wav", "a", "train"] for at in range(6)]
@@ -72,12 +72,12 @@ def test_diff_names_what_was_added_removed_changed_and_moved(nights):
 def test_rollback_holds_the_store_until_it_is_overridden(nights):
     cli("rollback", nights.store, 1)
     assert cli("versions", nights.store).splitlines()[-1].endswith("current, rollback to 1, held")
-    held = audiotok.run(nights.recipe_path)
+    held = run(nights.recipe_path)
     assert (held["version"], held["changed"], held["held"]) == (3, False, True)
     assert "--override-gates" in held["warnings"][0]
     assert contents(nights.root / "out" / "train") == contents(nights.root / "first-export")
     assert nights.data()[0]["tokens"].shape[1] == 80
-    freed = audiotok.run(nights.recipe_path, override_gates=True)
+    freed = run(nights.recipe_path, override_gates=True)
     assert (freed["version"], freed["held"], computed(freed)) == (4, False, {"codec": 0})
     assert nights.data()[0]["tokens"].shape[1] == 4
 
@@ -100,7 +100,7 @@ def test_verify_finds_a_flipped_bit_in_any_file_and_a_run_mends_it(nights):
     for command in (["verify"], ["rollback", 2]):
         with pytest.raises(AudiotokError, match=r"missing or damaged|is gone"):
             cli(command[0], nights.store, *command[1:])
-    assert audiotok.run(nights.recipe_path)["version"] == 3
+    assert run(nights.recipe_path)["version"] == 3
     assert verify(Store(nights.store), 3)["problems"] == []
 
 
@@ -119,22 +119,22 @@ def test_gc_removes_leftovers_and_only_when_asked_what_no_kept_version_needs(nig
     assert collect(Store(nights.store), keep=1)["files"] == []
     cli("pin", nights.store, 1, "--remove")
     nights.clip("3.wav", samples=sound("work towards the next version"))
-    assert computed(audiotok.run(nights.recipe_path, limit=9)) == {"codec": 1}
+    assert computed(run(nights.recipe_path, limit=9)) == {"codec": 1}
     assert "Versions: 1." in cli("gc", nights.store, "--keep", 1)
     assert {str(path.parent) for path in nights.store.glob("results/codec-*/*")} == {codec}
     assert (whole(nights.store), verify(Store(nights.store))["problems"], files.kind(mine)) == (now, [], "file")
-    summary = audiotok.run(nights.recipe_path)
+    summary = run(nights.recipe_path)
     assert (summary["version"], computed(summary), summary["files"]["digested"]) == (3, {"codec": 0}, 0)
 
 
 def test_gc_beside_a_run_takes_nothing_that_the_run_is_about_to_publish(nights, monkeypatch):
-    write_tables, seen = publish._write_tables, []
+    write_tables, seen = publish.write_tables, []
 
-    def collect_meanwhile(run, draft):
-        write_tables(run, draft)
+    def collect_meanwhile(*arguments):
+        write_tables(*arguments)
         seen.append(collect(Store(nights.store), keep=1))
 
-    monkeypatch.setattr(publish, "_write_tables", collect_meanwhile)
+    monkeypatch.setattr(publish, "write_tables", collect_meanwhile)
     assert nights.run(**KEYS, stages=DMEL)["stages"]["codec"]["cached"] > 0  # from shards that only version 1 needs
     assert [(it["busy"], it["versions"]) for it in seen] == [(True, [])]
     assert verify(Store(nights.store))["problems"] == []
@@ -149,11 +149,11 @@ def test_run_waits_for_a_gc_but_not_for_a_dead_or_lapsed_one(tmp_path):
     assert leases.live_leases(store) == {}
     files.write_json(f"{store}/leases/b", lease)
 
-    def run():
+    def start():
         with leases.leased(store, "run"):
             started.set()
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=start, daemon=True).start()
     assert not started.wait(1)
     files.remove(f"{store}/leases/b")
     assert started.wait(30)
@@ -164,7 +164,7 @@ def test_a_year_of_versions_opens_no_more_files(nights, monkeypatch):
         uris, reading = [], files.reading
         with monkeypatch.context() as patch:
             patch.setattr(files, "reading", lambda uri: uris.append(uri) or reading(uri))
-            nights.data()[0], audiotok.plan(nights.recipe_path)
+            nights.data()[0], plan(nights.recipe_path)
         return len(uris)
 
     before, store = opened(), Store(nights.store)

@@ -1,6 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 
 import joblib
 import pytest
@@ -8,24 +7,14 @@ import soundfile
 import torch
 
 from audiotok import AudiotokError
-from audiotok.audio.references import AudioRef
-from audiotok.io import files
-from audiotok.pipeline.rates import Rates
-from audiotok.stages.probe import Digest
-from audiotok.workers.jobs import Job
+from audiotok.compute.rates import Rates
+from audiotok.probe.stages import Digest
+from audiotok.workers.jobs import PackedStage
 from audiotok.workers.pool import Pool
 from audiotok.workers.process import WorkerDied
 from tests import stages
 from tests.corpus import sound
-
-
-def job_on(folder, stage, *names):
-    inputs = {}
-    for name in names:
-        path = str(folder / f"{name}.wav")
-        soundfile.write(path, sound(name), 16_000)
-        inputs[name] = AudioRef(path, files.stamp(path))
-    return Job(stage, 1, str(folder / names[0]), inputs)
+from tests.jobs import job_on_a_caption, job_on_clips
 
 
 def rows(*done):
@@ -33,7 +22,7 @@ def rows(*done):
 
 
 def witnessed(pool, folder):
-    jobs = [Job(stages.Witness(), at, str(folder / str(at)), {"key": ""}) for at in range(8)]
+    jobs = [job_on_a_caption(folder / str(at), stages.Witness()) for at in range(8)]
     with closing(pool), ThreadPoolExecutor(8) as threads:
         return rows(*threads.map(pool.run, jobs))
 
@@ -54,12 +43,12 @@ def test_each_gpu_has_one_worker(tmp_path, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_cuda_without_a_gpu_is_an_error():
     with closing(Pool("cuda")) as pool, pytest.raises(AudiotokError, match="no GPU"):
-        pool.check([stages.Witness()])
+        pool.check([PackedStage.of(stages.Witness())])
 
 
 def test_file_that_crashes_or_hangs_the_decoder_costs_that_clip_alone(tmp_path):
     with closing(Pool("cpu", 1)) as pool:
-        results = rows(pool.run(job_on(tmp_path, stages.FragileProbe(), "a", "crash", "b", "hang", "c")))
+        results = rows(pool.run(job_on_clips(tmp_path, stages.FragileProbe(), "a", "crash", "b", "hang", "c")))
     assert [(row["key"], row["seconds"], row["detail"]) for row in results] == [
         ("a", 0.5, None),
         ("crash", None, "the decoder crashed (SIGSEGV)"),
@@ -72,25 +61,26 @@ def test_file_that_crashes_or_hangs_the_decoder_costs_that_clip_alone(tmp_path):
 def test_killed_worker_is_never_the_clip_s_fault_and_is_replaced(tmp_path):
     with closing(Pool("cpu", 1)) as pool:
         with pytest.raises(WorkerDied, match="signal 9"):
-            pool.run(job_on(tmp_path, stages.FragileProbe(), "a", "kill"))
+            pool.run(job_on_clips(tmp_path, stages.FragileProbe(), "a", "kill"))
         assert not list(tmp_path.glob("*.parquet"))
-        assert len(rows(pool.run(job_on(tmp_path, stages.FragileProbe(), "b")))) == 1
+        assert len(rows(pool.run(job_on_clips(tmp_path, stages.FragileProbe(), "b")))) == 1
 
 
 def test_second_attempt_goes_on_from_the_shards_of_the_first(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.store.shards.SHARD_SECONDS", 0)
-    job = job_on(tmp_path, Digest(), "a", "b", "c")
+    job = job_on_clips(tmp_path, Digest(), "a", "b", "c")
     (tmp_path / "c.wav").rename(tmp_path / "away")
     with pytest.raises(AudiotokError, match=r"c\.wav changed during the run"):
         job.run("cpu", print)
     (tmp_path / "away").rename(tmp_path / "c.wav")
+    job.resume = True
     (tmp_path / "a.wav").unlink()  # so that doing it again would fail
     assert sorted(row["key"] for row in rows(job.run("cpu", print))) == ["a", "b", "c"]
     assert len(list(tmp_path.glob("*.parquet"))) == 3
 
 
 def test_file_replaced_after_it_was_listed_is_not_stored_under_its_old_key(tmp_path):
-    job = job_on(tmp_path, Digest(), "a")
+    job = job_on_clips(tmp_path, Digest(), "a")
     soundfile.write(tmp_path / "a.wav", sound("other", 1), 16_000)
     with pytest.raises(AudiotokError, match="changed during the run"):
         job.run("cpu", print)
@@ -99,8 +89,8 @@ def test_file_replaced_after_it_was_listed_is_not_stored_under_its_old_key(tmp_p
 @pytest.mark.parametrize("slow", ["decoding", "model"])
 def test_rates_name_the_limit_and_give_the_next_estimate(tmp_path, slow):
     stage, rates = stages.Slow(slow), Rates(str(tmp_path))
-    job = replace(job_on(tmp_path, stage, *"abcd"), audio_seconds=2)
-    rates.add(job, done := job.run("cpu", print), workers=2)
+    job = job_on_clips(tmp_path, stage, *"abcd")
+    rates.add(stage, done := job.run("cpu", print), audio_seconds=2, workers=2)
     assert rates.summary()["slow"]["limit"] == slow
     assert rates.summary()["slow"]["audio_hours_an_hour"] == pytest.approx(2 / done.seconds, abs=0.06)
     rates.save()

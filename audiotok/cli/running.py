@@ -14,7 +14,7 @@ RecipePath = Annotated[str, typer.Argument(metavar="RECIPE", help="The recipe's 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Recompute = Annotated[
     list[str] | None,
-    typer.Option(metavar="STAGE", help="Compute again even if stored: ingest, probe, mel, codec, clap or pairs."),
+    typer.Option(metavar="STAGE", help="Compute again even if stored: ingest, probe, pairs, or a name in `stages`."),
 ]
 Limit = Annotated[int | None, typer.Option(metavar="N", help="A trial: read N rows of each table and publish nothing.")]
 
@@ -29,7 +29,7 @@ def _show(summary: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(summary))
     else:
-        print(headline(summary), *(f"  {label:<11}{line}" for label, line in facts(summary)), sep="\n")
+        print(headline(summary), *(f"  {label:<10} {line}" for label, line in facts(summary)), sep="\n")
 
 
 def _typed(program: str) -> str:

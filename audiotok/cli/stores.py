@@ -58,15 +58,13 @@ def report(
     version: VersionNumber = None,
 ) -> None:
     """Write one page to look at and listen to, which needs no network."""
+    from audiotok.exports.report import write_page
     from audiotok.io import files
-    from audiotok.report.page import render
     from audiotok.store.versions import Store
 
     if files.kind(uri := files.absolute(to)) == "directory":
         raise AudiotokError(f"{uri} is a folder. Name a file, such as report.html.")
-    page = render(Store(store).version(version))
-    with files.writing(uri) as file:
-        file.write(page)
+    write_page(Store(store).version(version), uri)
     print(uri)
 
 
@@ -82,8 +80,7 @@ def export(
     """Write a published version in any format. Runs no stage."""
     from pydantic import ValidationError
 
-    from audiotok.exports import export_type
-    from audiotok.pipeline.summary import export_line
+    from audiotok.exports import export_type, step
     from audiotok.store.versions import Store
 
     given = {key: value for key, _, value in (text.partition("=") for text in option or [])} | {
@@ -94,6 +91,4 @@ def export(
         target = export_type(given).model_validate(given)
     except ValueError as error:
         raise AudiotokError(explain(error) if isinstance(error, ValidationError) else str(error)) from None
-    opened = Store(store).version(version)
-    there = target.already_there(opened)
-    print(export_line(target.outcome(opened, there or target.run(opened), written=not there)))
+    print(step.export_line(step.export(Store(store).version(version), target).summary))

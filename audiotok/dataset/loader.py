@@ -14,7 +14,7 @@ from audiotok.errors import AudiotokError
 
 # Runs of neighbours are shuffled, and then the clips inside each window. So one read of storage serves many clips.
 RUN_CLIPS, WINDOW_CLIPS = 32, 8192
-_RAGGED = ("tokens", "chosen", "rejected", "text_seq", "text_pool")  # in their first dimension
+_RAGGED = ("tokens", "chosen", "rejected", "text_seq", "text_pool")  # in their first dimension, under any prefix
 
 
 class Clips(Protocol):
@@ -75,6 +75,7 @@ def collate(items: Sequence[dict[str, Any]], pad: int = 0) -> dict[str, Any]:
     """Batch clips, or the pairs of `open_pairs`. Arrays become tensors, and all else lists.
 
     An array whose length varies is padded at its end, tokens with `pad`, and `NAME_mask` is True where it is real.
+    Arrays that differ in another dimension stay a list.
     """
     batch: dict[str, Any] = {}
     for name in dict.fromkeys(name for item in items for name in item):
@@ -82,9 +83,12 @@ def collate(items: Sequence[dict[str, Any]], pad: int = 0) -> dict[str, Any]:
         if not all(isinstance(value, np.ndarray) for value in values):
             continue
         arrays = [np.asarray(value) for value in values]
-        is_tokens = name in _RAGGED and arrays[0].dtype.kind in "iu"
+        if len({array.shape[1:] for array in arrays}) > 1:
+            continue
+        known = f"_{name}".endswith(tuple(f"_{it}" for it in _RAGGED))
+        is_tokens = known and arrays[0].dtype.kind in "iu"
         tensors = [torch.from_numpy(array.astype(np.int64) if is_tokens else array) for array in arrays]
-        if name in _RAGGED:
+        if known or len({array.shape for array in arrays}) > 1:
             batch[name] = pad_sequence(tensors, batch_first=True, padding_value=pad if is_tokens else 0)
             batch[f"{name}_mask"] = torch.arange(batch[name].shape[1]) < torch.tensor([[len(it)] for it in arrays])
         else:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from audiotok.errors import AudiotokError
 from audiotok.io.parquet import BATCH_ROWS, read_batches
+from audiotok.store.arrays import Arrays
 from audiotok.store.shards import RowReader
 from audiotok.store.versions import Store, Version
 
@@ -23,34 +24,8 @@ if TYPE_CHECKING:
 
 Clip = dict[str, Any]
 
-# Each array, and the stage that makes it. `clap` makes one for each caption.
-ARRAYS = {"mel": "mel", "tokens": "codec", "text_seq": "clap", "text_pool": "clap", "audio_embedding": "clap_audio"}
 CACHE_BYTES = 128 << 20  # of rows, and again of arrays, in each process that reads
 REJECT_COLUMNS = ["source", "row", "audio", "reason", "detail"]
-
-
-class Results:
-    """The arrays that a version's rows point at."""
-
-    def __init__(self, version: Version, cache_bytes: int = 8 << 20) -> None:
-        self._version = version
-        self._reader = RowReader(cache_bytes)
-        self.names = [name for name, stage in ARRAYS.items() if stage in version.manifest["stages"]]
-
-    def at(self, stage: str, at: dict[str, Any], name: str) -> NDArray[Any]:
-        return self._reader.array(*self._version.place(stage, at), name)
-
-    def of(self, clip: Clip, name: str) -> NDArray[Any]:
-        stage = ARRAYS[name]
-        at = clip[f"{stage}_at"]
-        if name == "tokens":  # stored narrower, but users add offsets to them, and torch has no arithmetic on uint16
-            return self.at(stage, at, name).astype(np.int32)
-        if stage != "clap":
-            return self.at(stage, at, name)
-        return np.stack([self.at(stage, one, name) for one in at]) if at else self.of_empty_caption(name)[None][:0]
-
-    def of_empty_caption(self, name: str) -> NDArray[Any]:
-        return self.at("clap", self._version.stages["clap"]["empty_caption_at"], name)
 
 
 def rejected_rows(version: Version) -> Iterator[pa.RecordBatch]:
@@ -65,7 +40,7 @@ class Dataset:
         self.version = version.number
         self.splits: dict[str, int] = version.manifest["clips"]
         self._version = version
-        self._results = Results(version, CACHE_BYTES)
+        self._stored = Arrays(version, CACHE_BYTES)
         self._reader = RowReader(CACHE_BYTES)
         self._rows: range | NDArray[np.int64] = range(sum(self.splits.values()))
         if split is not None:
@@ -76,11 +51,13 @@ class Dataset:
         stored = self._reader.columns(version.table("clips"))
         self._fields = [name for name in stored if name != "extras" and not name.endswith("_at")]
         self._columns = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
-        self._arrays = [name for name in self._results.names if self._columns is None or name in self._columns]
-        known = [*self._fields, *self._results.names, *version.manifest["columns"]]
+        self._arrays = [name for name in self._stored.columns if self._columns is None or name in self._columns]
+        known = [*self._fields, *self._stored.columns, *version.manifest["columns"]]
         if unknown := [name for name in self._columns or () if name not in known]:
             raise AudiotokError(f"Version {self.version} has no column '{unknown[0]}' (found: {', '.join(known)}).")
-        needs = {name: f"{ARRAYS[name]}_at" for name in self._arrays} | {name: name for name in self._fields}
+        needs = {name: f"{self._stored.columns[name].stage}_at" for name in self._arrays} | {
+            name: name for name in self._fields
+        }
         self._read = tuple(stored if self._columns is None else {needs.get(it, "extras"): 0 for it in self._columns})
 
     def __len__(self) -> int:
@@ -99,7 +76,7 @@ class Dataset:
         for row in self._reader.rows(self._version.table("clips"), rows, self._read):
             clip = json.loads(row["extras"]) if "extras" in row else {}
             clip |= {name: row[name] for name in self._fields if name in row}
-            clip |= {name: self._results.of(row, name) for name in self._arrays}
+            clip |= {name: self._stored.of(row, name) for name in self._arrays}
             yield clip if self._columns is None else {name: clip.get(name) for name in self._columns}
 
     def stream(
@@ -128,9 +105,10 @@ class Dataset:
 
     def empty_caption(self) -> tuple[NDArray[np.float16], NDArray[np.float16]]:
         """The `text_seq` and `text_pool` of "", for classifier-free guidance."""
-        if "text_seq" not in self._results.names:
+        sequence, pooled = map(self._version.column, ("text_seq", "text_pool"))
+        if not (sequence and pooled):
             raise AudiotokError(f"Version {self.version} was made without the clap stage.")
-        return self._results.of_empty_caption("text_seq"), self._results.of_empty_caption("text_pool")
+        return self._stored.of_empty_caption(sequence.name), self._stored.of_empty_caption(pooled.name)
 
     def rejects(self) -> "pd.DataFrame":
         """Every rejected row of the version, whatever the split: source, row, audio, reason, detail."""

@@ -4,10 +4,10 @@ from typing import Any
 
 from audiotok.audio.pieces import Samples
 from audiotok.codecs import load_codec, recorded_codec
-from audiotok.dataset.reader import Results
 from audiotok.errors import AudiotokError
 from audiotok.exports.dpo_reader import open_pairs
 from audiotok.io import files
+from audiotok.store.arrays import Arrays
 from audiotok.store.versions import Store
 
 Found = tuple[Any, dict[str, Any]]  # the tokens, and what was recorded of their codec
@@ -15,11 +15,11 @@ Found = tuple[Any, dict[str, Any]]  # the tokens, and what was recorded of their
 
 def _in_store(store: str, which: str, number: int | None) -> Found:
     version = Store(store).version(number)
-    if "codec" not in version.stages:
+    if not (tokens := version.column("tokens")):
         raise AudiotokError(f"Version {version.number} of {store} was made without the codec stage.")
-    for index, clip in enumerate(version.rows("clips", ["id", "name", "codec_at"])):
+    for index, clip in enumerate(version.rows("clips", ["id", "name", f"{tokens.stage}_at"])):
         if which in (clip["id"], clip["name"], str(index)):
-            return Results(version).of(clip, "tokens"), version.stages["codec"]
+            return Arrays(version).of(clip, tokens.name), version.stages[tokens.stage]
     raise AudiotokError(f"Version {version.number} of {store} has no clip with the id, name or index '{which}'.")
 
 
@@ -29,7 +29,9 @@ def _in_dpo(folder: str, which: str, split: str | None) -> Found:
         raise AudiotokError(f"{folder} has the rows 0 to {2 * len(pairs) - 1}, and no row '{which}'.")
     pair, is_chosen = divmod(int(which), 2)
     models = pairs.layout["models"]
-    return pairs[pair]["chosen" if is_chosen else "rejected"], models.get("tokens") or models["codec"]
+    return pairs[pair]["chosen" if is_chosen else "rejected"], next(
+        it for it in models.values() if "codebook_sizes" in it
+    )
 
 
 def decode_stored(

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from audiotok.dataset.reader import Results
 from audiotok.errors import AudiotokError
 from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, file_name
 from audiotok.io.values import as_number
 from audiotok.settings.splits import usual_name
+from audiotok.store.arrays import Arrays
 from audiotok.store.versions import Version
 
 DATASETS = {"rejected": "perference_0", "chosen": "perference_1"}  # the trainers spell it so
@@ -60,7 +60,7 @@ class Dpo(Export):
             raise AudiotokError(f"The dpo export holds 16 bits a token, too few for a codebook of {max(sizes)}.")
         frames = self._frames(version)
         padding = np.tile(np.array(sizes, TOKEN_TYPE), (frames, 1))
-        results = Results(version)
+        stored = Arrays(version)
         pair_counts: Counter[str] = Counter()
         for split, count in version.manifest["pairs"].items():
             pair_counts[short_name(split)] += count
@@ -72,7 +72,7 @@ class Dpo(Export):
             offsets = np.zeros(2 * count + 1, "<i8")
             with data_path.open("wb") as data, folder.draft(f"meta_{name}.jsonl").open("w") as meta:
                 for row, (side, clip, at) in enumerate(_clips(version, name)):
-                    tokens = results.at(stage, at, "tokens")[: min(clip["frames"] - self.drop_last_frame, frames)]
+                    tokens = stored.at(stage, at, "tokens")[: min(clip["frames"] - self.drop_last_frame, frames)]
                     if (tokens > padding[: len(tokens)]).any():
                         raise AudiotokError(f"The stored tokens of {clip['name']} lie outside their codebooks.")
                     data.write(tokens.astype(TOKEN_TYPE, copy=False).data)

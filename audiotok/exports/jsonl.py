@@ -27,13 +27,15 @@ class Jsonl(Export):
         return None if {"clips", "codec"} <= contents else "`sources` and the codec stage"
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        constants = version.manifest["constants"]
+        constants, column = version.manifest["constants"], version.column("tokens")
+        assert column
+        stage, at = column.stage, f"{column.stage}_at"
 
         def write_part(path: Path, lines: Iterator[Line]) -> None:
             reader = RowReader()
             with path.open("wb") as raw, gzip.GzipFile("", "wb", self.gzip_level, raw, mtime=0) as file:
                 for caption, speaker, source, shard, row in lines:
-                    tokens = reader.array(*version.place("codec", {"shard": shard, "row": row}), "tokens")
+                    tokens = reader.array(*version.place(stage, {"shard": shard, "row": row}), "tokens")
                     line: dict[str, Any] = {"text": caption}
                     line |= {f"nano_layer_{layer}": codes for layer, codes in enumerate(tokens.T.tolist(), 1)}
                     line |= {"encoded_len": len(tokens)} | ({"speaker": speaker} if speaker else {})
@@ -43,12 +45,12 @@ class Jsonl(Export):
         lines = (
             (
                 f"{file_name(clip['split'])}/{file_name(self.prefix or clip['source'])}-worker00",
-                (caption, clip["speaker"], clip["source"], clip["codec_at"]["shard"], clip["codec_at"]["row"]),
+                (caption, clip["speaker"], clip["source"], clip[at]["shard"], clip[at]["row"]),
             )
-            for clip in version.rows("clips", ["source", "split", "captions", "speaker", "codec_at"])
+            for clip in version.rows("clips", ["source", "split", "captions", "speaker", at])
             for caption in clip["captions"]
         )
-        settings = self.gzip_level, version.stages["codec"]["folder"], {k: v for k, v in constants.items() if v}
+        settings = self.gzip_level, version.stages[stage]["folder"], {k: v for k, v in constants.items() if v}
         return {
             "summary": {"lines": write_parts(folder, lines, self.lines_per_file, ".jsonl.gz", settings, write_part)}
         }

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from audiotok.dataset.reader import Clip, Results
+from audiotok.dataset.reader import Clip
 from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, file_name
+from audiotok.store.arrays import Arrays
+from audiotok.store.columns import Column
 from audiotok.store.versions import Version
 
 _MEL_KEYS = ("x_res", "y_res", "hop_length", "n_fft", "sample_rate", "top_db")
@@ -39,27 +41,29 @@ class Npy(Export):
         return None if "clips" in contents and {"mel", "clap"} & contents else "`sources` and the mel or clap stage"
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        results = Results(version)
-        empty = {}
-        if "clap" in version.stages:
-            empty = {name: results.of_empty_caption(f"text_{name}") for name in ("seq", "pool")}
-        for name, array in empty.items():
+        stored = Arrays(version)
+        texts = {name: column for name in ("seq", "pool") if (column := version.column(f"text_{name}"))}
+        for name, column in texts.items():
+            array = stored.of_empty_caption(column.name)
             _write_array(folder, f"null_{name}.npy", "float16", array.shape, [array])
-        pairs = sum(self._write_split(version, folder, split, empty) for split in version.manifest["clips"])
+        pairs = sum(self._write_split(version, folder, split, texts) for split in version.manifest["clips"])
         return {"summary": {"clips": sum(version.manifest["clips"].values()), "captions": pairs}}
 
     @staticmethod
-    def _write_split(version: Version, folder: Folder, split: str, empty: dict[str, NDArray[Any]]) -> int:
+    def _write_split(version: Version, folder: Folder, split: str, texts: dict[str, Column]) -> int:
         def clips(column: str) -> Iterator[Clip]:
             return (clip for clip in version.rows("clips", ["split", column]) if clip["split"] == split)
 
-        results, stem, count = Results(version), file_name(split), version.manifest["clips"][split]
+        stored, stem, count = Arrays(version), file_name(split), version.manifest["clips"][split]
         pairs = sum(len(clip["captions"]) for clip in clips("captions"))
-        if mel := version.stages.get("mel", {}):
-            images = (results.of(clip, "mel") for clip in clips("mel_at"))
+        empty = {name: stored.of_empty_caption(column.name) for name, column in texts.items()}
+        mel = {}
+        if image := version.column("mel"):
+            mel = version.stages[image.stage]
+            images = (stored.of(clip, image.name) for clip in clips(f"{image.stage}_at"))
             _write_array(folder, f"{stem}_mel.npy", "uint8", (count, mel["y_res"], mel["x_res"]), images)
         for name, array in empty.items():
-            embeddings = (results.of(clip, f"text_{name}") for clip in clips("clap_at"))
+            embeddings = (stored.of(clip, texts[name].name) for clip in clips(f"{texts[name].stage}_at"))
             _write_array(folder, f"{stem}_text_{name}.npy", "float16", (pairs, *array.shape), embeddings)
         lists: dict[str, Iterable[Any]] = {
             "pair_clip_idx": (index for index, clip in enumerate(clips("captions")) for _ in clip["captions"]),
@@ -70,7 +74,7 @@ class Npy(Export):
             "n_clips": count,
             **{f"{name}_dim": empty[name].shape[-1] if empty else None for name in ("seq", "pool")},
             **{key: mel.get(key) for key in _MEL_KEYS},
-            "max_tokens": version.stages.get("clap", {}).get("max_tokens"),
+            "max_tokens": len(empty["seq"]) if empty else None,
         }
         _write_meta(folder.draft(f"{stem}_meta.json"), lists, values)
         return pairs

@@ -14,10 +14,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from audiotok.dataset.reader import Clip, Results
+from audiotok.dataset.reader import Clip
 from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, file_name
 from audiotok.exports.parts import write_parts
+from audiotok.store.arrays import Arrays
+from audiotok.store.columns import Column
 from audiotok.store.versions import Version
 
 GROUP_CLIPS = 100
@@ -30,7 +32,6 @@ _FIELDS = {
     "start_s": pa.float64(),
     "end_s": pa.float64(),
 }
-_STAGE_FIELDS = {"clap": ("text_tokens", pa.list_(pa.int32())), "clap_score": ("clap_score", pa.list_(pa.float64()))}
 _PLAIN_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "float int": pa.float64()}
 
 
@@ -48,12 +49,12 @@ def _lists(values: pa.Array, lengths: Any) -> pa.Array:
 
 
 def _nested(arrays: list[NDArray[Any]]) -> pa.Array:
-    """A list of vectors or matrices as one column."""
-    joined = np.concatenate(arrays)
-    values = pa.array(joined.ravel())
-    return _lists(
-        _lists(values, [joined.shape[1]] * len(joined)) if joined.ndim == 2 else values, list(map(len, arrays))
-    )
+    """Arrays of one count of dimensions, as one column of nested lists."""
+    shapes = np.array([array.shape for array in arrays])
+    column = pa.array(np.concatenate([array.ravel() for array in arrays]))
+    for depth in reversed(range(shapes.shape[1])):
+        column = _lists(column, np.repeat(shapes[:, depth], shapes[:, :depth].prod(axis=1)))
+    return column
 
 
 def split_name(split: str) -> str:
@@ -68,21 +69,21 @@ class Parquet(Export):
         return None if "clips" in contents else "`sources`"
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        fields = _FIELDS | dict(field for stage, field in _STAGE_FIELDS.items() if stage in version.stages)
-        taken = {*fields, *Results(version).names}
+        fields = _FIELDS | {it.name: it.arrow_type for it in version.columns if not it.is_array}
+        taken = {*fields, *Arrays(version).columns}
         others = {name: kind for name, kind in _other_columns(version).items() if name not in ("speaker", "split")}
         renamed = {name: f"table_{name}" if name in taken else name for name in others}
 
         def write_part(path: Path, clips: Iterator[Clip]) -> None:
-            results = Results(version)
-            tables = (table(results, group) for group in iter(lambda: list(islice(clips, GROUP_CLIPS)), []))
+            stored = Arrays(version)
+            tables = (table(stored, group) for group in iter(lambda: list(islice(clips, GROUP_CLIPS)), []))
             first = next(tables)
             with path.open("wb") as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
                 writer.write_table(first)
                 for group in tables:
                     writer.write_table(group)
 
-        def table(results: Results, clips: list[Clip]) -> pa.Table:
+        def table(stored: Arrays, clips: list[Clip]) -> pa.Table:
             columns = {name: pa.array([clip[name] for clip in clips], kind) for name, kind in fields.items()}
             extras = [json.loads(clip["extras"]) for clip in clips]
             for name, kind in others.items():
@@ -90,15 +91,15 @@ class Parquet(Export):
                 if kind == pa.string():
                     cells = [it if isinstance(it, str | None) else json.dumps(it, ensure_ascii=False) for it in cells]
                 columns[renamed[name]] = pa.array(cells, kind)
-            for name in results.names:
-                columns |= self._array_columns(name, clips, [results.of(clip, name) for clip in clips])
+            for name, column in stored.columns.items():
+                columns |= self._array_columns(column, clips, [stored.of(clip, name) for clip in clips])
             return pa.table(columns)
 
         wanted = [
             *fields,
             "split",
             "extras",
-            *(f"{it}_at" for it in version.stages if it not in ("clap_score", "tokens")),
+            *dict.fromkeys(f"{it.stage}_at" for it in version.columns if it.is_array),
         ]
         clips = ((split_name(clip["split"]), clip) for clip in version.rows("clips", wanted))
         settings = self.tensors, [stage["folder"] for stage in version.stages.values()], list(map(str, others.items()))
@@ -108,19 +109,24 @@ class Parquet(Export):
 
     def _describe_arrays(self, version: Version) -> dict[str, Any]:
         """A length that varies from clip to clip is None."""
-        results, clip = Results(version), next(version.rows("clips"), None)
+        stored, clip = Arrays(version), next(version.rows("clips"), None)
         described = {}
-        for name, array in ((name, results.of(clip, name)) for name in results.names) if clip else ():
-            shape = list(array.shape) if name == "mel" else [*[None] * (array.ndim - 1), array.shape[-1]]
+        for name, array in ((name, stored.of(clip, name)) for name in stored.columns) if clip else ():
+            column = stored.columns[name]
+            shape = [*[None] * column.varying, *array.shape[column.varying :]]
             as_bytes = self.tensors == "bytes"
             dtype = "float32" if as_bytes and array.dtype.kind == "f" else array.dtype.name
-            described[name] = {"dtype": dtype, "shape": shape[-2:] if as_bytes else shape}
+            described[name] = {
+                "dtype": dtype,
+                "shape": shape[1:] if as_bytes and column.lengths and column.per_caption else shape,
+            }
         return described
 
-    def _array_columns(self, name: str, clips: list[Clip], arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
-        if name == "text_seq":  # each clip's captions end to end, without their padded positions
+    def _array_columns(self, column: Column, clips: list[Clip], arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
+        name, lengths = column.name, column.lengths if column.per_caption else ""
+        if lengths:  # each clip's captions end to end, without their padded positions
             arrays = [
-                sequences[np.arange(sequences.shape[1]) < np.array(clip["text_tokens"], int)[:, None]]
+                sequences[np.arange(sequences.shape[1]) < np.array(clip[lengths], int)[:, None]]
                 for clip, sequences in zip(clips, arrays, strict=True)
             ]
         if self.tensors == "bytes":
@@ -130,11 +136,11 @@ class Parquet(Export):
                 f"{name}_shape": pa.array([array.shape for array in arrays], pa.list_(pa.int64())),
                 f"{name}_dtype": pa.array([array.dtype.name for array in arrays]),
             }
-        column = _nested(arrays)
-        if name == "text_seq":
-            by_caption = _lists(column.flatten(), [count for clip in clips for count in clip["text_tokens"]])
-            column = _lists(by_caption, [len(clip["captions"]) for clip in clips])
-        return {name: column}
+        cells = _nested(arrays)
+        if lengths:
+            by_caption = _lists(cells.flatten(), [count for clip in clips for count in clip[lengths]])
+            cells = _lists(by_caption, [len(clip["captions"]) for clip in clips])
+        return {name: cells}
 
 
 def _card(version: Version) -> str:

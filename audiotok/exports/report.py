@@ -9,10 +9,12 @@ from audiotok.io.digests import digest_of
 from audiotok.store.versions import Version
 
 
-def page(version: Version, identity: str = "") -> bytes:
+def write_page(version: Version, uri: str, identity: str = "") -> None:
     from audiotok.report.page import render  # a recipe is read without the templates and the codecs' decoders
 
-    return render(version, identity)
+    page = render(version, identity)
+    with files.writing(uri) as file:
+        file.write(page)
 
 
 class Report(Export):
@@ -20,7 +22,7 @@ class Report(Export):
         return None
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        folder.draft("report.html").write_bytes(page(version))
+        write_page(version, str(folder.draft("report.html")))
         return {"summary": {"file": "report.html"}}
 
     @property
@@ -38,6 +40,5 @@ class Report(Export):
     def run(self, version: Version) -> dict[str, Any]:
         if not self._is_page:
             return super().run(version)
-        with files.writing(self.destination(version)) as file:
-            file.write(page(version, digest_of(self.identity(version))))
+        write_page(version, self.destination(version), digest_of(self.identity(version)))
         return {"file": ""}

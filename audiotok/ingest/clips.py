@@ -103,7 +103,7 @@ class ClipLayout:
         return start, end
 
 
-class ClipTable(TableReader[ClipLayout]):
+class ClipReader(TableReader[ClipLayout]):
     def __init__(self, name: str, source: Source, parts: list[Part]) -> None:
         self._source = source
         super().__init__(name, source, parts)

@@ -9,7 +9,8 @@ from typing import Any
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.ingest.cells import MAX_CELL_CHARACTERS, MEDIA_SUFFIXES, malformed
 from audiotok.ingest.formats.text import open_text
-from audiotok.ingest.records import Reader, Record, to_json
+from audiotok.ingest.reader import Reader
+from audiotok.ingest.records import Record, to_json
 from audiotok.io import files
 from audiotok.settings.sources import Source
 
@@ -19,20 +20,20 @@ def fixed_part(pattern: str) -> str:
     return pattern if files.kind(pattern) == "directory" else posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
 
 
-class AudioFolder(Reader):
+class FolderReader(Reader):
     def __init__(self, name: str, source: Source) -> None:
         assert source.audio
         self.name = name
         self.columns, self.aliases = list(source.constants), {}
         self._source = source
         self._root = fixed_part(source.audio)
-        everything = set(files.below(self._root))
+        # One listing of S3 gives the stamps too.
+        self._stamps = dict(files.listing(f"{self._root}/")) if files.is_remote(self._root) else {}
+        everything = set(files.visible(self._root, self._stamps) if self._stamps else files.below(self._root))
         chosen = everything if self._root == source.audio else everything.intersection(files.matching(source.audio))
         self._texts = {uri[:-4]: uri for uri in everything if uri.lower().endswith(".txt")}
         self._audio = sorted(uri for uri in chosen if uri.lower().endswith(MEDIA_SUFFIXES))
-        self._stamps: dict[str, files.Stamp] = {}  # of the texts
-        if self._texts and files.is_remote(self._root):
-            self._stamps = {uri: stamp for uri, stamp in files.listing(f"{self._root}/") if uri[:-4] in self._texts}
+        self._stamps = {uri: self._stamps[uri] for uri in self._texts.values() if uri in self._stamps}
         if not self._audio:
             raise AudiotokError(f"There are no audio files at {source.audio}.")
         others = sorted(uri for uri in chosen.difference(self._audio) if not uri.lower().endswith(".txt"))
@@ -50,6 +51,7 @@ class AudioFolder(Reader):
     def records(self) -> Iterator[Record]:
         source = self._source
         extras = to_json(source.constants)
+        self.rows_read = len(self._audio)
         for number, uri in enumerate(self._audio, 1):
             spelled = os.fsencode(uri[len(self._root) :].lstrip("/")).decode(errors="backslashreplace")
             record = Record(number, audio=spelled, split=source.split, extras=extras, window_s=source.window_seconds)

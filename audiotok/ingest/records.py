@@ -1,26 +1,15 @@
-"""What ingest writes: a record for each use of a piece of audio, or for each row that cannot be read."""
+"""A record is one use of a piece of audio, or a row that cannot be read. A row gives one, or for a vote, two."""
 
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from operator import attrgetter
-from typing import Any, Literal
+from typing import Literal
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from audiotok.errors import AudiotokError, BadInput
-from audiotok.io import files
-from audiotok.io.digests import digest_of
+from audiotok.errors import BadInput
 
-REVISION = 1  # raise it when the same table would give other records
-GROUP_RECORDS = 20_000
-GROUP_CHARACTERS = 16 << 20
-
-# A "side" is half of a vote. A "take" is a candidate for mining; a "scored take" is ranked by `clap_score`.
-Role = Literal["clip", "side", "take", "scored take"]
+Role = Literal["clip", "side", "take"]  # a side is half of a vote, and a take is a candidate for mining
 
 
 @dataclass(slots=True)
@@ -66,44 +55,3 @@ def _jsonable(value: object) -> object:
 
 
 to_json = json.JSONEncoder(ensure_ascii=False, default=_jsonable).encode
-
-
-class Reader(ABC):
-    """One source or pair table. Making it checks that it can be read, and raises AudiotokError if not."""
-
-    name: str
-    notes: list[str]  # choices that the run should mention
-    columns: list[str]  # the other columns, which travel in `extras`
-    aliases: dict[str, str]  # a column that became `audio` or `captions`, and which
-
-    @abstractmethod
-    def inputs(self) -> Any:
-        """JSON that changes whenever the records would."""
-
-    @abstractmethod
-    def records(self) -> Iterator[Record]: ...
-
-    def key(self, limit: int | None) -> str:
-        return digest_of(REVISION, self.inputs(), limit)
-
-
-def write_records(reader: Reader, uri: str, limit: int | None = None) -> None:
-    """Stream a reader into Parquet, up to row `limit`."""
-    values = attrgetter(*SCHEMA.names)
-    key = reader.key(limit)
-    with files.writing(uri) as file, pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
-        group: list[tuple[Any, ...]] = []
-        characters = 0
-        for record in reader.records():
-            if limit is not None and record.row > limit:
-                break
-            if len(group) == GROUP_RECORDS or characters > GROUP_CHARACTERS:
-                writer.write_table(pa.table(list(zip(*group, strict=True)), schema=SCHEMA))
-                group, characters = [], 0
-            group.append(values(record))
-            characters += len(record.audio) + len(record.extras) + sum(map(len, record.captions))
-        if not group:
-            raise AudiotokError(f"{reader.name} has no rows.")
-        if reader.key(limit) != key:
-            raise AudiotokError(f"{reader.name} changed while it was being read. Run again when it is whole.")
-        writer.write_table(pa.table(list(zip(*group, strict=True)), schema=SCHEMA))

@@ -4,20 +4,15 @@ import posixpath
 from itertools import chain, count
 
 from audiotok.errors import AudiotokError
-from audiotok.ingest.clips import ClipTable
-from audiotok.ingest.folder import AudioFolder, fixed_part
+from audiotok.ingest.clips import ClipReader
+from audiotok.ingest.folder import FolderReader, fixed_part
 from audiotok.ingest.hub import dataset_parts
-from audiotok.ingest.records import Reader
+from audiotok.ingest.reader import Reader
 from audiotok.ingest.table import table_parts
-from audiotok.ingest.votes import VoteTable
+from audiotok.ingest.votes import VoteReader
 from audiotok.io import files
-from audiotok.io.values import plain
-from audiotok.recipe import Recipe
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.sources import Source
-from audiotok.stages.probe import FACTS
-
-_BUILT_IN_COLUMNS = ("id", "source", "audio", "captions", "speaker", "group", "split")
 
 
 def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
@@ -32,9 +27,8 @@ def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
     return posixpath.basename(folder), stem
 
 
-def name_origins(recipe: Recipe) -> dict[str, Source | PairTable]:
+def name_sources(origins: list[Source | PairTable]) -> dict[str, Source | PairTable]:
     """A name defaults to the table's stem. Only later ones give way, so that adding a source changes no clip's id."""
-    origins: list[Source | PairTable] = [*recipe.sources, *recipe.pairs]
     given = [origin.name for origin in origins if origin.name]
     if repeated := next((name for name in given if given.count(name) > 1), None):
         raise AudiotokError(f"Two sources are named '{repeated}'. Give each its own `name`.")
@@ -46,24 +40,9 @@ def name_origins(recipe: Recipe) -> dict[str, Source | PairTable]:
     return named
 
 
-def open_reader(name: str, origin: Source | PairTable) -> Reader:
+def open_reader(name: str, origin: Source | PairTable, scored: bool = False) -> Reader:
     if isinstance(origin, PairTable):
-        return VoteTable(name, origin, table_parts(str(origin.table)))
+        return VoteReader(name, origin, table_parts(str(origin.table)), scored)
     if origin.dataset:
-        return ClipTable(name, origin, dataset_parts(origin))
-    return ClipTable(name, origin, table_parts(origin.table)) if origin.table else AudioFolder(name, origin)
-
-
-def open_readers(recipe: Recipe, origins: dict[str, Source | PairTable]) -> list[Reader]:
-    readers = [
-        open_reader(name, origin) for name, origin in origins.items() if isinstance(origin, Source) or origin.table
-    ]
-    columns = [column for reader in readers for column in reader.columns]
-    filterable = [*columns, *(alias for reader in readers for alias in reader.aliases), *_BUILT_IN_COLUMNS]
-    wanted = [("filters.where", column, filterable) for column in recipe.filters.get("where", {})]
-    rankable = [*columns, *FACTS, "clap_score"]
-    wanted += [("pairs.mine.by", table.mine.by, rankable) for table in recipe.pairs if table.mine and not table.table]
-    for key, column, known in wanted:
-        if plain(column) not in map(plain, known):
-            raise AudiotokError(f"{key}: no source has a column '{column}' (found: {', '.join(dict.fromkeys(known))}).")
-    return readers
+        return ClipReader(name, origin, dataset_parts(origin))
+    return ClipReader(name, origin, table_parts(origin.table)) if origin.table else FolderReader(name, origin)

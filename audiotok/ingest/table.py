@@ -9,7 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.ingest.cells import MAX_CELL_CHARACTERS, Embedded, Header, Row, malformed
 from audiotok.ingest.formats import open_table
-from audiotok.ingest.records import Reader, Record, to_json
+from audiotok.ingest.reader import Reader
+from audiotok.ingest.records import Record, to_json
 from audiotok.io import files
 from audiotok.settings.sources import Origin
 
@@ -80,13 +81,13 @@ class TableReader(Reader, Generic[L]):
         return to_json(self._origin.model_dump(exclude={"mine"})), stamps
 
     def _rows(self) -> Iterator[tuple[int, Part, L, Row | BadInput]]:
-        number = 0
+        self.rows_read = 0
         for part in self._parts:
             with open_table(part.uri, self._origin.encoding, self._fit) as table:
                 layout = self._recognise(Header(part.uri, table.names, table.embedded))
                 for row in table.rows:
-                    number += 1
-                    yield number, part, layout, row if isinstance(row, BadInput) else _within_limits(row)
+                    self.rows_read += 1
+                    yield self.rows_read, part, layout, row if isinstance(row, BadInput) else _within_limits(row)
 
     def _locate(self, record: Record, part: Part, audio: str | Embedded) -> None:
         if isinstance(audio, Embedded):

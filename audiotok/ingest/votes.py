@@ -27,7 +27,7 @@ class VoteLayout:
 
     media_folder = None
 
-    def __init__(self, header: Header, table: PairTable) -> None:
+    def __init__(self, header: Header, table: PairTable, scored: bool) -> None:
         given = table.columns
         self.prompt = header.pick("prompt", given.prompt, "prompt", "captions", "caption", "text")
         self.split = header.pick("split", given.split, "split")
@@ -50,7 +50,7 @@ class VoteLayout:
             if not (clip and self.prompt):
                 raise header.lacks("audio and prompt columns", "Set columns.audio and columns.prompt in the recipe.")
             sides = {"audio": clip}
-            self.score = None if table.mine.by == "clap_score" else header.pick("mine.by", table.mine.by)
+            self.score = None if scored else header.pick("mine.by", table.mine.by)
         elif chosen and rejected and not (given.audio_a or given.audio):
             sides = {"chosen": chosen, "rejected": rejected}
         else:
@@ -88,15 +88,16 @@ class VoteLayout:
         return details
 
 
-class VoteTable(TableReader[VoteLayout]):
-    def __init__(self, name: str, table: PairTable, parts: list[Part]) -> None:
-        self._table = table
+class VoteReader(TableReader[VoteLayout]):
+    def __init__(self, name: str, table: PairTable, parts: list[Part], scored: bool) -> None:
+        """`scored` takes are ranked by a stage's column, and not by one of their table."""
+        self._table, self._scored = table, scored
         super().__init__(name, table, parts)
         self.columns, self.aliases = [], {}
-        self._role: Role = "side" if not table.mine else "take" if self.layout.score else "scored take"
+        self._role: Role = "take" if table.mine else "side"
 
     def _recognise(self, header: Header) -> VoteLayout:
-        return VoteLayout(header, self._table)
+        return VoteLayout(header, self._table, self._scored)
 
     def inputs(self) -> object:
         return super().inputs(), self._role, self.layout.score  # but no threshold

@@ -9,13 +9,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 
-def array_field(name: str, dtype: str, shape: tuple[int, ...]) -> pa.Field:
-    """One length of `shape` may be -1."""
-    return pa.field(name, pa.large_binary(), metadata={"dtype": np.dtype(dtype).str, "shape": json.dumps(shape)})
+def array_field(name: str, dtype: str, shape: tuple[int, ...], varying: int = 0, lengths: str = "") -> pa.Field:
+    """A length of -1 is not known beforehand. Where there are several such, each cell starts with its own shape.
+
+    `varying` is how many of the first dimensions differ from result to result. `lengths` names the field that says how
+    much of the first dimension is not padding.
+    """
+    about = {"dtype": np.dtype(dtype).str, "shape": json.dumps(shape), "varying": str(varying), "lengths": lengths}
+    return pa.field(name, pa.large_binary(), metadata=about)
 
 
 def tokens_field(codebook_sizes: Sequence[int]) -> pa.Field:
-    return array_field("tokens", "<u2" if max(codebook_sizes) < 1 << 16 else "<u4", (-1, len(codebook_sizes)))
+    return array_field("tokens", "<u2" if max(codebook_sizes) < 1 << 16 else "<u4", (-1, len(codebook_sizes)), 1)
 
 
 def is_array(field: pa.Field) -> bool:
@@ -23,10 +28,16 @@ def is_array(field: pa.Field) -> bool:
 
 
 def to_cell(field: pa.Field, value: Any) -> Any:
-    return np.asarray(value, field.metadata[b"dtype"].decode()).tobytes() if is_array(field) else value
+    if not is_array(field):
+        return value
+    array = np.asarray(value, field.metadata[b"dtype"].decode())
+    header = np.array(array.shape, "<i8").tobytes() if field.metadata[b"shape"].count(b"-") > 1 else b""
+    return header + array.tobytes()
 
 
 def from_cell(field: pa.Field, cell: pa.Scalar) -> NDArray[Any]:
-    flat = np.frombuffer(cell.as_buffer(), field.metadata[b"dtype"].decode())
-    array: NDArray[Any] = flat.reshape(json.loads(field.metadata[b"shape"])).copy()
+    content, shape, start = cell.as_buffer(), json.loads(field.metadata[b"shape"]), 0
+    if shape.count(-1) > 1:
+        shape, start = np.frombuffer(content, "<i8", len(shape)), 8 * len(shape)
+    array: NDArray[Any] = np.frombuffer(content, field.metadata[b"dtype"].decode(), offset=start).reshape(shape).copy()
     return array

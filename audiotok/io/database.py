@@ -1,8 +1,9 @@
-"""A scratch database. Tables as long as the corpus live here, and spill to disk past a fixed size."""
+"""SQL over tables too long for memory, which spills to disk past a fixed size, and over those that fit."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import glob
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cache
 from typing import Any
 
 import duckdb
@@ -13,48 +14,70 @@ from audiotok.io import files
 from audiotok.io.digests import digest_file
 from audiotok.io.parquet import BATCH_ROWS, read_batches
 from audiotok.io.scratch import scratch_folder
+from audiotok.io.tables import Table, fresh_path
 
-# DuckDB keeps what fits, needed or not. So it starts with less, and gets more once a table of `LARGE_BYTES` is loaded.
+# DuckDB keeps what fits, needed or not. So it starts with less, and gets more once it holds `LARGE_BYTES` of tables.
 MEMORY_LIMIT, LARGE_MEMORY_LIMIT, LARGE_BYTES = "256MB", "512MB", 96 << 20
 THREADS = 2  # each needs its own share of that memory
 PART_ROWS = 100_000
 INSERT_BYTES = 32 << 20
+_SELF_CONTAINED = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
 
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def quoted(column: str) -> str:
+    return '"' + column.replace('"', '""') + '"'
+
+
+def verdict(reason: str, detail: str, broken: str = "true") -> str:
+    return f"CASE WHEN {reason} IS NOT NULL THEN {{reason: {reason}, detail: {detail}, broken: {broken}}} END"
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """DuckDB turns Ctrl-C and Prefect's Cancel into an error of its own, which would pass for a fault to retry."""
+    try:
+        yield
+    except RuntimeError as error:
+        if error.__cause__ and not isinstance(error.__cause__, Exception):
+            raise error.__cause__ from None
+        raise
+
+
+@cache
+def _in_memory() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(config={"threads": 1, **_SELF_CONTAINED})
+
+
+def select(columns: str, table: pa.Table) -> pa.Table:
+    """Work out expressions for each row of a table that is in memory, in order. Any thread may call it."""
+    with _interruptible(), _in_memory().cursor() as cursor:
+        cursor.register("given", table)
+        return cursor.sql(f"SELECT {columns} FROM given").to_arrow_table()
+
+
 class Database:
-    """Files come and go as Arrow streams, so no path is ever part of a query. Use it from one thread."""
+    """One step's own. It knows only the tables that it is given and those that it makes. Use it from one thread."""
 
     def __init__(self, scratch: str) -> None:
         self.scratch = scratch
-        self._defined: set[str] = set()
-        self._db = duckdb.connect(
-            config={
-                "memory_limit": MEMORY_LIMIT,
-                "threads": THREADS,
-                "temp_directory": f"{scratch}/spill",
-                "preserve_insertion_order": False,
-                "autoinstall_known_extensions": False,
-                "python_enable_replacements": False,
-            }
-        )
+        self._bytes = 0
+        limits: dict[str, Any] = {
+            "memory_limit": MEMORY_LIMIT,
+            "threads": THREADS,
+            "temp_directory": f"{scratch}/spill",
+        }
+        self._db = duckdb.connect(config={**limits, "preserve_insertion_order": False, **_SELF_CONTAINED})
         self._db.execute("SET enable_progress_bar = false")
-        self._fault: Exception | None = None
 
     def close(self) -> None:
         self._db.close()
 
     def rows(self, query: str, *parameters: object) -> list[tuple[Any, ...]]:
-        try:
-            return self._db.execute(query, parameters).fetchall()
-        except duckdb.Error:
-            if fault := self._fault:
-                self._fault = None
-                raise fault from fault.__cause__
-            raise
+        return self._db.execute(query, parameters).fetchall()
 
     def value(self, query: str, *parameters: object) -> Any:
         return self.rows(query, *parameters)[0][0]
@@ -62,9 +85,16 @@ class Database:
     def create(self, table: str, query: str, *parameters: object) -> None:
         self.rows(f"CREATE OR REPLACE TABLE {table} AS {query}", *parameters)
 
+    def view(self, name: str, query: str) -> None:
+        self.rows(f"CREATE OR REPLACE VIEW {name} AS {query}")
+
+    def attach(self, name: str, table: Table) -> None:
+        self._hold(files.stamp(table.path)[0])
+        self.view(name, f"FROM read_parquet({literal(glob.escape(table.path))}, hive_partitioning = false)")
+
     def create_in_parts(self, table: str, query: str, rows: int, key: str) -> None:
         """For a query that gathers lists, which cannot spill. `{part}` in it stands for a condition on `key`."""
-        parts = rows // PART_ROWS + 1
+        parts = -(-rows // PART_ROWS)
         self.create(table, query.replace("{part}", "false"))
         for part in range(parts):
             self.rows(f"INSERT INTO {table} " + query.replace("{part}", f"hash({key}) % {parts} = {part}"))
@@ -72,12 +102,11 @@ class Database:
     def load(self, table: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
         self._through_arrow(f"CREATE OR REPLACE TABLE {table} AS FROM incoming", schema.empty_table())
         waiting: list[pa.RecordBatch] = []
-        size = total = 0
+        size = 0
         for batch in batches:
-            if total <= LARGE_BYTES < (total := total + batch.nbytes):
-                self._db.execute("SET memory_limit = ?", [LARGE_MEMORY_LIMIT])
+            self._hold(added := batch.nbytes)
             waiting.append(batch)
-            size += batch.nbytes
+            size += added
             if size >= INSERT_BYTES:
                 self._through_arrow(f"INSERT INTO {table} FROM incoming", pa.Table.from_batches(waiting))
                 waiting, size = [], 0
@@ -88,6 +117,11 @@ class Database:
         with files.reading(uri) as file:
             schema = pq.ParquetFile(file).read_row_groups([], columns).schema
         self.load(table, schema, read_batches(uri, columns))
+
+    def _hold(self, size: int) -> None:
+        if self._bytes <= LARGE_BYTES < self._bytes + size:
+            self._db.execute("SET memory_limit = ?", [LARGE_MEMORY_LIMIT])
+        self._bytes += size
 
     def _through_arrow(self, statement: str, incoming: pa.Table) -> None:
         self._db.register("incoming", incoming)
@@ -106,14 +140,19 @@ class Database:
         for batch in self.batches(query):
             yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
-    def save(self, query: str, uri: str, metadata: dict[str, str] | None = None) -> str:
-        """Write a result as Parquet, and give the file's digest."""
+    def hand_on(self, query: str, scratch: str) -> Table:
+        """Write a result where it outlasts this database, for a later step."""
+        table = Table(fresh_path(scratch))
+        self.rows(f"COPY ({query}) TO {literal(table.path)} (FORMAT parquet, ROW_GROUP_SIZE {8 * BATCH_ROWS})")
+        return table
+
+    def save(self, query: str, uri: str) -> str:
+        """Write a result as Parquet, in groups small enough for random access, and give the file's digest."""
         with self._db.cursor() as cursor, files.writing(uri) as file:
             reader = cursor.sql(query).to_arrow_reader(BATCH_ROWS)
             with pq.ParquetWriter(file, reader.schema, compression="zstd", write_statistics=False) as writer:
                 for batch in reader:
                     writer.write_batch(batch)
-                writer.add_key_value_metadata(metadata or {})
             file.flush()
             return digest_file(file.name)
 
@@ -121,25 +160,10 @@ class Database:
         """Name a result's rows, whatever their order."""
         return str(self.value(f"SELECT sum(md5_number_lower(to_json(each))) FROM ({query}) AS each"))
 
-    def define(self, name: str, function: Callable[[str], Any], returns: pa.DataType) -> None:
-        """Make a Python function of one text callable from queries. Its exceptions come out as they are."""
-        if name in self._defined:  # by an earlier attempt of the same step
-            return
-        self._defined.add(name)
-
-        def over(texts: pa.ChunkedArray) -> pa.Array:
-            try:
-                return pa.array([None if text is None else function(text) for text in texts.to_pylist()], returns)
-            except Exception as error:
-                self._fault = error
-                raise
-
-        over.__signature__ = inspect.signature(lambda texts: None)  # type: ignore[attr-defined]
-        [sql_type] = self._db.from_arrow(pa.schema({"value": returns}).empty_table()).types
-        self._db.create_function(name, over, ["VARCHAR"], sql_type, type="arrow", null_handling="special")  # type: ignore[call-overload]
-
 
 @contextmanager
-def open_database() -> Iterator[Database]:
-    with scratch_folder() as scratch, closing(Database(scratch)) as db:
+def open_database(**tables: Table) -> Iterator[Database]:
+    with _interruptible(), scratch_folder() as scratch, closing(Database(scratch)) as db:
+        for name, table in tables.items():
+            db.attach(name, table)
         yield db

@@ -10,7 +10,7 @@ import posixpath
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -120,6 +120,10 @@ def below(folder: str) -> Iterator[str]:
         uris = (uri for uri, _ in listing(f"{folder}/"))
     else:
         uris = (os.path.join(at, name) for at, _, found in os.walk(folder, followlinks=True) for name in found)
+    return visible(folder, uris)
+
+
+def visible(folder: str, uris: Iterable[str]) -> Iterator[str]:
     return (uri for uri in uris if "/." not in uri[len(folder) :])
 
 

@@ -10,6 +10,6 @@ from audiotok.io import files
 BATCH_ROWS = 2048
 
 
-def read_batches(uri: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+def read_batches(uri: str, columns: Sequence[str] | None = None, rows: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
     with files.reading(uri) as file:
-        yield from pq.ParquetFile(file, pre_buffer=False).iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+        yield from pq.ParquetFile(file, pre_buffer=False).iter_batches(rows, columns=columns, use_threads=False)

@@ -140,7 +140,7 @@ class Pins:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._new: dict[str, Checkpoint] = {}
+        self._new: dict[str, Config] = {}
 
     def find(
         self, stage: str, model: str, revision: str | None, find: Callable[[str, str | None], Checkpoint]
@@ -148,13 +148,17 @@ class Pins:
         """Give what `find` gave the first time. Local files are known by their stamps, so they are digested once."""
         local_files = _local_files(Path(model)) if os.path.isabs(model) else []
         stamps = [(path, files.stamp(path)) for path in local_files]
-        uri = f"{self._folder}/{stage}-{digest_of(model, revision, stamps)}.json"
-        if pinned := files.read_json(uri):
-            return Checkpoint(**pinned)
-        if uri not in self._new:
-            self._new[uri] = find(model, revision)
+        name = f"{stage}-{digest_of(model, revision, stamps)}"
+        return Checkpoint(**self.remember(name, lambda: asdict(find(model, revision))))
+
+    def remember(self, name: str, find: Callable[[], Config]) -> Config:
+        """For anything else of a stage that is slow to find out."""
+        uri = f"{self._folder}/{name}.json"
+        if pinned := self._new.get(uri) or files.read_json(uri):
+            return dict(pinned)
+        self._new[uri] = find()
         return self._new[uri]
 
     def save(self) -> None:
-        for uri, checkpoint in self._new.items():
-            files.write_json(uri, asdict(checkpoint))
+        for uri, found in self._new.items():
+            files.write_json(uri, found)

@@ -32,11 +32,11 @@ def mine_pairs(takes: Iterable[Side], mine: Mine) -> Iterator[Pair]:
             elif other.content in seen:
                 yield Pair([other.position], verdict=Verdict("identical_audio", "a copy of another take"))
             else:
-                yield _judged(best, other, mine, sign)
+                yield _pair_of(best, other, mine, sign)
             seen.add(other.content)
 
 
-def _judged(best: Side, other: Side, mine: Mine, sign: int) -> Pair:
+def _pair_of(best: Side, other: Side, mine: Mine, sign: int) -> Pair:
     winning, losing = best.score or 0, other.score or 0
     margin = round(abs(winning - losing), 9)  # so that 0.45 - 0.40 meets a least margin of 0.05
     reason = None

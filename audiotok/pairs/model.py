@@ -12,7 +12,7 @@ class Verdict(NamedTuple):
 
 @dataclass(slots=True)
 class Side:
-    """A judged record that may go into a pair."""
+    """A record that may go into a pair."""
 
     position: int
     source: str
@@ -28,7 +28,7 @@ class Side:
 
 @dataclass(slots=True)
 class Pair:
-    positions: list[int]  # the records that share this pair's fate
+    positions: list[int]  # the records that share this pair's verdict
     chosen: Side | None = None
     rejected: Side | None = None
     verdict: Verdict | None = None

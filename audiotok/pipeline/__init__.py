@@ -1,1 +1,1 @@
-"""The steps of a run, as plain functions. `tasks` wraps them for Prefect, and `flows` puts them in order."""
+"""A recipe made ready to run, the steps in order without Prefect, and what a run says of itself."""

@@ -1,42 +1,54 @@
 """Say what a run would compute, and write nothing."""
 
-import os
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from audiotok.ingest.records import write_records
-from audiotok.io import files
-from audiotok.pipeline.backlog import Backlog
-from audiotok.pipeline.records import gather_records
+from audiotok.ingest.step import ingest
+from audiotok.io.database import open_database
+from audiotok.merge.records import count_served, empty_caption_at, gather, inputs_of, rows_read
+from audiotok.pipeline.direct import through_stages
 from audiotok.pipeline.run import Run
-from audiotok.pipeline.schedule import compute
 from audiotok.pipeline.summary import Summary, tally
+from audiotok.recipe import GivenRecipe
+from audiotok.stages.base import Stage
 from audiotok.store.history import hold_warning
-from audiotok.workers.pool import Pool
+from audiotok.workers.base import Workers
 
 # A vote's row has two records, and is rejected if either is.
-_ROWS = """(
-    SELECT verdict.reason FROM judged WHERE role = 'clip'
-    UNION ALL SELECT min(verdict.reason) FROM judged WHERE role <> 'clip' GROUP BY source, row)"""
+_REASONS = """
+    SELECT reason, count(*) FROM (
+        SELECT verdict.reason FROM records WHERE role = 'clip'
+        UNION ALL SELECT min(verdict.reason) FROM records WHERE role <> 'clip' GROUP BY source, row
+    ) GROUP BY reason ORDER BY reason"""
 
 
-def plan(recipe: str | os.PathLike[str], recompute: Sequence[str] = (), limit: int | None = None) -> Summary:
-    """New files are digested and probed, since only that tells a renamed file from a new one. No model runs."""
-    with ThreadPoolExecutor(os.cpu_count()) as threads, Run(recipe, recompute, limit, dry=True) as run:
-        tables = [run.cached("ingest", reader.key(limit)) for reader in run.readers]
-        for reader, uri in zip(run.readers, tables, strict=True):
-            if not files.kind(uri):
-                write_records(reader, uri, limit)
-        gather_records(run, tables)
-        pool = run.pool
-        assert isinstance(pool, Pool)
-        compute(run, lambda job, advance: threads.submit(pool.run, job, advance).result, probe_only=True)
-        backlog, current = Backlog(run), run.store.current()
-        work = {stage: backlog.work_left(stage) for stage in run.stages}
-        work |= {stage: (run.computed[stage.name], 0) for stage in run.reading("file", "new audio", "token file")}
+def plan(
+    recipe: GivenRecipe, recompute: Sequence[str] = (), limit: int | None = None, *, workers: Workers | None = None
+) -> Summary:
+    """New files are digested and probed, since only that tells a renamed file from a new one. No stage runs.
+
+    So a clip that a filter has yet to see a stage's column for counts as accepted.
+    """
+    with Run(recipe, recompute, limit, dry=True, workers=workers) as run:
+        ingested = ingest(run.sources)
+        partitions = [through_stages(run, clips, dry=True) for clips in ingested.partitions]
+        work: dict[Stage[Any], tuple[int, float]] = {
+            it: (run.computer.computed[it.name], 0) for it in run.probing.stages
+        }
+        with open_database(records=gather(partitions)) as db:
+            for stage in (stage for entry in (*run.measures, *run.others) for stage in entry.stages):
+                lacking = f"{stage.name}_lacking"
+                each = f"SELECT max(seconds) AS seconds FROM ({inputs_of(stage, lacking)}) WHERE {lacking} GROUP BY key"
+                [(count, seconds)] = db.rows(f"SELECT count(*), coalesce(sum(seconds), 0) FROM ({each})")
+                work[stage] = count + (empty_caption_at(partitions).get(stage.name, True) is None), seconds
+            reasons, served = dict(db.rows(_REASONS)), count_served(db, run.publishing.stages)
+        read = sum(rows_read(partitions).values())
+        rows = {"read": read, "accepted": reasons.pop(None, 0), "rejected": sum(reasons.values())}
+        current = run.store.current()
         return {
             "version": current and current.number,
-            **tally(run, _ROWS),
-            "estimate": run.rates.estimate(work),
+            **tally(run, rows, reasons, Counter({stage.name: count for stage, (count, _) in work.items()}), served),
+            "estimate": run.computer.rates.estimate(work),
             "warnings": [warning] if current and (warning := hold_warning(current)) else [],
         }

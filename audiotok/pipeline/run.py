@@ -1,34 +1,36 @@
-"""Everything that one run holds open."""
+"""A recipe made ready: what each step is given, and what stays open while they run."""
 
-import os
-from collections import Counter
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, Literal, Self, get_args
+from typing import Self
 
+from audiotok.compute.computer import Computer, index_name, results_folder
+from audiotok.compute.progress import Progress
 from audiotok.errors import AudiotokError
-from audiotok.ingest.sources import name_origins, open_readers
-from audiotok.io import files
-from audiotok.io.database import open_database
+from audiotok.ingest.partitions import IN_FLIGHT
+from audiotok.ingest.step import Sources
+from audiotok.io import downloads
+from audiotok.io.scratch import scratch_folder
+from audiotok.merge.step import Merging
 from audiotok.models.checkpoints import Pins
-from audiotok.pipeline.index import Index, results_folder
-from audiotok.pipeline.rates import Rates
-from audiotok.recipe import Recipe, load_recipe
-from audiotok.stages.base import Reads, Stage
-from audiotok.stages.probe import Digest, Probe
-from audiotok.stages.ready_made import ReadyMadeTokens
+from audiotok.pairs.step import Pairing
+from audiotok.pipeline.wiring import Wiring, wire
+from audiotok.probe.stages import Digest, Probe
+from audiotok.probe.step import Probing
+from audiotok.publish.step import Publishing
+from audiotok.recipe import GivenRecipe, Recipe, load_recipe
+from audiotok.store.cache import Cache
 from audiotok.store.leases import leased, new_id
 from audiotok.store.versions import Store
+from audiotok.workers.base import Workers
 from audiotok.workers.cluster import Cluster
+from audiotok.workers.jobs import PackedStage
 from audiotok.workers.pool import Pool
-
-Step = Literal["ingest", "probe", "mel", "codec", "clap", "pairs"]
-
-_STEP_OF_STAGE = {"digest": "probe", "tokens": "pairs", "clap_audio": "clap", "clap_score": "clap"}
 
 
 def check_options(recipe: Recipe, recompute: Sequence[str], limit: int | None) -> None:
-    steps = [step for step in get_args(Step) if step in {"ingest", "probe", *recipe.contents()}]
+    steps = ["ingest", "probe", *recipe.stages, *["pairs"] * bool(recipe.pairs)]
     if unknown := [step for step in recompute if step not in steps]:
         raise AudiotokError(f"Cannot recompute '{unknown[0]}': this recipe's stages are {', '.join(steps)}.")
     if limit is not None and limit < 1:
@@ -38,45 +40,53 @@ def check_options(recipe: Recipe, recompute: Sequence[str], limit: int | None) -
 class Run:
     """Making one checks the recipe, its tables and its models, and only then writes to the store.
 
-    A `dry` run reads the store as any other does, and writes to its scratch folder instead.
+    No step is given the run, only its own part of it. A `dry` run reads the store as any other does, and writes to its
+    scratch folder instead.
     """
 
     def __init__(
         self,
-        recipe: str | os.PathLike[str],
+        recipe: GivenRecipe,
         recompute: Sequence[str] = (),
         limit: int | None = None,
         *,
         dry: bool = False,
+        workers: Workers | None = None,
     ) -> None:
-        self.recipe = load_recipe(recipe)
-        self.recompute = set(recompute)
-        self.limit = limit
-        self.id = new_id()
-        self.computed: Counter[str] = Counter()
-        check_options(self.recipe, recompute, limit)
-        self.store = Store(self.recipe.store)
-        self.rates = Rates(self.store.uri)
-        self.cache_used: set[str] = set()
-        self.origins = name_origins(self.recipe)
-        self.readers = open_readers(self.recipe, self.origins)
-        pins = Pins(f"{self.store.uri}/models")
-        ready_made = [ReadyMadeTokens(table.tokens) for table in self.recipe.pairs[:1] if table.tokens]
-        self.stages: list[Stage[Any]] = [Digest(), Probe(), *ready_made, *self.recipe.stages.build(pins)]
+        self.recipe = it = load_recipe(recipe)
+        check_options(it, recompute, limit)
+        self.store, self.id = Store(it.store), new_id()
+        wiring = wire(it, pins := Pins(f"{self.store.uri}/models"), recompute)
+        self.filters, self.notes = wiring.filters, wiring.notes
+        self.measures = [entry for entry in wiring.entries if entry.name in wiring.filters.measures]
+        self.others = [entry for entry in wiring.entries if entry.name not in wiring.filters.measures]
+        self.probing = Probing(Digest(), Probe(), wiring.ready_made, "probe" in recompute, "pairs" in recompute)
+        stages = [self.probing.digest, self.probing.probe, *wiring.stages]
 
         with ExitStack() as stack:
-            self.db = stack.enter_context(open_database())
-            self.output = self.db.scratch if dry else self.store.uri
-            hardware = self.recipe.device, self.recipe.workers
-            self.pool = Cluster(self.recipe.cluster, *hardware) if self.recipe.cluster and not dry else Pool(*hardware)
-            stack.callback(self.pool.close)
+            scratch = stack.enter_context(scratch_folder())
+            self.progress = stack.enter_context(Progress(stages))
+            lease = stack.enter_context(ExitStack())  # ends after the workers, so that no job writes without it
+            if workers is None:
+                workers = (
+                    Cluster(it.cluster, it.device, it.workers)
+                    if it.cluster and not dry
+                    else Pool(it.device, it.workers)
+                )
+            stack.callback(workers.close)
+            self.computer = Computer(
+                self.store.uri, scratch if dry else self.store.uri, scratch, self.id, workers, self.progress
+            )
+            stack.callback(self.computer.close)
+            cache = Cache(self.store.uri, scratch if dry else None)
+            cache.used.update(map(index_name, stages))
+            self._share_out(wiring, recompute, limit, cache, scratch)
             if not dry:
-                models = [stage for stage in self.stages if stage.has_model]
-                self.pool.check([it for it in models if not files.kind(f"{self.store.uri}/{results_folder(it)}")])
+                unknown = [stage for stage in stages if stage.has_model and not self.computer.has_used(stage)]
+                workers.check(list(map(PackedStage.of, unknown)))
                 self.store.create()
-                stack.enter_context(leased(self.store.uri, self.id))
+                lease.enter_context(leased(self.store.uri, self.id))
                 pins.save()
-            self.indexes = {stage.name: Index(self.db, self.store.uri, stage) for stage in self.stages}
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -85,14 +95,49 @@ class Run:
     def __exit__(self, *_error: object) -> None:
         self._stack.close()
 
-    def reading(self, *kinds: Reads) -> list[Stage[Any]]:
-        return [stage for stage in self.stages if stage.reads in kinds]
-
-    def is_forced(self, stage: Stage[Any]) -> bool:
-        return _STEP_OF_STAGE.get(stage.name, stage.name) in self.recompute
-
-    def cached(self, step: str, key: str) -> str:
-        """Where a step's table is kept."""
-        self.cache_used.add(f"{step}-{key}.parquet")
-        uri = f"{self.store.uri}/cache/{step}-{key}.parquet"
-        return uri if self.output == self.store.uri or files.kind(uri) else f"{self.output}/{step}-{key}.parquet"
+    def _share_out(
+        self, wiring: Wiring, recompute: Sequence[str], limit: int | None, cache: Cache, scratch: str
+    ) -> None:
+        recipe = self.recipe
+        self.sources = Sources(
+            readers=wiring.readers,
+            filters=wiring.filters.after_ingest,
+            empty_captions=recipe.filters.get("require_caption") is False,
+            limit=limit,
+            forced="ingest" in recompute,
+            # All that is in flight must stay in the half of the download cache that is sure to be there.
+            most_remote_bytes=math.inf if recipe.cluster else downloads.limit_bytes() / 2 / (IN_FLIGHT + 1),
+            cache=cache,
+            scratch=scratch,
+            counted=self.progress.expect,
+        )
+        self.merging = Merging(
+            stages=wiring.stages,
+            columns=wiring.columns,
+            splits=recipe.splits,
+            duplicates=recipe.duplicates,
+            has_windows=any(source.window_seconds for source in recipe.sources),
+            prints_key=results_folder(self.probing.probe),
+            forced=self.probing.forced,
+            cache=cache,
+        )
+        self.pairing = Pairing(
+            tables=wiring.pair_tables,
+            scores=wiring.scores,
+            tokens=wiring.pair_tokens,
+            splits=recipe.splits,
+            forced="pairs" in recompute,
+            store=self.store,
+            cache=cache,
+            scratch=scratch,
+        )
+        self.publishing = Publishing(
+            store=self.store,
+            run_id=self.id,
+            stages=wiring.stages,
+            columns=wiring.columns,
+            about={"contents": sorted(recipe.contents()), "constants": wiring.constants, "recipe": recipe.model_dump()},
+            gates=recipe.gates,
+            forced=any(it.forced for it in wiring.entries) or bool(wiring.ready_made and self.pairing.forced),
+            cache=cache,
+        )

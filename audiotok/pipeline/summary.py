@@ -1,63 +1,60 @@
 """What a run did, as the object that `--json` prints and as lines for people."""
 
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
-from audiotok.pipeline.audit import audit_pairs
-from audiotok.pipeline.backlog import Backlog
-from audiotok.pipeline.duplicates import count_duplicates, describe_leaks
+from audiotok.exports.step import Exported, export_line
 from audiotok.pipeline.run import Run
+from audiotok.publish.ledger import Draft
+from audiotok.publish.step import Published
 from audiotok.report.wording import length
+from audiotok.store.history import hold_warning
 
 Summary = dict[str, Any]
 
 
-def tally(run: Run, rows: str) -> Summary:
-    """Count a table with a `reason` for each row, and each stage's work: done in this run, or else still to do."""
-    reasons = dict(run.db.rows(f"SELECT reason, count(*) FROM {rows} GROUP BY reason ORDER BY reason"))
-    accepted = reasons.pop(None, 0)
-    rejected = sum(reasons.values())
-    backlog = Backlog(run)
-    work = {}
-    for stage in run.stages:
-        lacking, served = backlog.count(stage)
-        computed = run.computed[stage.name] + lacking
-        work[stage.name] = {"computed": computed, "cached": max(served - computed, 0)}
+@dataclass
+class Outcome:
+    """As far as a run has got."""
+
+    draft: Draft | None = None
+    published: Published | None = None
+    exports: list[Exported] = field(default_factory=list)
+
+
+def tally(
+    run: Run, rows: dict[str, int], reasons: dict[str, int], computed: Counter[str], served: dict[str, int]
+) -> Summary:
+    """What a run's summary and a plan share."""
     return {
-        "rows": {"read": accepted + rejected, "accepted": accepted, "rejected": rejected},
+        "rows": rows,
         "reasons": reasons,
-        "files": {"digested": work.pop("digest")["computed"], "probed": work.pop("probe")["computed"]},
-        "stages": work,
-        "notes": [note for reader in run.readers for note in reader.notes],
+        "files": {"digested": computed[run.probing.digest.name], "probed": computed[run.probing.probe.name]},
+        "stages": {
+            name: {"computed": computed[name], "cached": max(it - computed[name], 0)} for name, it in served.items()
+        },
+        "notes": run.notes,
     }
 
 
-def summarise(run: Run) -> Summary:
-    """Sum up a run that has not yet published or exported."""
-    [(clips, seconds)] = run.db.rows("SELECT count(*), coalesce(sum(seconds), 0) FROM clips")
-    pairs, warnings = audit_pairs(run.db) if run.recipe.pairs else (None, [])
+def summarise(run: Run, outcome: Outcome) -> Summary:
+    draft, published = outcome.draft, outcome.published
+    assert draft
+    hold = published and hold_warning(published.version)
     return {
-        "version": None,
-        "changed": False,
-        "held": False,
-        **tally(run, "ledger"),
-        "clips": clips,
-        "hours": round(seconds / 3600, 6),
-        "pairs": pairs,
-        "rates": run.rates.summary(),
-        "duplicates": count_duplicates(run.db),
-        "warnings": [*warnings, *filter(None, [describe_leaks(run.db)])],
-        "exports": [],
+        "version": published and published.version.number,
+        "changed": bool(published and not published.reused),
+        "held": bool(hold),
+        **tally(run, draft.rows, draft.reasons, run.computer.computed, draft.merged.served),
+        "clips": draft.clips,
+        "hours": draft.hours,
+        "pairs": draft.pairs.audit,
+        "rates": run.computer.rates.summary(),
+        "duplicates": draft.merged.duplicate_counts,
+        "warnings": list(filter(None, [hold, *draft.pairs.warnings, draft.merged.leaks])),
+        "exports": [it.summary for it in outcome.exports],
     }
-
-
-def first_rejects(run: Run, most: int) -> list[dict[str, Any]]:
-    """Rejects of every reason, taking turns, so that a common reason does not hide a rare one."""
-    query = f"""
-        SELECT source, row, audio, reason, detail FROM (
-            FROM ledger WHERE reason IS NOT NULL
-            ORDER BY row_number() OVER (PARTITION BY reason ORDER BY position), position LIMIT {most}
-        ) ORDER BY position"""
-    return run.db.dicts(query)
 
 
 def _counts(counts: dict[str, int]) -> str:
@@ -115,9 +112,3 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     lines += [(export["format"], export_line(export)) for export in summary.get("exports", [])]
     lines += [("note", note) for note in summary["notes"]]
     return lines + [("warning", warning) for warning in summary.get("warnings", [])]
-
-
-def export_line(export: dict[str, Any]) -> str:
-    padding = f", {export['padding']:.0%} padding" if export.get("padding") else ""
-    place = "/".join(filter(None, [export["to"], export.get("file")]))
-    return f"{place} ({'written' if export['written'] else 'unchanged'}{padding})"

@@ -1,18 +1,16 @@
-"""The recipe: one YAML file that says what to read, compute and write."""
+"""The recipe: one YAML file, or a dict, that says what to read, compute and write."""
 
-import difflib
 import math
 import os
 import posixpath
 import re
-import runpy
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeInt,
     PositiveInt,
     SerializeAsAny,
     TypeAdapter,
@@ -28,29 +26,17 @@ from audiotok.errors import AudiotokError, explain
 from audiotok.exports import parse_export
 from audiotok.exports.base import Export
 from audiotok.filters import FILTERS
-from audiotok.io import downloads, files
-from audiotok.settings import Location, Name, Settings, Share
+from audiotok.io import files
+from audiotok.merge.duplicates import Policy
+from audiotok.publish.gates import Gates
+from audiotok.recipe.stages import Stages, parse_stages
+from audiotok.settings import Location, Name, Settings, Share, check_key
 from audiotok.settings.pairs import PairTable
+from audiotok.settings.plugins import load_plugin
 from audiotok.settings.sources import OneOrMore, Source
-from audiotok.stages import Stages
 from audiotok.workers.pool import Device
 
 MAX_RECIPE_BYTES = 1 << 20
-
-
-class Gates(Settings):
-    max_rejected: Share = 0.5
-    max_shrink: Share = 0.2
-    max_leaks: NonNegativeInt | None = None
-
-
-def _run_plugin(uri: str) -> str:
-    try:
-        with downloads.local_copy(uri) as path:
-            runpy.run_path(path)
-    except Exception as error:
-        raise ValueError(f"{uri} failed: {type(error).__name__}: {error}") from error
-    return uri
 
 
 def _cluster_address(given: str) -> str:
@@ -63,11 +49,13 @@ class Recipe(Settings):
     store: Location
     sources: OneOrMore[Source] = Field(default_factory=list)
     splits: dict[Name, Share] = {"train": 1.0}  # noqa: RUF012
-    plugins: OneOrMore[Annotated[Location, AfterValidator(_run_plugin)]] = Field(default_factory=list)  # before filters
+    plugins: OneOrMore[Annotated[Location, AfterValidator(load_plugin)]] = Field(
+        default_factory=list
+    )  # before what they register
     filters: dict[str, Any] = Field(default_factory=dict)
-    duplicates: Literal["keep", "drop", "drop_leaks"] = "keep"
+    duplicates: Policy = "keep"
     gates: Gates = Gates()
-    stages: Stages = Stages()
+    stages: Annotated[dict[str, Any], AfterValidator(parse_stages)] = Field(default_factory=Stages)
     pairs: OneOrMore[PairTable] = Field(default_factory=list)
     exports: OneOrMore[Annotated[SerializeAsAny[Export], BeforeValidator(parse_export)]] = Field(default_factory=list)
     device: Device = "auto"
@@ -88,9 +76,7 @@ class Recipe(Settings):
             return {}
         settings = {}
         for name, setting in given.items():
-            if name not in FILTERS:
-                [nearest] = difflib.get_close_matches(name.lower(), FILTERS, n=1, cutoff=0)
-                raise ValueError(f"unknown key '{name}'; the nearest known one is '{nearest}'")
+            check_key(name, FILTERS)
             try:
                 settings[name] = (
                     None if setting is None else TypeAdapter(FILTERS[name].setting).validate_python(setting)
@@ -108,9 +94,6 @@ class Recipe(Settings):
             raise ValueError("`pairs.mine` with no table mines the clips in `sources`, and there are none")
         if (self.filters.get("min_seconds") or 0) > self.filters.get("max_seconds", math.inf):
             raise ValueError("filters.min_seconds is over filters.max_seconds")
-        scored = "min_clap_score" in self.filters or any(t.mine and t.mine.by == "clap_score" for t in self.pairs)
-        if scored and not (self.stages.clap and self.stages.clap.audio):
-            raise ValueError("a clap_score needs `stages: {clap: {audio: true}}`")
         if len({table.tokens and (table.tokens.frame_rate, *table.tokens.codebook_sizes) for table in self.pairs}) > 1:
             raise ValueError("all pairs must be audio, or all ready-made tokens of one frame rate and size")
         if len({export.to for export in self.exports}) < len(self.exports):
@@ -126,13 +109,24 @@ class Recipe(Settings):
             "clips": self.sources,
             "pairs": self.pairs,
             "tokens": any(table.tokens for table in self.pairs),
-            **dict(self.stages),
+            **{settings.kind or name: True for name, settings in self.stages.items()},
         }
         return {name for name, there in present.items() if there}
 
 
-def load_recipe(path: str | os.PathLike[str]) -> Recipe:
-    uri = files.absolute(path)
+GivenRecipe = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def as_typed(given: Any) -> Any:
+    """A dict as YAML would have given it. A `Path` stays a path, even if it is spelled like a name on the hub."""
+    if isinstance(given, Mapping):
+        return {key: as_typed(value) for key, value in given.items()}
+    if isinstance(given, list | tuple):
+        return list(map(as_typed, given))
+    return files.absolute(given) if isinstance(given, os.PathLike) else given
+
+
+def _read(uri: str) -> Any:
     if files.kind(uri) != "file":
         raise AudiotokError(f"There is no recipe at {uri}.")
     with files.reading(uri) as file:
@@ -140,16 +134,25 @@ def load_recipe(path: str | os.PathLike[str]) -> Recipe:
     if len(content) > MAX_RECIPE_BYTES:
         raise AudiotokError(f"{uri} is over 1 MiB, so it is no recipe. `audiotok init` writes one for a table.")
     try:
-        given = YAML(typ="safe", pure=True).load(content)  # YAML 1.2: `no` is Norwegian, and a repeated key is an error
+        return YAML(typ="safe", pure=True).load(content)  # YAML 1.2: `no` is Norwegian, and a repeated key is an error
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
         raise AudiotokError(
             f"{uri} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}"
         ) from None
+
+
+def load_recipe(recipe: GivenRecipe) -> Recipe:
+    """A file's relative paths start at its folder, and a dict's at the working folder."""
+    if isinstance(recipe, Mapping):
+        given, name, folder = as_typed(recipe), "The recipe", os.getcwd()
+    else:
+        name = files.absolute(recipe)
+        given, folder = _read(name), posixpath.dirname(name)
     if isinstance(given, dict):  # a key with all of its lines commented out
         given = {key: value for key, value in given.items() if value is not None}
     try:
-        return Recipe.model_validate(given, context={"folder": posixpath.dirname(uri)})
+        return Recipe.model_validate(given, context={"folder": folder})
     except ValidationError as error:
-        raise AudiotokError(f"{uri}: {explain(error)}") from None
+        raise AudiotokError(f"{name}: {explain(error)}") from None

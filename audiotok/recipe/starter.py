@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from audiotok.errors import AudiotokError, UnknownLayout, explain
-from audiotok.ingest.records import Reader
+from audiotok.ingest.reader import Reader
 from audiotok.ingest.sources import open_reader
 from audiotok.io import files
 from audiotok.settings.pairs import PairTable
@@ -51,7 +51,7 @@ def _origin_of(uri: str) -> dict[str, str]:
 
 
 def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], Reader]:
-    """Give the keys that a recipe would need for it, and its reader: of votes if it reads as votes, or else of clips."""
+    """Give the keys that a recipe would need for it, and its reader: of votes if it can be, or else of clips."""
     keys = _origin_of(files.absolute(location)) | ({} if encoding == "utf-8" else {"encoding": encoding})
     try:
         source = Source.model_validate(keys)

@@ -29,7 +29,8 @@ def render(version: Version, identity: str = "") -> bytes:
     [row] = version.rows("figures")
     figures = json.loads(row["json"])
     sampler = Sampler(version, figures["recordings"])
-    clips = [sampler.sample(clip, clip.get("codec_at")) for clip in figures["clips"]]
+    tokens = version.column("tokens")
+    clips = [sampler.sample(clip, clip[f"{tokens.stage}_at"] if tokens else None) for clip in figures["clips"]]
     pairs = [
         pair | {side: sampler.sample(pair[side], pair[f"{side}_at"]) for side in ("chosen", "rejected")}
         for pair in figures["pairs"]
@@ -42,9 +43,12 @@ def render(version: Version, identity: str = "") -> bytes:
         lstrip_blocks=True,
     )
     templates.filters.update(text=_text, count="{:,}".format, share="{:.0%}".format, span=length)
+    lengths = {column.lengths for column in version.columns}  # of arrays, which say nothing of the sound
     page = templates.get_template("page.html").render(
         figures | {"clips": clips, "pairs": pairs},
         identity=identity,
+        values=[column for column in version.columns if not column.is_array and column.name not in lengths],
+        measured=figures.get("stage_histograms", figures["histograms"]),  # the first release kept them together
         name=_name(version.store),
         number=version.number,
         manifest=version.manifest,

@@ -11,12 +11,12 @@ from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.codecs import recorded_codec
 from audiotok.codecs.base import Codec
-from audiotok.dataset.reader import Results
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_file
 from audiotok.report.media import RATE_HZ, mel_url, sound_url
 from audiotok.stages.mel import Mel, MelSettings
+from audiotok.store.arrays import Arrays
 from audiotok.store.versions import Version
 
 SECONDS = 10  # of each sample
@@ -27,16 +27,17 @@ _PICTURE = MelSettings(sample_rate=RATE_HZ, x_res=SECONDS * RATE_HZ // 512, y_re
 class Sampler:
     def __init__(self, version: Version, recordings: dict[str, dict[str, Any]]) -> None:
         self._version, self._recordings = version, recordings
-        self._results = Results(version)
+        self._stored = Arrays(version)
+        self._tokens, self._mel = version.column("tokens"), version.column("mel")
         self.no_decoder: str | None = None
 
     def codebooks(self, places: list[dict[str, Any]]) -> dict[str, Any] | None:
         """For each codebook, the share of its codes that occur, and their entropy over the most that it could be."""
         if not places:
             return None
-        of_clips = self._version.manifest["clips"] and "codec" in self._version.stages
-        stage = "codec" if of_clips else self._version.manifest["pairing"]["tokens"]
-        tokens = np.concatenate([self._results.at(stage, at, "tokens")[:MOST_FRAMES] for at in places])
+        manifest = self._version.manifest
+        stage = self._tokens.stage if manifest["clips"] and self._tokens else manifest["pairing"]["tokens"]
+        tokens = np.concatenate([self._stored.at(stage, at, "tokens")[:MOST_FRAMES] for at in places])
         books = []
         for codes, size in zip(tokens.T, self._version.stages[stage]["codebook_sizes"], strict=True):
             counts = np.bincount(codes, minlength=size)[:size]
@@ -51,10 +52,10 @@ class Sampler:
             self._decoded(tokens_at) if tokens_at and not self._recordings[clip["content"]]["ready_made"] else None
         )
         image = None
-        if clip.get("mel_at"):
-            it = self._version.stages["mel"]
+        if self._mel and clip.get(f"{self._mel.stage}_at"):
+            it = self._version.stages[self._mel.stage]
             frames = min(clip["seconds"], SECONDS) * it["sample_rate"] / it["hop_length"]
-            image = self._results.of(clip, "mel")[:, : math.ceil(frames)]
+            image = self._stored.of(clip, self._mel.name)[:, : math.ceil(frames)]
         elif original is not None:
             image = Mel(_PICTURE).process_clip(iter([original]))["mel"][:, : len(original) // _PICTURE.hop_length + 1]
         return clip | {
@@ -82,14 +83,14 @@ class Sampler:
 
     @cached_property
     def _codec(self) -> Codec:
-        return recorded_codec(self._version.stages["codec"])
+        assert self._tokens
+        return recorded_codec(self._version.stages[self._tokens.stage])
 
     def _decoded(self, at: dict[str, Any]) -> Samples | None:
-        if self.no_decoder:
+        if self.no_decoder or not self._tokens:
             return None
-        tokens = self._results.at("codec", at, "tokens")[
-            : math.ceil(SECONDS * self._version.stages["codec"]["frame_rate_hz"])
-        ]
+        frames = math.ceil(SECONDS * self._version.stages[self._tokens.stage]["frame_rate_hz"])
+        tokens = self._stored.at(self._tokens.stage, at, "tokens")[:frames]
         try:
             samples = self._codec.decode(tokens)
         except (AudiotokError, ConnectionError) as error:

@@ -1,5 +1,6 @@
 """The `where` of a recipe: for each column a value, a list of values, or bounds."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -28,7 +29,7 @@ class Condition(Settings):
     max: float | None = None
 
     def holds(self, cell: object) -> bool:
-        """A cell that is a list, such as `captions`, equals a value if any of its items does."""
+        """A cell that is a list, such as `captions`, equals a value or is within bounds if any of its items is."""
         items = cell if isinstance(cell, list) else [cell]
         if any(_equals(item, value) for item in items for value in self.none_of):
             return False
@@ -36,10 +37,8 @@ class Condition(Settings):
             return False
         if self.min is None and self.max is None:
             return True
-        number = as_number(cell)
-        return (
-            number is not None and (self.min is None or number >= self.min) and (self.max is None or number <= self.max)
-        )
+        least, most = -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
+        return any(number is not None and least <= number <= most for number in map(as_number, items))
 
 
 Where = dict[str, Annotated[Condition, BeforeValidator(lambda it: it if isinstance(it, dict) else {"one_of": it})]]

@@ -64,6 +64,6 @@ class PairTable(Origin):
     def _has_an_origin(self) -> Self:
         if not (self.table or self.mine):
             raise ValueError("give `table`, or `mine` to make pairs from the clips in `sources`")
-        if self.tokens and (not self.table or (self.mine and self.mine.by == "clap_score")):
-            raise ValueError("ready-made `tokens` need a `table`, and have no clap_score")
+        if self.tokens and not self.table:
+            raise ValueError("ready-made `tokens` need a `table`")
         return self

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -13,14 +14,26 @@ from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.errors import BadInput
 from audiotok.io.digests import digest_of
+from audiotok.models.checkpoints import Pins
+from audiotok.settings import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]
-# "new audio" has not met the filters yet. "audio" has passed them; of that, "training audio" leaves out what only a
-# pair table names, and "audio to score" takes back in the takes that are ranked by `clap_score`.
-Reads = Literal["file", "new audio", "token file", "audio", "training audio", "audio to score", "caption", "embeddings"]
 
 DECODE_THREADS_A_GPU = 4
+
+
+@dataclass(frozen=True)
+class Output:
+    """An array of another stage's result, as an input."""
+
+    stage: "Stage[Any]"
+    field: str
+
+
+def hidden_field(name: str, type: pa.DataType) -> pa.Field:
+    """A part of a result that is for the run's own use, and is no column of the dataset."""
+    return pa.field(name, type, metadata={"hidden": ""})
 
 
 class Stage(ABC, Generic[Input]):
@@ -30,12 +43,20 @@ class Stage(ABC, Generic[Input]):
     `load` once and then `process` for each batch.
     """
 
-    name: ClassVar[str]
-    revision: ClassVar[int]  # raise it when the same input would give another result
-    reads: ClassVar[Reads]
+    kind: str
+    revision: int | str  # change it when the same input would give another result
+    # An input is an `AudioRef`, a caption or an array; of several, a tuple. Who reads a caption gives a result for each.
+    reads: tuple[Literal["audio", "caption"] | Output, ...] = ("audio",)
+    schema: pa.Schema  # of a result; each field is a column. Arrays are declared with `array_field`.
     has_model = False  # a stage with a model runs on a GPU where there is one
+    guards_decoder = False  # it is the first to decode a clip, one at a time, so a crash can be laid to that clip
+    max_seconds: float | None = None  # how much of a clip it needs
     waited_seconds = 0.0  # so far, for audio to be decoded
-    schema: pa.Schema  # of a result. Arrays are declared with `array_field`.
+
+    @cached_property
+    def name(self) -> str:
+        """A recipe may give it another, which is no part of its fingerprint."""
+        return self.kind
 
     def identity(self) -> dict[str, Any]:
         """Every setting and model digest that bears on a result."""
@@ -47,7 +68,14 @@ class Stage(ABC, Generic[Input]):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest_of(self.name, self.revision, self.identity())
+        return digest_of(self.kind, self.revision, self.identity())
+
+    def depends_on(self, input: Literal["audio", "caption"]) -> bool:
+        return any(it.stage.depends_on(input) if isinstance(it, Output) else it == input for it in self.reads)
+
+    def shortcuts(self) -> Sequence["Stage[Any]"]:
+        """Stages of this same fingerprint that read only another's stored output. They are tried first."""
+        return ()
 
     def load(self, device: str) -> None:
         self.device = device
@@ -58,10 +86,9 @@ class Stage(ABC, Generic[Input]):
 
 
 class AudioStage(Stage[AudioRef]):
-    """A stage that hears each clip as a stream of mono blocks, decoded ahead of it."""
+    """A stage that gets each clip as a stream of mono blocks, decoded ahead of it."""
 
     rate_hz: int
-    max_seconds: float | None = None  # how much of a clip it needs
 
     def resample(self, blocks: Iterator[Block]) -> Iterator[Samples]:
         return resampled(blocks, self.rate_hz)
@@ -87,3 +114,16 @@ class ClipStage(AudioStage):
                 yield self.process_clip(blocks)
             except BadInput as fault:
                 yield fault
+
+
+class StageSettings(Settings, ABC):
+    """The keys of one kind of entry in a recipe's `stages`. Register a subclass with `register_stage`."""
+
+    order: ClassVar[int] = 100  # of its columns among a dataset's; equals go by name
+    hints: ClassVar[dict[str, str]] = {}  # for a column that it gives only when asked: what to write in the recipe
+
+    kind: str | None = None  # where it is not the entry's own key
+
+    @abstractmethod
+    def build(self, pins: Pins) -> list[Stage[Any]]:
+        """Its stage, or several that are keyed apart, each after those that it reads. Their kinds start with its own."""

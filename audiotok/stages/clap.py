@@ -5,7 +5,7 @@ They are keyed apart, so a new caption embeds no audio and turning `audio` on em
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,18 +14,33 @@ from pydantic import Field
 from audiotok.audio.pieces import Samples
 from audiotok.embedders import GPU_ROBERTA_BATCH, MAX_TOKENS, Embedder, find_embedder_files
 from audiotok.errors import AudiotokError, BadInput
+from audiotok.filters import Clip, register_filter
 from audiotok.io.arrays import array_field
 from audiotok.models.checkpoints import Checkpoint, Pins
-from audiotok.settings import Settings
 from audiotok.settings.hub_names import PathOrName
-from audiotok.stages.base import ClipStage, Result, Stage
+from audiotok.stages.base import ClipStage, Output, Result, Stage, StageSettings
+from audiotok.stages.registry import register_stage
 
 
-class ClapSettings(Settings):
+@register_stage("clap")
+class ClapSettings(StageSettings):
+    order = 3
+    hints: ClassVar[dict[str, str]] = {"clap_score": "stages: {clap: {audio: true}}"}
+
     model: PathOrName = "laion/clap-htsat-unfused"
     revision: str | None = None
     max_tokens: int = Field(MAX_TOKENS, ge=3, le=512)
     audio: bool = False
+
+    def build(self, pins: Pins) -> list[Stage[Any]]:
+        model = _Model(pins.find("clap", self.model, self.revision, find_embedder_files), self.max_tokens)
+        text = ClapText(model)
+        if not self.audio:
+            return [text]
+        if model.checkpoint.config["model_type"] != "clap":
+            raise AudiotokError(f"{self.model} is a text encoder, so it cannot embed audio. Remove `audio: true`.")
+        audio = ClapAudio(model)
+        return [text, audio, ClapScore(text, audio)]
 
 
 @dataclass
@@ -55,14 +70,14 @@ def _finite(result: Result) -> Result | BadInput:
 
 
 class ClapText(Stage[str]):
-    name = "clap"
+    kind = "clap"
     revision = 1
-    reads = "caption"
+    reads = ("caption",)
     has_model = True
 
     def __init__(self, model: _Model) -> None:
         self._model = model
-        sequence = array_field("text_seq", "<f2", (model.max_tokens, -1))
+        sequence = array_field("text_seq", "<f2", (model.max_tokens, -1), lengths="text_tokens")
         self.schema = pa.schema([("text_tokens", pa.int32()), sequence, array_field("text_pool", "<f2", (-1,))])
 
     def identity(self) -> dict[str, Any]:
@@ -83,9 +98,8 @@ class ClapText(Stage[str]):
 
 
 class ClapAudio(ClipStage):
-    name = "clap_audio"
+    kind = "clap_audio"
     revision = 1
-    reads = "audio to score"
     has_model = True
     schema = pa.schema([array_field("audio_embedding", "<f2", (-1,))])
 
@@ -107,12 +121,12 @@ class ClapAudio(ClipStage):
 class ClapScore(Stage[tuple[Any, Any]]):
     """The cosine of a caption's pooled vector and its clip's. Stored, so that filtering on it reads no vectors."""
 
-    name = "clap_score"
+    kind = "clap_score"
     revision = 1
-    reads = "embeddings"
-    schema = pa.schema({"clap_score": pa.float64()})
+    schema = pa.schema([pa.field("clap_score", pa.float64(), metadata={"title": "CLAP score"})])
 
     def __init__(self, text: ClapText, audio: ClapAudio) -> None:
+        self.reads = Output(text, "text_pool"), Output(audio, "audio_embedding")
         self._towers = {"text": text.fingerprint, "audio": audio.fingerprint}
 
     def identity(self) -> dict[str, Any]:
@@ -124,12 +138,7 @@ class ClapScore(Stage[tuple[Any, Any]]):
             yield {"clap_score": round(float(text @ audio / (np.linalg.norm(text) * np.linalg.norm(audio))), 6)}
 
 
-def clap_stages(settings: ClapSettings, pins: Pins) -> list[Stage[Any]]:
-    model = _Model(pins.find("clap", settings.model, settings.revision, find_embedder_files), settings.max_tokens)
-    text = ClapText(model)
-    if not settings.audio:
-        return [text]
-    if model.checkpoint.config["model_type"] != "clap":
-        raise AudiotokError(f"{settings.model} is a text encoder, so it cannot embed audio. Remove `audio: true`.")
-    audio = ClapAudio(model)
-    return [text, audio, ClapScore(text, audio)]
+@register_filter("min_clap_score", float, "low_clap_score", reads=["clap_score"])
+def _min_clap_score(clip: Clip, least: float) -> str | None:
+    best = max(clip["clap_score"], default=least)
+    return f"its best caption scores {best:.3f}, under {least:g}" if best < least else None

@@ -1,5 +1,6 @@
 """Codec tokens."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -10,23 +11,31 @@ from audiotok.audio.decode import Block
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef
 from audiotok.codecs import find_codec
-from audiotok.codecs.base import CodecSettings
+from audiotok.codecs.base import Codec, CodecSettings, Geometry, Tokens
 from audiotok.errors import BadInput
 from audiotok.io.arrays import tokens_field
 from audiotok.models.checkpoints import Pins
-from audiotok.stages.base import AudioStage, Result
+from audiotok.stages.base import AudioStage, Output, Result, Stage, StageSettings, hidden_field
+from audiotok.stages.registry import register_stage
+
+
+@register_stage("codec")
+class CodecStageSettings(CodecSettings, StageSettings):
+    order = 2
+
+    def build(self, pins: Pins) -> list[Stage[Any]]:
+        widest = find_codec(self.model_copy(update={"codebooks": None}), pins).geometry
+        return [CodecStage(self.model, find_codec(self, pins), widest)]
 
 
 class CodecStage(AudioStage):
-    name = "codec"
+    kind = "codec"
     revision = 1
-    reads = "audio"
 
-    def __init__(self, settings: CodecSettings, pins: Pins) -> None:
-        self._model = settings.model
-        self._codec = codec = find_codec(settings, pins)
+    def __init__(self, model: str, codec: Codec, widest: Geometry) -> None:
+        self._model, self._codec, self._widest = model, codec, widest
         self.has_model = codec.checkpoint is not None
-        self.schema = pa.schema([("frames", pa.int64()), tokens_field(codec.geometry.codebook_sizes)])
+        self.schema = pa.schema([hidden_field("frames", pa.int64()), tokens_field(codec.geometry.codebook_sizes)])
 
     def identity(self) -> dict[str, Any]:
         codec = self._codec
@@ -43,6 +52,15 @@ class CodecStage(AudioStage):
         frame_rate_hz = self._codec.geometry.frame_rate_hz
         return {"model": self._model, "commit": commit, "frame_rate_hz": frame_rate_hz, **self.identity()}
 
+    def shortcuts(self) -> list[Stage[Any]]:
+        shortcuts: list[Stage[Any]] = []
+        codebooks = self._codec.geometry.codebooks
+        for more in range(codebooks + 1, self._widest.codebooks + 1):
+            wider = copy.copy(self._codec)
+            wider.geometry = self._widest.first(more)
+            shortcuts.append(FirstCodebooks(self, codebooks, CodecStage(self._model, wider, self._widest)))
+        return shortcuts
+
     def load(self, device: str) -> None:
         super().load(device)
         self._codec.load(device)
@@ -53,3 +71,17 @@ class CodecStage(AudioStage):
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         for tokens in self._codec.encode_each(self.clips(batch)):
             yield tokens if isinstance(tokens, BadInput) else {"frames": len(tokens), "tokens": tokens}
+
+
+class FirstCodebooks(Stage[Tokens]):
+    """No codebook depends on a later one, so fewer can be cut from tokens that are stored with more."""
+
+    kind = CodecStage.kind
+
+    def __init__(self, stage: CodecStage, codebooks: int, wider: CodecStage) -> None:
+        self.name, self.fingerprint, self.schema = stage.name, stage.fingerprint, stage.schema
+        self.reads = (Output(wider, "tokens"),)
+        self._codebooks = codebooks
+
+    def process(self, batch: Sequence[Tokens]) -> Iterator[Result]:
+        return ({"frames": len(tokens), "tokens": tokens[:, : self._codebooks]} for tokens in batch)

@@ -13,14 +13,18 @@ from audiotok.audio.decode import decode_named, resampled
 from audiotok.audio.pieces import Samples
 from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
 from audiotok.io.arrays import array_field
-from audiotok.settings import Settings
-from audiotok.stages.base import ClipStage, Result
+from audiotok.models.checkpoints import Pins
+from audiotok.stages.base import ClipStage, Result, Stage, StageSettings
+from audiotok.stages.registry import register_stage
 
 POWER_FLOOR = 1e-10
 RESAMPLER_REACH_SECONDS = 0.1
 
 
-class MelSettings(Settings):
+@register_stage("mel")
+class MelSettings(StageSettings):
+    order = 1
+
     x_res: int = Field(384, ge=1, le=16_384)  # frames
     y_res: int = Field(256, ge=1, le=4096)  # bands
     sample_rate: int = Field(22_050, ge=1000, le=384_000)
@@ -28,11 +32,13 @@ class MelSettings(Settings):
     hop_length: int = Field(1024, ge=1, le=32_768)
     top_db: int = Field(80, ge=1)
 
+    def build(self, pins: Pins) -> list[Stage[Any]]:
+        return [Mel(self)]
+
 
 class Mel(ClipStage):
-    name = "mel"
+    kind = "mel"
     revision = 1
-    reads = "training audio"
 
     def __init__(self, settings: MelSettings) -> None:
         self.settings = settings
@@ -42,7 +48,7 @@ class Mel(ClipStage):
         self.max_seconds = self._samples / self.rate_hz + RESAMPLER_REACH_SECONDS
 
     def identity(self) -> dict[str, Any]:
-        return self.settings.model_dump()
+        return self.settings.model_dump(exclude={"kind"})
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
         n_fft, hop, top_db = self.settings.n_fft, self.settings.hop_length, self.settings.top_db

@@ -84,6 +84,6 @@ def diff(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
         return _diff(db, old, new, examples)
 
 
-def changes_since(last: Version | None, new: Version, db: Database) -> dict[str, Any] | None:
+def changes_since(last: Version | None, new: Version) -> dict[str, Any] | None:
     """For the new version's manifest. A last version that is damaged must not keep a whole one from being published."""
-    return _diff(db, last, new, 2) if last and last.is_readable("clips", "pairs") else None
+    return diff(last, new, 2) if last and last.is_readable("clips", "pairs") else None

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from datetime import datetime
@@ -12,11 +13,9 @@ from typing import Any
 from audiotok.io import files
 from audiotok.store.history import PINNED
 from audiotok.store.leases import leased, live_leases, new_id
-from audiotok.store.shards import stored_shards
+from audiotok.store.shards import holds_arrays, stored_shards
 from audiotok.store.versions import Store, Version
 
-# No version points at these, but they are small, and they spare a run from opening every file again.
-_FACTS = ("digest-", "probe-", "clap_score-")
 _OURS = ("cache", "models", PINNED, "results", "tables", "versions")
 _RUN_ID = re.compile(r"\d{20}-[0-9a-f]{8}")
 
@@ -36,12 +35,13 @@ def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
     """Shards that are newer than the current version stay: they are a stopped run's work towards the next."""
     needed = set().union(*(version.shards() for version in kept))
     published_ns = datetime.fromisoformat(kept[-1].manifest["created"]).timestamp() * 1e9
-    return [
-        uri
-        for uri in stored_shards(store.uri)
-        if uri not in needed and not uri.split("/")[-2].startswith(_FACTS)
-        if int(uri.split("/")[-1].partition("-")[0]) < published_ns
-    ]
+    unneeded = defaultdict(list)
+    for uri in stored_shards(store.uri):
+        folder, _, name = uri.rpartition("/")
+        if uri not in needed and int(name.partition("-")[0]) < published_ns:
+            unneeded[folder].append(uri)
+    # No version points at results that have no array, but they are small, and spare a run from computing them again.
+    return [uri for uris in unneeded.values() if any(map(holds_arrays, uris[:3])) for uri in uris]
 
 
 def _stale_cache(store: Store) -> list[str]:

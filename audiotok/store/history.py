@@ -5,7 +5,6 @@ from typing import Any
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
-from audiotok.io.database import open_database
 from audiotok.store.diff import changes_since
 from audiotok.store.leases import leased, new_id
 from audiotok.store.versions import Store, Version
@@ -38,7 +37,7 @@ def unpin(store: Store, number: int) -> None:
 
 def roll_back(store: Store, number: int) -> Version:
     """Publish an old version again under the next number. While that is the current one, the store is held."""
-    with leased(store.uri, new_id()), open_database() as db:
+    with leased(store.uri, new_id()):
         old = store.version(number)
         if missing := old.missing():
             raise AudiotokError(f"Cannot roll back to version {number}: {missing[0]} is gone.")
@@ -46,7 +45,7 @@ def roll_back(store: Store, number: int) -> Version:
             last = store.version()
             draft = Version(store.uri, last.number + 1, old.manifest | {"rolled_back_to": number})
             with suppress(FileExistsError):  # a run took that number
-                return store.commit(draft.number, draft.manifest | {"changes": changes_since(last, draft, db)})
+                return store.commit(draft.number, draft.manifest | {"changes": changes_since(last, draft)})
 
 
 def hold_warning(version: Version) -> str | None:

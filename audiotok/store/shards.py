@@ -6,7 +6,7 @@ import threading
 import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import accumulate, groupby
 from typing import Any
@@ -35,6 +35,13 @@ def recorded_digest(uri: str) -> str:
 
 def stored_shards(store: str) -> Iterator[str]:
     return (uri for uri in files.below(f"{store}/results") if SHARD_NAME.fullmatch(uri.rpartition("/")[2]))
+
+
+def holds_arrays(uri: str) -> bool:
+    """False too for a shard that is too damaged to tell."""
+    with suppress(pa.ArrowInvalid), files.reading(uri) as file:
+        return any(map(is_array, pq.read_schema(file)))
+    return False
 
 
 def write_shard(prefix: str, schema: pa.Schema, outcomes: Iterator[tuple[str, dict[str, Any] | BadInput]]) -> pa.Table:

@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_file, digest_of
 from audiotok.io.parquet import read_batches
+from audiotok.store.columns import FIRST_COLUMNS, Column, find_column
 
 FORMAT = 1
 
@@ -27,6 +29,15 @@ class Version:
     @property
     def stages(self) -> dict[str, dict[str, Any]]:
         return dict(self.manifest["stages"])
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        if "stage_columns" not in self.manifest:
+            return [column for column in FIRST_COLUMNS if column.stage in self.stages]
+        return [Column(**column) for column in self.manifest["stage_columns"]]
+
+    def column(self, field: str) -> Column | None:
+        return find_column(self.columns, field)
 
     def table(self, name: str) -> str:
         """The URI of "clips", "pairs", "ledger", "duplicates", "figures" or "shards"."""

@@ -8,15 +8,17 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
 from audiotok.errors import AudiotokError, optional
 from audiotok.io.scratch import scratch_folder
-from audiotok.stages.base import Stage
-from audiotok.workers.jobs import Done, Job
-from audiotok.workers.pool import Device, Pool, Workers
+from audiotok.workers.base import Workers
+from audiotok.workers.jobs import Done, Job, PackedStage
+from audiotok.workers.pool import Device, Pool
+from audiotok.workers.process import Report
 
 WAIT_SECONDS = 600  # for a cluster's first worker
 
@@ -35,7 +37,7 @@ def run_here(job: Job) -> Done:
     return _own_pool().run(job)
 
 
-def _check_here(stage: Stage[Any]) -> None:
+def _check_here(stage: PackedStage) -> None:
     _own_pool().check([stage])
 
 
@@ -55,14 +57,21 @@ class Cluster(Workers):
     """Connects, or starts, on first use: a night with nothing new needs no cluster."""
 
     def __init__(self, address: str, device: Device, cpu_workers: int | None) -> None:
-        optional("prefect_dask", "`cluster`")
+        optional("distributed", "`cluster`")
         self._address = address
         self._device = device
         self._cpu_workers = cpu_workers
         self._stack = ExitStack()
+        self._client: Any = None
+        self._lock = threading.Lock()
 
-    @cached_property
+    @property
     def client(self) -> Any:
+        with self._lock:
+            self._client = self._client or self._connect()
+            return self._client
+
+    def _connect(self) -> Any:
         target, least = self._address, 1
         if target == "local":
             pool = Pool(self._device, self._cpu_workers)
@@ -71,7 +80,7 @@ class Cluster(Workers):
             pool.close()
             target = self._stack.enter_context(_local_cluster(cpus, gpus, self._stack.enter_context(scratch_folder())))
             least = cpus + gpus
-        connect = optional("prefect_dask.client", "`cluster`").PrefectDaskClient
+        connect = optional("distributed", "`cluster`").Client
         client = self._stack.enter_context(connect(target, set_as_default=False))
         client.wait_for_workers(least, WAIT_SECONDS)
         return client
@@ -92,18 +101,21 @@ class Cluster(Workers):
             raise AudiotokError("Beside its GPU workers, the cluster needs some started with --resources CPU=1.")
         return bool(gpus)
 
-    def resources(self, stage: Stage[Any] | None) -> dict[str, int]:
+    def resources(self, stage: PackedStage) -> dict[str, int]:
         if not self._has_gpus:
             return {}
-        return {"GPU": 1} if stage and stage.has_model and self._device != "cpu" else {"CPU": 1}
+        return {"GPU": 1} if stage.has_model and self._device != "cpu" else {"CPU": 1}
 
-    def slots(self, stage: Stage[Any] | None = None) -> int:
+    def slots(self, stage: PackedStage) -> int:
         needed = self.resources(stage)
         return max(self._count(lambda resources: needed.keys() <= resources.keys()), 1)
 
-    def __len__(self) -> int:
-        return max(self._count(lambda _: True), 1)
+    def submit(self, job: Job, report: Report) -> Future[Done]:
+        job.resume = True  # Dask gives a dead worker's job to another
+        executor = self.client.get_executor(resources=self.resources(job.stage), pure=False)
+        future: Future[Done] = executor.submit(run_here, job)
+        return future
 
-    def check(self, stages: Sequence[Stage[Any]]) -> None:
+    def check(self, stages: Sequence[PackedStage]) -> None:
         for loading in [self.client.submit(_check_here, it, resources=self.resources(it), pure=False) for it in stages]:
             loading.result()

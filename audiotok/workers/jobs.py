@@ -1,37 +1,58 @@
 """A job is one stage on one batch. It needs nothing but its own fields, so it can run in any process."""
 
+import pickle
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+import cloudpickle
 import pyarrow as pa
 
+from audiotok.audio.references import AudioRef
 from audiotok.errors import BadInput
 from audiotok.io import files
-from audiotok.stages.base import Result, Stage
+from audiotok.settings.plugins import LOADED, Plugin
+from audiotok.stages.base import Output, Result, Stage
 from audiotok.store.shards import RowReader, index_shard, write_shard
+from audiotok.workers.process import Report
 
-_resident: dict[str, Stage[Any]] = {}
+AUDIO_COLUMNS = ("path", "size", "mark", "cell", "start_s", "end_s", "archive_key")
 
-
-def resident(stage: Stage[Any], device: str) -> Stage[Any]:
-    """Give this process's loaded copy of a stage. A cluster's worker outlives a run, so it holds one of each name."""
-    if stage.name not in _resident or _resident[stage.name].fingerprint != stage.fingerprint:
-        _resident.pop(stage.name, None)
-        stage.load(device)
-        _resident[stage.name] = stage
-    return _resident[stage.name]
+_resident: dict[tuple[str, str], Stage[Any]] = {}
 
 
 @dataclass(frozen=True)
-class StoredArray:
-    """An input that is an earlier stage's result."""
+class PackedStage:
+    """A stage on its way to a worker, with the plug-ins that define it. Only a worker that lacks it unpacks it."""
 
-    shard: str
-    row: int
-    column: str
+    name: str
+    class_name: str
+    fingerprint: str
+    has_model: bool
+    guards_decoder: bool
+    pickled: bytes
+    plugins: tuple[Plugin, ...]
+
+    @classmethod
+    def of(cls, stage: Stage[Any]) -> Self:
+        about = stage.name, type(stage).__name__, stage.fingerprint, stage.has_model, stage.guards_decoder
+        pickled = cloudpickle.dumps(stage)
+        return cls(*about, pickled, tuple(it for name, it in LOADED.items() if name.encode() in pickled))
+
+    def resident(self, device: str) -> Stage[Any]:
+        """Give this process's loaded copy. A cluster's worker outlives a run, so it holds one of each name."""
+        slot = self.name, self.class_name
+        if slot not in _resident or _resident[slot].fingerprint != self.fingerprint:
+            _resident.pop(slot, None)
+            for plugin in self.plugins:
+                if plugin.module_name not in LOADED:
+                    plugin.run()
+            stage = pickle.loads(self.pickled)
+            stage.load(device)
+            _resident[slot] = stage
+        return _resident[slot]
 
 
 @dataclass(frozen=True)
@@ -44,38 +65,44 @@ class Done:
 
 @dataclass
 class Job:
-    stage: Stage[Any]
-    number: int
+    stage: PackedStage
     prefix: str  # of its shards' URIs
-    inputs: dict[str, Any]  # by key
-    audio_seconds: float = 0
-    faults: dict[str, BadInput] = field(default_factory=dict)  # inputs known to bring a worker down
+    # A `key`, and for what the stage reads: `AUDIO_COLUMNS`, `caption`, or for its Nth input `shard_N` and `row_N`.
+    inputs: pa.Table
+    resume: bool = False  # an earlier attempt may have finished some shards
+    faults: dict[int, BadInput] = field(default_factory=dict)  # inputs known to bring a worker down
 
-    def run(self, device: str, report: Callable[[str], object]) -> Done:
-        """Write the job's shards. A second attempt goes on from those that the first finished."""
-        stage = resident(self.stage, device)
+    def run(self, device: str, report: Report) -> Done:
+        stage = self.stage.resident(device)
         started, waited = time.perf_counter(), stage.waited_seconds
-        indexes = [index_shard(uri, stage.schema) for uri in files.starting_with(f"{self.prefix}-")]
-        left = dict(self.inputs)
-        for key in {key for index in indexes for key in index["key"].to_pylist()}:
-            del left[key]
-            report(key)
-        unwritten = len(left)
-        with closing(self._outcomes(stage, left, report)) as outcomes:
-            while unwritten:
+        earlier = files.starting_with(f"{self.prefix}-") if self.resume else []
+        indexes = [index_shard(uri, stage.schema) for uri in earlier]
+        written = len({key for index in indexes for key in index["key"].to_pylist()})  # shards are written in order
+        report(written)
+        with closing(self._outcomes(stage, written, report)) as outcomes:
+            while written < len(self.inputs):
                 indexes.append(write_shard(self.prefix, stage.schema, outcomes))
-                unwritten -= len(indexes[-1])
+                written += len(indexes[-1])
         return Done(pa.concat_tables(indexes), device, time.perf_counter() - started, stage.waited_seconds - waited)
 
-    def _outcomes(
-        self, stage: Stage[Any], inputs: dict[str, Any], report: Callable[[str], object]
-    ) -> Generator[tuple[str, Result | BadInput]]:
-        batch = [value for key, value in inputs.items() if key not in self.faults]
-        if stage.reads == "embeddings":
-            reader = RowReader()
-            batch = [[reader.array(array.shard, array.row, array.column) for array in arrays] for arrays in batch]
+    def _outcomes(self, stage: Stage[Any], first: int, report: Report) -> Generator[tuple[str, Result | BadInput]]:
+        left = self.inputs.slice(first)
+        inputs = zip(*(_values(left, nth, reads) for nth, reads in enumerate(stage.reads)), strict=True)
+        batch = [it if len(it) > 1 else it[0] for at, it in enumerate(inputs, first) if at not in self.faults]
         outcomes = stage.process(batch)
-        for key in inputs:
-            outcome = self.faults.get(key) or next(outcomes)
-            report(key)
+        for at, key in enumerate(left["key"].to_pylist(), first):
+            outcome = self.faults.get(at) or next(outcomes)
+            report(at + 1)
             yield key, outcome
+
+
+def _values(inputs: pa.Table, nth: int, reads: str | Output) -> list[Any]:
+    def rows(*names: str) -> "zip[tuple[Any, ...]]":
+        return zip(*(inputs[name].to_pylist() for name in names), strict=True)
+
+    if isinstance(reads, Output):
+        reader = RowReader()
+        return [reader.array(shard, row, reads.field) for shard, row in rows(f"shard_{nth}", f"row_{nth}")]
+    if reads == "audio":
+        return [AudioRef(path, (size, mark), *rest) for path, size, mark, *rest in rows(*AUDIO_COLUMNS)]
+    return [caption for (caption,) in rows("caption")]

@@ -11,22 +11,24 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
 T = TypeVar("T")
-Report = Callable[[str], object]
-Work = Callable[[str, Report], T]  # takes the worker's device, and a way to report each finished key
+Report = Callable[[int], object]
+Work = Callable[[str, Report], T]  # takes the worker's device, and a way to report how many inputs are finished
 
+REPORT_SECONDS = 0.25  # a message for each clip would cost the flow more than all else that it does for one
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 class WorkerDied(RuntimeError):
-    def __init__(self, status: int, last_words: str) -> None:
-        super().__init__(status, last_words)
-        self.status, self.last_words = status, last_words
+    def __init__(self, status: int, last_words: str, finished: int | None) -> None:
+        super().__init__(status, last_words, finished)
+        self.status, self.last_words, self.finished = status, last_words, finished
 
     def __str__(self) -> str:
         how = f"was ended by signal {-self.status}" if self.status < 0 else f"exited with status {self.status}"
@@ -52,6 +54,7 @@ class Worker:
         assert process.stdin
         assert process.stdout
         try:
+            self._count.truncate(0)
             _send(process.stdin, work)
             while (message := pickle.load(process.stdout))[0] == "finished":
                 report(message[1])
@@ -61,7 +64,9 @@ class Worker:
             process.kill()
             status = process.wait()
             self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, 0))
-            raise WorkerDied(status, self._log.read().decode(errors="replace")) from None
+            count = os.pread(self._count.fileno(), 8, 0)
+            finished = int.from_bytes(count) if count else None
+            raise WorkerDied(status, self._log.read().decode(errors="replace"), finished) from None
         if message[0] == "raised":
             raise message[1]
         result: T = message[1]
@@ -85,8 +90,10 @@ class Worker:
             if self._process is None or self._process.poll() is not None:
                 self._end()
                 self._log = tempfile.TemporaryFile()  # noqa: SIM115  decoders chatter, which would break up the bars
+                self._count = tempfile.TemporaryFile()  # noqa: SIM115  the last report, which outlives a crash
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, self.device],
+                    [sys.executable, "-P", "-m", __name__, self.device, str(self._count.fileno())],
+                    pass_fds=[self._count.fileno()],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
@@ -98,7 +105,7 @@ class Worker:
             return self._process
 
 
-def _serve(device: str) -> None:
+def _serve(device: str, count_file: int) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     requests: queue.SimpleQueue[Work[Any]] = queue.SimpleQueue()
@@ -111,11 +118,20 @@ def _serve(device: str) -> None:
             traceback.print_exc()
             os._exit(1)
 
+    reported_at = 0.0
+
+    def report(count: int) -> None:
+        nonlocal reported_at
+        os.pwrite(count_file, count.to_bytes(8), 0)
+        if time.monotonic() - reported_at > REPORT_SECONDS:
+            reported_at = time.monotonic()
+            _send(replies, ("finished", count))
+
     threading.Thread(target=listen, daemon=True).start()
     while True:
         work = requests.get()
         try:
-            _send(replies, ("returned", work(device, lambda key: _send(replies, ("finished", key)))))
+            _send(replies, ("returned", work(device, report)))
         except Exception as error:  # noqa: BLE001  raised again at the other end
             _send(replies, ("raised", _portable(error)))
 
@@ -131,4 +147,4 @@ def _portable(error: Exception) -> Exception:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,219 @@
+"""Look a stage's results up, and have the workers compute what is lacking, once however many partitions ask."""
+
+import threading
+from collections import Counter, defaultdict
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import count
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from audiotok.compute.inputs import batches, first_of_each, keys_of
+from audiotok.compute.progress import Progress
+from audiotok.compute.rates import Rates
+from audiotok.errors import is_lasting
+from audiotok.io import files
+from audiotok.io.tables import with_columns
+from audiotok.stages.base import Output, Stage
+from audiotok.store.index import Index
+from audiotok.workers.base import Workers
+from audiotok.workers.jobs import AUDIO_COLUMNS, Done, Job, PackedStage
+
+
+def results_folder(stage: Stage[Any]) -> str:
+    return f"results/{stage.kind}-{stage.fingerprint}"
+
+
+def index_name(stage: Stage[Any]) -> str:
+    return f"index-{stage.kind}-{stage.fingerprint}.parquet"
+
+
+@dataclass(eq=False)
+class _Claim:
+    """Keys that one partition has handed to the workers."""
+
+    keys: pa.ChunkedArray
+    ended: threading.Event = field(default_factory=threading.Event)
+
+
+@dataclass
+class _Folder:
+    """The state of one folder of results. All of it is under `lock`."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    index: Index | None = None
+    is_stale: bool = False  # a failed job may have left shards that the index lacks
+    claims: list[_Claim] = field(default_factory=list)
+
+
+class Computer:
+    """Any thread may use it. A table of inputs has a `key`, `wanted`, `seconds`, and the columns that a job needs."""
+
+    def __init__(
+        self, store: str, output: str, scratch: str, run_id: str, workers: Workers, progress: Progress
+    ) -> None:
+        """New shards go under `output`, which is the store unless the run is dry."""
+        self.progress = progress
+        self.rates = Rates(store)
+        self.computed: Counter[str] = Counter()  # inputs, by stage
+        self._store, self._output, self._scratch = store, output, scratch
+        self._run_id = run_id
+        self._workers = workers
+        self._folders: dict[str, _Folder] = defaultdict(_Folder)
+        self._job_numbers = count(1)
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+
+    def close(self) -> None:
+        self._ended.set()
+
+    def save(self) -> None:
+        """What spares the next run time: the indexes, and the rates."""
+        for folder in self._folders.values():
+            if folder.index:
+                folder.index.save()
+        self.rates.save()
+
+    @cached_property
+    def _stored(self) -> set[str]:
+        return {f"results/{name}" for name in files.names(f"{self._store}/results")}
+
+    def has_used(self, stage: Stage[Any]) -> bool:
+        """Whether the store had results of this stage, or of one that they can be cut from, when first asked."""
+        return results_folder(stage) in self._stored or bool(self._shortcuts(stage))
+
+    def _shortcuts(self, stage: Stage[Any]) -> list[Stage[Any]]:
+        return [it for it in stage.shortcuts() if all(results_folder(of.stage) in self._stored for of in _outputs(it))]
+
+    def _folder(self, stage: Stage[Any]) -> _Folder:
+        with self._lock:
+            return self._folders[results_folder(stage)]
+
+    def _index(self, stage: Stage[Any], folder: _Folder) -> Index:
+        if folder.index is None:
+            shards, saved = f"{self._store}/{results_folder(stage)}", f"{self._store}/cache/{index_name(stage)}"
+            folder.index = Index(shards, saved, stage.schema, self._scratch)
+        elif folder.is_stale:
+            folder.index.refresh()
+        folder.is_stale = False
+        return folder.index
+
+    def find(self, stage: Stage[Any], keys: pa.ChunkedArray) -> pa.Table:
+        """For each key: its `reason` and `detail` or its values, and its `shard` and `shard_row`; or else nulls."""
+        with (folder := self._folder(stage)).lock:
+            return self._index(stage, folder).find(keys)
+
+    def foresee(self, stage: Stage[Any], inputs: pa.Table, forced: bool) -> tuple[pa.Table, pa.ChunkedArray]:
+        """Give what is stored, and for each input whether `supply` would compute it."""
+        found = self.find(stage, inputs["key"])
+        lacking = self._lacking(inputs, found, forced)
+        for shortcut in () if forced else self._shortcuts(stage):
+            lacking = pc.and_not(lacking, self._with_outputs(shortcut, inputs)["wanted"])
+        return found, lacking
+
+    def supply(self, stage: Stage[Any], inputs: pa.Table, forced: bool) -> tuple[pa.Table, int]:
+        """As `find`, but with a result for every wanted input. Also gives how many it computed.
+
+        With `forced`, results from before this run do not count.
+        """
+        for shortcut in () if forced else self._shortcuts(stage):
+            self._fill(shortcut, self._with_outputs(shortcut, inputs), forced, counts=False)
+        return self._fill(stage, self._with_outputs(stage, inputs), forced, counts=True)
+
+    def _with_outputs(self, stage: Stage[Any], inputs: pa.Table) -> pa.Table:
+        """Add where the outputs that a stage reads lie. An input that lacks one is not wanted."""
+        for nth, output in enumerate(stage.reads):
+            if isinstance(output, Output):
+                found = self.find(output.stage, keys_of(output.stage, inputs))
+                shards = pc.binary_join_element_wise(
+                    f"{self._store}/{results_folder(output.stage)}", found["shard"], "/"
+                )
+                wanted = pc.and_(inputs["wanted"], pc.and_(shards.is_valid(), found["reason"].is_null()))
+                places = {f"shard_{nth}": shards, f"row_{nth}": found["shard_row"]}
+                inputs = with_columns(inputs, {"wanted": wanted, **places})
+        return inputs
+
+    def _lacking(self, inputs: pa.Table, found: pa.Table, forced: bool) -> pa.ChunkedArray:
+        stored = pc.greater(found["shard"], self._run_id).fill_null(False) if forced else found["shard"].is_valid()
+        return pc.and_not(inputs["wanted"], stored)
+
+    def _fill(self, stage: Stage[Any], inputs: pa.Table, forced: bool, counts: bool) -> tuple[pa.Table, int]:
+        folder, computed = self._folder(stage), 0
+        while True:
+            with folder.lock:
+                found = self._index(stage, folder).find(inputs["key"])
+                if not len(lacking := inputs.filter(self._lacking(inputs, found, forced))):
+                    return found, computed
+                lacking, awaited = first_of_each(lacking), []
+                for other in folder.claims:
+                    if pc.any(theirs := pc.is_in(lacking["key"], other.keys)).as_py():
+                        lacking = lacking.filter(pc.invert(theirs))
+                        awaited.append(other)
+                folder.claims.append(claim := _Claim(lacking["key"]))
+            try:
+                if len(lacking):
+                    self._run(stage, folder, lacking, counts)
+                    computed += len(lacking)
+            except BaseException:
+                folder.is_stale = True
+                raise
+            finally:
+                with folder.lock:
+                    folder.claims.remove(claim)
+                claim.ended.set()
+            for other in awaited:  # if it failed, the next round claims its keys
+                other.ended.wait()
+
+    def _run(self, stage: Stage[Any], folder: _Folder, inputs: pa.Table, counts: bool) -> None:
+        """A fault that may pass is raised once the other jobs have ended, so that the next attempt has less to do."""
+        packed = PackedStage.of(stage)
+        workers = self._workers.slots(packed)
+        sent = ["key", *(name for name in inputs.column_names if name.startswith(("shard_", "row_")))]
+        sent += [*AUDIO_COLUMNS] * ("audio" in stage.reads) + ["caption"] * ("caption" in stage.reads)
+        finished: dict[int, int] = {}  # by job
+
+        def report(job: int, count: int) -> None:
+            self.progress.add(stage.name, finished=count - finished.get(job, 0))
+            finished[job] = count
+
+        running: dict[Future[Done], tuple[int, float]] = {}
+        indexes: list[pa.Table] = []
+        faults: list[BaseException] = []
+        self.progress.add(stage.name, started=len(inputs))
+        try:
+            for batch in batches(stage, inputs, workers):
+                number = next(self._job_numbers)
+                job = Job(
+                    packed, f"{self._output}/{results_folder(stage)}/{self._run_id}-{number:06d}", batch.select(sent)
+                )
+                future = self._workers.submit(job, partial(report, number))
+                running[future] = number, pc.sum(batch["seconds"]).as_py() or 0
+            while running and not any(map(is_lasting, faults)):
+                for future in wait(running, 0.5, FIRST_COMPLETED).done:
+                    number, seconds = running.pop(future)
+                    if fault := InterruptedError("The run has ended.") if future.cancelled() else future.exception():
+                        faults.append(fault)
+                        continue
+                    indexes.append((done := future.result()).index)
+                    report(number, len(done.index))
+                    with self._lock:
+                        if counts:
+                            self.computed[stage.name] += len(done.index)
+                            self.rates.add(stage, done, seconds, workers)
+                if self._ended.is_set():
+                    raise InterruptedError("The run has ended.")
+        finally:
+            for future in running:
+                future.cancel()
+            self.progress.add(stage.name, started=sum(finished.values()) - len(inputs))
+        with folder.lock:
+            self._index(stage, folder).add(indexes)
+        if faults:
+            raise next(filter(is_lasting, faults), faults[0])
+
+
+def _outputs(stage: Stage[Any]) -> list[Output]:
+    return [it for it in stage.reads if isinstance(it, Output)]

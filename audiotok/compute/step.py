@@ -1,0 +1,128 @@
+"""The step for one entry of a recipe's `stages`: a partition's results, as columns beside its records."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from attrs import frozen
+
+from audiotok.compute.computer import Computer
+from audiotok.compute.inputs import keys_of
+from audiotok.io.arrays import is_array
+from audiotok.io.tables import PLACE, VERDICT, Partition, with_columns, write_columns
+from audiotok.stages.base import Stage
+from audiotok.store.columns import Column, columns_of
+from audiotok.workers.jobs import AUDIO_COLUMNS
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One entry of a recipe's `stages`."""
+
+    name: str
+    kind: str
+    stages: Sequence[Stage[Any]]
+    sources: Sequence[str] = ()  # whose records it serves
+    forced: bool = False
+
+    @property
+    def columns(self) -> list[Column]:
+        prefix = "" if self.name == self.kind else f"{self.name}_"
+        return [it for stage in self.stages for it in columns_of(stage.name, stage.schema, prefix, per_caption(stage))]
+
+
+@frozen
+class Results(Partition):
+    """An entry's results for a partition. For a stage that reads captions, a cell is a list.
+
+    `STAGE_wanted` marks the records that a stage serves, and `ENTRY_fault` is the verdict on one that it could not take.
+    `STAGE_at` is where a result lies, and `STAGE_lacking` marks one that a dry run would compute. Each value that is
+    no array is under its column's `in_records`, or if it is hidden, `STAGE_FIELD`.
+    """
+
+    entry: str
+    lacking: tuple[str, ...]  # those `STAGE_lacking` columns
+    reused: bool  # nothing had to be computed
+    empty_caption_at: dict[str, dict[str, Any] | None]  # for each stage that reads captions alone
+
+
+def per_caption(stage: Stage[Any]) -> bool:
+    return stage.depends_on("caption")
+
+
+def places(found: pa.Table) -> pa.Array:
+    shards, rows = found["shard"].combine_chunks(), found["shard_row"].combine_chunks()
+    return pa.StructArray.from_arrays([shards, rows], type=PLACE, mask=shards.is_null())
+
+
+def faults(found: pa.Table) -> pa.Array:
+    reasons, details = found["reason"].combine_chunks(), found["detail"].combine_chunks()
+    return pa.StructArray.from_arrays(
+        [reasons, details, pa.repeat(True, len(found))], type=VERDICT, mask=reasons.is_null()
+    )
+
+
+def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False) -> Results:
+    """Results that are stored are given for rejected records too, so that `gc` spares them."""
+    records = kept.read(["source", "verdict", "content", "seconds", "captions", *AUDIO_COLUMNS])
+    wanted = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(entry.sources, pa.string())))
+    records = with_columns(records, {"wanted": wanted})
+    names = {(column.stage, column.field): column.in_records for column in entry.columns}
+    columns, verdicts, empty_caption_at, computed = {f"{it.name}_wanted": wanted for it in entry.stages}, [], {}, 0
+    for stage in entry.stages:
+        inputs = _each_caption(records, stage) if per_caption(stage) else records
+        inputs = with_columns(inputs, {"key": keys_of(stage, inputs)})
+        computer.progress.add(stage.name, seen=len(records))
+        if dry:
+            found, lacking = computer.foresee(stage, inputs, entry.forced)
+        else:
+            found, count = computer.supply(stage, inputs, entry.forced)
+            computed += count
+        cells = {f"{stage.name}_at": places(found)} | ({f"{stage.name}_lacking": lacking} if dry else {})
+        for field in (field for field in stage.schema if not is_array(field)):
+            cells[names.get((stage.name, field.name), f"{stage.name}_{field.name}")] = found[field.name]
+        fault = pc.if_else(inputs["wanted"], faults(found), None)
+        if per_caption(stage):
+            if not stage.depends_on("audio"):
+                empty_caption_at[stage.name] = None if dry and lacking[-1].as_py() else places(found)[-1].as_py()
+            cells, fault = _by_record(records, cells, fault)
+        columns |= cells
+        verdicts.append(fault)
+    columns[f"{entry.name}_fault"] = pc.coalesce(*verdicts)
+    file = write_columns(kept.scratch, pa.table(columns))
+    marks = tuple(f"{stage.name}_lacking" for stage in entry.stages if dry)
+    return Results(kept.number, (file,), entry.name, marks, not computed, empty_caption_at)
+
+
+def _each_caption(records: pa.Table, stage: Stage[Any]) -> pa.Table:
+    """A row for each caption. A stage that reads nothing else also gets the empty one, last, for guidance in training."""
+    captions = records["captions"].combine_chunks()
+    inputs = records.drop_columns(["captions", "verdict"]).take(pc.list_parent_indices(captions))
+    inputs = with_columns(inputs, {"caption": captions.flatten()})
+    if stage.depends_on("audio"):
+        return inputs
+    inputs = with_columns(inputs, {"seconds": pa.nulls(len(inputs), pa.float64())})
+    return pa.concat_tables([inputs, pa.Table.from_pylist([{"caption": "", "wanted": True}], inputs.schema)])
+
+
+def _by_record(
+    records: pa.Table, cells: dict[str, Any], fault: pa.ChunkedArray
+) -> tuple[dict[str, pa.Array], pa.Array]:
+    """Gather each record's captions' cells in lists, and give it the first of their faults."""
+    offsets = np.append(0, np.cumsum(pc.list_value_length(records["captions"]))).astype(np.int32)
+    flat = pa.table(cells)
+    lists = {name: pa.ListArray.from_arrays(offsets, flat[name].combine_chunks()) for name in cells}
+    faulty = np.append(np.flatnonzero(fault.is_valid()), offsets[-1])
+    first = faulty[faulty.searchsorted(offsets[:-1]).clip(max=len(faulty) - 1)]
+    return lists, fault.take(pa.array(first, mask=first >= offsets[1:]))
+
+
+def with_results(records: Partition, results: Sequence[Results], names: Sequence[str] | None = None) -> pa.Table:
+    """A partition's columns and its results' as one table, in which a stage's fault has become the record's verdict."""
+    faults = [f"{it.entry}_fault" for it in results]
+    paths = (*records.files, *(path for it in results for path in it.files))
+    table = Partition(records.number, paths).read(names and [*names, *faults])
+    return with_columns(table, {"verdict": pc.coalesce(*table.select(["verdict", *faults]).columns)})

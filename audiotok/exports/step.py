@@ -1,0 +1,25 @@
+"""The export step."""
+
+from typing import Any
+
+from attrs import frozen
+
+from audiotok.exports.base import Export
+from audiotok.store.versions import Version
+
+
+@frozen
+class Exported:
+    summary: dict[str, Any]
+    reused: bool  # its folder held it already
+
+
+def export(version: Version, target: Export) -> Exported:
+    there = target.already_there(version)
+    return Exported(target.outcome(version, there or target.run(version), written=not there), bool(there))
+
+
+def export_line(export: dict[str, Any]) -> str:
+    padding = f", {export['padding']:.0%} padding" if export.get("padding") else ""
+    place = "/".join(filter(None, [export["to"], export.get("file")]))
+    return f"{place} ({'written' if export['written'] else 'unchanged'}{padding})"

@@ -1,0 +1,67 @@
+"""Put records to a recipe's filters. Each filter is asked once about a record, and the verdict then travels with it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from audiotok.errors import AudiotokError
+from audiotok.filters.registry import FILTERS
+from audiotok.io.parquet import BATCH_ROWS
+from audiotok.io.tables import VERDICT
+
+_ROW = {name: name for name in ("id", "source", "audio", "captions", "speaker", "split", "extras")} | {
+    "group": "group_name"
+}
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Those that are asked at one point of a run."""
+
+    settings: Mapping[str, Mapping[str, Any]]  # for each source that they apply to: each filter's, in order
+    aliases: Mapping[str, Mapping[str, str]]  # for each source: a column that became `audio` or `captions`, and which
+    shown: Mapping[str, str] = field(default_factory=dict)  # what a filter sees beyond the row, and from which column
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that `verdicts` needs."""
+        return ["verdict", *_ROW.values(), *self.shown.values()] if any(self.settings.values()) else ["verdict"]
+
+    def verdicts(self, records: pa.Table, unasked: pa.ChunkedArray | None = None) -> pa.ChunkedArray:
+        """Each record's verdict: the one that it has, or that of the first filter to refuse it."""
+        sources = [source for source, settings in self.settings.items() if settings]
+        if not sources:
+            return records["verdict"]
+        asked = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(sources)))
+        rows = np.flatnonzero(asked if unasked is None else pc.and_not(asked, unasked))
+        seen = pa.table({name: records[column] for name, column in {**_ROW, **self.shown}.items()})
+        refusals: list[Any] = [None] * len(records)
+        for start in range(0, len(rows), BATCH_ROWS):
+            batch = rows[start : start + BATCH_ROWS]
+            for row, record in zip(batch, seen.take(batch).to_pylist(), strict=True):
+                refusals[row] = self._first_refusal(record)
+        return pc.coalesce(records["verdict"], pa.array(refusals, VERDICT))
+
+    def _first_refusal(self, record: dict[str, Any]) -> tuple[str, str, bool] | None:
+        cells = json.loads(record.pop("extras"))
+        cells |= {column: record[name] for column, name in self.aliases[record["source"]].items()}
+        # A table's own `id` or `source` column is what a user who writes that name means.
+        clip = cells | record | {name: cells[name] for name in ("id", "source") if name in cells}
+        for name, setting in self.settings[record["source"]].items():
+            try:
+                detail = FILTERS[name].check(clip, setting)
+            except Exception as error:
+                hint = " To read a stage's column, register it with reads=[...]." * isinstance(error, KeyError)
+                raise AudiotokError(f"The filter {name} failed on {record['id']}: {error!r}.{hint}") from error
+            if isinstance(detail, str):
+                return FILTERS[name].reason, detail, False
+            if detail is not None:
+                raise AudiotokError(
+                    f"The filter {name} gave {detail!r}. It should give None to keep a row, or say why not."
+                )
+        return None

@@ -1,0 +1,151 @@
+"""The merge step: the last verdicts on clips, which need the whole corpus, and the table of clips."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from attrs import frozen
+
+from audiotok.audio.facts import FACTS
+from audiotok.compute.computer import Computer
+from audiotok.io.database import Database, open_database, quoted
+from audiotok.io.tables import Table, with_columns
+from audiotok.merge.duplicates import Policy, count_duplicates, describe_leaks, find_duplicates
+from audiotok.merge.records import Done, count_served, empty_caption_at, gather, rows_read
+from audiotok.settings.splits import Splits, split_of
+from audiotok.stages.base import Stage
+from audiotok.store.cache import Cache
+from audiotok.store.columns import Column
+
+# Every clip has these, so no stage can give a column of the same name.
+CLIP_FIELDS = (
+    *("position", "id", "source", "row", "name", "audio", "cell", "start_s", "end_s", "speaker", "group", "split"),
+    *("extras", "content", *FACTS, "captions", "soundprint"),
+)
+
+
+@dataclass(frozen=True)
+class Merging:
+    stages: Sequence[Stage[Any]]
+    columns: list[Column]
+    splits: Splits
+    duplicates: Policy
+    has_windows: bool
+    prints_key: str  # names the stage that makes the prints
+    forced: bool  # to seek near copies again
+    cache: Cache
+
+
+@frozen
+class Merged:
+    gathered: Table  # every record, with its results
+    rejections: Table  # `position` and `verdict`, for the records that this step rejected
+    clips: Table
+    duplicates: Table
+    duplicate_counts: dict[str, int]
+    leaks: str | None  # a warning
+    served: dict[str, int]  # by stage
+    rows_read: dict[str, int]  # by source, as ingest counted them
+    empty_caption_at: dict[str, Any]  # by stage
+
+    @contextmanager
+    def opened(self, **more: Table) -> Iterator[Database]:
+        """A database of `clips`, `duplicates` and `records`, the last with every verdict so far."""
+        own = {"gathered": self.gathered, "rejections": self.rejections, "clips": self.clips}
+        with open_database(**own, duplicates=self.duplicates, **more) as db:
+            db.view(
+                "records",
+                """SELECT gathered.* REPLACE (coalesce(gathered.verdict, rejections.verdict) AS verdict)
+                FROM gathered LEFT JOIN rejections USING (position)""",
+            )
+            yield db
+
+
+def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> Merged:
+    computer.save()
+    scratch = partitions[0][0].scratch
+    gathered = gather(partitions, partial(_dealt, merging.splits))
+    if merging.has_windows:  # which so far share their recording's position
+        with open_database(records=gathered) as db:
+            numbered = "SELECT * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position) FROM records"
+            gathered = db.hand_on(numbered, scratch)
+    with open_database(records=gathered) as db:
+        _merge_rows(db, merging.columns)
+        find_duplicates(
+            db, "clips", "duplicates", merging.duplicates, merging.cache, merging.prints_key, merging.forced
+        )
+        rejections = """
+            FROM two_splits UNION ALL
+            SELECT accepted.position, {
+                reason: 'duplicate', detail: printf('%s copy of %s in %s', kind, copy_of, copy_of_split), broken: false}
+            FROM accepted JOIN duplicates USING (id) WHERE dropped"""
+        kept = "SELECT * EXCLUDE (soundprint) FROM clips ANTI JOIN (FROM duplicates WHERE dropped) USING (position)"
+        return Merged(
+            gathered,
+            rejections=db.hand_on(rejections, scratch),
+            clips=db.hand_on(kept, scratch),
+            duplicates=db.hand_on("FROM duplicates", scratch),
+            duplicate_counts=count_duplicates(db, "duplicates"),
+            leaks=describe_leaks(db, "duplicates"),
+            served=count_served(db, merging.stages),
+            rows_read=rows_read(partitions),
+            empty_caption_at=empty_caption_at(partitions),
+        )
+
+
+def _dealt(splits: Splits, records: pa.Table) -> pa.Table:
+    """Add the split that each record would get, if its table named none."""
+    groups = pc.coalesce(records["group_name"], records["digest"]).fill_null("")
+    if len(splits) == 1:
+        return with_columns(records, {"dealt_split": pa.repeat(next(iter(splits)), len(records))})
+    distinct = groups.unique()
+    dealt = pa.array([split_of(group, splits) for group in distinct.to_pylist()])
+    return with_columns(records, {"dealt_split": dealt.take(pc.index_in(groups, distinct))})
+
+
+def _merge_rows(db: Database, columns: list[Column]) -> None:
+    """Make `two_splits`, the verdicts on rows that contradict an earlier one; `accepted`, the other rows; and `clips`.
+
+    Rows of one clip merge: their captions in order, and all else from the first.
+    """
+    db.create("repeated", "SELECT id, count(*) AS rows FROM records WHERE role = 'clip' GROUP BY id HAVING rows > 1")
+    db.create(
+        "two_splits",
+        """
+        SELECT position,
+            {reason: 'malformed_row', detail: 'an earlier row puts this clip in ' || first_split, broken: true} AS verdict
+        FROM records JOIN (
+            SELECT id, arg_min(split, position) AS first_split FROM records SEMI JOIN repeated USING (id) GROUP BY id
+        ) USING (id) WHERE records.verdict IS NULL AND split <> first_split""",
+    )
+    db.view("accepted", "FROM records ANTI JOIN two_splits USING (position) WHERE role = 'clip' AND verdict IS NULL")
+
+    def carried(per_caption: bool) -> dict[str, str]:
+        """A version holds a stage's values themselves, and of its arrays, where they lie."""
+        own = [column for column in columns if column.per_caption == per_caption]
+        places = {f"{column.stage}_at": f"{column.stage}_at" for column in own if column.is_array}
+        return {column.name: column.in_records for column in own if not column.is_array} | places
+
+    lists = {"captions": "captions", **carried(per_caption=True)}
+    db.create_in_parts(
+        "merged",
+        f"""
+        SELECT id, min(position) AS position, arg_min(split, position) AS split,
+            {", ".join(f"flatten(list({it} ORDER BY position)) AS {it}" for it in lists.values())}
+        FROM accepted SEMI JOIN repeated USING (id) WHERE {{part}} GROUP BY id""",
+        db.value("SELECT coalesce(sum(rows), 0)::BIGINT FROM repeated"),
+        "id",
+    )
+    db.view(
+        "clips",
+        f"""
+        SELECT first.position, id, source, row, first.audio AS name, path AS audio, cell, start_s, end_s, speaker,
+            group_name AS "group", coalesce(merged.split, first.split, dealt_split) AS split, extras, content,
+            {", ".join([*FACTS, *(f"first.{it} AS {quoted(name)}" for name, it in carried(per_caption=False).items())])},
+            {", ".join(f"coalesce(merged.{it}, first.{it}) AS {quoted(name)}" for name, it in lists.items())}, soundprint
+        FROM accepted AS first LEFT JOIN merged USING (id) WHERE coalesce(merged.position = first.position, true)""",
+    )

@@ -1,0 +1,43 @@
+"""The flow's steps, one after another, with no Prefect and so no retries. A test holds the two to the same results."""
+
+from collections.abc import Sequence
+
+from audiotok.compute.step import compute
+from audiotok.exports.step import export
+from audiotok.filters.step import keep
+from audiotok.ingest.step import Clips, ingest
+from audiotok.merge.records import Done
+from audiotok.merge.step import merge
+from audiotok.pairs.step import pair
+from audiotok.pipeline.run import Run
+from audiotok.pipeline.summary import Outcome, Summary, summarise
+from audiotok.probe.step import probe
+from audiotok.publish.ledger import draw_up
+from audiotok.publish.step import publish
+from audiotok.recipe import GivenRecipe
+from audiotok.workers.base import Workers
+
+
+def through_stages(run: Run, clips: Clips, dry: bool = False) -> Done:
+    kept = keep(probe(clips, run.probing, run.computer), run.filters.after_probe)
+    if run.measures:
+        measured = [compute(kept, entry, run.computer, dry) for entry in run.measures]
+        kept = keep(kept, run.filters.after_measures, measured)
+    return kept, [compute(kept, entry, run.computer, dry) for entry in run.others]
+
+
+def run_directly(
+    recipe: GivenRecipe,
+    recompute: Sequence[str] = (),
+    limit: int | None = None,
+    override_gates: bool = False,
+    workers: Workers | None = None,
+) -> Summary:
+    with Run(recipe, recompute, limit, workers=workers) as run:
+        ingested = ingest(run.sources)
+        merged = merge([through_stages(run, clips) for clips in ingested.partitions], run.merging, run.computer)
+        outcome = Outcome(draft := draw_up(merged, pair(merged, run.pairing)))
+        if limit is None:
+            outcome.published = publish(draft, run.publishing, override_gates)
+            outcome.exports += (export(outcome.published.version, target) for target in run.recipe.exports)
+        return summarise(run, outcome)

@@ -1,0 +1,81 @@
+"""At which point of a run each filter is asked, and so which stages must run first."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from audiotok.audio.facts import FACTS
+from audiotok.compute.step import Entry
+from audiotok.errors import AudiotokError
+from audiotok.filters import FILTERS
+from audiotok.filters.asking import Filters
+from audiotok.ingest.reader import Reader
+from audiotok.io.values import plain
+from audiotok.pipeline.columns import stage_values, unknown_column
+
+_ROW_COLUMNS = ("id", "source", "audio", "captions", "speaker", "group", "split")
+
+
+@dataclass(frozen=True)
+class Filtering:
+    after_ingest: Filters
+    after_probe: Filters
+    after_measures: Filters
+    measures: frozenset[str]  # the entries that those last ones read
+    notes: list[str]
+
+
+def place_filters(
+    chosen: Mapping[str, Any],
+    readers: Sequence[Reader],
+    clips: Sequence[str],
+    with_audio: Sequence[str],
+    entries: Sequence[Entry],
+) -> Filtering:
+    """Ask each filter as soon as what it reads is known. Only those after the probe apply to pairs as well."""
+    values = stage_values(entries)
+    own = {it.name: {plain(column) for column in (*it.columns, *it.aliases)} for it in readers}
+    in_tables = set().union(*own.values())
+    entry_of = {column: entry.name for entry in entries for column in entry.columns}
+    points: dict[str, dict[str, Any]] = {"ingest": {}, "probe": {}, "measures": {}}
+    measures: set[str] = set()
+    for name, setting in chosen.items():
+        if setting is False:
+            continue
+        after, reads = FILTERS[name].after, FILTERS[name].reads
+        if unknown := [column for column in reads if plain(column) not in values]:
+            raise unknown_column(f"filters.{name}", unknown[0], [it.name for it in values.values()])
+        in_code = FILTERS[name].names_in_code
+        spelled = [it for it in values.values() if it.name in in_code and plain(it.name) not in in_tables]
+        needed = {entry_of[column] for column in (*spelled, *(values[plain(it)] for it in reads))}
+        named = [it.name for it in entries if after == it.name] or [it.name for it in entries if after == it.kind]
+        if after not in ("ingest", "probe") and not named:
+            raise AudiotokError(f"filters.{name} runs after the stage {after}, which the recipe does not have.")
+        measures |= {*needed, *named}
+        points["measures" if needed or named else after][name] = setting
+
+    late = {source: dict(points["measures"]) for source in clips}
+    notes = []
+    for column, condition in chosen.get("where", {}).items():
+        if plain(column) not in {*in_tables, *values, *_ROW_COLUMNS}:
+            known = [*(name for it in readers for name in (*it.columns, *it.aliases)), *_ROW_COLUMNS]
+            raise unknown_column("filters.where", column, [*known, *(it.name for it in values.values())])
+        for source in clips if plain(column) in values else ():
+            entry = entry_of[values[plain(column)]]
+            if plain(column) in own[source]:
+                notes.append(f"filters.where: {source} has its own column {column}, so that is read and not {entry}'s.")
+            else:
+                measures.add(entry)
+                late[source] = {"where": {}} | late[source]
+                late[source]["where"][column] = condition
+
+    aliases = {reader.name: reader.aliases for reader in readers}
+    facts = {name: name for name in ("content", *FACTS)}
+    measured = {column.name: column.in_records for column in values.values() if entry_of[column] in measures}
+    return Filtering(
+        Filters(dict.fromkeys(clips, points["ingest"]), aliases),
+        Filters(dict.fromkeys(with_audio, points["probe"]), aliases, facts),
+        Filters(late, aliases, facts | measured),
+        frozenset(measures),
+        notes,
+    )

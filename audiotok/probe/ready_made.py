@@ -1,0 +1,68 @@
+"""Tokens made elsewhere, checked and taken into the store."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import pyarrow as pa
+
+from audiotok.audio.references import AudioRef, Opener
+from audiotok.errors import BadInput
+from audiotok.io.arrays import tokens_field
+from audiotok.settings.pairs import ReadyMade
+from audiotok.stages.base import Result, Stage
+
+
+def _bad(detail: str) -> BadInput:
+    return BadInput("bad_tokens", detail)
+
+
+def _load(path: str, key: str | None) -> Any:
+    try:
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            if key is None and len(loaded.files) == 1:
+                return loaded[loaded.files[0]]
+            if key not in loaded.files:
+                raise _bad(f"set `key` to one of the archive's arrays ({', '.join(loaded.files)}), not {key}")
+            return loaded[key]
+    except (BadZipFile, EOFError, ValueError, zlib.error) as error:
+        raise _bad(f"not a NumPy array of numbers: {error}") from error
+
+
+class ReadyMadeTokens(Stage[AudioRef]):
+    kind = "tokens"
+    revision = 1
+
+    def __init__(self, settings: ReadyMade) -> None:
+        self._frame_rate_hz = settings.frame_rate
+        self._sizes = settings.codebook_sizes
+        self.schema = pa.schema([("frames", pa.int64()), ("seconds", pa.float64()), tokens_field(self._sizes)])
+
+    def identity(self) -> dict[str, Any]:
+        return {"frame_rate_hz": self._frame_rate_hz, "codebook_sizes": self._sizes}
+
+    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        opener = Opener(batch)
+        for reference in batch:
+            try:
+                with opener.local_file(reference) as path:
+                    tokens = self._checked(_load(path, reference.archive_key))
+                yield {"frames": len(tokens), "seconds": len(tokens) / self._frame_rate_hz, "tokens": tokens}
+            except BadInput as fault:
+                yield fault
+
+    def _checked(self, tokens: Any) -> Any:
+        if not isinstance(tokens, np.ndarray) or tokens.dtype.kind not in "iu":
+            raise _bad(f"the type is {getattr(tokens, 'dtype', 'no array')}, not an integer")
+        if tokens.ndim != 2 or tokens.shape[1] != len(self._sizes) or not len(tokens):
+            raise _bad(f"the shape is {list(tokens.shape)}, not [frames, {len(self._sizes)}]")
+        # A codebook's own size is its pad value, which some makers leave in their files.
+        if (wrong := (tokens < 0) | (tokens > np.array(self._sizes))).any():
+            frame, codebook = np.argwhere(wrong)[0]
+            raise _bad(f"frame {frame} has {tokens[frame, codebook]} in a codebook of {self._sizes[codebook]}")
+        return tokens

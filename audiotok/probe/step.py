@@ -1,0 +1,109 @@
+"""The probe step: give each record the digest of its content and the facts of its sound, and cut windows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from attrs import frozen
+
+from audiotok.audio.facts import FACTS
+from audiotok.compute.computer import Computer
+from audiotok.compute.step import faults, places
+from audiotok.ingest.step import SPAN_IN_ID, Clips
+from audiotok.io.database import select
+from audiotok.io.tables import with_columns, write_columns
+from audiotok.probe.ready_made import ReadyMadeTokens
+from audiotok.probe.stages import Digest, Probe
+from audiotok.stages.base import Stage
+from audiotok.workers.jobs import AUDIO_COLUMNS
+
+_FILE_KEY = "CASE WHEN path IS NOT NULL THEN md5(concat_ws(chr(0), path, cell, size, mark)) END"
+_CONTENT = """CASE
+    WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
+    WHEN start_s IS NOT NULL THEN md5(digest || printf('@%.9f-%.9f', start_s, coalesce(end_s, 0)))
+    ELSE digest END"""
+
+
+@dataclass(frozen=True)
+class Probing:
+    digest: Digest
+    probe: Probe
+    ready_made: ReadyMadeTokens | None
+    forced: bool
+    ready_made_forced: bool
+
+    @property
+    def stages(self) -> list[Stage[Any]]:
+        return [self.digest, self.probe, *filter(None, [self.ready_made])]
+
+
+@frozen
+class Probed(Clips):
+    """`digest` is of a record's file. `content` is of its own part of that, and is the key of its results."""
+
+    schema = pa.schema(
+        [*Clips.schema, ("digest", pa.string()), ("content", pa.string()), *FACTS.items(), ("soundprint", pa.binary())]
+    )
+
+    added_rows: dict[str, int]  # for each source: each of a recording's windows counts as a row
+    reused: bool  # no file had to be opened
+
+
+def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
+    computed = 0
+
+    def supply(stage: Stage[Any], records: pa.Table, keys: pa.ChunkedArray, wanted: pa.ChunkedArray) -> pa.Table:
+        nonlocal computed
+        inputs = {"key": keys, "wanted": wanted, "seconds": pa.nulls(len(records), pa.float64())}
+        forced = probing.ready_made_forced if stage is probing.ready_made else probing.forced
+        found, count = computer.supply(stage, with_columns(records, inputs), forced)
+        computed += count
+        return found
+
+    def measured(records: pa.Table) -> dict[str, Any]:
+        [content] = select(_CONTENT, records).columns
+        standing, ready_made = records["verdict"].is_null(), records["ready_made"]
+        found = supply(probing.probe, records, content, pc.and_not(standing, ready_made))
+        columns = {"content": content, **{name: found[name] for name in probing.probe.schema.names}}
+        columns["verdict"] = pc.coalesce(records["verdict"], faults(found))
+        if stage := probing.ready_made:
+            found = supply(stage, records, content, wanted := pc.and_(standing, ready_made))
+            columns[f"{stage.name}_wanted"] = wanted
+            columns |= {f"{stage.name}_at": places(found), f"{stage.name}_frames": found["frames"]}
+            columns["seconds"] = pc.coalesce(columns["seconds"], found["seconds"])
+            columns["verdict"] = pc.coalesce(columns["verdict"], faults(found))
+        return columns
+
+    records = clips.read(["verdict", "ready_made", "window_s", *AUDIO_COLUMNS])
+    for stage in probing.stages:
+        computer.progress.add(stage.name, seen=len(records))
+    [keys] = select(_FILE_KEY, records).columns
+    digests = {"digest": supply(probing.digest, records, keys, records["verdict"].is_null())["digest"]}
+    columns = digests | measured(with_columns(records, digests))
+    if records["window_s"].null_count == len(records):
+        return Probed(clips.number, clips.adding(pa.table(columns)), clips.rows_read, {}, not computed)
+    windows, added_rows = _cut_windows(with_columns(clips.read(), columns))
+    file = write_columns(clips.scratch, with_columns(windows, measured(windows)))
+    return Probed(clips.number, (file,), clips.rows_read, added_rows, not computed)
+
+
+def _cut_windows(records: pa.Table) -> tuple[pa.Table, dict[str, int]]:
+    """Replace each sound recording that is to be cut with a record for each window. They all keep its `position`."""
+    counts = "CASE WHEN verdict IS NULL THEN greatest(ceil(seconds / window_s - 1e-9), 1) * (window_s > 0)::INT END"
+    cuts = select(f"{counts}::BIGINT", records)[0].fill_null(0).to_numpy()  # 0 for a record that stays whole
+    repeats = cuts.clip(min=1)
+    added = pa.table({"source": records["source"], "rows": repeats - 1}).group_by("source").aggregate([("rows", "sum")])
+    rows = np.repeat(np.arange(len(records)), repeats)
+    nth = pa.array(np.arange(len(rows)) - (np.cumsum(repeats) - repeats)[rows], mask=cuts[rows] == 0)
+    windows = select(
+        """* REPLACE (
+            coalesce(round(nth * window_s, 9), start_s) AS start_s,
+            if(nth IS NULL, end_s, least(round((nth + 1) * window_s, 9), seconds)) AS end_s)""",
+        with_columns(records.take(rows), {"nth": nth}),
+    )
+    windows = select(f"* EXCLUDE (nth) REPLACE (if(nth IS NULL, id, id || {SPAN_IN_ID}) AS id)", windows)
+    return windows.cast(records.schema), dict(
+        zip(added["source"].to_pylist(), added["rows_sum"].to_pylist(), strict=True)
+    )

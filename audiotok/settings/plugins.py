@@ -1,0 +1,42 @@
+"""Users' plug-ins: Python files that register stages and filters."""
+
+import linecache
+import sys
+from dataclasses import dataclass
+from importlib.util import decode_source
+from types import ModuleType
+
+from audiotok.io import files
+from audiotok.io.digests import digest_of
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """It carries its source, so that a worker on another machine runs the very code that the flow read."""
+
+    uri: str
+    source: str
+
+    @property
+    def module_name(self) -> str:
+        return f"audiotok_plugin_{digest_of(self.uri, self.source)}"
+
+    def run(self) -> None:
+        module = sys.modules[self.module_name] = ModuleType(self.module_name)
+        module.__file__ = self.uri
+        linecache.cache[self.uri] = (len(self.source), None, self.source.splitlines(keepends=True), self.uri)
+        LOADED[self.module_name] = self
+        exec(compile(self.source, self.uri, "exec"), module.__dict__)
+
+
+LOADED: dict[str, Plugin] = {}
+
+
+def load_plugin(uri: str) -> str:
+    try:
+        with files.reading(uri) as file:
+            source = decode_source(file.read())
+        Plugin(uri, source).run()
+    except Exception as error:
+        raise ValueError(f"{uri} failed: {type(error).__name__}: {error}") from error
+    return uri

@@ -1,0 +1,43 @@
+"""What a run asks of its workers, and the plainest way to give it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from audiotok.workers.jobs import Done, Job, PackedStage
+from audiotok.workers.process import Report
+
+
+class Workers(ABC):
+    """Where a run's jobs go. Any thread may submit one."""
+
+    @abstractmethod
+    def slots(self, stage: PackedStage) -> int:
+        """How many jobs of a stage can run side by side."""
+
+    @abstractmethod
+    def submit(self, job: Job, report: Report) -> Future[Done]:
+        """`report` may be called now and then while the job runs."""
+
+    @abstractmethod
+    def check(self, stages: Sequence[PackedStage]) -> None:
+        """Load each stage in a worker, where it stays, so that a bad model is known before any work."""
+
+    def close(self) -> None:  # noqa: B027  there may be nothing to end
+        """End the workers, and any jobs with them."""
+
+
+class ThisProcess(Workers):
+    """Runs each job at once, on the CPU. Nothing guards against a decoder's crash, but a debugger sees everything."""
+
+    def slots(self, stage: PackedStage) -> int:
+        return 1
+
+    def submit(self, job: Job, report: Report) -> Future[Done]:
+        future: Future[Done] = Future()
+        future.set_result(job.run("cpu", report))
+        return future
+
+    def check(self, stages: Sequence[PackedStage]) -> None:
+        for stage in stages:
+            stage.resident("cpu")
