@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo lint check test
 
 demo: .venv/installed
 	$(BIN)/audiotok demo
 
-test: .venv/installed-for-tests
+lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check: lint
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not server and not download"
+
+test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 $(BIN)/pip:

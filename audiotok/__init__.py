@@ -1,7 +1,10 @@
 """Turn audio with captions, transcripts or preference votes into training data for audio models."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from audiotok.moved import Forwarder
 
 if TYPE_CHECKING:
     from audiotok.audio.decode import read_audio
@@ -34,6 +37,8 @@ __all__ = [
     "register_stage",
     "run",
 ]
+
+sys.meta_path.append(Forwarder())
 
 # Imported on first use, so that `audiotok --help` and a trainer's loader do not wait for Prefect or torch.
 _HOMES = {

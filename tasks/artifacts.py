@@ -4,7 +4,7 @@ import contextvars
 import logging
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self, cast
 from uuid import UUID
@@ -20,9 +20,11 @@ from prefect.artifacts import (
 
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import Outcome, facts, headline, summarise
+from audiotok.publish.ledger import Draft
 
 UPDATE_SECONDS = 2.0
-_MARKUP = re.compile(r"[^\w ,;:.%()]|\b_|_\b|www\.|^ |^\d+[.)] ")  # anything but plain words and figures
+# What Markdown would take for formatting, a link or HTML.
+_MARKUP = re.compile(r"[<*`\[~\\@\n\r]|&#?\w+;|\b_|_\b|www\.|(http|ftp)s?:|^[ \t#>=+-]|^\d+[.)] ", re.IGNORECASE)
 
 
 def _as_text(text: str) -> str:
@@ -31,6 +33,22 @@ def _as_text(text: str) -> str:
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {' '.join(text.splitlines())} {fence}"
+
+
+def _markdown_table(names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    header = list(names)
+    lines = [header, ["---"] * len(header), *([_as_text(cell).replace("|", r"\|") for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _leave_rejects(draft: Draft) -> None:
+    """Prefect's default UI shows a table's cells as text, and its older one as Markdown. Both agree on Markdown."""
+    rows = [{column: str(cell) for column, cell in reject.items()} for reject in draft.some_rejects]
+    about = f"{len(rows)} of {draft.rows['rejected']:,} rejected rows. The command audiotok rejects lists them all."
+    if any(_MARKUP.search(cell) for row in rows for cell in row.values()):
+        create_markdown_artifact(_markdown_table(rows[0], map(dict.values, rows)), "audiotok-rejects", about)
+    else:
+        create_table_artifact(rows, "audiotok-rejects", about)
 
 
 class RunPage:
@@ -64,14 +82,11 @@ class RunPage:
         elif not self.outcome.published:
             first += " This was a trial."
         lines = [("error", str(error))] * isinstance(error, Exception) + (facts(summary) if summary else [])
-        rows = [f"| {label} | " + _as_text(line).replace("|", r"\|") + " |" for label, line in lines]
-        markdown = "\n".join([f"## {first}", *(["", "| part | result |", "|---|---|", *rows] if rows else [])])
+        markdown = f"## {first}\n\n{_markdown_table(('part', 'result'), lines) if lines else ''}"
         with suppress(httpx.HTTPError):  # a page that cannot be written must not hide how the run ended
             self._show(self._percent if error else 100, first)
             if draft := self.outcome.draft:  # past a gate, the rejects are what one most needs to see
-                rejects = [{column: str(cell) for column, cell in it.items()} for it in draft.some_rejects]
-                about = f"{len(rejects)} of {draft.rows['rejected']:,} rejected rows. audiotok rejects STORE lists all."
-                create_table_artifact(rejects, key="audiotok-rejects", description=about)
+                _leave_rejects(draft)
             create_markdown_artifact(markdown, key="audiotok-summary", description=first)
         if not error:
             get_run_logger().info("\n".join([first, *(f"{label}: {line}" for label, line in lines)]))

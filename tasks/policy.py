@@ -42,7 +42,7 @@ class Step(Task[P, R]):
         return cast(R, cast(Any, self)(*args, **kwargs, return_state=True).result())
 
     def start(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run it beside the flow, inside `few_at_a_time`. It gives a future of the handle, good only for another task."""
+        """Run it beside the flow, inside `few_at_a_time`. It gives a future, good only for another task."""
         _started.get().append(future := cast(Any, self).submit(*args, **kwargs))
         return cast(R, future)
 

@@ -97,6 +97,11 @@ class Api:
 
         return until(settled)
 
+    def graph(self, flow_run):
+        """Each task's parents, as the UI draws them."""
+        nodes = dict(httpx.get(f"{self.url}/flow_runs/{flow_run['id']}/graph-v2").raise_for_status().json()["nodes"])
+        return {it["label"]: {nodes[parent["id"]]["label"] for parent in it["parents"]} for it in nodes.values()}
+
     def artifacts(self, flow_run):
         found = self.find("artifacts", artifacts={"flow_run_id": {"any_": [flow_run["id"]]}})
         return {artifact["key"]: artifact["data"] for artifact in found}

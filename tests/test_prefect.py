@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import product
 
 import numpy as np
 import psutil
@@ -30,36 +31,67 @@ def deployment_run(*arguments, env=None):
     )
 
 
-def with_votes(corpus, **keys):
+def with_votes(corpus, gone=f"{HOSTILE}.wav", **keys):
     corpus.captioned(3)
-    corpus.table("votes.csv", "prompt,chosen,rejected", [["p", "0.wav", "1.wav"], ["q", "2.wav", f"{HOSTILE}.wav"]])
+    corpus.table("votes.csv", "prompt,chosen,rejected", [["p", "0.wav", "1.wav"], ["q", "2.wav", gone]])
     return corpus.recipe(
         **{"stages": STAGES, "pairs": {"table": "votes.csv"}, "exports": [{"format": "dpo", "to": "out"}]} | keys
     )
 
 
-def test_each_stage_is_a_task_and_reused_work_shows_as_cached(corpus, server, tiny_clap):
-    recipe = with_votes(corpus, stages=STAGES | {"clap": {"model": tiny_clap}})
-    reusable = {"ingest clips", "ingest votes", "digest", "probe", "mel", "codec", "clap", "pairs", "export dpo"}
+def test_graph_is_the_picture_and_reused_work_shows_as_such(corpus, server, tiny_clap):
+    recipe = with_votes(corpus, "it's gone/a_1.wav", stages=STAGES | {"clap": {"model": tiny_clap}})
 
     def states():
         audiotok.run(recipe)
         return {name: run["state_name"] for name, run in server.tasks(server.last_run(), "export dpo").items()}
 
-    first = states()
-    assert {"mel batch 1", "codec batch 1", "clap batch 1", *reusable} < first.keys()
-    assert set(first.values()) == {"Completed"}
-    assert states() == dict.fromkeys(reusable, "Cached") | dict.fromkeys(
-        ["prepare", "locate", "filter", "publish"], "Completed"
-    )
+    assert set(states().values()) == {"Completed"}
+    assert server.graph(server.last_run()) == {
+        "prepare": set(),
+        "ingest": {"prepare"},
+        "probe": {"ingest"},
+        "filter": {"probe"},
+        **{name: {"filter"} for name in ("mel", "codec", "clap")},
+        "merge": {"filter", "mel", "codec", "clap"},
+        "pairs": {"merge"},
+        "ledger": {"merge", "pairs"},
+        "publish": {"ledger"},
+        "export dpo": {"publish"},
+    }
+    reusable = ("ingest", "probe", "mel", "codec", "clap", "pairs", "publish", "export dpo")
+    always = dict.fromkeys(["prepare", "filter", "merge", "ledger"], "Completed")
+    assert states() == {f"{name} (reused)": "Cached" for name in reusable} | always
     artifacts = server.artifacts(server.last_run())
+    assert artifacts["audiotok-summary"].startswith("## Nothing changed: version 1 is current.")
     assert "| codec | 0 computed, 3 cached |" in artifacts["audiotok-summary"]
-    assert [(row["source"], row["row"], row["reason"]) for row in json.loads(artifacts["audiotok-rejects"])] == [
-        ("votes", "2", "missing_audio")
+    assert artifacts["audiotok-progress"] == 100
+    assert [list(row.values())[:4] for row in json.loads(artifacts["audiotok-rejects"])] == [
+        ["votes", "2", "it's gone/a_1.wav", "missing_audio"]
     ]
     shutil.rmtree(corpus.store / "cache")
+    shutil.rmtree(next(corpus.store.glob("results/mel-*")))
     (corpus.root / "out" / "data_tr.bin").unlink()
-    assert "Cached" not in states().values()
+    assert {name for name, state in states().items() if state == "Cached"} == {
+        f"{name} (reused)" for name in ("probe", "codec", "clap")
+    }
+
+
+def test_plug_in_from_a_dict_is_a_task_before_the_filter_that_reads_it(corpus, server, monkeypatch):
+    corpus.captioned(3)
+    (corpus.root / "own.py").write_text("import audiotok\naudiotok.register_stage('size')(lambda it: {'n': len(it)})")
+    monkeypatch.chdir(corpus.root)
+    recipe = {"store": corpus.store, "sources": [{"table": "clips.csv"}], "plugins": ["own.py"], "workers": 1}
+    recipe |= {"stages": DMEL | {"size": {}}, "filters": {"where": {"n": {"min": 5000}}}}
+    assert computed(audiotok.run(recipe)) == {"codec": 2, "size": 3}
+    assert computed(audiotok.plan(recipe)) == {"codec": 0, "size": 0}
+    server.tasks(server.last_run(), "publish")
+    graph = server.graph(server.last_run())
+    assert [graph[it] for it in ("size", "filter by size", "codec")] == [
+        {"filter"},
+        {"filter", "size"},
+        {"filter by size"},
+    ]
 
 
 def test_passing_fault_is_retried_and_a_lasting_one_is_not(corpus, server, monkeypatch):
@@ -73,11 +105,14 @@ def test_passing_fault_is_retried_and_a_lasting_one_is_not(corpus, server, monke
 
     monkeypatch.setattr(Pool, "run", flaky)
     assert corpus.run()["rows"]["accepted"] == 1
-    assert server.tasks(server.last_run(), "publish")["codec batch 1"]["run_count"] == 2
+    assert server.tasks(server.last_run(), "publish")["codec"]["run_count"] == 2
     with pytest.raises(audiotok.AudiotokError):
         corpus.run(stages={"codec": {"model": "./gone"}})
     prepare = server.tasks(server.last_run(), "prepare")["prepare"]
     assert (prepare["state_name"], prepare["run_count"]) == ("Failed", 1)
+    summary = server.artifacts(server.last_run())["audiotok-summary"]
+    assert summary.startswith("## Nothing was published. The run failed.")
+    assert "gone is not a model's folder" in summary
 
 
 @pytest.mark.server
@@ -130,11 +165,11 @@ def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, se
         until(lambda: server.last_run()["state_name"] == "Completed")
         assert (server.last_run()["id"], len(corpus.data())) == (failed["id"], 3)
 
-        ours = {"flow_run_id": {"any_": [failed["id"]]}, "key": {"like_": "audiotok-"}}
-        artifacts = server.find("artifacts", artifacts=ours)
-        assert len(artifacts) == 2
-        for artifact in artifacts:
-            page.goto(f"{server.ui}/artifacts/artifact/{artifact['id']}")
+        ours = {"flow_run_id": {"any_": [failed["id"]]}, "key": {"any_": ["audiotok-summary", "audiotok-rejects"]}}
+        artifacts = server.find("artifacts", artifacts=ours, sort="CREATED_DESC", limit=2)
+        assert len({artifact["key"] for artifact in artifacts}) == 2
+        for artifact, ui in product(artifacts, (server.ui, f"{server.ui}/v2")):
+            page.goto(f"{ui}/artifacts/artifact/{artifact['id']}")
             for shown in (HOSTILE, "missing_audio"):
                 expect(page.locator("td").get_by_text(shown).first).to_be_visible()
             assert page.locator("img[src=x]").count() == 0

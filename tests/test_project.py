@@ -1,6 +1,8 @@
 """The shape of the code, and of what gets installed."""
 
 import ast
+import graphlib
+import importlib
 import shutil
 import subprocess
 import sys
@@ -10,13 +12,19 @@ import zipfile
 
 import pytest
 
+from audiotok.moved import MOVED
 from tests.servers import ROOT
 
-LAYERS = ["audiotok.cli", "audiotok.flows", "audiotok.tasks", "audiotok"]  # each may import only those after it
+# Each part may import only those before it.
+FLOORS = "moved errors io settings audio models encoders codecs embedders store"
+PICTURE = "stages workers compute ingest probe filters.step merge pairs publish dataset report exports"
+LAYERS = f"{FLOORS} filters {PICTURE} recipe pipeline tasks flows demo cli".split()
 
 
-def layer(module):
-    return next(at for at, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}."))
+def modules():
+    paths = [path for folder in ("audiotok", "flows", "tasks") for path in (ROOT / folder).rglob("*.py")]
+    named = {".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("audiotok."): path for path in paths}
+    return {name.removesuffix(".__init__"): path for name, path in named.items() if not name.startswith("__")}
 
 
 def imports(path):
@@ -27,18 +35,38 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_go_from_cli_to_flows_to_tasks_to_the_library():
-    paths = [path for folder in ("audiotok", "flows", "tasks") for path in (ROOT / folder).rglob("*.py")]
-    assert len(paths) > 50
-    for path in paths:
-        module = ".".join(("audiotok", *path.relative_to(ROOT).with_suffix("").parts)).replace(
-            "audiotok.audiotok", "audiotok"
-        )
-        for imported in () if module in ("audiotok.__init__", "audiotok.__main__") else imports(path):
-            top = imported.split(".")[0]
-            assert top not in ("diffusers", "librosa"), module
-            assert top != "prefect" or layer(module) in (1, 2), module
-            assert top != "audiotok" or layer(imported) >= layer(module), f"{module} imports {imported}"
+def within(name, among):
+    return max((it for it in among if f"{name}.".startswith(f"{it}.")), key=len)
+
+
+def test_imports_go_one_way_and_make_no_circle():
+    known, graph = modules(), {}
+    assert len(known) > 100
+    for module, path in known.items():
+        names = list(imports(path))
+        graph[module] = {within(it.removeprefix("audiotok."), known) for it in names if it.startswith("audiotok.")}
+        for imported in graph[module]:
+            assert LAYERS.index(within(imported, LAYERS)) <= LAYERS.index(within(module, LAYERS)), (module, imported)
+        packages = {name.split(".")[0] for name in names}
+        assert not packages & {"diffusers", "librosa"}, module
+        assert "prefect" not in packages or module.startswith(("tasks", "flows")), module
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_root_of_the_package_holds_next_to_nothing():
+    assert sorted(path.stem for path in ROOT.glob("audiotok/*.py")) == ["__init__", "__main__", "errors", "moved"]
+
+
+def test_no_module_imports_a_built_in_stage_but_for_its_functions():
+    stages = {name for name, path in modules().items() if "\n@register_stage(" in path.read_text()}
+    assert stages == {"stages.mel", "stages.codec", "stages.clap"}
+    users = {name for name, path in modules().items() for it in imports(path) if it[9:].rpartition(".")[0] in stages}
+    assert users == {"report.samples"}  # which draws a picture of a clip
+
+
+def test_moved_modules_still_answer_to_their_released_names():
+    for old, new in MOVED.items():
+        assert importlib.import_module(old) is importlib.import_module(new)
 
 
 def test_planning_and_reading_import_neither_torch_nor_prefect():

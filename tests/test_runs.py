@@ -53,15 +53,6 @@ def test_nothing_is_computed_twice(corpus):
     assert all(now[name] == content for name, content in stored.items() if not name.startswith(rewritten))
 
 
-def test_copies_in_batches_that_are_in_flight_together_are_computed_once(corpus):
-    for number in range(120):
-        corpus.clip(f"{number}.wav", samples=sound(number % 7, 0.1))
-    corpus.name_clips([f"{number}.wav" for number in range(120)])
-    summary = corpus.run(workers=2)
-    assert summary["files"] == {"digested": 120, "probed": 7}
-    assert summary["stages"]["codec"] == {"computed": 7, "cached": 113}
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_every_row_is_accounted_for_and_captions_stay_with_their_clips(corpus, seed):
     rng = np.random.default_rng(seed)

@@ -36,9 +36,9 @@ class Entry:
 
 @frozen
 class Results(Partition):
-    """An entry's results for a partition. For a stage that reads captions, a cell is a list.
+    """An entry's results for a partition. Where a stage reads captions, a cell is a list.
 
-    `STAGE_wanted` marks the records that a stage serves, and `ENTRY_fault` is the verdict on one that it could not take.
+    `STAGE_wanted` marks the records that a stage serves, and `ENTRY_fault` is the verdict on one that it refused.
     `STAGE_at` is where a result lies, and `STAGE_lacking` marks one that a dry run would compute. Each value that is
     no array is under its column's `in_records`, or if it is hidden, `STAGE_FIELD`.
     """
@@ -98,7 +98,7 @@ def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False
 
 
 def _each_caption(records: pa.Table, stage: Stage[Any]) -> pa.Table:
-    """A row for each caption. A stage that reads nothing else also gets the empty one, last, for guidance in training."""
+    """A row for each caption. A stage that reads nothing else also gets the empty one, last, for guidance."""
     captions = records["captions"].combine_chunks()
     inputs = records.drop_columns(["captions", "verdict"]).take(pc.list_parent_indices(captions))
     inputs = with_columns(inputs, {"caption": captions.flatten()})

@@ -93,7 +93,8 @@ def text_of(row: Row, column: str | None) -> str:
 
 def texts_of(row: Row, column: str) -> list[str]:
     """The filled texts in a cell that holds one or a list."""
-    value = row.get(column)
+    if isinstance(value := row.get(column), str):
+        return [value] if value.strip() else []
     texts = [text_of({column: item}, column) for item in value] if isinstance(value, list) else [text_of(row, column)]
     return [text for text in texts if text.strip()]
 

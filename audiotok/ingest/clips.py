@@ -92,7 +92,8 @@ class ClipLayout:
     def span_of(self, row: Row) -> tuple[float | None, float | None]:
         if not self.start:
             return None, None
-        start, end, duration = (number_of(row, column) for column in (self.start, self.end, self.duration))
+        start, end = number_of(row, self.start), number_of(row, self.end) if self.end else None
+        duration = number_of(row, self.duration) if self.duration else None
         if start is None and end is not None:
             raise malformed(f"{self.end} is filled, but {self.start} is empty")
         if start is None:  # a duration alone describes the whole file
@@ -120,7 +121,7 @@ class ClipReader(TableReader[ClipLayout]):
         return ClipLayout(header, self._source)
 
     def records(self) -> Iterator[Record]:
-        source = self._source
+        source, speaker = self._source, self._source.speaker
         for number, part, layout, row in self._rows():
             record = Record(number, captioned=bool(layout.text), window_s=source.window_seconds)
             try:
@@ -129,7 +130,7 @@ class ClipReader(TableReader[ClipLayout]):
                 self._locate(record, part, layout.audio_of(row))
                 record.captions = layout.captions_of(row)
                 record.start_s, record.end_s = layout.span_of(row)
-                record.speaker = text_of(row, layout.speaker).strip() or source.speaker
+                record.speaker = text_of(row, layout.speaker).strip() or speaker
                 record.group_name = text_of(row, layout.group).strip() or None
                 record.split = source.split or part.split or text_of(row, layout.split).strip() or None
                 if layout.others or source.constants:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -14,8 +15,9 @@ from audiotok.io import files
 from audiotok.io.digests import digest_of
 
 REVISION = 2  # raise it when the same table would give other records
-GROUP_RECORDS = 8192
-GROUP_CHARACTERS = 4 << 20
+GROUP_RECORDS, GROUP_BYTES = 16_384, 8 << 20
+# Few records wait as Python objects, or its garbage collector would take a quarter of the time.
+BATCH_RECORDS, BATCH_CHARACTERS = 256, 4 << 20
 
 
 class Reader(ABC):
@@ -38,26 +40,37 @@ class Reader(ABC):
         return digest_of(REVISION, self.inputs(), limit)
 
 
+def _batches(records: Iterator[Record]) -> Iterator[pa.RecordBatch]:
+    values, row_type = attrgetter(*SCHEMA.names), pa.struct(SCHEMA)
+    waiting: list[tuple[Any, ...]] = []
+    characters = 0
+    for record in records:
+        waiting.append(values(record))
+        characters += len(record.audio) + len(record.extras) + sum(map(len, record.captions))
+        if len(waiting) == BATCH_RECORDS or characters > BATCH_CHARACTERS:
+            yield pa.RecordBatch.from_struct_array(pa.array(waiting, row_type))
+            waiting, characters = [], 0
+    yield pa.RecordBatch.from_struct_array(pa.array(waiting, row_type))
+
+
 def write_records(reader: Reader, uri: str, limit: int | None, key: str) -> None:
     """Stream a source into Parquet, up to row `limit`. `key` is the reader's, from before."""
-    values = attrgetter(*SCHEMA.names)
+    records = takewhile(lambda record: record.row <= limit, reader.records()) if limit else reader.records()
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
     with files.writing(uri) as file, pq.ParquetWriter(file, SCHEMA, **options) as writer:
-        group: list[tuple[Any, ...]] = []
-        characters = 0
-        for record in reader.records():
-            if limit is not None and record.row > limit:
-                break
-            if len(group) == GROUP_RECORDS or characters > GROUP_CHARACTERS:
-                writer.write_table(pa.table(list(zip(*group, strict=True)), schema=SCHEMA))
-                group, characters = [], 0
-            group.append(values(record))
-            characters += len(record.audio) + len(record.extras) + sum(map(len, record.captions))
+        group: list[pa.RecordBatch] = []
+        count = size = 0
+        for batch in filter(len, _batches(records)):
+            if count >= GROUP_RECORDS or size > GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group).combine_chunks())
+                group, count, size = [], 0, 0
+            group.append(batch)
+            count, size = count + len(batch), size + batch.get_total_buffer_size()
         if not group:
             raise AudiotokError(f"{reader.name} has no rows.")
         if reader.key(limit) != key:
             raise AudiotokError(f"{reader.name} changed while it was being read. Run again when it is whole.")
-        writer.write_table(pa.table(list(zip(*group, strict=True)), schema=SCHEMA))
+        writer.write_table(pa.Table.from_batches(group).combine_chunks())
         writer.add_key_value_metadata({"rows": str(min(reader.rows_read, limit or reader.rows_read))})
 
 

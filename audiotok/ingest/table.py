@@ -104,6 +104,8 @@ class TableReader(Reader, Generic[L]):
 
 def _within_limits(row: Row) -> Row | BadInput:
     for column, value in row.items():
+        if isinstance(value, str) and len(value) <= MAX_CELL_CHARACTERS:
+            continue
         for text in value if isinstance(value, list) else (value,):
             if isinstance(text, str) and len(text) > MAX_CELL_CHARACTERS:
                 return malformed(f"{column} has {len(text):,} characters; the limit is {MAX_CELL_CHARACTERS:,}")

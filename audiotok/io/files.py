@@ -24,6 +24,7 @@ Stamp = tuple[int, str]  # a file's size, and a mark that changes when the file 
 
 BLOCK_BYTES = 4 << 20  # what one request reads ahead
 _URL = re.compile(r"[a-z][a-z0-9]+://")
+_UNTIDY = re.compile(r"/(?:[/.]|\Z)")
 _SECRET = re.compile(r"^\w+://[^/]*:.*@|[?&](X-Amz-Signature|AWSAccessKeyId)=", re.IGNORECASE)
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # any other error may be an outage
 
@@ -34,6 +35,8 @@ def is_remote(uri: str) -> bool:
 
 def resolve(location: str, folder: str) -> str:
     """Give the URI of a location that, if relative, starts at `folder`."""
+    if folder[:1] == "/" != folder[-1] and not _UNTIDY.search(joined := f"{folder}/{location}"):
+        return joined  # as nearly every row of a table is
     location = location.removeprefix("file://")
     if is_remote(location):
         return location.rstrip("/")

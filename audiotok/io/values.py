@@ -24,7 +24,15 @@ def plain(name: str) -> str:
 
 def as_number(value: object) -> float | None:
     """Read `1.5`, `1,5`, `1,250.5` or `0:01.5`. Gives None for anything else, `1,500` among them: it may be either."""
-    text = unicodedata.normalize("NFKC", str(value)).strip()
+    try:
+        number = float(text := str(value))
+    except ValueError:
+        return _as_typed(text)
+    return number if math.isfinite(number) else None
+
+
+def _as_typed(text: str) -> float | None:
+    text = unicodedata.normalize("NFKC", text).strip()
     if grouped := re.fullmatch(r"[+-]?\d{1,3}([,. ])\d{3}(?:\1\d{3})*(?!\1)[,.]\d+", text):
         text = text.replace(grouped[1], "").replace(",", ".")
     elif re.fullmatch(r"[+-]?(\d+,(\d{1,2}|\d{4,})|0,\d+)|\d+(:\d\d){1,2},\d+", text):

@@ -15,7 +15,7 @@ MAX_BITS_APART = 120  # unrelated sounds are 256 apart, give or take 15
 MAX_SECONDS_APART = 0.3  # encoders pad a little
 # Prints are sorted many times, each time from another of their bytes, and each is compared with the next few only.
 SORTS, NEIGHBOURS = 32, 8
-CHUNK_PRINTS = 8192  # so that the comparisons stay in the processor's cache
+CHUNK_PRINTS = 16_384  # so that the comparisons stay in the processor's cache
 FIRST_WORDS = 5  # of 64 bits. Unrelated prints are past the limit in these alone, so the rest is seldom looked at.
 
 GROUPS = pa.schema({"content": pa.string(), "sound": pa.string()})
@@ -41,7 +41,7 @@ def _near_pairs(prints: NDArray[np.uint8], seconds: NDArray[np.float64], sort: i
 
 
 def near_groups(db: Database, prints: str) -> pa.Table:
-    """For each `content` that has a near copy, the name of its group. The query also gives `seconds` and `soundprint`."""
+    """Name the group of each `content` that has a near copy. The query also gives `seconds` and `soundprint`."""
     db.create("prints", f"SELECT *, row_number() OVER (ORDER BY seconds, content) - 1 AS nth FROM ({prints})")
     if not (count := db.value("SELECT count(*) FROM prints")):
         return GROUPS.empty_table()

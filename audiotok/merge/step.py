@@ -116,8 +116,9 @@ def _merge_rows(db: Database, columns: list[Column]) -> None:
     db.create(
         "two_splits",
         """
-        SELECT position,
-            {reason: 'malformed_row', detail: 'an earlier row puts this clip in ' || first_split, broken: true} AS verdict
+        SELECT position, {
+            reason: 'malformed_row', detail: 'an earlier row puts this clip in ' || first_split, broken: true
+        } AS verdict
         FROM records JOIN (
             SELECT id, arg_min(split, position) AS first_split FROM records SEMI JOIN repeated USING (id) GROUP BY id
         ) USING (id) WHERE records.verdict IS NULL AND split <> first_split""",
@@ -140,12 +141,13 @@ def _merge_rows(db: Database, columns: list[Column]) -> None:
         db.value("SELECT coalesce(sum(rows), 0)::BIGINT FROM repeated"),
         "id",
     )
+    of_clip = [f"first.{it} AS {quoted(name)}" for name, it in carried(per_caption=False).items()]
+    of_captions = [f"coalesce(merged.{it}, first.{it}) AS {quoted(name)}" for name, it in lists.items()]
     db.view(
         "clips",
         f"""
         SELECT first.position, id, source, row, first.audio AS name, path AS audio, cell, start_s, end_s, speaker,
             group_name AS "group", coalesce(merged.split, first.split, dealt_split) AS split, extras, content,
-            {", ".join([*FACTS, *(f"first.{it} AS {quoted(name)}" for name, it in carried(per_caption=False).items())])},
-            {", ".join(f"coalesce(merged.{it}, first.{it}) AS {quoted(name)}" for name, it in lists.items())}, soundprint
+            {", ".join([*FACTS, *of_clip, *of_captions])}, soundprint
         FROM accepted AS first LEFT JOIN merged USING (id) WHERE coalesce(merged.position = first.position, true)""",
     )

@@ -92,7 +92,7 @@ def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> li
                 )
             if name.lower() in taken:
                 raise AudiotokError(
-                    f"The stage {entry.name} gives a column '{name}', as does {taken[name.lower()]}. Rename the column, "
+                    f"The stage {entry.name} gives a column '{name}', as does {taken[name.lower()]}. Rename it, "
                     f"or list the stage as `my: {{kind: {entry.kind}}}`, which makes it my_{name}."
                 )
             taken[name.lower()] = f"the stage {entry.name}"

@@ -22,7 +22,8 @@ _LEDGER = f"""
     UNION ALL
     SELECT position, source, row, audio, of_pair.reason, of_pair.detail, of_pair.broken, signature FROM (
         SELECT min(position) AS position, source, row, any_value(of_pair) AS of_pair,
-            arg_min(audio, (verdict IS NULL, position)) AS audio, md5(min({_SIGNATURE}) || max({_SIGNATURE})) AS signature
+            arg_min(audio, (verdict IS NULL, position)) AS audio,
+            md5(min({_SIGNATURE}) || max({_SIGNATURE})) AS signature
         FROM records JOIN (SELECT position, verdict AS of_pair FROM pair_verdicts) USING (position)
         WHERE role <> 'clip' GROUP BY source, row
     )"""

@@ -45,7 +45,7 @@ class Stage(ABC, Generic[Input]):
 
     kind: str
     revision: int | str  # change it when the same input would give another result
-    # An input is an `AudioRef`, a caption or an array; of several, a tuple. Who reads a caption gives a result for each.
+    # An input is an `AudioRef`, a caption or an array; of several, a tuple. Each caption gets its own result.
     reads: tuple[Literal["audio", "caption"] | Output, ...] = ("audio",)
     schema: pa.Schema  # of a result; each field is a column. Arrays are declared with `array_field`.
     has_model = False  # a stage with a model runs on a GPU where there is one
@@ -126,4 +126,4 @@ class StageSettings(Settings, ABC):
 
     @abstractmethod
     def build(self, pins: Pins) -> list[Stage[Any]]:
-        """Its stage, or several that are keyed apart, each after those that it reads. Their kinds start with its own."""
+        """Its stage, or several that are keyed apart, each after those it reads. Their kinds start with its own."""

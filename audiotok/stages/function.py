@@ -176,7 +176,8 @@ def settings_for(
             given = {
                 it.alias: getattr(self, key) for key, it in fields.items() if it.alias and key in self.model_fields_set
             }
-            settings = defaults | given | (self.model_extra or {})
+            changed = {key: it for key, it in given.items() if key not in defaults or it != defaults[key]}
+            settings = defaults | changed | (self.model_extra or {})
             stage = FunctionStage(name, function, source, rate_hz, revision, settings)
             stage.declare(declared or pins.remember(f"{name}-{stage.fingerprint}", stage.try_out))
             return [stage]

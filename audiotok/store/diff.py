@@ -9,10 +9,17 @@ from audiotok.io.database import Database, open_database
 from audiotok.io.parquet import read_batches
 from audiotok.store.versions import Version
 
-_CLIP_PARTS = {"content": "audio", "captions": "captions", "speaker": "speaker", "extras": "columns"}
-_CLIPS = pa.schema(dict.fromkeys(("id", "split", *_CLIP_PARTS), pa.string()) | {"captions": pa.list_(pa.string())})
+_CLIP_PARTS = {
+    "audio": "{it}.content",
+    "captions": "{it}.captions",
+    "speaker": "{it}.speaker",
+    # A change of `split` alone is a move. Parsing is slow, so only what differs as text is parsed.
+    "columns": "CASE WHEN a.extras <> b.extras THEN json_merge_patch({it}.extras, json_object('split', NULL)) END",
+}
+_CLIPS = pa.schema(
+    dict.fromkeys(("id", "split", "content", "speaker", "extras"), pa.string()) | {"captions": pa.list_(pa.string())}
+)
 _PAIRS = ["split", *(f"{side}.{field}" for side in ("chosen", "rejected") for field in ("content", "prompt", "name"))]
-_CHANGED = ", ".join(f"if(a.{it} IS DISTINCT FROM b.{it}, '{word}', NULL)" for it, word in _CLIP_PARTS.items())
 KINDS = ("added", "removed", "changed", "moved")
 
 
@@ -39,14 +46,23 @@ def changed_settings(old: Version, new: Version) -> list[dict[str, Any]]:
     return [{"key": key, "from": before.get(key), "to": after.get(key)} for key in keys]
 
 
-def _compare(db: Database, rows: str, changed: str, examples: int) -> dict[str, Any]:
-    """Compare `ROWS_a` with `ROWS_b` by `id`."""
-    a, b = f"{rows}_a AS a", f"{rows}_b AS b"
+def _compare(db: Database, rows: str, parts: dict[str, str], examples: int) -> dict[str, Any]:
+    """Compare `ROWS_a` with `ROWS_b` by `id`. `parts` has a word for each expression of `{it}` that may change."""
+    changed = ", ".join(
+        f"CASE WHEN {value.format(it='a')} IS DISTINCT FROM {value.format(it='b')} THEN '{word}' END"
+        for word, value in parts.items()
+    )
+    db.create(
+        "differing",
+        f"""
+        SELECT coalesce(b.name, a.name) AS name, a.split AS before, b.split AS after, concat_ws(', ', {changed}) AS what
+        FROM {rows}_a AS a FULL JOIN {rows}_b AS b USING (id) WHERE before IS DISTINCT FROM after OR what <> ''""",
+    )
     queries = {
-        "added": f"SELECT name, split AS detail FROM {b} ANTI JOIN {a} USING (id)",
-        "removed": f"SELECT name, split AS detail FROM {a} ANTI JOIN {b} USING (id)",
-        "changed": f"SELECT b.name, {changed} AS detail FROM {a} JOIN {b} USING (id) WHERE detail <> ''",
-        "moved": f"SELECT b.name, a.split || ' to ' || b.split FROM {a} JOIN {b} USING (id) WHERE a.split <> b.split",
+        "added": "SELECT name, after FROM differing WHERE before IS NULL",
+        "removed": "SELECT name, before FROM differing WHERE after IS NULL",
+        "changed": "SELECT name, what FROM differing WHERE before IS NOT NULL AND after IS NOT NULL AND what <> ''",
+        "moved": "SELECT name, before || ' to ' || after FROM differing WHERE before <> after",
     }
     found: dict[str, Any] = {kind: db.value(f"SELECT count(*) FROM ({queries[kind]})") for kind in KINDS}
     found["examples"] = [
@@ -58,10 +74,9 @@ def _compare(db: Database, rows: str, changed: str, examples: int) -> dict[str, 
 
 
 def _diff(db: Database, old: Version, new: Version, examples: int) -> dict[str, Any]:
-    but_split = "json_merge_patch(extras, json_object('split', NULL)) AS extras"
     for version, which in ((old, "a"), (new, "b")):
-        db.load("compared", _CLIPS, read_batches(version.table("clips"), _CLIPS.names))
-        db.create(f"clips_{which}", f"SELECT * REPLACE ({but_split}), id AS name FROM compared")
+        db.load(f"listed_{which}", _CLIPS, read_batches(version.table("clips"), _CLIPS.names))
+        db.view(f"clips_{which}", f"SELECT *, id AS name FROM listed_{which}")
         db.load_file("compared", version.table("pairs"), _PAIRS)
         db.create(
             f"pairs_{which}",
@@ -72,8 +87,8 @@ def _diff(db: Database, old: Version, new: Version, examples: int) -> dict[str, 
     return {
         "from": old.number,
         "to": new.number,
-        "clips": _compare(db, "clips", f"concat_ws(', ', {_CHANGED})", examples),
-        "pairs": _compare(db, "pairs", "if(a.winner <> b.winner, 'winner', '')", examples),
+        "clips": _compare(db, "clips", _CLIP_PARTS, examples),
+        "pairs": _compare(db, "pairs", {"winner": "{it}.winner"}, examples),
         "settings": changed_settings(old, new),
     }
 

@@ -33,8 +33,8 @@ class _Dialect:
     last_is_optional: bool = False
 
     def split(self, line: str) -> list[str]:
-        first, *rest = line.removesuffix("\n").split(self.delimiter)
-        return [first, *(cell.lstrip(" ") for cell in rest)] if self.spaced else [first, *rest]
+        cells = line.removesuffix("\n").split(self.delimiter)
+        return [cells[0], *(cell.lstrip(" ") for cell in cells[1:])] if self.spaced else cells
 
     def rows(self, source: Iterator[str | BadInput]) -> Iterator[Row | BadInput]:
         unread: deque[str | BadInput] = deque()
