@@ -59,7 +59,7 @@ def _local_server(port: int) -> Iterator[str]:
     api_url = f"http://127.0.0.1:{port}/api"
     with tempfile.TemporaryFile() as output:
         server = subprocess.Popen(
-            [sys.executable, "-P", "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)],
+            [sys.executable, "-P", "-m", "audiotok.flows.server", str(port)],
             env=_SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | {"PREFECT_API_URL": api_url},
             stdin=subprocess.DEVNULL,
             stdout=output,
