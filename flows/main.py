@@ -1,10 +1,10 @@
 """The DAG."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from prefect import flow
-from pydantic import WithJsonSchema
 
+from audiotok.flows.form import LimitBox, RecipeBox, with_empty_boxes
 from audiotok.merge.records import Done
 from audiotok.pipeline.summary import summarise
 from audiotok.tasks.artifacts import RunPage, logs_in_ui
@@ -25,11 +25,8 @@ from audiotok.tasks.stage import stage
 
 STAGES = {task.name: task for task in (mel, codec, clap)}  # any other kind runs as `stage`
 
-# The form gets one plain box for each, where it would otherwise ask which type to fill in.
-RecipeBox = Annotated[str | dict[str, Any], WithJsonSchema({"type": "string"})]
-LimitBox = Annotated[int | None, WithJsonSchema({"type": ["integer", "null"]})]
 
-
+@with_empty_boxes
 @flow(name="audiotok", description="Turn captioned audio and preference votes into a versioned training dataset.")
 def audiotok(
     recipe: RecipeBox,
@@ -43,7 +40,7 @@ def audiotok(
         recipe: The recipe's absolute path or URL, as the machine that runs the flow sees it.
         recompute: Stages to compute again, even where their results are stored: ingest, probe, pairs, or any name in
             the recipe's stages.
-        limit: For a trial: read only this many rows of each table, and publish and export nothing.
+        limit: For a trial: read only this many rows of each table, and publish nothing. Leave it empty to read all.
         override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
     """
     with logs_in_ui(), RunPage() as page:

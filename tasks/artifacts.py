@@ -22,7 +22,7 @@ from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import Outcome, facts, headline, summarise
 from audiotok.publish.ledger import Draft
 
-UPDATE_SECONDS = 2.0
+UPDATE_SECONDS = 3.0, 30.0  # at first, and at most: each update is an event on the run's timeline
 # What Markdown would take for formatting, a link or HTML.
 _MARKUP = re.compile(r"[<*`\[~\\@\n\r]|&#?\w+;|\b_|_\b|www\.|(http|ftp)s?:|^[ \t#>=+-]|^\d+[.)] ", re.IGNORECASE)
 
@@ -39,6 +39,13 @@ def _markdown_table(names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     header = list(names)
     lines = [header, ["---"] * len(header), *([_as_text(cell).replace("|", r"\|") for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _order(run: Run) -> str:
+    """The graph is drawn on a timeline, where quick steps lie on top of each other."""
+    measures, others = (", ".join(entry.name for entry in it) for it in (run.measures, run.others))
+    steps = "ingest", "probe", "filter", measures, measures and "filter", others, "merge", "pairs", "ledger", "publish"
+    return " → ".join(filter(None, [*steps, ", ".join(it.format for it in run.recipe.exports)]))
 
 
 def _leave_rejects(draft: Draft) -> None:
@@ -82,6 +89,7 @@ class RunPage:
         elif not self.outcome.published:
             first += " This was a trial."
         lines = [("error", str(error))] * isinstance(error, Exception) + (facts(summary) if summary else [])
+        lines += [("order", _order(self.run))] if self.run else []
         markdown = f"## {first}\n\n{_markdown_table(('part', 'result'), lines) if lines else ''}"
         with suppress(httpx.HTTPError):  # a page that cannot be written must not hide how the run ended
             self._show(self._percent if error else 100, first)
@@ -105,10 +113,11 @@ class RunPage:
         else:
             percent, doing = 95, "Exporting."
         self._percent = max(self._percent, round(percent, 1))
-        return self._percent, doing
+        return self._percent, f"{self._percent:.0f}%. {doing}"
 
     def _update(self) -> None:
-        while not self._ended.wait(UPDATE_SECONDS):
+        seconds, longest = UPDATE_SECONDS
+        while not self._ended.wait(seconds := min(1.05 * seconds, longest)):
             with suppress(httpx.HTTPError):
                 self._show(*self._progress())
 

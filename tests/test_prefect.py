@@ -1,11 +1,16 @@
 """Deployments, the UI and retries, against real servers, a real worker and a real browser."""
 
 import json
+import os
 import shutil
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import product
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -15,6 +20,7 @@ from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.workers.process import ProcessWorker
 
 import audiotok
+from audiotok.io.database import open_database
 from audiotok.pipeline.summary import facts
 from audiotok.workers.pool import Pool
 from tests import servers
@@ -65,6 +71,7 @@ def test_graph_is_the_picture_and_reused_work_shows_as_such(corpus, server, tiny
     artifacts = server.artifacts(server.last_run())
     assert artifacts["audiotok-summary"].startswith("## Nothing changed: version 1 is current.")
     assert "| codec | 0 computed, 3 cached |" in artifacts["audiotok-summary"]
+    assert "filter → mel, codec, clap → merge" in artifacts["audiotok-summary"]
     assert artifacts["audiotok-progress"] == 100
     assert [list(row.values())[:4] for row in json.loads(artifacts["audiotok-rejects"])] == [
         ["votes", "2", "it's gone/a_1.wav", "missing_audio"]
@@ -131,6 +138,14 @@ def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tm
         assert deployment_run(env=new_user).returncode == 0, serve.output()
         assert len(audiotok.open_pairs(tmp_path / "out")) == 1
 
+        # As the UI starts runs: with no retries of its own, and here many at once, so that the database is busy.
+        later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2099-01-01T00:00:00Z"}}
+        url = f"{api.url}/deployments/{deployments['manual']['id']}/create_flow_run"
+        start = partial(httpx.post, json={"state": later, "parameters": {"limit": None}}, timeout=60)
+        with ThreadPoolExecutor(2) as threads:
+            assert {answer.status_code for answer in threads.map(start, [url] * 30)} == {201}
+        assert len(api.find("flow_runs", deployments={"name": {"any_": ["manual"]}})) == 31
+
         # Interrupt it in the middle of a run.
         with_votes(corpus, plugins="slow.py")
         (tmp_path / "slow.py").write_text(f"import time; open({str(tmp_path / 'started')!r}, 'w'); time.sleep(600)")
@@ -178,6 +193,57 @@ def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, se
     assert server.is_up()
 
 
+def test_form_starts_a_trial_whose_page_shows_its_progress_and_cancel_ends_it_as_cancelled(corpus, server, page):
+    corpus.captioned(5)
+    (corpus.root / "slow.py").write_text(
+        "import time, audiotok\n"
+        "@audiotok.register_stage('slow', columns={'seconds_slept': float})\n"
+        "def slow(samples):\n"
+        "    return {'seconds_slept': time.sleep(600 if len(samples) > 6000 else 0.3)}"
+    )
+    with background("audiotok", "serve", corpus.recipe(plugins="slow.py", stages={"slow": {}})) as serve:
+        until(lambda: "Serving" in serve.output())
+        [manual] = server.find("deployments", deployments={"name": {"any_": ["manual"]}})
+        page.goto(f"{server.ui}/v2/deployments/deployment/{manual['id']}/run")
+        page.get_by_role("spinbutton").fill("4")
+        page.get_by_role("button", name="Submit").click()
+        until(
+            lambda: server.find(
+                "flow_runs",
+                flow_runs={"state": {"type": {"any_": ["RUNNING"]}}},
+                deployments={"id": {"any_": [manual["id"]]}},
+            )
+        )
+        run = server.last_run()
+        assert run["parameters"]["limit"] == 4
+        until(lambda: 20 < server.artifacts(run).get("audiotok-progress", 0) < 90)
+        page.goto(f"{server.ui}/v2/runs/flow-run/{run['id']}")
+        page.get_by_role("tab", name="Artifacts").click()
+        expect(page.get_by_text("slow 2 of 4").first).to_be_visible()
+
+        httpx.post(f"{server.url}/flow_runs/{run['id']}/set_state", json={"state": {"type": "CANCELLING"}})
+        assert until(lambda: (state := server.last_run()["state_type"]) != "CANCELLING" and state) == "CANCELLED"
+        assert "The run was stopped." in until(lambda: server.artifacts(run).get("audiotok-summary"))
+        serve.terminate()
+        serve.wait(60)
+
+
+def test_stop_in_the_middle_of_a_query_is_a_stop_and_not_a_fault():
+    class Stop(BaseException):
+        pass
+
+    def stop(*_):
+        raise Stop
+
+    usual = signal.signal(signal.SIGTERM, stop)
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    try:
+        with pytest.raises(Stop), open_database() as db:
+            db.value("SELECT sum(hash(range)) FROM range(3_000_000_000)")
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
 def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, server):
     template = ProcessWorker.get_default_base_job_template()
     with get_client(sync_client=True) as client:
@@ -190,7 +256,9 @@ def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, server):
             assert [schedule["schedule"]["cron"] for schedule in pooled["nightly"]["schedules"]] == ["0 2 * * *"]
             start = "worker", "start", "--pool", "audiotok", "--type", "process", "--install-policy", "never"
             with background("prefect", *start, env={"PREFECT_WORKER_QUERY_SECONDS": 1}) as worker:
-                assert deployment_run("--param", 'recompute=["codec"]').returncode == 0, worker.output()
+                assert deployment_run("--params", '{"recompute": ["codec"], "limit": null}').returncode == 0, (
+                    worker.output()
+                )
             assert len(corpus.data()) == 3
         finally:
             for deployment in server.find("deployments"):

@@ -16,7 +16,7 @@ from rich.text import Text
 from audiotok.stages.base import Stage
 
 LOG_SECONDS = 30
-MODEL_WEIGHT = 20  # roughly what an input costs a stage that has a model, against one that has none
+MODEL_WEIGHT = 20  # roughly what a clip costs in a model, against any other input
 
 log = logging.getLogger("audiotok")
 
@@ -56,7 +56,9 @@ class Progress:
             disable=not console.is_terminal,
             redirect_stdout=False,
         )
-        self._counts = {stage.name: _Count(MODEL_WEIGHT if stage.has_model else 1) for stage in stages}
+        self._counts = {
+            stage.name: _Count(MODEL_WEIGHT if stage.has_model and "audio" in stage.reads else 1) for stage in stages
+        }
         self.records = 0  # of the whole corpus, once ingest has counted them
         self._lock = threading.Lock()
         self._logged_at = time.monotonic()

@@ -1,9 +1,12 @@
 """SQL over tables too long for memory, which spills to disk past a fixed size, and over those that fit."""
 
 import glob
+import signal
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import duckdb
@@ -37,14 +40,32 @@ def verdict(reason: str, detail: str, broken: str = "true") -> str:
 
 
 @contextmanager
-def _interruptible() -> Iterator[None]:
+def _interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
     """DuckDB turns Ctrl-C and Prefect's Cancel into an error of its own, which would pass for a fault to retry."""
+    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    handlers = {number: it for number, it in usual.items() if callable(it)}
+    stops: list[BaseException] = []
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            handlers[signal.Signals(number)](number, frame)
+        except BaseException as stop:
+            stops.append(stop)
+            connection.interrupt()  # or it may run the query to its end first
+            raise
+
+    in_main = threading.current_thread() is threading.main_thread()
+    for number in handlers if in_main else ():
+        signal.signal(number, handle)
     try:
         yield
-    except RuntimeError as error:
-        if error.__cause__ and not isinstance(error.__cause__, Exception):
-            raise error.__cause__ from None
+    except Exception:
+        if stops:
+            raise stops[0] from None
         raise
+    finally:
+        for number in handlers if in_main else ():
+            signal.signal(number, handlers[number])
 
 
 @cache
@@ -54,7 +75,7 @@ def _in_memory() -> duckdb.DuckDBPyConnection:
 
 def select(columns: str, table: pa.Table) -> pa.Table:
     """Work out expressions for each row of a table that is in memory, in order. Any thread may call it."""
-    with _interruptible(), _in_memory().cursor() as cursor:
+    with _in_memory().cursor() as cursor, _interruptible(cursor):
         cursor.register("given", table)
         return cursor.sql(f"SELECT {columns} FROM given").to_arrow_table()
 
@@ -70,14 +91,14 @@ class Database:
             "threads": THREADS,
             "temp_directory": f"{scratch}/spill",
         }
-        self._db = duckdb.connect(config={**limits, "preserve_insertion_order": False, **_SELF_CONTAINED})
-        self._db.execute("SET enable_progress_bar = false")
+        self.connection = duckdb.connect(config={**limits, "preserve_insertion_order": False, **_SELF_CONTAINED})
+        self.connection.execute("SET enable_progress_bar = false")
 
     def close(self) -> None:
-        self._db.close()
+        self.connection.close()
 
     def rows(self, query: str, *parameters: object) -> list[tuple[Any, ...]]:
-        return self._db.execute(query, parameters).fetchall()
+        return self.connection.execute(query, parameters).fetchall()
 
     def value(self, query: str, *parameters: object) -> Any:
         return self.rows(query, *parameters)[0][0]
@@ -120,17 +141,17 @@ class Database:
 
     def _hold(self, size: int) -> None:
         if self._bytes <= LARGE_BYTES < self._bytes + size:
-            self._db.execute("SET memory_limit = ?", [LARGE_MEMORY_LIMIT])
+            self.connection.execute("SET memory_limit = ?", [LARGE_MEMORY_LIMIT])
         self._bytes += size
 
     def _through_arrow(self, statement: str, incoming: pa.Table) -> None:
-        self._db.register("incoming", incoming)
-        self._db.execute(statement)
-        self._db.unregister("incoming")
+        self.connection.register("incoming", incoming)
+        self.connection.execute(statement)
+        self.connection.unregister("incoming")
 
     def batches(self, query: str) -> Iterator[pa.RecordBatch]:
         """Stream a result. Other queries may run meanwhile."""
-        with self._db.cursor() as cursor:
+        with self.connection.cursor() as cursor:
             yield from cursor.sql(query).to_arrow_reader(BATCH_ROWS)
 
     def dicts(self, query: str) -> list[dict[str, Any]]:
@@ -148,7 +169,7 @@ class Database:
 
     def save(self, query: str, uri: str) -> str:
         """Write a result as Parquet, in groups small enough for random access, and give the file's digest."""
-        with self._db.cursor() as cursor, files.writing(uri) as file:
+        with self.connection.cursor() as cursor, files.writing(uri) as file:
             reader = cursor.sql(query).to_arrow_reader(BATCH_ROWS)
             with pq.ParquetWriter(file, reader.schema, compression="zstd", write_statistics=False) as writer:
                 for batch in reader:
@@ -163,7 +184,7 @@ class Database:
 
 @contextmanager
 def open_database(**tables: Table) -> Iterator[Database]:
-    with _interruptible(), scratch_folder() as scratch, closing(Database(scratch)) as db:
+    with scratch_folder() as scratch, closing(Database(scratch)) as db, _interruptible(db.connection):
         for name, table in tables.items():
             db.attach(name, table)
         yield db
