@@ -16,6 +16,7 @@ import audiotok
 from audiotok.audio.references import AudioRef
 from audiotok.io import files
 from audiotok.pipeline.run import Run
+from audiotok.workers.pool import Pool
 from audiotok.workers.process import Worker
 from benchmarks.serving import own_server
 
@@ -47,7 +48,8 @@ def main(folders, scratch):
 
     timed("warm-up", rows[:1])
     with Run(scratch / "recipe.yaml", dry=True) as run:
-        loops, count = run.stages, run.pool.slots()
+        loops = [*run.probing.stages, *run.publishing.stages]
+    count = Pool().cpu_workers
     shortest = sorted(rows, key=lambda row: row[0].stat().st_size)[:count]
     start_up, _ = timed("start-up", shortest)
     seconds, summary = timed("all", rows)
@@ -56,7 +58,7 @@ def main(folders, scratch):
     workers, times = [Worker("cpu") for _ in range(count)], {}
     with ThreadPoolExecutor(count) as threads:
         for stage in loops:
-            inputs = sorted({caption for _, caption in rows}) if stage.reads == "caption" else references
+            inputs = sorted({caption for _, caption in rows}) if "caption" in stage.reads else references
             calls = [
                 threads.submit(it.call, partial(flow.bare, stage, inputs[at::count]), print)
                 for at, it in enumerate(workers)

@@ -31,13 +31,14 @@ def measured(label, *arguments):
             with suppress(psutil.Error, FileNotFoundError):
                 workers = [it for it in command.children() if "audiotok.workers.process" in it.cmdline()]
                 peak = max(peak, sum(process.memory_info().rss for process in (command, *workers)))
-                spilled = Path(tempfile.gettempdir()).glob("audiotok-scratch-*/spill/*")
+                spilled = Path(tempfile.gettempdir()).glob("audiotok-scratch-*/**/*")
                 disk = max(disk, sum(path.stat().st_size for path in spilled))
             time.sleep(0.1)
     if command.returncode:
         sys.exit(f"{label} failed")
     print(
-        f"{label}: {time.perf_counter() - started:.1f} s, {peak / 1e6:.0f} MB, {disk / 1e6:.0f} MB spilled", flush=True
+        f"{label}: {time.perf_counter() - started:.1f} s, {peak / 1e6:.0f} MB, {disk / 1e6:.0f} MB in TMPDIR",
+        flush=True,
     )
 
 
@@ -47,7 +48,7 @@ def recipe(folder, **keys):
 
 
 def ingest(folder):
-    """`plan` reads, screens and looks for every row. No audio is there, so nothing else is timed."""
+    """`plan` reads, filters and looks for every row. No audio is there, so nothing else is timed."""
     for rows in (1_000_000, 10_000_000):
         with (folder / "clips.csv").open("w") as table:
             table.write("file_name,text,speaker,rating\n")

@@ -9,16 +9,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+from typer.testing import CliRunner
 
 import audiotok
+from audiotok.cli import app
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.hub import ModelUnavailable
 from audiotok.pipeline.direct import run_directly
 from audiotok.workers.base import ThisProcess
 
 DATA = Path(os.environ.get("AUDIOTOK_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="no real audio: set AUDIOTOK_TEST_DATA to its folder")
 DMEL = {"codec": {"model": "dmel"}}
+
+
+def needs_data(test):
+    absent = pytest.mark.skipif(not DATA.is_dir(), reason="no real audio: set AUDIOTOK_TEST_DATA to its folder")
+    return pytest.mark.download(absent(test))
+
+
+def cli(*arguments):
+    """What a command prints, run in this process."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
 def from_hub(model):

@@ -15,7 +15,7 @@ import audiotok
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
 from tests import graphs, nemo, seeded
-from tests.corpus import DATA, computed, from_hub, needs_data, sound
+from tests.corpus import DATA, cli, computed, from_hub, needs_data, sound
 from tests.references import agreement, mimi_tokens
 from tests.servers import command
 
@@ -264,12 +264,12 @@ def test_onnx_graph_of_another_kind_or_vocabulary_is_named(cases, tmp_path):
 )
 def test_inspect(cases, kind, geometry, name, shape):
     model = cases[kind].model
-    first, *tensors = command("audiotok", "inspect", model).stdout.splitlines()
+    first, *tensors = cli("inspect", model).splitlines()
     assert geometry in first
     assert f"{name}\t{list(shape)}\tfloat32" in tensors
     tensor = audiotok.read_tensor(model, name)
     assert tensor.shape == shape
-    assert str(tensor) in command("audiotok", "inspect", model, name).stdout
+    assert str(tensor) in cli("inspect", model, name)
     with pytest.raises(AudiotokError, match=f"nearest are: {name}"):
         audiotok.read_tensor(model, f"{name}s")
 

@@ -6,11 +6,9 @@ import threading
 import time
 
 import pytest
-from typer.testing import CliRunner
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.cli import app
 from audiotok.io import files
 from audiotok.publish import step as publish
 from audiotok.store import leases
@@ -18,14 +16,10 @@ from audiotok.store.garbage import collect
 from audiotok.store.verify import verify
 from audiotok.store.versions import Store
 from tests import servers
-from tests.corpus import DMEL, Corpus, computed, contents, plan, run, sound, whole
+from tests.corpus import DMEL, Corpus, cli, computed, contents, plan, run, sound, whole
 
 KEYS = {"pairs": {"table": "votes.csv"}, "exports": [{"format": "jsonl", "to": "out"}]}
 NARROW = {"codec": {"model": "dmel", "codebooks": 4}}
-
-
-def cli(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
 @pytest.fixture(scope="module")
