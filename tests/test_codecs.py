@@ -25,9 +25,17 @@ KINDS = ["dmel", "mimi", "nanocodec", "onnx", "encodec", "dac", "xcodec"]
 def by_transformers(folder):
     model = transformers.AutoModel.from_pretrained(folder).eval()
     highest = {"bandwidth": model.config.target_bandwidths[-1]} if model.config.model_type == "encodec" else {}
-    return torch.no_grad()(
-        lambda clip: model.encode(torch.from_numpy(clip)[None, None], **highest).audio_codes.flatten(0, -2).T.numpy()
-    )
+
+    @torch.no_grad()
+    def tokens(clip):
+        samples = torch.from_numpy(clip)[None, None]
+        if model.config.model_type == "dac":
+            rate, hop = model.config.sampling_rate, int(np.prod(model.config.downsampling_ratios))
+            extractor = transformers.DacFeatureExtractor(sampling_rate=rate, hop_length=hop)
+            samples = torch.as_tensor(extractor(clip, sampling_rate=rate).input_values[0]).reshape(1, 1, -1)
+        return model.encode(samples, **highest).audio_codes.flatten(0, -2).T.numpy()
+
+    return tokens
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +52,7 @@ def cases(tmp_path_factory, tiny_mimi):
         "nanocodec": (nemo.write_archive(root / "a.nemo", *archive), plain.tokens, 4 * 1764, lambda n: -(-n // 1764)),
         "onnx": (graph, lambda clip: graphs.whisper_tokens(graph, clip), 201, lambda n: -(-max(n // 160, 1) // 4)),
         "encodec": (encodec, by_transformers(encodec), 1, lambda n: -(-n // 320)),
-        "dac": (dac, by_transformers(dac), 320, None),
+        "dac": (dac, by_transformers(dac), 1, lambda n: -(-n // 320)),
         "xcodec": (xcodec, by_transformers(xcodec), 320, None),
     }
     return {
@@ -175,6 +183,22 @@ def test_nanocodec_follows_its_config(tmp_path, activation, pad_mode):
     clip = sound("a", 3, 22_050)
     codec = audiotok.load_codec(nemo.write_archive(tmp_path / "gzipped.nemo", *archive, "w:gz"))
     assert agreement(codec.encode([clip]), [plain.tokens(clip)]) >= 0.999
+
+
+def test_nanocodec_as_nvidia_released_it_spells_its_weights_the_older_way(tmp_path):
+    plain, config, weights = nemo.seeded_nano(pad_mode="replicate")
+    older = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
+    for new, old in older.items():
+        weights = {name.replace(new, old): tensor for name, tensor in weights.items()}
+    codec, clip = audiotok.load_codec(nemo.write_archive(tmp_path / "a.nemo", config, weights)), sound("a", 3, 22_050)
+    assert agreement(codec.encode([clip]), [plain.tokens(clip)]) >= 0.999
+
+
+@pytest.mark.parametrize(("codes", "name"), [(4096, "speech_tokenizer_v1"), (4096, "model"), (6561, "model")])
+def test_cosyvoice_at_25_hz_has_its_own_version_s_vocabulary(tmp_path, monkeypatch, codes, name):
+    monkeypatch.setattr(graphs, "CODES", codes)
+    geometry = audiotok.load_codec(graphs.save_graph(tmp_path / f"{name}.onnx")).geometry
+    assert (geometry.frame_rate_hz, geometry.codebook_sizes) == (25, (codes,))
 
 
 def test_nemo_archive_is_read_strictly_and_runs_no_code(tmp_path):

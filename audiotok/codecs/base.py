@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from audiotok.audio.decode import Block, resampled
 from audiotok.audio.pieces import Samples
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from audiotok.encoders.packs import Encoder
 
 Tokens = NDArray[np.int32]  # [frames, codebooks]
+Codebooks = Annotated[int, Field(ge=1, le=1024)]
 ConfigModel = TypeVar("ConfigModel", bound=BaseModel)
 
 
@@ -40,6 +41,12 @@ class Geometry:
     sample_rate_hz: int
     frame_samples: int
     codebook_sizes: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not all(
+            0 < it < 1 << 31 for it in (self.sample_rate_hz, self.frame_samples, self.codebooks, *self.codebook_sizes)
+        ):
+            raise AudiotokError(f"A codec's config gives sizes that cannot be: {self!s:.200}")
 
     @property
     def codebooks(self) -> int:
@@ -68,6 +75,7 @@ class Codec(ABC):
     checkpoint: Checkpoint | None = None
     device = "cpu"
     precision = "float32"
+    warnings: Sequence[str] = ()  # once it is loaded
 
     def options(self) -> dict[str, Any]:
         """Settings that bear on the tokens, beyond the weights and the geometry."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import BaseModel, model_validator
 
 from audiotok.audio.pieces import Samples
-from audiotok.codecs.base import CodecSettings, Geometry, OwnCodec, Tokens, supported
+from audiotok.codecs.base import Codebooks, CodecSettings, Geometry, OwnCodec, Tokens, supported
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.pretrained import load_pretrained
 
@@ -30,7 +30,7 @@ class MimiConfig(BaseModel):
     norm_eps: float = 1e-5
     rope_parameters: Rope = Rope()
     codebook_size: int = 2048
-    num_quantizers: int = 32
+    num_quantizers: Codebooks = 32
     num_semantic_quantizers: int = 1
 
     attention_bias: Literal[False] = False

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from audiotok.codecs.base import CodecSettings, Geometry, OwnCodec, supported
+from audiotok.codecs.base import Codebooks, CodecSettings, Geometry, OwnCodec, supported
 from audiotok.models.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class QuantizerConfig(BaseModel):
     target: Annotated[Literal["GroupFiniteScalarQuantizer", "FiniteScalarQuantizer"], _CLASS_NAME] = Field(
         alias="_target_"
     )
-    num_groups: int = 1
+    num_groups: Codebooks = 1
     levels: list[int] = Field(validation_alias=AliasChoices("num_levels_per_group", "num_levels"))
     eps: float = 1e-3
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from audiotok.audio.pieces import Samples, overlapping, whole
-from audiotok.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens, TorchCodec, supported
+from audiotok.codecs.base import ClipByClip, Codebooks, CodecSettings, Geometry, Tokens, TorchCodec, supported
 from audiotok.errors import BadInput
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.pretrained import load_pretrained
@@ -128,13 +128,14 @@ class _DacConfig(BaseModel):
     sampling_rate: int = 16_000
     downsampling_ratios: list[int] = [2, 4, 8, 8]
     codebook_size: int = 1024
-    n_codebooks: int = 9
+    n_codebooks: Codebooks = 9
 
 
 class Dac(_Pretrained):
-    """N samples give about floor(N / hop) frames."""
+    """N samples give ceil(N / hop) frames: a clip is padded to a whole hop, as its feature extractor does."""
 
     kind = "dac"
+    revision = 2
     class_name = "DacModel"
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
@@ -145,7 +146,8 @@ class Dac(_Pretrained):
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
         def encoded(samples: Samples) -> Tokens:
-            output = self._model.encode(self._a_frame_at_least(samples), n_quantizers=self.geometry.codebooks)
+            padded = np.pad(samples, (0, -len(samples) % self.geometry.frame_samples))
+            output = self._model.encode(self._batch(padded), n_quantizers=self.geometry.codebooks)
             return self._tokens(output.audio_codes[0])
 
         hop, reach = self.geometry.frame_samples, _reach(self._model.encoder)

@@ -88,6 +88,9 @@ class Weights:
         self.packed = packed or self.device.type != "cpu" or precision != "float32"
         self._model, self._readers, self._dtype = model, readers, getattr(torch, precision)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._readers
+
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._readers:
             raise AudiotokError(f"The weights of {self._model} have no tensor {name}.")

@@ -79,7 +79,10 @@ class _Conv:
         self, weights: Weights, name: str, shape: tuple[int, int, int], stride: int = 1, dilation: int = 1
     ) -> None:
         prefix = f"audio_encoder.{name}.conv"
-        gain, direction = (weights[f"{prefix}.parametrizations.weight.original{at}"] for at in (0, 1))
+        # NVIDIA's released archives have torch's older spelling of weight norm.
+        is_older = f"{prefix}.weight_g" in weights
+        names = ("weight_g", "weight_v") if is_older else (f"parametrizations.weight.original{at}" for at in (0, 1))
+        gain, direction = (weights[f"{prefix}.{name}"] for name in names)
         if direction.shape != shape:
             raise AudiotokError(f"{prefix} has the shape {list(direction.shape)}, where the config says {list(shape)}.")
         weight, self._bias = torch._weight_norm(direction, gain), weights[f"{prefix}.bias"]

@@ -14,11 +14,12 @@ from audiotok.codecs.onnx.frontends import WHISPER_HOP, WHISPER_RATE_HZ, Htk, wh
 from audiotok.codecs.onnx.graph import USUAL_BANDS, Graph
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import Checkpoint
+from audiotok.models.tensors import open_tensors
 
 # S3Tokenizer's windows, in feature frames: 30 s, every 26 s, less 2 s at each inner edge.
 WINDOW, EDGE = 3000, 200
 HTK_MAX_SECONDS = 600
-_USUAL_SIZES = {2: 4096, 4: 6561}  # by feature frames a token: CosyVoice v1, and v2 and v3
+V1_CODES, LATER_CODES = 4096, 6561  # CosyVoice's. v1 gives 50 or 25 tokens a second, and v2 and v3 give 25.
 
 
 def measure_graph(checkpoint: Checkpoint) -> Checkpoint:
@@ -31,7 +32,10 @@ def measure_graph(checkpoint: Checkpoint) -> Checkpoint:
         raise AudiotokError(
             f"{path} gave {tokens} tokens for {2 * EDGE} frames, which is not one for every few frames."
         )
-    return replace(checkpoint, config=checkpoint.config | {"bands": bands, "frames_a_token": int(stride)})
+    # v1 looks its codes up in a table. The later ones round, and have none.
+    has_table = any(len(it.shape) == 2 and V1_CODES in it.shape for it in open_tensors([path]).values())
+    found = {"bands": bands, "frames_a_token": int(stride), "has_v1_table": has_table}
+    return replace(checkpoint, config=checkpoint.config | found)
 
 
 class OnnxTokenizer(ClipByClip):
@@ -43,7 +47,10 @@ class OnnxTokenizer(ClipByClip):
         self.checkpoint = checkpoint
         self._bands, self._stride = checkpoint.config["bands"], checkpoint.config["frames_a_token"]
         self._htk = supported(Htk, checkpoint) if settings.frontend == "htk" else None
-        if not (size := settings.codebook_size or _USUAL_SIZES.get(self._stride)):
+        # A store of the first release recorded no `has_v1_table`.
+        is_v1 = checkpoint.config.get("has_v1_table", checkpoint.file_names[0].endswith("_v1.onnx"))
+        usual = {2: V1_CODES, 4: V1_CODES if is_v1 else LATER_CODES}  # by feature frames a token
+        if not (size := settings.codebook_size or usual.get(self._stride)):
             raise AudiotokError(f"The graph of {settings.model} does not state its vocabulary. Set codebook_size.")
         rate_hz, hop = (
             (self._htk.audio_sample_rate, self._htk.hop_length) if self._htk else (WHISPER_RATE_HZ, WHISPER_HOP)
@@ -56,6 +63,11 @@ class OnnxTokenizer(ClipByClip):
     def load(self, device: str) -> None:
         super().load(device)
         self._graph = Graph(self.checkpoint.paths()[0], device)
+        if device != "cpu" and not self._graph.is_on_gpu:
+            self.warnings = [
+                f"onnxruntime cannot use {device}, so {self.checkpoint.model} runs on one CPU core for each GPU. "
+                "Install the onnx-gpu extra in place of onnx, or set `device: cpu` to use every core."
+            ]
 
     def resample(self, blocks: Iterable[Block]) -> Iterator[Samples]:
         if not self._htk:

@@ -20,6 +20,7 @@ class Graph:
         options.log_severity_level = 4
         providers: list[object] = ["CPUExecutionProvider"]
         if device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers():
+            runtime.preload_dlls()  # or it does not find the CUDA libraries that pip installed
             exact = {"use_tf32": 0, "cudnn_conv_algo_search": "DEFAULT"}
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": int(device.partition(":")[2] or 0), **exact}))
         try:
@@ -27,6 +28,7 @@ class Graph:
         except Exception as error:  # onnxruntime's errors share no narrower class
             raise AudiotokError(f"onnxruntime cannot load {path}: {error}") from error
 
+        self.is_on_gpu = "CUDAExecutionProvider" in self._session.get_providers()
         inputs = self._session.get_inputs()
         lengths = [it for it in inputs if "length" in it.name.lower()]
         features = [it for it in inputs if "feat" in it.name.lower() and "length" not in it.name.lower()]
