@@ -67,6 +67,17 @@ def test_near_prints_are_found_in_a_crowd_across_batches():
     assert all(int(row["content"]) % 5000 == int(row["sound"]) for row in found)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "bits", "near"), [(0.4, 111, False), (0.4, 80, True), (3, 120, True), (3, 121, False)]
+)
+def test_short_clip_needs_stronger_evidence(seconds, bits, near):
+    prints = [np.packbits(np.arange(512) < count).tobytes() for count in (0, bits)]
+    table = pa.table({"content": ["a", "b"], "seconds": [seconds * 1.0] * 2, "soundprint": prints})
+    with open_database() as db:
+        db.load("given", table.schema, table.to_batches())
+        assert len(near_groups(db, "FROM given")) == 2 * near
+
+
 @needs_data
 def test_95_in_100_copies_of_real_clips_are_found_and_no_two_others_paired(corpus):
     paths = []

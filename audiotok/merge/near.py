@@ -10,8 +10,10 @@ from audiotok.audio.soundprint import BITS
 from audiotok.io.database import Database
 from audiotok.io.tables import fresh_path
 
-REVISION = 1  # raise it when the same prints would give other groups
+REVISION = 2  # raise it when the same prints would give other groups
 MAX_BITS_APART = 120  # unrelated sounds are 256 apart, give or take 15
+# A short clip has few independent parts, so two takes of one word can come near by chance: as near as 111 bits.
+SHORT_BITS_APART, SHORT_SECONDS, LONG_SECONDS = 80, 1.0, 2.5
 MAX_SECONDS_APART = 0.3  # encoders pad a little
 # Prints are sorted many times, each time from another of their bytes, and each is compared with the next few only.
 SORTS, NEIGHBOURS = 32, 8
@@ -35,9 +37,11 @@ def _near_pairs(prints: NDArray[np.uint8], seconds: NDArray[np.float64], sort: i
         for step in range(1, NEIGHBOURS + 1):
             apart = np.bitwise_count(first_words[:, :-step] ^ first_words[:, step:]).sum(axis=0, dtype=np.uint16)
             if len(near := np.flatnonzero(apart <= MAX_BITS_APART)):
-                near = near[np.bitwise_count(words[near] ^ words[near + step]).sum(axis=1) <= MAX_BITS_APART]
+                apart = np.bitwise_count(words[near] ^ words[near + step]).sum(axis=1)
                 pairs = np.stack([rows[near], rows[near + step]])
-                yield pairs[:, np.abs(seconds[pairs[0]] - seconds[pairs[1]]) <= MAX_SECONDS_APART]
+                shorter, longer = np.sort(seconds[pairs], axis=0)
+                most = np.interp(shorter, [SHORT_SECONDS, LONG_SECONDS], [SHORT_BITS_APART, MAX_BITS_APART])
+                yield pairs[:, (apart <= most) & (longer - shorter <= MAX_SECONDS_APART)]
 
 
 def near_groups(db: Database, prints: str) -> pa.Table:
