@@ -1,8 +1,9 @@
 """Join sides into votes, and votes on the same two clips into one pair. A pair is kept or rejected whole."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from audiotok.io.values import plain
 from audiotok.pairs.model import Pair, Side, Verdict
 
 
@@ -27,17 +28,21 @@ def count_votes(sides: Iterable[Side]) -> Iterator[Pair]:
     for side in sides:
         ballots[side.source, side.vote].append(side)
     contests = defaultdict(list)
+    ties: dict[frozenset[str], Counter[bool]] = defaultdict(Counter)  # by whether they say that both are bad
     for ballot in ballots.values():
         vote = Pair([side.position for side in ballot], verdict=_verdict(ballot))
         if vote.verdict:
+            if vote.verdict.reason == "tie":
+                ties[frozenset(side.content for side in ballot)]["both_bad" in plain(vote.verdict.detail)] += 1
             yield vote
         else:
             vote.rejected, vote.chosen = sorted(ballot, key=lambda side: bool(side.won))
             contests[vote.contents].append(vote)
-    yield from map(_majority, contests.values())
+    yield from (_majority(votes, ties.get(contents, Counter())) for contents, votes in contests.items())
 
 
-def _majority(votes: list[Pair]) -> Pair:
+def _majority(votes: list[Pair], ties: Counter[bool]) -> Pair:
+    """The winner must have more votes than any other answer, and no fewer than TIE and BOTH_BAD together."""
     camps = defaultdict(list)
     for vote in votes:
         camps[vote.sides[0].content].append(vote)
@@ -48,4 +53,7 @@ def _majority(votes: list[Pair]) -> Pair:
     if pair.votes_for == pair.votes_against:
         names = " and ".join(side.audio for side in pair.sides)
         pair.verdict = Verdict("contradiction", f"{names} have {pair.votes_for} of {len(votes)} votes each")
+    elif pair.votes_for <= max(ties.values(), default=0) or pair.votes_for < ties.total():
+        counts = f"{pair.votes_for} of {len(votes) + ties.total()} votes, and {ties.total()} say that neither wins"
+        pair.verdict = Verdict("contradiction", f"{pair.sides[0].audio} has {counts}")
     return pair
