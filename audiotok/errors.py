@@ -1,6 +1,9 @@
 """Faults that trying again cannot cure. Every other exception is taken as passing, and is retried."""
 
+import errno
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,12 +26,34 @@ class BadInput(AudiotokError):
         return f"{self.reason}: {self.detail}"
 
 
+class Changed(BadInput):
+    """A file is not as it was when the run listed it. Its rows are rejected for this run alone."""
+
+    REASON = "still_changing"
+
+
+class Damaged(AudiotokError):
+    """A file cannot be parsed."""
+
+
 class UnknownLayout(AudiotokError):
     """A table lacks a column that it needs."""
 
 
 def is_lasting(error: object) -> bool:
     return isinstance(error, AudiotokError | InterruptedError | PermissionError | NotADirectoryError)
+
+
+@contextmanager
+def parsing(name: object, as_what: str) -> Iterator[None]:
+    """Around another library's parser, which may raise anything at all for a damaged file. A failed read stays one."""
+    try:
+        yield
+    except Exception as error:
+        failed_read = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        if isinstance(error, AudiotokError) or failed_read or type(error).__module__.startswith("botocore"):
+            raise
+        raise Damaged(f"{name} is damaged, cut short or not {as_what}: {str(error)[:200] or repr(error)}") from error
 
 
 def optional(package: str, user: str) -> Any:

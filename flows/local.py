@@ -51,12 +51,16 @@ def end_with_us(pid: int) -> "subprocess.Popen[bytes]":
 @cache
 def _temporary_server() -> tuple[str, object]:
     """Start it deaf to Ctrl-C. If it died with the run, Prefect would spend minutes trying to report that."""
+    from prefect import settings
     from prefect.server.api.server import SubprocessASGIServer
+
+    from audiotok.flows.database import local_database
 
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # a child inherits the mask
     try:
         server = SubprocessASGIServer()  # the one that Prefect's clients share, and stop at exit
-        server.start()
+        with settings.temporary_settings({getattr(settings, name): it for name, it in local_database().items()}):
+            server.start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     assert server.server_process

@@ -22,6 +22,7 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from audiotok.errors import AudiotokError, explain
+from audiotok.flows.database import local_database
 from audiotok.flows.local import NO_ANALYTICS, answers, end_with_us, is_local, no_server
 from audiotok.flows.main import audiotok
 from audiotok.io import files
@@ -60,7 +61,7 @@ def _local_server(port: int) -> Iterator[str]:
     with tempfile.TemporaryFile() as output:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "audiotok.flows.server", str(port)],
-            env=_SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | {"PREFECT_API_URL": api_url},
+            env=_SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | local_database() | {"PREFECT_API_URL": api_url},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -10,4 +10,4 @@ from audiotok.tasks.policy import step
 @step(lambda target, **_: f"export {target.format}")
 def export(published: Published, target: Export) -> Exported:
     """Write the version in a trainer's format, unless it is there already."""
-    return library.export(published.version, target)
+    return library.export_current(published.version, target)

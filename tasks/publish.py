@@ -1,8 +1,9 @@
 """The publish task."""
 
 from audiotok.publish import step as library
+from audiotok.publish.contents import Publishing
 from audiotok.publish.ledger import Draft
-from audiotok.publish.step import Published, Publishing
+from audiotok.publish.step import Published
 from audiotok.tasks.policy import step
 
 

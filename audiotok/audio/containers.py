@@ -10,6 +10,8 @@ _MAX_OGG_PAGE = 27 + 255 + 255 * 255
 
 
 def _at(file: BinaryIO, offset: int, count: int) -> bytes:
+    if offset > os.fstat(file.fileno()).st_size:  # a damaged size may point further than the system can seek
+        return b""
     file.seek(offset)
     return file.read(count)
 

@@ -1,5 +1,6 @@
 """Decode a file in blocks, so that memory is flat in its length. The content decides the format, never the name."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -18,6 +19,8 @@ from audiotok.io import downloads, files
 BLOCK_SAMPLES = 1 << 20  # over all channels
 MAX_HOURS = 24
 MAX_CHANNELS = 64
+DECODER_REASONS = ("undecodable", "truncated")  # which a failed read can bring about as well
+_SYSTEM_ERROR = 2  # libsndfile's
 ABSURD_PEAK = 1000.0  # 60 dB over full scale
 
 
@@ -50,6 +53,11 @@ def _open_sound(file: BinaryIO) -> soundfile.SoundFile:
     return _SequentialFile(os.dup(file.fileno()))
 
 
+def _raise_if_passing(error: soundfile.LibsndfileError) -> None:
+    if error.code == _SYSTEM_ERROR:
+        raise OSError(errno.EIO, "The system failed a read of an audio file") from error
+
+
 def _suits_libsndfile(file: BinaryIO) -> bool:
     try:
         with _open_sound(file) as sound:
@@ -60,7 +68,8 @@ def _suits_libsndfile(file: BinaryIO) -> bool:
                         raise _too_long()
             # libsndfile gives Opus at the rate of its source, and stops an MP3 at its guess of the length.
             return sound.subtype != "OPUS" and (sound.format != "MP3" or mp3_states_its_length(file))
-    except soundfile.LibsndfileError:
+    except soundfile.LibsndfileError as error:
+        _raise_if_passing(error)
         return False
 
 
@@ -72,6 +81,7 @@ def _libsndfile_blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Bl
                 left -= len(samples)
                 yield Block(samples, sound.samplerate)
         except soundfile.LibsndfileError as error:
+            _raise_if_passing(error)
             if sound.format == "FLAC" and not file.read(1):
                 raise BadInput("truncated", "the file ends in the middle of a frame") from error
             raise BadInput("undecodable", error.error_string) from error

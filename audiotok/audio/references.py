@@ -113,7 +113,7 @@ class Opener:
                     copy.write(self._embedded(reference.uri, reference.stamp, reference.cell))
                     copy.flush()
                     yield copy.name
-        except (BadInput, FileNotFoundError):
+        except (BadInput, FileNotFoundError, IndexError, pa.ArrowInvalid):
             files.check_unchanged(reference.uri, reference.stamp)
             raise
         if not files.is_remote(reference.uri):  # a download is checked as it is made

@@ -95,11 +95,12 @@ def verify(
         print(f"{it['problem']}: {it['file']} (versions: {', '.join(map(str, it['versions'])) or 'none'})")
     if found["problems"]:
         raise AudiotokError(
-            f"{len(found['problems']):,} of {found['files']:,} files are missing or damaged. Restore them from a copy, "
-            "or delete the damaged ones and run the recipe, which computes what it lacks and publishes a whole version."
+            f"{len(found['problems']):,} of {found['files']:,} files are missing or damaged. Run the recipe: it "
+            "computes what is lost and publishes a whole version. Only a backup can mend the versions named."
         )
     if not as_json:
         print(f"All {found['files']:,} files are as they were written (versions: {len(found['versions']):,}).")
+        print("There is nothing to do.")
 
 
 def gc(
@@ -120,8 +121,14 @@ def gc(
         return
     for uri in found["files"] if dry_run else ():
         print(uri)
-    numbers = ", ".join(map(str, found["versions"])) or "none"
+    removed, kept = (", ".join(map(str, found[key])) or "none" for key in ("versions", "kept"))
     verb = "Would remove" if dry_run else "Removed"
-    print(f"{verb} {len(found['files']):,} files, {found['bytes'] / 1e6:,.1f} MB. Versions: {numbers}.")
+    what = ", ".join(f"{count:,} {name}" for name, count in found["kinds"].items())
+    print(f"{verb} {len(found['files']):,} files, {found['bytes'] / 1e6:,.1f} MB{f' ({what})' if what else ''}.")
+    print(f"Versions {'to remove' if dry_run else 'removed'}: {removed}. Kept: {kept}.")
+    if dry_run and found["files"]:
+        print("Nothing was removed. Run it again without --dry-run.")
+    if keep is None and len(found["kept"]) > 1:
+        print("To free the space of old versions as well, say how many to keep, as with --keep 3.")
     if found["busy"]:
         print("A run is using the store, so versions, shards and cached tables stay. Run gc again when it has ended.")

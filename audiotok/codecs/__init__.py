@@ -1,5 +1,6 @@
 """Audio codecs, and how a model's name leads to one."""
 
+import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from audiotok.codecs.mimi import Mimi
 from audiotok.codecs.nano import NanoCodec
 from audiotok.codecs.onnx import OnnxTokenizer, measure_graph
 from audiotok.codecs.pretrained import Dac, Encodec, Xcodec
-from audiotok.errors import AudiotokError, explain
+from audiotok.errors import AudiotokError, explain, parsing
 from audiotok.models.checkpoints import Checkpoint, Config, Pins, find_checkpoint
 from audiotok.settings.hub_names import BUILT_IN_NAME, path_or_name
 
@@ -46,7 +47,8 @@ def find_codec(settings: CodecSettings, pins: Pins | None = None) -> Codec:
         checkpoint = (
             pins.find("codec", model, revision, find_codec_files) if pins else find_codec_files(model, revision)
         )
-        codec = BY_MODEL_TYPE[checkpoint.config["model_type"]](checkpoint, settings)
+        with parsing(f"The config of {model}", "a codec's"):
+            codec = BY_MODEL_TYPE[checkpoint.config["model_type"]](checkpoint, settings)
     if (settings.frontend or settings.codebook_size) and not isinstance(codec, OnnxTokenizer):
         raise AudiotokError(f"frontend and codebook_size are for ONNX tokenizers, and {model} is {codec.kind}.")
     if settings.precision != "float32" and not isinstance(codec, OwnCodec):
@@ -72,6 +74,8 @@ def load_codec(
         raise AudiotokError(explain(error)) from None
     codec = find_codec(settings)
     codec.load(str(device))
+    for warning in codec.warnings:
+        logging.getLogger("audiotok").warning(warning)
     return codec
 
 

@@ -11,16 +11,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from audiotok.audio.decode import DECODER_REASONS
 from audiotok.compute.inputs import batches, first_of_each, keys_of
 from audiotok.compute.progress import Progress
 from audiotok.compute.rates import Rates
-from audiotok.errors import is_lasting
+from audiotok.errors import Changed, is_lasting
 from audiotok.io import files
 from audiotok.io.tables import with_columns
 from audiotok.stages.base import Output, Stage
 from audiotok.store.index import Index
 from audiotok.workers.base import Workers
 from audiotok.workers.jobs import AUDIO_COLUMNS, Done, Job, PackedStage
+
+_FAILED_READS = ["System error.", "Input/output error"]  # in the decoders' words
 
 
 def results_folder(stage: Stage[Any]) -> str:
@@ -63,9 +66,18 @@ class Computer:
         self._run_id = run_id
         self._workers = workers
         self._folders: dict[str, _Folder] = defaultdict(_Folder)
+        self._said: dict[str, None] = {}  # by the stages, in the workers
         self._job_numbers = count(1)
         self._lock = threading.Lock()
         self._ended = threading.Event()
+
+    @property
+    def warnings(self) -> list[str]:
+        damaged = [uri for folder in self._folders.values() if folder.index for uri in folder.index.damaged]
+        healed = [
+            f"Damaged shards, whose results are computed again: {len(damaged):,}, such as {it}." for it in damaged[:1]
+        ]
+        return [*healed, *self._workers.warnings, *self._said]
 
     def close(self) -> None:
         self._ended.set()
@@ -95,7 +107,7 @@ class Computer:
     def _index(self, stage: Stage[Any], folder: _Folder) -> Index:
         if folder.index is None:
             shards, saved = f"{self._store}/{results_folder(stage)}", f"{self._store}/cache/{index_name(stage)}"
-            folder.index = Index(shards, saved, stage.schema, self._scratch)
+            folder.index = Index(shards, saved, stage.schema, self._scratch, heal=self._output == self._store)
         elif folder.is_stale:
             folder.index.refresh()
         folder.is_stale = False
@@ -109,7 +121,7 @@ class Computer:
     def foresee(self, stage: Stage[Any], inputs: pa.Table, forced: bool) -> tuple[pa.Table, pa.ChunkedArray]:
         """Give what is stored, and for each input whether `supply` would compute it."""
         found = self.find(stage, inputs["key"])
-        lacking = self._lacking(inputs, found, forced)
+        lacking = self._lacking(stage, inputs, found, forced)
         for shortcut in () if forced else self._shortcuts(stage):
             lacking = pc.and_not(lacking, self._with_outputs(shortcut, inputs)["wanted"])
         return found, lacking
@@ -136,16 +148,19 @@ class Computer:
                 inputs = with_columns(inputs, {"wanted": wanted, **places})
         return inputs
 
-    def _lacking(self, inputs: pa.Table, found: pa.Table, forced: bool) -> pa.ChunkedArray:
-        stored = pc.greater(found["shard"], self._run_id).fill_null(False) if forced else found["shard"].is_valid()
-        return pc.and_not(inputs["wanted"], stored)
+    def _lacking(self, stage: Stage[Any], inputs: pa.Table, found: pa.Table, forced: bool) -> pa.ChunkedArray:
+        """An earlier run's fault does not count if it was of the moment. The first release stored some such."""
+        passing = pa.array([Changed.REASON, *(() if stage.guards_decoder else DECODER_REASONS)])
+        doubted = pc.or_(pc.is_in(found["reason"], passing), pc.is_in(found["detail"], pa.array(_FAILED_READS)))
+        stands = pc.or_(pc.greater(found["shard"], self._run_id), pc.invert(pc.or_(doubted, forced)))
+        return pc.and_not(inputs["wanted"], stands.fill_null(False))
 
     def _fill(self, stage: Stage[Any], inputs: pa.Table, forced: bool, counts: bool) -> tuple[pa.Table, int]:
         folder, computed = self._folder(stage), 0
         while True:
             with folder.lock:
                 found = self._index(stage, folder).find(inputs["key"])
-                if not len(lacking := inputs.filter(self._lacking(inputs, found, forced))):
+                if not len(lacking := inputs.filter(self._lacking(stage, inputs, found, forced))):
                     return found, computed
                 lacking, awaited = first_of_each(lacking), []
                 for other in folder.claims:
@@ -200,6 +215,7 @@ class Computer:
                     indexes.append((done := future.result()).index)
                     report(number, len(done.index))
                     with self._lock:
+                        self._said |= dict.fromkeys(done.warnings)
                         if counts:
                             self.computed[stage.name] += len(done.index)
                             self.rates.add(stage, done, seconds, workers)

@@ -45,7 +45,7 @@ class Rates:
         """Earlier runs count for half each time, so that a small night does not undo what a large one showed."""
         if not self._totals:
             return
-        past = files.read_json(self._uri) or {}
+        past = files.read_note(self._uri)
         for stage, totals in self._totals.items():
             device = self._devices[stage]
             before = it if (it := past.get(stage.fingerprint, {})).get("device") == device else {}
@@ -55,7 +55,7 @@ class Rates:
 
     def estimate(self, work: dict[Stage[Any], tuple[int, float]]) -> dict[str, Any]:
         """`work` is each stage's items and seconds of audio. CPUs and GPUs work side by side."""
-        past = files.read_json(self._uri) or {}
+        past = files.read_note(self._uri)
         stages: dict[str, float | None] = {}
         by_device: dict[str, float] = defaultdict(float)
         for stage, (items, audio) in work.items():

@@ -74,7 +74,8 @@ def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False
     columns, verdicts, empty_caption_at, computed = {f"{it.name}_wanted": wanted for it in entry.stages}, [], {}, 0
     for stage in entry.stages:
         inputs = _each_caption(records, stage) if per_caption(stage) else records
-        inputs = with_columns(inputs, {"key": keys_of(stage, inputs)})
+        too_long = pc.and_(inputs["wanted"], pc.greater(inputs["seconds"], stage.longest_seconds).fill_null(False))
+        inputs = with_columns(inputs, {"key": keys_of(stage, inputs), "wanted": pc.and_not(inputs["wanted"], too_long)})
         computer.progress.add(stage.name, seen=len(records))
         if dry:
             found, lacking = computer.foresee(stage, inputs, entry.forced)
@@ -84,7 +85,13 @@ def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False
         cells = {f"{stage.name}_at": places(found)} | ({f"{stage.name}_lacking": lacking} if dry else {})
         for field in (field for field in stage.schema if not is_array(field)):
             cells[names.get((stage.name, field.name), f"{stage.name}_{field.name}")] = found[field.name]
-        fault = pc.if_else(inputs["wanted"], faults(found), None)
+        limit = (
+            "too_long",
+            f"{stage.name} takes up to {stage.longest_seconds:,.0f} s. Cut it into spans or windows.",
+            True,
+        )
+        fault = pc.if_else(pc.or_(inputs["wanted"], too_long), faults(found), None)
+        fault = pc.if_else(pc.and_(too_long, found["shard"].is_null()), pa.scalar(limit, VERDICT), fault)
         if per_caption(stage):
             if not stage.depends_on("audio"):
                 empty_caption_at[stage.name] = None if dry and lacking[-1].as_py() else places(found)[-1].as_py()

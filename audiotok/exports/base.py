@@ -49,10 +49,14 @@ class Export(Settings, ABC):
             name: {key: value for key, value in stage.items() if key != "folder" and not key.endswith("_at")}
             for name, stage in version.stages.items()
         }
-        with open_folder(self.destination(version)) as folder:
+        with open_folder(self.destination(version), self.format) as folder:
             details = self.write(version, folder)
             folder.commit({**self.identity(version), "models": models, **details})
         return dict(details["summary"])
 
     def outcome(self, version: Version, summary: dict[str, Any], *, written: bool) -> dict[str, Any]:
-        return {"format": self.format, "to": self.destination(version), "written": written, **summary}
+        about = {"format": self.format, "to": self.destination(version), "written": written, **summary}
+        return about | {"written": False, "empty": why} if (why := self.why_empty(summary)) else about
+
+    def why_empty(self, summary: dict[str, Any]) -> str | None:
+        return None

@@ -53,6 +53,9 @@ class Dpo(Export):
     def lack(self, contents: set[str]) -> str | None:
         return None if "pairs" in contents and {"codec", "tokens"} & contents else "`pairs` and the codec stage"
 
+    def why_empty(self, summary: dict[str, Any]) -> str | None:
+        return None if summary["pairs"] else "no pair was kept"
+
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         stage = version.manifest["pairing"]["tokens"]
         sizes, frame_rate_hz = (version.stages[stage][key] for key in ("codebook_sizes", "frame_rate_hz"))

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import posixpath
 import re
 import shutil
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from audiotok.io import files
 from audiotok.io.digests import digest_of
 from audiotok.io.scratch import scratch_folder
 
+CARD = "README.md"
 _DRAFTS = ".audiotok-drafts"
 _SWAPPING = ".audiotok-swapping.json"  # names our files while layout.json is away
 
@@ -34,6 +36,13 @@ def read_layout(uri: str) -> dict[str, Any] | None:
     return layout
 
 
+def not_ours(uri: str) -> AudiotokError:
+    return AudiotokError(
+        f"The export would replace {uri}, which it did not write, or which has been edited since. Nothing was written. "
+        "Export to another place, or move that file away."
+    )
+
+
 def _has_size(uri: str, size: int) -> bool:
     return files.kind(uri) == "file" and files.stamp(uri)[0] == size
 
@@ -46,16 +55,33 @@ def whole_layout(uri: str, identity: dict[str, Any]) -> dict[str, Any] | None:
 
 
 class Folder:
-    def __init__(self, uri: str, drafts: Path) -> None:
+    def __init__(self, uri: str, format: str, drafts: Path) -> None:
         self._uri = uri
         self._drafts = drafts
-        self._old: dict[str, dict[str, Any]] = (read_layout(uri) or {}).get("files", {})
+        layout = read_layout(uri) or {}
+        if layout.get("format", format) != format:
+            raise AudiotokError(
+                f"{uri}/layout.json is that of a {layout['format']} export, which a {format} export would remove. "
+                "Give each export a folder of its own."
+            )
+        self._old: dict[str, dict[str, Any]] = layout.get("files", {})
+        if CARD in self._old and not _has_size(f"{uri}/{CARD}", self._old[CARD]["bytes"]):
+            del self._old[CARD]  # people edit a dataset's card, and then it is theirs
+        try:
+            self._ours = {*self._old, *(files.read_json(f"{uri}/{_SWAPPING}") or [])}
+        except ValueError:
+            self._ours = set(self._old)
         self._files: dict[str, dict[str, Any]] = {}
 
     def draft(self, name: str, **about: Any) -> Path:
         """Give the path at which to write a file. `about` goes into layout.json."""
         if name in self._files:
             raise AudiotokError(f"Two splits would both be written to {self._uri}/{name}. Rename one of them.")
+        inner = posixpath.dirname(name)
+        if name not in self._ours and files.kind(f"{self._uri}/{name}"):
+            raise not_ours(f"{self._uri}/{name}")
+        if inner and files.kind(f"{self._uri}/{inner}") == "file":
+            raise not_ours(f"{self._uri}/{inner}")
         self._files[name] = about
         (self._drafts / name).parent.mkdir(exist_ok=True)
         return self._drafts / name
@@ -71,12 +97,11 @@ class Folder:
         drafted = [name for name, about in self._files.items() if "bytes" not in about]
         for name in drafted:
             self._files[name]["bytes"] = (self._drafts / name).stat().st_size
-        ours = {*self._old, *(files.read_json(f"{self._uri}/{_SWAPPING}") or [])}
-        files.write_json(f"{self._uri}/{_SWAPPING}", sorted(ours | self._files.keys()))
+        files.write_json(f"{self._uri}/{_SWAPPING}", sorted(self._ours | self._files.keys()))
         files.remove(f"{self._uri}/layout.json")
         for name in drafted:
             files.place(self._drafts / name, f"{self._uri}/{name}")
-        for name in ours - self._files.keys():
+        for name in self._ours - self._files.keys():
             if ".." not in name.split("/"):
                 files.remove(f"{self._uri}/{name}")
                 if "/" in name and not files.is_remote(self._uri):
@@ -87,7 +112,7 @@ class Folder:
 
 
 @contextmanager
-def open_folder(uri: str) -> Iterator[Folder]:
+def open_folder(uri: str, format: str) -> Iterator[Folder]:
     with ExitStack() as stack:
         if files.is_remote(uri):
             drafts = Path(stack.enter_context(scratch_folder()))
@@ -103,4 +128,4 @@ def open_folder(uri: str) -> Iterator[Folder]:
             shutil.rmtree(drafts, ignore_errors=True)  # a killed export's
             drafts.mkdir()
             stack.callback(shutil.rmtree, drafts, ignore_errors=True)
-        yield Folder(uri, drafts)
+        yield Folder(uri, format, drafts)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import Field, PositiveInt
 
 from audiotok.exports.base import Export
@@ -17,6 +18,9 @@ from audiotok.store.versions import Version
 
 Line = tuple[str, str | None, str, str, int]  # caption, speaker, source, and the shard and row of its tokens
 
+# A codebook becomes Python's numbers only as its turn comes, since all of a long clip's would take gigabytes.
+_encode = json.JSONEncoder(ensure_ascii=False, default=np.ndarray.tolist).encode
+
 
 class Jsonl(Export):
     prefix: Name | None = None
@@ -25,6 +29,9 @@ class Jsonl(Export):
 
     def lack(self, contents: set[str]) -> str | None:
         return None if {"clips", "codec"} <= contents else "`sources` and the codec stage"
+
+    def why_empty(self, summary: dict[str, Any]) -> str | None:
+        return None if summary["lines"] else "it has a line for each caption, and no clip has one"
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         constants, column = version.manifest["constants"], version.column("tokens")
@@ -37,10 +44,10 @@ class Jsonl(Export):
                 for caption, speaker, source, shard, row in lines:
                     tokens = reader.array(*version.place(stage, {"shard": shard, "row": row}), "tokens")
                     line: dict[str, Any] = {"text": caption}
-                    line |= {f"nano_layer_{layer}": codes for layer, codes in enumerate(tokens.T.tolist(), 1)}
+                    line |= {f"nano_layer_{layer}": codes for layer, codes in enumerate(tokens.T, 1)}
                     line |= {"encoded_len": len(tokens)} | ({"speaker": speaker} if speaker else {})
                     line |= {key: value for key, value in constants[source].items() if key not in line}
-                    file.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+                    file.write(_encode(line).encode() + b"\n")
 
         lines = (
             (

@@ -3,8 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,13 +15,13 @@ from pydantic import PositiveInt
 
 from audiotok.dataset.reader import Clip
 from audiotok.exports.base import Export
-from audiotok.exports.folder import Folder, file_name
+from audiotok.exports.folder import CARD, Folder, file_name
 from audiotok.exports.parts import write_parts
 from audiotok.store.arrays import Arrays
 from audiotok.store.columns import Column
 from audiotok.store.versions import Version
 
-GROUP_CLIPS = 100
+GROUP_CLIPS, GROUP_BYTES = 100, 64 << 20
 _FIELDS = {
     "id": pa.string(),
     "audio": pa.string(),
@@ -57,6 +56,19 @@ def _nested(arrays: list[NDArray[Any]]) -> pa.Array:
     return column
 
 
+def _groups(clips: Iterator[Clip], stored: Arrays) -> Iterator[list[tuple[Clip, dict[str, NDArray[Any]]]]]:
+    """Row groups of clips and their arrays."""
+    group, size = [], 0
+    for clip in clips:
+        group.append((clip, arrays := {name: stored.of(clip, name) for name in stored.columns}))
+        size += sum(array.nbytes for array in arrays.values())
+        if len(group) == GROUP_CLIPS or size >= GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 def split_name(split: str) -> str:
     return re.sub(r"\W", "_", file_name(split))  # all that `datasets` allows
 
@@ -76,14 +88,14 @@ class Parquet(Export):
 
         def write_part(path: Path, clips: Iterator[Clip]) -> None:
             stored = Arrays(version)
-            tables = (table(stored, group) for group in iter(lambda: list(islice(clips, GROUP_CLIPS)), []))
+            tables = (table(*zip(*group, strict=True)) for group in _groups(clips, stored))
             first = next(tables)
             with path.open("wb") as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
                 writer.write_table(first)
                 for group in tables:
                     writer.write_table(group)
 
-        def table(stored: Arrays, clips: list[Clip]) -> pa.Table:
+        def table(clips: Sequence[Clip], arrays: Sequence[dict[str, NDArray[Any]]]) -> pa.Table:
             columns = {name: pa.array([clip[name] for clip in clips], kind) for name, kind in fields.items()}
             extras = [json.loads(clip["extras"]) for clip in clips]
             for name, kind in others.items():
@@ -91,8 +103,8 @@ class Parquet(Export):
                 if kind == pa.string():
                     cells = [it if isinstance(it, str | None) else json.dumps(it, ensure_ascii=False) for it in cells]
                 columns[renamed[name]] = pa.array(cells, kind)
-            for name, column in stored.columns.items():
-                columns |= self._array_columns(column, clips, [stored.of(clip, name) for clip in clips])
+            for column in (column for column in version.columns if column.is_array):
+                columns |= self._array_columns(column, clips, [it[column.name] for it in arrays])
             return pa.table(columns)
 
         wanted = [
@@ -104,7 +116,7 @@ class Parquet(Export):
         clips = ((split_name(clip["split"]), clip) for clip in version.rows("clips", wanted))
         settings = self.tensors, [stage["folder"] for stage in version.stages.values()], list(map(str, others.items()))
         count = write_parts(folder, clips, self.rows_per_file, ".parquet", settings, write_part)
-        folder.draft("README.md").write_text(_card(version), "utf-8")
+        folder.draft(CARD).write_text(_card(version), "utf-8")
         return {"arrays": self._describe_arrays(version), "summary": {"clips": count}}
 
     def _describe_arrays(self, version: Version) -> dict[str, Any]:
@@ -122,7 +134,7 @@ class Parquet(Export):
             }
         return described
 
-    def _array_columns(self, column: Column, clips: list[Clip], arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
+    def _array_columns(self, column: Column, clips: Sequence[Clip], arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
         name, lengths = column.name, column.lengths if column.per_caption else ""
         if lengths:  # each clip's captions end to end, without their padded positions
             arrays = [

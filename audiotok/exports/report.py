@@ -3,15 +3,24 @@
 from typing import Any
 
 from audiotok.exports.base import Export
-from audiotok.exports.folder import Folder
+from audiotok.exports.folder import Folder, not_ours
 from audiotok.io import files
 from audiotok.io.digests import digest_of
 from audiotok.store.versions import Version
+
+_OUR_MARK = b'<meta name="audiotok"'
+
+
+def _start_of(uri: str) -> bytes:
+    with files.reading(uri) as file:
+        return file.read(200)
 
 
 def write_page(version: Version, uri: str, identity: str = "") -> None:
     from audiotok.report.page import render  # a recipe is read without the templates and the codecs' decoders
 
+    if files.kind(uri) == "file" and _OUR_MARK not in _start_of(uri):
+        raise not_ours(uri)
     page = render(version, identity)
     with files.writing(uri) as file:
         file.write(page)
@@ -34,8 +43,8 @@ class Report(Export):
             return super().already_there(version)
         if files.kind(self.destination(version)) != "file":
             return None
-        with files.reading(self.destination(version)) as file:
-            return {"file": ""} if digest_of(self.identity(version)).encode() in file.read(200) else None
+        is_this = digest_of(self.identity(version)).encode() in _start_of(self.destination(version))
+        return {"file": ""} if is_this else None
 
     def run(self, version: Version) -> dict[str, Any]:
         if not self._is_page:

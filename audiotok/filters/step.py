@@ -29,4 +29,4 @@ def keep(probed: Probed, filters: Filters, measured: Sequence[Results] = ()) -> 
     verdicts = filters.verdicts(records, select(unmeasured, records)[0].fill_null(False) if lacking else None)
     *earlier, own = probed.adding(pa.table({"verdict": verdicts}))
     files = (*earlier, *(path for it in measured for path in it.files), own)
-    return Kept(probed.number, files, probed.rows_read, probed.added_rows, False, tuple(measured))
+    return Kept(probed.number, files, probed.reading, probed.added_rows, False, tuple(measured))

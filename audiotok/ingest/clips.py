@@ -132,7 +132,7 @@ class ClipReader(TableReader[ClipLayout]):
                 record.start_s, record.end_s = layout.span_of(row)
                 record.speaker = text_of(row, layout.speaker).strip() or speaker
                 record.group_name = text_of(row, layout.group).strip() or None
-                record.split = source.split or part.split or text_of(row, layout.split).strip() or None
+                record.split = part.split or source.split or text_of(row, layout.split).strip() or None
                 if layout.others or source.constants:
                     record.extras = to_json({name: row.get(name) for name in layout.others} | source.constants)
             except BadInput as fault:

@@ -3,7 +3,9 @@
 import os
 import posixpath
 import re
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from audiotok.errors import AudiotokError, BadInput
@@ -12,6 +14,7 @@ from audiotok.ingest.formats.text import open_text
 from audiotok.ingest.reader import Reader
 from audiotok.ingest.records import Record, to_json
 from audiotok.io import files
+from audiotok.io.walking import Walk
 from audiotok.settings.sources import Source
 
 
@@ -21,54 +24,68 @@ def fixed_part(pattern: str) -> str:
 
 
 class FolderReader(Reader):
+    """It reads the folder as it was when the reader was made, however it changes after that."""
+
     def __init__(self, name: str, source: Source) -> None:
         assert source.audio
-        self.name = name
+        self.name, self.listed_at = name, time.time()
         self.columns, self.aliases = list(source.constants), {}
         self._source = source
         self._root = fixed_part(source.audio)
-        # One listing of S3 gives the stamps too.
-        self._stamps = dict(files.listing(f"{self._root}/")) if files.is_remote(self._root) else {}
-        everything = set(files.visible(self._root, self._stamps) if self._stamps else files.below(self._root))
+        everything = set(walk := Walk(self._root))
         chosen = everything if self._root == source.audio else everything.intersection(files.matching(source.audio))
-        self._texts = {uri[:-4]: uri for uri in everything if uri.lower().endswith(".txt")}
         self._audio = sorted(uri for uri in chosen if uri.lower().endswith(MEDIA_SUFFIXES))
-        self._stamps = {uri: self._stamps[uri] for uri in self._texts.values() if uri in self._stamps}
+        self._unreadable = sorted(walk.unreadable)
         if not self._audio:
-            raise AudiotokError(f"There are no audio files at {source.audio}.")
-        others = sorted(uri for uri in chosen.difference(self._audio) if not uri.lower().endswith(".txt"))
-        self.notes = (
-            [f"{name}: passed over {len(others)} files not named as audio, such as {others[0]}."] if others else []
-        )
-
-    def _text_of(self, audio: str) -> str | None:
-        return None if self._source.window_seconds else self._texts.get(posixpath.splitext(audio)[0])
+            denied = "".join(f" There is no permission to read {it}." for it in self._unreadable[:1])
+            raise AudiotokError(f"There are no audio files at {source.audio}.{denied}")
+        texts = {uri[:-4]: uri for uri in everything if uri.lower().endswith(".txt") and not source.window_seconds}
+        self._texts: dict[str, tuple[str, files.Stamp]] = {}  # by their audio
+        for audio in self._audio:
+            if text := texts.get(posixpath.splitext(audio)[0]):
+                with suppress(FileNotFoundError):
+                    self._texts[audio] = text, walk.stamps.get(text) or files.stamp(text)
+        self.notes = []
+        if others := sorted(uri for uri in chosen.difference(self._audio) if not uri.lower().endswith(".txt")):
+            self.notes.append(f"{name}: passed over {len(others)} files not named as audio, such as {others[0]}.")
+        if links := walk.repeated:
+            self.notes.append(
+                f"{name}: passed over {len(links)} links to folders that it reads anyway, such as {links[0]}."
+            )
 
     def inputs(self) -> Any:
-        stamps = [self._stamps.get(text) or files.stamp(text) for text in map(self._text_of, self._audio) if text]
-        return to_json(self._source.model_dump()), self._audio, list(map(self._text_of, self._audio)), stamps
+        return to_json(self._source.model_dump()), self._audio, self._texts, self._unreadable
+
+    def _spelled(self, uri: str) -> str:
+        return os.fsencode(uri[len(self._root) :].lstrip("/")).decode(errors="backslashreplace")
 
     def records(self) -> Iterator[Record]:
         source = self._source
-        extras = to_json(source.constants)
-        self.rows_read = len(self._audio)
+        extras, speaker = to_json(source.constants), source.speaker
+        self.rows_read = len(self._audio) + len(self._unreadable)
         for number, uri in enumerate(self._audio, 1):
-            spelled = os.fsencode(uri[len(self._root) :].lstrip("/")).decode(errors="backslashreplace")
-            record = Record(number, audio=spelled, split=source.split, extras=extras, window_s=source.window_seconds)
-            record.speaker = source.speaker
+            record = Record(number, audio=self._spelled(uri), split=source.split, extras=extras, speaker=speaker)
+            record.window_s = source.window_seconds
             try:
-                if not uri.endswith(spelled):
+                if not uri.endswith(record.audio):
                     raise malformed("the file's name is not UTF-8: rename it")
                 record.uri = uri
-                if text := self._text_of(uri):
-                    record.captioned, record.captions = True, self._captions(text)
+                if uri in self._texts:
+                    record.captioned, record.captions = True, self._captions(*self._texts[uri])
             except BadInput as fault:
                 record.refuse(fault)
             yield record
+        for number, folder in enumerate(self._unreadable, len(self._audio) + 1):
+            denied = BadInput("unreadable_folder", "no permission to list it, so any clips in it are left out")
+            yield Record(number, audio=self._spelled(folder)).refuse(denied)
 
-    def _captions(self, uri: str) -> list[str]:
-        with open_text(uri, self._source.encoding, self._stamps.get(uri)) as text:
-            caption = text.read(MAX_CELL_CHARACTERS + 1)
+    def _captions(self, uri: str, stamp: files.Stamp) -> list[str]:
+        try:
+            with open_text(uri, self._source.encoding, stamp) as text:
+                caption = text.read(MAX_CELL_CHARACTERS + 1)
+        finally:
+            if not files.is_remote(uri):  # a download is checked as it is made
+                files.check_unchanged(uri, stamp)
         if len(caption) > MAX_CELL_CHARACTERS:
             raise malformed(f"{uri} is past the limit of {MAX_CELL_CHARACTERS:,} characters")
         return [caption.strip()] if caption.strip() else []

@@ -1,10 +1,39 @@
 """A Hugging Face dataset, as the Arrow files that the `datasets` library keeps for it."""
 
 import os
+import re
+from typing import Any
+from unittest.mock import patch
+
+import pyarrow.compute as pc
 
 from audiotok.errors import AudiotokError, optional
 from audiotok.ingest.table import Part
 from audiotok.settings.sources import Source
+
+REWRITE_ROWS = 64
+
+
+def _as_it_is(_feature: Any, audio: Any) -> dict[str, Any]:
+    """What `datasets` stores for a file's path or bytes. Its own method asks for torchcodec, and never uses it."""
+    if isinstance(audio, dict):
+        return {"bytes": audio.get("bytes"), "path": audio.get("path")}
+    return {"bytes": audio, "path": None} if isinstance(audio, bytes) else {"bytes": None, "path": str(audio)}
+
+
+def _is_in_an_archive(dataset: Any) -> bool:
+    """Whether some path is like `zip://a.wav::clips.zip`, which only `datasets` can open."""
+    columns = [dataset.data[name] for name, feature in dataset.features.items() if type(feature).__name__ == "Audio"]
+    return any(pc.any(pc.match_substring(pc.struct_field(it, "path"), "::")).as_py() for it in columns)
+
+
+def _whole_files(dataset: Any, is_sliced: bool) -> list[str]:
+    """Files that hold just these rows, with all that is needed to read their audio."""
+    if (in_archive := _is_in_an_archive(dataset)) or is_sliced:
+        embed = optional("datasets.table", "A `dataset` source").embed_table_storage
+        rewrite = embed if in_archive else lambda table: table
+        dataset = dataset.with_format("arrow").map(rewrite, batched=True, batch_size=REWRITE_ROWS)
+    return [file["filename"] for file in dataset.cache_files] if len(dataset) else []
 
 
 def dataset_parts(source: Source) -> list[Part]:
@@ -15,16 +44,22 @@ def dataset_parts(source: Source) -> list[Part]:
         if saved:
             loaded = datasets.load_from_disk(name, keep_in_memory=False)
         else:
-            loaded = datasets.load_dataset(name, source.configuration, revision=source.revision, split=source.split)
+            with patch.object(datasets.Audio, "encode_example", _as_it_is):
+                loaded = datasets.load_dataset(name, source.configuration, revision=source.revision, split=source.split)
     except (FileNotFoundError, RuntimeError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise AudiotokError(f"Cannot load the dataset {name}: {error.__cause__ or error}") from error
 
+    unsliced = source.split and re.sub(r"\[.*?\]", "", source.split)  # as in train[:100]
     splits = dict(loaded) if isinstance(loaded, dict) else {source.split: loaded}
-    if source.split and source.split not in splits:
-        raise AudiotokError(f"{name} has no split '{source.split}' (found: {', '.join(map(str, splits))}).")
-    return [
-        Part(file["filename"], split and str(split))
+    if source.split and (source.split not in splits or (saved and unsliced != source.split)):
+        found = ", ".join(map(str, loaded)) if isinstance(loaded, dict) else "a saved dataset cannot be sliced"
+        raise AudiotokError(f"{name} has no split '{source.split}' (found: {found}).")
+    parts = [
+        Part(uri, unsliced or (split and str(split)))
         for split, dataset in splits.items()
         if source.split in (None, split)
-        for file in dataset.cache_files
+        for uri in _whole_files(dataset, unsliced != source.split)
     ]
+    if not parts:
+        raise AudiotokError(f"The dataset {name} has no rows.")
+    return parts

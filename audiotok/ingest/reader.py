@@ -14,7 +14,7 @@ from audiotok.ingest.records import SCHEMA, Record
 from audiotok.io import files
 from audiotok.io.digests import digest_of
 
-REVISION = 2  # raise it when the same table would give other records
+REVISION = 3  # raise it when the same table would give other records
 GROUP_RECORDS, GROUP_BYTES = 16_384, 8 << 20
 # Few records wait as Python objects, or its garbage collector would take a quarter of the time.
 BATCH_RECORDS, BATCH_CHARACTERS = 256, 4 << 20
@@ -27,6 +27,7 @@ class Reader(ABC):
     notes: list[str]  # choices that the run should mention
     columns: list[str]  # the other columns, which travel in `extras`
     aliases: dict[str, str]  # a column that became `audio` or `captions`, and which
+    listed_at: float | None = None  # when it saw its inputs, if that was before they are read
     rows_read = 0  # so far. It is counted where rows come in, apart from the records, so that it can check them.
 
     @abstractmethod
@@ -68,8 +69,8 @@ def write_records(reader: Reader, uri: str, limit: int | None, key: str) -> None
             count, size = count + len(batch), size + batch.get_total_buffer_size()
         if not group:
             raise AudiotokError(f"{reader.name} has no rows.")
-        if reader.key(limit) != key:
-            raise AudiotokError(f"{reader.name} changed while it was being read. Run again when it is whole.")
+        if reader.key(limit) != key:  # a fault that may pass, so it is read again
+            raise BlockingIOError(f"{reader.name} changed while it was being read. Run again when it is whole.")
         writer.write_table(pa.Table.from_batches(group).combine_chunks())
         writer.add_key_value_metadata({"rows": str(min(reader.rows_read, limit or reader.rows_read))})
 

@@ -18,6 +18,7 @@ class Record:
     role: Role = "clip"
     audio: str = ""  # as the table spells it
     uri: str | None = None
+    folder: str | None = None  # of its table, where a source's tables lie in several
     cell: str | None = None
     start_s: float | None = None
     end_s: float | None = None

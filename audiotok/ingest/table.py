@@ -1,5 +1,7 @@
 """What all readers that read tables share: several files as one, numbered rows, and where their audio is."""
 
+import glob
+import os
 import posixpath
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -39,6 +41,9 @@ def table_parts(table: str) -> list[Part]:
     """The file, or those that match a pattern."""
     if (kind := files.kind(table)) == "directory":
         raise AudiotokError(f"{table} is a folder, not a table. `audiotok init` writes a recipe for a folder.")
+    for folder in () if kind or files.is_remote(table) else glob.glob(posixpath.dirname(table) + "/"):
+        if not (os.access(folder, os.R_OK | os.X_OK) or folder.endswith("/lost+found/")):
+            raise AudiotokError(f"There is no permission to read {folder}, which may hold a part of {table}.")
     if not (found := [table] if kind else files.matching(table)):
         raise AudiotokError(f"There is no table at {table}.")
     return [Part(uri) for uri in found]
@@ -60,6 +65,10 @@ class TableReader(Reader, Generic[L]):
                 raise AudiotokError(f"{parts[0].uri} has a header and no rows.")
         self.notes = header.notes
         self._roots = {part.uri: self._root(part) for part in parts}
+        self._folders: dict[str, str] = {}
+        if len(set(self._roots.values())) > 1:
+            shared = posixpath.commonpath([posixpath.dirname(part.uri) for part in parts])
+            self._folders = {it.uri: posixpath.relpath(posixpath.dirname(it.uri), shared) for it in parts}
 
     @abstractmethod
     def _recognise(self, header: Header) -> L:
@@ -94,6 +103,7 @@ class TableReader(Reader, Generic[L]):
             record.audio, record.uri, record.cell = audio.name, part.uri, audio.cell
             return
         record.audio = path = audio
+        record.folder = self._folders.get(part.uri)
         if prefix := self._origin.strip_prefix:
             prefix = prefix.replace("\\", "/").rstrip("/") + "/"
             path = path[len(prefix) :] if path.replace("\\", "/").startswith(prefix) else path

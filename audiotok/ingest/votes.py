@@ -112,7 +112,7 @@ class VoteReader(TableReader[VoteLayout]):
                 if isinstance(row, BadInput):
                     raise row
                 if layout.pair_id and len(records) == 1 and (pair_id := text_of(row, layout.pair_id).strip()):
-                    records[0].vote = f"pair_id {pair_id}"
+                    records[0].vote = f"pair_id {pair_id}" + (f" in {self._folders[part.uri]}" if self._folders else "")
                 for side, record in enumerate(records):
                     self._describe(record, part, layout, row, side)
                 if not self._table.mine:

@@ -13,6 +13,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_file
 from audiotok.io.parquet import BATCH_ROWS, read_batches
@@ -20,7 +21,8 @@ from audiotok.io.scratch import scratch_folder
 from audiotok.io.tables import Table, fresh_path
 
 # DuckDB keeps what fits, needed or not. So it starts with less, and gets more once it holds `LARGE_BYTES` of tables.
-MEMORY_LIMIT, LARGE_MEMORY_LIMIT, LARGE_BYTES = "256MB", "512MB", 96 << 20
+MEMORY, LARGE_MEMORY, LARGE_BYTES = 256_000_000, 512_000_000, 96 << 20
+COPIES, MOST_MEMORY = 24, 4_000_000_000  # for rows with very long text
 THREADS = 2  # each needs its own share of that memory
 PART_ROWS = 100_000
 INSERT_BYTES = 32 << 20
@@ -85,9 +87,9 @@ class Database:
 
     def __init__(self, scratch: str) -> None:
         self.scratch = scratch
-        self._bytes = 0
+        self._bytes, self._limit = 0, MEMORY
         limits: dict[str, Any] = {
-            "memory_limit": MEMORY_LIMIT,
+            "memory_limit": f"{MEMORY}B",
             "threads": THREADS,
             "temp_directory": f"{scratch}/spill",
         }
@@ -110,7 +112,10 @@ class Database:
         self.rows(f"CREATE OR REPLACE VIEW {name} AS {query}")
 
     def attach(self, name: str, table: Table) -> None:
-        self._hold(files.stamp(table.path)[0])
+        about = pq.read_metadata(table.path)
+        groups = map(about.row_group, range(about.num_row_groups))
+        at_once = max((it.total_byte_size * min(BATCH_ROWS / (it.num_rows or 1), 1) for it in groups), default=0)
+        self._hold(files.stamp(table.path)[0], at_once)
         self.view(name, f"FROM read_parquet({literal(glob.escape(table.path))}, hive_partitioning = false)")
 
     def create_in_parts(self, table: str, query: str, rows: int, key: str) -> None:
@@ -125,7 +130,7 @@ class Database:
         waiting: list[pa.RecordBatch] = []
         size = 0
         for batch in batches:
-            self._hold(added := batch.nbytes)
+            self._hold(added := batch.nbytes, added * min(BATCH_ROWS / (len(batch) or 1), 1))
             waiting.append(batch)
             size += added
             if size >= INSERT_BYTES:
@@ -139,10 +144,13 @@ class Database:
             schema = pq.ParquetFile(file).read_row_groups([], columns).schema
         self.load(table, schema, read_batches(uri, columns))
 
-    def _hold(self, size: int) -> None:
-        if self._bytes <= LARGE_BYTES < self._bytes + size:
-            self.connection.execute("SET memory_limit = ?", [LARGE_MEMORY_LIMIT])
+    def _hold(self, size: int, at_once: float) -> None:
+        """`at_once` is the size of the rows that DuckDB takes together, which cannot spill however long they are."""
         self._bytes += size
+        limit = min(max(LARGE_MEMORY if self._bytes > LARGE_BYTES else MEMORY, int(COPIES * at_once)), MOST_MEMORY)
+        if limit > self._limit:
+            self._limit = limit
+            self.connection.execute("SET memory_limit = ?", [f"{limit}B"])
 
     def _through_arrow(self, statement: str, incoming: pa.Table) -> None:
         self.connection.register("incoming", incoming)
@@ -164,7 +172,8 @@ class Database:
     def hand_on(self, query: str, scratch: str) -> Table:
         """Write a result where it outlasts this database, for a later step."""
         table = Table(fresh_path(scratch))
-        self.rows(f"COPY ({query}) TO {literal(table.path)} (FORMAT parquet, ROW_GROUP_SIZE {8 * BATCH_ROWS})")
+        options = f"FORMAT parquet, ROW_GROUP_SIZE {8 * BATCH_ROWS}, ROW_GROUP_SIZE_BYTES '32MB'"
+        self.rows(f"COPY ({query}) TO {literal(table.path)} ({options})")
         return table
 
     def save(self, query: str, uri: str) -> str:
@@ -187,4 +196,12 @@ def open_database(**tables: Table) -> Iterator[Database]:
     with scratch_folder() as scratch, closing(Database(scratch)) as db, _interruptible(db.connection):
         for name, table in tables.items():
             db.attach(name, table)
-        yield db
+        try:
+            yield db
+        except (duckdb.OutOfMemoryException, OSError) as error:
+            if "Out of Memory" not in str(error) or "max_temp_directory_size" in str(error):
+                raise
+            raise AudiotokError(
+                f"The rows' text is too long to handle in {MOST_MEMORY / 1e9:.0f} GB of memory. Keep any 2,048 rows "
+                f"together under {MOST_MEMORY // COPIES / 1e6:.0f} MB, by leaving out long columns."
+            ) from error

@@ -64,11 +64,14 @@ def opened(uri: str, stamp: files.Stamp | None = None) -> BufferedReader:
     with _locked(folder / f"lock-{key[:2]}"):  # whoever wants the same file waits for this download
         for half in ("new", "old"):
             with suppress(FileNotFoundError):
-                return (folder / half / key).open("rb")
+                if (folder / half / key).stat().st_size == stamp[0]:  # or else it was cut
+                    return (folder / half / key).open("rb")
         draft = folder / f"draft-{key[:2]}"
         try:
-            files.filesystem(uri).get_file(uri, str(draft))
-            files.check_unchanged(uri, stamp)
+            try:
+                files.filesystem(uri).get_file(uri, str(draft))
+            finally:
+                files.check_unchanged(uri, stamp)
             file = draft.open("rb")
             os.fsync(file.fileno())
             _admit(folder, draft, key)

@@ -9,8 +9,9 @@ import os
 import posixpath
 import re
 import tempfile
+import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -18,11 +19,13 @@ from typing import Any, BinaryIO
 
 import fsspec
 
-from audiotok.errors import AudiotokError
+from audiotok.errors import AudiotokError, Changed
 
 Stamp = tuple[int, str]  # a file's size, and a mark that changes when the file is rewritten
 
 BLOCK_BYTES = 4 << 20  # what one request reads ahead
+LOCK_SECONDS = 30.0
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EINVAL)
 _URL = re.compile(r"[a-z][a-z0-9]+://")
 _UNTIDY = re.compile(r"/(?:[/.]|\Z)")
 _SECRET = re.compile(r"^\w+://[^/]*:.*@|[?&](X-Amz-Signature|AWSAccessKeyId)=", re.IGNORECASE)
@@ -75,9 +78,30 @@ def outages() -> tuple[type[Exception], ...]:
 def kind(uri: str) -> str | None:
     """Give "file", "directory" or None. fsspec's own `exists` and `isfile` take an outage for absence."""
     try:
-        return str(filesystem(uri).info(uri)["type"])
+        with _absent_if_unlisted(uri):
+            return str(filesystem(uri).info(uri)["type"])
+    except IsADirectoryError:
+        return "directory"
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+@contextmanager
+def _absent_if_unlisted(uri: str) -> Iterator[None]:
+    """Under a policy that is limited to a prefix, S3 refuses to say that a key is not there. A listing still tells."""
+    try:
+        yield
+    except PermissionError as refusal:
+        if not is_remote(uri):
+            raise
+        if next(listing(f"{uri}/"), None):
+            raise IsADirectoryError(uri) from refusal
+        first = None
+        with suppress(PermissionError):  # it is the prefix itself
+            first = next(listing(uri), None)
+        if first and first[0] == uri:
+            raise PermissionError(f"S3 refuses to let {uri} be read") from refusal
+        raise FileNotFoundError(uri) from refusal
 
 
 def names(folder: str) -> list[str]:
@@ -117,20 +141,9 @@ def listing(prefix: str) -> Iterator[tuple[str, Stamp]]:
         more = {"ContinuationToken": page["NextContinuationToken"]} if page["IsTruncated"] else None
 
 
-def below(folder: str) -> Iterator[str]:
-    """Every file under a folder, at any depth, but for hidden ones."""
-    if is_remote(folder):
-        uris = (uri for uri, _ in listing(f"{folder}/"))
-    else:
-        uris = (os.path.join(at, name) for at, _, found in os.walk(folder, followlinks=True) for name in found)
-    return visible(folder, uris)
-
-
-def visible(folder: str, uris: Iterable[str]) -> Iterator[str]:
-    return (uri for uri in uris if "/." not in uri[len(folder) :])
-
-
 def matching(pattern: str) -> list[str]:
+    if not set(pattern) & set("*?["):
+        return [pattern] if kind(pattern) else []
     return sorted(_as_uri(path, pattern) for path in filesystem(pattern).glob(pattern))
 
 
@@ -142,7 +155,8 @@ def remove(uri: str) -> None:
 def reading(uri: str) -> BufferedReader:
     if not is_remote(uri):
         return open(uri, "rb")
-    file: BufferedReader = filesystem(uri).open(uri, "rb", block_size=BLOCK_BYTES)
+    with _absent_if_unlisted(uri):
+        file: BufferedReader = filesystem(uri).open(uri, "rb", block_size=BLOCK_BYTES)
     return file
 
 
@@ -172,7 +186,33 @@ def place(draft: Path, uri: str, *, create_only: bool = False) -> None:
     with draft.open("rb") as file:
         os.fsync(file.fileno())
     Path(uri).parent.mkdir(parents=True, exist_ok=True)
-    (os.link if create_only else os.replace)(draft, uri)
+    try:
+        (os.link if create_only else os.replace)(draft, uri)
+    except OSError as error:
+        if not create_only or error.errno not in _NO_LINKS:
+            raise
+        with _turn_at(Path(uri)):
+            if os.path.lexists(uri):
+                raise FileExistsError(uri) from None
+            os.replace(draft, uri)
+
+
+@contextmanager
+def _turn_at(path: Path) -> Iterator[None]:
+    """A lock for file systems that have no hard links, and seldom any other lock. It is held for one rename."""
+    lock, waiting_since = path.with_name(f".lock-{path.name}"), time.monotonic()
+    while True:
+        with suppress(FileExistsError):
+            lock.mkdir()
+            break
+        if time.monotonic() - waiting_since > LOCK_SECONDS:  # its holder was killed
+            break
+        time.sleep(0.05)
+    try:
+        yield
+    finally:
+        with suppress(FileNotFoundError):
+            lock.rmdir()
 
 
 @contextmanager
@@ -192,13 +232,28 @@ def read_json(uri: str) -> Any:
         return None
 
 
+def read_note(uri: str) -> dict[str, Any]:
+    """For a JSON object that a run can do without. One that is gone or damaged is empty."""
+    try:
+        found = read_json(uri)
+    except ValueError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
 def write_json(uri: str, value: object, *, create_only: bool = False) -> None:
     with writing(uri, create_only=create_only) as file:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
 
 
 def stamp(uri: str) -> Stamp:
-    return _listed_stamp(filesystem(uri).info(uri)) if is_remote(uri) else status_stamp(os.stat(uri))
+    with _absent_if_unlisted(uri):
+        return _listed_stamp(filesystem(uri).info(uri)) if is_remote(uri) else status_stamp(os.stat(uri))
+
+
+def modified(uri: str) -> float:
+    """In seconds since the epoch."""
+    return float(filesystem(uri).modified(uri).timestamp())
 
 
 def check_unchanged(uri: str, listed: Stamp) -> None:
@@ -208,17 +263,23 @@ def check_unchanged(uri: str, listed: Stamp) -> None:
     except FileNotFoundError:
         unchanged = False
     if not unchanged:
-        raise AudiotokError(f"{uri} changed during the run. Finished work is kept: run again.")
+        raise Changed(Changed.REASON, f"{uri} changed during the run. The next run takes it as it is then.")
 
 
 def status_stamp(status: os.stat_result) -> Stamp:
     return status.st_size, str(status.st_mtime_ns)  # fsspec would round the time to a float
 
 
-def stamps_in(remote_folder: str) -> dict[str, Stamp]:
+def stamps_in(folder: str) -> dict[str, Stamp]:
     """The stamps of a folder's files by name, from one listing."""
+    if not is_remote(folder):
+        stamps = {}
+        for name in names(folder):
+            with suppress(FileNotFoundError):
+                stamps[name] = stamp(f"{folder}/{name}")
+        return stamps
     try:
-        entries = filesystem(remote_folder).ls(remote_folder, detail=True)
+        entries = filesystem(folder).ls(folder, detail=True)
     except FileNotFoundError:
         return {}
     return {posixpath.basename(entry["name"]): _listed_stamp(entry) for entry in entries if entry["type"] == "file"}

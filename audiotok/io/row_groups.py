@@ -31,7 +31,8 @@ class RowGroups:
 def open_row_groups(uri: str, stamp: files.Stamp | None = None) -> Iterator[RowGroups]:
     if uri.lower().endswith(".arrow"):
         with downloads.local_copy(uri, stamp) as path, pa.memory_map(path) as mapped:
-            yield RowGroups(pa.ipc.open_stream(mapped).read_all())
+            (table := pa.ipc.open_stream(mapped).read_all()).validate(full=True)  # or a wrong offset would be a crash
+            yield RowGroups(table)
     else:
         with downloads.opened(uri, stamp) as file:
             yield RowGroups(pq.ParquetFile(file))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
 from audiotok.merge.near import GROUPS, REVISION, near_groups
-from audiotok.store.cache import Cache
+from audiotok.store.cache import Cache, seal
 
 Policy = Literal["keep", "drop", "drop_leaks"]
 
@@ -22,13 +22,14 @@ def find_duplicates(
     `prints_key` names the stage that made their prints.
     """
     contents = db.value(f"SELECT [count(*), sum(md5_number_lower(content))]::VARCHAR FROM {clips}")
-    uri, there = cache.locate("near", digest_of(REVISION, prints_key, contents))
-    if there and not forced:
+    uri, there = cache.locate("near", digest_of(REVISION, prints_key, contents), forced)
+    if there:
         db.load_file("near", uri)
     else:
         prints = f"SELECT DISTINCT content, seconds, soundprint FROM {clips} WHERE soundprint IS NOT NULL"
         db.load("near", GROUPS, near_groups(db, prints).to_batches())
         db.save("FROM near ORDER BY content", uri)
+        seal(uri)
     drops = {"keep": "false", "drop": "true", "drop_leaks": "leaks"}[policy]
     db.create(
         into,

@@ -50,6 +50,7 @@ class Merged:
     leaks: str | None  # a warning
     served: dict[str, int]  # by stage
     rows_read: dict[str, int]  # by source, as ingest counted them
+    read_at: float
     empty_caption_at: dict[str, Any]  # by stage
 
     @contextmanager
@@ -93,6 +94,7 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
             leaks=describe_leaks(db, "duplicates"),
             served=count_served(db, merging.stages),
             rows_read=rows_read(partitions),
+            read_at=partitions[0][0].reading.at,
             empty_caption_at=empty_caption_at(partitions),
         )
 
@@ -141,13 +143,15 @@ def _merge_rows(db: Database, columns: list[Column]) -> None:
         db.value("SELECT coalesce(sum(rows), 0)::BIGINT FROM repeated"),
         "id",
     )
+    # Before the join, which would otherwise give each of a clip's rows all of its captions.
+    firsts = "FROM accepted ANTI JOIN merged ON accepted.id = merged.id AND accepted.position <> merged.position"
     of_clip = [f"first.{it} AS {quoted(name)}" for name, it in carried(per_caption=False).items()]
     of_captions = [f"coalesce(merged.{it}, first.{it}) AS {quoted(name)}" for name, it in lists.items()]
     db.view(
         "clips",
         f"""
-        SELECT first.position, id, source, row, first.audio AS name, path AS audio, cell, start_s, end_s, speaker,
+        SELECT position, first.id, source, row, first.audio AS name, path AS audio, cell, start_s, end_s, speaker,
             group_name AS "group", coalesce(merged.split, first.split, dealt_split) AS split, extras, content,
             {", ".join([*FACTS, *of_clip, *of_captions])}, soundprint
-        FROM accepted AS first LEFT JOIN merged USING (id) WHERE coalesce(merged.position = first.position, true)""",
+        FROM ({firsts}) AS first LEFT JOIN merged USING (position)""",
     )

@@ -154,7 +154,7 @@ class Pins:
     def remember(self, name: str, find: Callable[[], Config]) -> Config:
         """For anything else of a stage that is slow to find out."""
         uri = f"{self._folder}/{name}.json"
-        if pinned := self._new.get(uri) or files.read_json(uri):
+        if pinned := self._new.get(uri) or files.read_note(uri):
             return dict(pinned)
         self._new[uri] = find()
         return self._new[uri]

@@ -1,13 +1,36 @@
 """One of a model's files, from a folder or from the Hugging Face hub."""
 
 import os
+import re
 from pathlib import Path
+
+from cachetools import TTLCache, cached
 
 from audiotok.errors import AudiotokError
 
 
 class ModelUnavailable(AudiotokError):
     """The model is not there, or the hub refuses it."""
+
+
+def _is_cached(model: str) -> bool:
+    from huggingface_hub import constants
+
+    return any(Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots").glob("*/*"))
+
+
+@cached(TTLCache(16, ttl=60))
+def _hub_answers(model: str) -> bool:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json"), timeout=10)
+    except HfHubHTTPError:
+        return True
+    except Exception:  # noqa: BLE001  its HTTP library, and so the class of a failed connection, differs by release
+        return False
+    return True
 
 
 def fetch(model: str, name: str, revision: str | None) -> Path | None:
@@ -19,6 +42,11 @@ def fetch(model: str, name: str, revision: str | None) -> Path | None:
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
     try:
+        known = hub.try_to_load_from_cache(model, name, revision=revision)
+        if known and re.fullmatch(r"[0-9a-f]{40}", revision or ""):  # a commit's files, and its lack of one, are final
+            return Path(known) if isinstance(known, str) else None
+        if _is_cached(model) and not _hub_answers(model):  # it would try for 23 s, for each file that may be there
+            return Path(known) if isinstance(known, str) else None
         return Path(hub.hf_hub_download(model, name, revision=revision))
     except HFValidationError as error:
         raise ModelUnavailable(f"{model} is neither a model's folder nor a name on the hub.") from error

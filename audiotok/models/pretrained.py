@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from audiotok.errors import AudiotokError
+from audiotok.io import files
 from audiotok.models.checkpoints import Checkpoint
 
 
@@ -21,6 +22,8 @@ def loading(model: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, OSError, RuntimeError, SafetensorError, ValueError, pickle.UnpicklingError) as error:
+        if getattr(error, "errno", None) not in (None, *files.ABSENT) or "CUDA" in str(error):  # it may pass
+            raise
         raise AudiotokError(f"Cannot load {model}: {error}") from error
     finally:
         logging.set_verbosity(verbosity)

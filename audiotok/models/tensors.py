@@ -4,7 +4,6 @@ import io
 import json
 import pickle
 import tarfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +13,8 @@ from typing import IO, Any
 
 from numpy.typing import NDArray
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
-from audiotok.errors import AudiotokError, optional
+from audiotok.errors import AudiotokError, optional, parsing
 
 
 @dataclass(frozen=True)
@@ -27,17 +25,9 @@ class Tensor:
 
 
 @contextmanager
-def _reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except faults as error:
-        raise AudiotokError(f"{path} is damaged, or is not what its name says: {str(error)[:200]}") from error
-
-
-@contextmanager
 def _in_archive(path: Path, name: str) -> Iterator[IO[bytes]]:
     """Nothing is extracted, so no name in the archive can reach the disk."""
-    with _reading(path, tarfile.TarError, EOFError, zlib.error), tarfile.open(path) as archive:
+    with parsing(path, "a tar archive"), tarfile.open(path) as archive:
         member = next((it for it in archive if it.isfile() and Path(it.name).name == name), None)
         if member is None or (file := archive.extractfile(member)) is None:
             raise AudiotokError(f"{path} has no {name}.")
@@ -45,7 +35,7 @@ def _in_archive(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 
 def nemo_config(path: Path) -> dict[str, Any]:
-    with _in_archive(path, "model_config.yaml") as file, _reading(path, YAMLError, TypeError, ValueError):
+    with _in_archive(path, "model_config.yaml") as file, parsing(path, "a NeMo model"):
         return dict(json.loads(json.dumps(YAML(typ="safe", pure=True).load(file), default=str)))
 
 
@@ -63,21 +53,20 @@ def _of_torch(tensors: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
 
 
 def _safetensors(path: Path) -> dict[str, Tensor]:
-    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    with _reading(path, SafetensorError):
+    with parsing(path, "safetensors"):
         return _of_torch(load_file(path).items())  # mapped, not read
 
 
 def _pickled(path: Path, content: IO[bytes] | None = None) -> dict[str, Tensor]:
     import torch
 
-    try:
-        with _reading(path, RuntimeError, EOFError, AttributeError):
+    with parsing(path, "a checkpoint of torch's"):
+        try:
             return _of_torch(torch.load(content or path, map_location="cpu", weights_only=True).items())
-    except pickle.UnpicklingError as error:
-        raise AudiotokError(f"{path} holds more than tensors, and audiotok runs no code from a file.") from error
+        except pickle.UnpicklingError as error:
+            raise AudiotokError(f"{path} holds more than tensors, and audiotok runs no code from a file.") from error
 
 
 def _nemo(path: Path) -> dict[str, Tensor]:
@@ -87,9 +76,7 @@ def _nemo(path: Path) -> dict[str, Tensor]:
 
 def _onnx_tensors(path: Path) -> dict[str, Any]:
     onnx = optional("onnx", "An ONNX model")
-    from google.protobuf.message import DecodeError
-
-    with _reading(path, DecodeError):
+    with parsing(path, "an ONNX graph"):
         graph = onnx.load(path, load_external_data=False).graph
     constants = (node for node in graph.node if node.op_type == "Constant")
     tensors = {node.output[0]: it.t for node in constants for it in node.attribute if it.name == "value"}
@@ -107,14 +94,16 @@ def onnx_data_files(path: Path) -> list[str]:
 
 def _onnx(path: Path) -> dict[str, Tensor]:
     onnx = optional("onnx", "An ONNX model")
-    return {
-        name: Tensor(
-            tuple(it.dims),
-            onnx.helper.tensor_dtype_to_np_dtype(it.data_type).name,
-            partial(onnx.numpy_helper.to_array, it, str(path.parent)),
-        )
-        for name, it in _onnx_tensors(path).items()
-    }
+
+    def read(tensor: Any) -> Any:
+        with parsing(path, "an ONNX graph"):
+            return onnx.numpy_helper.to_array(tensor, str(path.parent))
+
+    with parsing(path, "an ONNX graph"):
+        return {
+            name: Tensor(tuple(it.dims), onnx.helper.tensor_dtype_to_np_dtype(it.data_type).name, partial(read, it))
+            for name, it in _onnx_tensors(path).items()
+        }
 
 
 _READERS: dict[str, Callable[[Path], dict[str, Tensor]]] = {

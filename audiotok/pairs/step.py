@@ -23,11 +23,11 @@ from audiotok.pairs.model import Pair, Side, Verdict
 from audiotok.pairs.voting import count_votes
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.splits import Splits
-from audiotok.store.cache import Cache
+from audiotok.store.cache import Cache, seal
 from audiotok.store.columns import Column
 from audiotok.store.versions import Store, Version
 
-REVISION = 1
+REVISION = 2
 
 _OUTCOMES = pa.schema(
     {
@@ -117,9 +117,10 @@ def _outcomes(db: Database, pairing: Pairing) -> tuple[str, dict[str, Any], bool
     published = last if same_shares else None
     earlier = published.manifest["pairing"] if published else {}
     key = earlier["key"] if earlier.get("inputs") == inputs else digest_of(inputs, earlier)
-    uri, there = pairing.cache.locate("pairs", key)
-    if not (reused := there and not pairing.forced):
+    uri, reused = pairing.cache.locate("pairs", key, pairing.forced)
+    if not reused:
         _write(_decide(db, pairing, published), uri)
+        seal(uri)
     return uri, {"inputs": inputs, "key": key, "splits": pairing.splits, "tokens": pairing.tokens}, reused
 
 
@@ -133,7 +134,8 @@ def _decide(db: Database, pairing: Pairing, published: Version | None) -> list[P
         if table.mine:
             pairs += mine_pairs(_sides(db, name, pairing), table.mine)
     pairs.sort(key=lambda pair: sorted(pair.positions))
-    rows = published.rows("pairs", ["chosen.content", "rejected.content", "split"]) if published else ()
+    is_readable = published and published.is_readable("pairs")
+    rows = published.rows("pairs", ["chosen.content", "rejected.content", "split"]) if published and is_readable else ()
     splits = {frozenset((row["chosen"]["content"], row["rejected"]["content"])): row["split"] for row in rows}
     assign_splits([pair for pair in pairs if not pair.verdict], pairing.splits, splits)
     return pairs

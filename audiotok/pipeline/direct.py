@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from audiotok.compute.step import compute
-from audiotok.exports.step import export
+from audiotok.exports.step import export_current
 from audiotok.filters.step import keep
 from audiotok.ingest.step import Clips, ingest
 from audiotok.merge.records import Done
@@ -39,5 +39,5 @@ def run_directly(
         outcome = Outcome(draft := draw_up(merged, pair(merged, run.pairing)))
         if limit is None:
             outcome.published = publish(draft, run.publishing, override_gates)
-            outcome.exports += (export(outcome.published.version, target) for target in run.recipe.exports)
+            outcome.exports += (export_current(outcome.published.version, target) for target in run.recipe.exports)
         return summarise(run, outcome)

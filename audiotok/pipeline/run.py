@@ -18,8 +18,9 @@ from audiotok.pairs.step import Pairing
 from audiotok.pipeline.wiring import Wiring, wire
 from audiotok.probe.stages import Digest, Probe
 from audiotok.probe.step import Probing
-from audiotok.publish.step import Publishing
+from audiotok.publish.contents import Publishing
 from audiotok.recipe import GivenRecipe, Recipe, load_recipe
+from audiotok.store import rivals
 from audiotok.store.cache import Cache
 from audiotok.store.leases import leased, new_id
 from audiotok.store.versions import Store
@@ -56,11 +57,12 @@ class Run:
         self.recipe = it = load_recipe(recipe)
         check_options(it, recompute, limit)
         self.store, self.id = Store(it.store), new_id()
+        self._at_start = rivals.state_of(self.store)
         wiring = wire(it, pins := Pins(f"{self.store.uri}/models"), recompute)
         self.filters, self.notes = wiring.filters, wiring.notes
         self.measures = [entry for entry in wiring.entries if entry.name in wiring.filters.measures]
         self.others = [entry for entry in wiring.entries if entry.name not in wiring.filters.measures]
-        self.probing = Probing(Digest(), Probe(), wiring.ready_made, "probe" in recompute, "pairs" in recompute)
+        self.probing = Probing(Digest(), Probe(), wiring.ready_made, recompute)
         stages = [self.probing.digest, self.probing.probe, *wiring.stages]
 
         with ExitStack() as stack:
@@ -118,7 +120,7 @@ class Run:
             duplicates=recipe.duplicates,
             has_windows=any(source.window_seconds for source in recipe.sources),
             prints_key=results_folder(self.probing.probe),
-            forced=self.probing.forced,
+            forced="probe" in recompute,
             cache=cache,
         )
         self.pairing = Pairing(
@@ -138,6 +140,7 @@ class Run:
             columns=wiring.columns,
             about={"contents": sorted(recipe.contents()), "constants": wiring.constants, "recipe": recipe.model_dump()},
             gates=recipe.gates,
+            at_start=self._at_start,
             forced=any(it.forced for it in wiring.entries) or bool(wiring.ready_made and self.pairing.forced),
             cache=cache,
         )

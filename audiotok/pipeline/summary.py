@@ -1,6 +1,7 @@
 """What a run did, as the object that `--json` prints and as lines for people."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,19 @@ def tally(
     }
 
 
+def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:
+    if outcome.published and outcome.published.outrun:
+        yield "Another run read the sources after this one did, so what it found stands and this one published nothing."
+    yield from (*draft.pairs.warnings, draft.merged.leaks, *run.computer.warnings)
+    recipe = run.recipe
+    shares = [name for name, share in recipe.splits.items() if share and "splits" in recipe.model_fields_set]
+    named = [it.split for it in (*recipe.sources, *recipe.pairs) if it.split and not getattr(it, "dataset", None)]
+    if empty := [name for name in dict.fromkeys([*shares, *named]) if name not in draft.splits]:
+        yield f"These splits came out empty: {', '.join(empty)}."
+    for it in (export.summary for export in outcome.exports):
+        yield it.get("empty") and f"The {it['format']} export is empty: {it['empty']}."
+
+
 def summarise(run: Run, outcome: Outcome) -> Summary:
     draft, published = outcome.draft, outcome.published
     assert draft
@@ -52,7 +66,7 @@ def summarise(run: Run, outcome: Outcome) -> Summary:
         "pairs": draft.pairs.audit,
         "rates": run.computer.rates.summary(),
         "duplicates": draft.merged.duplicate_counts,
-        "warnings": list(filter(None, [hold, *draft.pairs.warnings, draft.merged.leaks])),
+        "warnings": list(filter(None, [hold, *_warnings(run, draft, outcome)])),
         "exports": [it.summary for it in outcome.exports],
     }
 

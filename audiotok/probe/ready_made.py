@@ -1,18 +1,19 @@
 """Tokens made elsewhere, checked and taken into the store."""
 
-import zlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
 
 from audiotok.audio.references import AudioRef, Opener
-from audiotok.errors import BadInput
+from audiotok.errors import BadInput, Damaged, parsing
 from audiotok.io.arrays import tokens_field
 from audiotok.settings.pairs import ReadyMade
 from audiotok.stages.base import Result, Stage
+
+ABSURD_TOKENS = 1 << 32
 
 
 def _bad(detail: str) -> BadInput:
@@ -21,7 +22,7 @@ def _bad(detail: str) -> BadInput:
 
 def _load(path: str, key: str | None) -> Any:
     try:
-        with open(path, "rb") as file:
+        with parsing("it", "a NumPy array of numbers"), open(path, "rb") as file:
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return loaded
@@ -30,8 +31,13 @@ def _load(path: str, key: str | None) -> Any:
             if key not in loaded.files:
                 raise _bad(f"set `key` to one of the archive's arrays ({', '.join(loaded.files)}), not {key}")
             return loaded[key]
-    except (BadZipFile, EOFError, ValueError, zlib.error) as error:
-        raise _bad(f"not a NumPy array of numbers: {error}") from error
+    except Damaged as error:
+        if (
+            isinstance(cause := error.__cause__, MemoryError)
+            and math.prod(getattr(cause, "shape", [0])) < ABSURD_TOKENS
+        ):
+            raise cause from None  # a fault of the moment, and not of the file's header
+        raise _bad(str(error)) from error
 
 
 class ReadyMadeTokens(Stage[AudioRef]):

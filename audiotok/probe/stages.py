@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.audio import soundprint
-from audiotok.audio.decode import Block, resampled
+from audiotok.audio.decode import DECODER_REASONS, Block, resampled
 from audiotok.audio.facts import FACTS
 from audiotok.audio.references import AudioRef, Opener
-from audiotok.errors import BadInput
+from audiotok.errors import BadInput, Changed
 from audiotok.io import files
 from audiotok.io.digests import digest_file
 from audiotok.stages.base import Result, Stage
@@ -27,12 +27,15 @@ class Digest(Stage[AudioRef]):
     revision = 1
     schema = pa.schema({"digest": pa.string()})
 
-    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result]:
+    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         opener = Opener(batch)
 
-        def digest(reference: AudioRef) -> Result:
-            with opener.local_file(reference) as path:
-                return {"digest": digest_file(path)}
+        def digest(reference: AudioRef) -> Result | BadInput:
+            try:
+                with opener.local_file(reference) as path:
+                    return {"digest": digest_file(path)}
+            except Changed as fault:
+                return fault
 
         # This stage is the one that downloads. Cells go in order, so that each row group is read once.
         if all(files.is_remote(reference.uri) and not reference.cell for reference in batch):
@@ -50,16 +53,27 @@ class Probe(Stage[AudioRef]):
     hang_seconds = 60.0  # of processor time with no block decoded; waiting on a slow disk does not count
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
-        opener = Opener(batch, on_block=self._wind_watchdog)
+        """A decoder cannot tell a failed read from a broken file. So its fault stands only if it comes twice."""
+        first, second = (Opener(batch, on_block=self._wind_watchdog) for _ in range(2))
+        read_through: set[AudioRef] = set()
         try:
             for reference in batch:
-                self._wind_watchdog()
-                try:
-                    yield measure(opener.blocks(reference))
-                except BadInput as fault:
-                    yield fault
+                outcome = self._outcome(first, reference)
+                if isinstance(outcome, BadInput) and outcome.reason in DECODER_REASONS:
+                    if reference.recording not in read_through:
+                        read_through.add(reference.recording)
+                        next(Digest().process([reference]))  # raises OSError while reads still fail
+                    outcome = self._outcome(second, reference)
+                yield outcome
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
+
+    def _outcome(self, opener: Opener, reference: AudioRef) -> Result | BadInput:
+        self._wind_watchdog()
+        try:
+            return measure(opener.blocks(reference))
+        except BadInput as fault:
+            return fault
 
     def _wind_watchdog(self) -> None:
         signal.setitimer(signal.ITIMER_PROF, self.hang_seconds)  # SIGPROF ends the worker, even inside C code

@@ -1,5 +1,6 @@
 """The probe step: give each record the digest of its content and the facts of its sound, and cut windows."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +32,13 @@ class Probing:
     digest: Digest
     probe: Probe
     ready_made: ReadyMadeTokens | None
-    forced: bool
-    ready_made_forced: bool
+    recompute: Collection[str]  # the run's
+
+    def is_forced(self, stage: Stage[Any]) -> bool:
+        """Whatever is computed again, the files are digested again: one may have changed and kept its stamp."""
+        if stage is self.digest:
+            return bool(self.recompute)
+        return ("probe" if stage is self.probe else "pairs") in self.recompute
 
     @property
     def stages(self) -> list[Stage[Any]]:
@@ -57,8 +63,7 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
     def supply(stage: Stage[Any], records: pa.Table, keys: pa.ChunkedArray, wanted: pa.ChunkedArray) -> pa.Table:
         nonlocal computed
         inputs = {"key": keys, "wanted": wanted, "seconds": pa.nulls(len(records), pa.float64())}
-        forced = probing.ready_made_forced if stage is probing.ready_made else probing.forced
-        found, count = computer.supply(stage, with_columns(records, inputs), forced)
+        found, count = computer.supply(stage, with_columns(records, inputs), probing.is_forced(stage))
         computed += count
         return found
 
@@ -80,13 +85,14 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
     for stage in probing.stages:
         computer.progress.add(stage.name, seen=len(records))
     [keys] = select(_FILE_KEY, records).columns
-    digests = {"digest": supply(probing.digest, records, keys, records["verdict"].is_null())["digest"]}
+    found = supply(probing.digest, records, keys, records["verdict"].is_null())
+    digests = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], faults(found))}
     columns = digests | measured(with_columns(records, digests))
     if records["window_s"].null_count == len(records):
-        return Probed(clips.number, clips.adding(pa.table(columns)), clips.rows_read, {}, not computed)
+        return Probed(clips.number, clips.adding(pa.table(columns)), clips.reading, {}, not computed)
     windows, added_rows = _cut_windows(with_columns(clips.read(), columns))
     file = write_columns(clips.scratch, with_columns(windows, measured(windows)))
-    return Probed(clips.number, (file,), clips.rows_read, added_rows, not computed)
+    return Probed(clips.number, (file,), clips.reading, added_rows, not computed)
 
 
 def _cut_windows(records: pa.Table) -> tuple[pa.Table, dict[str, int]]:

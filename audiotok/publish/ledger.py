@@ -47,6 +47,7 @@ class Draft:
     some_rejects: list[dict[str, Any]]
     clips: int
     hours: float
+    splits: set[str]  # that have a clip or a pair
 
     @property
     def rows(self) -> dict[str, int]:
@@ -63,7 +64,7 @@ class Draft:
 
 
 def draw_up(merged: Merged, pairs: Pairs) -> Draft:
-    with merged.opened(pair_verdicts=pairs.verdicts) as db:
+    with merged.opened(pair_verdicts=pairs.verdicts, pairs=pairs.pairs) as db:
         db.attach("ledger", ledger := db.hand_on(_LEDGER, os.path.dirname(merged.clips.path)))
         [(clips, seconds)] = db.rows("SELECT count(*), coalesce(sum(seconds), 0) FROM clips")
         return Draft(
@@ -74,6 +75,7 @@ def draw_up(merged: Merged, pairs: Pairs) -> Draft:
             reasons=dict(db.rows("SELECT reason, count(*) FROM ledger WHERE reason IS NOT NULL GROUP BY 1 ORDER BY 1")),
             some_rejects=db.dicts(_SAMPLE),
             clips=clips,
+            splits={it for (it,) in db.rows("SELECT split FROM clips UNION SELECT split FROM pairs")},
             hours=round(seconds / 3600, 6),
         )
 

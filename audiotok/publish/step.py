@@ -1,148 +1,100 @@
 """The publish step: write a version, unless the current one holds the same."""
 
-import json
-from collections.abc import Sequence
+import posixpath
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from typing import Any
 
 from attrs import frozen
 
-from audiotok.compute.computer import results_folder
-from audiotok.compute.step import per_caption
-from audiotok.errors import AudiotokError
-from audiotok.ingest.records import to_json
 from audiotok.io import files
-from audiotok.io.arrays import is_array
-from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
-from audiotok.publish.figures import gather_figures
-from audiotok.publish.gates import Gates, check_gates, refuse_empty
-from audiotok.publish.ledger import Draft, check_account, fault_of_ours
-from audiotok.stages.base import Stage
-from audiotok.store.cache import Cache
-from audiotok.store.columns import Column
+from audiotok.publish.contents import Publishing, check_results, manifest_of, shards_of, write_tables
+from audiotok.publish.gates import check_gates, refuse_empty
+from audiotok.publish.ledger import Draft, check_account
+from audiotok.store import rivals
+from audiotok.store.cache import WANTED
 from audiotok.store.diff import changes_since
-from audiotok.store.versions import FORMAT, Store, Version
-
-TABLES = ("clips", "pairs", "ledger", "duplicates")
-# Not where results lie: two runs that raced have the same dataset in different shards.
-_CONTENT = "SELECT COLUMNS(lambda name: NOT suffix(name, '_at')) FROM {table}"
-
-
-@dataclass(frozen=True)
-class Publishing:
-    store: Store
-    run_id: str
-    stages: Sequence[Stage[Any]]  # whose results a version has
-    columns: list[Column]
-    about: dict[str, Any]  # the manifest's `contents`, `constants` and `recipe`
-    gates: Gates
-    forced: bool  # results were computed again, so the same rows make a new version
-    cache: Cache
+from audiotok.store.versions import Store, Version
 
 
 @frozen
 class Published:
     version: Version  # the one to export
     reused: bool  # this run did not make it
+    outrun: bool = False  # by a run that read its inputs later
 
 
 def publish(draft: Draft, publishing: Publishing, override_gates: bool = False) -> Published:
     store = publishing.store
     check_account(draft)
     with draft.opened() as db:
-        _check_results(db, publishing)
-        manifest = _manifest(db, draft, publishing)
-        # Kept apart from the manifests, since a change of recipe that changes no row publishes nothing.
-        recipe = digest_of(
-            {key: manifest["recipe"][key] for key in ("sources", "filters", "duplicates", "pairs", "plugins")}
-        )
-        last_run = files.read_json(f"{store.uri}/last-run.json") or {"recipe": recipe}
-        while True:
-            last = store.current()
+        check_results(db, publishing)
+        manifest = manifest_of(db, draft, publishing)
+        last_run = files.read_note(f"{store.uri}/last-run.json")
+        shards = shards_of(db, draft, publishing.stages)
+        published = None
+        while not published:
+            number, last = store.next_number(), store.current()
+            if last and last.number >= number:
+                continue
             held = last and last.manifest.get("rolled_back_to")
+            _note_wanted(store, shards, last)
             if last and held and not override_gates:
                 return Published(last, reused=True)
+            if last and rivals.is_outrun(store, last, publishing.at_start, draft.merged.read_at):
+                return Published(last, reused=True, outrun=True)
             refuse_empty(db)
-            same = last and last.manifest["checksum"] == manifest["checksum"]
-            if last and same and not (publishing.forced or held or last.missing()):
-                published = Published(last, reused=True)
-                break
+            if last and not (publishing.forced or held) and _holds_the_same(store, last, manifest):
+                store.mark_taken(last.number)
+                rivals.confirm(store, publishing.run_id, draft.merged.read_at)
+                published = Published(last, reused=True) if store.next_number() == number else None
+                continue
             if not override_gates:
-                check_gates(db, draft, publishing.gates, last, same_recipe=last_run["recipe"] == recipe)
-            new = Version(store.uri, last.number + 1 if last else 1, manifest)
+                before = last_run.get("choices") or (last and _choices(last.manifest))
+                check_gates(db, draft, publishing.gates, last, same_recipe=before == _choices(manifest))
+            new = Version(store.uri, number, manifest)
             if "digests" not in manifest:
-                write_tables(db, draft, publishing, new)
+                write_tables(db, draft, publishing, new, shards)
             changes = changes_since(last, new)
+            if last and rivals.is_outrun(store, last, publishing.at_start, draft.merged.read_at):
+                continue
             with suppress(FileExistsError):  # another run won: hold ours against its version
-                published = Published(store.commit(new.number, manifest | {"changes": changes}), reused=False)
-                break
-    if last_run != (this_run := {"recipe": recipe, "cache": sorted(publishing.cache.used)}):
+                published = Published(store.commit(number, manifest | {"changes": changes}), reused=False)
+                files.remove(f"{store.uri}/{WANTED}")
+    # Kept apart from the manifests, since a change of recipe that changes no row publishes nothing.
+    if last_run != (this_run := {"choices": _choices(manifest), "cache": sorted(publishing.cache.used)}):
         files.write_json(f"{store.uri}/last-run.json", this_run)
     return published
 
 
-def _check_results(db: Database, publishing: Publishing) -> None:
-    """Every accepted clip has every result."""
-    for stage in (stage for stage in publishing.stages if any(it.stage == stage.name for it in publishing.columns)):
-        at = f"{stage.name}_at"
-        lacks = f"list_count({at}) <> len(captions)" if per_caption(stage) else f"{at} IS NULL"
-        if clip := db.value(f"SELECT min(id) FROM gathered WHERE role = 'clip' AND verdict IS NULL AND {lacks}"):
-            raise fault_of_ours(f"{clip} was accepted, but has no result of {stage.name}")
+def _holds_the_same(store: Store, last: Version, manifest: dict[str, Any]) -> bool:
+    """And is the newest, and whole."""
+    if last.manifest["checksum"] != manifest["checksum"] or max(store.numbers()) != last.number:
+        return False
+    return last.is_readable(*last.manifest["digests"]) and not last.missing()
 
 
-def _manifest(db: Database, draft: Draft, publishing: Publishing) -> dict[str, Any]:
-    stages = {stage.name: {"folder": results_folder(stage), **stage.description()} for stage in publishing.stages}
-    for name, place in draft.merged.empty_caption_at.items():
-        stages[name]["empty_caption_at"] = place
-    folders = [stage["folder"] for stage in stages.values()]
-    cells = "SELECT DISTINCT unnest(json_keys(extras)) FROM (SELECT DISTINCT extras FROM clips) ORDER BY 1 LIMIT 1000"
-    manifest = {
-        "format": FORMAT,
-        "checksum": digest_of(
-            [db.checksum(_CONTENT.format(table=table)) for table in TABLES], folders, *_renamed(publishing)
-        ),
-        "tables": f"tables/{publishing.run_id}",
-        **{it: dict(db.rows(f"SELECT split, count(*) FROM {it} GROUP BY split ORDER BY split")) for it in TABLES[:2]},
-        "rows": draft.rows,
-        "hours": draft.hours,
-        "columns": [name for (name,) in db.rows(cells)],
-        "stages": stages,
-        "stage_columns": list(map(asdict, publishing.columns)),
-        "pairing": draft.pairs.description,
-        **publishing.about,
-    }
-    return dict(json.loads(to_json(manifest)))
+def _choices(manifest: dict[str, Any]) -> str:
+    """Name the parts of a recipe that may shrink a dataset on purpose. Where its files lie is not one."""
+
+    def placeless(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: placeless(it) for key, it in value.items() if it is not None}
+        if isinstance(value, list):
+            return list(map(placeless, value))
+        if not (isinstance(value, str) and (value.startswith("/") or files.is_remote(value))):
+            return value
+        return value.removeprefix(home) if f"{value}/".startswith(f"{home}/") else posixpath.basename(value)
+
+    home = posixpath.dirname(manifest["recipe"]["store"])
+    return digest_of(
+        [placeless(manifest["recipe"][key]) for key in ("sources", "filters", "duplicates", "pairs", "plugins")]
+    )
 
 
-def _renamed(publishing: Publishing) -> list[tuple[str, str]]:
-    """A stage under another name has the same folder, but other columns."""
-    return [(stage.kind, stage.name) for stage in publishing.stages if stage.name != stage.kind]
-
-
-def _shards(db: Database, draft: Draft, stages: Sequence[Stage[Any]]) -> None:
-    """Make `shards`: those that hold any record's arrays or faults, by their paths in the store."""
-    db.rows("CREATE OR REPLACE TABLE shards (shard VARCHAR, position VARCHAR)")
-    for stage in (stage for stage in stages if any(map(is_array, stage.schema))):
-        places = f"unnest({stage.name}_at)" if per_caption(stage) else f"{stage.name}_at"
-        names = {name for (name,) in db.rows(f"SELECT DISTINCT at_.shard FROM (SELECT {places} AS at_ FROM gathered)")}
-        names.add(draft.merged.empty_caption_at.get(stage.name, {}).get("shard"))
-        paths = [f"{results_folder(stage)}/{name}" for name in names if name]
-        db.rows(
-            "INSERT INTO shards SELECT path, path FROM (SELECT unnest(?::VARCHAR[]) AS path) EXCEPT FROM shards", paths
-        )
-
-
-def write_tables(db: Database, draft: Draft, publishing: Publishing, new: Version) -> None:
-    _shards(db, draft, publishing.stages)
-    db.create("figures", "SELECT 0 AS position, ? AS json", to_json(gather_figures(db, draft, publishing.columns)))
-    new.manifest["digests"] = {
-        table: db.save(f"SELECT * EXCLUDE (position) FROM {table} ORDER BY position", new.table(table))
-        for table in (*TABLES, "figures", "shards")
-    }
-    if missing := new.missing():
-        raise AudiotokError(
-            f"{missing[0]} is not in the store, so nothing was published. If it was deleted during the run, run again. "
-            "On a cluster, the store must be one that every worker shares."
-        )
+def _note_wanted(store: Store, shards: set[str], last: Version | None) -> None:
+    """Whatever keeps this run from publishing, `gc` must spare what it would have."""
+    listed = {row["shard"] for row in last.rows("shards")} if last and last.is_readable("shards") else set()
+    wanted = {"shards": sorted(shards - listed)} if last and shards - listed else {}
+    if wanted != files.read_note(uri := f"{store.uri}/{WANTED}"):
+        files.write_json(uri, wanted)

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatch
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -37,6 +38,7 @@ from audiotok.settings.sources import OneOrMore, Source
 from audiotok.workers.pool import Device
 
 MAX_RECIPE_BYTES = 1 << 20
+MAX_VALUES, MAX_DEPTH = 1_000_000, 64
 
 
 def _cluster_address(given: str) -> str:
@@ -99,6 +101,11 @@ class Recipe(Settings):
         if len({export.to for export in self.exports}) < len(self.exports):
             raise ValueError("two exports have the same `to`; each needs a folder of its own")
         for export in self.exports:
+            for table in (it.table for it in (*self.sources, *self.pairs) if it.table and export.format == "parquet"):
+                if fnmatch(written := f"{export.to}/train-00000.parquet", table) and written.count("/") == table.count(
+                    "/"
+                ):
+                    raise ValueError(f"the parquet export would write {written}, which is read as a source's table")
             if lack := export.lack(self.contents()):
                 raise ValueError(f"the {export.format} export needs {lack}")
         return self
@@ -135,12 +142,26 @@ def _read(uri: str) -> Any:
         raise AudiotokError(f"{uri} is over 1 MiB, so it is no recipe. `audiotok init` writes one for a table.")
     try:
         return YAML(typ="safe", pure=True).load(content)  # YAML 1.2: `no` is Norwegian, and a repeated key is an error
+    except (RecursionError, TypeError, ValueError) as error:
+        raise AudiotokError(f"{uri} is not valid YAML: {error}") from None
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
         raise AudiotokError(
             f"{uri} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}"
         ) from None
+
+
+def _check_size(given: Any, name: str) -> None:
+    """A few aliases can stand for billions of values, or for themselves."""
+    level, count = [given], 0
+    for _ in range(MAX_DEPTH):
+        nested = [it for it in level if isinstance(it, dict | list)]
+        if (count := count + sum(map(len, nested))) > MAX_VALUES:
+            break
+        if not (level := [value for it in nested for value in (it.values() if isinstance(it, dict) else it)]):
+            return
+    raise AudiotokError(f"{name} is past the limit of {MAX_VALUES:,} values, or of {MAX_DEPTH} levels.")
 
 
 def load_recipe(recipe: GivenRecipe) -> Recipe:
@@ -150,6 +171,7 @@ def load_recipe(recipe: GivenRecipe) -> Recipe:
     else:
         name = files.absolute(recipe)
         given, folder = _read(name), posixpath.dirname(name)
+    _check_size(given, name)
     if isinstance(given, dict):  # a key with all of its lines commented out
         given = {key: value for key, value in given.items() if value is not None}
     try:

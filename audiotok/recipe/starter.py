@@ -13,6 +13,7 @@ from audiotok.errors import AudiotokError, UnknownLayout, explain
 from audiotok.ingest.reader import Reader
 from audiotok.ingest.sources import open_reader
 from audiotok.io import files
+from audiotok.io.walking import Walk
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.sources import Source
 
@@ -44,9 +45,7 @@ def _origin_of(uri: str) -> dict[str, str]:
     names = files.names(uri)
     if table := next((name for name in _USUAL_TABLES if name in names), None):
         return {"table": f"{uri}/{table}"}
-    is_dataset = {"state.json", "dataset_dict.json"} & set(names) or any(
-        it.endswith(".parquet") for it in files.below(uri)
-    )
+    is_dataset = {"state.json", "dataset_dict.json"} & set(names) or any(it.endswith(".parquet") for it in Walk(uri))
     return {"dataset" if is_dataset else "audio": uri}
 
 

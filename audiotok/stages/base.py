@@ -1,5 +1,6 @@
 """The one central abstraction: a pure function from content to a result."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import pyarrow as pa
 
 from audiotok.audio.ahead import read_ahead
-from audiotok.audio.decode import Block, resampled
+from audiotok.audio.decode import DECODER_REASONS, Block, resampled
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.errors import BadInput
@@ -51,6 +52,8 @@ class Stage(ABC, Generic[Input]):
     has_model = False  # a stage with a model runs on a GPU where there is one
     guards_decoder = False  # it is the first to decode a clip, one at a time, so a crash can be laid to that clip
     max_seconds: float | None = None  # how much of a clip it needs
+    longest_seconds = math.inf  # a longer clip is rejected without being decoded
+    warnings: Sequence[str] = ()  # for the run's summary, once it is loaded
     waited_seconds = 0.0  # so far, for audio to be decoded
 
     @cached_property
@@ -97,8 +100,16 @@ class AudioStage(Stage[AudioRef]):
         def waited(seconds: float) -> None:
             self.waited_seconds += seconds
 
+        def blocks(reference: AudioRef) -> Iterator[Block]:
+            try:
+                yield from opener.blocks(reference, self.max_seconds)
+            except BadInput as fault:
+                if fault.reason in DECODER_REASONS:  # the probe decoded these very bytes, so it is not the clip's fault
+                    raise OSError(f"Reading {reference.uri} failed: {fault.detail}") from fault
+                raise
+
         opener = Opener(batch)
-        clips = (self.resample(opener.blocks(reference, self.max_seconds)) for reference in batch)
+        clips = (self.resample(blocks(reference)) for reference in batch)
         return read_ahead(clips, 1 if self.device == "cpu" else DECODE_THREADS_A_GPU, waited)
 
 

@@ -18,6 +18,8 @@ from audiotok.models.checkpoints import Pins
 from audiotok.stages.base import AudioStage, Output, Result, Stage, StageSettings, hidden_field
 from audiotok.stages.registry import register_stage
 
+MAX_TOKENS = 1 << 24  # of one clip, since whatever reads them holds them whole
+
 
 @register_stage("codec")
 class CodecStageSettings(CodecSettings, StageSettings):
@@ -34,6 +36,7 @@ class CodecStage(AudioStage):
 
     def __init__(self, model: str, codec: Codec, widest: Geometry) -> None:
         self._model, self._codec, self._widest = model, codec, widest
+        self.longest_seconds = MAX_TOKENS // codec.geometry.codebooks / codec.geometry.frame_rate_hz
         self.has_model = codec.checkpoint is not None
         self.schema = pa.schema([hidden_field("frames", pa.int64()), tokens_field(codec.geometry.codebook_sizes)])
 
@@ -64,6 +67,7 @@ class CodecStage(AudioStage):
     def load(self, device: str) -> None:
         super().load(device)
         self._codec.load(device)
+        self.warnings = self._codec.warnings
 
     def resample(self, blocks: Iterator[Block]) -> Iterator[Samples]:
         return self._codec.resample(blocks)

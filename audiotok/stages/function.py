@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import ConfigDict, Field, create_model
 
-from audiotok.audio.pieces import Samples, whole
+from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.io.arrays import array_field
@@ -82,6 +82,8 @@ def _source(function: Callable[..., Any]) -> str:
 
 
 class FunctionStage(AudioStage):
+    longest_seconds = MAX_SECONDS
+
     def __init__(
         self, kind: str, function: Callable[..., Any], source: str, rate_hz: int, revision: int | str, settings: Result
     ) -> None:
@@ -129,7 +131,7 @@ class FunctionStage(AudioStage):
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         for reference, blocks in zip(batch, self.clips(batch), strict=True):
             try:
-                samples = whole(blocks, self.rate_hz, MAX_SECONDS, f"The stage {self.kind}")
+                samples = np.concatenate(list(blocks))
                 yield self._checked(self._call(samples, reference.uri), reference.uri)
             except BadInput as fault:
                 yield fault

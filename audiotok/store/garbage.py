@@ -3,20 +3,25 @@
 import math
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from audiotok.errors import AudiotokError
 from audiotok.io import files
+from audiotok.io.walking import Walk
+from audiotok.store.cache import SEAL, WANTED
 from audiotok.store.history import PINNED
 from audiotok.store.leases import leased, live_leases, new_id
 from audiotok.store.shards import holds_arrays, stored_shards
-from audiotok.store.versions import Store, Version
+from audiotok.store.versions import TAKEN, Store, Version
 
-_OURS = ("cache", "models", PINNED, "results", "tables", "versions")
+_OURS = ("cache", "leases", "models", PINNED, TAKEN, "results", "tables", "versions")
+_CACHED = re.compile(rf"(index-\w+|ingest|near|pairs)-[0-9a-f]{{32}}\.parquet({re.escape(SEAL)})?")
+_KINDS = {"cache": "cached", "leases": "dead leases", "results": "shards", "tables": "tables", "versions": "manifests"}
 _RUN_ID = re.compile(r"\d{20}-[0-9a-f]{8}")
 
 
@@ -32,24 +37,38 @@ def _drafts(store: str, before: float) -> Iterator[str]:
 
 
 def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
-    """Shards that are newer than the current version stay: they are a stopped run's work towards the next."""
-    needed = set().union(*(version.shards() for version in kept))
-    published_ns = datetime.fromisoformat(kept[-1].manifest["created"]).timestamp() * 1e9
+    """Beside the versions' own, two kinds stay, as work towards the next version.
+
+    They are those that the last run wanted and did not publish, and those written since the current version was begun.
+    """
+    if damaged := next((version for version in kept if not version.is_readable("shards")), None):
+        raise AudiotokError(
+            f"{damaged.table('shards')} is missing or damaged, so it is not known what version {damaged.number} needs, "
+            "and nothing was removed. Run the recipe, and then gc with a --keep that leaves that version out."
+        )
+    wanted = files.read_note(f"{store.uri}/{WANTED}").get("shards", [])
+    needed = {f"{store.uri}/{path}" for path in wanted}.union(*(version.shards() for version in kept))
+    current = kept[-1].manifest
+    begun = _time_of(current["tables"].removeprefix("tables/"))
+    since = datetime.fromisoformat(current["created"]).timestamp() if "rolled_back_to" in current else begun
     unneeded = defaultdict(list)
     for uri in stored_shards(store.uri):
         folder, _, name = uri.rpartition("/")
-        if uri not in needed and int(name.partition("-")[0]) < published_ns:
+        if uri not in needed and _time_of(name) < since and files.modified(uri) < since:
             unneeded[folder].append(uri)
     # No version points at results that have no array, but they are small, and spare a run from computing them again.
     return [uri for uris in unneeded.values() if any(map(holds_arrays, uris[:3])) for uri in uris]
 
 
+def _time_of(name: str) -> float:
+    """When the run that made it started."""
+    return int(name.partition("-")[0]) / 1e9
+
+
 def _stale_cache(store: Store) -> list[str]:
-    used = (files.read_json(f"{store.uri}/last-run.json") or {}).get("cache")
-    names = [
-        name for name in files.names(f"{store.uri}/cache") if name.startswith(("index-", "ingest-", "near-", "pairs-"))
-    ]
-    return [f"{store.uri}/cache/{name}" for name in names if used and name not in used]
+    used = files.read_note(f"{store.uri}/last-run.json").get("cache")
+    names = filter(_CACHED.fullmatch, files.names(f"{store.uri}/cache"))
+    return [f"{store.uri}/cache/{name}" for name in names if used and name.removesuffix(SEAL) not in used]
 
 
 def collect(store: Store, keep: int | None = None, *, dry_run: bool = False) -> dict[str, Any]:
@@ -70,7 +89,7 @@ def collect(store: Store, keep: int | None = None, *, dry_run: bool = False) -> 
         folders = [f"{store.uri}/tables/{name}" for name in tables if name not in in_use]
 
         garbage = list(map(store.manifest_uri, removed))  # first, so that a killed gc leaves no version half there
-        garbage += [uri for folder in folders for uri in files.below(folder)]
+        garbage += [uri for folder in folders for uri in Walk(folder)]
         garbage += [f"{store.uri}/leases/{name}" for name in leases if name not in live]
         garbage += _drafts(store.uri, min(it["started"] - 2 for it in live.values()) if busy else math.inf)
         if not busy:
@@ -84,4 +103,9 @@ def collect(store: Store, keep: int | None = None, *, dry_run: bool = False) -> 
         for folder in () if dry_run or files.is_remote(store.uri) else folders:
             with suppress(OSError):
                 os.rmdir(folder)
-    return {"files": garbage, "bytes": size, "versions": removed, "busy": busy, "dry_run": dry_run}
+    places = (uri.removeprefix(f"{store.uri}/").partition("/")[0] for uri in garbage if "/.draft-" not in uri)
+    kinds = Counter(_KINDS[place] for place in places) + Counter(
+        {"half-written": sum("/.draft-" in it for it in garbage)}
+    )
+    about = {"versions": removed, "kept": [version.number for version in kept], "busy": busy, "dry_run": dry_run}
+    return {"files": garbage, "bytes": size, "kinds": dict(kinds), **about}

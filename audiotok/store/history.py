@@ -42,8 +42,8 @@ def roll_back(store: Store, number: int) -> Version:
         if missing := old.missing():
             raise AudiotokError(f"Cannot roll back to version {number}: {missing[0]} is gone.")
         while True:
-            last = store.version()
-            draft = Version(store.uri, last.number + 1, old.manifest | {"rolled_back_to": number})
+            next_number, last = store.next_number(), store.current()
+            draft = Version(store.uri, next_number, old.manifest | {"rolled_back_to": number})
             with suppress(FileExistsError):  # a run took that number
                 return store.commit(draft.number, draft.manifest | {"changes": changes_since(last, draft)})
 

@@ -9,7 +9,6 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +20,13 @@ from audiotok.io import files
 from audiotok.io.digests import HEX_DIGITS
 from audiotok.io.parquet import read_batches
 from audiotok.io.tables import fresh_path
+from audiotok.store.cache import is_whole, seal
+from audiotok.store.damage import find_damaged
 from audiotok.store.shards import SHARD_NAME, index_schema, index_shard
 
 CHUNK_ROWS = 1 << 16
 SORTED_ROWS = 1 << 20  # lists of sorted hashes are merged up to this length
-UNSAVED_SHARDS = 16  # opening this many costs less than writing a large index again
+UNSAVED_SHARDS, UNSAVED_BYTES = 16, 64 << 20  # reading this much costs less than writing a large index again
 READ_THREADS = 8
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 
@@ -39,34 +40,41 @@ def _hashes(keys: pa.Array) -> NDArray[np.uint64]:
 class Index:
     """Use it from one thread at a time."""
 
-    def __init__(self, folder: str, saved: str, schema: pa.Schema, scratch: str) -> None:
+    def __init__(self, folder: str, saved_uri: str, schema: pa.Schema, scratch: str, *, heal: bool = True) -> None:
+        """Damaged shards are left out, and with `heal`, removed."""
         self.folder = folder
-        self._saved_uri = saved
+        self._saved_uri = saved_uri
         self._result_schema, self._schema = schema, index_schema(schema)
         self._scratch = scratch
         self._chunks: list[str] = []  # Arrow files of entries
         self._starts = [0]  # each chunk's first entry, and then the count of all
         self._sorted: list[tuple[str, int]] = []  # files of [2, length]: hashes in order, and their entries
-        listed = self._listed()
-        self._saved = self._saved_shards()
-        if not self._saved <= listed:
-            self._saved = set()
+        listed, saved = self._listed(), self._saved_stamps()
+        damaged = find_damaged(folder, listed, saved, remove=heal)
+        self.damaged = [f"{folder}/{name}" for name in sorted(damaged)]
+        self._left_out = damaged
+        self._stamps = {name: stamp for name, stamp in listed.items() if name not in damaged}  # as they were checked
+        self._saved = saved
         self.shards: set[str] = set()
-        if self._saved:
-            self.add(pa.Table.from_batches([batch]) for batch in read_batches(saved, rows=CHUNK_ROWS))
-        self._add_shards(listed)
+        if good := pa.array(sorted(saved.keys() & self._stamps.keys()), pa.string()):
+            batches = read_batches(saved_uri, rows=CHUNK_ROWS)
+            whole = len(good) == len(saved)
+            self.add(pa.table(it if whole else it.filter(pc.is_in(it["shard"], good))) for it in batches)
+        self._add_shards(set(self._stamps))
 
-    def _listed(self) -> set[str]:
-        return set(filter(SHARD_NAME.fullmatch, files.names(self.folder)))
+    def _listed(self) -> dict[str, files.Stamp]:
+        return {name: stamp for name, stamp in files.stamps_in(self.folder).items() if SHARD_NAME.fullmatch(name)}
 
-    def _saved_shards(self) -> set[str]:
-        with suppress(FileNotFoundError, pa.ArrowInvalid), files.reading(self._saved_uri) as file:
-            return set(json.loads(pq.read_metadata(file).metadata[b"shards"]))
-        return set()
+    def _saved_stamps(self) -> dict[str, files.Stamp]:
+        if not is_whole(self._saved_uri):
+            return {}
+        with files.reading(self._saved_uri) as file:
+            stamps = json.loads(pq.read_metadata(file).metadata[b"stamps"])
+        return {name: (size, mark) for name, (size, mark) in stamps.items()}
 
     def refresh(self) -> None:
         """Take in shards that nobody reported, such as those of a job that then failed."""
-        self._add_shards(self._listed())
+        self._add_shards(self._listed().keys() - self._left_out)
 
     def _add_shards(self, listed: set[str]) -> None:
         def indexes(uris: list[str]) -> Iterator[pa.Table]:
@@ -75,7 +83,7 @@ class Index:
                     group = uris[start : start + 8 * READ_THREADS]
                     yield from threads.map(lambda uri: index_shard(uri, self._result_schema), group)
 
-        self.add(indexes([f"{self.folder}/{name}" for name in sorted(listed - self.shards - self._saved)]))
+        self.add(indexes([f"{self.folder}/{name}" for name in sorted(listed - self.shards)]))
 
     def add(self, tables: Iterable[pa.Table]) -> None:
         waiting: list[pa.Table] = []
@@ -134,7 +142,11 @@ class Index:
                 at, left = at[same] + 1, left[same]
 
     def save(self) -> None:
-        if len(self.shards - self._saved) < (UNSAVED_SHARDS if self._starts[-1] > CHUNK_ROWS else 1):
+        listed = self._listed() if self.shards - self._stamps.keys() else {}
+        stamps = {name: it for name in sorted(self.shards) if (it := self._stamps.get(name) or listed.get(name))}
+        unsaved = [size for name, (size, mark) in stamps.items() if self._saved.get(name) != (size, mark)]
+        is_large = self._starts[-1] > CHUNK_ROWS
+        if stamps == self._saved or (is_large and len(unsaved) < UNSAVED_SHARDS and sum(unsaved) < UNSAVED_BYTES):
             return
         with (
             files.writing(self._saved_uri) as file,
@@ -145,5 +157,6 @@ class Index:
             for chunk in self._chunks:
                 with pa.memory_map(chunk) as entries:
                     writer.write_table(pa.ipc.open_file(entries).read_all())
-            writer.add_key_value_metadata({"shards": json.dumps(sorted(self.shards | self._saved))})
-        self._saved |= self.shards
+            writer.add_key_value_metadata({"stamps": json.dumps(dict.fromkeys(sorted(self.shards), (0, "")) | stamps)})
+        seal(self._saved_uri)
+        self._saved = stamps

@@ -4,6 +4,7 @@ Each writes its own lease and then reads the others'. So of a run and a `gc` tha
 other: the run waits, or `gc` holds back.
 """
 
+import errno
 import logging
 import os
 import socket
@@ -12,6 +13,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -37,15 +39,30 @@ def _machine() -> str:
 def _is_live(lease: dict[str, Any]) -> bool:
     if lease["machine"] == _machine():
         try:
-            if psutil.Process(lease["pid"]).status() == psutil.STATUS_ZOMBIE:
+            process = psutil.Process(lease["pid"])
+            if process.status() == psutil.STATUS_ZOMBIE:
                 return False
+            if process.create_time() <= lease["started"] + 1:  # the same one, though it may have slept for hours
+                return True
         except psutil.NoSuchProcess:
             return False
     return bool(time.time() - lease["renewed"] < LAPSE_SECONDS)
 
 
+def _read(uri: str) -> dict[str, Any] | None:
+    """An empty file is the lease of a `gc` on a full disk."""
+    if lease := files.read_note(uri):
+        return lease
+    try:
+        renewed = files.modified(uri)
+    except FileNotFoundError:
+        return None
+    is_fresh = time.time() - renewed < 2 * RENEW_SECONDS
+    return {"machine": "", "collecting": True, "started": renewed, "renewed": renewed} if is_fresh else None
+
+
 def live_leases(store: str) -> dict[str, dict[str, Any]]:
-    leases = {name: files.read_json(f"{store}/leases/{name}") for name in files.names(f"{store}/leases")}
+    leases = {name: _read(f"{store}/leases/{name}") for name in files.names(f"{store}/leases")}
     return {name: lease for name, lease in leases.items() if lease and _is_live(lease)}
 
 
@@ -55,7 +72,12 @@ def leased(store: str, name: str, *, collecting: bool = False) -> Iterator[None]
     lease = {"machine": _machine(), "pid": os.getpid(), "collecting": collecting, "started": time.time()}
 
     def renew() -> None:
-        files.write_json(uri, lease | {"renewed": time.time()})
+        try:
+            files.write_json(uri, lease | {"renewed": time.time()})
+        except OSError as error:
+            if not collecting or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            Path(uri).touch()
 
     def keep_renewing() -> None:
         while not ended.wait(RENEW_SECONDS):

@@ -20,6 +20,7 @@ from audiotok.errors import AudiotokError, BadInput
 from audiotok.io import files
 from audiotok.io.arrays import from_cell, is_array, to_cell
 from audiotok.io.digests import digest_file
+from audiotok.io.walking import Walk
 
 # A shard closes at either limit, which bounds what a crash can lose.
 SHARD_BYTES = 256 << 20
@@ -34,7 +35,7 @@ def recorded_digest(uri: str) -> str:
 
 
 def stored_shards(store: str) -> Iterator[str]:
-    return (uri for uri in files.below(f"{store}/results") if SHARD_NAME.fullmatch(uri.rpartition("/")[2]))
+    return (uri for uri in Walk(f"{store}/results") if SHARD_NAME.fullmatch(uri.rpartition("/")[2]))
 
 
 def holds_arrays(uri: str) -> bool:
@@ -55,7 +56,12 @@ def write_shard(prefix: str, schema: pa.Schema, outcomes: Iterator[tuple[str, di
         with (
             draft.open("wb") as file,
             pq.ParquetWriter(
-                file, full_schema, compression=packing, use_dictionary=False, write_statistics=False
+                file,
+                full_schema,
+                compression=packing,
+                use_dictionary=False,
+                write_statistics=False,
+                write_page_checksum=True,
             ) as writer,
         ):
             for key, outcome in outcomes:
@@ -132,7 +138,9 @@ class RowReader:
     def _read_group(self, uri: str, group: int, columns: tuple[str, ...]) -> pa.Table:
         footer = self._footer(uri)
         with _opened(uri, footer.size) as file:
-            parquet = pq.ParquetFile(file, metadata=footer.metadata, pre_buffer=files.is_remote(uri))
+            parquet = pq.ParquetFile(
+                file, metadata=footer.metadata, pre_buffer=files.is_remote(uri), page_checksum_verification=True
+            )
             return parquet.read_row_group(group, columns, use_threads=False)
 
 
@@ -145,6 +153,10 @@ def _opened(uri: str, size: int | None = None) -> Iterator[Any]:
             yield file
     except FileNotFoundError as error:
         raise AudiotokError(f"{uri} is gone from the store. Run the recipe to compute it again.") from error
+    except (OSError, pa.ArrowInvalid) as error:
+        if not isinstance(error, pa.ArrowInvalid) and (type(error) is not OSError or error.errno):  # not Parquet's own
+            raise
+        raise AudiotokError(f"{uri} is damaged. Run `audiotok verify` on the store, and then the recipe.") from error
 
 
 class _Footer:

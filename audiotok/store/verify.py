@@ -1,13 +1,14 @@
 """Check a store's files against the digests that were recorded as they were written."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
-from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_file
-from audiotok.store.shards import recorded_digest, stored_shards
-from audiotok.store.versions import Store, manifest_digest
+from audiotok.store.damage import report_damage
+from audiotok.store.shards import SHARD_NAME, recorded_digest, stored_shards
+from audiotok.store.versions import Store
 
 THREADS = 8
 
@@ -20,7 +21,10 @@ def _problem(uri: str, digest: str) -> str | None:
 
 
 def verify(store: Store, number: int | None = None) -> dict[str, Any]:
-    """Read all of one version's files, or of every version's and every other shard. A shared file is read once."""
+    """Read all of one version's files, or of every version's and every other shard. A shared file is read once.
+
+    It leaves word of each damaged shard for the next run.
+    """
     found: dict[str, str | None] = {}
     users: dict[str, list[int]] = {}
     numbers = store.numbers() if number is None else [store.version(number).number]
@@ -33,11 +37,7 @@ def verify(store: Store, number: int | None = None) -> dict[str, Any]:
                 users.setdefault(uri, []).extend(needed_by)
 
         for at in numbers:
-            try:
-                version = store.version(at)
-            except AudiotokError:
-                version = None
-            if version is None or manifest_digest(version.manifest) != version.manifest.get("digest"):
+            if (version := store.if_whole(at)) is None:
                 if files.kind(uri := store.manifest_uri(at)):  # or else `gc` has just removed it
                     found[uri], users[uri] = "damaged", [at]
                 continue
@@ -47,5 +47,8 @@ def verify(store: Store, number: int | None = None) -> dict[str, Any]:
                 check({uri: recorded_digest(uri) for uri in version.shards()}, at)
         if number is None:
             check({uri: recorded_digest(uri) for uri in stored_shards(store.uri)})
+    for uri in (uri for uri in users if found[uri] == "damaged" and SHARD_NAME.fullmatch(uri.rpartition("/")[2])):
+        with suppress(*files.outages()):  # a store may be read-only, or full
+            report_damage(uri)
     problems = [{"file": uri, "problem": found[uri], "versions": users[uri]} for uri in sorted(users)]
     return {"versions": numbers, "files": len(found), "problems": problems}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -14,6 +15,7 @@ from audiotok.io.parquet import read_batches
 from audiotok.store.columns import FIRST_COLUMNS, Column, find_column
 
 FORMAT = 1
+TAKEN = "taken"  # the folder of every number that was ever published
 
 
 def manifest_digest(manifest: dict[str, Any]) -> str:
@@ -75,8 +77,8 @@ class Store:
         self.uri = files.absolute(location)
         if files.kind(self.uri) == "file":
             raise AudiotokError(f"{self.uri} is a file, so it cannot be a store.")
-        self._marker = _read(f"{self.uri}/audiotok.json")
-        if self._marker and self._marker["format"] > FORMAT:
+        self._marker = files.read_note(f"{self.uri}/audiotok.json")
+        if self._marker.get("format", 0) > FORMAT:
             raise AudiotokError(
                 f"{self.uri} is a store of format {self._marker['format']}, and this audiotok reads up to {FORMAT}. "
                 "Upgrade audiotok."
@@ -84,7 +86,7 @@ class Store:
 
     @classmethod
     def existing(cls, location: str | os.PathLike[str]) -> "Store":
-        if not (store := cls(location))._marker:
+        if not ((store := cls(location))._marker or store.numbers()):
             raise AudiotokError(f"{store.uri} is not an audiotok store.")
         return store
 
@@ -97,14 +99,31 @@ class Store:
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
     def current(self) -> Version | None:
-        numbers = self.numbers()
-        return self.version(numbers[-1]) if numbers else None
+        """For a run to build on: the newest version whose manifest is whole."""
+        return next(filter(None, map(self.if_whole, reversed(self.numbers()))), None)
+
+    def if_whole(self, number: int) -> Version | None:
+        manifest = files.read_note(self.manifest_uri(number))
+        return Version(self.uri, number, manifest) if manifest.get("digest") == manifest_digest(manifest) else None
+
+    def next_number(self) -> int:
+        """Ask before `current`, and again if that is no lower. A number stays taken when its manifest is gone."""
+        return max([0, *self.numbers(), *self.numbers(TAKEN)]) + 1
+
+    def mark_taken(self, number: int) -> None:
+        if not files.kind(uri := self.manifest_uri(number, TAKEN)):
+            files.write_json(uri, {})
 
     def version(self, number: int | None = None) -> Version:
         """The version of that number, or the current one."""
-        if number is not None and (manifest := _read(self.manifest_uri(number))):
-            return Version(self.uri, number, manifest)
-        if not (numbers := self.numbers()):
+        if number is not None and (version := self.if_whole(number)):
+            return version
+        if number in (numbers := self.numbers()):
+            raise AudiotokError(
+                f"{self.manifest_uri(number)} is damaged. Restore it from a copy, or delete it. "
+                "A run publishes a whole version in its place."
+            )
+        if not numbers:
             state = "has no published version yet" if self._marker else "is not an audiotok store"
             raise AudiotokError(f"{self.uri} {state}.")
         if number is not None:
@@ -120,14 +139,9 @@ class Store:
         manifest = manifest | {"created": datetime.now(UTC).isoformat()}
         manifest["digest"] = manifest_digest(manifest)
         files.write_json(self.manifest_uri(number), manifest, create_only=True)
+        with suppress(*files.outages()):  # it is published, and the next run marks it
+            self.mark_taken(number)
         return Version(self.uri, number, manifest)
 
     def manifest_uri(self, number: int, folder: str = "versions") -> str:
         return f"{self.uri}/{folder}/{number:06d}.json"
-
-
-def _read(uri: str) -> Any:
-    try:
-        return files.read_json(uri)
-    except ValueError as error:
-        raise AudiotokError(f"{uri} is damaged: {error}") from error

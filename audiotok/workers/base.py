@@ -11,6 +11,8 @@ from audiotok.workers.process import Report
 class Workers(ABC):
     """Where a run's jobs go. Any thread may submit one."""
 
+    warnings: Sequence[str] = ()  # for the run's summary
+
     @abstractmethod
     def slots(self, stage: PackedStage) -> int:
         """How many jobs of a stage can run side by side."""

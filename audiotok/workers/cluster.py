@@ -41,12 +41,13 @@ def _check_here(stage: PackedStage) -> None:
     _own_pool().check([stage])
 
 
-def _local_cluster(cpus: int, gpus: int, folder: str) -> Any:
+def _local_cluster(cpus: int, gpus: list[int], folder: str) -> Any:
     from distributed import Nanny, Scheduler, SpecCluster
 
     quiet = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     each = quiet | {"nthreads": 1, "memory_limit": 0, "local_directory": folder, "silence_logs": logging.CRITICAL}
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = [chosen.split(",")[gpu] if chosen else str(gpu) for gpu in gpus]
     options: dict[str, dict[str, Any]] = {f"cpu-{at}": {"resources": {"CPU": 1}} for at in range(cpus)}
     options |= {f"gpu-{gpu}": {"resources": {"GPU": 1}, "env": {"CUDA_VISIBLE_DEVICES": gpu}} for gpu in visible}
     workers = {name: {"cls": Nanny, "options": each | own} for name, own in options.items()}
@@ -79,7 +80,7 @@ class Cluster(Workers):
             cpus, gpus = pool.cpu_workers, pool.gpus()
             pool.close()
             target = self._stack.enter_context(_local_cluster(cpus, gpus, self._stack.enter_context(scratch_folder())))
-            least = cpus + gpus
+            least, self.warnings = cpus + len(gpus), pool.warnings
         connect = optional("distributed", "`cluster`").Client
         client = self._stack.enter_context(connect(target, set_as_default=False))
         client.wait_for_workers(least, WAIT_SECONDS)

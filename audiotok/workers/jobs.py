@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -61,6 +61,7 @@ class Done:
     device: str
     seconds: float  # with the model already loaded
     waited_seconds: float  # of those, for audio to be fetched and decoded
+    warnings: Sequence[str]
 
 
 @dataclass
@@ -83,7 +84,8 @@ class Job:
             while written < len(self.inputs):
                 indexes.append(write_shard(self.prefix, stage.schema, outcomes))
                 written += len(indexes[-1])
-        return Done(pa.concat_tables(indexes), device, time.perf_counter() - started, stage.waited_seconds - waited)
+        seconds = time.perf_counter() - started
+        return Done(pa.concat_tables(indexes), device, seconds, stage.waited_seconds - waited, stage.warnings)
 
     def _outcomes(self, stage: Stage[Any], first: int, report: Report) -> Generator[tuple[str, Result | BadInput]]:
         left = self.inputs.slice(first)

@@ -1,19 +1,20 @@
 """This machine's workers. Each has one thread of compute and keeps its models loaded until the run ends."""
 
+import logging
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import LifoQueue
 from typing import Literal, TypeVar
 
 import joblib
-import psutil
 
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.workers.base import Workers
 from audiotok.workers.jobs import Done, Job, PackedStage
+from audiotok.workers.machine import memory_bytes, try_gpus
 from audiotok.workers.process import Report, Work, Worker, WorkerDied
 
 T = TypeVar("T")
@@ -25,12 +26,6 @@ _DECODER_DEATHS = {
     -signal.SIGPROF: "the decoder hung",
     **{-number: f"the decoder crashed ({number.name})" for number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE)},
 }
-
-
-def count_gpus(_device: str, _report: Report) -> int:
-    import torch
-
-    return torch.cuda.device_count()
 
 
 def _load(stage: PackedStage, device: str, _report: Report) -> None:
@@ -47,10 +42,16 @@ class _Team:
         for worker in self.workers:
             self._idle.put(worker)
 
-    def call(self, work: Work[T], report: Report = lambda _count: None) -> T:
+    def call(
+        self, work: Work[T], report: Report = lambda _count: None, then_restart: Callable[[T], bool] | None = None
+    ) -> T:
+        """`then_restart` says from the result whether the worker now holds something, such as memory on each card."""
         worker = self._idle.get()
         try:
-            return worker.call(work, report)
+            result = worker.call(work, report)
+            if then_restart and then_restart(result):
+                worker.restart()
+            return result
         finally:
             self._idle.put(worker)
 
@@ -62,7 +63,7 @@ class _Team:
 
 class Pool(Workers):
     def __init__(self, device: Device = "auto", cpu_workers: int | None = None) -> None:
-        fit_in_memory = max(psutil.virtual_memory().total // WORKER_BYTES, 1)
+        fit_in_memory = max(memory_bytes() // WORKER_BYTES, 1)
         self.cpu_workers: int = cpu_workers or min(joblib.cpu_count(), fit_in_memory)
         self._device = device
         self._cpus = _Team(["cpu"] * self.cpu_workers)
@@ -72,12 +73,20 @@ class Pool(Workers):
     def slots(self, stage: PackedStage) -> int:
         return len(self._team(stage).workers)
 
-    def gpus(self) -> int:
-        """A worker counts them, so that the flow never imports torch."""
-        gpus = 0 if self._device == "cpu" else self._cpus.call(count_gpus)
-        if self._device == "cuda" and not gpus:
-            raise AudiotokError("The recipe says `device: cuda`, but torch sees no GPU here.")
-        return gpus
+    def gpus(self) -> list[int]:
+        """Those that torch can use. A worker tries them, so that the flow never imports torch."""
+        faults = [] if self._device == "cpu" else self._cpus.call(try_gpus, then_restart=bool)
+        usable = [card for card, fault in enumerate(faults) if not fault]
+        self.warnings = [
+            f"torch cannot use GPU {card}, so it is left out: {it}" for card, it in enumerate(faults) if it
+        ]
+        if self._device == "cuda" and not usable:
+            raise AudiotokError(
+                " ".join(["The recipe says `device: cuda`, but torch can use no GPU here.", *self.warnings])
+            )
+        for warning in self.warnings:
+            logging.getLogger("audiotok").warning(warning)
+        return usable
 
     def close(self) -> None:
         self._cpus.close()
@@ -114,6 +123,6 @@ class Pool(Workers):
             return self._cpus
         with self._lock:
             if self._for_models is None:
-                cards = [f"cuda:{gpu}" for gpu in range(self.gpus())]
+                cards = [f"cuda:{gpu}" for gpu in self.gpus()]
                 self._for_models = _Team(cards) if cards else self._cpus
             return self._for_models

@@ -68,9 +68,15 @@ class Worker:
             finished = int.from_bytes(count) if count else None
             raise WorkerDied(status, self._log.read().decode(errors="replace"), finished) from None
         if message[0] == "raised":
+            if self.device != "cpu":  # after an error, CUDA fails all that the same process asks of it
+                self.restart()
             raise message[1]
         result: T = message[1]
         return result
+
+    def restart(self) -> None:
+        with self._lock:
+            self._end()
 
     def stop(self) -> None:
         with self._lock:

@@ -2,18 +2,19 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from audiotok.errors import AudiotokError
+from audiotok.errors import parsing
 from audiotok.ingest.cells import Embedded, Row
-from audiotok.ingest.formats.base import Fit, Table
+from audiotok.ingest.formats.base import Fit, Table, parsed
 from audiotok.io.row_groups import RowGroups, open_row_groups
 
 SLICE_ROWS = 10_000
+_KINDS = "Parquet or Arrow"
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
@@ -55,9 +56,9 @@ def _rows(groups: RowGroups) -> Iterator[Row]:
 
 @contextmanager
 def open_arrow(uri: str, _encoding: str, _fit: Fit) -> Iterator[Table]:
-    try:
-        with open_row_groups(uri) as groups:
+    with ExitStack() as stack:
+        with parsing(uri, _KINDS):
+            groups = stack.enter_context(open_row_groups(uri))
             embedded = [field.name for field in groups.schema if "bytes" in _parts(field.type)]
-            yield Table(groups.schema.names, _rows(groups), embedded)
-    except pa.ArrowInvalid as error:
-        raise AudiotokError(f"{uri} is damaged or cut short: {error}") from error
+            table = Table(groups.schema.names, parsed(_rows(groups), uri, _KINDS), embedded)
+        yield table

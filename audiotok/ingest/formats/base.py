@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from audiotok.errors import BadInput
+from audiotok.errors import BadInput, parsing
 from audiotok.ingest.cells import Row, malformed
 
 # How well some names would serve as the header: 0 for not at all.
 Fit = Callable[[list[str]], int]
+
+T = TypeVar("T")
 
 TITLE_ROWS = 20  # how far down a header is looked for
 
@@ -17,6 +20,11 @@ class Table:
     names: list[str]
     rows: Iterator[Row | BadInput]  # every row but the empty ones
     embedded: Sequence[str] = ()
+
+
+def parsed(rows: Iterator[T], uri: str, as_what: str) -> Iterator[T]:
+    with parsing(uri, as_what):
+        yield from rows
 
 
 def find_header(rows: Sequence[list[str]], fit: Fit) -> int | None:

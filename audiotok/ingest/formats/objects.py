@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
-from itertools import chain, islice
+from functools import lru_cache
 from typing import Any, TextIO
 
 import ijson
@@ -13,11 +13,14 @@ from audiotok.errors import AudiotokError, BadInput
 from audiotok.ingest.cells import Row, malformed
 from audiotok.ingest.formats.base import Fit, Table
 from audiotok.ingest.formats.text import lines, open_text
+from audiotok.io import files
 from audiotok.io.values import shown
 
-NAMING_ROWS = 1000  # the keys of this many rows are the header
+MAX_DEPTH = 64
+MAX_KEYS = 1000
 
 _decode = json.JSONDecoder(parse_float=Decimal).decode  # so that an id of 1.10 stays 1.10
+_DEEPER = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 class _AsUtf8:
@@ -28,11 +31,39 @@ class _AsUtf8:
         return self._text.read(size).encode()
 
 
-def _list_items(uri: str, text: TextIO) -> Iterator[Any]:
+@contextmanager
+def _parsing(uri: str) -> Iterator[None]:
     try:
-        yield from ijson.items(_AsUtf8(text), "item")
-    except ijson.JSONError as error:
+        yield
+    except (ijson.JSONError, ArithmeticError, ValueError, SystemError) as error:
+        if isinstance(error, UnicodeError):
+            raise
         raise AudiotokError(f"{uri} is not valid JSON: {' '.join(str(error).split())}") from error
+
+
+def _list_items(uri: str, text: TextIO) -> Iterator[Any]:
+    with _parsing(uri):
+        yield from ijson.items(_AsUtf8(text), "item")
+
+
+def _list_keys(uri: str, text: TextIO) -> Iterator[str]:
+    """It builds no item, so it is what finds a list that is too deep to build."""
+    depth = 0
+    with _parsing(uri):
+        for event, value in ijson.basic_parse(_AsUtf8(text)):
+            if (depth := depth + _DEEPER.get(event, 0)) > MAX_DEPTH + 1:
+                raise AudiotokError(f"{uri} has a row that is nested past the limit of {MAX_DEPTH} levels.")
+            if depth == 2 and event == "map_key":
+                yield value
+
+
+def _is_too_deep(item: Any) -> bool:
+    level = [item]
+    for _ in range(MAX_DEPTH):
+        level = [
+            it for at in level if isinstance(at, dict | list) for it in (at.values() if isinstance(at, dict) else at)
+        ]
+    return any(isinstance(it, dict | list) for it in level)
 
 
 def _line_items(text: TextIO) -> Iterator[Any]:
@@ -42,25 +73,45 @@ def _line_items(text: TextIO) -> Iterator[Any]:
         elif line.strip():
             try:
                 item = _decode(line)
+                if line.count("[") + line.count("{") > MAX_DEPTH and _is_too_deep(item):
+                    raise RecursionError
                 if "\\ud" in line or "\\uD" in line:  # half of a surrogate pair cannot be stored
                     json.dumps(item, ensure_ascii=False, default=str).encode()
                 yield item
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                yield malformed(f"the row is nested past the limit of {MAX_DEPTH} levels")
+            except (ArithmeticError, ValueError) as error:
                 yield malformed(f"not valid JSON ({error}): {shown(line.strip())}")
+
+
+def _is_list(text: TextIO) -> bool:
+    starts_so = text.read(4096).lstrip().startswith("[")
+    text.seek(0)
+    return starts_so
+
+
+@lru_cache(4096)
+def _keys(uri: str, encoding: str, stamp: files.Stamp) -> list[str]:
+    """Of every row, since any may be the first to have one. So a table is passed over once before it is read."""
+    found: dict[str, None] = {}
+    with open_text(uri, encoding, stamp) as text:
+        by_line = (key for item in _line_items(text) if isinstance(item, dict) for key in item)
+        for key in _list_keys(uri, text) if _is_list(text) else by_line:
+            found[key] = None
+            if len(found) > MAX_KEYS:
+                raise AudiotokError(f"The rows of {uri} have over {MAX_KEYS:,} different keys, which is the limit.")
+    return list(found)
 
 
 @contextmanager
 def open_json(uri: str, encoding: str, _fit: Fit) -> Iterator[Table]:
-    with open_text(uri, encoding) as text:
-        is_list = text.read(4096).lstrip().startswith("[")
-        text.seek(0)
+    names = _keys(uri, encoding, stamp := files.stamp(uri))
+    with open_text(uri, encoding, stamp) as text:
         rows: Iterator[Row | BadInput] = (
             item if isinstance(item, dict | BadInput) else malformed(f"not a JSON object: {shown(item)}")
-            for item in (_list_items(uri, text) if is_list else _line_items(text))
+            for item in (_list_items(uri, text) if _is_list(text) else _line_items(text))
             if item != {}
         )
-        head = list(islice(rows, NAMING_ROWS))
-        names = list(dict.fromkeys(key for row in head if isinstance(row, dict) for key in row))
-        if head and not names:
-            raise AudiotokError(f"{uri} should hold a list of objects, or one object a line. Row 1 is {head[0]}")
-        yield Table(names, chain(head, rows))
+        if not names and (first := next(rows, None)):
+            raise AudiotokError(f"{uri} should hold a list of objects, or one object a line. Row 1 is {first}")
+        yield Table(names, rows)

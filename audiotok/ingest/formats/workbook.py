@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, islice
 from typing import Any
-from zipfile import BadZipFile
 
-from audiotok.errors import AudiotokError
-from audiotok.ingest.formats.base import TITLE_ROWS, Fit, Table, find_header, header_names, named
+from audiotok.errors import parsing
+from audiotok.ingest.formats.base import TITLE_ROWS, Fit, Table, find_header, header_names, named, parsed
 from audiotok.io import downloads
+
+_KIND = "an .xlsx workbook"
 
 
 def _filled_rows(sheet: Any) -> Iterator[list[str]]:
@@ -24,14 +25,12 @@ def open_workbook(uri: str, _encoding: str, fit: Fit) -> Iterator[Table]:
     import openpyxl  # slow to import
 
     with downloads.opened(uri) as file:
-        try:
+        with parsing(uri, _KIND):
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        except (BadZipFile, KeyError) as error:
-            raise AudiotokError(f"{uri} is not an .xlsx workbook, or is cut short: {error}") from error
         with closing(workbook):
             names: list[str] = []
             for sheet in workbook.worksheets:
-                rows = _filled_rows(sheet)
+                rows = parsed(_filled_rows(sheet), uri, _KIND)
                 head = list(islice(rows, TITLE_ROWS))
                 if (at := find_header(head, fit)) is not None:
                     names = header_names(head[at])
