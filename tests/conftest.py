@@ -2,6 +2,7 @@ import atexit
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 
 import pytest
@@ -30,14 +31,7 @@ os.environ.update(
     HF_DATASETS_OFFLINE="1",
     HF_DATASETS_CACHE=f"{_HOME}/datasets",
     AUDIOTOK_CACHE=f"{_HOME}/cache",
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_S3_PORT}",
-    AWS_ACCESS_KEY_ID="test-key-id",
-    AWS_SECRET_ACCESS_KEY="test-secret-key",
-    AWS_DEFAULT_REGION="us-east-1",
-    AWS_CONFIG_FILE=os.devnull,
-    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    AWS_MAX_ATTEMPTS="1",
+    **s3.environment(_S3_PORT),
 )
 
 
@@ -115,3 +109,12 @@ def page():
         page.set_default_timeout(30_000)
         expect.set_options(timeout=30_000)
         yield page
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("this user cannot mount a small disk")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

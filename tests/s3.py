@@ -1,5 +1,6 @@
 """A real S3 server on loopback, behind a door that counts requests and can be shut."""
 
+import os
 import re
 import shutil
 import socket
@@ -15,6 +16,8 @@ import s3fs
 from tests.servers import background, free_port, until
 
 _REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE) (\S+) HTTP/1\.1\r\n")
+_DENIED = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+_REFUSAL = b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(_DENIED)
 
 
 class Door:
@@ -23,6 +26,7 @@ class Door:
     def __init__(self, port, server_port):
         self.requests = []
         self.on_request = lambda method, path: None
+        self.refuses = lambda method, path: False
         self._ports = port, server_port
         self._sockets = set()
 
@@ -53,7 +57,10 @@ class Door:
             while data := source.recv(1 << 16):
                 if request := _REQUEST.match(data):
                     self.requests.append((request[1].decode(), unquote(request[2].decode())))
-                    self.on_request(*self.requests[-1])
+                    self.on_request(*(asked := (request[1].decode(), unquote(request[2].decode()))))
+                    if self.refuses(*asked):
+                        source.sendall(_REFUSAL + _DENIED * (asked[0] != "HEAD"))
+                        break
                 target.sendall(data)
             target.shutdown(socket.SHUT_WR)
         self._sockets.discard(source)
@@ -67,6 +74,19 @@ def _seaweedfs(weed, folder, port):
     options |= {"master.telemetry": "false", "master.peers": "none", "master.volumeSizeLimitMB": 64, "volume.max": 500}
     options |= {"filer.localSocket": f"{folder}/f.sock", "s3.localSocket": f"{folder}/s.sock"}
     return weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())
+
+
+def environment(port):
+    return {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test-key-id",
+        "AWS_SECRET_ACCESS_KEY": "test-secret-key",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_MAX_ATTEMPTS": "1",
+    }
 
 
 @contextmanager
@@ -87,8 +107,8 @@ class Bucket:
         self.door = door
         self.fs = s3fs.S3FileSystem(use_listings_cache=False)
         self.uri = f"s3://bucket-{uuid.uuid4().hex[:8]}"
+        door.on_request = door.refuses = lambda method, path: None
         self.fs.mkdir(self.uri)
-        door.on_request = lambda method, path: None
 
     def upload(self, root):
         for path in root.rglob("*"):

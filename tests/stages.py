@@ -89,13 +89,24 @@ class Slow(ClipStage):
         return {"blocks": len(list(blocks))}
 
 
+class Stumbling(Witness):
+    kind = "stumbling"
+
+    def process(self, batch):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+def one_of_two_gpus(_device, _report):
+    return ["no kernel image", None]
+
+
 def one_gpu(_device, _report):
-    return 1
+    return [None]
 
 
 def pretend_one_gpu():
-    pool.count_gpus = one_gpu
+    pool.try_gpus = one_gpu
 
 
 def two_gpus(_device, _report):
-    return 2
+    return [None, None]

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import tempfile
 import threading
 from datetime import UTC, datetime, timedelta
@@ -44,15 +43,6 @@ def test_killed_worker_costs_only_its_open_shard(corpus, server):
     assert whole(corpus.store) == whole(corpus.root / "clean")
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("this user cannot mount a small disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
 def test_full_disk_fails_the_run_and_loses_nothing(corpus, small_disk, quick_retries):
     store = small_disk / "store"
     recipe = corpus.recipe(store=store, workers=1, exports=[{"format": "jsonl", "to": small_disk / "out"}])
@@ -75,17 +65,17 @@ def test_full_disk_fails_the_run_and_loses_nothing(corpus, small_disk, quick_ret
     assert whole(store) == whole(corpus.store)
 
 
-def test_table_that_grows_while_it_is_read_is_not_published(corpus, monkeypatch):
+def test_table_that_grows_while_it_is_read_is_read_again(corpus, server, quick_retries, monkeypatch):
     corpus.captioned(2)
     records = ClipReader.records
 
     def still_uploading(table):
         yield from records(table)
-        corpus.captioned(3)
+        if table.rows_read < 3:
+            corpus.captioned(3)
 
     monkeypatch.setattr(ClipReader, "records", still_uploading)
-    with pytest.raises(audiotok.AudiotokError, match="changed while it was being read"):
-        corpus.run()
+    assert corpus.run()["clips"] == 3
 
 
 def test_killed_run_s_scratch_goes_and_a_live_one_s_stays(tmp_path, monkeypatch):

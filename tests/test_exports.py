@@ -141,8 +141,8 @@ def test_same_version_gives_the_same_bytes_and_a_split_s_name_stays_in_the_folde
 def test_export_removes_only_its_own_stale_files(stored, tmp_path):
     export(stored, "jsonl", tmp_path, lines_per_file=1)
     (tmp_path / "train" / "mine-worker00-00000.jsonl.gz").write_text("mine")
-    export(stored, "dpo", tmp_path)
-    assert [name for name in contents(tmp_path) if name.endswith(".gz")] == ["train/mine-worker00-00000.jsonl.gz"]
+    export(stored, "jsonl", tmp_path, prefix="new")
+    assert sorted(path.name.split("-")[0] for path in tmp_path.glob("train/*")) == ["mine", "new"]
     (tmp_path / "layout.json").write_text('{"mine": true}')
     with pytest.raises(audiotok.AudiotokError, match="not written by audiotok"):
         export(stored, "dpo", tmp_path)

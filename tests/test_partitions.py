@@ -103,7 +103,7 @@ def test_partition_looks_up_a_stage_twice_at_most_however_many_batches_it_has(co
     corpus.run()
     [folder] = map(str, corpus.store.glob("results/codec-*"))
     assert len(names(folder)) > 4
-    assert (lookups.count(folder), listings.count(folder)) == (2, 2)  # the second listing is publishing's check
+    assert (lookups.count(folder), listings.count(folder)) == (2, 3)  # to open the index, to save it, and to publish
 
 
 def test_index_gives_what_a_dict_would(tmp_path, monkeypatch):

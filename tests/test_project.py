@@ -12,6 +12,7 @@ import zipfile
 
 import pytest
 
+import audiotok
 from audiotok.moved import MOVED
 from tests.servers import ROOT
 
@@ -67,6 +68,11 @@ def test_no_module_imports_a_built_in_stage_but_for_its_functions():
 def test_moved_modules_still_answer_to_their_released_names():
     for old, new in MOVED.items():
         assert importlib.import_module(old) is importlib.import_module(new)
+
+
+def test_dir_lists_the_public_names():
+    assert dir(audiotok) == sorted(audiotok.__all__)
+    assert all(callable(getattr(audiotok, name)) for name in dir(audiotok))
 
 
 def test_planning_and_reading_import_neither_torch_nor_prefect():

@@ -11,6 +11,7 @@ import audiotok
 from audiotok.exports.step import export_line
 from audiotok.io import files
 from audiotok.report.page import render
+from audiotok.report.wording import length
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, Corpus, run, sound
 from tests.servers import command
@@ -67,6 +68,25 @@ def test_page_needs_no_network_keeps_text_as_text_plays_and_fits_a_phone(reporte
     played, rate = soundfile.read(io.BytesIO(base64.b64decode(first.partition(",")[2])))
     original, _ = audiotok.read_audio(reported.data()[0]["audio"], rate)
     assert np.corrcoef(played[: len(original)], original)[0, 1] > 0.95
+
+
+def test_page_s_totals_are_the_summary_s_and_its_text_is_legible_on_a_phone(reported, page):
+    page.set_viewport_size({"width": 360, "height": 800})
+    page.goto((reported.root / "page.html").as_uri())
+    summary = reported.summary
+    rows = summary["rows"]
+    assert page.locator(".totals b").all_inner_texts() == [
+        str(summary["clips"]),
+        length(summary["hours"]),
+        str(summary["pairs"]["kept"]),
+        f"{rows['accepted'] / rows['read']:.1%}",
+        str(summary["duplicates"]["leaks"]),
+    ]
+    bars = dict(it.split("\n") for it in page.locator("#rows .bar").all_inner_texts())
+    reasons = {reason: f"\u2212{count}" for reason, count in summary["reasons"].items()}
+    assert bars == {"Read": str(rows["read"]), **reasons, "Kept": str(rows["accepted"])}
+    sizes = page.eval_on_selector_all("body *", "all => all.map(it => parseFloat(getComputedStyle(it).fontSize))")
+    assert min(sizes) >= 11
 
 
 def test_command_and_export_give_one_page_which_the_summary_names(reported, tmp_path):

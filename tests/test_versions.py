@@ -114,7 +114,7 @@ def test_gc_removes_leftovers_and_only_when_asked_what_no_kept_version_needs(nig
     cli("pin", nights.store, 1, "--remove")
     nights.clip("3.wav", samples=sound("work towards the next version"))
     assert computed(run(nights.recipe_path, limit=9)) == {"codec": 1}
-    assert "Versions: 1." in cli("gc", nights.store, "--keep", 1)
+    assert "Versions removed: 1." in cli("gc", nights.store, "--keep", 1)
     assert {str(path.parent) for path in nights.store.glob("results/codec-*/*")} == {codec}
     assert (whole(nights.store), verify(Store(nights.store))["problems"], files.kind(mine)) == (now, [], "file")
     summary = run(nights.recipe_path)

@@ -35,7 +35,7 @@ def test_each_core_has_one_worker_of_one_thread_that_loads_its_model_once(tmp_pa
 
 
 def test_each_gpu_has_one_worker(tmp_path, monkeypatch):
-    monkeypatch.setattr("audiotok.workers.pool.count_gpus", stages.two_gpus)
+    monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.two_gpus)
     workers = {(row["device"], row["pid"], row["loads"]) for row in witnessed(Pool(cpu_workers=4), tmp_path)}
     assert sorted((device, loads) for device, _, loads in workers) == [("cuda:0", 1), ("cuda:1", 1)]
 
@@ -69,21 +69,18 @@ def test_killed_worker_is_never_the_clip_s_fault_and_is_replaced(tmp_path):
 def test_second_attempt_goes_on_from_the_shards_of_the_first(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.store.shards.SHARD_SECONDS", 0)
     job = job_on_clips(tmp_path, Digest(), "a", "b", "c")
-    (tmp_path / "c.wav").rename(tmp_path / "away")
-    with pytest.raises(AudiotokError, match=r"c\.wav changed during the run"):
-        job.run("cpu", print)
-    (tmp_path / "away").rename(tmp_path / "c.wav")
+    with pytest.raises(ZeroDivisionError):
+        job.run("cpu", lambda finished: 1 / (3 - finished))
     job.resume = True
     (tmp_path / "a.wav").unlink()  # so that doing it again would fail
-    assert sorted(row["key"] for row in rows(job.run("cpu", print))) == ["a", "b", "c"]
+    assert sorted(row["key"] for row in rows(job.run("cpu", print)) if row["digest"]) == ["a", "b", "c"]
     assert len(list(tmp_path.glob("*.parquet"))) == 3
 
 
 def test_file_replaced_after_it_was_listed_is_not_stored_under_its_old_key(tmp_path):
     job = job_on_clips(tmp_path, Digest(), "a")
     soundfile.write(tmp_path / "a.wav", sound("other", 1), 16_000)
-    with pytest.raises(AudiotokError, match="changed during the run"):
-        job.run("cpu", print)
+    assert [(row["digest"], row["reason"]) for row in rows(job.run("cpu", print))] == [(None, "still_changing")]
 
 
 @pytest.mark.parametrize("slow", ["decoding", "model"])

@@ -1,0 +1,194 @@
+"""Play a seeded history of edits and faults against one store, and hold it to a clean run after each step."""
+
+import errno
+import itertools
+import random
+import shutil
+from contextlib import contextmanager, suppress
+from unittest.mock import patch
+
+import audiotok
+from audiotok import AudiotokError
+from audiotok.io import files
+from audiotok.pipeline import direct
+from audiotok.store.garbage import collect
+from audiotok.store.history import roll_back
+from audiotok.store.verify import verify
+from audiotok.store.versions import Store
+from tests.corpus import contents, run, sound, whole
+
+CHOICES = {
+    "stages": [
+        {"codec": {"model": "dmel", "codebooks": 4}},
+        {"codec": {"model": "dmel", "codebooks": 2}, "mel": {"x_res": 4, "y_res": 8}},
+        {"codec": {"model": "dmel", "codebooks": 6}},
+    ],
+    "filters": [{}, {"min_seconds": 0.12}],
+    "duplicates": ["keep", "drop"],
+    "splits": [{"train": 1}, {"train": 0.5, "val": 0.5}],
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def failing(name, nth, fault):
+    """The `nth` call of one of `files`' functions raises. Like a dead process, a killed one then changes nothing."""
+    calls, usual = itertools.count(), {it: getattr(files, it) for it in ("place", "remove", "reading")}
+    state = {"dead": False}
+
+    def stand_in(own):
+        def call(*arguments, **options):
+            if state["dead"] or (own == name and next(calls) == nth):
+                state["dead"] = isinstance(fault, Killed)
+                raise fault
+            return usual[own](*arguments, **options)
+
+        return call
+
+    with patch.multiple(files, **{it: stand_in(it) for it in usual}):
+        yield
+
+
+class History:
+    def __init__(self, corpus, seed):
+        self.corpus, self.chance = corpus, random.Random(seed)
+        self.rows, self.names = {}, (f"{at}.wav" for at in itertools.count())
+        self.keys = {key: choices[0] for key, choices in CHOICES.items()}
+        self.versions = {}  # each number's digest, which must never change
+        corpus.clip("anchor.wav", 0.2)
+        for name in ("out/notes.txt", "out/train/mine.jsonl.gz", "store/cache/mine.parquet", "store/tables/mine.txt"):
+            (corpus.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (corpus.root / name).write_text("mine")
+        for _ in range(3):
+            self.add()
+
+    def add(self):
+        self.rows[name := next(self.names)] = f"caption {self.chance.random()}"
+        self.record(name)
+
+    def record(self, name):
+        """Few sounds, so that some clips are copies. One in seven is silent."""
+        which = self.chance.randrange(7)
+        self.corpus.clip(name, samples=sound(which, 0.1 + which / 100) * bool(which))
+
+    def some_name(self):
+        if not self.rows:
+            self.add()
+        return self.chance.choice(list(self.rows))
+
+    def edit(self):
+        self.record(self.some_name())
+
+    def recaption(self):
+        self.rows[self.some_name()] = self.chance.choice(["", "other words"])
+
+    def rename(self):
+        old, new = self.some_name(), next(self.names)
+        self.rows[new] = self.rows.pop(old)
+        with suppress(FileNotFoundError):
+            (self.corpus.root / old).rename(self.corpus.root / new)
+
+    def delete(self):
+        (self.corpus.root / (name := self.some_name())).unlink(missing_ok=True)
+        if self.chance.random() < 0.5:
+            del self.rows[name]
+
+    def change_recipe(self):
+        key = self.chance.choice(list(CHOICES))
+        self.keys[key] = self.chance.choice(CHOICES[key])
+
+    def kill(self):
+        self.add()
+        with suppress(Killed), failing("place", self.chance.randrange(28), Killed()):
+            self.run()
+        shutil.rmtree(self.corpus.store / "leases", ignore_errors=True)  # as its process lives on
+        assert verify(Store(self.corpus.store), self.corpus.data().version)["problems"] == []
+
+    def stumble(self):
+        self.add()
+        with suppress(OSError), failing("reading", self.chance.randrange(40), OSError(errno.EIO, "Input/output error")):
+            self.run()
+
+    def race(self):
+        """A run that reads later overtakes this one just before it publishes."""
+        publish = direct.publish
+
+        def overtaken(*arguments):
+            with patch.object(direct, "publish", publish):
+                self.chance.choice([self.add, self.delete, self.recaption])()
+                self.run()
+            return publish(*arguments)
+
+        self.add()
+        with patch.object(direct, "publish", overtaken):
+            self.run()
+        return True  # no further run may be needed
+
+    def damage(self):
+        ours = sorted(it for it in self.corpus.store.rglob("*.*") if it.is_file() and "mine" not in it.name)
+        for path in self.chance.sample(ours, min(3, len(ours))):
+            content = path.read_bytes()
+            at = self.chance.randrange(len(content) or 1)
+            how = self.chance.choice(["cut", "flip", "delete"])
+            flipped = bytes(it ^ 4 for it in content[at : at + 1]) + content[at + 1 :]
+            path.write_bytes(content[:at] + (flipped if how == "flip" else b""))
+            if how == "delete" and path.parent.name != "taken":
+                path.unlink()
+
+    def gc(self):
+        with suppress(AudiotokError):  # it refuses a store that is damaged
+            self.check_foreign_files(lambda: collect(Store(self.corpus.store), self.chance.choice([None, 1, 2])))
+
+    def roll_back(self):
+        store = Store(self.corpus.store)
+        whole_ones = [it for it in store.numbers() if store.if_whole(it) and not verify(store, it)["problems"]]
+        if whole_ones:
+            number = self.chance.choice(whole_ones)
+            roll_back(store, number)
+            assert self.run(override_gates=False)["held"]
+            assert [it["id"] for it in self.corpus.data()] == [it["id"] for it in self.corpus.data(version=number)]
+
+    STEPS = (add, edit, recaption, rename, delete, change_recipe, kill, stumble, race, damage, gc, roll_back)
+
+    def run(self, store="store", out="out", override_gates=True):
+        self.corpus.table("clips.csv", "file_name,text", [["anchor.wav", "always"], *self.rows.items()])
+        recipe = self.corpus.recipe(store=store, exports=[{"format": "jsonl", "to": out}], **self.keys)
+        return run(recipe, override_gates=override_gates)
+
+    def check_foreign_files(self, action):
+        def foreign():
+            found = contents(self.corpus.root)
+            return {name: it for name, it in found.items() if "mine" in name or name.endswith((".wav", ".txt"))}
+
+        before = foreign()
+        action()
+        assert foreign() == before
+        assert sum(content == b"mine" for content in before.values()) == 4
+
+    def play(self, step):
+        if not step(self):
+            self.check_foreign_files(self.run)
+        root, store = self.corpus.root, Store(self.corpus.store)
+        for name in ("clean", "clean-out"):
+            shutil.rmtree(root / name, ignore_errors=True)
+        self.run("clean", "clean-out")
+        assert whole(self.corpus.store) == whole(root / "clean")
+        exported, clean = (
+            {name: it for name, it in contents(root / out).items() if "worker" in name} for out in ("out", "clean-out")
+        )
+        assert exported == clean
+        assert verify(store, audiotok.open_dataset(store.uri).version)["problems"] == []
+        for version in filter(None, map(store.if_whole, store.numbers())):
+            assert self.versions.setdefault(version.number, version.manifest["digest"]) == version.manifest["digest"]
+
+
+def play(corpus, seed, rounds=1):
+    """Each round has every step once, in an order of its own."""
+    history = History(corpus, seed)
+    history.play(History.add)
+    for _ in range(rounds):
+        for step in history.chance.sample(History.STEPS, len(History.STEPS)):
+            history.play(step)
