@@ -37,7 +37,7 @@ def measured(label, *arguments):
     if command.returncode:
         sys.exit(f"{label} failed")
     print(
-        f"{label}: {time.perf_counter() - started:.1f} s, {peak / 1e6:.0f} MB, {disk / 1e6:.0f} MB in TMPDIR",
+        f"{label}: {time.perf_counter() - started:.1f} s, {peak / 1e6:.0f} MB, {disk / 1e6:.0f} MB on disk",
         flush=True,
     )
 
