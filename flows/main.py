@@ -54,9 +54,8 @@ def audiotok(
                 kept = filter_rows.start(probed, run.filters.after_probe)
                 if measured := [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.measures]:
                     kept = filter_rows.start(kept, run.filters.after_measures, measured)
-                partitions.append(
-                    (kept, [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.others])
-                )
+                results = [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.others]
+                partitions.append((kept, results))
             merged = merge.run(partitions, run.merging, run.computer)
             outcome.draft = ledger.run(merged, pairs.run(merged, run.pairing))
             if limit is None:

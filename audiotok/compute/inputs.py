@@ -14,6 +14,7 @@ from audiotok.stages.base import Stage
 # Batches shrink towards a partition's end, so that no worker ends alone.
 SMALL_BATCH, LARGE_BATCH = 32, 1024
 SMALL_BATCH_BYTES, LARGE_BATCH_BYTES = 4 << 20, 256 << 20
+STORED_BYTES_A_SECOND = 4000  # a generous guess for another stage's arrays, which a job holds all at once
 
 
 def key_sql(stage: Stage[Any]) -> str:
@@ -46,6 +47,7 @@ def batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[pa.Ta
         sizes = np.where(inputs["cell"].is_null(), inputs["size"], 0)[ends - 1]
     elif not stage.has_model:
         least = LARGE_BATCH
+        sizes = (inputs["seconds"].fill_null(0).to_numpy() * STORED_BYTES_A_SECOND).astype(np.int64)
     bytes_to = np.cumsum(sizes)
     start = start_bytes = 0
     while start < count:
