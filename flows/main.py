@@ -12,7 +12,7 @@ from audiotok.tasks.clap import clap
 from audiotok.tasks.codec import codec
 from audiotok.tasks.export import export
 from audiotok.tasks.filter import filter_rows
-from audiotok.tasks.ingest import ingest
+from audiotok.tasks.ingest import each_partition
 from audiotok.tasks.ledger import ledger
 from audiotok.tasks.mel import mel
 from audiotok.tasks.merge import merge
@@ -47,9 +47,8 @@ def audiotok(
         run, sources = prepare.run(recipe, recompute, limit)
         with run:
             outcome = page.watch(run)
-            ingested = ingest.run(sources)
             partitions: list[Done] = []
-            for number in few_at_a_time(len(ingested.partitions)):
+            for ingested, number in few_at_a_time(each_partition(sources)):
                 probed = probe.start(ingested, number, run.probing, run.computer)
                 kept = filter_rows.start(probed, run.filters.after_probe)
                 if measured := [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.measures]:

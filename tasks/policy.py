@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import wraps
+from itertools import chain
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Task
@@ -47,19 +48,20 @@ class Step(Task[P, R]):
         return cast(R, future)
 
 
-def few_at_a_time(count: int) -> Iterator[int]:
-    """Give each partition's number once there is room for its tasks, and end when all of them have.
+def few_at_a_time(partitions: Iterator[R]) -> Iterator[R]:
+    """Take and give each partition once there is room for its tasks, and end when all of them have.
 
     Tasks are waited for in the order of their starts, so the fault that is raised is a cause and not a consequence.
     """
     in_flight: deque[list[PrefectFuture[Any]]] = deque()
-    for number in range(count + IN_FLIGHT):
+    for partition in partitions:
+        in_flight.append([])
+        _started.set(in_flight[-1])
+        yield partition
         for future in in_flight.popleft() if len(in_flight) == IN_FLIGHT else ():
             future.result()
-        in_flight.append([])
-        if number < count:
-            _started.set(in_flight[-1])
-            yield number
+    for future in chain.from_iterable(in_flight):
+        future.result()
 
 
 def step(label: Callable[..., str] | None = None, name: str | None = None) -> Callable[[Callable[P, R]], Step[P, R]]:

@@ -67,14 +67,14 @@ def test_full_disk_fails_the_run_and_loses_nothing(corpus, small_disk, quick_ret
 
 def test_table_that_grows_while_it_is_read_is_read_again(corpus, server, quick_retries, monkeypatch):
     corpus.captioned(2)
-    records = ClipReader.records
+    records = ClipReader._records
 
-    def still_uploading(table):
-        yield from records(table)
+    def still_uploading(table, rows):
+        yield from records(table, rows)
         if table.rows_read < 3:
             corpus.captioned(3)
 
-    monkeypatch.setattr(ClipReader, "records", still_uploading)
+    monkeypatch.setattr(ClipReader, "_records", still_uploading)
     assert corpus.run()["clips"] == 3
 
 

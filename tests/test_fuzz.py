@@ -26,7 +26,7 @@ from audiotok.audio.decode import decode
 from audiotok.audio.references import AudioRef
 from audiotok.codecs import find_codec
 from audiotok.codecs.base import CodecSettings
-from audiotok.ingest.reader import write_records
+from audiotok.ingest.caching import cached
 from audiotok.ingest.sources import open_reader
 from audiotok.io import files
 from audiotok.models.checkpoints import find_checkpoint
@@ -36,6 +36,7 @@ from audiotok.probe.stages import measure
 from audiotok.recipe import load_recipe
 from audiotok.settings.pairs import PairTable, ReadyMade
 from audiotok.settings.sources import Source
+from audiotok.store.cache import Cache
 from tests import graphs, nemo
 from tests.corpus import sound
 
@@ -126,7 +127,8 @@ def test_tables(tmp_path, name):
     def read(path):
         for kind in (Source, PairTable)[: 1 if name == "lj.txt" else 2]:
             reader = open_reader("fuzzed", kind(table=path))
-            write_records(reader, str(tmp_path / "records"), None, reader.key(None))
+            for piece in reader.pieces():
+                cached(reader, piece, Cache(str(tmp_path)), forced=True)
 
     fuzz(tmp_path / name, TABLES[name], read)
 

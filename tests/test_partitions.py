@@ -126,9 +126,9 @@ def test_index_gives_what_a_dict_would(tmp_path, monkeypatch):
 @pytest.mark.parametrize("where", ["reader", "merge"])
 def test_lost_row_stops_publishing(corpus, monkeypatch, where, row):
     corpus.captioned(4)
-    read, write = ClipReader.records, Table.write
+    read, write = ClipReader._records, Table.write
     if where == "reader":
-        monkeypatch.setattr(ClipReader, "records", lambda reader: (it for it in read(reader) if it.row != row))
+        monkeypatch.setattr(ClipReader, "_records", lambda *given: (it for it in read(*given) if it.row != row))
     else:
         losing = pc.field("row") != row
         monkeypatch.setattr(records.Table, "write", lambda at, parts: write(at, (it.filter(losing) for it in parts)))

@@ -17,7 +17,7 @@ from audiotok.ingest.cells import (
 )
 from audiotok.ingest.formats.delimited import LJSPEECH_NAMES
 from audiotok.ingest.records import Record, to_json
-from audiotok.ingest.table import Part, TableReader
+from audiotok.ingest.table import NumberedRow, Part, TableReader
 from audiotok.io.values import plain
 from audiotok.settings.sources import Source
 
@@ -120,9 +120,9 @@ class ClipReader(TableReader[ClipLayout]):
     def _recognise(self, header: Header) -> ClipLayout:
         return ClipLayout(header, self._source)
 
-    def records(self) -> Iterator[Record]:
+    def _records(self, rows: Iterator[NumberedRow[ClipLayout]]) -> Iterator[Record]:
         source, speaker = self._source, self._source.speaker
-        for number, part, layout, row in self._rows():
+        for number, part, layout, row in rows:
             record = Record(number, captioned=bool(layout.text), window_s=source.window_seconds)
             try:
                 if isinstance(row, BadInput):

@@ -6,12 +6,13 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 from audiotok.errors import AudiotokError, BadInput
+from audiotok.ingest.blocks import in_blocks
 from audiotok.ingest.cells import MAX_CELL_CHARACTERS, MEDIA_SUFFIXES, malformed
 from audiotok.ingest.formats.text import open_text
-from audiotok.ingest.reader import Reader
+from audiotok.ingest.reader import Piece, Reader
 from audiotok.ingest.records import Record, to_json
 from audiotok.io import files
 from audiotok.io.walking import Walk
@@ -28,8 +29,8 @@ class FolderReader(Reader):
 
     def __init__(self, name: str, source: Source) -> None:
         assert source.audio
-        self.name, self.listed_at = name, time.time()
-        self.columns, self.aliases = list(source.constants), {}
+        super().__init__(name)
+        self.listed_at, self.columns = time.time(), list(source.constants)
         self._source = source
         self._root = fixed_part(source.audio)
         everything = set(walk := Walk(self._root))
@@ -45,7 +46,6 @@ class FolderReader(Reader):
             if text := texts.get(posixpath.splitext(audio)[0]):
                 with suppress(FileNotFoundError):
                     self._texts[audio] = text, walk.stamps.get(text) or files.stamp(text)
-        self.notes = []
         if others := sorted(uri for uri in chosen.difference(self._audio) if not uri.lower().endswith(".txt")):
             self.notes.append(f"{name}: passed over {len(others)} files not named as audio, such as {others[0]}.")
         if links := walk.repeated:
@@ -53,18 +53,25 @@ class FolderReader(Reader):
                 f"{name}: passed over {len(links)} links to folders that it reads anyway, such as {links[0]}."
             )
 
-    def inputs(self) -> Any:
-        return to_json(self._source.model_dump()), self._audio, self._texts, self._unreadable
+    def pieces(self) -> list[Piece]:
+        settings = to_json(self._source.model_dump())
+        blocks = [
+            Piece((settings, block, list(map(self._texts.get, block))), partial(self._records, block))
+            for block in in_blocks(self._audio)
+        ]
+        return blocks + [Piece((settings, self._unreadable), self._refusals)] * bool(self._unreadable)
 
     def _spelled(self, uri: str) -> str:
         return os.fsencode(uri[len(self._root) :].lstrip("/")).decode(errors="backslashreplace")
 
-    def records(self) -> Iterator[Record]:
+    def _records(self, audio: list[str]) -> Iterator[Record]:
         source = self._source
         extras, speaker = to_json(source.constants), source.speaker
-        self.rows_read = len(self._audio) + len(self._unreadable)
-        for number, uri in enumerate(self._audio, 1):
-            record = Record(number, audio=self._spelled(uri), split=source.split, extras=extras, speaker=speaker)
+        for uri in audio:
+            self.rows_read += 1
+            record = Record(
+                self.rows_read, audio=self._spelled(uri), split=source.split, extras=extras, speaker=speaker
+            )
             record.window_s = source.window_seconds
             try:
                 if not uri.endswith(record.audio):
@@ -75,9 +82,12 @@ class FolderReader(Reader):
             except BadInput as fault:
                 record.refuse(fault)
             yield record
-        for number, folder in enumerate(self._unreadable, len(self._audio) + 1):
+
+    def _refusals(self) -> Iterator[Record]:
+        for folder in self._unreadable:
+            self.rows_read += 1
             denied = BadInput("unreadable_folder", "no permission to list it, so any clips in it are left out")
-            yield Record(number, audio=self._spelled(folder)).refuse(denied)
+            yield Record(self.rows_read, audio=self._spelled(folder)).refuse(denied)
 
     def _captions(self, uri: str, stamp: files.Stamp) -> list[str]:
         try:

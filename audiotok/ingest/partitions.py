@@ -14,11 +14,14 @@ LEAST_RECORDINGS = 256  # however long they are, so that they can be shared amon
 MOST_TABLE_BYTES = 16 << 20  # of the records themselves, which long captions swell
 
 
-def cut(batches: Iterable[pa.RecordBatch], most_remote_bytes: float) -> Iterator[pa.Table]:
-    """Records of one file must be neighbours, and share a `first`. Only twice a limit cuts between them."""
+def cut(batches: Iterable[pa.RecordBatch], most_remote_bytes: float, earlier: int = 0) -> Iterator[pa.Table]:
+    """Records of one file must be neighbours, and share a `first`. Only twice a limit cuts between them.
+
+    `earlier` is how many partitions the run has had.
+    """
     held: list[pa.RecordBatch] = []
     totals = np.zeros(5)  # records, table bytes, remote bytes, audio bytes, recordings
-    last_first, growth = -1, 1
+    last_first, growth = -1, min(2**earlier, MOST_RECORDS)
     for batch in batches:
         firsts = batch["first"].to_numpy()
         is_new = firsts != np.append(last_first, firsts[:-1])
@@ -42,4 +45,5 @@ def cut(batches: Iterable[pa.RecordBatch], most_remote_bytes: float) -> Iterator
             held, totals, growth = [], np.zeros(5), min(2 * growth, MOST_RECORDS)
         held.append(batch)
         totals += costs.sum(axis=1)
-    yield pa.Table.from_batches(held)
+    if held:
+        yield pa.Table.from_batches(held)

@@ -1,21 +1,25 @@
 """The ingest step: read and count every source's rows, reject what needs no audio to reject, and find the files."""
 
 import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from attrs import frozen
 
+from audiotok.errors import AudiotokError
 from audiotok.filters.asking import Filters
 from audiotok.ingest import records
+from audiotok.ingest.caching import Cached, cached, first_rows
 from audiotok.ingest.locating import locate
-from audiotok.ingest.partitions import cut
-from audiotok.ingest.reader import Reader, read_records, rows_read, write_records
+from audiotok.ingest.partitions import MOST_AUDIO_BYTES, cut
+from audiotok.ingest.reader import Piece, Reader
 from audiotok.io.database import open_database, select, verdict
 from audiotok.io.tables import VERDICT, Partition, with_columns, write_columns
-from audiotok.store.cache import Cache, seal
+from audiotok.store.cache import Cache
 
 SPAN_IN_ID = "coalesce('@' || start_s || '-' || coalesce(end_s::VARCHAR, ''), '')"
 
@@ -40,15 +44,22 @@ class Sources:
     most_remote_bytes: float  # of a partition's files
     cache: Cache
     scratch: str
-    counted: Callable[[int], object]  # is told how many records there are
+    counted: Callable[[int], object]  # is told how many records there are so far
+
+    @property
+    def round_bytes(self) -> float:
+        return min(self.most_remote_bytes, MOST_AUDIO_BYTES)
 
 
 @frozen
 class Reading:
-    """Of the whole corpus."""
+    """Of the corpus so far. The last partition's is that of all of it."""
 
-    rows: dict[str, int]  # from each source. Publishing holds the ledger to these.
     at: float  # of two runs, the one that read later decides what is current
+    rows: dict[str, int]  # from each source. Publishing holds the ledger to these.
+    warnings: tuple[str, ...] = ()
+    records: int = 0
+    partitions: int = 0
 
 
 @frozen
@@ -69,23 +80,48 @@ class Clips(Partition):
 
 @frozen
 class Ingested:
+    """One round of reading. Most corpora take one, but shards of audio are read only a little ahead of the stages."""
+
     partitions: tuple[Clips, ...]
     reused: bool  # no table had to be read
+    reading: Reading
+    unread: tuple[tuple[Reader, Piece], ...]
 
 
-def ingest(sources: Sources) -> Ingested:
-    tables, reused = {}, True
-    read_at = min(reader.listed_at or time.time() for reader in sources.readers)
-    for reader in sources.readers:
-        key = reader.key(sources.limit)
-        tables[reader.name], there = sources.cache.locate("ingest", key, sources.forced)
-        if not there:
-            write_records(reader, tables[reader.name], sources.limit, key)
-            seal(tables[reader.name])
-            reused = False
-    rows = {name: rows_read(uri) for name, uri in tables.items()}
+def each_round(sources: Sources, read: Callable[[Sources, Ingested | None], Ingested]) -> Iterator[Ingested]:
+    yield (ingested := read(sources, None))
+    while ingested.unread:
+        yield (ingested := read(sources, ingested))
+
+
+def each_partition(sources: Sources) -> Iterator[Clips]:
+    return (clips for ingested in each_round(sources, ingest) for clips in ingested.partitions)
+
+
+def ingest(sources: Sources, before: Ingested | None = None) -> Ingested:
+    """Read the first round, or the one after `before`."""
+    if before:
+        reading, unread = before.reading, deque(before.unread)
+    else:
+        reading = Reading(min(reader.listed_at or time.time() for reader in sources.readers), {})
+        unread = deque(
+            (reader, piece)
+            for reader in sources.readers
+            for piece in ([first_rows(reader, sources.limit)] if sources.limit else reader.pieces())
+        )
+    tables, rows, warnings, audio_bytes = [], Counter(reading.rows), dict.fromkeys(reading.warnings), 0
+    while unread and not (audio_bytes and audio_bytes + unread[0][1].audio_bytes > sources.round_bytes):
+        reader, piece = unread.popleft()
+        for table in cached(reader, piece, sources.cache, sources.forced):
+            tables.append((table, reader.name, rows[reader.name]))
+            count, said = table.account()
+            rows[reader.name] += count
+            warnings |= dict.fromkeys(said)
+            audio_bytes += piece.audio_bytes * table.is_new
+        if not (rows[reader.name] or (unread and unread[0][0] is reader)):
+            raise AudiotokError(f"{reader.name} has no rows.")
     with open_database() as db:
-        db.load("checked", _CHECKED, _checked(tables, sources))
+        db.load("checked", _CHECKED, _checked(tables, reading.records, sources))
         db.rows(_NAMESAKES)
         locate(db, "FROM checked WHERE verdict IS NULL", into="found")
         db.create("firsts", "SELECT uri, min(position) AS first FROM checked WHERE uri IS NOT NULL GROUP BY uri")
@@ -95,26 +131,28 @@ def ingest(sources: Sources) -> Ingested:
                 REPLACE (coalesce(verdict, {verdict("reason", "detail")}) AS verdict),
                 path, size, mark, coalesce(first, position) AS first
             FROM checked LEFT JOIN found USING (uri) LEFT JOIN firsts USING (uri) ORDER BY first, position"""
-        partitions = tuple(
-            Clips(number, (write_columns(sources.scratch, table.drop_columns("first")),), Reading(rows, read_at))
-            for number, table in enumerate(cut(db.batches(by_file), sources.most_remote_bytes))
-        )
-        sources.counted(db.value("SELECT count(*) FROM checked"))
-    return Ingested(partitions, reused)
+        cuts = cut(db.batches(by_file), sources.most_remote_bytes, reading.partitions)
+        paths = [write_columns(sources.scratch, table.drop_columns("first")) for table in cuts]
+        count = reading.records + db.value("SELECT count(*) FROM checked")
+    sources.counted(count)
+    so_far = Reading(reading.at, dict(rows), tuple(warnings), count, reading.partitions + len(paths))
+    partitions = tuple(Clips(number, (path,), so_far) for number, path in enumerate(paths, reading.partitions))
+    return Ingested(partitions, not any(table.is_new for table, *_ in tables), so_far, tuple(unread))
 
 
-def _checked(tables: dict[str, str], sources: Sources) -> Iterator[pa.RecordBatch]:
+def _checked(tables: list[tuple[Cached, str, int]], position: int, sources: Sources) -> Iterator[pa.RecordBatch]:
+    """With each table come its source, and how many of that source's rows lie before it."""
     uncaptioned = "false" if sources.empty_captions else "captioned AND captions = []"
     id_and_verdict = f"""
         source || '/' || audio || if(cell IS NULL, '', '#' || row) || {SPAN_IN_ID},
         coalesce(
             {verdict("reason", "detail", broken="reason <> 'tie'")},
             {verdict(f"CASE WHEN {uncaptioned} THEN 'no_caption' END", "'the caption is empty'")})"""
-    position = 0
-    for name, uri in tables.items():
-        for table in read_records(uri):
+    for cached_table, name, rows_before in tables:
+        for table in cached_table.records():
             positions = np.arange(position, position := position + len(table))
-            table = with_columns(table, {"position": positions, "source": pa.repeat(name, len(table))})
+            places = {"position": positions, "row": pc.add(table["row"], rows_before)}
+            table = with_columns(table, places | {"source": pa.repeat(name, len(table))})
             table = with_columns(
                 table, dict(zip(("id", "verdict"), select(id_and_verdict, table).columns, strict=True))
             )

@@ -4,14 +4,16 @@ import glob
 import os
 import posixpath
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.ingest.cells import MAX_CELL_CHARACTERS, Embedded, Header, Row, malformed
 from audiotok.ingest.formats import open_table
-from audiotok.ingest.reader import Reader
+from audiotok.ingest.formats.base import Rows
+from audiotok.ingest.reader import Piece, Reader
 from audiotok.ingest.records import Record, to_json
 from audiotok.io import files
 from audiotok.settings.sources import Origin
@@ -37,6 +39,9 @@ class Part:
     split: str | None = None
 
 
+NumberedRow = tuple[int, Part, L, Row | BadInput]
+
+
 def table_parts(table: str) -> list[Part]:
     """The file, or those that match a pattern."""
     if (kind := files.kind(table)) == "directory":
@@ -51,7 +56,7 @@ def table_parts(table: str) -> list[Part]:
 
 class TableReader(Reader, Generic[L]):
     def __init__(self, name: str, origin: Origin, parts: list[Part]) -> None:
-        self.name = name
+        super().__init__(name)
         self._origin = origin
         self._parts = parts
         if origin.audio and not files.kind(origin.audio):
@@ -63,7 +68,7 @@ class TableReader(Reader, Generic[L]):
             self.layout = self._recognise(header)
             if len(parts) == 1 and next(table.rows, None) is None:
                 raise AudiotokError(f"{parts[0].uri} has a header and no rows.")
-        self.notes = header.notes
+        self.notes, self._holds_audio = header.notes, bool(header.embedded)
         self._roots = {part.uri: self._root(part) for part in parts}
         self._folders: dict[str, str] = {}
         if len(set(self._roots.values())) > 1:
@@ -73,6 +78,9 @@ class TableReader(Reader, Generic[L]):
     @abstractmethod
     def _recognise(self, header: Header) -> L:
         """Give the layout, or raise AudiotokError."""
+
+    @abstractmethod
+    def _records(self, rows: Iterator[NumberedRow[L]]) -> Iterator[Record]: ...
 
     def _fit(self, names: list[str]) -> int:
         try:
@@ -85,18 +93,45 @@ class TableReader(Reader, Generic[L]):
         inner = self.layout.media_folder
         return f"{root}/{inner}" if inner and files.kind(f"{root}/{inner}") == "directory" else root
 
-    def inputs(self) -> Any:
-        stamps = [(part.uri, part.split, files.stamp(part.uri), self._roots[part.uri]) for part in self._parts]
-        return to_json(self._origin.model_dump(exclude={"mine"})), stamps
+    def pieces(self) -> list[Piece]:
+        return [self._piece(part, files.stamp(part.uri)) for part in self._parts]
 
-    def _rows(self) -> Iterator[tuple[int, Part, L, Row | BadInput]]:
-        self.rows_read = 0
-        for part in self._parts:
-            with open_table(part.uri, self._origin.encoding, self._fit) as table:
-                layout = self._recognise(Header(part.uri, table.names, table.embedded))
-                for row in table.rows:
-                    self.rows_read += 1
-                    yield self.rows_read, part, layout, row if isinstance(row, BadInput) else _within_limits(row)
+    def _piece(self, part: Part, stamp: files.Stamp) -> Piece:
+        def records() -> Iterator[Record]:
+            return self._records(self._rows(part, stamp))
+
+        audio_bytes = stamp[0] if self._holds_audio and not self._folders else 0
+        return Piece((self._choices(part), part.uri, stamp), records, partial(self._blocks, part, stamp), audio_bytes)
+
+    def _choices(self, part: Part) -> Any:
+        """All that a part's records depend on, beside its own content."""
+        settings = to_json(self._origin.model_dump(exclude={"mine"}))
+        return settings, part.split, self._roots[part.uri], self._folders.get(part.uri), self.layout.media_folder
+
+    def _rows(self, part: Part, stamp: files.Stamp) -> Iterator[NumberedRow[L]]:
+        with open_table(part.uri, self._origin.encoding, self._fit) as table:
+            yield from self._numbered(part, self._recognise(Header(part.uri, table.names, table.embedded)), table.rows)
+        self._check_unchanged(part, stamp)
+
+    def _blocks(self, part: Part, stamp: files.Stamp) -> Iterator[Piece]:
+        def records(rows: Callable[[], Rows]) -> Iterator[Record]:
+            yield from self._records(self._numbered(part, layout, rows()))
+            self._check_unchanged(part, stamp)
+
+        with open_table(part.uri, self._origin.encoding, self._fit) as table:
+            layout = self._recognise(Header(part.uri, table.names, table.embedded))
+            for digest, rows in table.blocks or [(to_json([part.uri, stamp]), lambda: table.rows)]:
+                yield Piece((self._choices(part), digest), partial(records, rows))
+        self._check_unchanged(part, stamp)
+
+    def _numbered(self, part: Part, layout: L, rows: Rows) -> Iterator[NumberedRow[L]]:
+        for row in rows:
+            self.rows_read += 1
+            yield self.rows_read, part, layout, row if isinstance(row, BadInput) else _within_limits(row)
+
+    def _check_unchanged(self, part: Part, stamp: files.Stamp) -> None:
+        if files.stamp(part.uri) != stamp:  # a fault that may pass, so it is read again
+            raise BlockingIOError(f"{self.name} changed while it was being read. Run again when it is whole.")
 
     def _locate(self, record: Record, part: Part, audio: str | Embedded) -> None:
         if isinstance(audio, Embedded):

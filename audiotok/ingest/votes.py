@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.ingest.cells import Embedded, Header, Row, Template, number_of, text_of, texts_of
 from audiotok.ingest.clips import AUDIO_NAMES
+from audiotok.ingest.reader import Piece
 from audiotok.ingest.records import Record, Role, to_json
-from audiotok.ingest.table import Part, TableReader
+from audiotok.ingest.table import NumberedRow, Part, TableReader
+from audiotok.io import files
 from audiotok.io.values import as_truth, plain, shown
 from audiotok.settings.conditions import first_unmet
 from audiotok.settings.pairs import PairTable
@@ -93,18 +95,24 @@ class VoteReader(TableReader[VoteLayout]):
         """`scored` takes are ranked by a stage's column, and not by one of their table."""
         self._table, self._scored = table, scored
         super().__init__(name, table, parts)
-        self.columns, self.aliases = [], {}
         self._role: Role = "take" if table.mine else "side"
 
     def _recognise(self, header: Header) -> VoteLayout:
         return VoteLayout(header, self._table, self._scored)
 
-    def inputs(self) -> object:
-        return super().inputs(), self._role, self.layout.score  # but no threshold
+    def pieces(self) -> list[Piece]:
+        """One for all, since a row's neighbour may be its partner."""
+        stamps = {part: files.stamp(part.uri) for part in self._parts}
+        inputs = [(self._choices(part), part.uri, stamp) for part, stamp in stamps.items()]
 
-    def records(self) -> Iterator[Record]:
+        def records() -> Iterator[Record]:
+            return self._records(row for part, stamp in stamps.items() for row in self._rows(part, stamp))
+
+        return [Piece((inputs, self._role, self.layout.score), records)]  # but no threshold
+
+    def _records(self, rows: Iterator[NumberedRow[VoteLayout]]) -> Iterator[Record]:
         odd_rows_win = None
-        for number, part, layout, row in self._rows():
+        for number, part, layout, row in rows:
             by_neighbours = len(layout.sides) == 1 and not (layout.pair_id or self._table.mine)
             vote = f"rows {number - (number - 1) % 2}" if by_neighbours else f"row {number}"
             records = [Record(number, self._role, vote=vote) for _ in layout.sides]

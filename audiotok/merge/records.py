@@ -28,7 +28,7 @@ def gather(partitions: Sequence[Done], extend: Callable[[pa.Table], pa.Table] = 
 
 def rows_read(partitions: Sequence[Done]) -> dict[str, int]:
     """By source: what ingest counted, and a row for each further window."""
-    return sum((Counter(kept.added_rows) for kept, _ in partitions), Counter(partitions[0][0].reading.rows))
+    return sum((Counter(kept.added_rows) for kept, _ in partitions), Counter(partitions[-1][0].reading.rows))
 
 
 def empty_caption_at(partitions: Sequence[Done]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from attrs import frozen
 
 from audiotok.audio.facts import FACTS
 from audiotok.compute.computer import Computer
+from audiotok.ingest.step import Reading
 from audiotok.io.database import Database, open_database, quoted
 from audiotok.io.tables import Table, with_columns
 from audiotok.merge.duplicates import Policy, count_duplicates, describe_leaks, find_duplicates
@@ -50,7 +51,7 @@ class Merged:
     leaks: str | None  # a warning
     served: dict[str, int]  # by stage
     rows_read: dict[str, int]  # by source, as ingest counted them
-    read_at: float
+    reading: Reading
     empty_caption_at: dict[str, Any]  # by stage
 
     @contextmanager
@@ -94,7 +95,7 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
             leaks=describe_leaks(db, "duplicates"),
             served=count_served(db, merging.stages),
             rows_read=rows_read(partitions),
-            read_at=partitions[0][0].reading.at,
+            reading=partitions[-1][0].reading,
             empty_caption_at=empty_caption_at(partitions),
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from audiotok.compute.step import compute
 from audiotok.exports.step import export_current
 from audiotok.filters.step import keep
-from audiotok.ingest.step import Clips, ingest
+from audiotok.ingest.step import Clips, each_partition
 from audiotok.merge.records import Done
 from audiotok.merge.step import merge
 from audiotok.pairs.step import pair
@@ -34,8 +34,7 @@ def run_directly(
     workers: Workers | None = None,
 ) -> Summary:
     with Run(recipe, recompute, limit, workers=workers) as run:
-        ingested = ingest(run.sources)
-        merged = merge([through_stages(run, clips) for clips in ingested.partitions], run.merging, run.computer)
+        merged = merge([through_stages(run, clips) for clips in each_partition(run.sources)], run.merging, run.computer)
         outcome = Outcome(draft := draw_up(merged, pair(merged, run.pairing)))
         if limit is None:
             outcome.published = publish(draft, run.publishing, override_gates)

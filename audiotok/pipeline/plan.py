@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from audiotok.ingest.step import ingest
+from audiotok.ingest.step import each_partition
 from audiotok.io.database import open_database
 from audiotok.merge.records import count_served, empty_caption_at, gather, inputs_of, rows_read
 from audiotok.pipeline.direct import through_stages
@@ -31,8 +31,7 @@ def plan(
     So a clip that a filter has yet to see a stage's column for counts as accepted.
     """
     with Run(recipe, recompute, limit, dry=True, workers=workers) as run:
-        ingested = ingest(run.sources)
-        partitions = [through_stages(run, clips, dry=True) for clips in ingested.partitions]
+        partitions = [through_stages(run, clips, dry=True) for clips in each_partition(run.sources)]
         work: dict[Stage[Any], tuple[int, float]] = {
             it: (run.computer.computed[it.name], 0) for it in run.probing.stages
         }
@@ -46,9 +45,10 @@ def plan(
         read = sum(rows_read(partitions).values())
         rows = {"read": read, "accepted": reasons.pop(None, 0), "rejected": sum(reasons.values())}
         current = run.store.current()
+        warnings = [current and hold_warning(current), *partitions[-1][0].reading.warnings]
         return {
             "version": current and current.number,
             **tally(run, rows, reasons, Counter({stage.name: count for stage, (count, _) in work.items()}), served),
             "estimate": run.computer.rates.estimate(work),
-            "warnings": [warning] if current and (warning := hold_warning(current)) else [],
+            "warnings": list(filter(None, warnings)),
         }

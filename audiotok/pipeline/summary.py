@@ -42,7 +42,7 @@ def tally(
 def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:
     if outcome.published and outcome.published.outrun:
         yield "Another run read the sources after this one did, so what it found stands and this one published nothing."
-    yield from (*draft.pairs.warnings, draft.merged.leaks, *run.computer.warnings)
+    yield from (*draft.merged.reading.warnings, *draft.pairs.warnings, draft.merged.leaks, *run.computer.warnings)
     recipe = run.recipe
     shares = [name for name, share in recipe.splits.items() if share and "splits" in recipe.model_fields_set]
     named = [it.split for it in (*recipe.sources, *recipe.pairs) if it.split and not getattr(it, "dataset", None)]

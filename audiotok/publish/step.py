@@ -41,12 +41,12 @@ def publish(draft: Draft, publishing: Publishing, override_gates: bool = False) 
             _note_wanted(store, shards, last)
             if last and held and not override_gates:
                 return Published(last, reused=True)
-            if last and rivals.is_outrun(store, last, publishing.at_start, draft.merged.read_at):
+            if last and rivals.is_outrun(store, last, publishing.at_start, draft.merged.reading.at):
                 return Published(last, reused=True, outrun=True)
             refuse_empty(db)
             if last and not (publishing.forced or held) and _holds_the_same(store, last, manifest):
                 store.mark_taken(last.number)
-                rivals.confirm(store, publishing.run_id, draft.merged.read_at)
+                rivals.confirm(store, publishing.run_id, draft.merged.reading.at)
                 published = Published(last, reused=True) if store.next_number() == number else None
                 continue
             if not override_gates:
@@ -56,7 +56,7 @@ def publish(draft: Draft, publishing: Publishing, override_gates: bool = False) 
             if "digests" not in manifest:
                 write_tables(db, draft, publishing, new, shards)
             changes = changes_since(last, new)
-            if last and rivals.is_outrun(store, last, publishing.at_start, draft.merged.read_at):
+            if last and rivals.is_outrun(store, last, publishing.at_start, draft.merged.reading.at):
                 continue
             with suppress(FileExistsError):  # another run won: hold ours against its version
                 published = Published(store.commit(number, manifest | {"changes": changes}), reused=False)

@@ -20,7 +20,7 @@ from audiotok.store.shards import holds_arrays, stored_shards
 from audiotok.store.versions import TAKEN, Store, Version
 
 _OURS = ("cache", "leases", "models", PINNED, TAKEN, "results", "tables", "versions")
-_CACHED = re.compile(rf"(index-\w+|ingest|near|pairs)-[0-9a-f]{{32}}\.parquet({re.escape(SEAL)})?")
+_CACHED = re.compile(rf"(index-\w+|blocks|ingest|near|pairs)-[0-9a-f]{{32}}\.parquet({re.escape(SEAL)})?")
 _KINDS = {"cache": "cached", "leases": "dead leases", "results": "shards", "tables": "tables", "versions": "manifests"}
 _RUN_ID = re.compile(r"\d{20}-[0-9a-f]{8}")
 

@@ -1,15 +1,20 @@
 """What every table reader gives."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from audiotok.errors import BadInput, parsing
 from audiotok.ingest.cells import Row, malformed
+from audiotok.io.digests import digest_of
 
 # How well some names would serve as the header: 0 for not at all.
 Fit = Callable[[list[str]], int]
 
+Line = str | BadInput
+Rows = Iterator[Row | BadInput]
+Block = tuple[str, Callable[[], Rows]]  # a digest of all that its rows depend on, and a way to read them
 T = TypeVar("T")
 
 TITLE_ROWS = 20  # how far down a header is looked for
@@ -18,8 +23,15 @@ TITLE_ROWS = 20  # how far down a header is looked for
 @dataclass
 class Table:
     names: list[str]
-    rows: Iterator[Row | BadInput]  # every row but the empty ones
+    rows: Rows  # every row but the empty ones
     embedded: Sequence[str] = ()
+    blocks: Iterator[Block] | None = None  # the same rows, where the table is in lines. Read these or those.
+
+
+def line_blocks(
+    blocks: Iterable[list[Line]], rows: Callable[[Iterator[Line]], Rows], dialect: object
+) -> Iterator[Block]:
+    return ((digest_of(dialect, "".join(map(str, block))), partial(rows, iter(block))) for block in blocks)
 
 
 def parsed(rows: Iterator[T], uri: str, as_what: str) -> Iterator[T]:

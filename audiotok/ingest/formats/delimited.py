@@ -3,14 +3,26 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass
 from itertools import chain, islice
 
 from audiotok.errors import BadInput
-from audiotok.ingest.cells import MAX_ROW_CHARACTERS, MEDIA_SUFFIXES, Row, malformed
-from audiotok.ingest.formats.base import TITLE_ROWS, Fit, Table, find_header, fits, header_names, named
+from audiotok.ingest.blocks import in_blocks
+from audiotok.ingest.cells import MAX_ROW_CHARACTERS, MEDIA_SUFFIXES, malformed
+from audiotok.ingest.formats.base import (
+    TITLE_ROWS,
+    Fit,
+    Line,
+    Rows,
+    Table,
+    find_header,
+    fits,
+    header_names,
+    line_blocks,
+    named,
+)
 from audiotok.ingest.formats.text import lines, open_text
 from audiotok.io.values import plain
 
@@ -36,13 +48,30 @@ class _Dialect:
         cells = line.removesuffix("\n").split(self.delimiter)
         return [cells[0], *(cell.lstrip(" ") for cell in cells[1:])] if self.spaced else cells
 
-    def rows(self, source: Iterator[str | BadInput]) -> Iterator[Row | BadInput]:
-        unread: deque[str | BadInput] = deque()
+    def table(self, source: Iterator[Line]) -> Table:
+        blocks = line_blocks(in_blocks(source, self._may_end), self.rows, astuple(self))
+        return Table(self.names, self.rows(source), blocks=blocks)
 
-        def next_line() -> str | BadInput | None:
+    def _may_end(self, block: list[Line], _following: Line) -> bool:
+        """Whether no row of it looks past its end for a closing quote."""
+        quoted = [line for line in block if isinstance(line, str) and '"' in line] if self.quoted else []
+        with suppress(csv.Error):
+            if sum(1 for _ in self._reader(iter(quoted))) == len(quoted):
+                return True
+        left_open: list[bool] = []
+        deque(self.rows(iter(block), lambda: left_open.append(True)), maxlen=0)
+        return not left_open
+
+    def _reader(self, lines: Iterator[str]) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
+
+    def rows(self, source: Iterator[Line], ends_in_quote: Callable[[], object] = lambda: None) -> Rows:
+        unread: deque[Line] = deque()
+
+        def next_line() -> Line | None:
             return unread.popleft() if unread else next(source, None)
 
-        def continued(first: str, taken: list[str | BadInput]) -> Iterator[str]:
+        def continued(first: str, taken: list[Line]) -> Iterator[str]:
             yield first
             length = len(first)
             while length < MAX_ROW_CHARACTERS and (line := next_line()) is not None:
@@ -52,6 +81,7 @@ class _Dialect:
                     return
                 length += len(line)
                 yield line
+            ends_in_quote()
 
         while (line := next_line()) is not None:
             if isinstance(line, BadInput):
@@ -59,10 +89,9 @@ class _Dialect:
                 continue
             cells = self.split(line)
             if self.quoted and '"' in line:
-                taken: list[str | BadInput] = []
-                more = continued(line, taken)
+                taken: list[Line] = []
                 try:
-                    cells = next(csv.reader(more, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True))
+                    cells = next(self._reader(continued(line, taken)))
                 except csv.Error:  # the quote is part of the text, so the row is this line alone
                     unread.extendleft(reversed(taken))
                     if not fits(self.names, cells):
@@ -105,13 +134,13 @@ def open_delimited(uri: str, encoding: str, fit: Fit) -> Iterator[Table]:
             is_common_voice = delimiter == "\t" and "client_id" in map(plain, names) and '"' not in line
             spaced = len(names) > 1 and line.count(delimiter) == line.count(f"{delimiter} ")
             dialect = _Dialect(names, delimiter, quoted=not is_common_voice, spaced=spaced)
-            yield Table(names, dialect.rows(chain(head[at + 1 :], source)))
+            yield dialect.table(chain(head[at + 1 :], source))
         elif first_row := _first_ljspeech_row(readings):
             at, line, delimiter = first_row
             resaved = delimiter != "|" or line.startswith('"')  # the original has no quoting
             spaced = line.partition(delimiter)[2].startswith(" ")
             dialect = _Dialect(LJSPEECH_NAMES, delimiter, quoted=resaved, spaced=spaced, last_is_optional=True)
-            yield Table(LJSPEECH_NAMES, dialect.rows(chain(head[at:], source)))
+            yield dialect.table(chain(head[at:], source))
         else:  # the layout will say what is missing
             line = filled[0][1] if filled else ""
             yield Table(max((header_names(_cells(line, mark)) for mark in DELIMITERS), key=len), iter(()))

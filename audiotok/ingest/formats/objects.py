@@ -10,8 +10,9 @@ from typing import Any, TextIO
 import ijson
 
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.ingest.cells import Row, malformed
-from audiotok.ingest.formats.base import Fit, Table
+from audiotok.ingest.blocks import in_blocks
+from audiotok.ingest.cells import malformed
+from audiotok.ingest.formats.base import Fit, Line, Rows, Table, line_blocks
 from audiotok.ingest.formats.text import lines, open_text
 from audiotok.io import files
 from audiotok.io.values import shown
@@ -66,8 +67,8 @@ def _is_too_deep(item: Any) -> bool:
     return any(isinstance(it, dict | list) for it in level)
 
 
-def _line_items(text: TextIO) -> Iterator[Any]:
-    for line in lines(text):
+def _line_items(source: Iterator[Line]) -> Iterator[Any]:
+    for line in source:
         if isinstance(line, BadInput):
             yield line
         elif line.strip():
@@ -95,7 +96,7 @@ def _keys(uri: str, encoding: str, stamp: files.Stamp) -> list[str]:
     """Of every row, since any may be the first to have one. So a table is passed over once before it is read."""
     found: dict[str, None] = {}
     with open_text(uri, encoding, stamp) as text:
-        by_line = (key for item in _line_items(text) if isinstance(item, dict) for key in item)
+        by_line = (key for item in _line_items(lines(text)) if isinstance(item, dict) for key in item)
         for key in _list_keys(uri, text) if _is_list(text) else by_line:
             found[key] = None
             if len(found) > MAX_KEYS:
@@ -103,15 +104,23 @@ def _keys(uri: str, encoding: str, stamp: files.Stamp) -> list[str]:
     return list(found)
 
 
+def _rows(items: Iterator[Any]) -> Rows:
+    return (
+        item if isinstance(item, dict | BadInput) else malformed(f"not a JSON object: {shown(item)}")
+        for item in items
+        if item != {}
+    )
+
+
 @contextmanager
 def open_json(uri: str, encoding: str, _fit: Fit) -> Iterator[Table]:
     names = _keys(uri, encoding, stamp := files.stamp(uri))
     with open_text(uri, encoding, stamp) as text:
-        rows: Iterator[Row | BadInput] = (
-            item if isinstance(item, dict | BadInput) else malformed(f"not a JSON object: {shown(item)}")
-            for item in (_list_items(uri, text) if _is_list(text) else _line_items(text))
-            if item != {}
-        )
-        if not names and (first := next(rows, None)):
+        if _is_list(text):
+            table = Table(names, _rows(_list_items(uri, text)))
+        else:
+            blocks = line_blocks(in_blocks(lines(text)), lambda source: _rows(_line_items(source)), names)
+            table = Table(names, _rows(_line_items(lines(text))), blocks=blocks)
+        if not names and (first := next(table.rows, None)):
             raise AudiotokError(f"{uri} should hold a list of objects, or one object a line. Row 1 is {first}")
-        yield Table(names, rows)
+        yield table
