@@ -12,7 +12,7 @@ from audiotok.pipeline.run import Run
 from audiotok.recipe import load_recipe
 from audiotok.workers.base import ThisProcess
 from tests.corpus import Corpus, from_hub, plan
-from tests.servers import ROOT
+from tests.servers import ROOT, command
 
 
 @pytest.fixture
@@ -141,3 +141,9 @@ def test_example_recipes_are_valid():
     examples = [path for path in ROOT.glob("deployments/**/*.yaml") if path.name != "prefect.yaml"]
     assert examples
     assert all(load_recipe(path).exports for path in examples)
+
+
+def test_stage_s_own_filter_is_known_to_a_process_that_has_loaded_no_stage():
+    recipe = {"store": "s", "sources": {"audio": "a"}, "filters": {"min_clap_score": 0}}
+    done = command("python", "-c", f"from audiotok.recipe import load_recipe; print(load_recipe({recipe}).filters)")
+    assert done.stdout == "{'min_clap_score': 0.0}\n", done.stderr

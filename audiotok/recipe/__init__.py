@@ -35,6 +35,7 @@ from audiotok.settings import Location, Name, Settings, Share, check_key
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.plugins import load_plugin
 from audiotok.settings.sources import OneOrMore, Source
+from audiotok.stages.registry import kinds
 from audiotok.workers.pool import Device
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -76,6 +77,7 @@ class Recipe(Settings):
     def _known_filters(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         if "plugins" not in info.data:  # one failed, and has said so
             return {}
+        kinds()  # a built-in stage may bring filters of its own
         settings = {}
         for name, setting in given.items():
             check_key(name, FILTERS)
