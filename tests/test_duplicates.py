@@ -7,7 +7,7 @@ import pytest
 
 import audiotok
 from audiotok.io.database import open_database
-from audiotok.merge.near import near_groups
+from audiotok.merge.near import near_groups, search
 from audiotok.pipeline.summary import facts
 from audiotok.store.versions import Store
 from tests.copies import COPIES, copy
@@ -62,7 +62,7 @@ def test_near_prints_are_found_in_a_crowd_across_batches():
     ]
     with open_database() as db:
         db.load("given", (table := pa.Table.from_pylist(rows)).schema, table.to_batches())
-        found = near_groups(db, "FROM given").to_pylist()
+        found = near_groups(db, "FROM given", search(db, "FROM given")).to_pylist()
     assert len(found) >= 1990
     assert all(int(row["content"]) % 5000 == int(row["sound"]) for row in found)
 
@@ -75,7 +75,7 @@ def test_short_clip_needs_stronger_evidence(seconds, bits, near):
     table = pa.table({"content": ["a", "b"], "seconds": [seconds * 1.0] * 2, "soundprint": prints})
     with open_database() as db:
         db.load("given", table.schema, table.to_batches())
-        assert len(near_groups(db, "FROM given")) == 2 * near
+        assert len(near_groups(db, "FROM given", search(db, "FROM given"))) == 2 * near
 
 
 @needs_data
@@ -93,3 +93,20 @@ def test_95_in_100_copies_of_real_clips_are_found_and_no_two_others_paired(corpu
     }
     assert found.items() <= made.items()
     assert len(found) >= 0.95 * len(made)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_search_that_builds_on_an_earlier_one_finds_what_a_whole_one_does(monkeypatch, seed):
+    monkeypatch.setattr("audiotok.merge.near.SORTS", 3)  # so that new prints do push pairs out of reach
+    rng = np.random.default_rng(seed)
+    prints = np.packbits((rng.random((12, 512)) < 0.5).repeat(40, axis=0) ^ (rng.random((480, 512)) < 0.12), axis=1)
+    rows = [{"content": str(at), "seconds": 5.0, "soundprint": it.tobytes()} for at, it in enumerate(prints)]
+    table, earlier, lost = pa.Table.from_pylist(rows).take(rng.permutation(480)), None, 0
+    with open_database() as db:
+        for start, end in ((0, 400), (0, 401), (0, 440), (0, 440), (5, 450), (5, 480)):
+            db.load("given", table.schema, table[start:end].to_batches())
+            found, alone = search(db, "FROM given", earlier), search(db, "FROM given")
+            assert np.array_equal(found.pairs, alone.pairs)
+            lost += bool(earlier and set(zip(*earlier.pairs, strict=True)) - set(zip(*found.pairs, strict=True)))
+            earlier = found
+    assert lost > 1

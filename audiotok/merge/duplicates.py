@@ -2,9 +2,13 @@
 
 from typing import Any, Literal
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from audiotok.io import files
 from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
-from audiotok.merge.near import GROUPS, REVISION, near_groups
+from audiotok.merge.near import GROUPS, REVISION, Search, near_groups, search
 from audiotok.store.cache import Cache, seal
 
 Policy = Literal["keep", "drop", "drop_leaks"]
@@ -14,6 +18,19 @@ _HELD_OUT = "regexp_matches(split, '^(test|eval)', 'i') DESC, regexp_matches(spl
 _SPLIT = "if(split = 'validation', 'val', split)"
 
 
+def _read(uri: str) -> Search:
+    with files.reading(uri) as file:
+        hashes, pairs = (it[0].values.to_numpy() for it in pq.ParquetFile(file).read().columns)
+    return Search(hashes, pairs.reshape(2, -1))
+
+
+def _write(found: Search, uri: str) -> None:
+    with files.writing(uri) as file:
+        table = pa.table({name: [it.ravel()] for name, it in found._asdict().items()})
+        pq.write_table(table, file, compression="none", use_dictionary=False)
+    seal(uri)
+
+
 def find_duplicates(
     db: Database, clips: str, into: str, policy: Policy, cache: Cache, prints_key: str, forced: bool
 ) -> None:
@@ -21,15 +38,12 @@ def find_duplicates(
 
     `prints_key` names the stage that made their prints.
     """
-    contents = db.value(f"SELECT [count(*), sum(md5_number_lower(content))]::VARCHAR FROM {clips}")
-    uri, there = cache.locate("near", digest_of(REVISION, prints_key, contents), forced)
-    if there:
-        db.load_file("near", uri)
-    else:
-        prints = f"SELECT DISTINCT content, seconds, soundprint FROM {clips} WHERE soundprint IS NOT NULL"
-        db.load("near", GROUPS, near_groups(db, prints).to_batches())
-        db.save("FROM near ORDER BY content", uri)
-        seal(uri)
+    prints = f"SELECT content, seconds, soundprint FROM {clips} WHERE soundprint IS NOT NULL"
+    uri, there = cache.locate("near", digest_of(REVISION, prints_key), forced)
+    earlier = _read(uri) if there else None
+    if (found := search(db, prints, earlier)) is not earlier:
+        _write(found, uri)
+    db.load("near", GROUPS, near_groups(db, prints, found).to_batches())
     drops = {"keep": "false", "drop": "true", "drop_leaks": "leaks"}[policy]
     db.create(
         into,

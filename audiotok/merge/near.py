@@ -1,6 +1,7 @@
 """Find the sounds whose prints are nearly the same, without comparing each with every other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from audiotok.audio.soundprint import BITS
 from audiotok.io.database import Database
 from audiotok.io.tables import fresh_path
 
-REVISION = 2  # raise it when the same prints would give other groups
+REVISION = 3  # raise it when the same prints would give other groups
 MAX_BITS_APART = 120  # unrelated sounds are 256 apart, give or take 15
 # A short clip has few independent parts, so two takes of one word can come near by chance: as near as 111 bits.
 SHORT_BITS_APART, SHORT_SECONDS, LONG_SECONDS = 80, 1.0, 2.5
@@ -18,55 +19,129 @@ MAX_SECONDS_APART = 0.3  # encoders pad a little
 # Prints are sorted many times, each time from another of their bytes, and each is compared with the next few only.
 SORTS, NEIGHBOURS = 32, 8
 CHUNK_PRINTS = 16_384  # so that the comparisons stay in the processor's cache
-FIRST_WORDS = 5  # of 64 bits. Unrelated prints are past the limit in these alone, so the rest is seldom looked at.
+# Two of a print's eight words are looked at first. Unrelated prints are 64 apart in those, give or take 6, and a pair
+# at the limit 30, give or take 4.
+FIRST_BITS_APART = 49
+
+NEW_SHARE = 0.1  # with more new prints than this, it is quicker to search all again
 
 GROUPS = pa.schema({"content": pa.string(), "sound": pa.string()})
+Rows = NDArray[np.int64]
+Words = NDArray[np.uint64]
 
 
-def _near_pairs(prints: NDArray[np.uint8], seconds: NDArray[np.float64], sort: int) -> Iterator[NDArray[np.int64]]:
-    """Rows of `prints` [count, bytes] that are near, as [2, pairs]."""
-    start = sort * (BITS // 8 - 4) // (SORTS - 1)
-    order = prints[:, start : start + 4].view(">u4")[:, 0].astype(np.uint64) << 32 | np.arange(
-        len(prints), dtype=np.uint64
-    )
-    order.sort()
-    for at in range(0, len(order), CHUNK_PRINTS):
-        rows = order[at : at + CHUNK_PRINTS + NEIGHBOURS].astype(np.uint32).astype(np.int64)
-        words = prints.view(np.uint64).take(rows, axis=0)
-        first_words = np.ascontiguousarray(words[:, :FIRST_WORDS].T)
+class Search(NamedTuple):
+    """What a search found. A print goes by the hash of its content."""
+
+    hashes: Words  # of all that it searched, in order
+    pairs: Words  # [2, pairs]
+
+
+class _Prints:
+    """Each content once, in the order of its length and its hash. The words lie in a scratch file."""
+
+    def __init__(self, db: Database, prints: str, count: int) -> None:
+        words = np.asarray(np.memmap(fresh_path(db.scratch), np.uint64, "w+", shape=(BITS // 64, count)))
+        seconds, hashes, end = np.empty(count), np.empty(count, np.uint64), 0
+        for batch in db.batches(f"SELECT hash(content) AS hash, seconds, soundprint FROM ({prints})", CHUNK_PRINTS):
+            content, rows = (
+                batch["soundprint"].cast(pa.binary(BITS // 8)).buffers()[1],
+                slice(end, end := end + len(batch)),
+            )
+            words[:, rows] = np.frombuffer(content, ">u8", len(batch) * len(words)).reshape(len(batch), -1).T
+            seconds[rows], hashes[rows] = batch["seconds"].to_numpy(), batch["hash"].to_numpy()
+        order = hashes.argsort()
+        order = np.delete(order, np.flatnonzero(np.diff(hashes[order]) == 0))
+        order = order[seconds[order].argsort(stable=True)]
+        for word in words:
+            word[: len(order)] = word[order]
+        self.words, self.seconds, self.hashes = words[:, : len(order)], seconds[order], hashes[order]
+
+    def near(self, sort: int, only: tuple[Rows, Rows] | None) -> Rows:
+        """The pairs of rows that one sort finds. With `only`, those of some rows, and those among some pairs."""
+        at, skipped = divmod(sort * (BITS // 8 - 4) // (SORTS - 1), 8)
+        keys = self.words[at] << 8 * skipped
+        if skipped > 4:
+            keys |= self.words[at + 1] >> 64 - 8 * skipped
+        keys = keys >> 32 << 32 | np.arange(len(keys), dtype=np.uint64)
+        order, first_words = np.sort(keys), (self.words[at - 2], self.words[at - 3])
+        if only is None:
+            return np.concatenate([self._within_limits(it) for it in _all_neighbours(order, *first_words)], axis=1)
+        places = _some_neighbours(order.searchsorted(keys[only[0]]), order.searchsorted(keys[only[1]]), len(order))
+        pairs = _rows(order[places])
+        return self._within_limits(pairs[:, _bits_apart(first_words, pairs) <= FIRST_BITS_APART])
+
+    def _within_limits(self, pairs: Rows) -> Rows:
+        apart = _bits_apart(self.words, pairs)
+        pairs, apart = pairs[:, apart <= MAX_BITS_APART], apart[apart <= MAX_BITS_APART]
+        shorter, longer = np.sort(self.seconds[pairs], axis=0)
+        most = np.interp(shorter, [SHORT_SECONDS, LONG_SECONDS], [SHORT_BITS_APART, MAX_BITS_APART])
+        return pairs[:, (apart <= most) & (longer - shorter <= MAX_SECONDS_APART)]
+
+
+def _rows(keys: Words) -> Rows:
+    return keys.astype(np.uint32).astype(np.int64)
+
+
+def _bits_apart(words: Iterable[Words], pairs: Rows) -> NDArray[np.uint16]:
+    return np.asarray(sum(np.bitwise_count(it.take(pairs[0]) ^ it.take(pairs[1])).astype(np.uint16) for it in words))
+
+
+def _all_neighbours(order: Words, first_word: Words, second_word: Words) -> Iterator[Rows]:
+    """Those that are near in two words."""
+    for start in range(0, len(order), CHUNK_PRINTS):
+        rows, found = _rows(order[start : start + CHUNK_PRINTS + NEIGHBOURS]), []
+        a, b = first_word.take(rows), second_word.take(rows)
         for step in range(1, NEIGHBOURS + 1):
-            apart = np.bitwise_count(first_words[:, :-step] ^ first_words[:, step:]).sum(axis=0, dtype=np.uint16)
-            if len(near := np.flatnonzero(apart <= MAX_BITS_APART)):
-                apart = np.bitwise_count(words[near] ^ words[near + step]).sum(axis=1)
-                pairs = np.stack([rows[near], rows[near + step]])
-                shorter, longer = np.sort(seconds[pairs], axis=0)
-                most = np.interp(shorter, [SHORT_SECONDS, LONG_SECONDS], [SHORT_BITS_APART, MAX_BITS_APART])
-                yield pairs[:, (apart <= most) & (longer - shorter <= MAX_SECONDS_APART)]
+            apart = np.bitwise_count(a[:-step] ^ a[step:]) + np.bitwise_count(b[:-step] ^ b[step:])
+            near = np.flatnonzero(apart <= FIRST_BITS_APART)
+            found.append(np.stack([rows[near], rows[near + step]]))
+        yield np.concatenate(found, axis=1)
 
 
-def near_groups(db: Database, prints: str) -> pa.Table:
-    """Name the group of each `content` that has a near copy. The query also gives `seconds` and `soundprint`."""
-    db.create("prints", f"SELECT *, row_number() OVER (ORDER BY seconds, content) - 1 AS nth FROM ({prints})")
-    if not (count := db.value("SELECT count(*) FROM prints")):
-        return GROUPS.empty_table()
-    bits = np.asarray(np.memmap(fresh_path(db.scratch), np.uint8, "w+", shape=(count, BITS // 8)))
-    seconds = np.empty(count)
-    for batch in db.batches("SELECT nth, seconds, soundprint FROM prints"):
-        fixed, rows = batch["soundprint"].cast(pa.binary(BITS // 8)), batch["nth"].to_numpy()
-        bits[rows] = np.frombuffer(fixed.buffers()[1], np.uint8, len(rows) * BITS // 8).reshape(len(rows), -1)
-        seconds[rows] = batch["seconds"].to_numpy()
+def _some_neighbours(places: Rows, pairs: Rows, count: int) -> Rows:
+    """Each of some places with its neighbours, and those of some pairs of places that are neighbours."""
+    steps = np.r_[-NEIGHBOURS:0, 1 : NEIGHBOURS + 1]
+    around = np.stack([places.repeat(len(steps)), np.add.outer(places, steps).ravel()])
+    inside, close = (around[1] >= 0) & (around[1] < count), np.abs(pairs[0] - pairs[1]) <= NEIGHBOURS
+    return np.concatenate([around[:, inside], pairs[:, close]], axis=1)
+
+
+def search(db: Database, prints: str, earlier: Search | None = None) -> Search:
+    """The query gives `content`, `seconds` and `soundprint`. An `earlier` search saves time, and changes no result.
+
+    New prints only push old ones apart. So where none is gone, a pair was found before or has a new print in it.
+    """
+    if not (count := db.value(f"SELECT count(*) FROM ({prints})")):
+        return Search(np.zeros(0, np.uint64), np.zeros((2, 0), np.uint64))
+    loaded, only = _Prints(db, prints, count), None
+    hashes = loaded.hashes[rows := loaded.hashes.argsort()]
+    if earlier and 0 <= len(hashes) - len(earlier.hashes) <= NEW_SHARE * len(hashes):
+        known = hashes.searchsorted(earlier.hashes).clip(max=len(hashes) - 1)
+        if np.array_equal(hashes[known], earlier.hashes):
+            if len(known) == len(hashes):
+                return earlier
+            only = np.delete(rows, known), rows[hashes.searchsorted(earlier.pairs)]
     edges = np.zeros(0, np.int64)
     for sort in range(SORTS):
-        edges = np.unique(np.concatenate([edges, *(a * count + b for a, b in _near_pairs(bits, seconds, sort))]))
-    if not len(edges):
+        first, second = np.sort(loaded.near(sort, only), axis=0)
+        edges = np.unique(np.concatenate([edges, first * count + second]))
+    return Search(hashes, loaded.hashes[np.stack(divmod(edges, count))])
+
+
+def near_groups(db: Database, prints: str, found: Search) -> pa.Table:
+    """Name the group of each `content` that has a near copy."""
+    if not found.pairs.size:
         return GROUPS.empty_table()
 
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    rows, ends = np.unique(np.concatenate(divmod(edges, count)), return_inverse=True)
-    graph = coo_array((np.ones(len(edges), bool), ends.reshape(2, -1)), shape=(len(rows), len(rows)))
-    linked = pa.table({"nth": rows, "component": connected_components(graph, directed=False)[1]})
+    hashes, ends = np.unique(found.pairs.ravel(), return_inverse=True)
+    graph = coo_array((np.ones(len(ends) // 2, bool), ends.reshape(2, -1)), shape=(len(hashes), len(hashes)))
+    linked = pa.table({"hash": hashes, "component": connected_components(graph, directed=False)[1]})
     db.load("linked", linked.schema, linked.to_batches())
-    groups = "SELECT content, min(content) OVER (PARTITION BY component) AS sound FROM prints JOIN linked USING (nth)"
+    groups = f"""
+        SELECT DISTINCT content, min(content) OVER (PARTITION BY component) AS sound
+        FROM ({prints}) JOIN linked ON hash = hash(content)"""
     return pa.Table.from_batches(db.batches(groups), GROUPS)
