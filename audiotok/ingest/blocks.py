@@ -6,7 +6,7 @@ from zlib import crc32
 
 T = TypeVar("T")
 
-LEAST_ITEMS, USUAL_ITEMS = 2048, 16_384
+LEAST_ITEMS, USUAL_ITEMS = 2048, 8192
 MOST_CHARACTERS = 8 << 20
 
 

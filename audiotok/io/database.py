@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
-from audiotok.io.digests import digest_file
+from audiotok.io.checksums import Checksum
 from audiotok.io.parquet import BATCH_ROWS, read_batches
 from audiotok.io.scratch import scratch_folder
-from audiotok.io.tables import Table, fresh_path
+from audiotok.io.tables import Finished, Table, fresh_path
 
 # DuckDB keeps what fits, needed or not. So it starts with less, and gets more once it holds `LARGE_BYTES` of tables.
 MEMORY, LARGE_MEMORY, LARGE_BYTES = 256_000_000, 512_000_000, 96 << 20
@@ -94,7 +94,7 @@ class Database:
             "temp_directory": f"{scratch}/spill",
         }
         self.connection = duckdb.connect(config={**limits, "preserve_insertion_order": False, **_SELF_CONTAINED})
-        self.connection.execute("SET enable_progress_bar = false")
+        self.connection.execute("SET enable_progress_bar = false; SET parquet_metadata_cache = true")
 
     def close(self) -> None:
         self.connection.close()
@@ -116,7 +116,10 @@ class Database:
         groups = map(about.row_group, range(about.num_row_groups))
         at_once = max((it.total_byte_size * min(BATCH_ROWS / (it.num_rows or 1), 1) for it in groups), default=0)
         self._hold(files.stamp(table.path)[0], at_once)
-        self.view(name, f"FROM read_parquet({literal(glob.escape(table.path))}, hive_partitioning = false)")
+        columns = "file_row_number AS position, *" if isinstance(table, Finished) else "*"
+        self.view(
+            name, f"SELECT {columns} FROM read_parquet({literal(glob.escape(table.path))}, hive_partitioning = false)"
+        )
 
     def create_in_parts(self, table: str, query: str, rows: int, key: str) -> None:
         """For a query that gathers lists, which cannot spill. `{part}` in it stands for a condition on `key`."""
@@ -157,10 +160,10 @@ class Database:
         self.connection.execute(statement)
         self.connection.unregister("incoming")
 
-    def batches(self, query: str) -> Iterator[pa.RecordBatch]:
+    def batches(self, query: str, rows: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
         """Stream a result. Other queries may run meanwhile."""
         with self.connection.cursor() as cursor:
-            yield from cursor.sql(query).to_arrow_reader(BATCH_ROWS)
+            yield from cursor.sql(query).to_arrow_reader(rows)
 
     def dicts(self, query: str) -> list[dict[str, Any]]:
         return [row for batch in self.batches(query) for row in batch.to_pylist()]
@@ -176,15 +179,19 @@ class Database:
         self.rows(f"COPY ({query}) TO {literal(table.path)} ({options})")
         return table
 
-    def save(self, query: str, uri: str) -> str:
-        """Write a result as Parquet, in groups small enough for random access, and give the file's digest."""
-        with self.connection.cursor() as cursor, files.writing(uri) as file:
-            reader = cursor.sql(query).to_arrow_reader(BATCH_ROWS)
-            with pq.ParquetWriter(file, reader.schema, compression="zstd", write_statistics=False) as writer:
+    def finish(self, query: str, scratch: str) -> Finished:
+        """As `hand_on`, in the order of `position`, and in groups small enough for random access."""
+        path, checksum = fresh_path(scratch), Checksum()
+        with self.connection.cursor() as cursor:
+            reader = cursor.sql(f"SELECT * EXCLUDE (position) FROM ({query}) ORDER BY position").to_arrow_reader(
+                BATCH_ROWS
+            )
+            options = {"compression": "zstd", "write_statistics": False, "use_dictionary": False}
+            with pq.ParquetWriter(path, reader.schema, **options) as writer:
                 for batch in reader:
                     writer.write_batch(batch)
-            file.flush()
-            return digest_file(file.name)
+                    checksum.add(batch)
+        return Finished(path, str(checksum))
 
     def checksum(self, query: str) -> str:
         """Name a result's rows, whatever their order."""

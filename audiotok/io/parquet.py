@@ -1,6 +1,7 @@
 """Our own Parquet files, a batch of rows at a time."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +11,22 @@ from audiotok.io import files
 BATCH_ROWS = 2048
 
 
-def read_batches(uri: str, columns: Sequence[str] | None = None, rows: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
+def read_batches(
+    uri: str, columns: Sequence[str] | None = None, rows: int = BATCH_ROWS, without: Collection[int] = ()
+) -> Iterator[pa.RecordBatch]:
+    """`without` are row groups to pass over."""
     with files.reading(uri) as file:
-        yield from pq.ParquetFile(file, pre_buffer=False).iter_batches(rows, columns=columns, use_threads=False)
+        parquet = pq.ParquetFile(file, pre_buffer=False)
+        if groups := [group for group in range(parquet.num_row_groups) if group not in without]:
+            yield from parquet.iter_batches(rows, groups, columns, use_threads=False)
+
+
+def group_digests(uri: str) -> Iterator[bytes]:
+    """Of each row group's bytes, which are not decoded."""
+    with files.reading(uri) as file:
+        about = pq.read_metadata(file)
+        for group in map(about.row_group, range(about.num_row_groups)):
+            first, last = group.column(0), group.column(group.num_columns - 1)
+            start, end = (it.dictionary_page_offset or it.data_page_offset for it in (first, last))
+            file.seek(start)
+            yield hashlib.sha256(file.read(end + last.total_compressed_size - start)).digest()

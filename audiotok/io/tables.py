@@ -38,6 +38,13 @@ class Table:
         return cls(path)
 
 
+@frozen
+class Finished(Table):
+    """One in the form that a version holds. It is in order, and a query gets each row's number as its `position`."""
+
+    checksum: str
+
+
 def write_columns(scratch: str, columns: pa.Table) -> str:
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with pa.ipc.new_file(path := fresh_path(scratch), columns.schema, options=options) as writer:

@@ -14,7 +14,7 @@ from audiotok.audio.facts import FACTS
 from audiotok.compute.computer import Computer
 from audiotok.ingest.step import Reading
 from audiotok.io.database import Database, open_database, quoted
-from audiotok.io.tables import Table, with_columns
+from audiotok.io.tables import Finished, Table, with_columns
 from audiotok.merge.duplicates import Policy, count_duplicates, describe_leaks, find_duplicates
 from audiotok.merge.records import Done, count_served, empty_caption_at, gather, rows_read
 from audiotok.settings.splits import Splits, split_of
@@ -45,8 +45,8 @@ class Merging:
 class Merged:
     gathered: Table  # every record, with its results
     rejections: Table  # `position` and `verdict`, for the records that this step rejected
-    clips: Table
-    duplicates: Table
+    clips: Finished
+    duplicates: Finished
     duplicate_counts: dict[str, int]
     leaks: str | None  # a warning
     served: dict[str, int]  # by stage
@@ -89,8 +89,8 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
         return Merged(
             gathered,
             rejections=db.hand_on(rejections, scratch),
-            clips=db.hand_on(kept, scratch),
-            duplicates=db.hand_on("FROM duplicates", scratch),
+            clips=db.finish(kept, scratch),
+            duplicates=db.finish("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db, "duplicates"),
             leaks=describe_leaks(db, "duplicates"),
             served=count_served(db, merging.stages),

@@ -14,7 +14,7 @@ from audiotok.io import files
 from audiotok.io.database import Database, literal
 from audiotok.io.digests import digest_of
 from audiotok.io.parquet import BATCH_ROWS, read_batches
-from audiotok.io.tables import VERDICT, Table
+from audiotok.io.tables import VERDICT, Finished, Table
 from audiotok.io.values import as_number, plain
 from audiotok.merge.step import Merged
 from audiotok.pairs.audit import audit_pairs
@@ -58,7 +58,7 @@ class Pairing:
 
 @frozen
 class Pairs:
-    pairs: Table
+    pairs: Finished
     verdicts: Table  # `position` and `verdict`, for each record that was in a vote or was a take
     description: dict[str, Any] | None  # what a version records of them; None for a recipe that has no pairs
     audit: dict[str, Any] | None
@@ -70,7 +70,7 @@ def pair(merged: Merged, pairing: Pairing) -> Pairs:
     with merged.opened() as db:
         uri, description, reused = _outcomes(db, pairing) if pairing.tables else (None, None, False)
         db.load("outcomes", _OUTCOMES, read_batches(uri) if uri else [])
-        pairs = db.hand_on(_kept_pairs(pairing.tokens), pairing.scratch)
+        pairs = db.finish(_kept_pairs(pairing.tokens), pairing.scratch)
         db.attach("pairs", pairs)
         audit, warnings = audit_pairs(db) if pairing.tables else (None, [])
         return Pairs(pairs, db.hand_on(_VERDICTS, pairing.scratch), description, audit, warnings, reused)

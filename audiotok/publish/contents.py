@@ -1,6 +1,7 @@
 """What a version holds: its manifest and its tables."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,9 +10,12 @@ from audiotok.compute.computer import results_folder
 from audiotok.compute.step import per_caption
 from audiotok.errors import AudiotokError
 from audiotok.ingest.records import to_json
+from audiotok.io import files
 from audiotok.io.arrays import is_array
+from audiotok.io.checksums import Checksum
 from audiotok.io.database import Database
-from audiotok.io.digests import digest_of
+from audiotok.io.digests import digest_file, digest_of
+from audiotok.io.parquet import read_batches
 from audiotok.publish.figures import gather_figures
 from audiotok.publish.gates import Gates
 from audiotok.publish.ledger import Draft, fault_of_ours
@@ -21,9 +25,7 @@ from audiotok.store.cache import Cache
 from audiotok.store.columns import Column
 from audiotok.store.versions import FORMAT, Store, Version
 
-TABLES = ("clips", "pairs", "ledger", "duplicates")
-# Not where results lie: two runs that raced have the same dataset in different shards.
-_CONTENT = "SELECT COLUMNS(lambda name: NOT suffix(name, '_at')) FROM {table}"
+CHECKSUM_REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -52,15 +54,16 @@ def manifest_of(db: Database, draft: Draft, publishing: Publishing) -> dict[str,
     stages = {stage.name: {"folder": results_folder(stage), **stage.description()} for stage in publishing.stages}
     for name, place in draft.merged.empty_caption_at.items():
         stages[name]["empty_caption_at"] = place
-    folders = [stage["folder"] for stage in stages.values()]
     cells = "SELECT DISTINCT unnest(json_keys(extras)) FROM (SELECT DISTINCT extras FROM clips) ORDER BY 1 LIMIT 1000"
     manifest = {
         "format": FORMAT,
-        "checksum": digest_of(
-            [db.checksum(_CONTENT.format(table=table)) for table in TABLES], folders, *_renamed(publishing)
-        ),
+        "checksum": _checksum({name: table.checksum for name, table in draft.tables.items()}, stages),
+        "checksum_revision": CHECKSUM_REVISION,
         "tables": f"tables/{publishing.run_id}",
-        **{it: dict(db.rows(f"SELECT split, count(*) FROM {it} GROUP BY split ORDER BY split")) for it in TABLES[:2]},
+        **{
+            it: dict(db.rows(f"SELECT split, count(*) FROM {it} GROUP BY split ORDER BY split"))
+            for it in ("clips", "pairs")
+        },
         "read_at": draft.merged.reading.at,
         "rows": draft.rows,
         "hours": draft.hours,
@@ -73,9 +76,19 @@ def manifest_of(db: Database, draft: Draft, publishing: Publishing) -> dict[str,
     return dict(json.loads(to_json(manifest)))
 
 
-def _renamed(publishing: Publishing) -> list[tuple[str, str]]:
-    """A stage under another name has the same folder, but other columns."""
-    return [(stage.kind, stage.name) for stage in publishing.stages if stage.name != stage.kind]
+def _checksum(of_tables: dict[str, str], stages: dict[str, Any]) -> str:
+    return digest_of(of_tables, {name: stage["folder"] for name, stage in stages.items()})
+
+
+def checksum_of(version: Version) -> str:
+    """The first release took it another way, so for its versions it is taken again."""
+    if version.manifest.get("checksum_revision") == CHECKSUM_REVISION:
+        return str(version.manifest["checksum"])
+    of_tables = {name: Checksum() for name in ("clips", "pairs", "ledger", "duplicates")}
+    for name, checksum in of_tables.items():
+        for batch in read_batches(version.table(name)):
+            checksum.add(batch)
+    return _checksum({name: str(it) for name, it in of_tables.items()}, version.stages)
 
 
 def shards_of(db: Database, draft: Draft, stages: Sequence[Stage[Any]]) -> set[str]:
@@ -94,10 +107,11 @@ def shards_of(db: Database, draft: Draft, stages: Sequence[Stage[Any]]) -> set[s
 def write_tables(db: Database, draft: Draft, publishing: Publishing, new: Version, shards: set[str]) -> None:
     db.create("shards", "SELECT shard, shard AS position FROM (SELECT unnest(?::VARCHAR[]) AS shard)", list(shards))
     db.create("figures", "SELECT 0 AS position, ? AS json", to_json(gather_figures(db, draft, publishing.columns)))
-    new.manifest["digests"] = {
-        table: db.save(f"SELECT * EXCLUDE (position) FROM {table} ORDER BY position", new.table(table))
-        for table in (*TABLES, "figures", "shards")
-    }
+    tables = draft.tables | {name: db.finish(f"FROM {name}", db.scratch) for name in ("figures", "shards")}
+    for name, table in tables.items():
+        with open(table.path, "rb") as finished, files.writing(new.table(name)) as file:
+            shutil.copyfileobj(finished, file, files.BLOCK_BYTES)
+    new.manifest["digests"] = {name: digest_file(table.path) for name, table in tables.items()}
     if missing := new.missing():
         raise AudiotokError(
             f"{missing[0]} is not in the store, so nothing was published. If it was deleted during the run, run again. "

@@ -8,7 +8,7 @@ from attrs import frozen
 
 from audiotok.errors import AudiotokError
 from audiotok.io.database import Database
-from audiotok.io.tables import Table
+from audiotok.io.tables import Finished
 from audiotok.merge.step import Merged
 from audiotok.pairs.step import Pairs
 
@@ -41,7 +41,7 @@ _SAMPLE = f"""
 class Draft:
     merged: Merged
     pairs: Pairs
-    ledger: Table
+    ledger: Finished
     entered: dict[str, int]  # rows by source, as the ledger has them
     reasons: dict[str, int]  # rejected rows
     some_rejects: list[dict[str, Any]]
@@ -58,6 +58,16 @@ class Draft:
             "rejected": rejected,
         }
 
+    @property
+    def tables(self) -> dict[str, Finished]:
+        merged = self.merged
+        return {
+            "clips": merged.clips,
+            "pairs": self.pairs.pairs,
+            "ledger": self.ledger,
+            "duplicates": merged.duplicates,
+        }
+
     def opened(self) -> AbstractContextManager[Database]:
         """A database of `records`, and of the version's `clips`, `pairs`, `ledger` and `duplicates`."""
         return self.merged.opened(pairs=self.pairs.pairs, ledger=self.ledger)
@@ -65,7 +75,7 @@ class Draft:
 
 def draw_up(merged: Merged, pairs: Pairs) -> Draft:
     with merged.opened(pair_verdicts=pairs.verdicts, pairs=pairs.pairs) as db:
-        db.attach("ledger", ledger := db.hand_on(_LEDGER, os.path.dirname(merged.clips.path)))
+        db.attach("ledger", ledger := db.finish(_LEDGER, os.path.dirname(merged.clips.path)))
         [(clips, seconds)] = db.rows("SELECT count(*), coalesce(sum(seconds), 0) FROM clips")
         return Draft(
             merged,

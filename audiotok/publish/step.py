@@ -8,7 +8,7 @@ from attrs import frozen
 
 from audiotok.io import files
 from audiotok.io.digests import digest_of
-from audiotok.publish.contents import Publishing, check_results, manifest_of, shards_of, write_tables
+from audiotok.publish.contents import Publishing, check_results, checksum_of, manifest_of, shards_of, write_tables
 from audiotok.publish.gates import check_gates, refuse_empty
 from audiotok.publish.ledger import Draft, check_account
 from audiotok.store import rivals
@@ -69,9 +69,10 @@ def publish(draft: Draft, publishing: Publishing, override_gates: bool = False) 
 
 def _holds_the_same(store: Store, last: Version, manifest: dict[str, Any]) -> bool:
     """And is the newest, and whole."""
-    if last.manifest["checksum"] != manifest["checksum"] or max(store.numbers()) != last.number:
+    if last.manifest["rows"] != manifest["rows"] or max(store.numbers()) != last.number:
         return False
-    return last.is_readable(*last.manifest["digests"]) and not last.missing()
+    is_whole = last.is_readable(*last.manifest["digests"]) and not last.missing()
+    return is_whole and checksum_of(last) == manifest["checksum"]
 
 
 def _choices(manifest: dict[str, Any]) -> str:

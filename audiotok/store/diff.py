@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from audiotok.io.database import Database, open_database
-from audiotok.io.parquet import read_batches
+from audiotok.io.parquet import group_digests, read_batches
 from audiotok.store.versions import Version
 
 _CLIP_PARTS = {
@@ -73,9 +73,15 @@ def _compare(db: Database, rows: str, parts: dict[str, str], examples: int) -> d
     return found
 
 
+def _groups_alike(old: str, new: str) -> set[int]:
+    """Row groups that are the same bytes in both hold nothing that differs, so they need not be read."""
+    return {at for at, (a, b) in enumerate(zip(group_digests(old), group_digests(new), strict=False)) if a == b}
+
+
 def _diff(db: Database, old: Version, new: Version, examples: int) -> dict[str, Any]:
+    alike = _groups_alike(old.table("clips"), new.table("clips"))
     for version, which in ((old, "a"), (new, "b")):
-        db.load(f"listed_{which}", _CLIPS, read_batches(version.table("clips"), _CLIPS.names))
+        db.load(f"listed_{which}", _CLIPS, read_batches(version.table("clips"), _CLIPS.names, without=alike))
         db.view(f"clips_{which}", f"SELECT *, id AS name FROM listed_{which}")
         db.load_file("compared", version.table("pairs"), _PAIRS)
         db.create(

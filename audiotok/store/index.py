@@ -116,7 +116,8 @@ class Index:
         """The newest entry for each key, in their order: a row of nulls where there is none, or the key is null."""
         wanted = keys.combine_chunks().drop_null()
         hashes = np.sort(_hashes(wanted)) if len(wanted) else np.zeros(0, np.uint64)
-        numbers = np.unique(np.concatenate([np.zeros(0, np.uint64), *self._matches(hashes)])).astype(np.int64)
+        numbers = np.sort(np.concatenate([np.zeros(0, np.uint64), *self._matches(hashes)])).astype(np.int64)
+        numbers = np.delete(numbers, np.flatnonzero(np.diff(numbers) == 0))  # several times faster than np.unique
         parts = [self._schema.empty_table()]
         while len(numbers):
             at = bisect_right(self._starts, numbers[0]) - 1

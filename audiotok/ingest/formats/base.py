@@ -1,5 +1,6 @@
 """What every table reader gives."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +32,9 @@ class Table:
 def line_blocks(
     blocks: Iterable[list[Line]], rows: Callable[[Iterator[Line]], Rows], dialect: object
 ) -> Iterator[Block]:
-    return ((digest_of(dialect, "".join(map(str, block))), partial(rows, iter(block))) for block in blocks)
+    for block in blocks:
+        text = hashlib.sha256("".join(map(str, block)).encode(errors="surrogatepass"))
+        yield digest_of(dialect, text.hexdigest()), partial(rows, iter(block))
 
 
 def parsed(rows: Iterator[T], uri: str, as_what: str) -> Iterator[T]:
