@@ -12,10 +12,14 @@ import soundfile
 from typer.testing import CliRunner
 
 import audiotok
+from audiotok.audio.references import AudioRef, Opener
 from audiotok.cli import app
+from audiotok.ingest.sources import open_reader
+from audiotok.io import files
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.hub import ModelUnavailable
 from audiotok.pipeline.direct import run_directly
+from audiotok.settings.sources import Source
 from audiotok.workers.base import ThisProcess
 
 DATA = Path(os.environ.get("AUDIOTOK_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -51,6 +55,19 @@ def sound(name, seconds=0.5, rate=16_000):
 
 def dmel_of(path):
     return audiotok.load_codec("dmel").encode([audiotok.read_audio(path, 16_000)[0]])[0]
+
+
+def heard(clip, channel=None):
+    """The very samples that the stages get for a published clip."""
+    place = clip["cell"], clip["start_s"], clip["end_s"]
+    reference = AudioRef(clip["audio"], files.stamp(clip["audio"]), *place, channel=channel)
+    return np.concatenate([block.mono() for block in Opener([reference]).blocks(reference)])
+
+
+def read(**keys):
+    """A source's reader, and its records."""
+    reader = open_reader("source", Source.model_validate(json.loads(json.dumps(keys, default=str))))
+    return reader, list(reader.records())
 
 
 def computed(summary):

@@ -19,16 +19,17 @@ class FragileProbe(Probe):
     hang_seconds = 1
 
     def load(self, device):
-        decode = references.decode
+        decode = references.decode_file
 
-        def fragile(path, max_seconds):
+        def fragile(file, max_seconds):
+            path = file.name
             while Path(path).stem == "hang":
                 pass
             if number := {"crash": signal.SIGSEGV, "kill": signal.SIGKILL}.get(Path(path).stem):
                 os.kill(os.getpid(), number)
-            return decode(path, max_seconds)
+            return decode(file, max_seconds)
 
-        references.decode = fragile
+        references.decode_file = fragile
 
 
 class Witness(Stage):

@@ -13,7 +13,8 @@ import soxr
 import audiotok
 from audiotok.audio import references
 from audiotok.audio.ahead import read_ahead
-from audiotok.audio.decode import decode, resampled
+from audiotok.audio.blocks import resampled
+from audiotok.audio.decode import decode, decode_file
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.errors import BadInput
 from audiotok.io import files
@@ -139,7 +140,7 @@ def test_facts_are_of_the_channels_mean(tmp_path):
     soundfile.write(tmp_path / "a.wav", [[1.0, 0.0], [0.25, 0.25]] * 4000, 8000, subtype="FLOAT")
     facts = {"seconds": 1, "sample_rate": 8000, "channels": 2, "peak": 0.5, "rms": 0.15625**0.5, "clipped": 0.25}
     measured = measure(decode(str(tmp_path / "a.wav")))
-    del measured["soundprint"]
+    del measured["soundprint"], measured["repair"]
     assert measured == pytest.approx(facts)
 
 
@@ -166,7 +167,7 @@ def test_spans_are_exact_cuts_from_one_decoding(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.audio.decode.BLOCK_SAMPLES", 7000)
     whole = audiotok.read_audio(path)[0]
     decodings = []
-    monkeypatch.setattr(references, "decode", lambda *arguments: decodings.append(1) or decode(*arguments))
+    monkeypatch.setattr(references, "decode_file", lambda *arguments: decodings.append(1) or decode_file(*arguments))
     times = [(12.5, 15), (0, 1), (14, 14.25), (0.4375, 0.875), (18, None), (19, 20.3)]
     spans = [AudioRef(path, files.stamp(path), start_s=start, end_s=end) for start, end in times]
     opener = Opener(spans)

@@ -1,5 +1,6 @@
 """Mutate inputs that the tests make. Each must give a result or our own error, in bounded time and memory."""
 
+import gzip
 import io
 import json
 import os
@@ -32,13 +33,15 @@ from audiotok.io import files
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.tensors import open_tensors
 from audiotok.probe.ready_made import ReadyMadeTokens
-from audiotok.probe.stages import measure
+from audiotok.probe.stages import Digest, measure
 from audiotok.recipe import load_recipe
 from audiotok.settings.pairs import PairTable, ReadyMade
 from audiotok.settings.sources import Source
 from audiotok.store.cache import Cache
 from tests import graphs, nemo
 from tests.corpus import sound
+from tests.test_archives import Pipe, tar, zipped
+from tests.test_layouts import CUT
 
 INPUTS = 60 * int(os.environ.get("AUDIOTOK_TEST_SEEDS", 1))  # of each kind
 MOST_SECONDS, MOST_BYTES = 20, 2 << 30
@@ -113,24 +116,48 @@ def arrow(file):
 
 TABLES = {
     "a.csv": b"path,text,start,end,chosen,rejected\n" + b'a.wav,"a ""b"",\nc",0.5,0:02,a,b\n' * 3,
-    "lj.txt": b"LJ001-0001|Mr. X|Mister X\n" * 3,
     "a.json": json.dumps(ROWS).encode(),
     "a.jsonl": "\n".join(map(json.dumps, ROWS)).encode(),
     "a.parquet": saved(lambda file: pq.write_table(pa.Table.from_pylist(ROWS), file)),
     "a.arrow": saved(arrow),
     "a.xlsx": saved(workbook),
+    "a.csv.gz": gzip.compress(b"path,text,chosen,rejected\na.wav,x,a,b\n"),
+    "a.zip": zipped({"metadata.csv": "path,text,chosen,rejected\na.wav,x,a,b\n", "a.wav": "x"}),
+}
+MEMBERS = {"é.wav": b"x" * 30, "é.json": json.dumps(ROWS[0]).encode(), "b.txt": b"b", "b.wav": b"y"}
+CLIP_TABLES = {
+    "lj.txt": b"LJ001-0001|Mr. X|Mister X\n" * 3,
+    "a.list": b'a.wav|anna|EN|"One ""b"" c"\nb.wav|ben|EN|Two words\n',
+    "times.csv": b"path,a,b,channel\nx,0,1.5,0\nx,1.5,2,1\n",
+    "a.tar": tar(MEMBERS).rstrip(b"\0") + bytes(1023),
+    "a.tgz": tar(MEMBERS, "w:gz"),
+    "cuts.jsonl": json.dumps(CUT).encode(),
+    "wav.scp": b"a a.wav\nb sox 'b b.wav' -t wav - remix 1 |\n",
 }
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", TABLES | CLIP_TABLES)
 def test_tables(tmp_path, name):
     def read(path):
-        for kind in (Source, PairTable)[: 1 if name == "lj.txt" else 2]:
+        for kind in (Source, PairTable)[: 1 if name in CLIP_TABLES else 2]:
             reader = open_reader("fuzzed", kind(table=path))
             for piece in reader.pieces():
                 cached(reader, piece, Cache(str(tmp_path)), forced=True)
 
-    fuzz(tmp_path / name, TABLES[name], read)
+    fuzz(tmp_path / name, (TABLES | CLIP_TABLES)[name], read)
+
+
+@pytest.mark.parametrize("name", ["a.zip", "piped.zip", "a.tar"])
+def test_archives(tmp_path, name):
+    def read(path):
+        records = (it for it in open_reader("fuzzed", Source(audio=path)).records() if not it.reason)
+        deque(Digest().process([AudioRef(path, files.stamp(path), it.cell) for it in records]))
+
+    fuzz(
+        tmp_path / name,
+        {"a.zip": zipped(MEMBERS), "piped.zip": zipped(MEMBERS, file=Pipe)[:-30]}.get(name, CLIP_TABLES["a.tar"]),
+        read,
+    )
 
 
 def container(format, codec):

@@ -45,7 +45,7 @@ def test_sources_merge_each_with_its_own_columns_and_constants(corpus):
         ("loose/e.ogg", [], None, "train"),
     ]
     assert (clips[0]["rating"], clips[1]["lang"], corpus.reasons()) == ("0.50", "en", {3: "malformed_row"})
-    assert "cover.jpg" in summary["notes"][0]
+    assert "cover.jpg" in summary["notes"][-1]
 
 
 def embedded(corpus, names):
@@ -63,6 +63,13 @@ def test_parquet_with_embedded_audio_in_several_files(corpus):
     assert corpus.reasons() == {5: "undecodable"}
     for clip, name in zip(corpus.data(), ["a.flac", "b.flac", "c.flac", "outside.wav", "d.flac"], strict=True):
         assert np.array_equal(clip["tokens"], dmel_of(corpus.root / name))
+
+
+def test_parquet_with_audio_as_arrays(corpus):
+    cells = [{"array": sound("a").tolist(), "sampling_rate": rate} for rate in (16_000, 0)]
+    pq.write_table(pa.table({"audio": cells}), corpus.root / "a.parquet")
+    assert corpus.run(sources={"table": "a.parquet"})["reasons"] == {"undecodable": 1}
+    assert np.array_equal(corpus.data()[0]["tokens"], audiotok.load_codec("dmel").encode([sound("a")])[0])
 
 
 def test_hugging_face_datasets_saved_or_as_a_repository(corpus):

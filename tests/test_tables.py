@@ -1,6 +1,7 @@
 """What ingest reads from the tables that people have."""
 
 import csv
+import gzip
 import io
 import json
 import unicodedata
@@ -68,6 +69,9 @@ SAVINGS = {
     "book.xlsx": workbook([["Notes"]], [["My clips"], [], HEADER, *ROWS]),
     "list.json": "\ufeff" + json.dumps(OBJECTS, indent=1),
     "lines.json": "\r\n\r\n".join(map(json.dumps, OBJECTS)).replace('"1.10"', "1.10"),
+    "table.csv.gz": gzip.compress(delimited([HEADER, *ROWS]).encode()),
+    "table.jsonl.gz": gzip.compress("\n".join(map(json.dumps, OBJECTS)).encode()),
+    "table.json.gz": gzip.compress(json.dumps(OBJECTS).encode()),
     "table.parquet": parquet(OBJECTS),
 }
 
@@ -102,6 +106,8 @@ def test_every_saving_gives_the_same_rows(tmp_path, name):
             [["wavs/A.wav", '"y'], ["wavs/B.wav", "z, w"], ["wavs/C.wav", "v"], "malformed_row"],
         ),
         ("a.tsv", 'client_id\tpath\tsentence\nc\ta.mp3\t"x\nc\tb.mp3\t"y"', [["a.mp3", '"x'], ["b.mp3", '"y"']]),
+        ("a.csv", "path,text\na.wav,x\n\ufeffpath,text\n\ufeffb.wav,y", [["a.wav", "x"], ["b.wav", "y"]]),
+        ("a.csv", "path,text\na.wav,A dog\nbarks\nb.wav,y", [*["malformed_row"] * 2, ["b.wav", "y"]]),
         ("a.csv", "youtube_id,start_time,caption\n-x_1,30,y", [["-x_1.wav", "y"]]),
         (
             "a.json",
@@ -156,6 +162,7 @@ def test_cell_past_the_limit_costs_its_row(tmp_path, size):
         ("a.json", '[{"path": "a"}, {"pa', "not valid JSON"),
         ("a.json", '{\n"data": [\n]}', "one object a line"),
         ("a.xlsx", "path,text", "not an .xlsx"),
+        ("a.csv.gz", SAVINGS["table.csv.gz"][:-12], "cut short"),
         ("a.xls", "", "Save it as"),
         ("a.parquet", parquet(OBJECTS)[:-20], "cut short"),
     ],
@@ -183,6 +190,12 @@ def test_earlier_usual_name_wins_and_is_mentioned(tmp_path):
         ("ytid,start_s,end_s\na,30,40", {"columns": {"audio": "Y{ytid}.flac"}}, (None, None)),
         ("path,start,end\na,30,40", {"spans": False}, (None, None)),
         ("path,from,to\na,3,4", {"columns": {"start": "from", "end": "to"}}, (3, 4)),
+        ("path;start;end\na;1,375;2,5", {}, (1.375, 2.5)),
+        ("path,onset,offset\na,1,1.5", {}, (1, 1.5)),
+        ("path,begin_time,stop\na,1,1.5", {}, (1, 1.5)),
+        ("path,Start (ms),End (ms)\na,100,1500", {}, (0.1, 1.5)),
+        ("path,offset_ms,duration\na,100,1500", {}, (0.1, 1.6)),
+        ("path,start,end\na,100,1500", {"time_unit": "milliseconds"}, (0.1, 1.5)),
         ("path;start;end\na;1,500;9000", {}, "malformed_row"),
         ("path,start,end\na,4,3", {}, "malformed_row"),
         ("path,start,end\na,,3", {}, "malformed_row"),
@@ -198,8 +211,8 @@ def test_spans(tmp_path, content, keys, span):
 @pytest.mark.parametrize(
     ("content", "keys", "path"),
     [
-        ("A|x|y", {}, "wavs/A.wav"),
-        ("A|x|y", {"audio": "wavs"}, "wavs/A.wav"),
+        ("A|x|x", {}, "wavs/A.wav"),
+        ("A|x|x", {"audio": "wavs"}, "wavs/A.wav"),
         ("client_id,path,sentence\nc,a.mp3,x", {}, "clips/a.mp3"),
         ("path,cap\na.mp4,x", {}, "videos/a.mp4"),
         ("path,cap\nvideos/a.mp4,x", {}, "videos/a.mp4"),
@@ -231,6 +244,7 @@ def test_names_are_found_however_their_accents_spaces_and_slashes_are_spelled(tm
     expected = {
         f"{composed}\\{composed}.wav": f"{decomposed}/{decomposed}.wav",
         "a.wav": " a.wav",
+        "A.WAV": " a.wav",
         "b.wav": "b.wav",
         "b.wav ": "ambiguous_audio",
         "c\\d.wav": "c\\d.wav",

@@ -74,7 +74,7 @@ def test_first_run_encodes_nothing_and_exports_the_same_bytes(corpus, server, re
     shutil.rmtree(corpus.root / "out")
 
     summary = audiotok.run(recipe)
-    assert (summary["version"], summary["changed"], summary["files"]) == (1, False, {"digested": 0, "probed": 0})
+    assert (summary["version"], summary["changed"], summary["files"]["digested"]) == (1, False, 0)
     assert computed(summary) == dict.fromkeys(before["stages"], 0)
     assert {name: it["cached"] for name, it in summary["stages"].items()} == {
         name: sum(it.values()) for name, it in before["stages"].items()

@@ -1,40 +1,53 @@
-"""What a file's framing says of its length."""
+"""What a file's framing says of its length, and of where another file was joined to it."""
 
 import os
+import re
+from collections.abc import Iterator
 from typing import BinaryIO, Literal
 
 # A program that writes to a pipe cannot go back to fill in the size, and leaves a huge one.
 _UNKNOWN_SIZE = 0x7E000000
 _MAX_CHUNKS = 1000
 _MAX_OGG_PAGE = 27 + 255 + 255 * 255
+_OGG_FIRST, _OGG_LAST = 2, 4  # a page's flags
+_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+_SCAN_BYTES = 1 << 20
+_JUNK_BYTES = 1024  # so much after a sound chunk is taken for junk, not for more sound
 
 
-def _at(file: BinaryIO, offset: int, count: int) -> bytes:
-    if offset > os.fstat(file.fileno()).st_size:  # a damaged size may point further than the system can seek
+def size_of(file: BinaryIO) -> int:
+    return file.seek(0, os.SEEK_END)
+
+
+def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
+    if offset > size_of(file):  # a damaged size may point further than the system can seek
         return b""
     file.seek(offset)
     return file.read(count)
 
 
-def _chunked_end(file: BinaryIO, order: Literal["little", "big"], sound_chunk: bytes) -> int:
-    """WAV and AIFF. A cut file falls short of both its own size and its sound chunk's; one alone is a wrong header."""
-    file_end = 8 + int.from_bytes(_at(file, 4, 4), order)
+def _chunked_ends(file: BinaryIO) -> tuple[int, int]:
+    """Where a WAV or AIFF says that it ends, and that its sound does. Zeros for any other file, or no such word."""
+    if (kind := read_at(file, 0, 4)) not in (b"RIFF", b"RIFX", b"FORM"):
+        return 0, 0
+    order: Literal["little", "big"] = "little" if kind == b"RIFF" else "big"
+    file_end = 8 + int.from_bytes(read_at(file, 4, 4), order)
     offset = 12
     for _ in range(_MAX_CHUNKS):
-        header = _at(file, offset, 8)
+        header = read_at(file, offset, 8)
         size = int.from_bytes(header[4:], order)
         if len(header) < 8 or size >= _UNKNOWN_SIZE:
             break
-        if header[:4] == sound_chunk:
-            return min(file_end, offset + 8 + size)
+        if header[:4] in (b"data", b"SSND"):
+            return file_end, offset + 8 + size
         offset += 8 + size + size % 2
-    return 0
+    return 0, 0
 
 
 def _mp4_end(file: BinaryIO) -> int:
     offset = end = 0
     for _ in range(_MAX_CHUNKS):
-        header = _at(file, offset, 16)
+        header = read_at(file, offset, 16)
         size = int.from_bytes(header[:4])
         offset += int.from_bytes(header[8:]) if size == 1 else size
         if not size:
@@ -45,7 +58,7 @@ def _mp4_end(file: BinaryIO) -> int:
 
 
 def _matroska_end(file: BinaryIO) -> int:
-    head = _at(file, 0, 128)
+    head = read_at(file, 0, 128)
     start = head.find(b"\x18\x53\x80\x67") + 4  # the Segment's id; its size follows, in 1 to 8 bytes
     if not 4 <= start < len(head) - 8:
         return 0
@@ -57,25 +70,22 @@ def _matroska_end(file: BinaryIO) -> int:
 
 def _ogg_end(file: BinaryIO, size: int) -> int:
     offset = max(size - _MAX_OGG_PAGE, 0)
-    tail = _at(file, offset, _MAX_OGG_PAGE)
+    tail = read_at(file, offset, _MAX_OGG_PAGE)
     page = tail.rfind(b"OggS\0")
     if page < 0:
         return 0
     segments = int.from_bytes(tail[page + 26 : page + 27])
-    return offset + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
+    is_last = int.from_bytes(tail[page + 5 : page + 6]) & _OGG_LAST  # or else another page is due
+    return offset + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments]) + 27 * (not is_last)
 
 
 def missing_bytes(file: BinaryIO) -> int:
     """How many bytes, at least, the file lacks by its own account. An MP3 gives no account that can be trusted."""
-    size = os.fstat(file.fileno()).st_size
-    head = _at(file, 0, 8)
+    size = size_of(file)
+    head = read_at(file, 0, 8)
     match head[:4]:
-        case b"RIFF":
-            end = _chunked_end(file, "little", b"data")
-        case b"RIFX":
-            end = _chunked_end(file, "big", b"data")
-        case b"FORM":
-            end = _chunked_end(file, "big", b"SSND")
+        case b"RIFF" | b"RIFX" | b"FORM":
+            end = min(_chunked_ends(file))  # a cut file falls short of both; one alone is a wrong header
         case b"OggS":
             end = _ogg_end(file, size)
         case b"\x1a\x45\xdf\xa3":
@@ -85,9 +95,40 @@ def missing_bytes(file: BinaryIO) -> int:
     return max(end - size, 0)
 
 
-def mp3_states_its_length(file: BinaryIO) -> bool:
-    """Whether the first frame, after any ID3 tag, is a Xing or Info frame."""
-    tag = _at(file, 0, 10)
-    start = 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1])) if tag[:3] == b"ID3" else 0
-    frame = _at(file, start, 44)
-    return b"Xing" in frame or b"Info" in frame
+def sound_goes_on(file: BinaryIO) -> bool:
+    """Past the size that a WAV or AIFF gives it, as when a recorder dies before it can write that."""
+    _, end = _chunked_ends(file)
+    if not end or (left := size_of(file) - end) <= _JUNK_BYTES:
+        return False
+    after = read_at(file, end, _SCAN_BYTES)
+    chunk = re.match(rb"\0?[\w ]{4}(.{4})", after, re.DOTALL)
+    if chunk and min(int.from_bytes(chunk[1], order) for order in ("little", "big")) <= left:
+        return False
+    return not re.match(rb"\0?(ID3|TAG|APETAGEX|LIST|id3 )", after) and bool(left > len(after) or after.strip(b"\0"))
+
+
+def is_tagged_at_its_end(file: BinaryIO) -> bool:
+    tail = read_at(file, max(size_of(file) - 128, 0), 128)
+    return tail.startswith(b"TAG") or tail[-32:].startswith(b"APETAGEX")
+
+
+def joints(file: BinaryIO) -> Iterator[int]:
+    """Where a further WAV, AIFF, FLAC or Ogg stream begins. Decoders stop at the first such place."""
+    kind, offset = read_at(file, 0, 4), 0
+    if kind == b"fLaC":
+        while len(part := read_at(file, offset + 1, _SCAN_BYTES + 7)) > 7:
+            yield from (offset + 1 + found.start() for found in _FLAC_START.finditer(part))
+            offset += _SCAN_BYTES
+    elif kind == b"OggS":
+        was_first = True
+        while len(page := read_at(file, offset, 27 + 255)) >= 27 and page[:4] == kind:
+            if page[5] & _OGG_FIRST and not was_first:
+                yield offset
+            was_first = bool(page[5] & _OGG_FIRST)
+            offset += 27 + page[26] + sum(page[27 : 27 + page[26]])
+    elif kind in (b"RIFF", b"FORM"):
+        while True:
+            offset += 8 + int.from_bytes(read_at(file, offset + 4, 4), "little" if kind == b"RIFF" else "big")
+            if not (found := re.match(rb"\0?(%s....(WAVE|AIF))" % kind, read_at(file, offset, 13), re.DOTALL)):
+                return
+            yield (offset := offset + found.start(1))

@@ -2,39 +2,29 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from io import BytesIO
+from itertools import islice, pairwise
 from typing import BinaryIO
 
 import numpy as np
 import soundfile
-import soxr
 
-from audiotok.audio.containers import missing_bytes, mp3_states_its_length
-from audiotok.audio.pieces import Samples, in_pieces
+from audiotok.audio import containers, ffmpeg, mp3
+from audiotok.audio.blocks import BLOCK_SAMPLES, Block, conformed, resampled
+from audiotok.audio.pieces import Samples
 from audiotok.errors import BadInput
 from audiotok.io import downloads, files
+from audiotok.io.scratch import spooled
 
-BLOCK_SAMPLES = 1 << 20  # over all channels
 MAX_HOURS = 24
 MAX_CHANNELS = 64
 DECODER_REASONS = ("undecodable", "truncated")  # which a failed read can bring about as well
 _SYSTEM_ERROR = 2  # libsndfile's
-ABSURD_PEAK = 1000.0  # 60 dB over full scale
-
-
-@dataclass(frozen=True)
-class Block:
-    samples: Samples  # [time, channels]
-    rate_hz: int
-
-    def mono(self) -> Samples:
-        channels = self.samples.T
-        if len(channels) == 1:
-            return self.samples[:, 0]
-        # Several times faster than a mean over the short axis.
-        return np.asarray(sum(channels[1:], channels[0]) / np.float32(len(channels)))
+ABSURD_PEAK = 32.0  # 30 dB over full scale: past any overshoot, and below a quiet sound on the scale of 16-bit integers
+MAX_PARTS = 10_000  # of a joined file
 
 
 def _too_long() -> BadInput:
@@ -50,27 +40,12 @@ class _SequentialFile(soundfile.SoundFile):  # type: ignore[misc]
 def _open_sound(file: BinaryIO) -> soundfile.SoundFile:
     file.seek(0)
     # A descriptor, since a name would be a hint. libsndfile closes it, even when it fails.
-    return _SequentialFile(os.dup(file.fileno()))
+    return _SequentialFile(file if isinstance(file, BytesIO) else os.dup(file.fileno()))
 
 
 def _raise_if_passing(error: soundfile.LibsndfileError) -> None:
     if error.code == _SYSTEM_ERROR:
         raise OSError(errno.EIO, "The system failed a read of an audio file") from error
-
-
-def _suits_libsndfile(file: BinaryIO) -> bool:
-    try:
-        with _open_sound(file) as sound:
-            limit = MAX_HOURS * 3600 * sound.samplerate
-            if sound.frames > limit:  # a header may overstate, so look there
-                with suppress(soundfile.LibsndfileError):
-                    if sound.seek(limit) == limit and len(sound.read(1)):
-                        raise _too_long()
-            # libsndfile gives Opus at the rate of its source, and stops an MP3 at its guess of the length.
-            return sound.subtype != "OPUS" and (sound.format != "MP3" or mp3_states_its_length(file))
-    except soundfile.LibsndfileError as error:
-        _raise_if_passing(error)
-        return False
 
 
 def _libsndfile_blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Block]:
@@ -87,80 +62,76 @@ def _libsndfile_blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Bl
             raise BadInput("undecodable", error.error_string) from error
 
 
-def _ffmpeg_blocks(file: BinaryIO) -> Iterator[Block]:
-    import av  # slow to import, and most corpora never need it
-
-    file.seek(0)
+def _blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Block]:
+    """From libsndfile wherever it gives all of the sound, and otherwise from FFmpeg."""
+    if missing := containers.missing_bytes(file):
+        raise BadInput("truncated", f"by its own framing the file lacks {missing} bytes or more")
+    if containers.sound_goes_on(file):
+        if containers.read_at(file, 0, 4) != b"RIFF":
+            raise BadInput("undecodable", "its sound goes on past the size that its header gives")
+        return ffmpeg.blocks(file, "its sound goes on past its stated size, and was read to the end", ignore_length="1")
     try:
-        with (
-            open(file.fileno(), "rb", closefd=False) as nameless,
-            # With no protocol allowed, a playlist cannot make FFmpeg open other files or the network.
-            av.open(nameless, "r", metadata_errors="ignore", options={"protocol_whitelist": "none"}) as container,
-        ):
-            if not container.streams.audio:
-                raise BadInput("undecodable", "the file has no sound track")
-            to_float = av.AudioResampler(format="flt")
-            waiting: list[Samples] = []
-            count = rate_hz = 0
-            for decoded in container.decode(container.streams.audio[0]):
-                as_it_is = decoded.format.name == "fltp" and decoded.layout.nb_channels <= 2  # as most decoders give
-                for frame in [decoded] if as_it_is else to_float.resample(decoded):
-                    if rate_hz not in (0, frame.sample_rate):
-                        raise BadInput("undecodable", f"the rate changes from {rate_hz} to {frame.sample_rate} Hz")
-                    rate_hz = frame.sample_rate
-                    samples = np.asarray(frame.to_ndarray(), np.float32)
-                    waiting.append(samples.T if as_it_is else samples.reshape(frame.samples, -1))
-                    count += waiting[-1].size
-                if count >= BLOCK_SAMPLES:
-                    yield Block(np.concatenate(waiting), rate_hz)
-                    waiting, count = [], 0
-            if waiting:
-                yield Block(np.concatenate(waiting), rate_hz)
-    except (av.FFmpegError, ValueError) as error:
-        raise BadInput("undecodable", getattr(error, "strerror", None) or str(error)) from error
+        with _open_sound(file) as sound:
+            format, subtype, is_long = (
+                sound.format,
+                sound.subtype,
+                sound.frames > (limit := MAX_HOURS * 3600 * sound.samplerate),
+            )
+            with suppress(soundfile.LibsndfileError):  # a header may overstate, so look there
+                if is_long and sound.seek(limit) == limit and len(sound.read(1)):
+                    raise _too_long()
+    except soundfile.LibsndfileError as error:
+        _raise_if_passing(error)
+        return ffmpeg.blocks(file)
+    if subtype == "OPUS":  # libsndfile gives it at the rate of its source
+        return ffmpeg.blocks(file)
+    if format == "FLAC" and is_long and containers.is_tagged_at_its_end(file):  # it would take the tag for a frame
+        return ffmpeg.blocks(file)
+    if format == "MP3" and (stated := mp3.stated_frames(file)) is None:  # it would stop at its guess of the length
+        return ffmpeg.blocks(file)
+    if format == "MP3" and not mp3.is_regular(file, stated or 0):
+        return ffmpeg.blocks(file, "its frames are damaged or joined, and all that decode were taken")
+    return _libsndfile_blocks(file, max_seconds)
+
+
+def _joined_blocks(file: BinaryIO, starts: list[int]) -> Iterator[Block]:
+    if len(starts) > MAX_PARTS:
+        raise BadInput("undecodable", f"it is over {MAX_PARTS:,} files joined, which is the limit")
+    for start, end in pairwise([*starts, containers.size_of(file)]):
+        file.seek(start)
+        with spooled(file, end - start) as part:
+            for block in _blocks(part, None):
+                yield replace(block, repair="it is several files joined, and all were read") if start else block
+
+
+def decode_file(file: BinaryIO, max_seconds: float | None = None) -> Iterator[Block]:
+    """Yield the first sound track, or raise BadInput. Blocks stop soon after `max_seconds`.
+
+    The file must be a BytesIO or have no buffer, since the decoders move its descriptor.
+    """
+    if not containers.size_of(file):
+        raise BadInput("undecodable", "the file is empty")
+    starts = [0, *islice(containers.joints(file), MAX_PARTS)]
+    seconds = 0.0
+    for block in conformed(_joined_blocks(file, starts) if starts[1:] else _blocks(file, max_seconds)):
+        frames, channels = block.samples.shape
+        seconds += frames / block.rate_hz
+        if channels > MAX_CHANNELS:
+            raise BadInput("too_many_channels", f"{channels} channels; the limit is {MAX_CHANNELS}")
+        if seconds > MAX_HOURS * 3600:
+            raise _too_long()
+        if not (loudest := max(block.samples.max(), -block.samples.min())) <= ABSURD_PEAK:
+            raise BadInput("not_finite", f"a sample is {loudest:g}, where full scale is 1")
+        yield block
+        if max_seconds is not None and seconds >= max_seconds:
+            return
+    if not seconds:
+        raise BadInput("undecodable", "the file holds no samples")
 
 
 def decode(path: str, max_seconds: float | None = None) -> Iterator[Block]:
-    """Yield a local file's first sound track, or raise BadInput. Blocks stop soon after `max_seconds`."""
     with open(path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size == 0:
-            raise BadInput("undecodable", "the file is empty")
-        if missing := missing_bytes(file):
-            raise BadInput("truncated", f"by its own framing the file lacks {missing} bytes or more")
-        seconds = 0.0
-        for block in _libsndfile_blocks(file, max_seconds) if _suits_libsndfile(file) else _ffmpeg_blocks(file):
-            frames, channels = block.samples.shape
-            seconds += frames / block.rate_hz
-            if channels > MAX_CHANNELS:
-                raise BadInput("too_many_channels", f"{channels} channels; the limit is {MAX_CHANNELS}")
-            if seconds > MAX_HOURS * 3600:
-                raise _too_long()
-            if not (loudest := max(block.samples.max(), -block.samples.min())) <= ABSURD_PEAK:
-                raise BadInput("not_finite", f"a sample is {loudest:g}, where full scale is 1")
-            yield block
-            if max_seconds is not None and seconds >= max_seconds:
-                return
-        if not seconds:
-            raise BadInput("undecodable", "the file holds no samples")
-
-
-def resampled(blocks: Iterable[Block], rate_hz: int) -> Iterator[Samples]:
-    """Yield the channels' mean at `rate_hz`: at least one sample, however short the clip."""
-    resampler = None
-    count = 0
-    for block in blocks:
-        if block.rate_hz == rate_hz:
-            yield block.mono()
-            continue
-        resampler = resampler or soxr.ResampleStream(block.rate_hz, rate_hz, 1, quality="HQ")
-        # Cut so that even a very low rate grows into blocks of the usual size.
-        for piece in in_pieces([block.mono()], max(BLOCK_SAMPLES * block.rate_hz // rate_hz, 1)):
-            samples = resampler.resample_chunk(piece)
-            count += len(samples)
-            yield samples
-    if resampler is not None:
-        rest = resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-        yield rest if count + len(rest) else np.zeros(1, np.float32)
+        yield from decode_file(file, max_seconds)
 
 
 def decode_named(path: str | os.PathLike[str], max_seconds: float | None = None) -> list[Block]:

@@ -1,21 +1,21 @@
-"""Open the audio that a row refers to: a file, a cell of a table, or a span of either."""
+"""Open the audio that a row refers to: a file, a member of an archive or a cell of a table, or a span of one."""
 
 import tempfile
 import threading
-from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from audiotok.audio.decode import BLOCK_SAMPLES, Block, decode
+from audiotok.audio.blocks import BLOCK_SAMPLES, Block
+from audiotok.audio.contents import Contents
+from audiotok.audio.decode import decode_file
 from audiotok.errors import BadInput
 from audiotok.io import downloads, files
-from audiotok.io.row_groups import open_row_groups
 
 SPAN_SLACK_SECONDS = 0.5  # tables round their times, so a span may end this far past its recording
 
@@ -24,14 +24,15 @@ SPAN_SLACK_SECONDS = 0.5  # tables round their times, so a span may end this far
 class AudioRef:
     uri: str
     stamp: files.Stamp  # the file's, when the run listed it
-    cell: str | None = None  # "column:row", where the file is a table
+    cell: str | None = None  # "column:row" where the file is a table, and a member's place where it is an archive
     start_s: float | None = None  # None for the whole recording
     end_s: float | None = None  # None for up to its end
     archive_key: str | None = None  # where the file is an archive of ready-made tokens
+    channel: int | None = None  # None for the mean of all
 
     @property
     def recording(self) -> "AudioRef":
-        return replace(self, start_s=None, end_s=None)
+        return replace(self, start_s=None, end_s=None, channel=None)
 
 
 class _Spool:
@@ -44,12 +45,15 @@ class _Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._frames = 0
         self._fault: BadInput | None = None
+        self._repair: tuple[int, str] | None = None  # and the frame that it starts at
         waiting = sorted(((span.start_s or 0, span.end_s or np.inf) for span in spans), reverse=True)
         wanted_until_s = -np.inf
         try:
             for block in blocks:
                 self._rate_hz, self._channels = block.rate_hz, block.samples.shape[1]
                 first, self._frames = self._frames, self._frames + len(block.samples)
+                if block.repair and not self._repair:
+                    self._repair = first, block.repair
                 while waiting and waiting[-1][0] <= self._frames / self._rate_hz:
                     wanted_until_s = max(wanted_until_s, waiting.pop()[1])
                 if first / self._rate_hz <= wanted_until_s:
@@ -68,15 +72,24 @@ class _Spool:
             raise BadInput(
                 "bad_span",
                 f"{span.start_s:g} s to {end / self._rate_hz:g} s is not inside a recording of "
-                f"{self._frames / self._rate_hz:g} s. If the file is already cut, set `spans: false` on its source.",
+                f"{self._frames / self._rate_hz:g} s. {self._advice(span)}",
             )
+        repair = self._repair[1] if self._repair and self._repair[0] < end else None
         end = min(end, self._frames, end if max_seconds is None else start + int(max_seconds * self._rate_hz) + 1)
         for first in range(start, end, BLOCK_SAMPLES // self._channels):
             samples = np.empty((min(end - first, BLOCK_SAMPLES // self._channels), self._channels), np.float32)
             with self._lock:
                 self._file.seek(first * self._channels * 4)
                 self._file.readinto(samples.data)
-            yield Block(samples, self._rate_hz)
+            yield Block(samples, self._rate_hz, repair)
+
+    def _advice(self, span: AudioRef) -> str:
+        first, last, seconds = span.start_s or 0, span.end_s or span.start_s or 0, self._frames / self._rate_hz
+        if (last - first or last) >= 100:  # no clip is that short in those units
+            for unit, a_second in (("milliseconds", 1000), ("samples", self._rate_hz)):
+                if last / a_second <= seconds + SPAN_SLACK_SECONDS:
+                    return f"The times look like {unit}: if so, set `time_unit: {unit}` on its source."
+        return "If the file is already cut, set `spans: false` on its source."
 
 
 class Opener:
@@ -90,29 +103,33 @@ class Opener:
                 self._spans[reference.recording].append(reference)
         self._spans_opened: Counter[AudioRef] = Counter()
         self._spools: dict[AudioRef, _Spool] = {}
-        self._groups: dict[str, tuple[str, range, pa.ChunkedArray]] = {}  # each column's last row group
-        self._lock = threading.RLock()
+        self._contents = Contents((it.uri, it.cell) for it in batch if it.cell)
+        self._lock = threading.Lock()
 
     def blocks(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[Block]:
-        if reference.start_s is not None:
-            yield from self._spool(reference.recording).blocks(reference, max_seconds)
-            return
-        with self.local_file(reference) as path:
-            for block in decode(path, max_seconds):
+        if reference.start_s is None:
+            blocks = self._decoded(reference, max_seconds)
+        else:
+            blocks = self._spool(reference.recording).blocks(reference, max_seconds)
+        for block in blocks:
+            yield block if reference.channel is None else _one_channel(block, reference.channel)
+
+    def _decoded(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[Block]:
+        with self.file(reference) as file:
+            for block in decode_file(file, max_seconds):
                 self._on_block()
                 yield block
 
     @contextmanager
-    def local_file(self, reference: AudioRef) -> Iterator[str]:
+    def file(self, reference: AudioRef) -> Iterator[BinaryIO]:
+        """In memory, or local and with no buffer."""
         try:
             if reference.cell is None:
-                with downloads.local_copy(reference.uri, reference.stamp) as path:
-                    yield path
+                with downloads.local_copy(reference.uri, reference.stamp) as path, open(path, "rb", 0) as file:
+                    yield file
             else:
-                with tempfile.NamedTemporaryFile() as copy:
-                    copy.write(self._embedded(reference.uri, reference.stamp, reference.cell))
-                    copy.flush()
-                    yield copy.name
+                with self._contents.read(reference.uri, reference.stamp, reference.cell) as copy:
+                    yield copy
         except (BadInput, FileNotFoundError, IndexError, pa.ArrowInvalid):
             files.check_unchanged(reference.uri, reference.stamp)
             raise
@@ -123,23 +140,14 @@ class Opener:
         with self._lock:
             spans = self._spans[recording]
             # To the very end, so that damage further on is the same fault whichever spans share the batch.
-            spool = self._spools.pop(recording, None) or _Spool(self.blocks(recording), spans)
+            spool = self._spools.pop(recording, None) or _Spool(self._decoded(recording), spans)
             self._spans_opened[recording] += 1
             if self._spans_opened[recording] < len(spans):
                 self._spools[recording] = spool
             return spool
 
-    def _embedded(self, uri: str, stamp: files.Stamp, cell: str) -> bytes:
-        column, _, number = cell.rpartition(":")
-        row = int(number)
-        with self._lock:
-            held = self._groups.get(column)
-            if held is None or held[0] != uri or row not in held[1]:
-                with open_row_groups(uri, stamp) as groups:
-                    starts = [0, *accumulate(groups.sizes)]
-                    group = bisect_right(starts, row) - 1
-                    held = uri, range(starts[group], starts[group + 1]), groups.read(group, [column])[column]
-                self._groups[column] = held
-        _, rows, cells = held
-        value = cells[row - rows.start].as_py()
-        return bytes(value["bytes"] if isinstance(value, dict) else value)
+
+def _one_channel(block: Block, channel: int) -> Block:
+    if channel >= (count := block.samples.shape[1]):
+        raise BadInput("bad_channel", f"there is no channel {channel} among its {count}, which count from 0")
+    return replace(block, samples=np.ascontiguousarray(block.samples[:, channel : channel + 1]))

@@ -7,30 +7,37 @@ from typing import Annotated
 
 import typer
 
+from audiotok.cli.stores import for_terminal
+
 Encoding = Annotated[str, typer.Option(help="The table's encoding, such as cp1252.")]
 
 
+def _say(lines: list[str]) -> None:
+    for line in lines:
+        print(for_terminal(line), file=sys.stderr)
+
+
 def peek(
-    table: Annotated[str, typer.Argument(metavar="TABLE", help="A table of clips or votes, or a folder.")],
+    table: Annotated[str, typer.Argument(metavar="TABLE", help="A table of clips or votes, a folder or an archive.")],
     encoding: Encoding = "utf-8",
 ) -> None:
     """Print each row as ingest reads it, one JSON object a line. Opens no audio."""
-    from audiotok.recipe.starter import open_guessed, peek_rows
+    from audiotok.recipe.starter import open_guessed, peek_rows, what_it_took
 
     reader = open_guessed(table, encoding)[1]
-    for note in reader.notes:
-        print(note, file=sys.stderr)
+    _say(what_it_took(reader))
     for row in peek_rows(reader):
         sys.stdout.buffer.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
+    _say(reader.read_warnings)
 
 
 def init(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A table of clips or votes, or a folder.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A table of clips or votes, a folder or an archive.")],
     to: Annotated[Path, typer.Option(help="Where to write the recipe.")] = Path("recipe.yaml"),
     encoding: Encoding = "utf-8",
 ) -> None:
     """Write a commented recipe for a table or folder."""
     from audiotok.recipe.starter import write_recipe
 
-    write_recipe(path, to, encoding)
+    _say(write_recipe(path, to, encoding))
     print(f"Wrote {to}. Read it over, then try it with: audiotok run {to} --limit 20")

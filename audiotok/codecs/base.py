@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from audiotok.audio.decode import Block, resampled
+from audiotok.audio.blocks import Block, resampled
 from audiotok.audio.pieces import Samples
 from audiotok.errors import AudiotokError, BadInput, explain
 from audiotok.models.checkpoints import Checkpoint

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from audiotok.io.archives import COMPRESSED_TAR
 from audiotok.io.database import select
 from audiotok.stages.base import Stage
 
@@ -37,14 +38,16 @@ def first_of_each(inputs: pa.Table) -> pa.Table:
 
 
 def batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[pa.Table]:
-    """A recording's spans are neighbours, and stay in one batch, so that it is decoded once."""
+    """A recording's spans are neighbours, and stay in one batch, so that it is decoded once. So does a gzipped tar."""
     count = len(inputs)
     least = min(SMALL_BATCH, math.ceil(count / workers))
     ends, sizes = np.arange(1, count + 1), np.zeros(count, np.int64)  # of each recording
     if "audio" in stage.reads:
-        places = pc.binary_join_element_wise(inputs["path"], inputs["cell"], "\0", null_handling="replace")
+        in_order = pc.match_substring_regex(inputs["path"], COMPRESSED_TAR, ignore_case=True)
+        cells = pc.if_else(in_order, None, inputs["cell"])
+        places = pc.binary_join_element_wise(inputs["path"], cells, "\0", null_handling="replace")
         ends = np.append(np.flatnonzero(pc.not_equal(places[1:], places[:-1])) + 1, count)
-        sizes = np.where(inputs["cell"].is_null(), inputs["size"], 0)[ends - 1]
+        sizes = np.where(cells.is_null(), inputs["size"], 0)[ends - 1]
     elif not stage.has_model:
         least = LARGE_BATCH
         sizes = (inputs["seconds"].fill_null(0).to_numpy() * STORED_BYTES_A_SECOND).astype(np.int64)

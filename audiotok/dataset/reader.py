@@ -44,7 +44,11 @@ class Dataset:
         self._reader = RowReader(CACHE_BYTES)
         self._rows: range | NDArray[np.int64] = range(sum(self.splits.values()))
         if split is not None:
-            if split not in {*self.splits, *version.manifest["recipe"]["splits"]}:
+            if split not in {
+                *self.splits,
+                *(recipe := version.manifest["recipe"])["splits"],
+                *recipe.get("held_out", ()),
+            }:
                 raise AudiotokError(f"Version {self.version} has no split '{split}' (found: {', '.join(self.splits)}).")
             chosen = (pc.equal(batch["split"], split) for batch in read_batches(version.table("clips"), ["split"]))
             self._rows = np.flatnonzero(pa.chunked_array(chosen, pa.bool_()))

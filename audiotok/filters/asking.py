@@ -1,7 +1,7 @@
 """Put records to a recipe's filters. Each filter is asked once about a record, and the verdict then travels with it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audiotok.errors import AudiotokError
-from audiotok.filters.registry import FILTERS
+from audiotok.filters.registry import FILTERS, Clip
 from audiotok.io.parquet import BATCH_ROWS
 from audiotok.io.tables import VERDICT
 
@@ -34,24 +34,31 @@ class Filters:
 
     def verdicts(self, records: pa.Table, unasked: pa.ChunkedArray | None = None) -> pa.ChunkedArray:
         """Each record's verdict: the one that it has, or that of the first filter to refuse it."""
-        sources = [source for source, settings in self.settings.items() if settings]
-        if not sources:
+        if not any(self.settings.values()):
             return records["verdict"]
-        asked = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(sources)))
+        refusals: list[Any] = [None] * len(records)
+        for row, record, clip in self.clips(
+            records, [it for it, settings in self.settings.items() if settings], unasked
+        ):
+            refusals[row] = self._first_refusal(record, clip)
+        return pc.coalesce(records["verdict"], pa.array(refusals, VERDICT))
+
+    def clips(
+        self, records: pa.Table, sources: Sequence[str], unasked: pa.ChunkedArray | None = None
+    ) -> Iterator[tuple[int, Clip, Clip]]:
+        """Each record that stands: its row, itself, and what a filter sees of it."""
+        asked = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(sources, pa.string())))
         rows = np.flatnonzero(asked if unasked is None else pc.and_not(asked, unasked))
         seen = pa.table({name: records[column] for name, column in {**_ROW, **self.shown}.items()})
-        refusals: list[Any] = [None] * len(records)
         for start in range(0, len(rows), BATCH_ROWS):
             batch = rows[start : start + BATCH_ROWS]
             for row, record in zip(batch, seen.take(batch).to_pylist(), strict=True):
-                refusals[row] = self._first_refusal(record)
-        return pc.coalesce(records["verdict"], pa.array(refusals, VERDICT))
+                cells = json.loads(record.pop("extras"))
+                cells |= {column: record[name] for column, name in self.aliases[record["source"]].items()}
+                # A table's own `id` or `source` column is what a user who writes that name means.
+                yield row, record, cells | record | {name: cells[name] for name in ("id", "source") if name in cells}
 
-    def _first_refusal(self, record: dict[str, Any]) -> tuple[str, str, bool] | None:
-        cells = json.loads(record.pop("extras"))
-        cells |= {column: record[name] for column, name in self.aliases[record["source"]].items()}
-        # A table's own `id` or `source` column is what a user who writes that name means.
-        clip = cells | record | {name: cells[name] for name in ("id", "source") if name in cells}
+    def _first_refusal(self, record: Clip, clip: Clip) -> tuple[str, str, bool] | None:
         for name, setting in self.settings[record["source"]].items():
             try:
                 detail = FILTERS[name].check(clip, setting)

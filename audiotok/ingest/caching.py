@@ -74,7 +74,7 @@ def cached(reader: Reader, piece: Piece, cache: Cache, forced: bool) -> list[Cac
 
 
 def write_records(reader: Reader, piece: Piece, uri: str) -> None:
-    reader.rows_read, reader.warnings = 0, []
+    reader.rows_read, reader.read_warnings = 0, []
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
     with files.writing(uri) as file, pq.ParquetWriter(file, SCHEMA, **options) as writer:
         group: list[pa.RecordBatch] = []
@@ -87,7 +87,7 @@ def write_records(reader: Reader, piece: Piece, uri: str) -> None:
             count, size = count + len(batch), size + batch.get_total_buffer_size()
         if group:
             writer.write_table(pa.Table.from_batches(group).combine_chunks())
-        writer.add_key_value_metadata({"account": json.dumps([reader.rows_read, reader.warnings])})
+        writer.add_key_value_metadata({"account": json.dumps([reader.rows_read, reader.read_warnings])})
 
 
 def _batches(records: Iterator[Record]) -> Iterator[pa.RecordBatch]:

@@ -1,8 +1,9 @@
 """A table's headers and cells, as people write them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from audiotok.errors import AudiotokError, BadInput, UnknownLayout
@@ -16,14 +17,30 @@ MEDIA_SUFFIXES = (
     *(".aac", ".afc", ".aif", ".aifc", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mp3"),
     *(".oga", ".ogg", ".opus", ".sph", ".w64", ".wav", ".wma", ".avi", ".mkv", ".mov", ".mp4", ".webm"),
 )
+AUDIO_NAMES = (
+    *("file_name", "filename", "file", "path", "audio", "audio_path", "wav", "audio_filepath"),
+    *("audio_file", "audio_filename", "wav_file", "wav_filename", "wav_path", "file_path", "filepath"),
+)
+TEXT_NAMES = ("caption", "captions", "text", "sentence", "transcript", "transcription", "label", "cap", "prompt")
+
+
+class Kind(Enum):
+    """Of table, where that bears on how its columns are taken."""
+
+    PLAIN = "a table"
+    PIPES = "a pipe list"
+    SHARD = "WebDataset shards"
+    CUTS = "Lhotse cuts"
+    KALDI = "a Kaldi folder"
+    PATHS = "paths"
 
 
 @dataclass(frozen=True)
 class Embedded:
-    """Audio that lies in a table's cell."""
+    """Audio that lies in a table's cell, or in a shard beside its text."""
 
     name: str
-    cell: str  # "column:row"
+    cell: str  # as an `AudioRef` has it
 
 
 def malformed(detail: str) -> BadInput:
@@ -31,11 +48,20 @@ def malformed(detail: str) -> BadInput:
 
 
 class Header:
-    def __init__(self, table: str, names: Iterable[str], embedded: Iterable[str] = ()) -> None:
-        self.table = table
+    def __init__(
+        self,
+        table: str,
+        names: Iterable[str],
+        embedded: Iterable[str] = (),
+        kind: Kind = Kind.PLAIN,
+        sample: Sequence[Row] = (),
+    ) -> None:
+        self.table, self.kind = table, kind
+        self.sample = sample  # the first rows
         self.names = [name for name in names if name]
         self.embedded = list(embedded)  # the columns that hold audio itself
         self.notes: list[str] = []
+        self.warnings: list[str] = []
 
     def all_of(self, *usual: str) -> list[str]:
         return [name for wanted in usual for name in self.names if plain(name) == plain(wanted)]
@@ -84,6 +110,8 @@ def text_of(row: Row, column: str | None) -> str:
     value = row.get(column) if column else None
     if isinstance(value, str):
         return value
+    if isinstance(value, BadInput):  # which costs the row only if the cell is used
+        raise value
     if isinstance(value, dict) and "path" in value:  # Hugging Face's audio column, with no bytes
         return text_of(value, "path")
     if isinstance(value, dict | list | Embedded):
@@ -99,10 +127,12 @@ def texts_of(row: Row, column: str) -> list[str]:
     return [text for text in texts if text.strip()]
 
 
-def number_of(row: Row, column: str | None) -> float | None:
+def number_of(row: Row, column: str | None, decimal_comma: bool = False) -> float | None:
     """A cell as a number, or None if it is empty."""
     if not (text := text_of(row, column).strip()):
         return None
-    if (number := as_number(text)) is None:
+    if (number := as_number(text)) is None and decimal_comma:
+        number = as_number(text.replace(",", "."))
+    if number is None:
         raise malformed(f"{column} should be a number such as 1.5, not {shown(text)}")
     return number

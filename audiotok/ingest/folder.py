@@ -1,27 +1,26 @@
-"""A folder or pattern of audio with no table. A `.txt` file of the same stem is a clip's caption."""
+"""A folder, archive or pattern of audio with no table. Its transcripts and paths say what each clip is."""
 
 import os
-import posixpath
-import re
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 
-from audiotok.errors import AudiotokError, BadInput
+from audiotok.errors import AudiotokError, BadInput, Damaged
+from audiotok.ingest import transcripts
 from audiotok.ingest.blocks import in_blocks
-from audiotok.ingest.cells import MAX_CELL_CHARACTERS, MEDIA_SUFFIXES, malformed
-from audiotok.ingest.formats.text import open_text
+from audiotok.ingest.cells import MAX_CELL_CHARACTERS, MEDIA_SUFFIXES, Header, Kind, malformed
+from audiotok.ingest.formats.text import keyed_lines, open_text
+from audiotok.ingest.layout import ClipLayout
+from audiotok.ingest.parts import usual_table
 from audiotok.ingest.reader import Piece, Reader
 from audiotok.ingest.records import Record, to_json
+from audiotok.ingest.split_names import splits_of
+from audiotok.ingest.transcripts import Transcript, Transcripts
+from audiotok.ingest.tree import Tree
 from audiotok.io import files
-from audiotok.io.walking import Walk
 from audiotok.settings.sources import Source
-
-
-def fixed_part(pattern: str) -> str:
-    """The folder above a pattern's first wildcard."""
-    return pattern if files.kind(pattern) == "directory" else posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
 
 
 class FolderReader(Reader):
@@ -31,71 +30,155 @@ class FolderReader(Reader):
         assert source.audio
         super().__init__(name)
         self.listed_at, self.columns = time.time(), list(source.constants)
-        self._source = source
-        self._root = fixed_part(source.audio)
-        everything = set(walk := Walk(self._root))
-        chosen = everything if self._root == source.audio else everything.intersection(files.matching(source.audio))
-        self._audio = sorted(uri for uri in chosen if uri.lower().endswith(MEDIA_SUFFIXES))
-        self._unreadable = sorted(walk.unreadable)
+        self._source, self._tree = source, (tree := Tree(source.audio))
+        self._audio = sorted(uri for uri in tree.chosen if uri.lower().endswith(MEDIA_SUFFIXES))
+        others = sorted(
+            uri for uri in tree.chosen.difference(self._audio) if not uri.lower().endswith(transcripts.SUFFIXES)
+        )
+        table = usual_table(list(map(tree.relative, others)))
         if not self._audio:
-            denied = "".join(f" There is no permission to read {it}." for it in self._unreadable[:1])
-            raise AudiotokError(f"There are no audio files at {source.audio}.{denied}")
-        texts = {uri[:-4]: uri for uri in everything if uri.lower().endswith(".txt") and not source.window_seconds}
-        self._texts: dict[str, tuple[str, files.Stamp]] = {}  # by their audio
-        for audio in self._audio:
-            if text := texts.get(posixpath.splitext(audio)[0]):
-                with suppress(FileNotFoundError):
-                    self._texts[audio] = text, walk.stamps.get(text) or files.stamp(text)
-        if others := sorted(uri for uri in chosen.difference(self._audio) if not uri.lower().endswith(".txt")):
+            why = "".join(f" {uri}: {fault.detail}." for uri, fault in list(tree.lost.items())[:1])
+            raise AudiotokError(
+                f"There are no audio files at {source.audio}.{why}" + f" Try {table} as `table`." * bool(table)
+            )
+        self.taken = {"layout": f"a tree of {len(self._audio):,} audio files"}
+        self._texts: dict[str, tuple[Transcript, files.Stamp]] = {}  # by their audio
+        self._list = lru_cache(2)(self._read_list)
+        if not source.window_seconds:
+            self._find_transcripts()
+        splits = None if source.split else splits_of(list(map(tree.relative, self._audio)))
+        self._splits = dict(zip(self._audio, splits or (), strict=False))
+        if splits:
+            self.taken["split"] = f"folders ({', '.join(dict.fromkeys(splits))})"
+        self._layout = self._pattern_layout() if source.pattern else None
+        if "speaker" in self.taken or "split" in self.taken:
+            self.notes.append(f"{name}: {self.says_what_it_took()}")
+        if table and "captions" not in self.taken and not source.window_seconds:
+            self.warnings.append(f"{name}: its clips have no captions. If {table} holds them, give that as `table`.")
+        if others:
             self.notes.append(f"{name}: passed over {len(others)} files not named as audio, such as {others[0]}.")
-        if links := walk.repeated:
+        if links := tree.repeated:
             self.notes.append(
                 f"{name}: passed over {len(links)} links to folders that it reads anyway, such as {links[0]}."
             )
 
+    def _find_transcripts(self) -> None:
+        tree = self._tree
+        known = Transcripts(tree.root, tree.everything)
+        self._found = {
+            uri: it for uri in tree.everything if uri.lower().endswith(MEDIA_SUFFIXES) and (it := known.of(uri))
+        }
+        stamp = lru_cache(16)(tree.stamp)
+        for audio in (audio for audio in self._audio if audio in self._found):
+            with suppress(FileNotFoundError):
+                self._texts[audio] = self._found[audio], stamp(self._found[audio].uri)
+        layouts = Counter(transcript.layout for transcript, _ in self._texts.values())
+        if layouts:
+            self.taken["captions"] = ", ".join(f"{layout} ({count:,})" for layout, count in layouts.most_common())
+        if speakers := {transcript.speaker for transcript, _ in self._texts.values()} - {None}:
+            self.taken["speaker"] = f"paths ({len(speakers):,}, such as {min(map(str, speakers))})"
+        if unused := known.unused(self._found.values()):
+            self.warnings.append(
+                f"{self.name}: transcript files that match no clip: {len(unused):,}, such as {unused[0]}."
+            )
+        if self._texts and (bare := [audio for audio in self._audio if audio not in self._texts]):
+            self.notes.append(f"{self.name}: clips with no transcript: {len(bare):,}, such as {bare[0]}.")
+
+    def _pattern_layout(self) -> ClipLayout:
+        header = Header(f"The pattern of {self.name}", ["file_name"], kind=Kind.PATHS)
+        layout = ClipLayout(header, self._source)
+        if layout.text and self._source.window_seconds:
+            raise AudiotokError(f"{header.table} gives captions, which would not fit its windows.")
+        self.columns += layout.others
+        self.aliases, self.notes = layout.aliases, [*self.notes, *header.notes]
+        self.taken |= {role: f"the pattern's {it}" for role, it in layout.roles().items() if role != "audio"}
+        return layout
+
     def pieces(self) -> list[Piece]:
-        settings = to_json(self._source.model_dump())
-        blocks = [
-            Piece((settings, block, list(map(self._texts.get, block))), partial(self._records, block))
-            for block in in_blocks(self._audio)
-        ]
-        return blocks + [Piece((settings, self._unreadable), self._refusals)] * bool(self._unreadable)
+        tree, settings = self._tree, to_json(self._source.model_dump())
+
+        def inputs(uri: str) -> object:
+            member = tree.archives[uri].members[uri] if uri in tree.archives else None
+            return uri, self._texts.get(uri), self._splits.get(uri), member and (member.cell, str(member.fault))
+
+        pieces = [Piece((settings, list(map(inputs, it))), partial(self._records, it)) for it in in_blocks(self._audio)]
+        lists = sorted({(it.uri, stamp) for it, stamp in self._texts.values() if it.key})
+        if tree.lost or lists:
+            listed = sorted(self._found) if lists else None
+            pieces.append(Piece((settings, to_json(tree.lost), lists, listed), partial(self._rest, lists)))
+        return pieces
 
     def _spelled(self, uri: str) -> str:
-        return os.fsencode(uri[len(self._root) :].lstrip("/")).decode(errors="backslashreplace")
+        return os.fsencode(self._tree.relative(uri)).decode(errors="backslashreplace")
 
     def _records(self, audio: list[str]) -> Iterator[Record]:
         source = self._source
         extras, speaker = to_json(source.constants), source.speaker
         for uri in audio:
             self.rows_read += 1
-            record = Record(
-                self.rows_read, audio=self._spelled(uri), split=source.split, extras=extras, speaker=speaker
-            )
-            record.window_s = source.window_seconds
+            record = Record(self.rows_read, audio=self._spelled(uri), extras=extras, speaker=speaker)
+            record.split = source.split or self._splits.get(uri)
+            record.window_s, record.channel = source.window_seconds, source.channel
             try:
                 if not uri.endswith(record.audio):
                     raise malformed("the file's name is not UTF-8: rename it")
-                record.uri = uri
+                archive = self._tree.archives.get(uri)
+                record.uri, record.cell = (archive.uri, archive.cell_of(uri)) if archive else (uri, None)
                 if uri in self._texts:
                     record.captioned, record.captions = True, self._captions(*self._texts[uri])
+                    record.speaker = speaker or self._texts[uri][0].speaker
+                if self._layout:
+                    self._layout.describe(record, {})
             except BadInput as fault:
                 record.refuse(fault)
             yield record
 
-    def _refusals(self) -> Iterator[Record]:
-        for folder in self._unreadable:
+    def _rest(self, lists: list[tuple[str, files.Stamp]]) -> Iterator[Record]:
+        """A row for each part that could not be listed, and a warning of lines that match no clip."""
+        keys = defaultdict(set)
+        for transcript in self._found.values() if lists else ():
+            keys[transcript.uri].add(transcript.key)
+        unused = [
+            (key, uri)
+            for uri, stamp in lists
+            if isinstance(it := self._list(uri, stamp), dict)
+            for key in it
+            if key not in keys[uri]
+        ]
+        for key, uri in unused[:1]:
+            self.read_warnings.append(
+                f"{self.name}: transcripts that match no clip: {len(unused):,}, such as {key} in {uri}."
+            )
+        for uri, fault in self._tree.lost.items():
             self.rows_read += 1
-            denied = BadInput("unreadable_folder", "no permission to list it, so any clips in it are left out")
-            yield Record(self.rows_read, audio=self._spelled(folder)).refuse(denied)
+            yield Record(self.rows_read, audio=self._spelled(uri)).refuse(fault)
 
-    def _captions(self, uri: str, stamp: files.Stamp) -> list[str]:
+    def _read_list(self, uri: str, stamp: files.Stamp) -> dict[str, str | BadInput] | BadInput:
         try:
-            with open_text(uri, self._source.encoding, stamp) as text:
-                caption = text.read(MAX_CELL_CHARACTERS + 1)
+            return keyed_lines(uri, self._source.encoding, stamp)
+        except Damaged as error:
+            return malformed(str(error))
         finally:
-            if not files.is_remote(uri):  # a download is checked as it is made
-                files.check_unchanged(uri, stamp)
+            self._check_unchanged(uri, stamp)
+
+    def _captions(self, transcript: Transcript, stamp: files.Stamp) -> list[str]:
+        if transcript.key:
+            listed = self._list(transcript.uri, stamp)
+            caption = listed.get(transcript.key, "") if isinstance(listed, dict) else listed
+        else:
+            try:
+                with open_text(transcript.uri, self._source.encoding, stamp) as text:
+                    caption = text.read(MAX_CELL_CHARACTERS + 1)
+            except Damaged as error:
+                caption = malformed(str(error))
+            finally:
+                self._check_unchanged(transcript.uri, stamp)
+        if isinstance(caption, BadInput):
+            raise caption
         if len(caption) > MAX_CELL_CHARACTERS:
-            raise malformed(f"{uri} is past the limit of {MAX_CELL_CHARACTERS:,} characters")
+            raise malformed(f"{transcript.uri} is past the limit of {MAX_CELL_CHARACTERS:,} characters")
         return [caption.strip()] if caption.strip() else []
+
+    def _check_unchanged(self, uri: str, stamp: files.Stamp) -> None:
+        if not files.is_remote(uri):  # a download is checked as it is made
+            files.check_unchanged(self._tree.archives[uri].uri if uri in self._tree.archives else uri, stamp)

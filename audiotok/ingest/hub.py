@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pyarrow.compute as pc
 
 from audiotok.errors import AudiotokError, optional
-from audiotok.ingest.table import Part
+from audiotok.ingest.parts import Part
 from audiotok.settings.sources import Source
 
 REWRITE_ROWS = 64

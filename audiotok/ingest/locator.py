@@ -3,20 +3,16 @@
 import os
 import posixpath
 import stat
-import unicodedata
 from collections import defaultdict
 from functools import lru_cache
 
 from audiotok.errors import BadInput
+from audiotok.ingest.paths import best_spelled, loose
 from audiotok.io import files
 
 
-def _loose(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip()
-
-
 class Locator:
-    """The exact spelling wins. Failing that, accents, spaces around a name and the kind of slash may differ."""
+    """The exact spelling wins. Failing that, case, accents, spaces around a name and the kind of slash may differ."""
 
     def __init__(self) -> None:
         self._remote_stamps = lru_cache(8)(files.stamps_in)
@@ -27,7 +23,8 @@ class Locator:
         if stamp := self._stamp(uri):
             return uri, stamp
         respelled = files.resolve(uri.replace("\\", "/"), "/")
-        found = [(other, stamp) for other in self._like(respelled) if (stamp := self._stamp(other))]
+        stamps = {other: stamp for other in self._like(respelled) if (stamp := self._stamp(other))}
+        found = [(other, stamps[other]) for other in best_spelled(list(stamps), respelled)]
         if len(found) > 1:
             raise BadInput("ambiguous_audio", f"{uri} could be {found[0][0]!a} or {found[1][0]!a}")
         if not found:
@@ -59,14 +56,14 @@ class Locator:
         if not name or folder.endswith(":") or "\0" in uri or uri.count("/") > 100:
             return []
         folders = [folder] if self._spellings(folder) else self._like(folder)
-        return [posixpath.join(at, spelled) for at in folders for spelled in self._spellings(at).get(_loose(name), [])]
+        return [posixpath.join(at, spelled) for at in folders for spelled in self._spellings(at).get(loose(name), [])]
 
     @staticmethod
     def _list_spellings(folder: str) -> dict[str, list[str]]:
         spellings = defaultdict(list)
         try:
             for name in files.names(folder):
-                spellings[_loose(name)].append(name)
+                spellings[loose(name)].append(name)
         except PermissionError:
             pass
         return spellings

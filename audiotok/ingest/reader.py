@@ -26,17 +26,22 @@ class Reader(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.notes: list[str] = []  # choices that the run should mention
+        self.warnings: list[str] = []
+        self.taken: dict[str, str] = {}  # what it took for each role
         self.columns: list[str] = []  # the other columns, which travel in `extras`
         self.aliases: dict[str, str] = {}  # a column that became `audio` or `captions`, and which
         # Reading adds to these two. Rows are counted where they come in, so that the count can check the records.
         self.rows_read = 0
-        self.warnings: list[str] = []
+        self.read_warnings: list[str] = []
+
+    def says_what_it_took(self) -> str:
+        return "; ".join(f"{role}: {what}" for role, what in self.taken.items()) + "."
 
     @abstractmethod
     def pieces(self) -> list[Piece]:
         """Reading one numbers its rows on from `rows_read`."""
 
     def records(self) -> Iterator[Record]:
-        self.rows_read, self.warnings = 0, []
+        self.rows_read, self.read_warnings = 0, []
         for piece in self.pieces():
             yield from piece.records()

@@ -22,6 +22,8 @@ class Record:
     cell: str | None = None
     start_s: float | None = None
     end_s: float | None = None
+    in_samples: bool = False  # and so not yet in seconds
+    channel: int | None = None
     window_s: float | None = None
     ready_made: bool = False  # the file holds tokens, not audio
     archive_key: str | None = None
@@ -43,10 +45,10 @@ class Record:
 
 
 _NOT_TEXT = {
-    "row": pa.int64(),
+    **dict.fromkeys(("row", "channel"), pa.int64()),
     "captions": pa.list_(pa.string()),
     **dict.fromkeys(("start_s", "end_s", "window_s"), pa.float64()),
-    **dict.fromkeys(("ready_made", "captioned", "won"), pa.bool_()),
+    **dict.fromkeys(("in_samples", "ready_made", "captioned", "won"), pa.bool_()),
 }
 SCHEMA = pa.schema([(name, _NOT_TEXT.get(name, pa.string())) for name in Record.__dataclass_fields__])
 

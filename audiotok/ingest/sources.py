@@ -5,12 +5,14 @@ from itertools import chain, count
 
 from audiotok.errors import AudiotokError
 from audiotok.ingest.clips import ClipReader
-from audiotok.ingest.folder import FolderReader, fixed_part
+from audiotok.ingest.folder import FolderReader
+from audiotok.ingest.formats.kaldi import RECORDINGS
 from audiotok.ingest.hub import dataset_parts
+from audiotok.ingest.parts import fixed_part, table_parts
 from audiotok.ingest.reader import Reader
-from audiotok.ingest.table import table_parts
+from audiotok.ingest.table import Remember
 from audiotok.ingest.votes import VoteReader
-from audiotok.io import files
+from audiotok.io import archives, files
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.sources import Source
 
@@ -21,8 +23,8 @@ def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
     location = origin.table or getattr(origin, "dataset", None) or str(origin.audio)
     if set(location) & set("*?[") and not files.kind(location):  # a pattern
         location = fixed_part(location)
-    elif origin.table:
-        location = posixpath.splitext(location)[0]
+    elif origin.table or (archives.is_archive(location) and files.kind(location) == "file"):
+        location = posixpath.splitext(location.removesuffix(".gz").removesuffix(f"/{RECORDINGS}"))[0]
     folder, stem = posixpath.split(location)
     return posixpath.basename(folder), stem
 
@@ -40,9 +42,13 @@ def name_sources(origins: list[Source | PairTable]) -> dict[str, Source | PairTa
     return named
 
 
-def open_reader(name: str, origin: Source | PairTable, scored: bool = False) -> Reader:
+def open_reader(
+    name: str, origin: Source | PairTable, scored: bool = False, remember: Remember = lambda _name, find: find()
+) -> Reader:
     if isinstance(origin, PairTable):
-        return VoteReader(name, origin, table_parts(str(origin.table)), scored)
+        return VoteReader(name, origin, table_parts(str(origin.table)), scored, remember)
     if origin.dataset:
-        return ClipReader(name, origin, dataset_parts(origin))
-    return ClipReader(name, origin, table_parts(origin.table)) if origin.table else FolderReader(name, origin)
+        return ClipReader(name, origin, dataset_parts(origin), remember)
+    if origin.table:
+        return ClipReader(name, origin, table_parts(origin.table), remember)
+    return FolderReader(name, origin)

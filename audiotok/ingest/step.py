@@ -17,18 +17,29 @@ from audiotok.ingest.caching import Cached, cached, first_rows
 from audiotok.ingest.locating import locate
 from audiotok.ingest.partitions import MOST_AUDIO_BYTES, cut
 from audiotok.ingest.reader import Piece, Reader
+from audiotok.io import archives
 from audiotok.io.database import open_database, select, verdict
 from audiotok.io.tables import VERDICT, Partition, with_columns, write_columns
 from audiotok.store.cache import Cache
 
+ROUND_ROWS = 50_000  # of shards; a table is read in one round however long
 SPAN_IN_ID = "coalesce('@' || start_s || '-' || coalesce(end_s::VARCHAR, ''), '')"
+_PART_IN_ID = f"""
+    CASE WHEN cell IS NULL THEN '' WHEN regexp_matches(uri, '{archives.SUFFIX}$', 'i') THEN '' ELSE '#' || row END
+    || {SPAN_IN_ID} || coalesce('#channel-' || channel, '')"""
 
 # Tables in two folders may each spell a file of their own alike. The first keeps the id, and others gain their folder.
 _NAMESAKES = """
     UPDATE checked SET id = source || '/' || folder || checked.id[length(source) + 1:] FROM (
-        SELECT id, arg_min(uri, position) AS first_uri FROM checked WHERE folder IS NOT NULL
-        GROUP BY id HAVING min(uri) <> max(uri)
-    ) AS shared WHERE checked.id = shared.id AND uri <> first_uri"""
+        SELECT id, arg_min((uri, cell), position) AS first FROM checked WHERE folder IS NOT NULL
+        GROUP BY id HAVING min(uri) <> max(uri) OR min(cell) <> max(cell)
+    ) AS shared WHERE checked.id = shared.id AND (uri, cell) IS DISTINCT FROM first;
+
+    -- A tar may hold one name twice.
+    UPDATE checked SET id = checked.id || '#' || row FROM (
+        SELECT id, arg_min(cell, position) AS first FROM checked WHERE cell IS NOT NULL
+        GROUP BY id HAVING min(cell) <> max(cell)
+    ) AS shared WHERE checked.id = shared.id AND cell <> first"""
 _AS_READ = [field for field in records.SCHEMA if field.name not in ("reason", "detail", "captioned")]
 _ADDED = [("position", pa.int64()), ("source", pa.string()), ("id", pa.string()), ("verdict", VERDICT)]
 _CHECKED = pa.schema([*_AS_READ, *_ADDED])
@@ -103,14 +114,18 @@ def ingest(sources: Sources, before: Ingested | None = None) -> Ingested:
     if before:
         reading, unread = before.reading, deque(before.unread)
     else:
-        reading = Reading(min(reader.listed_at or time.time() for reader in sources.readers), {})
+        read_at = min(reader.listed_at or time.time() for reader in sources.readers)
+        reading = Reading(read_at, {}, tuple(it for reader in sources.readers for it in reader.warnings))
         unread = deque(
             (reader, piece)
             for reader in sources.readers
             for piece in ([first_rows(reader, sources.limit)] if sources.limit else reader.pieces())
         )
     tables, rows, warnings, audio_bytes = [], Counter(reading.rows), dict.fromkeys(reading.warnings), 0
-    while unread and not (audio_bytes and audio_bytes + unread[0][1].audio_bytes > sources.round_bytes):
+    while unread:
+        is_long = rows.total() - sum(reading.rows.values()) >= ROUND_ROWS
+        if (coming := unread[0][1].audio_bytes) and (is_long or 0 < audio_bytes > sources.round_bytes - coming):
+            break
         reader, piece = unread.popleft()
         for table in cached(reader, piece, sources.cache, sources.forced):
             tables.append((table, reader.name, rows[reader.name]))
@@ -144,7 +159,7 @@ def _checked(tables: list[tuple[Cached, str, int]], position: int, sources: Sour
     """With each table come its source, and how many of that source's rows lie before it."""
     uncaptioned = "false" if sources.empty_captions else "captioned AND captions = []"
     id_and_verdict = f"""
-        source || '/' || audio || if(cell IS NULL, '', '#' || row) || {SPAN_IN_ID},
+        source || '/' || audio || {_PART_IN_ID},
         coalesce(
             {verdict("reason", "detail", broken="reason <> 'tie'")},
             {verdict(f"CASE WHEN {uncaptioned} THEN 'no_caption' END", "'the caption is empty'")})"""

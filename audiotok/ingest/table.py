@@ -1,77 +1,75 @@
 """What all readers that read tables share: several files as one, numbered rows, and where their audio is."""
 
-import glob
-import os
 import posixpath
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.ingest.cells import MAX_CELL_CHARACTERS, Embedded, Header, Row, malformed
-from audiotok.ingest.formats import open_table
-from audiotok.ingest.formats.base import Rows
+from audiotok.ingest import paths
+from audiotok.ingest.cells import MAX_CELL_CHARACTERS, Embedded, Header, Kind, Row, malformed
+from audiotok.ingest.formats import is_shard, open_table, stamp_of
+from audiotok.ingest.formats.base import Hints, Rows, Table
+from audiotok.ingest.parts import Part
 from audiotok.ingest.reader import Piece, Reader
 from audiotok.ingest.records import Record, to_json
 from audiotok.io import files
+from audiotok.io.digests import digest_of
 from audiotok.settings.sources import Origin
+
+FOLDERS_ABOVE = 4  # how far up a list's paths may start
 
 
 class Layout(Protocol):
     @property
-    def media_folder(self) -> str | None:
-        """The folder beside the table where this layout keeps its audio."""
+    def media_folders(self) -> Sequence[str]:
+        """Those beside the table in which this layout may keep its audio."""
 
     @property
     def roles_found(self) -> int: ...
 
+    @property
+    def choices(self) -> Any:
+        """JSON of what it has made of the first rows."""
+
+    def audio_of(self, row: Row, media_folder: str | None) -> str | Embedded: ...
+
+
+class Place(NamedTuple):
+    """Where a part's paths start."""
+
+    root: str
+    media_folder: str | None  # the last name in `root`, which a path may spell or leave out
+
 
 L = TypeVar("L", bound=Layout)
-
-
-@dataclass(frozen=True)
-class Part:
-    """One file of a table."""
-
-    uri: str
-    split: str | None = None
-
-
 NumberedRow = tuple[int, Part, L, Row | BadInput]
-
-
-def table_parts(table: str) -> list[Part]:
-    """The file, or those that match a pattern."""
-    if (kind := files.kind(table)) == "directory":
-        raise AudiotokError(f"{table} is a folder, not a table. `audiotok init` writes a recipe for a folder.")
-    for folder in () if kind or files.is_remote(table) else glob.glob(posixpath.dirname(table) + "/"):
-        if not (os.access(folder, os.R_OK | os.X_OK) or folder.endswith("/lost+found/")):
-            raise AudiotokError(f"There is no permission to read {folder}, which may hold a part of {table}.")
-    if not (found := [table] if kind else files.matching(table)):
-        raise AudiotokError(f"There is no table at {table}.")
-    return [Part(uri) for uri in found]
+# Gives what the function gave in an earlier run, under the same name.
+Remember = Callable[[str, Callable[[], dict[str, Any]]], dict[str, Any]]
 
 
 class TableReader(Reader, Generic[L]):
-    def __init__(self, name: str, origin: Origin, parts: list[Part]) -> None:
+    def __init__(self, name: str, origin: Origin, parts: list[Part], remember: Remember) -> None:
         super().__init__(name)
-        self._origin = origin
-        self._parts = parts
-        if origin.audio and not files.kind(origin.audio):
+        self._origin, self._parts = origin, parts
+        self._hints = Hints(origin.encoding, self._fit, self._named_columns())
+        if origin.audio and not paths.kind(origin.audio):
             raise AudiotokError(f"There is no folder of audio at {origin.audio}. Correct `audio` in the recipe.")
-        with open_table(parts[0].uri, origin.encoding, self._fit) as table:
-            if not table.names:
-                raise AudiotokError(f"{parts[0].uri} is empty: it has no header and no rows.")
-            header = Header(parts[0].uri, table.names, table.embedded)
-            self.layout = self._recognise(header)
-            if len(parts) == 1 and next(table.rows, None) is None:
-                raise AudiotokError(f"{parts[0].uri} has a header and no rows.")
-        self.notes, self._holds_audio = header.notes, bool(header.embedded)
-        self._roots = {part.uri: self._root(part) for part in parts}
+        self._shard_columns: dict[str, Any] = {}
+        if is_shard(uri := parts[0].uri):  # so that a night with nothing new opens none
+            key = digest_of(uri, stamp_of(uri), origin.encoding)
+            self._shard_columns = remember(f"columns-{key}", lambda: self._columns_of(self._first_header()))
+            header = Header(uri, **self._shard_columns, kind=Kind.SHARD)
+        else:
+            header = self._first_header()
+        self.kind, self.layout = header.kind, self._recognise(header)
+        self.notes, self.warnings, self._holds_audio = header.notes, header.warnings, bool(header.embedded)
+        self._places = {part: self._place(part, header.sample) for part in parts}
+        self._archives = {place.root: paths.archive_at(place.root) for place in set(self._places.values())}
         self._folders: dict[str, str] = {}
-        if len(set(self._roots.values())) > 1:
+        if len(self._archives) > 1 and self.kind is not Kind.SHARD:
             shared = posixpath.commonpath([posixpath.dirname(part.uri) for part in parts])
             self._folders = {it.uri: posixpath.relpath(posixpath.dirname(it.uri), shared) for it in parts}
 
@@ -82,35 +80,79 @@ class TableReader(Reader, Generic[L]):
     @abstractmethod
     def _records(self, rows: Iterator[NumberedRow[L]]) -> Iterator[Record]: ...
 
+    def _named_columns(self) -> list[str]:
+        return []
+
     def _fit(self, names: list[str]) -> int:
         try:
             return self._recognise(Header("", (name.strip() for name in names))).roles_found
         except AudiotokError:
             return 0
 
-    def _root(self, part: Part) -> str:
-        root = self._origin.audio or posixpath.dirname(part.uri)
-        inner = self.layout.media_folder
-        return f"{root}/{inner}" if inner and files.kind(f"{root}/{inner}") == "directory" else root
+    def _first_header(self) -> Header:
+        with open_table(uri := self._parts[0].uri, self._hints) as table:
+            if not table.names:
+                raise AudiotokError(f"{uri} is empty: it has no header and no rows.")
+            if len(self._parts) == 1 and next(table.rows, None) is None:
+                self._recognise(self._header(uri, table))
+                raise AudiotokError(f"{uri} has a header and no rows.")
+            return self._header(uri, table)
+
+    @staticmethod
+    def _columns_of(header: Header) -> dict[str, Any]:
+        return {"names": header.names, "embedded": header.embedded}
+
+    def _header(self, uri: str, table: Table) -> Header:
+        """A shard has the first one's columns, and any more of its own."""
+        known = self._shard_columns
+        names = [*known["names"], *(it for it in table.names if it not in known["names"])] if known else table.names
+        return Header(uri, names, [*known.get("embedded", ()), *table.embedded], table.kind, table.sample or ())
+
+    def _place(self, part: Part, sample: Sequence[Row]) -> Place:
+        base, usual = self._origin.audio or posixpath.dirname(part.uri), self.layout.media_folders
+        inner = next((it for it in usual if paths.kind(f"{base}/{it}") == "directory"), None)
+        place = Place(f"{base}/{inner}", inner) if inner else Place(base, next(iter(usual), None))
+        if self.kind not in (Kind.PIPES, Kind.CUTS, Kind.KALDI) or self._has_audio(place, sample):
+            return place
+        # Their paths start wherever their maker stood, which is most often above them.
+        for _ in range(1 if self._origin.audio else FOLDERS_ABOVE + 1):
+            if self._has_audio(Place(base, None), sample):
+                self.notes += [f"{self.name}: took its paths to start at {base}."] * (part is self._parts[0])
+                return Place(base, None)
+            if (base := posixpath.dirname(base)).endswith(":"):  # above a bucket
+                break
+        return place
+
+    def _has_audio(self, place: Place, sample: Sequence[Row]) -> bool:
+        for row in sample[:5]:
+            with suppress(BadInput, PermissionError, ValueError):
+                path = self._resolved(str(self.layout.audio_of(row, place.media_folder)), place)
+                is_near = not files.is_remote(path) or path.startswith(f"{place.root}/")  # ask no other host
+                if not is_near or (len(path) < 1000 and paths.kind(path) == "file"):
+                    return True
+        return False
 
     def pieces(self) -> list[Piece]:
-        return [self._piece(part, files.stamp(part.uri)) for part in self._parts]
+        return [self._piece(part, stamp_of(part.uri)) for part in self._parts]
 
     def _piece(self, part: Part, stamp: files.Stamp) -> Piece:
         def records() -> Iterator[Record]:
             return self._records(self._rows(part, stamp))
 
+        blocks = None if self._holds_audio else partial(self._blocks, part, stamp)
         audio_bytes = stamp[0] if self._holds_audio and not self._folders else 0
-        return Piece((self._choices(part), part.uri, stamp), records, partial(self._blocks, part, stamp), audio_bytes)
+        return Piece((self._choices(part), part.uri, stamp), records, blocks, audio_bytes)
 
     def _choices(self, part: Part) -> Any:
         """All that a part's records depend on, beside its own content."""
-        settings = to_json(self._origin.model_dump(exclude={"mine"}))
-        return settings, part.split, self._roots[part.uri], self._folders.get(part.uri), self.layout.media_folder
+        settings, place = to_json(self._origin.model_dump(exclude={"mine"})), self._places[part]
+        archive = self._archives[place.root]
+        about = part.split, part.usual_split, part.name
+        return settings, about, place, archive and archive.stamp, self._folders.get(part.uri), self._shard_columns
 
     def _rows(self, part: Part, stamp: files.Stamp) -> Iterator[NumberedRow[L]]:
-        with open_table(part.uri, self._origin.encoding, self._fit) as table:
-            yield from self._numbered(part, self._recognise(Header(part.uri, table.names, table.embedded)), table.rows)
+        with open_table(part.uri, self._hints) as table:
+            yield from self._numbered(part, self._recognise(self._header(part.uri, table)), table.rows)
         self._check_unchanged(part, stamp)
 
     def _blocks(self, part: Part, stamp: files.Stamp) -> Iterator[Piece]:
@@ -118,10 +160,10 @@ class TableReader(Reader, Generic[L]):
             yield from self._records(self._numbered(part, layout, rows()))
             self._check_unchanged(part, stamp)
 
-        with open_table(part.uri, self._origin.encoding, self._fit) as table:
-            layout = self._recognise(Header(part.uri, table.names, table.embedded))
+        with open_table(part.uri, self._hints) as table:
+            layout = self._recognise(self._header(part.uri, table))
             for digest, rows in table.blocks or [(to_json([part.uri, stamp]), lambda: table.rows)]:
-                yield Piece((self._choices(part), digest), partial(records, rows))
+                yield Piece((self._choices(part), layout.choices, digest), partial(records, rows))
         self._check_unchanged(part, stamp)
 
     def _numbered(self, part: Part, layout: L, rows: Rows) -> Iterator[NumberedRow[L]]:
@@ -130,21 +172,26 @@ class TableReader(Reader, Generic[L]):
             yield self.rows_read, part, layout, row if isinstance(row, BadInput) else _within_limits(row)
 
     def _check_unchanged(self, part: Part, stamp: files.Stamp) -> None:
-        if files.stamp(part.uri) != stamp:  # a fault that may pass, so it is read again
+        if stamp_of(part.uri) != stamp:  # a fault that may pass, so it is read again
             raise BlockingIOError(f"{self.name} changed while it was being read. Run again when it is whole.")
 
-    def _locate(self, record: Record, part: Part, audio: str | Embedded) -> None:
-        if isinstance(audio, Embedded):
-            record.audio, record.uri, record.cell = audio.name, part.uri, audio.cell
-            return
-        record.audio = path = audio
-        record.folder = self._folders.get(part.uri)
+    def _resolved(self, path: str, place: Place) -> str:
         if prefix := self._origin.strip_prefix:
             prefix = prefix.replace("\\", "/").rstrip("/") + "/"
             path = path[len(prefix) :] if path.replace("\\", "/").startswith(prefix) else path
-        if self.layout.media_folder:
-            path = path.removeprefix(f"{self.layout.media_folder}/")
-        record.uri = files.resolve(path, self._roots[part.uri])
+        if place.media_folder:
+            path = path.removeprefix(f"{place.media_folder}/")
+        return files.resolve(path, place.root)
+
+    def _locate(self, record: Record, part: Part, audio: str | Embedded) -> None:
+        if isinstance(audio, Embedded):
+            record.audio = f"{part.name}/{audio.name}" if self._shard_columns else audio.name
+            record.uri, record.cell = part.uri, audio.cell
+            return
+        record.audio, record.folder = audio, self._folders.get(part.uri)
+        record.uri = self._resolved(audio, place := self._places[part])
+        if (archive := self._archives[place.root]) and record.uri.startswith(f"{archive.uri}/"):
+            record.uri, record.cell = archive.uri, archive.cell_of(record.uri)
 
 
 def _within_limits(row: Row) -> Row | BadInput:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.ingest.cells import Embedded, Header, Row, Template, number_of, text_of, texts_of
-from audiotok.ingest.clips import AUDIO_NAMES
+from audiotok.ingest.cells import AUDIO_NAMES, Embedded, Header, Row, Template, number_of, text_of, texts_of
+from audiotok.ingest.formats import stamp_of
+from audiotok.ingest.parts import Part
 from audiotok.ingest.reader import Piece
 from audiotok.ingest.records import Record, Role, to_json
-from audiotok.ingest.table import NumberedRow, Part, TableReader
-from audiotok.io import files
+from audiotok.ingest.table import NumberedRow, Remember, TableReader
 from audiotok.io.values import as_truth, plain, shown
 from audiotok.settings.conditions import first_unmet
 from audiotok.settings.pairs import PairTable
@@ -27,7 +27,7 @@ _TIMES = {
 class VoteLayout:
     """`sides` holds two columns where a row is a vote, and one where a row is a clip."""
 
-    media_folder = None
+    media_folders = choices = ()
 
     def __init__(self, header: Header, table: PairTable, scored: bool) -> None:
         given = table.columns
@@ -69,6 +69,9 @@ class VoteLayout:
             raise AudiotokError(f"{header.table} has two clips a row, so its cells name the files: drop tokens.files.")
         self.roles_found = 1 + bool(self.prompt)
 
+    def audio_of(self, row: Row, _media_folder: str | None) -> str | Embedded:
+        return self.file_of(row, 0)[0]
+
     def file_of(self, row: Row, side: int) -> tuple[str | Embedded, str | None]:
         """The audio or token file, and the key inside a token archive."""
         if not self.token_files:
@@ -91,10 +94,14 @@ class VoteLayout:
 
 
 class VoteReader(TableReader[VoteLayout]):
-    def __init__(self, name: str, table: PairTable, parts: list[Part], scored: bool) -> None:
+    def __init__(self, name: str, table: PairTable, parts: list[Part], scored: bool, remember: Remember) -> None:
         """`scored` takes are ranked by a stage's column, and not by one of their table."""
         self._table, self._scored = table, scored
-        super().__init__(name, table, parts)
+        super().__init__(name, table, parts, remember)
+        self.taken = {
+            "layout": "a table of votes",
+            "audio": ", ".join(it for side in self.layout.sides for it in side.columns),
+        }
         self._role: Role = "take" if table.mine else "side"
 
     def _recognise(self, header: Header) -> VoteLayout:
@@ -102,7 +109,7 @@ class VoteReader(TableReader[VoteLayout]):
 
     def pieces(self) -> list[Piece]:
         """One for all, since a row's neighbour may be its partner."""
-        stamps = {part: files.stamp(part.uri) for part in self._parts}
+        stamps = {part: stamp_of(part.uri) for part in self._parts}
         inputs = [(self._choices(part), part.uri, stamp) for part, stamp in stamps.items()]
 
         def records() -> Iterator[Record]:

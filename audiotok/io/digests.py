@@ -3,6 +3,7 @@
 import hashlib
 import json
 from functools import partial
+from typing import BinaryIO
 
 from audiotok.io import files
 
@@ -15,10 +16,14 @@ def digest_of(*parts: object) -> str:
 
 
 def digest_file(uri: str) -> str:
-    digest = hashlib.sha256()
     with files.reading(uri) as file:
-        for block in iter(partial(file.read, files.BLOCK_BYTES), b""):
-            digest.update(block)
+        return digest_stream(file)
+
+
+def digest_stream(file: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    for block in iter(partial(file.read, files.BLOCK_BYTES), b""):
+        digest.update(block)
     return digest.hexdigest()[:HEX_DIGITS]
 
 

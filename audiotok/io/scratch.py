@@ -1,4 +1,4 @@
-"""A temporary folder that even `kill -9` leaves behind only until the next one is made."""
+"""Temporary files, and a folder that even `kill -9` leaves behind only until the next one is made."""
 
 import fcntl
 import os
@@ -7,10 +7,22 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BytesIO
 from pathlib import Path
+from typing import BinaryIO
 
+IN_MEMORY_BYTES, _STEP_BYTES = 64 << 20, 4 << 20
 _PREFIX = "audiotok-scratch-"
 _SECONDS_TO_LOCK = 60  # a younger folder's maker may not have locked it yet
+
+
+def spooled(source: BinaryIO, size: int) -> BinaryIO:
+    """A copy of the next `size` bytes: in memory, or if they are many, in a file with no name."""
+    copy: BinaryIO = BytesIO() if size <= IN_MEMORY_BYTES else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    while (left := size - copy.tell()) and (step := source.read(min(left, _STEP_BYTES))):
+        copy.write(step)
+    copy.seek(0)
+    return copy
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from audiotok.stages.base import Stage
 
 Done = tuple[Kept, Sequence[Results]]  # a partition that has been through every stage
 
-_UNUSED = ("size", "mark", "window_s")
+_UNUSED = ("size", "mark", "window_s", "in_samples")
 
 
 def gather(partitions: Sequence[Done], extend: Callable[[pa.Table], pa.Table] = lambda records: records) -> Table:
@@ -43,7 +43,7 @@ def inputs_of(stage: Stage[Any], *more: str) -> str:
     """
     wanted = f"FROM records WHERE {stage.name}_wanted"
     if not per_caption(stage):
-        item = "hash(path, cell, start_s, end_s, archive_key)"
+        item = "hash(path, cell, start_s, end_s, archive_key, channel)"
         return f"SELECT {', '.join([f'content AS key, {item} AS item, seconds', *more])} {wanted}"
     each = ", ".join(["content, unnest(captions) AS caption", *(f"unnest({it}) AS {it}" for it in more)])
     return f"SELECT {key_sql(stage)} AS key, key AS item, 0 AS seconds, * FROM (SELECT {each} {wanted})"

@@ -16,6 +16,7 @@ from audiotok.ingest.step import Reading
 from audiotok.io.database import Database, open_database, quoted
 from audiotok.io.tables import Finished, Table, with_columns
 from audiotok.merge.duplicates import Policy, count_duplicates, describe_leaks, find_duplicates
+from audiotok.merge.holding import HeldOut
 from audiotok.merge.records import Done, count_served, empty_caption_at, gather, rows_read
 from audiotok.settings.splits import Splits, split_of
 from audiotok.stages.base import Stage
@@ -34,6 +35,7 @@ class Merging:
     stages: Sequence[Stage[Any]]
     columns: list[Column]
     splits: Splits
+    held_out: HeldOut
     duplicates: Policy
     has_windows: bool
     prints_key: str  # names the stage that makes the prints
@@ -49,6 +51,7 @@ class Merged:
     duplicates: Finished
     duplicate_counts: dict[str, int]
     leaks: str | None  # a warning
+    repairs: list[str]  # warnings
     served: dict[str, int]  # by stage
     rows_read: dict[str, int]  # by source, as ingest counted them
     reading: Reading
@@ -70,7 +73,7 @@ class Merged:
 def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> Merged:
     computer.save()
     scratch = partitions[0][0].scratch
-    gathered = gather(partitions, partial(_dealt, merging.splits))
+    gathered = gather(partitions, partial(_dealt, merging.splits, merging.held_out))
     if merging.has_windows:  # which so far share their recording's position
         with open_database(records=gathered) as db:
             numbered = "SELECT * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position) FROM records"
@@ -93,6 +96,7 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
             duplicates=db.finish("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db, "duplicates"),
             leaks=describe_leaks(db, "duplicates"),
+            repairs=_repairs(db),
             served=count_served(db, merging.stages),
             rows_read=rows_read(partitions),
             reading=partitions[-1][0].reading,
@@ -100,8 +104,16 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
         )
 
 
-def _dealt(splits: Splits, records: pa.Table) -> pa.Table:
-    """Add the split that each record would get, if its table named none."""
+def _repairs(db: Database) -> list[str]:
+    found = db.rows("""
+        SELECT count(*), arg_min(id, position), repair FROM records WHERE repair IS NOT NULL AND verdict IS NULL
+        GROUP BY repair ORDER BY repair""")
+    return ["Clips whose file needed repair: {:,}, such as {}: {}.".format(*row) for row in found]
+
+
+def _dealt(splits: Splits, held_out: HeldOut, records: pa.Table) -> pa.Table:
+    """Add the split that each record is held out in, and the one that it would get if nothing else named one."""
+    records = with_columns(records, {"held_split": held_out.splits(records)})
     groups = pc.coalesce(records["group_name"], records["digest"]).fill_null("")
     if len(splits) == 1:
         return with_columns(records, {"dealt_split": pa.repeat(next(iter(splits)), len(records))})
@@ -138,7 +150,8 @@ def _merge_rows(db: Database, columns: list[Column]) -> None:
     db.create_in_parts(
         "merged",
         f"""
-        SELECT id, min(position) AS position, arg_min(split, position) AS split,
+        SELECT id, min(position) AS position,
+            coalesce(arg_min(held_split, position), arg_min(split, position)) AS split,
             {", ".join(f"flatten(list({it} ORDER BY position)) AS {it}" for it in lists.values())}
         FROM accepted SEMI JOIN repeated USING (id) WHERE {{part}} GROUP BY id""",
         db.value("SELECT coalesce(sum(rows), 0)::BIGINT FROM repeated"),
@@ -152,7 +165,7 @@ def _merge_rows(db: Database, columns: list[Column]) -> None:
         "clips",
         f"""
         SELECT position, first.id, source, row, first.audio AS name, path AS audio, cell, start_s, end_s, speaker,
-            group_name AS "group", coalesce(merged.split, first.split, dealt_split) AS split, extras, content,
-            {", ".join([*FACTS, *of_clip, *of_captions])}, soundprint
+            group_name AS "group", coalesce(merged.split, held_split, first.split, dealt_split) AS split,
+            extras, content, {", ".join([*FACTS, *of_clip, *of_captions])}, soundprint
         FROM ({firsts}) AS first LEFT JOIN merged USING (position)""",
     )

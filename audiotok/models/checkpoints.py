@@ -152,7 +152,7 @@ class Pins:
         return Checkpoint(**self.remember(name, lambda: asdict(find(model, revision))))
 
     def remember(self, name: str, find: Callable[[], Config]) -> Config:
-        """For anything else of a stage that is slow to find out."""
+        """For anything else that is slow to find out."""
         uri = f"{self._folder}/{name}.json"
         if pinned := self._new.get(uri) or files.read_note(uri):
             return dict(pinned)

@@ -90,7 +90,8 @@ def _candidates(name: str, pairing: Pairing) -> str:
         if column:
             score = f"unnest({column.in_records})" if column.per_caption else column.in_records
     return f"""
-        SELECT position, source, vote, won, audio, content, {prompt} AS prompt, split, {score} AS score, verdict
+        SELECT position, source, vote, won, audio, content, {prompt} AS prompt,
+            coalesce(held_split, split) AS split, {score} AS score, verdict
         FROM records WHERE {which}"""
 
 

@@ -11,7 +11,9 @@ from audiotok.filters import FILTERS
 from audiotok.filters.asking import Filters
 from audiotok.ingest.reader import Reader
 from audiotok.io.values import plain
+from audiotok.merge.holding import HeldOut
 from audiotok.pipeline.columns import stage_values, unknown_column
+from audiotok.settings.conditions import Where
 
 _ROW_COLUMNS = ("id", "source", "audio", "captions", "speaker", "group", "split")
 
@@ -23,6 +25,25 @@ class Filtering:
     after_measures: Filters
     measures: frozenset[str]  # the entries that those last ones read
     notes: list[str]
+
+
+def _check_column(key: str, column: str, readers: Sequence[Reader], more: Sequence[str]) -> None:
+    known = [*(name for it in readers for name in (*it.columns, *it.aliases)), *_ROW_COLUMNS, *more]
+    if plain(column) not in map(plain, known):
+        raise unknown_column(key, column, known)
+
+
+def hold_out(
+    conditions: Mapping[str, Where], readers: Sequence[Reader], clips: Sequence[str], entries: Sequence[Entry]
+) -> HeldOut:
+    """A table's own column goes before a stage's of the same name."""
+    own = {plain(column) for it in readers for column in (*it.columns, *it.aliases)}
+    values = {name: name for name in FACTS} | {it.name: it.in_records for it in stage_values(entries).values()}
+    for split, where in conditions.items():
+        for column in where:
+            _check_column(f"held_out.{split}", column, readers, list(values))
+    shown = {name: column for name, column in values.items() if plain(name) not in own}
+    return HeldOut(conditions, Filters({name: {} for name in clips}, {it.name: it.aliases for it in readers}, shown))
 
 
 def place_filters(
@@ -57,9 +78,7 @@ def place_filters(
     late = {source: dict(points["measures"]) for source in clips}
     notes = []
     for column, condition in chosen.get("where", {}).items():
-        if plain(column) not in {*in_tables, *values, *_ROW_COLUMNS}:
-            known = [*(name for it in readers for name in (*it.columns, *it.aliases)), *_ROW_COLUMNS]
-            raise unknown_column("filters.where", column, [*known, *(it.name for it in values.values())])
+        _check_column("filters.where", column, readers, [it.name for it in values.values()])
         for source in clips if plain(column) in values else ():
             entry = entry_of[values[plain(column)]]
             if plain(column) in own[source]:

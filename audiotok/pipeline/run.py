@@ -16,7 +16,7 @@ from audiotok.merge.step import Merging
 from audiotok.models.checkpoints import Pins
 from audiotok.pairs.step import Pairing
 from audiotok.pipeline.wiring import Wiring, wire
-from audiotok.probe.stages import Digest, Probe
+from audiotok.probe.stages import Digest, Form, Probe
 from audiotok.probe.step import Probing
 from audiotok.publish.contents import Publishing
 from audiotok.recipe import GivenRecipe, Recipe, load_recipe
@@ -62,8 +62,8 @@ class Run:
         self.filters, self.notes = wiring.filters, wiring.notes
         self.measures = [entry for entry in wiring.entries if entry.name in wiring.filters.measures]
         self.others = [entry for entry in wiring.entries if entry.name not in wiring.filters.measures]
-        self.probing = Probing(Digest(), Probe(), wiring.ready_made, recompute)
-        stages = [self.probing.digest, self.probing.probe, *wiring.stages]
+        self.probing = Probing(Digest(), Form(), Probe(), wiring.ready_made, recompute)
+        stages = [self.probing.digest, self.probing.form, self.probing.probe, *wiring.stages]
 
         with ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder())
@@ -117,6 +117,7 @@ class Run:
             stages=wiring.stages,
             columns=wiring.columns,
             splits=recipe.splits,
+            held_out=wiring.held_out,
             duplicates=recipe.duplicates,
             has_windows=any(source.window_seconds for source in recipe.sources),
             prints_key=results_folder(self.probing.probe),

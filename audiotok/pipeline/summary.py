@@ -42,11 +42,17 @@ def tally(
 def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:
     if outcome.published and outcome.published.outrun:
         yield "Another run read the sources after this one did, so what it found stands and this one published nothing."
-    yield from (*draft.merged.reading.warnings, *draft.pairs.warnings, draft.merged.leaks, *run.computer.warnings)
+    yield from (
+        *draft.merged.reading.warnings,
+        *draft.merged.repairs,
+        *draft.pairs.warnings,
+        draft.merged.leaks,
+        *run.computer.warnings,
+    )
     recipe = run.recipe
     shares = [name for name, share in recipe.splits.items() if share and "splits" in recipe.model_fields_set]
     named = [it.split for it in (*recipe.sources, *recipe.pairs) if it.split and not getattr(it, "dataset", None)]
-    if empty := [name for name in dict.fromkeys([*shares, *named]) if name not in draft.splits]:
+    if empty := [name for name in dict.fromkeys([*shares, *named, *recipe.held_out]) if name not in draft.splits]:
         yield f"These splits came out empty: {', '.join(empty)}."
     for it in (export.summary for export in outcome.exports):
         yield it.get("empty") and f"The {it['format']} export is empty: {it['empty']}."

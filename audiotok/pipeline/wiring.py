@@ -11,10 +11,11 @@ from audiotok.errors import AudiotokError
 from audiotok.ingest.reader import Reader
 from audiotok.ingest.sources import name_sources, open_reader
 from audiotok.io.values import plain
+from audiotok.merge.holding import HeldOut
 from audiotok.merge.step import CLIP_FIELDS
 from audiotok.models.checkpoints import Pins
 from audiotok.pipeline.columns import hint_for, stage_values, unknown_column
-from audiotok.pipeline.filtering import Filtering, place_filters
+from audiotok.pipeline.filtering import Filtering, hold_out, place_filters
 from audiotok.probe.ready_made import ReadyMadeTokens
 from audiotok.recipe import Recipe
 from audiotok.settings.pairs import PairTable
@@ -27,6 +28,7 @@ class Wiring:
     readers: list[Reader]
     entries: list[Entry]
     filters: Filtering
+    held_out: HeldOut
     ready_made: ReadyMadeTokens | None
     pair_tables: dict[str, PairTable]
     scores: dict[str, Column]  # for each pair table that is mined by a stage's column
@@ -52,7 +54,8 @@ def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
     tables = {name: it for name, it in origins.items() if isinstance(it, PairTable)}
     clips = [name for name in origins if name not in tables]
     # Tables before models, which may be a long download. But how takes are read depends on what the stages give.
-    opened = {name: open_reader(name, it) for name, it in origins.items() if name in clips or not tables[name].mine}
+    unmined = {name: it for name, it in origins.items() if name in clips or not tables[name].mine}
+    opened = {name: open_reader(name, it, remember=pins.remember) for name, it in unmined.items()}
     entries = _build_entries(recipe, pins, recompute)
     scores = _mining_scores(tables, entries, [column for name in clips for column in opened[name].columns])
     opened |= {name: open_reader(name, it, name in scores) for name, it in tables.items() if it.mine and it.table}
@@ -66,10 +69,11 @@ def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
         for it in entries
     ]
     filters = place_filters(recipe.filters, readers, clips, [*clips, *with_audio], entries)
+    held_out = hold_out(recipe.held_out, readers, clips, entries)
     ready_made = next((ReadyMadeTokens(table.tokens) for table in tables.values() if table.tokens), None)
     pair_tokens = ready_made.name if ready_made else tokens.stage if tokens else None
     constants = {name: getattr(origin, "constants", {}) for name, origin in origins.items()}
-    return Wiring(readers, entries, filters, ready_made, tables, scores, pair_tokens, constants)
+    return Wiring(readers, entries, filters, held_out, ready_made, tables, scores, pair_tokens, constants)
 
 
 def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> list[Entry]:

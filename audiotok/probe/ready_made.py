@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -20,9 +20,9 @@ def _bad(detail: str) -> BadInput:
     return BadInput("bad_tokens", detail)
 
 
-def _load(path: str, key: str | None) -> Any:
+def _load(file: BinaryIO, key: str | None) -> Any:
     try:
-        with parsing("it", "a NumPy array of numbers"), open(path, "rb") as file:
+        with parsing("it", "a NumPy array of numbers"):
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return loaded
@@ -56,8 +56,8 @@ class ReadyMadeTokens(Stage[AudioRef]):
         opener = Opener(batch)
         for reference in batch:
             try:
-                with opener.local_file(reference) as path:
-                    tokens = self._checked(_load(path, reference.archive_key))
+                with opener.file(reference) as file:
+                    tokens = self._checked(_load(file, reference.archive_key))
                 yield {"frames": len(tokens), "seconds": len(tokens) / self._frame_rate_hz, "tokens": tokens}
             except BadInput as fault:
                 yield fault

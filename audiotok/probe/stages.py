@@ -1,4 +1,4 @@
-"""The two stages that every clip passes: the digest of its bytes, then the facts of its sound."""
+"""The stages before any other: the digest of a clip's bytes, then the facts of its sound."""
 
 import signal
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,15 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.audio import soundprint
-from audiotok.audio.decode import DECODER_REASONS, Block, resampled
+from audiotok.audio.blocks import Block, resampled
+from audiotok.audio.decode import DECODER_REASONS
 from audiotok.audio.facts import FACTS
 from audiotok.audio.references import AudioRef, Opener
-from audiotok.errors import BadInput, Changed
+from audiotok.errors import BadInput
 from audiotok.io import files
-from audiotok.io.digests import digest_file
+from audiotok.io.digests import digest_stream
 from audiotok.stages.base import Result, Stage
 
 DOWNLOAD_THREADS = 8
+CANCELLED = 0.01  # of the channels' own power. One sound in 64 channels keeps more.
 CLIPPED_LEVEL = 0.99  # low enough to take in the largest 8-bit sample
 
 
@@ -32,9 +34,9 @@ class Digest(Stage[AudioRef]):
 
         def digest(reference: AudioRef) -> Result | BadInput:
             try:
-                with opener.local_file(reference) as path:
-                    return {"digest": digest_file(path)}
-            except Changed as fault:
+                with opener.file(reference) as file:
+                    return {"digest": digest_stream(file)}
+            except BadInput as fault:
                 return fault
 
         # This stage is the one that downloads. Cells go in order, so that each row group is read once.
@@ -47,9 +49,9 @@ class Digest(Stage[AudioRef]):
 
 class Probe(Stage[AudioRef]):
     kind = "probe"
-    revision = 1
+    revision = 2  # raise it with any change to the decoder, which must then name a `repair` wherever its sound is new
     guards_decoder = True
-    schema = pa.schema(FACTS | {"soundprint": pa.binary()})
+    schema = pa.schema(FACTS | {"soundprint": pa.binary(), "repair": pa.string()})
     hang_seconds = 60.0  # of processor time with no block decoded; waiting on a slow disk does not count
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
@@ -71,18 +73,32 @@ class Probe(Stage[AudioRef]):
     def _outcome(self, opener: Opener, reference: AudioRef) -> Result | BadInput:
         self._wind_watchdog()
         try:
-            return measure(opener.blocks(reference))
+            return self._result(opener, reference)
         except BadInput as fault:
             return fault
+
+    def _result(self, opener: Opener, reference: AudioRef) -> Result:
+        return measure(opener.blocks(reference))
 
     def _wind_watchdog(self) -> None:
         signal.setitimer(signal.ITIMER_PROF, self.hang_seconds)  # SIGPROF ends the worker, even inside C code
 
 
+class Form(Probe):
+    """Of a whole recording, for the rows that count in its samples or name one of its channels."""
+
+    kind = "form"
+    schema = pa.schema({name: FACTS[name] for name in ("sample_rate", "channels")})
+
+    def _result(self, opener: Opener, reference: AudioRef) -> Result:
+        first, *_ = opener.blocks(reference, max_seconds=0)
+        return {"sample_rate": first.rate_hz, "channels": first.samples.shape[1]}
+
+
 def measure(blocks: Iterable[Block]) -> Result:
     """Peak and RMS are of the channels' mean, which is what the stages get. Clipping is over all channels."""
     frames = clipped = 0
-    peak = energy = 0.0
+    peak = energy = channels_energy = 0.0
     start = []
     for block in blocks:
         mono = block.mono()
@@ -92,9 +108,14 @@ def measure(blocks: Iterable[Block]) -> Result:
         clipped += int(np.count_nonzero(np.abs(block.samples) >= CLIPPED_LEVEL))
         peak = max(peak, float(np.abs(mono).max()))
         energy += float(np.square(mono).sum(dtype=np.float64))
-    channels = block.samples.shape[1]
+        if (channels := block.samples.shape[1]) > 1:
+            channels_energy += float(np.square(block.samples).sum(dtype=np.float64)) / channels
+    if energy < CANCELLED * channels_energy:
+        raise BadInput(
+            "inverted_channels", "its channels cancel when mixed. Set `channel: 0` on its source to keep one."
+        )
     if not peak:
-        raise BadInput("silent", "every sample is zero" + (" once the channels are mixed" if channels > 1 else ""))
+        raise BadInput("silent", "every sample is zero")
     return {
         "seconds": frames / block.rate_hz,
         "sample_rate": block.rate_hz,
@@ -102,5 +123,6 @@ def measure(blocks: Iterable[Block]) -> Result:
         "peak": peak,
         "rms": (energy / frames) ** 0.5,
         "clipped": clipped / (frames * channels),
+        "repair": block.repair,
         "soundprint": soundprint.soundprint(np.concatenate(list(resampled(start, soundprint.RATE_HZ)))),
     }

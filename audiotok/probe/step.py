@@ -9,14 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from attrs import frozen
 
-from audiotok.audio.facts import FACTS
 from audiotok.compute.computer import Computer
 from audiotok.compute.step import faults, places
 from audiotok.ingest.step import SPAN_IN_ID, Clips
 from audiotok.io.database import select
 from audiotok.io.tables import with_columns, write_columns
 from audiotok.probe.ready_made import ReadyMadeTokens
-from audiotok.probe.stages import Digest, Probe
+from audiotok.probe.stages import Digest, Form, Probe
 from audiotok.stages.base import Stage
 from audiotok.workers.jobs import AUDIO_COLUMNS
 
@@ -25,11 +24,19 @@ _CONTENT = """CASE
     WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
     WHEN start_s IS NOT NULL THEN md5(digest || printf('@%.9f-%.9f', start_s, coalesce(end_s, 0)))
     ELSE digest END"""
+_OF_CHANNEL = "if(channel IS NULL, plain, md5(plain || '#' || channel))"
+# The first release took other sound from such a file, and what it made of that is under the plain key.
+_REPAIRED = "if(repair IS NULL, content, md5(content || ' repaired'))"
+_IN_SECONDS = """
+    if(in_samples, round(start_s / sample_rate, 9), start_s) AS start_s,
+    if(in_samples, round(end_s / sample_rate, 9), end_s) AS end_s,
+    if(channels = 1, NULL, channel) AS channel"""
 
 
 @dataclass(frozen=True)
 class Probing:
     digest: Digest
+    form: Form
     probe: Probe
     ready_made: ReadyMadeTokens | None
     recompute: Collection[str]  # the run's
@@ -38,20 +45,18 @@ class Probing:
         """Whatever is computed again, the files are digested again: one may have changed and kept its stamp."""
         if stage is self.digest:
             return bool(self.recompute)
-        return ("probe" if stage is self.probe else "pairs") in self.recompute
+        return ("pairs" if stage is self.ready_made else "probe") in self.recompute
 
     @property
     def stages(self) -> list[Stage[Any]]:
-        return [self.digest, self.probe, *filter(None, [self.ready_made])]
+        return [self.digest, self.form, self.probe, *filter(None, [self.ready_made])]
 
 
 @frozen
 class Probed(Clips):
     """`digest` is of a record's file. `content` is of its own part of that, and is the key of its results."""
 
-    schema = pa.schema(
-        [*Clips.schema, ("digest", pa.string()), ("content", pa.string()), *FACTS.items(), ("soundprint", pa.binary())]
-    )
+    schema = pa.schema([*Clips.schema, ("digest", pa.string()), ("content", pa.string()), *Probe.schema])
 
     added_rows: dict[str, int]  # for each source: each of a recording's windows counts as a row
     reused: bool  # no file had to be opened
@@ -68,10 +73,11 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
         return found
 
     def measured(records: pa.Table) -> dict[str, Any]:
-        [content] = select(_CONTENT, records).columns
+        [content] = select(f"{_CONTENT} AS plain, {_OF_CHANNEL}", records).columns[1:]
         standing, ready_made = records["verdict"].is_null(), records["ready_made"]
         found = supply(probing.probe, records, content, pc.and_not(standing, ready_made))
-        columns = {"content": content, **{name: found[name] for name in probing.probe.schema.names}}
+        columns = {name: found[name] for name in probing.probe.schema.names}
+        [columns["content"]] = select(_REPAIRED, pa.table({"content": content, "repair": found["repair"]})).columns
         columns["verdict"] = pc.coalesce(records["verdict"], faults(found))
         if stage := probing.ready_made:
             found = supply(stage, records, content, wanted := pc.and_(standing, ready_made))
@@ -81,13 +87,20 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
             columns["verdict"] = pc.coalesce(columns["verdict"], faults(found))
         return columns
 
-    records = clips.read(["verdict", "ready_made", "window_s", *AUDIO_COLUMNS])
+    records = clips.read(["verdict", "ready_made", "window_s", "in_samples", *AUDIO_COLUMNS])
     for stage in probing.stages:
         computer.progress.add(stage.name, seen=len(records))
     [keys] = select(_FILE_KEY, records).columns
     found = supply(probing.digest, records, keys, records["verdict"].is_null())
-    digests = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], faults(found))}
-    columns = digests | measured(with_columns(records, digests))
+    columns = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], faults(found))}
+    if pc.any(wanted := pc.or_(records["in_samples"], records["channel"].is_valid())).as_py():
+        whole = {name: pa.nulls(len(records), records[name].type) for name in ("start_s", "end_s", "channel")}
+        wanted = pc.and_(wanted, columns["verdict"].is_null())
+        found = supply(probing.form, with_columns(records, whole), columns["digest"], wanted)
+        form = select(_IN_SECONDS, with_columns(records, {name: found[name] for name in probing.form.schema.names}))
+        columns |= {name: form[name] for name in whole}
+        columns["verdict"] = pc.coalesce(columns["verdict"], pc.if_else(wanted, faults(found), None))
+    columns |= measured(with_columns(records, columns))
     if records["window_s"].null_count == len(records):
         return Probed(clips.number, clips.adding(pa.table(columns)), clips.reading, {}, not computed)
     windows, added_rows = _cut_windows(with_columns(clips.read(), columns))

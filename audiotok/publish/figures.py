@@ -11,7 +11,8 @@ LARGEST = 8  # sources, splits or speakers; the rest are summed
 EXAMPLES = 5
 SAMPLE_CLIPS, SAMPLE_PAIRS = 6, 3
 CODEBOOK_CLIPS = 400
-_RECORDING = "{uri: path, cell: cell, start_s: start_s, end_s: end_s, digest: digest, ready_made: ready_made}"
+_RECORDING = """{
+    uri: path, cell: cell, start_s: start_s, end_s: end_s, channel: channel, digest: digest, ready_made: ready_made}"""
 
 
 def _histogram(db: Database, values: str) -> dict[str, Any] | None:

@@ -32,6 +32,7 @@ from audiotok.merge.duplicates import Policy
 from audiotok.publish.gates import Gates
 from audiotok.recipe.stages import Stages, parse_stages
 from audiotok.settings import Location, Name, Settings, Share, check_key
+from audiotok.settings.conditions import Where
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.plugins import load_plugin
 from audiotok.settings.sources import OneOrMore, Source
@@ -52,6 +53,7 @@ class Recipe(Settings):
     store: Location
     sources: OneOrMore[Source] = Field(default_factory=list)
     splits: dict[Name, Share] = {"train": 1.0}  # noqa: RUF012
+    held_out: dict[Name, Annotated[Where, Field(min_length=1)]] = Field(default_factory=dict)
     plugins: OneOrMore[Annotated[Location, AfterValidator(load_plugin)]] = Field(
         default_factory=list
     )  # before what they register

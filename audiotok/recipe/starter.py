@@ -1,8 +1,10 @@
 """Make sense of a table or folder that has no recipe yet, and write it one."""
 
+import glob
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from audiotok.errors import AudiotokError, UnknownLayout, explain
+from audiotok.ingest.cells import MEDIA_SUFFIXES
+from audiotok.ingest.formats.kaldi import RECORDINGS
+from audiotok.ingest.parts import usual_table
 from audiotok.ingest.reader import Reader
 from audiotok.ingest.sources import open_reader
-from audiotok.io import files
-from audiotok.io.walking import Walk
+from audiotok.ingest.tree import Tree
+from audiotok.io import archives, files
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.sources import Source
-
-_USUAL_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "validated.tsv", "videos2caption.json")
 
 _RECIPE = """\
 # Relative paths start at this file's folder. Try it with: audiotok run {name} --limit 20
@@ -39,29 +42,56 @@ _TABLE_HINTS = """
     # columns: {audio: path}   # only for a layout that is not recognised"""
 
 
-def _origin_of(uri: str) -> dict[str, str]:
-    if files.kind(uri) != "directory":
-        return {"table": uri}
-    names = files.names(uri)
-    if table := next((name for name in _USUAL_TABLES if name in names), None):
-        return {"table": f"{uri}/{table}"}
-    is_dataset = {"state.json", "dataset_dict.json"} & set(names) or any(it.endswith(".parquet") for it in Walk(uri))
-    return {"dataset" if is_dataset else "audio": uri}
+def _origins_of(uri: str) -> list[dict[str, str]]:
+    """The likeliest first."""
+    if not (archives.is_zip(uri) and files.kind(uri) == "file") and files.kind(uri) != "directory":
+        return [{"table": uri}]
+    tree = Tree(uri)
+    names = list(map(tree.relative, tree.everything))
+    table = usual_table(names)
+    is_dataset = {"state.json", "dataset_dict.json"} & set(names) or any(it.endswith(".parquet") for it in names)
+    if is_dataset and not tree.archives and not (table and table.startswith("metadata.")):
+        return [{"dataset": uri}]
+    if not table:
+        zips = [name for name in names if archives.is_zip(name)]
+        has_audio = any(name.lower().endswith(MEDIA_SUFFIXES) for name in names)
+        return (
+            _origins_of(f"{uri}/{zips[0]}") if len(zips) == 1 and not (has_audio or tree.archives) else [{"audio": uri}]
+        )
+    whole = f"{glob.escape(uri)}/{table}" if table not in names else f"{uri}/{table}"
+    return [{"table": uri if tree.archives else whole.removesuffix(f"/{RECORDINGS}")}, {"audio": uri}]
 
 
-def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], Reader]:
-    """Give the keys that a recipe would need for it, and its reader: of votes if it can be, or else of clips."""
-    keys = _origin_of(files.absolute(location)) | ({} if encoding == "utf-8" else {"encoding": encoding})
+def _open(keys: dict[str, str]) -> Reader:
+    """As votes if it can be, or else as clips."""
     try:
         source = Source.model_validate(keys)
     except ValidationError as error:
         raise AudiotokError(explain(error)) from None
     if source.table:
-        try:
-            return keys, open_reader("votes", PairTable.model_validate(keys))
-        except UnknownLayout:
-            pass
-    return keys, open_reader("clips", source)
+        with suppress(UnknownLayout):
+            return open_reader("votes", PairTable.model_validate(keys))
+    return open_reader("clips", source)
+
+
+def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], Reader]:
+    """Give the keys that a recipe would need for it, and its reader."""
+    *likelier, last = (
+        keys | ({} if encoding == "utf-8" else {"encoding": encoding}) for keys in _origins_of(files.absolute(location))
+    )
+    for keys in likelier:
+        with suppress(UnknownLayout):
+            return keys, _open(keys)
+    return last, _open(last)
+
+
+def what_it_took(reader: Reader) -> list[str]:
+    taken = reader.says_what_it_took()
+    return [
+        f"Read as {taken.removeprefix('layout: ')}",
+        *(it for it in reader.notes if not it.endswith(taken)),
+        *reader.warnings,
+    ]
 
 
 def peek_rows(reader: Reader) -> Iterator[dict[str, Any]]:
@@ -71,8 +101,9 @@ def peek_rows(reader: Reader) -> Iterator[dict[str, Any]]:
         optional = {
             "won": first.won,
             "against": other[0].audio if other else None,
-            "start_s": first.start_s,
-            "end_s": first.end_s,
+            "start_sample" if first.in_samples else "start_s": first.start_s,
+            "end_sample" if first.in_samples else "end_s": first.end_s,
+            "channel": first.channel,
             "speaker": first.speaker,
             "group": first.group_name,
             "split": first.split,
@@ -83,7 +114,8 @@ def peek_rows(reader: Reader) -> Iterator[dict[str, Any]]:
         yield row | {key: value for key, value in optional.items() if value is not None}
 
 
-def write_recipe(location: str, path: Path, encoding: str) -> None:
+def write_recipe(location: str, path: Path, encoding: str) -> list[str]:
+    """Gives what it took for what."""
     if path.exists():
         raise AudiotokError(f"{path} already exists. Name another file with --to.")
     keys, reader = open_guessed(location, encoding)
@@ -101,3 +133,4 @@ def write_recipe(location: str, path: Path, encoding: str) -> None:
     )
     with files.writing(str(path.absolute())) as file:
         file.write(text.encode())
+    return what_it_took(reader)

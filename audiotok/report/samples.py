@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from audiotok.audio.decode import Block, resampled
+from audiotok.audio.blocks import Block, resampled
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.codecs import recorded_codec
 from audiotok.codecs.base import Codec
 from audiotok.errors import AudiotokError
 from audiotok.io import files
-from audiotok.io.digests import digest_file
+from audiotok.io.digests import digest_stream
 from audiotok.report.media import RATE_HZ, mel_url, sound_url
 from audiotok.stages.mel import Mel, MelSettings
 from audiotok.store.arrays import Arrays
@@ -71,11 +71,11 @@ class Sampler:
         if recording["ready_made"]:
             return None
         try:
-            place = (recording[key] for key in ("cell", "start_s", "end_s"))
+            place = (recording.get(key) for key in ("cell", "start_s", "end_s", "archive_key", "channel"))
             reference = AudioRef(recording["uri"], files.stamp(recording["uri"]), *place)
             opener = Opener([reference])
-            with opener.local_file(reference) as path:
-                if digest_file(path) != recording["digest"]:
+            with opener.file(reference) as file:
+                if digest_stream(file) != recording["digest"]:
                     return None
             return np.concatenate(list(resampled(opener.blocks(reference, SECONDS), RATE_HZ)))[: SECONDS * RATE_HZ]
         except (AudiotokError, FileNotFoundError, IndexError, NotADirectoryError, PermissionError):

@@ -1,12 +1,15 @@
 """The `sources` part of a recipe."""
 
 import codecs
-from typing import Annotated, Any, Self, TypeVar
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from audiotok.settings import Location, Name, Settings
 from audiotok.settings.hub_names import PathOrName
+
+FIELD = r"\{([^{}/]+)\}|\*"  # in a `pattern`
 
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
@@ -18,6 +21,13 @@ def _known_encoding(name: str) -> str:
     except LookupError:
         raise ValueError(f"there is no encoding '{name}'; try utf-8, cp1252, cp949 or utf-16") from None
     return name
+
+
+def _sound_pattern(pattern: str) -> str:
+    names, texts = [name for name in re.findall(FIELD, pattern) if name], re.split(FIELD, pattern)[::2]
+    if not names or len(set(names)) < len(names) or not all(texts[1:-1]) or set("".join(texts)) & set("{}"):
+        raise ValueError("should be like {text}_{speaker}.wav: columns in braces, each once, with something between")
+    return pattern
 
 
 class Origin(Settings):
@@ -40,6 +50,7 @@ class Columns(Settings):
     start: Name | None = None
     end: Name | None = None
     duration: Name | None = None
+    channel: Name | None = None
 
 
 class Source(Origin):
@@ -49,6 +60,9 @@ class Source(Origin):
     columns: Columns = Columns()
     constants: dict[str, Any] = Field(default_factory=dict)
     spans: bool = True
+    time_unit: Literal["seconds", "milliseconds", "samples"] | None = None
+    channel: int | None = Field(None, ge=0, lt=1000)
+    pattern: Annotated[str, AfterValidator(_sound_pattern)] | None = None
     window_seconds: float | None = Field(None, ge=0.1)
 
     @property

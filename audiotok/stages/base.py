@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import pyarrow as pa
 
 from audiotok.audio.ahead import read_ahead
-from audiotok.audio.decode import DECODER_REASONS, Block, resampled
+from audiotok.audio.blocks import Block, resampled
+from audiotok.audio.decode import DECODER_REASONS
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.errors import BadInput

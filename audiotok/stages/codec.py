@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok.audio.decode import Block
+from audiotok.audio.blocks import Block
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef
 from audiotok.codecs import find_codec

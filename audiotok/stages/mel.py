@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from audiotok.audio.decode import decode_named, resampled
+from audiotok.audio.blocks import resampled
+from audiotok.audio.decode import decode_named
 from audiotok.audio.pieces import Samples
 from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
 from audiotok.io.arrays import array_field

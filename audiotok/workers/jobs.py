@@ -18,7 +18,7 @@ from audiotok.stages.base import Output, Result, Stage
 from audiotok.store.shards import RowReader, index_shard, write_shard
 from audiotok.workers.process import Report
 
-AUDIO_COLUMNS = ("path", "size", "mark", "cell", "start_s", "end_s", "archive_key")
+AUDIO_COLUMNS = ("path", "size", "mark", "cell", "start_s", "end_s", "archive_key", "channel")
 
 _resident: dict[tuple[str, str], Stage[Any]] = {}
 

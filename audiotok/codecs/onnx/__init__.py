@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from audiotok.audio.decode import Block
+from audiotok.audio.blocks import Block
 from audiotok.audio.pieces import Samples, whole
 from audiotok.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens, supported
 from audiotok.codecs.onnx.frontends import WHISPER_HOP, WHISPER_RATE_HZ, Htk, whisper_features

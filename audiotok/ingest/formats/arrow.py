@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from audiotok.errors import parsing
 from audiotok.ingest.cells import Embedded, Row
-from audiotok.ingest.formats.base import Fit, Table, parsed
+from audiotok.ingest.formats.base import Hints, Table, parsed
 from audiotok.io.row_groups import RowGroups, open_row_groups
 
 SLICE_ROWS = 10_000
@@ -27,10 +27,16 @@ def _parts(kind: pa.DataType) -> list[str]:
     return [field.name for field in kind] if pa.types.is_struct(kind) else []
 
 
+def _sound_part(kind: pa.DataType) -> str | None:
+    """Of a struct that holds audio: a file's bytes, or samples."""
+    parts = _parts(kind)
+    return "bytes" if "bytes" in parts else "array" if {"array", "sampling_rate"} <= set(parts) else None
+
+
 def _values(column: pa.ChunkedArray, name: str, first_row: int, classes: list[str] | None) -> list[Any]:
     parts = _parts(column.type)
-    if "bytes" in parts or column.type in (pa.binary(), pa.large_binary()):
-        filled = (pc.struct_field(column, "bytes") if parts else column).is_valid().to_pylist()
+    if (sound := _sound_part(column.type)) or column.type in (pa.binary(), pa.large_binary()):
+        filled = (pc.struct_field(column, sound) if sound else column).is_valid().to_pylist()
         paths = pc.struct_field(column, "path").to_pylist() if "path" in parts else [None] * len(column)
         return [
             Embedded(path or name, f"{name}:{row}") if has_bytes else path
@@ -55,10 +61,10 @@ def _rows(groups: RowGroups) -> Iterator[Row]:
 
 
 @contextmanager
-def open_arrow(uri: str, _encoding: str, _fit: Fit) -> Iterator[Table]:
+def open_arrow(uri: str, _hints: Hints) -> Iterator[Table]:
     with ExitStack() as stack:
         with parsing(uri, _KINDS):
             groups = stack.enter_context(open_row_groups(uri))
-            embedded = [field.name for field in groups.schema if "bytes" in _parts(field.type)]
+            embedded = [field.name for field in groups.schema if _sound_part(field.type)]
             table = Table(groups.schema.names, parsed(_rows(groups), uri, _KINDS), embedded)
         yield table

@@ -1,13 +1,14 @@
 """What every table reader gives."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 from audiotok.errors import BadInput, parsing
-from audiotok.ingest.cells import Row, malformed
+from audiotok.ingest.cells import Kind, Row, malformed
 from audiotok.io.digests import digest_of
 
 # How well some names would serve as the header: 0 for not at all.
@@ -19,6 +20,16 @@ Block = tuple[str, Callable[[], Rows]]  # a digest of all that its rows depend o
 T = TypeVar("T")
 
 TITLE_ROWS = 20  # how far down a header is looked for
+SAMPLE_ROWS, SAMPLE_CHARACTERS = 200, 1 << 20
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the recipe says that bears on reading a table."""
+
+    encoding: str
+    fit: Fit
+    named: Collection[str] = ()  # the columns that it gives roles to
 
 
 @dataclass
@@ -27,6 +38,28 @@ class Table:
     rows: Rows  # every row but the empty ones
     embedded: Sequence[str] = ()
     blocks: Iterator[Block] | None = None  # the same rows, where the table is in lines. Read these or those.
+    kind: Kind = Kind.PLAIN
+    sample: Sequence[Row] | None = None  # the first rows. A table in lines gives them itself.
+
+
+def peeked(items: Iterator[T]) -> tuple[list[T], Iterator[T]]:
+    """The first items, and all of them."""
+    head, characters = [], 0
+    for item in items:
+        head.append(item)
+        if len(head) >= (
+            SAMPLE_ROWS if (characters := characters + len(str(item))) < SAMPLE_CHARACTERS else TITLE_ROWS
+        ):
+            break
+    return head, chain(head, items)
+
+
+def sound_rows(rows: Iterable[Row | BadInput]) -> list[Row]:
+    return [row for row in rows if isinstance(row, dict)]
+
+
+def keys_in(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
 
 
 def line_blocks(

@@ -1,33 +1,19 @@
-"""CSV and its kin. A stray quote costs at most its own row."""
+"""CSV and its kin: find the header and the delimiter, or for a list with no header, what its columns are."""
 
 import csv
 import re
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
-from itertools import chain, islice
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
 
-from audiotok.errors import BadInput
-from audiotok.ingest.blocks import in_blocks
-from audiotok.ingest.cells import MAX_ROW_CHARACTERS, MEDIA_SUFFIXES, malformed
-from audiotok.ingest.formats.base import (
-    TITLE_ROWS,
-    Fit,
-    Line,
-    Rows,
-    Table,
-    find_header,
-    fits,
-    header_names,
-    line_blocks,
-    named,
-)
+from audiotok.ingest.cells import MAX_ROW_CHARACTERS, Kind
+from audiotok.ingest.formats import pipes
+from audiotok.ingest.formats.base import TITLE_ROWS, Hints, Line, Table, find_header, header_names, peeked
+from audiotok.ingest.formats.dialects import Dialect
 from audiotok.ingest.formats.text import lines, open_text
 from audiotok.io.values import plain
 
 DELIMITERS = ",;\t|"
-LJSPEECH_NAMES = ["id", "raw", "normalised"]
 
 Reading = tuple[int, str, str]  # a line's number, the line, and a delimiter to try on it
 
@@ -36,78 +22,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-@dataclass
-class _Dialect:
-    names: list[str]
-    delimiter: str
-    quoted: bool
-    spaced: bool  # typed with a space after each delimiter
-    last_is_optional: bool = False
-
-    def split(self, line: str) -> list[str]:
-        cells = line.removesuffix("\n").split(self.delimiter)
-        return [cells[0], *(cell.lstrip(" ") for cell in cells[1:])] if self.spaced else cells
-
-    def table(self, source: Iterator[Line]) -> Table:
-        blocks = line_blocks(in_blocks(source, self._may_end), self.rows, astuple(self))
-        return Table(self.names, self.rows(source), blocks=blocks)
-
-    def _may_end(self, block: list[Line], _following: Line) -> bool:
-        """Whether no row of it looks past its end for a closing quote."""
-        quoted = [line for line in block if isinstance(line, str) and '"' in line] if self.quoted else []
-        with suppress(csv.Error):
-            if sum(1 for _ in self._reader(iter(quoted))) == len(quoted):
-                return True
-        left_open: list[bool] = []
-        deque(self.rows(iter(block), lambda: left_open.append(True)), maxlen=0)
-        return not left_open
-
-    def _reader(self, lines: Iterator[str]) -> Iterator[list[str]]:
-        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
-
-    def rows(self, source: Iterator[Line], ends_in_quote: Callable[[], object] = lambda: None) -> Rows:
-        unread: deque[Line] = deque()
-
-        def next_line() -> Line | None:
-            return unread.popleft() if unread else next(source, None)
-
-        def continued(first: str, taken: list[Line]) -> Iterator[str]:
-            yield first
-            length = len(first)
-            while length < MAX_ROW_CHARACTERS and (line := next_line()) is not None:
-                taken.append(line)
-                # A line that names audio in the same column as the first is the next row, not more of a caption.
-                if isinstance(line, BadInput) or self._audio_places(line) & self._audio_places(first):
-                    return
-                length += len(line)
-                yield line
-            ends_in_quote()
-
-        while (line := next_line()) is not None:
-            if isinstance(line, BadInput):
-                yield line
-                continue
-            cells = self.split(line)
-            if self.quoted and '"' in line:
-                taken: list[Line] = []
-                try:
-                    cells = next(self._reader(continued(line, taken)))
-                except csv.Error:  # the quote is part of the text, so the row is this line alone
-                    unread.extendleft(reversed(taken))
-                    if not fits(self.names, cells):
-                        yield malformed(f"a quote is not closed in {line[:60]!r}")
-                        continue
-            if "".join(cells).strip():
-                lacks_last = self.last_is_optional and len(cells) == len(self.names) - 1
-                yield named(self.names, [*cells, ""] if lacks_last else cells)
-
-    def _audio_places(self, line: str) -> set[int]:
-        return {at for at, cell in enumerate(self.split(line)) if cell.strip('" ').lower().endswith(MEDIA_SUFFIXES)}
-
-
-def _first_ljspeech_row(readings: list[Reading]) -> Reading | None:
+def _first_listed_row(readings: list[Reading]) -> Reading | None:
     """A table with no header is known by LJSpeech's own ids, or else by a `|` in most of its lines."""
-    by_id = (delimiter for _, line, delimiter in readings if re.match(rf'"?LJ\d+-\d+"?[{delimiter}]', line))
+    by_id = (delimiter for _, line, delimiter in readings if re.match(f'"?{pipes.LJSPEECH_ID}"?[{delimiter}]', line))
     known = next(by_id, None)
     by_it = [reading for reading in readings if reading[2] == (known or "|")]
     rows = [reading for reading in by_it if not _is_title(*reading[1:])]
@@ -120,27 +37,44 @@ def _is_title(line: str, delimiter: str) -> bool:
     return not rest or (not "".join(rest).strip() and (first in ("", "sep=") or " " in first))
 
 
+def _headed(line: str, delimiter: str) -> Dialect:
+    names = header_names(_cells(line, delimiter))
+    is_common_voice = delimiter == "\t" and "client_id" in map(plain, names) and '"' not in line
+    spaced = len(names) > 1 and line.count(delimiter) == line.count(f"{delimiter} ")
+    return Dialect(names, delimiter, quoted=not is_common_voice, spaced=spaced)
+
+
+def _listed(head: list[Line], delimiter: str, hints: Hints) -> Dialect:
+    """`head` starts at the list's first row."""
+    line = str(head[0])
+    resaved = delimiter != "|" or line.startswith('"')  # the originals have no quoting
+    spaced = line.partition(delimiter)[2].startswith(" ")
+    dialect = Dialect(pipes.LJSPEECH_NAMES, delimiter, quoted=resaved, spaced=spaced, has_header=False, width=3)
+    rows = [cells for cells in dialect.cells(iter(head)) if isinstance(cells, list) and len(cells) > 1]
+    if not rows:
+        return dialect
+    while len(rows[0]) > 3 and not any(row[-1].strip() for row in rows):  # a spreadsheet's padding
+        rows = [row[:-1] or row for row in rows]
+    dialect.names = pipes.name_columns(rows, width := pipes.width_of(rows), hints.named)
+    dialect.width = max(width, 2) if dialect.names == pipes.LJSPEECH_NAMES else None
+    return dialect
+
+
 @contextmanager
-def open_delimited(uri: str, encoding: str, fit: Fit) -> Iterator[Table]:
+def open_delimited(uri: str, hints: Hints) -> Iterator[Table]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    with open_text(uri, encoding) as text:
-        source = lines(text)
-        head = list(islice(source, TITLE_ROWS))
-        filled = [(at, line) for at, line in enumerate(head) if isinstance(line, str) and line.strip()]
+    with open_text(uri, hints.encoding) as text:
+        head, source = peeked(lines(text))
+        filled = [(at, line) for at, line in enumerate(head[:TITLE_ROWS]) if isinstance(line, str) and line.strip()]
         readings = [(at, line, delimiter) for at, line in filled for delimiter in DELIMITERS]
-        if (best := find_header([_cells(line, delimiter) for _, line, delimiter in readings], fit)) is not None:
+        if (best := find_header([_cells(line, delimiter) for _, line, delimiter in readings], hints.fit)) is not None:
             at, line, delimiter = readings[best]
-            names = header_names(_cells(line, delimiter))
-            is_common_voice = delimiter == "\t" and "client_id" in map(plain, names) and '"' not in line
-            spaced = len(names) > 1 and line.count(delimiter) == line.count(f"{delimiter} ")
-            dialect = _Dialect(names, delimiter, quoted=not is_common_voice, spaced=spaced)
-            yield dialect.table(chain(head[at + 1 :], source))
-        elif first_row := _first_ljspeech_row(readings):
-            at, line, delimiter = first_row
-            resaved = delimiter != "|" or line.startswith('"')  # the original has no quoting
-            spaced = line.partition(delimiter)[2].startswith(" ")
-            dialect = _Dialect(LJSPEECH_NAMES, delimiter, quoted=resaved, spaced=spaced, last_is_optional=True)
-            yield dialect.table(chain(head[at:], source))
-        else:  # the layout will say what is missing
+            yield _headed(line, delimiter).table(islice(source, at + 1, None))
+        elif not (first_row := _first_listed_row(readings)):  # the layout will say what is missing
             line = filled[0][1] if filled else ""
             yield Table(max((header_names(_cells(line, mark)) for mark in DELIMITERS), key=len), iter(()))
+        elif pipes.is_header(_cells(*first_row[1:])):
+            yield _headed(*first_row[1:]).table(islice(source, first_row[0] + 1, None), Kind.PIPES)
+        else:
+            at, _, delimiter = first_row
+            yield _listed(head[at:], delimiter, hints).table(islice(source, at, None), Kind.PIPES)

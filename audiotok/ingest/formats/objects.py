@@ -10,9 +10,11 @@ from typing import Any, TextIO
 import ijson
 
 from audiotok.errors import AudiotokError, BadInput
+from audiotok.ingest import paths
 from audiotok.ingest.blocks import in_blocks
-from audiotok.ingest.cells import malformed
-from audiotok.ingest.formats.base import Fit, Line, Rows, Table, line_blocks
+from audiotok.ingest.cells import Kind, malformed
+from audiotok.ingest.formats.base import Hints, Line, Rows, Table, keys_in, line_blocks, peeked, sound_rows
+from audiotok.ingest.formats.cuts import COLUMNS, are_cuts, supervisions
 from audiotok.ingest.formats.text import lines, open_text
 from audiotok.io import files
 from audiotok.io.values import shown
@@ -67,22 +69,25 @@ def _is_too_deep(item: Any) -> bool:
     return any(isinstance(it, dict | list) for it in level)
 
 
+def json_value(text: str) -> Any:
+    """Or the BadInput that it is."""
+    try:
+        item = _decode(text)
+        if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(item):
+            raise RecursionError
+        if "\\ud" in text or "\\uD" in text:  # half of a surrogate pair cannot be stored
+            json.dumps(item, ensure_ascii=False, default=str).encode()
+    except RecursionError:
+        return malformed(f"the row is nested past the limit of {MAX_DEPTH} levels")
+    except (ArithmeticError, ValueError) as error:
+        return malformed(f"not valid JSON ({error}): {shown(text.strip())}")
+    return item
+
+
 def _line_items(source: Iterator[Line]) -> Iterator[Any]:
-    for line in source:
-        if isinstance(line, BadInput):
-            yield line
-        elif line.strip():
-            try:
-                item = _decode(line)
-                if line.count("[") + line.count("{") > MAX_DEPTH and _is_too_deep(item):
-                    raise RecursionError
-                if "\\ud" in line or "\\uD" in line:  # half of a surrogate pair cannot be stored
-                    json.dumps(item, ensure_ascii=False, default=str).encode()
-                yield item
-            except RecursionError:
-                yield malformed(f"the row is nested past the limit of {MAX_DEPTH} levels")
-            except (ArithmeticError, ValueError) as error:
-                yield malformed(f"not valid JSON ({error}): {shown(line.strip())}")
+    return (
+        it if isinstance(it, BadInput) else json_value(it) for it in source if isinstance(it, BadInput) or it.strip()
+    )
 
 
 def _is_list(text: TextIO) -> bool:
@@ -99,6 +104,8 @@ def _keys(uri: str, encoding: str, stamp: files.Stamp) -> list[str]:
         by_line = (key for item in _line_items(lines(text)) if isinstance(item, dict) for key in item)
         for key in _list_keys(uri, text) if _is_list(text) else by_line:
             found[key] = None
+            if are_cuts(found):  # whose columns are not their keys
+                break
             if len(found) > MAX_KEYS:
                 raise AudiotokError(f"The rows of {uri} have over {MAX_KEYS:,} different keys, which is the limit.")
     return list(found)
@@ -113,14 +120,25 @@ def _rows(items: Iterator[Any]) -> Rows:
 
 
 @contextmanager
-def open_json(uri: str, encoding: str, _fit: Fit) -> Iterator[Table]:
-    names = _keys(uri, encoding, stamp := files.stamp(uri))
-    with open_text(uri, encoding, stamp) as text:
+def open_json(uri: str, hints: Hints) -> Iterator[Table]:
+    names = _keys(uri, hints.encoding, stamp := paths.stamp(uri))
+
+    def rows(items: Iterator[Any]) -> Rows:
+        return supervisions(_rows(items)) if are_cuts(names) else _rows(items)
+
+    def line_rows(source: Iterator[Line]) -> Rows:
+        return rows(_line_items(source))
+
+    with open_text(uri, hints.encoding, stamp) as text:
         if _is_list(text):
-            table = Table(names, _rows(_list_items(uri, text)))
+            first_rows, all_rows = peeked(rows(_list_items(uri, text)))
+            table = Table(names, all_rows, sample=sound_rows(first_rows))
         else:
-            blocks = line_blocks(in_blocks(lines(text)), lambda source: _rows(_line_items(source)), names)
-            table = Table(names, _rows(_line_items(lines(text))), blocks=blocks)
+            head, source = peeked(lines(text))
+            blocks = line_blocks(in_blocks(source), line_rows, names)
+            table = Table(names, line_rows(source), blocks=blocks, sample=sound_rows(line_rows(iter(head))))
         if not names and (first := next(table.rows, None)):
             raise AudiotokError(f"{uri} should hold a list of objects, or one object a line. Row 1 is {first}")
+        if are_cuts(names):
+            table.kind, table.names = Kind.CUTS, keys_in([dict.fromkeys(COLUMNS), *(table.sample or ())])
         yield table

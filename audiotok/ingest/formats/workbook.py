@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from audiotok.errors import parsing
-from audiotok.ingest.formats.base import TITLE_ROWS, Fit, Table, find_header, header_names, named, parsed
+from audiotok.ingest.formats.base import TITLE_ROWS, Hints, Table, find_header, header_names, named, parsed
 from audiotok.io import downloads
 
 _KIND = "an .xlsx workbook"
@@ -21,7 +21,7 @@ def _filled_rows(sheet: Any) -> Iterator[list[str]]:
 
 
 @contextmanager
-def open_workbook(uri: str, _encoding: str, fit: Fit) -> Iterator[Table]:
+def open_workbook(uri: str, hints: Hints) -> Iterator[Table]:
     import openpyxl  # slow to import
 
     with downloads.opened(uri) as file:
@@ -32,7 +32,7 @@ def open_workbook(uri: str, _encoding: str, fit: Fit) -> Iterator[Table]:
             for sheet in workbook.worksheets:
                 rows = parsed(_filled_rows(sheet), uri, _KIND)
                 head = list(islice(rows, TITLE_ROWS))
-                if (at := find_header(head, fit)) is not None:
+                if (at := find_header(head, hints.fit)) is not None:
                     names = header_names(head[at])
                     # A sheet does not store a row's empty last cells.
                     padded = (cells + [""] * (len(names) - len(cells)) for cells in chain(head[at + 1 :], rows))

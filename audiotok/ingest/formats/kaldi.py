@@ -1,0 +1,71 @@
+"""A Kaldi data folder, as a row for each utterance. Its lists are joined in memory."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from audiotok.errors import BadInput
+from audiotok.ingest import paths
+from audiotok.ingest.cells import Kind, Row, malformed
+from audiotok.ingest.formats.base import Hints, Rows, Table
+from audiotok.ingest.formats.commands import file_and_channel
+from audiotok.ingest.formats.text import keyed_lines
+from audiotok.io import files
+from audiotok.io.values import as_number, shown
+
+RECORDINGS = "wav.scp"
+_COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
+
+Listed = dict[str, str | BadInput]
+
+
+def _lists(uri: str) -> dict[str, str]:
+    folder = posixpath.dirname(uri)
+    return {it: path for it in (RECORDINGS, "segments", *_COLUMNS) if paths.kind(path := f"{folder}/{it}") == "file"}
+
+
+def stamp_of(uri: str) -> files.Stamp:
+    return 0, str({name: paths.stamp(path) for name, path in _lists(uri).items()})
+
+
+@contextmanager
+def open_kaldi(uri: str, hints: Hints) -> Iterator[Table]:
+    lists = {name: keyed_lines(path, hints.encoding) for name, path in _lists(uri).items()}
+    names = ["id", "audio", "start", "end", "channel", *(column for name, column in _COLUMNS.items() if name in lists)]
+    yield Table(names, _rows(lists), kind=Kind.KALDI)
+
+
+def _rows(lists: dict[str, Listed]) -> Rows:
+    utterances = "segments" if "segments" in lists else RECORDINGS
+    for key in lists[utterances] | lists.get("text", {}):
+        try:
+            if key not in lists[utterances]:
+                raise BadInput("missing_audio", f"it is in text, but not in {utterances}")
+            cells = {column: lists[name].get(key, "") for name, column in _COLUMNS.items() if name in lists}
+            yield {"id": key, **_audio(lists, key), **{column: _sound(it) for column, it in cells.items()}}
+        except BadInput as fault:
+            yield BadInput(fault.reason, f"{key}: {fault.detail}")
+
+
+def _sound(entry: str | BadInput) -> str:
+    if isinstance(entry, BadInput):
+        raise entry
+    return entry
+
+
+def _audio(lists: dict[str, Listed], key: str) -> Row:
+    start = end = channel = None
+    if "segments" in lists:
+        if len(cells := _sound(lists["segments"][key]).split()) not in (3, 4):
+            raise malformed(f"a segment is a recording, a start and an end, not {shown(' '.join(cells))}")
+        key, start, end, channel = *cells[:3], next(iter(cells[3:]), None)
+    if key not in lists[RECORDINGS]:
+        raise BadInput("missing_audio", f"its recording {key} is not in {RECORDINGS}")
+    path, picked = _sound(lists[RECORDINGS][key]), None
+    if path.endswith("|"):
+        path, picked = file_and_channel(path[:-1])
+    elif re.search(r"\.ark:\d+$", path):
+        raise BadInput("missing_audio", f"{path} lies in a Kaldi archive, which is not read")
+    end = None if as_number(end) == -1 else end
+    return {"audio": path, "start": start, "end": end, "channel": channel if picked is None else picked}

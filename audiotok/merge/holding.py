@@ -1,0 +1,27 @@
+"""The recipe's `held_out`: clips that a condition puts in a split."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from audiotok.filters.asking import Filters
+from audiotok.io.values import plain
+from audiotok.settings.conditions import Where, first_unmet
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    conditions: Mapping[str, Where]  # by split
+    sight: Filters  # what they see of a record: all that the last filters would
+
+    def splits(self, records: pa.Table) -> pa.Array:
+        """For each clip's record, the first split whose conditions all hold. One on a column that it lacks does not."""
+        splits: list[str | None] = [None] * len(records)
+        for row, _, clip in self.sight.clips(records, list(self.sight.settings)) if self.conditions else ():
+            known = set(map(plain, clip))
+            for split, where in self.conditions.items():
+                if known.issuperset(map(plain, where)) and first_unmet(clip, where) is None:
+                    splits[row] = split
+                    break
+        return pa.array(splits, pa.string())
