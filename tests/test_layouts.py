@@ -122,6 +122,9 @@ def test_transcript_in_another_encoding_costs_its_own_clip(tmp_path):
         (["wavs/a.wav|{}|anna|other|3.5", "wavs/b.wav|{}|ben|other|2.5"], ["anna", "ben"]),
         (["wavs/a.wav|{}|3.5", "wavs/b.wav|{}|2.5"], [None] * 2),
         (["audio_file|text|speaker_name", "wavs/a.wav|{}|anna", "wavs/b.wav|{}|anna"], ["anna"] * 2),
+        (["anna|wavs/a.wav |{}", "ben|wavs/b.wav |{}"], ["anna", "ben"]),
+        (["{}|wavs/a.wav", "{}|wavs/b.wav"], [None] * 2),
+        (["wavs/a.wav\t{}\tanna", "wavs/b.wav\t{}\tben"], ["anna", "ben"]),
         (["id|speaker|text", "a|0|{}", "b|1|{}"], ["0", "1"]),
     ],
     ids=str,
@@ -132,7 +135,7 @@ def test_pipe_list_in_every_order(tmp_path, lines, speakers, name):
     lay_out(tmp_path, {name: "\n".join([*header, first.format(ONE), second.format(TWO)]), "wavs/a.wav": ""})
     records = read(table=tmp_path / name, audio=tmp_path if header and "/" in name else None)[1]
     assert roles(records) == [(ONE, speakers[0], None), (TWO, speakers[1], None)]
-    assert records[0].uri == f"{tmp_path}/wavs/a.wav"
+    assert records[0].uri.strip() == f"{tmp_path}/wavs/a.wav"
 
 
 @pytest.mark.parametrize(
@@ -147,9 +150,19 @@ def test_pipe_list_whose_text_is_in_doubt_asks(tmp_path, content):
 
 
 def test_pipe_list_s_quotes_bars_and_folder(tmp_path):
-    lay_out(tmp_path, {"a.csv": 'a|"Whole."\nb|"She said ""no"" | twice."\nc|Rain fell | all night.', "wav/a.wav": ""})
+    lay_out(
+        tmp_path,
+        {
+            "a.csv": 'a|"Whole."\nb|"She said ""no"" | twice."\nc|Rain fell | all night.\nd|"Two\nlines"',
+            "wav/a.wav": "",
+        },
+    )
     records = read(table=tmp_path / "a.csv")[1]
-    assert [it.reason or it.captions[0] for it in records] == ['"Whole."', 'She said "no" | twice.', "malformed_row"]
+    assert [it.reason or it.captions[0] for it in records] == [
+        '"Whole."',
+        'She said "no" | twice.',
+        *["malformed_row"] * 3,
+    ]
     assert (records[0].audio, records[0].uri) == ("wav/a.wav", f"{tmp_path}/wav/a.wav")
 
 
@@ -171,7 +184,13 @@ def test_times_under_unknown_names_are_warned_of(tmp_path, content, spans, warni
 
 @pytest.mark.parametrize(
     ("cells", "channels"),
-    [(["0", "1"], [0, 1]), (["1", "2"], [0, 1]), (["A", "right"], [0, 1]), (["BBC", "4"], [None, None])],
+    [
+        (["0", "1"], [0, 1]),
+        (["0.0", ""], [0, None]),
+        (["1", "2"], [0, 1]),
+        (["A", "right"], [0, 1]),
+        (["BBC", "4"], [None, None]),
+    ],
 )
 def test_channel_column(tmp_path, cells, channels):
     lay_out(tmp_path, {"a.csv": "path,channel\nx,{}\nx,{}".format(*cells)})

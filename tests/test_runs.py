@@ -49,7 +49,7 @@ def test_nothing_is_computed_twice(corpus):
         assert np.array_equal(clip["tokens"], dmel_of(clip["audio"]))
         assert np.array_equal(clip["mel"], audiotok.mel_image(clip["audio"], x_res=8))
     assert [clip["mel"].shape for clip in corpus.data(version=1)] == [(32, 16)] * 5
-    now, rewritten = contents(corpus.store), ("cache/index", "last-run.json", "rates.json")
+    now, rewritten = contents(corpus.store), ("cache/index", "cache/near", "last-run.json", "rates.json")
     assert all(now[name] == content for name, content in stored.items() if not name.startswith(rewritten))
 
 

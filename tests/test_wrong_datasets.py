@@ -204,14 +204,14 @@ def test_ties_count_against_a_winner(corpus):
 
 def failing_decodes(monkeypatch, *turns):
     """The decoder takes a failed read for a broken file, on these calls."""
-    decode, calls = references.decode, iter(range(1, 1000))
+    decode, calls = references.decode_file, iter(range(1, 1000))
 
     def flaky(*arguments):
         if next(calls) in turns:
             raise BadInput("undecodable", "Invalid data found when processing input")
         return decode(*arguments)
 
-    monkeypatch.setattr(references, "decode", flaky)
+    monkeypatch.setattr(references, "decode_file", flaky)
 
 
 def test_failed_read_is_never_stored_as_the_clip_s_fault(corpus, monkeypatch):

@@ -43,6 +43,10 @@ class Embedded:
     cell: str  # as an `AudioRef` has it
 
 
+def names_audio(cell: str) -> bool:
+    return cell.strip('" \n').lower().endswith(MEDIA_SUFFIXES)
+
+
 def malformed(detail: str) -> BadInput:
     return BadInput("malformed_row", detail)
 

@@ -6,13 +6,13 @@ from dataclasses import astuple
 from audiotok.errors import AudiotokError
 from audiotok.ingest.cells import (
     AUDIO_NAMES,
-    MEDIA_SUFFIXES,
     TEXT_NAMES,
     Embedded,
     Header,
     Kind,
     Row,
     Template,
+    names_audio,
     text_of,
     texts_of,
 )
@@ -40,8 +40,8 @@ class ClipLayout:
         embedded = [name for name in header.all_of(*AUDIO_NAMES) if name in header.embedded]
         own = ["audio"] if header.kind in (Kind.CUTS, Kind.KALDI) else embedded
         template = given.audio or next(iter(own), None) or header.pick("audio", None, *AUDIO_NAMES)
-        self._bare_id = not template and self._is_list
-        template = template or (own_names[0] if self._bare_id else youtube_id and f"{{{youtube_id}}}.wav")
+        self._bare_id, first = not template and self._is_list, "id" if "id" in own_names else next(iter(own_names), "")
+        template = template or (first if self._bare_id else youtube_id and f"{{{youtube_id}}}.wav")
         if not template:
             raise header.lacks("audio column", "Set columns.audio in the recipe.")
         self.audio = Template(header, "audio", template)
@@ -98,7 +98,7 @@ class ClipLayout:
 
     def audio_of(self, row: Row, media_folder: str | None) -> str | Embedded:
         audio = self.audio.fill(row)
-        if self._bare_id and isinstance(audio, str) and not audio.lower().endswith(MEDIA_SUFFIXES):
+        if self._bare_id and isinstance(audio, str) and not names_audio(audio):
             return f"{media_folder or 'wavs'}/{audio}.wav"
         return audio
 

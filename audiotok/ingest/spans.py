@@ -40,6 +40,10 @@ def _unit(column: str | None) -> str | None:
     return _UNITS.get(found[1] or found[2]) if found else None
 
 
+def _channel_name(cell: str) -> str:
+    return cell.strip().lower().removesuffix(".0")  # as pandas writes a column that has gaps
+
+
 @dataclass
 class Spans:
     start: str | None = None
@@ -115,7 +119,7 @@ class Spans:
 
     def _find_channel(self, header: Header, given: str | None) -> None:
         column = header.pick("channel", given, "channel", "channel_selector")
-        cells = {str(cell).strip().lower() for row in header.sample if column and (cell := row.get(column)) is not None}
+        cells = {_channel_name(str(cell)) for row in header.sample if column and (cell := row.get(column)) is not None}
         cells -= {""}
         if given or all(cell in _SIDES or (cell.isdecimal() and len(cell) < 3) for cell in cells):  # or else a brand
             self.channel = column
@@ -124,7 +128,7 @@ class Spans:
             header.notes.append(f"{header.table}: took {column} to count from {self.first_channel}.")
 
     def read(self, row: Row, record: Record) -> None:
-        if self.channel and (channel := text_of(row, self.channel).strip().lower()):
+        if self.channel and (channel := _channel_name(text_of(row, self.channel))):
             if not (channel in _SIDES or (channel.isdecimal() and self.first_channel <= int(channel[:9]) < 1000)):
                 raise malformed(f"{self.channel} should be a number from {self.first_channel}, or A or B")
             record.channel = _SIDES[channel] if channel in _SIDES else int(channel) - self.first_channel

@@ -126,7 +126,7 @@ class TableReader(Reader, Generic[L]):
     def _has_audio(self, place: Place, sample: Sequence[Row]) -> bool:
         for row in sample[:5]:
             with suppress(BadInput, PermissionError, ValueError):
-                path = self._resolved(str(self.layout.audio_of(row, place.media_folder)), place)
+                path = self._resolved(str(self.layout.audio_of(row, place.media_folder)).strip(), place)
                 is_near = not files.is_remote(path) or path.startswith(f"{place.root}/")  # ask no other host
                 if not is_near or (len(path) < 1000 and paths.kind(path) == "file"):
                     return True

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-from audiotok.ingest.cells import MAX_ROW_CHARACTERS, Kind
+from audiotok.ingest.cells import MAX_ROW_CHARACTERS, Kind, names_audio
 from audiotok.ingest.formats import pipes
 from audiotok.ingest.formats.base import TITLE_ROWS, Hints, Line, Table, find_header, header_names, peeked
 from audiotok.ingest.formats.dialects import Dialect
@@ -23,9 +23,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _first_listed_row(readings: list[Reading]) -> Reading | None:
-    """A table with no header is known by LJSpeech's own ids, or else by a `|` in most of its lines."""
+    """With no header, a list is known by a file or an LJSpeech id in its first cell, or by a `|` in most lines."""
     by_id = (delimiter for _, line, delimiter in readings if re.match(f'"?{pipes.LJSPEECH_ID}"?[{delimiter}]', line))
-    known = next(by_id, None)
+    by_file = (mark for _, line, mark in readings if mark in line and names_audio(line.partition(mark)[0]))
+    known = next(by_id, None) or next(by_file, None)
     by_it = [reading for reading in readings if reading[2] == (known or "|")]
     rows = [reading for reading in by_it if not _is_title(*reading[1:])]
     return rows[0] if rows and (known or 2 * len(rows) >= len(by_it)) else None

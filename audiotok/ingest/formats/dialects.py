@@ -10,15 +10,14 @@ from dataclasses import astuple, dataclass
 
 from audiotok.errors import BadInput
 from audiotok.ingest.blocks import in_blocks
-from audiotok.ingest.cells import MAX_ROW_CHARACTERS, MEDIA_SUFFIXES, TEXT_NAMES, Kind, Row, malformed
+from audiotok.ingest.cells import MAX_ROW_CHARACTERS, TEXT_NAMES, Kind, Row, malformed, names_audio
 from audiotok.ingest.formats.base import Line, Rows, Table, fits, line_blocks, named, peeked, sound_rows
 from audiotok.io.values import plain
 
 
 def _is_text(cells: list[str]) -> bool:
     """And not the start of a row: it names no audio, and starts with words."""
-    names_audio = any(cell.strip('" ').lower().endswith(MEDIA_SUFFIXES) for cell in cells)
-    return not names_audio and re.search(r"\S \S|^\s*[^\W\d_][^\d_/]*$", cells[0][:200]) is not None
+    return not any(map(names_audio, cells)) and re.search(r"\S \S|^\s*[^\W\d_][^\d_/]*$", cells[0][:200]) is not None
 
 
 @dataclass
@@ -64,7 +63,7 @@ class Dialect:
 
     def _is_a_whole_row(self, line: Line) -> bool:
         cells = next(self.cells(iter([line])), None)
-        return isinstance(cells, list) and cells != self.names and (not self.has_header or fits(self.names, cells))
+        return isinstance(cells, list) and cells != self.names and len(cells) >= (self.width or len(self.names))
 
     def _reader(self, lines: Iterator[str]) -> Iterator[list[str]]:
         return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
@@ -79,11 +78,10 @@ class Dialect:
                 row: Row | BadInput = cells
             elif self.has_header and cells[0] == names[0] and cells[: len(names)] == names:  # two files were joined
                 continue
-            elif self.width:
-                row = self._named_with_optional_last(cells)
             else:
-                row = named(names, cells)
-                if len(cells) < len(names) and ends_in_text and isinstance(waiting, dict) and _is_text(cells):
+                row = self._named_with_optional_last(cells) if self.width else named(names, cells)
+                is_short = isinstance(row, BadInput) and len(cells) < len(names) and isinstance(waiting, dict)
+                if is_short and (ends_in_text or (not self.has_header and '"' in cells[-1])) and _is_text(cells):
                     waiting = malformed(f"its caption seems to go on in the next line, {cells[0][:60]!r}. Quote it")
             if waiting is not None:
                 yield waiting
@@ -135,4 +133,4 @@ class Dialect:
                 yield cells
 
     def _audio_places(self, line: str) -> set[int]:
-        return {at for at, cell in enumerate(self.split(line)) if cell.strip('" ').lower().endswith(MEDIA_SUFFIXES)}
+        return {at for at, cell in enumerate(self.split(line)) if names_audio(cell)}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from difflib import SequenceMatcher
 
-from audiotok.ingest.cells import MEDIA_SUFFIXES, TEXT_NAMES
+from audiotok.ingest.cells import TEXT_NAMES, names_audio
 from audiotok.io.values import plain
 
 LJSPEECH_NAMES = ["id", "raw", "normalised"]
@@ -38,9 +38,24 @@ def name_columns(rows: Sequence[list[str]], width: int, named: Collection[str]) 
     """They go by their places where the text's is in doubt, or where the recipe names them so."""
     if any(plain(name) in by_place(width) for name in named):
         return by_place(width)
+    rows = [row for row in rows if len(row) == width]
+    audio = next((at for at in range(width) if 2 * sum(names_audio(row[at]) for row in rows) > len(rows)), 0)
+    if not audio:
+        return _after_the_audio(rows, width, named)
+    names = _after_the_audio([[row[audio], *row[:audio], *row[audio + 1 :]] for row in rows], width, ())[:width]
+    if names == by_place(width):
+        return names
+    names = [*names[1 : audio + 1], "id", *names[audio + 1 :]]
+    last_text = {"normalised" if "normalised" in names else "raw": "text"}
+    return [
+        place if name.startswith("column_") else last_text.get(name, name)
+        for name, place in zip(names, by_place(width), strict=True)
+    ]
+
+
+def _after_the_audio(rows: Sequence[list[str]], width: int, named: Collection[str]) -> list[str]:
     if width <= 2 or (width == 3 and {"raw", "normalised"} & set(map(plain, named))):
         return LJSPEECH_NAMES
-    rows = [row for row in rows if len(row) == width]
     columns = {at: [cell for row in rows if (cell := row[at].strip())] for at in range(1, width)}
     languages = [at for at, cells in columns.items() if cells and all(map(_LANGUAGE.fullmatch, cells))]
     rest = [at for at, cells in columns.items() if at not in languages and not all(map(_is_number, cells))]
@@ -49,7 +64,7 @@ def name_columns(rows: Sequence[list[str]], width: int, named: Collection[str]) 
     if width == 3 and _are_one_text(rows):
         return LJSPEECH_NAMES
     # Two texts beside a bare id are as LJSpeech has them, though normalising may leave little alike.
-    has_ids = not any(row[0].strip().lower().endswith(MEDIA_SUFFIXES) for row in rows)
+    has_ids = not any(names_audio(row[0]) for row in rows)
     two_texts = width == 3 and has_ids and len(rest) == 2 and all(map(_is_varied, columns.values()))
     if two_texts and (_has_ljspeech_ids(rows) or (len(texts) == 2 and not _look_like_names(columns))):
         return LJSPEECH_NAMES
