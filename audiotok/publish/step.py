@@ -1,12 +1,12 @@
 """The publish step: write a version, unless the current one holds the same."""
 
 import posixpath
-from contextlib import suppress
 from typing import Any
 
 from attrs import frozen
 
 from audiotok.io import files
+from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
 from audiotok.publish.contents import Publishing, check_results, checksum_of, manifest_of, shards_of, write_tables
 from audiotok.publish.gates import check_gates, refuse_empty
@@ -25,46 +25,68 @@ class Published:
 
 
 def publish(draft: Draft, publishing: Publishing, override_gates: bool = False) -> Published:
-    store = publishing.store
     check_account(draft)
     with draft.opened() as db:
         check_results(db, publishing)
-        manifest = manifest_of(db, draft, publishing)
-        last_run = files.read_note(f"{store.uri}/last-run.json")
-        shards = shards_of(db, draft, publishing.stages)
-        published = None
-        while not published:
-            number, last = store.next_number(), store.current()
-            if last and last.number >= number:
-                continue
-            held = last and last.manifest.get("rolled_back_to")
-            _note_wanted(store, shards, last)
-            if last and held and not override_gates:
-                return Published(last, reused=True)
-            if last and rivals.is_outrun(store, last, publishing.at_start, draft.merged.reading.at):
-                return Published(last, reused=True, outrun=True)
-            refuse_empty(db)
-            if last and not (publishing.forced or held) and _holds_the_same(store, last, manifest):
-                store.mark_taken(last.number)
-                rivals.confirm(store, publishing.run_id, draft.merged.reading.at)
-                published = Published(last, reused=True) if store.next_number() == number else None
-                continue
-            if not override_gates:
-                before = last_run.get("choices") or (last and _choices(last.manifest))
-                check_gates(db, draft, publishing.gates, last, same_recipe=before == _choices(manifest))
-            new = Version(store.uri, number, manifest)
-            if "digests" not in manifest:
-                write_tables(db, draft, publishing, new, shards)
-            changes = changes_since(last, new)
-            if last and rivals.is_outrun(store, last, publishing.at_start, draft.merged.reading.at):
-                continue
-            with suppress(FileExistsError):  # another run won: hold ours against its version
-                published = Published(store.commit(number, manifest | {"changes": changes}), reused=False)
-                files.remove(f"{store.uri}/{WANTED}")
-    # Kept apart from the manifests, since a change of recipe that changes no row publishes nothing.
-    if last_run != (this_run := {"choices": _choices(manifest), "cache": sorted(publishing.cache.used)}):
-        files.write_json(f"{store.uri}/last-run.json", this_run)
+        publisher = _Publisher(db, draft, publishing, override_gates)
+        while not (published := publisher.attempt()):
+            pass
     return published
+
+
+class _Publisher:
+    def __init__(self, db: Database, draft: Draft, publishing: Publishing, override_gates: bool) -> None:
+        self._db, self._draft, self._publishing, self._override_gates = db, draft, publishing, override_gates
+        self._store = publishing.store
+        self._manifest = manifest_of(db, draft, publishing)
+        self._shards = shards_of(db, draft, publishing.stages)
+        self._last_run = files.read_note(f"{self._store.uri}/last-run.json")
+
+    def attempt(self) -> Published | None:
+        """None if another run has published meanwhile, so that ours must be held against its version."""
+        store, publishing = self._store, self._publishing
+        number, last = store.next_number(), store.current()
+        if last and last.number >= number:
+            return None
+        held = last and last.manifest.get("rolled_back_to")
+        _note_wanted(store, self._shards, last)
+        if last and held and not self._override_gates:
+            return Published(last, reused=True)
+        if last and self._is_outrun(last):
+            return Published(last, reused=True, outrun=True)
+        refuse_empty(self._db)
+        if last and not (publishing.forced or held) and _holds_the_same(store, last, self._manifest):
+            store.mark_taken(last.number)
+            rivals.confirm(store, publishing.run_id, self._draft.merged.reading.at)
+            published = Published(last, reused=True) if store.next_number() == number else None
+        else:
+            published = self._commit(number, last)
+        # Kept apart from the manifests, since a change of recipe that changes no row publishes nothing.
+        this_run = {"choices": _choices(self._manifest), "cache": sorted(publishing.cache.used)}
+        if published and this_run != self._last_run:
+            files.write_json(f"{store.uri}/last-run.json", this_run)
+        return published
+
+    def _is_outrun(self, last: Version) -> bool:
+        return rivals.is_outrun(self._store, last, self._publishing.at_start, self._draft.merged.reading.at)
+
+    def _commit(self, number: int, last: Version | None) -> Published | None:
+        manifest = self._manifest
+        if not self._override_gates:
+            before = self._last_run.get("choices") or (last and _choices(last.manifest))
+            check_gates(self._db, self._draft, self._publishing.gates, last, same_recipe=before == _choices(manifest))
+        new = Version(self._store.uri, number, manifest)
+        if "digests" not in manifest:
+            write_tables(self._db, self._draft, self._publishing, new, self._shards)
+        changes = changes_since(last, new)
+        if last and self._is_outrun(last):
+            return None
+        try:
+            version = self._store.commit(number, manifest | {"changes": changes})
+        except FileExistsError:
+            return None
+        files.remove(f"{self._store.uri}/{WANTED}")
+        return Published(version, reused=False)
 
 
 def _holds_the_same(store: Store, last: Version, manifest: dict[str, Any]) -> bool:

@@ -22,11 +22,11 @@ def report_damage(shard: str) -> None:
     files.write_json(f"{_suspects_folder(shard)}/{shard.rpartition('/')[2]}", {})
 
 
-def _is_damaged(uri: str) -> bool:
+def problem_of(uri: str, digest: str) -> str | None:
     try:
-        return digest_file(uri) != recorded_digest(uri)
-    except FileNotFoundError:  # another run found it first
-        return True
+        return None if digest_file(uri) == digest else "damaged"
+    except FileNotFoundError:
+        return "missing"
 
 
 def find_damaged(
@@ -40,8 +40,8 @@ def find_damaged(
         totals = accumulate(listed[name][0] for name in rest)
         suspects |= {name for name, total in zip(rest, totals, strict=True) if total - listed[name][0] < SAMPLE_BYTES}
     with ThreadPoolExecutor(THREADS) as threads:
-        verdicts = threads.map(_is_damaged, [f"{folder}/{name}" for name in suspects])
-        damaged = {name for name, is_damaged in zip(suspects, verdicts, strict=True) if is_damaged}
+        problems = threads.map(lambda name: problem_of(f"{folder}/{name}", recorded_digest(name)), suspects)
+        damaged = {name for name, problem in zip(suspects, problems, strict=True) if problem}
     for uri in (*(f"{folder}/{it}" for it in damaged), *(f"{_suspects_folder(folder)}/{it}" for it in reported)):
         if remove:
             files.remove(uri)

@@ -5,19 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from audiotok.io import files
-from audiotok.io.digests import digest_file
-from audiotok.store.damage import report_damage
+from audiotok.store.damage import problem_of, report_damage
 from audiotok.store.shards import SHARD_NAME, recorded_digest, stored_shards
 from audiotok.store.versions import Store
 
 THREADS = 8
-
-
-def _problem(uri: str, digest: str) -> str | None:
-    try:
-        return None if digest_file(uri) == digest else "damaged"
-    except FileNotFoundError:
-        return "missing"
 
 
 def verify(store: Store, number: int | None = None) -> dict[str, Any]:
@@ -32,7 +24,7 @@ def verify(store: Store, number: int | None = None) -> dict[str, Any]:
 
         def check(digests: dict[str, str], *needed_by: int) -> None:
             new = [uri for uri in digests if uri not in found]
-            found.update(zip(new, threads.map(_problem, new, map(digests.__getitem__, new)), strict=True))
+            found.update(zip(new, threads.map(problem_of, new, map(digests.__getitem__, new)), strict=True))
             for uri in filter(found.get, digests):
                 users.setdefault(uri, []).extend(needed_by)
 
