@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Modules are compiled as they are first used, which most of the installed ones never are.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo lint check test
 
 demo: .venv/installed
@@ -12,7 +15,7 @@ lint: .venv/installed-for-tests
 	$(BIN)/mypy
 
 check: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not server and not download"
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not (server or download or slow)"
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
@@ -21,9 +24,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
 	touch $@
 
 .venv/installed-for-tests: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
 	touch $@ .venv/installed

@@ -39,6 +39,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"server", "s3_server", "page"} & set(item.fixturenames):
             item.add_marker(pytest.mark.server)
+        if "full_mimi" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ import audiotok
 from audiotok import demo
 from audiotok.models.hub import ModelUnavailable
 from audiotok.recipe import load_recipe
-from tests.corpus import Corpus, computed
+from tests.corpus import Corpus, cli, computed
 from tests.servers import BIN, ROOT, background, command, free_port, is_alive, until
 
 
@@ -40,7 +40,7 @@ def test_help_imports_nothing_heavy():
 def test_from_a_table_to_an_export_with_no_server(tmp_path):
     corpus = Corpus(tmp_path)
     names = corpus.name_clips([*corpus.captioned(2), "=1+1\x1b[2J.wav"])
-    peeked = map(json.loads, output("peek", tmp_path / "clips.csv").splitlines())
+    peeked = map(json.loads, cli("peek", tmp_path / "clips.csv").splitlines())
     assert list(peeked) == [
         {"row": row, "audio": name, "captions": [f"caption of {name}"]} for row, name in enumerate(names, 1)
     ]
@@ -49,7 +49,7 @@ def test_from_a_table_to_an_export_with_no_server(tmp_path):
     output("init", "clips.csv", cwd=tmp_path)
     corpus.recipe_path.write_text(corpus.recipe_path.read_text().replace("kyutai/mimi", "dmel"))
     assert "already exists" in command("audiotok", "init", "clips.csv", cwd=tmp_path).stderr
-    assert "2 to compute" in output("plan", corpus.recipe_path)
+    assert "2 to compute" in cli("plan", corpus.recipe_path)
 
     no_server = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
     stale = command("prefect", "config", "set", f"PREFECT_API_URL=http://127.0.0.1:{free_port()}/api", env=no_server)
@@ -63,14 +63,14 @@ def test_from_a_table_to_an_export_with_no_server(tmp_path):
         "stages": {"codec": {"computed": 2, "cached": 0}},
     }
 
-    assert output("rejects", corpus.store).splitlines()[1].startswith("clips\t3\t=1+1\\x1b[2J.wav\tmissing_audio\t")
-    assert len(output("rejects", corpus.store, "--reason", "silent").splitlines()) == 1
-    output("rejects", corpus.store, "--to", tmp_path / "rejects.csv")
+    assert cli("rejects", corpus.store).splitlines()[1].startswith("clips\t3\t=1+1\\x1b[2J.wav\tmissing_audio\t")
+    assert len(cli("rejects", corpus.store, "--reason", "silent").splitlines()) == 1
+    cli("rejects", corpus.store, "--to", tmp_path / "rejects.csv")
     with (tmp_path / "rejects.csv").open(encoding="utf-8-sig") as file:
         assert [row["audio"] for row in csv.DictReader(file)] == [f"'{names[2]}"]
 
     export = "export", corpus.store, "--format", "jsonl", "--to", tmp_path / "lines", "--option", "lines_per_file=1"
-    assert ["written" in output(*export), "unchanged" in output(*export)] == [True, True]
+    assert ["written" in cli(*export), "unchanged" in cli(*export)] == [True, True]
     assert len(list(tmp_path.glob("lines/train/*.gz"))) == 2
 
 

@@ -43,6 +43,8 @@ from tests.corpus import sound
 from tests.test_archives import Pipe, tar, zipped
 from tests.test_layouts import CUT
 
+pytestmark = pytest.mark.slow
+
 INPUTS = 60 * int(os.environ.get("AUDIOTOK_TEST_SEEDS", 1))  # of each kind
 MOST_SECONDS, MOST_BYTES = 20, 2 << 30
 PIECES = [

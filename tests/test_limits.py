@@ -13,6 +13,8 @@ import soundfile
 from tests.corpus import DMEL, sound
 from tests.servers import ROOT
 
+pytestmark = pytest.mark.slow
+
 MOST_BYTES, MOST_SECONDS = 1.5e9, 120
 EXPORTS = [{"format": name, "to": f"out/{name}"} for name in ("jsonl", "parquet", "report")]
 SCRIPT = """

@@ -26,6 +26,7 @@ def test_card_that_torch_counts_and_cannot_use_is_found_out(monkeypatch):
     assert fault
 
 
+@pytest.mark.slow
 def test_unusable_card_is_left_out_with_a_warning_and_an_error_on_a_card_gets_a_new_process(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.one_of_two_gpus)
     with closing(Pool("auto", 1)) as pool:

@@ -76,6 +76,7 @@ def test_tokens_do_not_depend_on_the_thread_count(full_mimi):
     assert agreement(*results) == 1
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_the_clip_s_length(tiny_mimi):
     script = """
 import sys, numpy, psutil, audiotok

@@ -134,6 +134,7 @@ def test_lower_precision_is_asked_for_and_has_results_of_its_own(corpus, tiny_mi
         audiotok.load_codec("dmel", precision="float16")
 
 
+@pytest.mark.slow
 def test_gpu_benchmark_runs_without_our_other_dependencies():
     absent = "av duckdb numba pandas prefect pyarrow pydantic pytest scipy sklearn soundfile soxr librosa".split()  # noqa: SIM905
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from benchmarks.gpu import main; main()"

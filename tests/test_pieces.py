@@ -47,15 +47,15 @@ def test_row_added_in_the_middle_has_only_its_own_block_read(corpus, small_block
         (corpus.root / "a.jsonl").write_text("".join(json.dumps({"path": name}) + "\n" for name in names))
         return {"audio": "clips"} if kind == "folder" else {"table": f"a.{kind}"}
 
-    corpus.run(sources=sources(at for at in range(90) if at != 40), stages={})
-    assert sum(rows_parsed) == 89
+    corpus.run(sources=sources(at for at in range(60) if at != 30), stages={})
+    assert sum(rows_parsed) == 59
     rows_parsed.clear()
-    keys = {"sources": sources(range(90)), "stages": {}}
-    assert corpus.run(**keys)["clips"] == 90
-    assert 0 < sum(rows_parsed) < 40
+    keys = {"sources": sources(range(60)), "stages": {}}
+    assert corpus.run(**keys)["clips"] == 60
+    assert 0 < sum(rows_parsed) < 30
     rows_parsed.clear()
     assert not corpus.run(**keys)["changed"]
     assert not rows_parsed
     run(corpus.recipe(**keys, store="clean"))
     assert whole(corpus.store) == whole(corpus.root / "clean")
-    assert [clip["row"] for clip in corpus.data()] == list(range(1, 91))
+    assert [clip["row"] for clip in corpus.data()] == list(range(1, 61))

@@ -25,6 +25,7 @@ from audiotok.pipeline.summary import facts
 from audiotok.workers.pool import Pool
 from tests import servers
 from tests.corpus import DATA, DMEL, Corpus, computed, needs_data
+from tests.corpus import run as run_here
 from tests.servers import ROOT, background, command, until
 
 STAGES = DMEL | {"mel": {"x_res": 8}}
@@ -293,10 +294,10 @@ def test_real_corpus_runs_through_all_five_stages_by_deployment(corpus, server, 
     table = corpus.root / "sounds" / "metadata.csv"
     (corpus.root / "sounds/librosa/glacier-bay-humpback.ogg").rename(corpus.root / "sounds/librosa/whale.ogg")
     table.write_text(table.read_text().replace("glacier-bay-humpback", "whale"))
-    assert computed(audiotok.run(recipe)) == {"mel": 0, "codec": 0, "clap": 0}
+    assert computed(run_here(recipe)) == {"mel": 0, "codec": 0, "clap": 0}
     corpus.clip("sounds/new.wav")
     table.write_text(table.read_text() + "new.wav,A new sound,,\n")
-    summary = audiotok.run(recipe)
+    summary = run_here(recipe)
     assert computed(summary) == {"mel": 1, "codec": 1, "clap": 1}
     assert dict(facts(summary))["codec"].startswith("1 computed, 242 cached;")
 

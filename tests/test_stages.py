@@ -60,6 +60,7 @@ def test_plug_in_s_columns_reach_the_reader_the_exports_and_the_report(tones):
     assert "<bdi>high</bdi>" in page
 
 
+@pytest.mark.slow
 def test_plug_in_is_computed_again_only_for_its_own_source_settings_or_revision(tones):
     def pitches(source=PITCH, **settings):
         plug_in(tones, source)

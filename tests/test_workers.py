@@ -16,6 +16,8 @@ from tests import stages
 from tests.corpus import sound
 from tests.jobs import job_on_a_caption, job_on_clips
 
+pytestmark = pytest.mark.slow
+
 
 def rows(*done):
     return [row for it in done for row in it.index.to_pylist()]
