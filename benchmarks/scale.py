@@ -26,7 +26,9 @@ SIZES = [4000, *[2048] * 12]
 def measured(label, *arguments):
     """Run a command. Its memory is that of its own process and its workers, without Prefect's server."""
     started, peak, disk = time.perf_counter(), 0, 0
-    with psutil.Popen([sys.executable, "-m", "audiotok", *map(str, arguments)], stdout=subprocess.DEVNULL) as command:
+    env = {name: it for name, it in os.environ.items() if name != "ARROW_DEFAULT_MEMORY_POOL"}  # which our import set
+    line = [sys.executable, "-m", "audiotok", *map(str, arguments)]
+    with psutil.Popen(line, stdout=subprocess.DEVNULL, env=env) as command:
         while command.poll() is None:
             with suppress(psutil.Error, FileNotFoundError):
                 workers = [it for it in command.children() if "audiotok.workers.process" in it.cmdline()]

@@ -81,14 +81,19 @@ class Archive:
 _archive = lru_cache(4)(Archive)
 
 
-def _archive_uri(path: str) -> str | None:
-    ends = (found.end() for found in re.finditer(rf"{archives.SUFFIX}(?=/|$)", path, re.IGNORECASE))
-    return next((path[:end] for end in ends if files.kind(path[:end]) == "file"), None)
+@lru_cache(16)
+def _was_a_file(uri: str, _stamp: files.Stamp) -> bool:
+    return files.kind(uri) == "file"
 
 
-def archive_at(path: str) -> Archive | None:
-    """The one that the path names or leads into."""
-    return _archive(uri, files.stamp(uri)) if (uri := _archive_uri(path)) else None
+def _archive_uri(path: str, stamp: files.Stamp | None = None) -> str | None:
+    uris = (path[: found.end()] for found in re.finditer(rf"{archives.SUFFIX}(?=/|$)", path, re.IGNORECASE))
+    return next((it for it in uris if (_was_a_file(it, stamp) if stamp else files.kind(it) == "file")), None)
+
+
+def archive_at(path: str, stamp: files.Stamp | None = None) -> Archive | None:
+    """The one that the path names or leads into. With its stamp, one on S3 costs no request."""
+    return _archive(uri, stamp or files.stamp(uri)) if (uri := _archive_uri(path, stamp)) else None
 
 
 def kind(path: str) -> str | None:
@@ -99,7 +104,7 @@ def kind(path: str) -> str | None:
 
 def stamp(path: str) -> files.Stamp:
     """A member has its archive's."""
-    return files.stamp(_archive_uri(path) or path)
+    return files.stamp(_archive_uri(posixpath.dirname(path)) or path)
 
 
 def matching(pattern: str) -> list[str]:
@@ -112,7 +117,7 @@ def matching(pattern: str) -> list[str]:
 
 @contextmanager
 def opened(path: str, stamp: files.Stamp | None = None) -> Iterator[BinaryIO]:
-    if not (archive := archive_at(posixpath.dirname(path))):
+    if not (archive := archive_at(posixpath.dirname(path), stamp)):
         with downloads.opened(path, stamp) as file:
             yield file
         return

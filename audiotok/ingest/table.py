@@ -66,8 +66,10 @@ class TableReader(Reader, Generic[L]):
             header = self._first_header()
         self.kind, self.layout = header.kind, self._recognise(header)
         self.notes, self.warnings, self._holds_audio = header.notes, header.warnings, bool(header.embedded)
-        self._places = {part: self._place(part, header.sample) for part in parts}
-        self._archives = {place.root: paths.archive_at(place.root) for place in set(self._places.values())}
+        bases = {part: origin.audio or posixpath.dirname(part.uri) for part in parts}
+        places = {base: self._place(base, header.sample) for base in dict.fromkeys(bases.values())}
+        self._places = {part: places[base] for part, base in bases.items()}
+        self._archives = {place.root: paths.archive_at(place.root) for place in places.values()}
         self._folders: dict[str, str] = {}
         if len(self._archives) > 1 and self.kind is not Kind.SHARD:
             shared = posixpath.commonpath([posixpath.dirname(part.uri) for part in parts])
@@ -108,8 +110,8 @@ class TableReader(Reader, Generic[L]):
         names = [*known["names"], *(it for it in table.names if it not in known["names"])] if known else table.names
         return Header(uri, names, [*known.get("embedded", ()), *table.embedded], table.kind, table.sample or ())
 
-    def _place(self, part: Part, sample: Sequence[Row]) -> Place:
-        base, usual = self._origin.audio or posixpath.dirname(part.uri), self.layout.media_folders
+    def _place(self, base: str, sample: Sequence[Row]) -> Place:
+        usual = self.layout.media_folders
         inner = next((it for it in usual if paths.kind(f"{base}/{it}") == "directory"), None)
         place = Place(f"{base}/{inner}", inner) if inner else Place(base, next(iter(usual), None))
         if self.kind not in (Kind.PIPES, Kind.CUTS, Kind.KALDI) or self._has_audio(place, sample):
@@ -117,7 +119,8 @@ class TableReader(Reader, Generic[L]):
         # Their paths start wherever their maker stood, which is most often above them.
         for _ in range(1 if self._origin.audio else FOLDERS_ABOVE + 1):
             if self._has_audio(Place(base, None), sample):
-                self.notes += [f"{self.name}: took its paths to start at {base}."] * (part is self._parts[0])
+                note = f"{self.name}: took its paths to start at {base}."
+                self.notes += [note] * (note not in self.notes)
                 return Place(base, None)
             if (base := posixpath.dirname(base)).endswith(":"):  # above a bucket
                 break

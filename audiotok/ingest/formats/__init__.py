@@ -35,14 +35,13 @@ def stamp_of(uri: str) -> files.Stamp:
 @contextmanager
 def open_table(uri: str, hints: Hints) -> Iterator[Table]:
     suffix = posixpath.splitext(uri.lower().removesuffix(".gz"))[1]
-    reader = READERS.get(suffix, open_delimited)
-    if is_shard(uri):
-        reader = open_shard
-    elif posixpath.basename(uri) == kaldi.RECORDINGS:
+    reader = open_shard if is_shard(uri) else READERS.get(suffix, open_delimited)
+    is_gzipped = uri.lower().endswith(".gz") and not is_shard(uri)
+    if posixpath.basename(uri) == kaldi.RECORDINGS:
         reader = kaldi.open_kaldi
     elif suffix in _UNREADABLE:
         raise AudiotokError(f"{uri} is not in a format that audiotok reads. Save it as one of {', '.join(READERS)}.")
-    elif reader not in _TEXT.values() and (uri.lower().endswith(".gz") or paths.archive_at(uri)):
+    elif reader not in _TEXT.values() and (is_gzipped or paths.archive_at(posixpath.dirname(uri))):
         raise AudiotokError(f"Only a table of text is read inside a zip or gzip. Unpack {uri}.")
     with reader(uri, hints) as table:
         if table.sample is None:
