@@ -72,11 +72,8 @@ def _blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Block]:
         return ffmpeg.blocks(file, "its sound goes on past its stated size, and was read to the end", ignore_length="1")
     try:
         with _open_sound(file) as sound:
-            format, subtype, is_long = (
-                sound.format,
-                sound.subtype,
-                sound.frames > (limit := MAX_HOURS * 3600 * sound.samplerate),
-            )
+            format, subtype, limit = sound.format, sound.subtype, MAX_HOURS * 3600 * sound.samplerate
+            is_long = sound.frames > limit  # as is a FLAC that states no length
             with suppress(soundfile.LibsndfileError):  # a header may overstate, so look there
                 if is_long and sound.seek(limit) == limit and len(sound.read(1)):
                     raise _too_long()
