@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 IN_MEMORY_BYTES, _STEP_BYTES = 64 << 20, 4 << 20
 _PREFIX = "audiotok-scratch-"
@@ -17,12 +17,13 @@ _SECONDS_TO_LOCK = 60  # a younger folder's maker may not have locked it yet
 
 
 def spooled(source: BinaryIO, size: int) -> BinaryIO:
-    """A copy of the next `size` bytes: in memory, or if they are many, in a file with no name."""
-    copy: BinaryIO = BytesIO() if size <= IN_MEMORY_BYTES else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    """A copy of the next `size` bytes: in memory, or if they are many, in a file with no name and no buffer."""
+    copy: Any = BytesIO() if size <= IN_MEMORY_BYTES else tempfile.TemporaryFile()  # noqa: SIM115
     while (left := size - copy.tell()) and (step := source.read(min(left, _STEP_BYTES))):
         copy.write(step)
     copy.seek(0)
-    return copy
+    unbuffered: BinaryIO = copy if size <= IN_MEMORY_BYTES else copy.detach()
+    return unbuffered
 
 
 @contextmanager
