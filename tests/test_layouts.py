@@ -139,7 +139,14 @@ def test_pipe_list_in_every_order(tmp_path, lines, speakers, name):
 
 
 @pytest.mark.parametrize(
-    "content", ["a.wav|yes|anna\nb.wav|no|ben", f"a.wav|{ONE}|Der Kessel kocht schon.", "a.wav|7|0"]
+    "content",
+    [
+        "a.wav|yes|anna\nb.wav|no|ben",
+        f"a.wav|{ONE}|Der Kessel kocht schon.",
+        "a.wav|7|0",
+        "a.wav|7|anna",
+        "a.wav|yes|Anna Lee\nb.wav|no|Anna Lee",
+    ],
 )
 def test_pipe_list_whose_text_is_in_doubt_asks(tmp_path, content):
     lay_out(tmp_path, {"a.txt": content})

@@ -155,7 +155,7 @@ def test_cell_past_the_limit_costs_its_row(tmp_path, size):
     [
         ("a.csv", "", "is empty"),
         ("a.csv", "path,text\n\n", "a header and no rows"),
-        ("a.csv", "name;caption_1\na;b", r"no audio column \(found: name, caption_1\)\. Set columns\.audio"),
+        ("a.csv", "name;caption_1\na.wav;b", r"no audio column \(found: name, caption_1\)\. Set columns\.audio"),
         ("a.csv", "path,text,Text\na,b,c", "two columns named"),
         ("a.csv", "path,text\na.wav,café".encode("cp1252"), r"a\.csv is not utf-8.*`encoding`"),
         ("a.csv", "path,text\na.wav,x".encode("utf-16"), "`encoding`"),

@@ -25,7 +25,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _first_listed_row(readings: list[Reading]) -> Reading | None:
     """With no header, a list is known by a file or an LJSpeech id in its first cell, or by a `|` in most lines."""
     by_id = (delimiter for _, line, delimiter in readings if re.match(f'"?{pipes.LJSPEECH_ID}"?[{delimiter}]', line))
-    by_file = (mark for _, line, mark in readings if mark in line and names_audio(line.partition(mark)[0]))
+    # Only in the first row, or a header of unknown names would be taken for a row.
+    firsts = {mark: line for _, line, mark in reversed(readings) if not _is_title(line, mark)}
+    by_file = (mark for mark, line in firsts.items() if names_audio(line.partition(mark)[0]))
     known = next(by_id, None) or next(by_file, None)
     by_it = [reading for reading in readings if reading[2] == (known or "|")]
     rows = [reading for reading in by_it if not _is_title(*reading[1:])]

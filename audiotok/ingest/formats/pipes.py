@@ -59,19 +59,19 @@ def _after_the_audio(rows: Sequence[list[str]], width: int, named: Collection[st
     columns = {at: [cell for row in rows if (cell := row[at].strip())] for at in range(1, width)}
     languages = [at for at, cells in columns.items() if cells and all(map(_LANGUAGE.fullmatch, cells))]
     rest = [at for at, cells in columns.items() if at not in languages and not all(map(_is_number, cells))]
-    wordy = [at for at in rest if _is_wordy(columns[at])] or rest
-    texts = [at for at in wordy if _is_varied(columns[at])] or wordy
+    wordy = [at for at in rest if _is_wordy(columns[at])]
+    texts = [at for at in wordy if _is_varied(columns[at])] or (rest if wordy else [])
     if width == 3 and _are_one_text(rows):
         return LJSPEECH_NAMES
     # Two texts beside a bare id are as LJSpeech has them, though normalising may leave little alike.
     has_ids = not any(names_audio(row[0]) for row in rows)
     two_texts = width == 3 and has_ids and len(rest) == 2 and all(map(_is_varied, columns.values()))
-    if two_texts and (_has_ljspeech_ids(rows) or (len(texts) == 2 and not _look_like_names(columns))):
+    if two_texts and (_has_ljspeech_ids(rows) or (len(wordy) == 2 and not _look_like_names(columns))):
         return LJSPEECH_NAMES
     if len(texts) != 1:
         return by_place(width)
     roles = {0: "id", texts[0]: "text"} | dict.fromkeys(languages[:1], "language")
-    others = [at for at in columns if at not in roles and not (at in wordy and _is_varied(columns[at]))]
+    others = [at for at in columns if at not in roles]
     if others and not any(re.fullmatch(r"\d+\.\d+", cell) for cell in columns[others[0]]):  # a length, or a score
         roles[others[0]] = "speaker"
     return [roles.get(at, name) for at, name in enumerate(by_place(width))]
@@ -95,9 +95,9 @@ def _is_varied(cells: list[str]) -> bool:
 
 
 def _look_like_names(columns: dict[int, list[str]]) -> bool:
-    """Whether one column is much shorter than the other, or both are single words."""
+    """Whether one column is much shorter than the other."""
     shorter, longer = sorted(sum(map(len, cells)) / len(cells) for cells in columns.values())
-    return 2 * shorter < longer or not any(map(_is_wordy, columns.values()))
+    return 2 * shorter < longer
 
 
 def _are_one_text(rows: Sequence[list[str]]) -> bool:
