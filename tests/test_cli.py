@@ -45,7 +45,7 @@ def test_from_a_table_to_an_export_with_no_server(tmp_path):
         {"row": row, "audio": name, "captions": [f"caption of {name}"]} for row, name in enumerate(names, 1)
     ]
     output("init", ".", "--to", "folder.yaml", cwd=tmp_path)
-    assert load_recipe(tmp_path / "folder.yaml").sources[0].audio == str(tmp_path)
+    assert load_recipe(tmp_path / "folder.yaml").sources[0].table == str(tmp_path / "clips.csv")
     output("init", "clips.csv", cwd=tmp_path)
     corpus.recipe_path.write_text(corpus.recipe_path.read_text().replace("kyutai/mimi", "dmel"))
     assert "already exists" in command("audiotok", "init", "clips.csv", cwd=tmp_path).stderr
