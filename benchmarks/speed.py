@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 from torch.utils.flop_counter import FlopCounterMode
 
 import audiotok
-from audiotok.encoders.layers import Conv
+from audiotok.encoders.conv import PlainConv
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.hub import ModelUnavailable
 from benchmarks.racing import in_groups, race
@@ -58,7 +58,7 @@ def decoded(rows, rate):
 def peak_gflops():
     """The best that one core's float32 matrix product does, by torch's own library or by oneDNN."""
     square = torch.randn(1536, 1536)
-    ways = Conv(square), square.matmul
+    ways = PlainConv(square), square.matmul
     return 2 * 1536**3 / min(min(timeit.repeat(lambda it=it: it(square), number=1, repeat=20)) for it in ways) / 1e9
 
 

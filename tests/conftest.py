@@ -33,6 +33,8 @@ os.environ.update(
     AUDIOTOK_CACHE=f"{_HOME}/cache",
     **s3.environment(_S3_PORT),
 )
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton too reads it on import
 
 
 def pytest_collection_modifyitems(items):

@@ -28,7 +28,7 @@ class Snake(nn.Module):
         self.alpha = nn.Parameter(torch.rand(1, channels, 1) + 0.5)
 
     def forward(self, x):
-        return x + torch.sin(self.alpha * x) ** 2 / self.alpha
+        return x + torch.sin(self.alpha[0] * x) ** 2 / self.alpha[0]
 
 
 class HalfSnake(nn.Module):
@@ -37,8 +37,8 @@ class HalfSnake(nn.Module):
         self.snake_act = Snake(channels // 2)
 
     def forward(self, x):
-        first, second = x.chunk(2, dim=1)
-        return torch.cat([self.snake_act(first), nn.functional.leaky_relu(second, 0.01)], dim=1)
+        first, second = x.chunk(2, dim=-2)
+        return torch.cat([self.snake_act(first), nn.functional.leaky_relu(second, 0.01)], dim=-2)
 
 
 ACTIVATIONS = {
@@ -85,7 +85,8 @@ class PlainEncoder(nn.Module):
         )
 
     def forward(self, samples):
-        x = self.pre_conv.conv(nn.functional.pad(samples, (0, -len(samples) % self.hop))[None, None])
+        """Of one clip, or of a batch."""
+        x = self.pre_conv.conv(nn.functional.pad(samples, (0, -samples.shape[-1] % self.hop))[..., None, :])
         for layer, act, down in zip(self.res_layers, self.activations, self.down_sample_conv_layers, strict=True):
             outputs = []
             for branch in layer.res_blocks:
@@ -96,12 +97,12 @@ class PlainEncoder(nn.Module):
                     )
                 outputs.append(y)
             x = down.conv(act.activation(sum(outputs) / 3))
-        return self.post_conv.conv(self.post_activation.activation(x))[0].T
+        return self.post_conv.conv(self.post_activation.activation(x)).mT
 
     @torch.no_grad()
     def tokens(self, samples):
-        latents = self(torch.from_numpy(samples).to(self.post_conv.conv.bias.device))
-        latents = latents.double().cpu().numpy().reshape(-1, 4, len(LEVELS))
+        latents = self(torch.as_tensor(samples).to(self.post_conv.conv.bias.device))
+        latents = latents.double().cpu().numpy().reshape(*latents.shape[:-1], 4, len(LEVELS))
         digits = []
         for at, levels in enumerate(LEVELS):
             scale, offset = 0.999 * (levels - 1) / 2, 0.5 * (levels % 2 == 0)

@@ -64,12 +64,14 @@ def input_of(module, run):
 
 
 @torch.no_grad()
-def save_mimi(folder, **config):
+def save_mimi(folder, seconds=16, **config):
     torch.manual_seed(0)
     model = transformers.MimiModel(transformers.MimiConfig(**config)).eval()
     stir(model)
     quantizers = list(model.quantizer.children())
-    latents = input_of(quantizers[0].input_proj, lambda: model.encode(babble(16, 24_000)[None, None], num_quantizers=1))
+    latents = input_of(
+        quantizers[0].input_proj, lambda: model.encode(babble(seconds, 24_000)[None, None], num_quantizers=1)
+    )
     for quantizer in quantizers:
         residual = quantizer.input_proj(latents)[0].T
         for layer in quantizer.layers:

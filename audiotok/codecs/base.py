@@ -161,11 +161,19 @@ class OwnCodec(TorchCodec):
     def _build(self, weights: "Weights") -> "Encoder": ...
 
     def load(self, device: str) -> None:
+        from audiotok.encoders.choosing import fastest
         from audiotok.encoders.layers import Weights
+        from audiotok.encoders.packs import check_alike
 
         super().load(device)
+        model = self.checkpoint.model
         readers = {name: entry.read for name, entry in open_tensors(self.checkpoint.paths()).items()}
-        self._encoder = self._build(Weights(self.checkpoint.model, readers, device, self.precision))
+
+        def build(fused: bool) -> "Encoder":
+            return self._build(Weights(model, readers, device, self.precision, fused=fused))
+
+        is_exact = self.precision == "float32"
+        self._encoder, self.warnings = fastest(model, device, build, check_alike) if is_exact else (build(False), [])
 
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
         return self._encoder.encode(clips)

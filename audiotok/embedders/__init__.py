@@ -1,7 +1,9 @@
 """Text and audio embeddings from CLAP, or text embeddings alone from a plain encoder such as RoBERTa or T5."""
 
+import logging
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,7 @@ class Embedder:
     def __init__(self, checkpoint: Checkpoint, device: str, max_tokens: int = MAX_TOKENS) -> None:
         import transformers
 
+        from audiotok.encoders.choosing import fastest
         from audiotok.encoders.roberta import Roberta, linear
 
         self._name = checkpoint.model
@@ -57,9 +60,11 @@ class Embedder:
         if max_tokens > self._tokenizer.model_max_length:
             raise AudiotokError(f"max_tokens is {max_tokens}; {self._name} takes {self._tokenizer.model_max_length}.")
         self._tower = self._model.text_model if self._is_clap else self._model
-        self._roberta = None
+        self._roberta: Roberta | None = None
+        self.warnings: list[str] = []
         if Roberta.can_run(self._tower.config):
-            self._roberta = Roberta(self._tower.state_dict(), self._tower.config)
+            build = partial(Roberta, self._tower.state_dict(), self._tower.config)
+            self._roberta, self.warnings = fastest(self._name, device, build, Roberta.check_against)
             del self._tower.encoder
         if self._is_clap:
             layers = "text_model.pooler.dense", "text_projection.linear1", "text_projection.linear2"
@@ -135,4 +140,7 @@ def load_embedder(
     max_tokens: int = MAX_TOKENS,
 ) -> Embedder:
     """Load CLAP or a plain text encoder, by hub name or from a folder."""
-    return Embedder(find_embedder_files(path_or_name(model), revision), device, max_tokens)
+    embedder = Embedder(find_embedder_files(path_or_name(model), revision), device, max_tokens)
+    for warning in embedder.warnings:
+        logging.getLogger("audiotok").warning(warning)
+    return embedder

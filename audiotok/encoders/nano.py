@@ -5,7 +5,7 @@ each, and before every convolution those margins are filled with what the paddin
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -17,11 +17,11 @@ from torch.nn import functional
 
 from audiotok.audio.pieces import Samples, windows
 from audiotok.encoders import packs
-from audiotok.encoders.layers import Weights, has_onednn, sent
+from audiotok.encoders.conv import Activation, ended, has_onednn
+from audiotok.encoders.layers import Weights
 from audiotok.encoders.packs import Piece, State
+from audiotok.encoders.transfers import sent, staging
 from audiotok.errors import AudiotokError
-
-Activation = Callable[[Tensor], Tensor]
 
 PIECE_FRAMES = 256
 TILE_CELLS = 1 << 17  # on CPU a stage runs on overlapping tiles of about this size, which stay in the cache
@@ -95,15 +95,26 @@ class _Conv:
             usual = [1, shape[1], 1, 1024]
             self._weight = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None], *self._geometry, usual)
 
-    def __call__(self, x: Tensor, line: _Line, then: Activation | None = None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        line: _Line,
+        *,
+        before: Activation | None = None,
+        add: Sequence[Tensor] = (),
+        divisor: int = 1,
+        after: Activation | None = None,
+    ) -> Tensor:
+        """As `Conv`. It fills the margins of `x`."""
         line.pad(x, self.padding)
         if self._product:
-            y = self._product(functional.pad(x, (0, 0, self.padding, self.padding)))
-            return then(y) if then else y
-        fused = ("leaky_relu", [0.01], "") if then is functional.leaky_relu else ("none", [], "")
-        image = x[None, None].permute(0, 3, 1, 2)  # oneDNN's channels-last layout is ours
+            padding = self.padding, self.padding
+            return self._product(x, before=before, padding=padding, add=add, divisor=divisor, after=after)
+        is_fused = after is functional.leaky_relu and not add
+        fused = ("leaky_relu", [0.01], "") if is_fused else ("none", [], "")
+        image = (before(x) if before else x)[None, None].permute(0, 3, 1, 2)  # oneDNN's channels-last layout is ours
         y = torch.ops.mkldnn._convolution_pointwise.default(image, self._weight, self._bias, *self._geometry, *fused)
-        return then(y[0, :, 0].T) if then and fused[0] == "none" else y[0, :, 0].T
+        return ended(y[0, :, 0].T, add, divisor, None if is_fused else after)
 
 
 def _activation(weights: Weights, kind: str, name: str) -> Activation:
@@ -144,14 +155,16 @@ class _Stage:
 
     def __call__(self, pieces: list[Tensor]) -> list[Tensor]:
         line = _Line(pieces, self._margin, self._mode)
-        outputs = []
+        total: list[Tensor] = []  # of the branches so far
         for branch in self._branches:
             x = line.x
-            for before, first, between, second in branch:
-                x = second(first(before(x), line, between), line).add_(x)
-            outputs.append(x)
-        mean = sum(outputs[1:], outputs[0]).div_(len(outputs))
-        return line.pieces(self._down(self._activation(mean), line), self._down.stride)
+            for before, first, between, second in branch[:-1]:
+                x = second(first(x, line, before=before, after=between), line, add=[x])
+            before, first, between, second = branch[-1]
+            divisor, after = (len(self._branches), self._activation) if branch is self._branches[-1] else (1, None)
+            hidden = first(x, line, before=before, after=between)
+            total = [second(hidden, line, add=[x, *total], divisor=divisor, after=after)]
+        return line.pieces(self._down(total[0], line), self._down.stride)
 
     def in_tiles(self, x: Tensor) -> Tensor:
         stride, tiles = self._down.stride, []
@@ -168,7 +181,7 @@ class Encoder(packs.Encoder):
         super().__init__(weights)
         self._config, self._eps, self._codebooks = config, quantizer.eps, codebooks
         self._levels = torch.tensor(quantizer.levels, device=self.device)
-        self._hop = math.prod(config.down_sample_rates)
+        self.hop = math.prod(config.down_sample_rates)
         self._first = _Conv(weights, "pre_conv", (config.base_channels, 1, config.in_kernel_size))
         self._stages = [_Stage(weights, config, index) for index in range(len(config.down_sample_rates))]
         self._activation = _activation(weights, config.activation, "post_activation")
@@ -176,24 +189,25 @@ class Encoder(packs.Encoder):
         self._last = _Conv(weights, "post_conv", (config.encoded_dim, width, config.out_kernel_size))
 
     def cut(self, blocks: Iterable[Samples]) -> Iterator[Piece]:
-        for window, kept in windows(blocks, self._hop, PIECE_FRAMES, reach_frames(self._config)):
-            yield Piece(window, math.ceil(len(window) / self._hop), kept)
+        for window, kept in windows(blocks, self.hop, PIECE_FRAMES, reach_frames(self._config)):
+            yield Piece(window, math.ceil(len(window) / self.hop), kept)
 
-    def run(self, pack: list[Piece], state: State) -> Tensor:
-        audio = np.concatenate([np.pad(piece.samples, (0, -len(piece.samples) % self._hop)) for piece in pack])
-        pieces = list(sent(audio, self.device)[:, None].split([piece.frames * self._hop for piece in pack]))
-        pieces = self._alone(self._first, pieces)
+    def latents(self, pack: list[Piece], state: State) -> Tensor:
+        sizes = [piece.frames * self.hop for piece in pack]
+        room = staging(sum(sizes), self.device)
+        for piece, audio in zip(pack, np.split(room.numpy(), list(accumulate(sizes[:-1]))), strict=True):
+            audio[: len(piece.samples)], audio[len(piece.samples) :] = piece.samples, 0
+        pieces = self._alone(self._first, list(sent(room, self.device)[:, None].split(sizes)))
         for stage in self._stages:
             pieces = stage(pieces) if self.packed else list(map(stage.in_tiles, pieces))
-        latents = torch.cat(self._alone(self._last, list(map(self._activation, pieces))))
-        return self._quantize(latents.view(len(latents), -1, len(self._levels))[:, : self._codebooks])
+        return torch.cat(self._alone(self._last, pieces, self._activation))
 
-    def _alone(self, conv: _Conv, pieces: list[Tensor]) -> list[Tensor]:
+    def _alone(self, conv: _Conv, pieces: list[Tensor], before: Activation | None = None) -> list[Tensor]:
         line = _Line(pieces, conv.padding, self._config.pad_mode)
-        return line.pieces(conv(line.x, line))
+        return line.pieces(conv(line.x, line, before=before))
 
-    def _quantize(self, latents: Tensor) -> Tensor:
-        """From [frames, codebooks, digits]."""
+    def quantize(self, latents: Tensor) -> Tensor:
+        latents = latents.view(len(latents), -1, len(self._levels))[:, : self._codebooks]  # [frames, codebooks, digits]
         levels = self._levels
         scale = (levels - 1) / 2 * (1 - self._eps)
         offset = torch.where(levels % 2 == 0, 0.5, 0)

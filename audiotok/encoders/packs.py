@@ -13,13 +13,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from audiotok.audio.pieces import Samples
-from audiotok.encoders.layers import Weights, fetched
+from audiotok.encoders.choosing import Mismatch, check_close
+from audiotok.encoders.layers import Weights
+from audiotok.encoders.transfers import fetched
 from audiotok.errors import BadInput
 
 Tokens = NDArray[np.int32]  # [frames, codebooks]
 State = dict[Any, Any]  # what causal layers carry from one pack to the next. Values are replaced, never changed.
 
 CPU_PACK_FRAMES, GPU_PACK_FRAMES = 256, 4096
+TRIAL_FRAMES = 2.5, 35.25  # of the two clips on which kernels are checked
+LEAST_AGREEMENT = 0.9  # on so few frames, one near tie in a first codebook turns a whole frame's tokens
 
 log = logging.getLogger("audiotok")
 
@@ -46,6 +50,8 @@ class _Clip:
 class Encoder(ABC):
     """A subclass says how to cut a clip and how to run a pack. Which pieces share a pack must change no token."""
 
+    hop: int  # samples in a frame
+
     def __init__(self, weights: Weights) -> None:
         self.device, self.packed = weights.device, weights.packed
         self.pack_frames = 0 if not self.packed else CPU_PACK_FRAMES if self.device.type == "cpu" else GPU_PACK_FRAMES
@@ -54,8 +60,14 @@ class Encoder(ABC):
     def cut(self, blocks: Iterable[Samples]) -> Iterator[Piece]: ...
 
     @abstractmethod
+    def latents(self, pack: list[Piece], state: State) -> Tensor:
+        """Of all the pieces' frames, end to end."""
+
+    @abstractmethod
+    def quantize(self, latents: Tensor) -> Tensor: ...
+
     def run(self, pack: list[Piece], state: State) -> Tensor:
-        """Give the tokens of all the pieces' frames, end to end."""
+        return self.quantize(self.latents(pack, state))
 
     def encode(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
         """Yield each clip's tokens, or the fault that its decoding raised. While one pack runs, the next is filled."""
@@ -117,6 +129,26 @@ class Encoder(ABC):
         self.pack_frames = min(self.pack_frames, sum(piece.frames for piece in pack) // 2)
         log.warning("Out of memory: going on with packs of %d frames.", self.pack_frames)
         return [collect for half in self._packs(iter(pack)) for collect in self._start(half, state)]
+
+
+def check_alike(fused: Encoder, plain: Encoder) -> None:
+    """On noise that fades in, as one pack and piece by piece."""
+    rng = np.random.default_rng(0)
+    lengths = [int(frames * plain.hop) for frames in TRIAL_FRAMES]
+    clips = [(rng.normal(size=it) * np.geomspace(1e-3, 0.3, it)).astype(np.float32) for it in lengths]
+
+    def kept(encoder: Encoder, together: bool) -> Tensor:
+        pieces = [piece for clip in clips for piece in encoder.cut([clip])]
+        state: State = {}
+        latents = torch.cat([encoder.latents(it, state) for it in ([pieces] if together else [[it] for it in pieces])])
+        each = latents.split([piece.frames for piece in pieces])
+        return torch.cat([own[piece.kept] for own, piece in zip(each, pieces, strict=True)])
+
+    check_close(ours := kept(fused, together=True), kept(plain, together=False))
+    if not torch.equal(ours, kept(fused, together=False)):
+        raise Mismatch("their result depends on the pack")
+    if (equal := float((fused.quantize(ours) == plain.quantize(ours)).float().mean())) < LEAST_AGREEMENT:
+        raise Mismatch(f"only {equal:.0%} of their tokens are equal")
 
 
 def _hand_out(pack: list[Piece], tokens: Tokens) -> None:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from audiotok.encoders.layers import Conv
+from audiotok.encoders.choosing import check_close
+from audiotok.encoders.conv import Conv
+from audiotok.encoders.layers import conv_class
 
 # Products are taken in tiles of one shape, so that a caption's sums never depend on the captions beside it.
 CPU_TILE_ROWS, GPU_TILE_ROWS = 256, 4096
@@ -20,9 +22,9 @@ CPU_GROUP = 4  # captions that attend at once, which stay in the cache
 _Group = tuple[Tensor, Tensor, Tensor, slice]  # each position's row, the positions that are kept, the mask, their rows
 
 
-def linear(tensors: dict[str, Tensor], *names: str, tiled: bool = False) -> Conv:
+def linear(tensors: dict[str, Tensor], *names: str, tiled: bool = False, fused: bool = False) -> Conv:
     weight, bias = (torch.cat([tensors[f"{name}.{part}"] for name in names]) for part in ("weight", "bias"))
-    return Conv(weight, bias, tiled=tiled)
+    return conv_class(fused)(weight, bias, tiled=tiled)
 
 
 def _norm(tensors: dict[str, Tensor], name: str, eps: float) -> partial[Tensor]:
@@ -31,12 +33,12 @@ def _norm(tensors: dict[str, Tensor], name: str, eps: float) -> partial[Tensor]:
 
 
 class _Layer:
-    def __init__(self, tensors: dict[str, Tensor], name: str, config: Any) -> None:
-        self._heads = config.num_attention_heads
-        self._qkv = linear(tensors, *(f"{name}.attention.self.{part}" for part in ("query", "key", "value")))
-        self._out = linear(tensors, f"{name}.attention.output.dense")
+    def __init__(self, tensors: dict[str, Tensor], name: str, config: Any, fused: bool) -> None:
+        self._heads, dense = config.num_attention_heads, partial(linear, tensors, fused=fused)
+        self._qkv = dense(*(f"{name}.attention.self.{part}" for part in ("query", "key", "value")))
+        self._out = dense(f"{name}.attention.output.dense")
         self._attention_norm = _norm(tensors, f"{name}.attention.output", config.layer_norm_eps)
-        self._up, self._down = linear(tensors, f"{name}.intermediate.dense"), linear(tensors, f"{name}.output.dense")
+        self._up, self._down = dense(f"{name}.intermediate.dense"), dense(f"{name}.output.dense")
         self._mlp_norm = _norm(tensors, f"{name}.output", config.layer_norm_eps)
 
     def __call__(self, x: Tensor, groups: list[_Group], room: Tensor) -> None:
@@ -50,18 +52,18 @@ class _Layer:
             seen = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], mask[:, None, None])
             attended[span] = seen.transpose(1, 2).reshape(len(rows), -1).index_select(0, kept)
         for tile, seen in zip(x.split(size), attended.split(size), strict=True):
-            y = self._attention_norm(self._out(seen).add_(tile))
-            tile.copy_(self._mlp_norm(self._down(self._up.with_gelu(y)).add_(y)))
+            y = self._attention_norm(self._out(seen, add=[tile]))
+            tile.copy_(self._mlp_norm(self._down(self._up(y, after=functional.gelu), add=[y])))
 
 
 class Roberta:
-    def __init__(self, tensors: dict[str, Tensor], config: Any) -> None:
+    def __init__(self, tensors: dict[str, Tensor], config: Any, fused: bool = False) -> None:
         self._padding = config.pad_token_id
         self._words, self._places, self._kinds = (
             tensors[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")
         )
         self._norm = _norm(tensors, "embeddings", config.layer_norm_eps)
-        self._layers = [_Layer(tensors, f"encoder.layer.{at}", config) for at in range(config.num_hidden_layers)]
+        self._layers = [_Layer(tensors, f"encoder.layer.{at}", config, fused) for at in range(config.num_hidden_layers)]
 
     @staticmethod
     def can_run(config: Any) -> bool:
@@ -70,6 +72,11 @@ class Roberta:
             and (config.hidden_act, getattr(config, "position_embedding_type", "absolute")) == ("gelu", "absolute")
             and not getattr(config, "is_decoder", False)
         )
+
+    def check_against(self, plain: "Roberta") -> None:
+        ids = torch.randint(len(self._words), (3, 3), generator=torch.Generator().manual_seed(0)).to(self._words.device)
+        mask = torch.ones_like(ids).tril()
+        check_close(self(ids, mask), plain(ids, mask))
 
     def __call__(self, ids: Tensor, mask: Tensor) -> Tensor:
         """From ids and a mask, [captions, tokens] and padded on the right, to the last hidden states."""

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from audiotok.encoders.layers import Conv
+from audiotok.encoders.conv import PlainConv
 from audiotok.encoders.packs import State
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -99,7 +99,7 @@ class Products:
 
     def __init__(self, weights: Tensor) -> None:
         self._plain = weights.mT.contiguous() if weights.numel() <= SMALL_WEIGHTS and _mkl_is_tuned() else None
-        self._packed = list(map(Conv, weights)) if self._plain is None else []
+        self._packed = [PlainConv(it).product for it in weights] if self._plain is None else []
 
     def __call__(self, x: Rows) -> Any:
         if self._plain is not None:

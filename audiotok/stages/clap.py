@@ -88,6 +88,7 @@ class ClapText(Stage[str]):
 
     def load(self, device: str) -> None:
         self._embedder = self._model.load(device)
+        self.warnings = self._embedder.warnings
 
     def process(self, batch: Sequence[str]) -> Iterator[Result | BadInput]:
         for start in range(0, len(batch), GPU_ROBERTA_BATCH):

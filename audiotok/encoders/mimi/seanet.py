@@ -1,13 +1,17 @@
-"""The causal convolution stack in plain torch: samples in, steps at 25 Hz out. This is what a GPU runs."""
+"""The causal convolution stack: samples in, steps at 25 Hz out. This is what a GPU runs."""
+
+import math
+from itertools import chain
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import elu
 
-from audiotok.encoders.layers import Conv, Weights, sent
+from audiotok.encoders.conv import Conv
+from audiotok.encoders.layers import Weights
 from audiotok.encoders.packs import State
+from audiotok.encoders.transfers import sent
 
 Layer = tuple[Tensor, Tensor]  # weight [out, in, taps] and bias
 
@@ -22,14 +26,9 @@ def read_layers(weights: Weights, stages: int) -> tuple[Layer, list[tuple[Layer,
     return layer(0), middle, layer(3 * stages + 2)
 
 
-def causal(conv: Conv, x: Tensor, state: State) -> Tensor:
-    if overlap := conv.taps - conv.stride:
-        x = torch.cat([state[conv] if conv in state else x.new_zeros(overlap, x.shape[1]), x])
-        state[conv] = x[-overlap:].clone()
-    return conv(x)
-
-
 class Seanet:
+    """It carries no state. The frames that a pack's first one sees come before it, and are taken again."""
+
     frames_together = 1  # a piece's frames are a multiple of this
 
     def __init__(self, weights: Weights, strides: list[int]) -> None:
@@ -39,9 +38,13 @@ class Seanet:
             (weights.conv(*narrow), weights.conv(*widen), weights.conv(*down, stride))
             for (narrow, widen, down), stride in zip(stages, strides, strict=True)
         ]
+        reach, row_samples = 0, 1
+        for conv in (self._first, *chain(*self._stages), self._last):
+            reach, row_samples = reach + _causal(conv)[0] * row_samples, row_samples * conv.stride
+        self.lead_frames = math.ceil(reach / (2 * row_samples))
 
     def __call__(self, audio: Tensor, real: NDArray[np.int64], state: State) -> Tensor:
-        """`audio` is [frames, samples], of which `real` are a clip's. Returns [steps, width]."""
+        """`audio` is [frames, samples], of which `real` are a clip's. Gives [steps, width] after the lead."""
         frames, hop = audio.shape
         partial = np.flatnonzero(real < hop)
 
@@ -51,9 +54,15 @@ class Seanet:
             outside = np.arange(rows) * (hop // rows) >= real[partial, None]
             return sent((partial[:, None] * rows + np.arange(rows))[outside], x.device)
 
-        x = causal(self._first, audio.view(-1, 1), state)
+        x = self._first(audio.view(-1, 1), padding=_causal(self._first))
         for narrow, widen, down in self._stages:
             outside = padding(x)
-            x += widen(functional.elu(causal(narrow, functional.elu(x).index_fill_(0, outside, 0), state)))
-            x = causal(down, functional.elu_(x).index_fill_(0, outside, 0), state)
-        return causal(self._last, functional.elu_(x).index_fill_(0, padding(x), 0), state)
+            hidden = narrow(x.index_fill_(0, outside, 0), before=elu, padding=_causal(narrow), after=elu)
+            x = widen(hidden, add=[x], after=elu)
+            x = down(x.index_fill_(0, outside, 0), padding=_causal(down))
+        steps = self._last(x.index_fill_(0, padding(x), 0), before=elu, padding=_causal(self._last))
+        return steps[2 * self.lead_frames :]
+
+
+def _causal(conv: Conv) -> tuple[int, int]:
+    return conv.taps - conv.stride, 0

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from audiotok.encoders.layers import Conv, Weights
-from audiotok.encoders.mimi.seanet import Layer, causal, read_layers
+from audiotok.encoders.conv import PlainConv
+from audiotok.encoders.layers import Weights
+from audiotok.encoders.mimi.seanet import Layer, read_layers
 from audiotok.encoders.packs import State
 from audiotok.encoders.winograd import Products, Rows, WinogradConv, add_elu, elu
 
@@ -37,12 +38,13 @@ class _Stage:
 
 class CpuSeanet:
     frames_together = 3  # a strided layer makes three rows at a time
+    lead_frames = 0  # each layer carries its own state
 
     def __init__(self, weights: Weights, strides: list[int]) -> None:
         (weight, bias), stages, last = read_layers(weights, len(strides))
         self._taps, self._first = weight.shape[2], Products(torch.cat([weight[:, 0], bias[:, None]], dim=1)[None])
         self._stages = [_Stage(*layers, stride) for layers, stride in zip(stages, strides, strict=True)]
-        self._last = Conv(*last)
+        self._last = PlainConv(*last)
 
     def __call__(self, audio: Tensor, real: NDArray[np.int64], state: State) -> Tensor:
         samples = np.concatenate([state.get(self, np.zeros(self._taps - 1, np.float32)), audio.numpy().ravel()])
@@ -57,7 +59,10 @@ class CpuSeanet:
                 tile = x[start : start + rows] if nth else self._first_layer(x[start : start + rows])
                 stage(tile, real_rows - start, y[start // stride : (start + rows) // stride], state)
             x, real_rows = y, math.ceil(real_rows / stride)
-        return causal(self._last, torch.nn.functional.elu(torch.from_numpy(x)), state)
+        steps = torch.nn.functional.elu(torch.from_numpy(x))
+        steps = torch.cat([state.get(self._last, steps.new_zeros(self._last.taps - 1, x.shape[1])), steps])
+        state[self._last] = steps[len(x) :].clone()
+        return self._last(steps)
 
     def _first_layer(self, windows: Rows) -> Rows:
         """Taken with the first stage's tile, since it makes each sample a whole row."""

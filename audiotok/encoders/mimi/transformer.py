@@ -1,6 +1,6 @@
 """The transformer, which attends to a sliding window of the past."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from audiotok.encoders.layers import Conv, Weights, sent
+from audiotok.encoders.conv import Conv
+from audiotok.encoders.layers import Weights
 from audiotok.encoders.packs import State
+from audiotok.encoders.transfers import sent
 
-
-@dataclass(frozen=True)
-class _View:
-    """How every layer sees a pack. Each piece attends by itself, to its own steps and its clip's last window."""
-
-    cos: Tensor  # [steps, 1, 1, head width]
-    sin: Tensor
-    queries: Tensor  # [pieces, queries]: rows of the pack
-    keys: Tensor  # [pieces, keys]: rows of the carried window and the pack, end to end
-    mask: Tensor  # [pieces, 1, queries, keys]
-    back: Tensor  # [steps]: each row's place among all the queries
+# From a pack's queries, keys and values, [steps, 3, heads, head width], and those of the steps that were carried over,
+# to [steps, width]. Each piece attends by itself, to its own steps and its clip's last window.
+Attend = Callable[[Tensor, Tensor], Tensor]
 
 
 class _Layer:
@@ -30,31 +24,23 @@ class _Layer:
         def tensor(name: str) -> Tensor:
             return weights[f"encoder_transformer.layers.{index}.{name}"]
 
-        def linear(*names: str) -> Conv:
-            return weights.conv(torch.cat([tensor(f"{name}.weight") for name in names]))
+        def linear(*names: str, gain: Tensor | None = None) -> Conv:
+            return weights.conv(torch.cat([tensor(f"{name}.weight") for name in names]), gain=gain)
 
         self._config = config
         self._attention_norm = tensor("input_layernorm.weight"), tensor("input_layernorm.bias")
         self._qkv = linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-        self._out = linear("self_attn.o_proj")
-        self._attention_scale = tensor("self_attn_layer_scale.scale")
+        self._out = linear("self_attn.o_proj", gain=tensor("self_attn_layer_scale.scale"))
         self._mlp_norm = tensor("post_attention_layernorm.weight"), tensor("post_attention_layernorm.bias")
-        self._up, self._down = linear("mlp.fc1"), linear("mlp.fc2")
-        self._mlp_scale = tensor("mlp_layer_scale.scale")
-        self.head_width = len(tensor("self_attn.q_proj.weight")) // config.num_attention_heads
+        self._up, self._down = linear("mlp.fc1"), linear("mlp.fc2", gain=tensor("mlp_layer_scale.scale"))
+        self.head_width = self._out.inputs // config.num_attention_heads
 
-    def __call__(self, x: Tensor, view: _View, state: State) -> Tensor:
+    def __call__(self, x: Tensor, attend: Attend, state: State) -> Tensor:
         qkv = self._qkv(self._norm(x, self._attention_norm)).view(len(x), 3, -1, self.head_width)
-        turned = qkv[:, :2].roll(self.head_width // 2, -1).mul_(view.sin)
-        qkv[:, :2].mul_(view.cos).add_(turned)
-        keys_values = torch.cat([state[self], qkv[:, 1:]]) if self in state else qkv[:, 1:]
-        state[self] = keys_values[-self._config.sliding_window :]
-        queries = _rows(qkv[:, 0], view.queries).transpose(1, 2)  # [pieces, heads, queries, head width]
-        keys, values = _rows(keys_values, view.keys).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(queries, keys, values, view.mask)
-        attended = _rows(attended.transpose(1, 2).flatten(0, 1), view.back).flatten(1)
-        x = x.addcmul_(self._out(attended), self._attention_scale)
-        return x.addcmul_(self._down(self._up.with_gelu(self._norm(x, self._mlp_norm))), self._mlp_scale)
+        earlier, window = state.get(self, qkv[:0]), self._config.sliding_window
+        x = self._out(attend(qkv, earlier), add=[x])
+        state[self] = torch.cat([earlier, qkv])[-window:] if len(earlier) and len(qkv) < window else qkv[-window:]
+        return self._down(self._up(self._norm(x, self._mlp_norm), after=functional.gelu), add=[x])
 
     def _norm(self, x: Tensor, gain_bias: tuple[Tensor, Tensor]) -> Tensor:
         return functional.layer_norm(x, x.shape[1:], *gain_bias, eps=self._config.norm_eps)
@@ -69,29 +55,52 @@ class Transformer:
         """With `piece_steps`, every piece is padded to that many queries and a whole window, and so to one shape."""
         self._layers = [_Layer(weights, index, config) for index in range(config.num_hidden_layers)]
         self._window, self._piece_steps = config.sliding_window, piece_steps
+        self._device, self._attention = weights.device, self._fused if weights.fused else self._plain
         width = self._layers[0].head_width
         exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
         self._radians_per_step = (1.0 / dict(config.rope_parameters)["rope_theta"] ** exponents).to(weights.device)
 
     def __call__(self, x: Tensor, spans: NDArray[np.int64], state: State) -> Tensor:
-        """Run a pack, [steps, width], in place. A piece's span is its first row, length and place in its clip."""
-        view = self._view(len(x), spans, len(state.get(self._layers[0], ())), x.device)
+        """Run a pack, [steps, width]. A piece's span is its first row, length and place in its clip."""
+        carried = len(state.get(self._layers[0], ()))
+        places = np.arange(carried + len(x)) - carried + spans[0, 2]  # of each step in its clip
+        for first, length, place in spans:
+            places[carried + first :][:length] = np.arange(place, place + length)
+        angles = sent(places.astype(np.float32), self._device)[:, None] * self._radians_per_step
+        cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=1)
+        attend = self._attention(spans, carried, cos, sin)
         for layer in self._layers:
-            x = layer(x, view, state)
+            x = layer(x, attend, state)
         return x
 
-    def _view(self, steps: int, spans: NDArray[np.int64], carried: int, device: torch.device) -> _View:
+    def _fused(self, spans: NDArray[np.int64], carried: int, cos: Tensor, sin: Tensor) -> Attend:
+        from audiotok.encoders.kernels.attention import attend
+
+        where, longest = sent(spans.astype(np.int32), self._device), self._piece_steps
+        assert longest
+        return lambda qkv, earlier: attend(qkv, earlier, cos, sin, where, self._window, longest)
+
+    def _plain(self, spans: NDArray[np.int64], carried: int, cos: Tensor, sin: Tensor) -> Attend:
+        device, steps = self._device, len(cos) - carried
         first, length, place = spans.T[:, :, None]
         ahead = np.arange(self._piece_steps or steps)
         around = np.arange(-self._window if self._piece_steps else -carried, len(ahead))
         # What lies outside the clip is masked, and reads the clip's own rows, so that no other clip's NaN can reach it.
         queries, keys = first + np.minimum(ahead, length - 1), carried + first + around.clip(-place, length - 1)
         in_window = (around <= ahead[:, None]) & (around > ahead[:, None] - self._window)
-        mask = sent(in_window, device) & sent(around >= -place, device)[:, None, None]
-        real = ahead < length
-        places, back = np.zeros(steps, np.float32), np.zeros(steps, np.int64)
-        places[queries[real]], back[queries[real]] = (place + ahead)[real], np.flatnonzero(real)
-        angles = sent(places, device)[:, None, None, None] * self._radians_per_step
-        cos, sin = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=3)
-        indexes = sent(queries, device), sent(keys, device)
-        return _View(cos, sin, *indexes, torch.where(mask, 0.0, -torch.inf), sent(back, device))
+        mask = torch.where(sent(in_window, device) & sent(around >= -place, device)[:, None, None], 0.0, -torch.inf)
+        back = np.zeros(steps, np.int64)  # each row's place among all the queries
+        back[queries[ahead < length]] = np.flatnonzero(ahead < length)
+        query_rows, key_rows, back_rows = (sent(it, device) for it in (queries, keys, back))
+
+        def attend(qkv: Tensor, earlier: Tensor) -> Tensor:
+            """It rotates in place, so the keys that are carried over are rotated too."""
+            turned = qkv[:, :2].roll(qkv.shape[3] // 2, -1).mul_(sin[carried:, None, None])
+            qkv[:, :2].mul_(cos[carried:, None, None]).add_(turned)
+            keys_values = torch.cat([earlier[:, 1:], qkv[:, 1:]]) if carried else qkv[:, 1:]
+            queries = _rows(qkv[:, 0], query_rows).transpose(1, 2)  # [pieces, heads, queries, head width]
+            keys, values = _rows(keys_values, key_rows).permute(2, 0, 3, 1, 4)
+            attended = functional.scaled_dot_product_attention(queries, keys, values, mask)
+            return _rows(attended.transpose(1, 2).flatten(0, 1), back_rows).flatten(1)
+
+        return attend
