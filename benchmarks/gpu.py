@@ -1,12 +1,15 @@
-"""Mimi and NanoCodec on a GPU: speed against the per-clip loop on the same card, and agreement with float32 on CPU.
+"""Mimi and NanoCodec on a GPU: speed against two plain ways on the same card, and agreement with float32 on CPU.
 
 Usage, in a checkout, with only torch, transformers, NumPy and safetensors: python -m benchmarks.gpu
 It makes its own seeded weights and audio, and exits with 1 if a check of the tokens fails.
+`--flow HOURS` also takes that much audio from files to a published version, and needs all of audiotok.
 """
 
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,14 +19,59 @@ from safetensors.torch import load_file
 from transformers import MimiModel
 
 from audiotok.encoders import nano
+from audiotok.encoders.choosing import fastest
 from audiotok.encoders.layers import Weights
 from audiotok.encoders.mimi import encoder as mimi
+from audiotok.encoders.packs import check_alike
 from benchmarks.racing import race
 from tests.nemo import LEVELS, seeded_nano
 from tests.references import agreement, mimi_tokens
 from tests.seeded import TINY_MIMI, babble, save_mimi
 
 CODEBOOKS = 8
+BATCH_SECONDS = 240  # of a padded batch
+
+
+@dataclass
+class Model:
+    name: str
+    rate: int
+    hop: int
+    readers: dict
+    build: Callable  # our encoder, from its weights
+    load: Callable  # the plain model, afresh: transformers' Mimi keeps its codebooks on the device of its first call
+    loop: Callable  # from the plain model and some clips to their tokens
+    batch: Callable  # from the plain model and [clips, samples] to [clips, frames, codebooks]
+
+
+def seeded_models(folder, narrow):
+    save_mimi(folder, **TINY_MIMI if narrow else {})
+    config = MimiModel.config_class.from_pretrained(folder)
+    yield Model(
+        "Mimi",
+        24_000,
+        1920,
+        {key: tensor.numpy for key, tensor in load_file(folder / "model.safetensors").items()},
+        lambda weights: mimi.Encoder(weights, config, CODEBOOKS),
+        lambda: MimiModel.from_pretrained(folder).eval(),
+        lambda plain, clips: mimi_tokens(plain, clips, CODEBOOKS),
+        lambda plain, audio: plain.encode(audio[:, None], num_quantizers=CODEBOOKS).audio_codes.mT.cpu().numpy(),
+    )
+    width = 2 if narrow else 24
+    _, archive, tensors = seeded_nano(base_channels=width)
+    kernels = {"in_kernel_size": 7, "out_kernel_size": 7, "resblock_kernel_sizes": [3, 7, 11]}
+    usual = {"resblock_dilation_sizes": [1, 3, 5], "activation": "lrelu", "pad_mode": "reflect"}
+    settings = SimpleNamespace(**archive["audio_encoder"], **kernels, **usual)
+    yield Model(
+        "NanoCodec",
+        22_050,
+        1764,
+        {key: tensor.numpy for key, tensor in tensors.items()},
+        lambda weights: nano.Encoder(weights, settings, SimpleNamespace(levels=LEVELS, eps=1e-3), 4),
+        lambda: seeded_nano(base_channels=width)[0],
+        lambda plain, clips: list(map(plain.tokens, clips)),
+        lambda plain, audio: plain.tokens(audio),
+    )
 
 
 def mixed_clips(count, rate):
@@ -35,30 +83,53 @@ def mixed_clips(count, rate):
     ]
 
 
-def compare(name, model, tokens_of, tensors, build, rate, given):
-    def packed(precision):
-        readers = {key: tensor.numpy for key, tensor in tensors.items()}
-        encoder = build(Weights(name, readers, given.device, precision, packed=True))
-        return encoder, lambda clips: list(encoder.encode([clip] for clip in clips))
+@torch.inference_mode()
+def in_padded_batches(model, plain, clips, device):
+    """Sorted by length, as a careful script would. The padding changes each shorter clip's last frames."""
+    waiting, tokens = sorted(range(len(clips)), key=lambda at: -len(clips[at])), {}
+    while waiting:
+        count = max(BATCH_SECONDS * model.rate // len(clips[waiting[0]]), 1)
+        batch, waiting = waiting[:count], waiting[count:]
+        audio = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(clips[at]) for at in batch], batch_first=True)
+        for at, padded in zip(batch, model.batch(plain, audio.to(device)), strict=True):
+            tokens[at] = padded[: -(-len(clips[at]) // model.hop)]
+    return [tokens[at] for at in range(len(clips))]
 
-    clips = mixed_clips(given.clips, rate)
-    checked, seconds = clips[: given.checked], sum(map(len, clips)) / rate
-    on_cpu = tokens_of(checked)
-    model.to(given.device)
-    encoders = {precision: packed(precision) for precision in given.precisions}
-    times, tokens = race([clips], loop=tokens_of, **{precision: work for precision, (_, work) in encoders.items()})
-    print(f"{name}, {len(clips)} clips, {seconds:.0f} s. The per-clip loop: {seconds / times['loop']:.0f}x real time.")
-    passed = True
-    for precision, (encoder, work) in encoders.items():
-        ours = tokens[precision][: len(checked)]
-        alone = [work([clip])[0] for clip in checked]
-        encoder.pack_frames //= 4
-        equal, steady = agreement(ours, on_cpu), agreement(ours, alone) == agreement(ours, work(checked)) == 1
+
+def encoding(encoder):
+    return lambda clips: list(encoder.encode([clip] for clip in clips))
+
+
+def compare(model, given):
+    def build(fused, precision="float32"):
+        return model.build(Weights(model.name, model.readers, given.device, precision, packed=True, fused=fused))
+
+    clips = mixed_clips(given.clips, model.rate)
+    checked, seconds = clips[: given.checked], sum(map(len, clips)) / model.rate
+    on_cpu, plain = model.loop(model.load(), checked), model.load().to(given.device)
+    default, warnings = fastest(model.name, given.device, build, check_alike)
+    encoders = {"ours": default} | {f"plain path, {it}": build(False, it) for it in given.precisions}
+    times, tokens = race(
+        [clips],
+        loop=lambda clips: model.loop(plain, clips),
+        batches=lambda clips: in_padded_batches(model, plain, clips, given.device),
+        **{name: encoding(encoder) for name, encoder in encoders.items()},
+    )
+    print(f"{model.name}, {len(clips)} clips, {seconds:.0f} s.", *warnings)
+    passed = not warnings
+    for name, time in times.items():
+        ours, steadiness = tokens[name][: len(checked)], ""
+        equal = agreement(ours, on_cpu)
+        if encoder := encoders.get(name):
+            alone = [encoding(encoder)([clip])[0] for clip in checked]
+            encoder.pack_frames //= 4
+            steady = agreement(ours, alone) == agreement(ours, encoding(encoder)(checked)) == 1
+            steadiness = f" Identical alone and in smaller packs: {steady}."
+            passed &= steady and (equal >= 0.999 or name.endswith("16"))
         print(
-            f"  {precision}: {seconds / times[precision]:.0f}x real time, {times['loop'] / times[precision]:.2f}x the "
-            f"loop. {equal:.3%} of tokens equal float32 on CPU. Identical alone and in smaller packs: {steady}."
+            f"  {name}: {seconds / time:.0f}x real time, {times['loop'] / time:.2f}x the loop, "
+            f"{times['batches'] / time:.2f}x padded batches. {equal:.3%} of tokens equal float32 on CPU.{steadiness}"
         )
-        passed &= steady and (equal >= 0.999 or precision != "float32")
     return passed
 
 
@@ -67,41 +138,21 @@ def main():
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--clips", type=int, default=1000)
     parser.add_argument("--checked", type=int, default=30, help="how many of the clips the CPU encodes too")
-    parser.add_argument("--precisions", nargs="+", default=["float32", "float16", "bfloat16"])
+    parser.add_argument("--precisions", nargs="*", default=["float32", "float16"], help="of the plain path")
     parser.add_argument("--narrow", action="store_true", help="tiny models, to try the command itself")
+    parser.add_argument("--flow", type=float, metavar="HOURS", help="100 is enough for an H100")
     given = parser.parse_args()
     if given.device.startswith("cuda") and not torch.cuda.is_available():
         sys.exit("torch sees no GPU. To run the same code on the CPU: --device cpu --narrow --clips 8")
     print(torch.cuda.get_device_name(given.device) if given.device.startswith("cuda") else given.device)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = save_mimi(Path(scratch), **TINY_MIMI if given.narrow else {})
-        model = MimiModel.from_pretrained(folder).eval()
-        passed = compare(
-            "Mimi",
-            model,
-            lambda clips: mimi_tokens(model, clips, CODEBOOKS),
-            load_file(folder / "model.safetensors"),
-            lambda weights: mimi.Encoder(weights, model.config, CODEBOOKS),
-            24_000,
-            given,
-        )
-    plain, config, tensors = seeded_nano(base_channels=2 if given.narrow else 24)
-    kernels = {"in_kernel_size": 7, "out_kernel_size": 7, "resblock_kernel_sizes": [3, 7, 11]}
-    usual = {"resblock_dilation_sizes": [1, 3, 5], "activation": "lrelu", "pad_mode": "reflect"}
-    settings, quantizer = (
-        SimpleNamespace(**config["audio_encoder"], **kernels, **usual),
-        SimpleNamespace(levels=LEVELS, eps=1e-3),
-    )
-    passed &= compare(
-        "NanoCodec",
-        plain,
-        lambda clips: list(map(plain.tokens, clips)),
-        tensors,
-        lambda weights: nano.Encoder(weights, settings, quantizer, 4),
-        22_050,
-        given,
-    )
-    sys.exit(not passed)
+        verdicts = [compare(model, given) for model in seeded_models(Path(scratch, "mimi"), given.narrow)]
+        if given.flow:
+            from benchmarks.feed import whole_flow
+
+            torch.cuda.empty_cache()
+            whole_flow(Path(scratch), {"model": f"{scratch}/mimi", "codebooks": CODEBOOKS}, given.flow, given.device)
+    sys.exit(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -138,6 +138,6 @@ def test_lower_precision_is_asked_for_and_has_results_of_its_own(corpus, tiny_mi
 def test_gpu_benchmark_runs_without_our_other_dependencies():
     absent = "av duckdb numba pandas prefect pyarrow pydantic pytest scipy sklearn soundfile soxr librosa".split()  # noqa: SIM905
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from benchmarks.gpu import main; main()"
-    options = "--device", "cpu", "--narrow", "--clips", "2", "--precisions", "float32"
+    options = "--device", "cpu", "--narrow", "--clips", "2", "--precisions"
     done = subprocess.run([sys.executable, "-c", script, *options], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("smaller packs: True")) == (0, 2), done.stdout + done.stderr
