@@ -1,15 +1,17 @@
 """Stages that misbehave on purpose, or tell where they ran. Workers import them from here."""
 
+import hashlib
 import os
 import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from audiotok.audio import references
 from audiotok.probe.stages import Probe
-from audiotok.stages.base import ClipStage, Stage
+from audiotok.stages.base import ClipStage, Stage, StageSettings
 from audiotok.workers import pool
 
 
@@ -88,6 +90,30 @@ class Slow(ClipStage):
     def process_clip(self, blocks):
         time.sleep(0.2 * (self.part == "model"))
         return {"blocks": len(list(blocks))}
+
+
+class Listener(ClipStage):
+    """Tells what it was given, and whether its own process decoded any."""
+
+    kind = "listener"
+    revision = 1
+    rate_hz = 24_000
+    has_model = True
+    schema = pa.schema({"sound": pa.string(), "decoded_here": pa.bool_()})
+    decoded_here = False
+
+    def load(self, device):
+        super().load(device)
+        decode = references.decode_file
+        references.decode_file = lambda *given: setattr(self, "decoded_here", True) or decode(*given)
+
+    def process_clip(self, blocks):
+        return {"sound": hashlib.md5(np.concatenate(list(blocks))).hexdigest(), "decoded_here": self.decoded_here}
+
+
+class ListenerSettings(StageSettings):
+    def build(self, pins):
+        return [Listener()]
 
 
 class Stumbling(Witness):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -216,9 +217,12 @@ def test_killed_run_leaves_no_worker_and_the_next_goes_on_from_its_shards(corpus
     with servers.background("audiotok", "run", corpus.recipe(workers=1)) as process:
         servers.until(lambda: len(list(corpus.store.glob("results/codec-*/*.parquet"))) > shards)
         workers = psutil.Process(process.pid).children(recursive=True)
+        held = map(os.path.realpath, Path(f"/proc/{process.pid}/fd").glob("*"))
+        stashes = [it for it in held if it.startswith("/dev/shm/audiotok")]
         os.kill(process.pid, signal.SIGKILL)
     assert workers
     servers.until(lambda: not any(map(servers.is_alive, workers)), 20)
+    assert not any(map(os.path.exists, stashes))
     assert [len(clip["tokens"]) for clip in corpus.data()] == [13, 15]
     assert 0 < computed(corpus.run())["codec"] < 198
     assert all(np.array_equal(clip["tokens"], dmel_of(clip["audio"])) for clip in list(corpus.data())[::20])

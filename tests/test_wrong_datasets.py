@@ -19,6 +19,7 @@ from audiotok.stages.codec import CodecStage
 from audiotok.store.garbage import collect
 from audiotok.store.verify import verify
 from audiotok.store.versions import Store
+from audiotok.workers.base import ThisProcess
 from tests.corpus import DMEL, Corpus, computed, contents, dmel_of, plan, run, sound, whole
 
 
@@ -216,6 +217,7 @@ def failing_decodes(monkeypatch, *turns):
 
 def test_failed_read_is_never_stored_as_the_clip_s_fault(corpus, monkeypatch):
     corpus.captioned(1)
+    monkeypatch.setattr(ThisProcess, "stash_bytes", 0)
     failing_decodes(monkeypatch, 1, 3)  # in the probe, which tries again, and then in the codec
     with pytest.raises(OSError, match=r"Reading .*0\.wav failed"):
         corpus.run()
@@ -253,6 +255,7 @@ def test_failed_read_that_the_first_release_stored_is_tried_again(corpus, monkey
 @pytest.mark.parametrize("stage", [Digest, Probe, CodecStage])
 def test_file_that_is_still_being_written_costs_its_row_for_one_run(corpus, monkeypatch, stage):
     corpus.captioned(3)
+    monkeypatch.setattr(ThisProcess, "stash_bytes", 0)  # so that each stage reads the file itself
     process = stage.process
     monkeypatch.setattr(stage, "process", lambda *it: corpus.clip("1.wav", 2) and process(*it))
     assert (corpus.run()["clips"], corpus.reasons()) == (2, {2: "still_changing"})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -19,6 +20,10 @@ class Block:
     repair: str | None = None  # what had to be done to the file, here or before, for this to be its sound
 
     def mono(self) -> Samples:
+        return self._mono
+
+    @cached_property
+    def _mono(self) -> Samples:
         channels = self.samples.T
         if len(channels) == 1:
             return self.samples[:, 0]
@@ -26,23 +31,41 @@ class Block:
         return np.asarray(sum(channels[1:], channels[0]) / np.float32(len(channels)))
 
 
-def resampled(blocks: Iterable[Block], rate_hz: int) -> Iterator[Samples]:
-    """Yield the channels' mean at `rate_hz`: at least one sample, however short the clip."""
-    resampler = None
-    count = 0
-    for block in blocks:
-        if block.rate_hz == rate_hz:
+class Resampler:
+    """Takes a clip's blocks in turn, and gives the channels' mean at `rate_hz`: at least one sample in all."""
+
+    def __init__(self, rate_hz: int, max_seconds: float | None = None) -> None:
+        self._rate_hz, self._max_seconds = rate_hz, max_seconds
+        self._stream: soxr.ResampleStream | None = None
+        self._taken = self._given = 0
+
+    def take(self, block: Block) -> Iterator[Samples]:
+        if self._max_seconds is not None:
+            if (left := int(self._max_seconds * block.rate_hz) + 1 - self._taken) <= 0:
+                return
+            block = block if left >= len(block.samples) else Block(block.samples[:left], block.rate_hz)
+        self._taken += len(block.samples)
+        if block.rate_hz == self._rate_hz:
             yield block.mono()
-            continue
-        resampler = resampler or soxr.ResampleStream(block.rate_hz, rate_hz, 1, quality="HQ")
+            return
+        self._stream = self._stream or soxr.ResampleStream(block.rate_hz, self._rate_hz, 1, quality="HQ")
         # Cut so that even a very low rate grows into blocks of the usual size.
-        for piece in in_pieces([block.mono()], max(BLOCK_SAMPLES * block.rate_hz // rate_hz, 1)):
-            samples = resampler.resample_chunk(piece)
-            count += len(samples)
+        for piece in in_pieces([block.mono()], max(BLOCK_SAMPLES * block.rate_hz // self._rate_hz, 1)):
+            samples = self._stream.resample_chunk(piece)
+            self._given += len(samples)
             yield samples
-    if resampler is not None:
-        rest = resampler.resample_chunk(np.zeros(0, np.float32), last=True)
-        yield rest if count + len(rest) else np.zeros(1, np.float32)
+
+    def end(self) -> Iterator[Samples]:
+        if self._stream is not None:
+            rest = self._stream.resample_chunk(np.zeros(0, np.float32), last=True)
+            yield rest if self._given + len(rest) else np.zeros(1, np.float32)
+
+
+def resampled(blocks: Iterable[Block], rate_hz: int, max_seconds: float | None = None) -> Iterator[Samples]:
+    resampler = Resampler(rate_hz, max_seconds)
+    for block in blocks:
+        yield from resampler.take(block)
+    yield from resampler.end()
 
 
 def conformed(blocks: Iterable[Block]) -> Iterator[Block]:

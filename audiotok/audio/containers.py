@@ -20,10 +20,10 @@ def size_of(file: BinaryIO) -> int:
 
 
 def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
-    if offset > size_of(file):  # a damaged size may point further than the system can seek
+    if (left := size_of(file) - offset) <= 0:  # a damaged size may point further than the system can seek
         return b""
     file.seek(offset)
-    return file.read(count)
+    return file.read(min(count, left))
 
 
 def _chunked_ends(file: BinaryIO) -> tuple[int, int]:

@@ -52,7 +52,8 @@ def _libsndfile_blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Bl
     with _open_sound(file) as sound:
         left = sound.frames if max_seconds is None else min(sound.frames, int(max_seconds * sound.samplerate) + 1)
         try:
-            while len(samples := sound.read(min(left, BLOCK_SAMPLES // sound.channels), "float32", always_2d=True)):
+            most = BLOCK_SAMPLES // sound.channels
+            while left and len(samples := sound.read(min(left, most), "float32", always_2d=True)):
                 left -= len(samples)
                 yield Block(samples, sound.samplerate)
         except soundfile.LibsndfileError as error:

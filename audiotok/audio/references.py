@@ -5,7 +5,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 import numpy as np
@@ -14,6 +14,7 @@ import pyarrow as pa
 from audiotok.audio.blocks import BLOCK_SAMPLES, Block
 from audiotok.audio.contents import Contents
 from audiotok.audio.decode import decode_file
+from audiotok.audio.stash import FILES, Stash
 from audiotok.errors import BadInput
 from audiotok.io import downloads, files
 
@@ -29,6 +30,10 @@ class AudioRef:
     end_s: float | None = None  # None for up to its end
     archive_key: str | None = None  # where the file is an archive of ready-made tokens
     channel: int | None = None  # None for the mean of all
+    # Where an earlier job may have left the file or the clip, and under which names.
+    digest: str | None = field(default=None, compare=False)
+    content: str | None = field(default=None, compare=False)
+    stash: Stash | None = field(default=None, compare=False)
 
     @property
     def recording(self) -> "AudioRef":
@@ -123,6 +128,10 @@ class Opener:
     @contextmanager
     def file(self, reference: AudioRef) -> Iterator[BinaryIO]:
         """In memory, or local and with no buffer."""
+        if reference.stash and reference.digest and (left := reference.stash.opened(FILES, reference.digest)):
+            with left:
+                yield left
+            return
         try:
             if reference.cell is None:
                 with downloads.local_copy(reference.uri, reference.stamp) as path, open(path, "rb", 0) as file:

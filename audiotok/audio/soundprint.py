@@ -46,6 +46,6 @@ def soundprint(samples: Samples) -> bytes | None:
     shares = (1 - np.abs(time[:, None] - np.arange(1, CELLS + 1))).clip(min=0) * weight[:, None] + 1e-9
     grid = 10 * np.log10(power @ shares / shares.sum(axis=0) / usual + 10 ** (FLOOR_DB / 10))
     changes = np.diff(np.diff(grid, axis=0), axis=1).clip(-MOST_DB, MOST_DB).ravel()
-    if np.quantile(np.abs(changes), 0.7) < LEAST_DB:
+    if np.count_nonzero(np.abs(changes) < LEAST_DB) > 0.7 * len(changes):
         return None
     return np.packbits(_directions() @ changes.astype(np.float32) > 0).tobytes()

@@ -84,6 +84,10 @@ class Codec(ABC):
     def load(self, device: str) -> None:
         self.device = device
 
+    @property
+    def resamples_plainly(self) -> bool:
+        return type(self).resample is Codec.resample
+
     def resample(self, blocks: Iterable[Block]) -> Iterator[Samples]:
         """Bring decoded audio to mono at the codec's rate."""
         return resampled(blocks, self.geometry.sample_rate_hz)

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,16 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audiotok.audio.decode import DECODER_REASONS
-from audiotok.compute.inputs import batches, first_of_each, keys_of
+from audiotok.audio.stash import Stash
+from audiotok.compute.inputs import batches, copied, first_of_each, gpu_batches, keys_of
 from audiotok.compute.progress import Progress
 from audiotok.compute.rates import Rates
+from audiotok.compute.stashing import Stashing, feeds, shares
 from audiotok.errors import Changed, is_lasting
 from audiotok.io import files
 from audiotok.io.tables import with_columns
 from audiotok.stages.base import Output, Stage
 from audiotok.store.index import Index
 from audiotok.workers.base import Workers
-from audiotok.workers.jobs import AUDIO_COLUMNS, Done, Job, PackedStage
+from audiotok.workers.jobs import AUDIO_COLUMNS, STASH_COLUMNS, Done, Job, PackedStage
 
 _FAILED_READS = ["System error.", "Input/output error"]  # in the decoders' words
 
@@ -56,10 +59,17 @@ class Computer:
     """Any thread may use it. A table of inputs has a `key`, `wanted`, `seconds`, and the columns that a job needs."""
 
     def __init__(
-        self, store: str, output: str, scratch: str, run_id: str, workers: Workers, progress: Progress
+        self,
+        store: str,
+        output: str,
+        scratch: str,
+        run_id: str,
+        workers: Workers,
+        progress: Progress,
+        stashing: Stashing,
     ) -> None:
         """New shards go under `output`, which is the store unless the run is dry."""
-        self.progress = progress
+        self.progress, self.stashing = progress, stashing
         self.rates = Rates(store)
         self.computed: Counter[str] = Counter()  # inputs, by stage
         self._store, self._output, self._scratch = store, output, scratch
@@ -126,14 +136,16 @@ class Computer:
             lacking = pc.and_not(lacking, self._with_outputs(shortcut, inputs)["wanted"])
         return found, lacking
 
-    def supply(self, stage: Stage[Any], inputs: pa.Table, forced: bool) -> tuple[pa.Table, int]:
+    def supply(
+        self, stage: Stage[Any], inputs: pa.Table, forced: bool, stash: Stash | None = None
+    ) -> tuple[pa.Table, int]:
         """As `find`, but with a result for every wanted input. Also gives how many it computed.
 
         With `forced`, results from before this run do not count.
         """
         for shortcut in () if forced else self._shortcuts(stage):
             self._fill(shortcut, self._with_outputs(shortcut, inputs), forced, counts=False)
-        return self._fill(stage, self._with_outputs(stage, inputs), forced, counts=True)
+        return self._fill(stage, self._with_outputs(stage, inputs), forced, counts=True, stash=stash)
 
     def _with_outputs(self, stage: Stage[Any], inputs: pa.Table) -> pa.Table:
         """Add where the outputs that a stage reads lie. An input that lacks one is not wanted."""
@@ -155,7 +167,9 @@ class Computer:
         stands = pc.or_(pc.greater(found["shard"], self._run_id), pc.invert(pc.or_(doubted, forced)))
         return pc.and_not(inputs["wanted"], stands.fill_null(False))
 
-    def _fill(self, stage: Stage[Any], inputs: pa.Table, forced: bool, counts: bool) -> tuple[pa.Table, int]:
+    def _fill(
+        self, stage: Stage[Any], inputs: pa.Table, forced: bool, counts: bool, stash: Stash | None = None
+    ) -> tuple[pa.Table, int]:
         folder, computed = self._folder(stage), 0
         while True:
             with folder.lock:
@@ -170,7 +184,7 @@ class Computer:
                 folder.claims.append(claim := _Claim(lacking["key"]))
             try:
                 if len(lacking):
-                    self._run(stage, folder, lacking, counts)
+                    self._run(stage, folder, lacking, counts, stash)
                     computed += len(lacking)
             except BaseException:
                 folder.is_stale = True
@@ -182,12 +196,24 @@ class Computer:
             for other in awaited:  # if it failed, the next round claims its keys
                 other.ended.wait()
 
-    def _run(self, stage: Stage[Any], folder: _Folder, inputs: pa.Table, counts: bool) -> None:
-        """A fault that may pass is raised once the other jobs have ended, so that the next attempt has less to do."""
+    def _jobs(self, stage: Stage[Any], inputs: pa.Table, stash: Stash | None) -> Iterator[tuple[int, Job, float]]:
+        """Each with its number, and its seconds of audio."""
         packed = PackedStage.of(stage)
-        workers = self._workers.slots(packed)
+        on_gpu = self._workers.is_on_gpu(packed)
+        slots = self._workers.slots(packed)
+        parts = list(gpu_batches(stage, inputs, slots, self.stashing.room) if on_gpu else batches(stage, inputs, slots))
         sent = ["key", *(name for name in inputs.column_names if name.startswith(("shard_", "row_")))]
         sent += [*AUDIO_COLUMNS] * ("audio" in stage.reads) + ["caption"] * ("caption" in stage.reads)
+        sent += [name for name in STASH_COLUMNS if stash and name in inputs.column_names]
+        for rows, share in zip(parts, shares(stash, inputs, parts) if stash else [None] * len(parts), strict=True):
+            number, batch = next(self._job_numbers), copied(inputs, rows)
+            prefix = f"{self._output}/{results_folder(stage)}/{self._run_id}-{number:06d}"
+            ahead = feeds(stash, batch.select([*sent, "seconds"])) if stash and on_gpu else []
+            yield number, Job(packed, prefix, batch.select(sent), share, ahead), pc.sum(batch["seconds"]).as_py() or 0
+
+    def _run(self, stage: Stage[Any], folder: _Folder, inputs: pa.Table, counts: bool, stash: Stash | None) -> None:
+        """A fault that may pass is raised once the other jobs have ended, so that the next attempt has less to do."""
+        workers = self._workers.slots(PackedStage.of(stage))
         finished: dict[int, int] = {}  # by job
 
         def report(job: int, count: int) -> None:
@@ -199,13 +225,8 @@ class Computer:
         faults: list[BaseException] = []
         self.progress.add(stage.name, started=len(inputs))
         try:
-            for batch in batches(stage, inputs, workers):
-                number = next(self._job_numbers)
-                job = Job(
-                    packed, f"{self._output}/{results_folder(stage)}/{self._run_id}-{number:06d}", batch.select(sent)
-                )
-                future = self._workers.submit(job, partial(report, number))
-                running[future] = number, pc.sum(batch["seconds"]).as_py() or 0
+            for number, job, seconds in self._jobs(stage, inputs, stash):
+                running[self._workers.submit(job, partial(report, number))] = number, seconds
             while running and not any(map(is_lasting, faults)):
                 for future in wait(running, 0.5, FIRST_COMPLETED).done:
                     number, seconds = running.pop(future)

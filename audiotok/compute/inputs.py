@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from audiotok.io.archives import COMPRESSED_TAR
 from audiotok.io.database import select
@@ -15,6 +17,8 @@ from audiotok.stages.base import Stage
 # Batches shrink towards a partition's end, so that no worker ends alone.
 SMALL_BATCH, LARGE_BATCH = 32, 1024
 SMALL_BATCH_BYTES, LARGE_BATCH_BYTES = 4 << 20, 256 << 20
+GPU_BATCH, GPU_BATCH_SECONDS = 4096, 20_000  # a card stands idle between two jobs, so its batches are large and even
+BYTES_A_SECOND, LOSSY_BYTES_A_SECOND = {".wav": 32_000, ".flac": 16_000}, 8000  # of speech at 16 kHz
 STORED_BYTES_A_SECOND = 4000  # a generous guess for another stage's arrays, which a job holds all at once
 
 
@@ -37,17 +41,35 @@ def first_of_each(inputs: pa.Table) -> pa.Table:
     return inputs.take(np.unique(codes, return_index=True)[1])
 
 
-def batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[pa.Table]:
-    """A recording's spans are neighbours, and stay in one batch, so that it is decoded once. So does a gzipped tar."""
+def recording_ends(inputs: pa.Table) -> NDArray[np.int64]:
+    """A recording's spans are neighbours, and stay together, so that it is decoded once. So does a gzipped tar."""
+    places = pc.binary_join_element_wise(inputs["path"], _cells_apart(inputs), "\0", null_handling="replace")
+    return np.append(np.flatnonzero(pc.not_equal(places[1:], places[:-1])) + 1, len(inputs))
+
+
+def _cells_apart(inputs: pa.Table) -> pa.ChunkedArray:
+    if inputs["cell"].null_count == len(inputs):
+        return inputs["cell"]
+    return pc.if_else(pc.match_substring_regex(inputs["path"], COMPRESSED_TAR, ignore_case=True), None, inputs["cell"])
+
+
+def likely_seconds(inputs: pa.Table) -> NDArray[np.float64]:
+    """Before any is decoded: each record's even share of its file, at the usual bit rate of such a file."""
+    paths = inputs["path"].combine_chunks().fill_null("").dictionary_encode()
+    bytes_a_second = np.full(len(paths.dictionary), LOSSY_BYTES_A_SECOND)
+    for suffix, usual in BYTES_A_SECOND.items():
+        bytes_a_second[np.asarray(pc.ends_with(paths.dictionary, suffix, ignore_case=True))] = usual
+    files = paths.indices.to_numpy()
+    return np.asarray(inputs["size"].fill_null(0).to_numpy() / (bytes_a_second * np.bincount(files))[files])
+
+
+def batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[slice]:
     count = len(inputs)
     least = min(SMALL_BATCH, math.ceil(count / workers))
     ends, sizes = np.arange(1, count + 1), np.zeros(count, np.int64)  # of each recording
     if "audio" in stage.reads:
-        in_order = pc.match_substring_regex(inputs["path"], COMPRESSED_TAR, ignore_case=True)
-        cells = pc.if_else(in_order, None, inputs["cell"])
-        places = pc.binary_join_element_wise(inputs["path"], cells, "\0", null_handling="replace")
-        ends = np.append(np.flatnonzero(pc.not_equal(places[1:], places[:-1])) + 1, count)
-        sizes = np.where(cells.is_null(), inputs["size"], 0)[ends - 1]
+        ends = recording_ends(inputs)
+        sizes = np.where(_cells_apart(inputs).is_null(), inputs["size"], 0)[ends - 1]
     elif not stage.has_model:
         least = LARGE_BATCH
         sizes = (inputs["seconds"].fill_null(0).to_numpy() * STORED_BYTES_A_SECOND).astype(np.int64)
@@ -55,8 +77,29 @@ def batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[pa.Ta
     start = start_bytes = 0
     while start < count:
         enough = max(least, min((count - start) // (2 * workers), LARGE_BATCH))
-        enough_bytes = max(SMALL_BATCH_BYTES, min((bytes_to[-1] - start_bytes) // (2 * workers), LARGE_BATCH_BYTES))
+        share = (bytes_to[-1] - start_bytes) // (2 * workers)
+        enough_bytes = max(SMALL_BATCH_BYTES, min(share, LARGE_BATCH_BYTES))
         by_count, by_bytes = ends.searchsorted(start + enough), bytes_to.searchsorted(start_bytes + enough_bytes)
         last = min(int(by_count), int(by_bytes), len(ends) - 1)
-        yield inputs.take(np.arange(start, ends[last]))  # a slice would be pickled with all of its table
+        yield slice(start, int(ends[last]))
         start, start_bytes = int(ends[last]), int(bytes_to[last])
+
+
+def gpu_batches(stage: Stage[Any], inputs: pa.Table, cards: int, room: int) -> Iterator[slice]:
+    """`room` is that of the stash, of which a batch's audio should fill a quarter at most."""
+    most_seconds = room / 4 / (4 * stage.want.rate_hz) if room and stage.want else math.inf
+    seconds = inputs["seconds"].fill_null(0).to_numpy().clip(max=stage.max_seconds)
+    loads = np.maximum(seconds / min(most_seconds, GPU_BATCH_SECONDS), 1 / GPU_BATCH)
+    ends = recording_ends(inputs) if "audio" in stage.reads else np.arange(1, len(inputs) + 1)
+    return even_parts(loads, ends, cards * math.ceil(loads.sum() / cards))
+
+
+def even_parts(loads: NDArray[np.float64], ends: NDArray[np.int64], count: int) -> Iterator[slice]:
+    """Up to `count` runs of rows, which end only at `ends`."""
+    parts = np.ceil(np.cumsum(loads)[ends - 1] / loads.sum() * count - 1e-6)
+    return starmap(slice, pairwise([0, *ends[np.flatnonzero(np.diff(parts))].tolist(), len(loads)]))
+
+
+def copied(inputs: pa.Table, rows: slice) -> pa.Table:
+    """For a job: a slice would be pickled with all of its table."""
+    return inputs.take(np.arange(rows.start, rows.stop))

@@ -10,6 +10,7 @@ from audiotok.workers.jobs import Done
 # A stage that waits for audio longer than this share of its time is held up by decoding. A GPU works through some of
 # its worker's waiting.
 STARVED = {"cpu": 0.2, "cuda": 0.7}
+IDLE = 0.2  # as is a GPU that stands idle between jobs for this share of the time, while the cores decode
 
 
 class Rates:
@@ -25,6 +26,7 @@ class Rates:
             "audio": audio_seconds,
             "busy": done.seconds,
             "waited": done.waited_seconds,
+            "idle": done.idle_seconds,
             "wall": done.seconds / workers,
         }
         self._totals[stage].update(figures)
@@ -38,7 +40,8 @@ class Rates:
             rate["items_a_second"] = round(it["items"] / it["busy"], 1)
             if isinstance(stage, AudioStage):
                 rate["audio_hours_an_hour"] = round(it["audio"] / it["busy"], 1)
-                rate["limit"] = "decoding" if it["waited"] > STARVED[self._devices[stage]] * it["busy"] else "model"
+                starved = it["waited"] > STARVED[self._devices[stage]] * it["busy"]
+                rate["limit"] = "decoding" if starved or it["idle"] > IDLE * (it["idle"] + it["busy"]) else "model"
         return rates
 
     def save(self) -> None:

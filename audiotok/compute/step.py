@@ -1,7 +1,7 @@
 """The step for one entry of a recipe's `stages`: a partition's results, as columns beside its records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from attrs import frozen
 
 from audiotok.compute.computer import Computer
 from audiotok.compute.inputs import keys_of
+from audiotok.compute.stashing import clear
 from audiotok.io.arrays import is_array
 from audiotok.io.tables import PLACE, VERDICT, Partition, with_columns, write_columns
 from audiotok.stages.base import Stage
@@ -80,7 +81,12 @@ def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False
         if dry:
             found, lacking = computer.foresee(stage, inputs, entry.forced)
         else:
-            found, count = computer.supply(stage, inputs, entry.forced)
+            stash = (
+                replace(computer.stashing.of_partition(kept.number), wants=(want,)) if (want := stage.want) else None
+            )
+            found, count = computer.supply(stage, inputs, entry.forced, stash)
+            if stash and want:
+                clear(stash, want.shelf)
             computed += count
         cells = {f"{stage.name}_at": places(found)} | ({f"{stage.name}_lacking": lacking} if dry else {})
         for field in (field for field in stage.schema if not is_array(field)):

@@ -53,6 +53,7 @@ class Sources:
     limit: int | None
     forced: bool
     most_remote_bytes: float  # of a partition's files
+    in_slices: Callable[[pa.Table], Iterator[pa.Table]]  # cuts a partition further
     cache: Cache
     scratch: str
     counted: Callable[[int], object]  # is told how many records there are so far
@@ -147,7 +148,11 @@ def ingest(sources: Sources, before: Ingested | None = None) -> Ingested:
                 path, size, mark, coalesce(first, position) AS first
             FROM checked LEFT JOIN found USING (uri) LEFT JOIN firsts USING (uri) ORDER BY first, position"""
         cuts = cut(db.batches(by_file), sources.most_remote_bytes, reading.partitions)
-        paths = [write_columns(sources.scratch, table.drop_columns("first")) for table in cuts]
+        paths = [
+            write_columns(sources.scratch, it.drop_columns("first"))
+            for table in cuts
+            for it in sources.in_slices(table)
+        ]
         count = reading.records + db.value("SELECT count(*) FROM checked")
     sources.counted(count)
     so_far = Reading(reading.at, dict(rows), tuple(warnings), count, reading.partitions + len(paths))

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from functools import partial
 from typing import BinaryIO
 
 from audiotok.io import files
 
 HEX_DIGITS = 32
+STEP_BYTES = 512 << 10  # each read asks the system for that much memory, however short the file
 
 
 def digest_of(*parts: object) -> str:
@@ -20,10 +22,11 @@ def digest_file(uri: str) -> str:
         return digest_stream(file)
 
 
-def digest_stream(file: BinaryIO) -> str:
+def digest_stream(file: BinaryIO, copy: Callable[[bytes], object] = len) -> str:
     digest = hashlib.sha256()
-    for block in iter(partial(file.read, files.BLOCK_BYTES), b""):
+    for block in iter(partial(file.read, STEP_BYTES), b""):
         digest.update(block)
+        copy(block)
     return digest.hexdigest()[:HEX_DIGITS]
 
 

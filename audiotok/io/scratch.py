@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 IN_MEMORY_BYTES, _STEP_BYTES = 64 << 20, 4 << 20
+SHARED_MEMORY = "/dev/shm"
 _PREFIX = "audiotok-scratch-"
-_SECONDS_TO_LOCK = 60  # a younger folder's maker may not have locked it yet
+_SECONDS_TO_LOCK = 60  # a younger, empty folder's maker may not have locked it yet
 
 
 def spooled(source: BinaryIO, size: int) -> BinaryIO:
@@ -36,12 +37,16 @@ def _held(folder: str | Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-@contextmanager
-def scratch_folder() -> Iterator[str]:
-    for other in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+def remove_abandoned(parent: str | None = None) -> None:
+    for other in Path(parent or tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):  # in use, or another user's
-            if other.stat().st_mtime < time.time() - _SECONDS_TO_LOCK:
+            if any(other.iterdir()) or other.stat().st_mtime < time.time() - _SECONDS_TO_LOCK:
                 with _held(other):
                     shutil.rmtree(other)
-    with tempfile.TemporaryDirectory(prefix=_PREFIX) as folder, _held(folder):
+
+
+@contextmanager
+def scratch_folder(parent: str | None = None) -> Iterator[str]:
+    remove_abandoned(parent)
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder, _held(folder):
         yield folder

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Self
 
 from audiotok.compute.computer import Computer, index_name, results_folder
 from audiotok.compute.progress import Progress
+from audiotok.compute.stashing import open_stashing
 from audiotok.errors import AudiotokError
 from audiotok.ingest.partitions import IN_FLIGHT
 from audiotok.ingest.step import Sources
@@ -16,6 +18,7 @@ from audiotok.merge.step import Merging
 from audiotok.models.checkpoints import Pins
 from audiotok.pairs.step import Pairing
 from audiotok.pipeline.wiring import Wiring, wire
+from audiotok.probe.slicing import in_slices
 from audiotok.probe.stages import Digest, Form, Probe
 from audiotok.probe.step import Probing
 from audiotok.publish.contents import Publishing
@@ -69,6 +72,7 @@ class Run:
             scratch = stack.enter_context(scratch_folder())
             self.progress = stack.enter_context(Progress(stages))
             lease = stack.enter_context(ExitStack())  # ends after the workers, so that no job writes without it
+            stashes = stack.enter_context(ExitStack())  # as does this
             if workers is None:
                 workers = (
                     Cluster(it.cluster, it.device, it.workers)
@@ -76,8 +80,10 @@ class Run:
                     else Pool(it.device, it.workers)
                 )
             stack.callback(workers.close)
+            wants = [stage.want for stage in stages if stage.want and not dry]
+            stashing = stashes.enter_context(open_stashing(wants, workers.stash_bytes, scratch))
             self.computer = Computer(
-                self.store.uri, scratch if dry else self.store.uri, scratch, self.id, workers, self.progress
+                self.store.uri, scratch if dry else self.store.uri, scratch, self.id, workers, self.progress, stashing
             )
             stack.callback(self.computer.close)
             cache = Cache(self.store.uri, scratch if dry else None)
@@ -109,6 +115,7 @@ class Run:
             forced="ingest" in recompute,
             # All that is in flight must stay in the half of the download cache that is sure to be there.
             most_remote_bytes=math.inf if recipe.cluster else downloads.limit_bytes() / 2 / (IN_FLIGHT + 1),
+            in_slices=partial(in_slices, self.probing, self.computer),
             cache=cache,
             scratch=scratch,
             counted=self.progress.expect,

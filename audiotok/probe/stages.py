@@ -12,6 +12,7 @@ from audiotok.audio.blocks import Block, resampled
 from audiotok.audio.decode import DECODER_REASONS
 from audiotok.audio.facts import FACTS
 from audiotok.audio.references import AudioRef, Opener
+from audiotok.audio.stash import FILES, Draft
 from audiotok.errors import BadInput
 from audiotok.io import files
 from audiotok.io.digests import digest_stream
@@ -34,17 +35,27 @@ class Digest(Stage[AudioRef]):
 
         def digest(reference: AudioRef) -> Result | BadInput:
             try:
-                with opener.file(reference) as file:
-                    return {"digest": digest_stream(file)}
+                if not reference.stash or _is_download(reference):
+                    with opener.file(reference) as file:
+                        return {"digest": digest_stream(file)}
+                with Draft(reference.stash, FILES) as copy:
+                    with opener.file(reference) as file:
+                        found = digest_stream(file, copy.write)
+                    copy.leave(found)
+                    return {"digest": found}
             except BadInput as fault:
                 return fault
 
         # This stage is the one that downloads. Cells go in order, so that each row group is read once.
-        if all(files.is_remote(reference.uri) and not reference.cell for reference in batch):
+        if all(map(_is_download, batch)):
             with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
                 yield from threads.map(digest, batch)
         else:
             yield from map(digest, batch)
+
+
+def _is_download(reference: AudioRef) -> bool:
+    return files.is_remote(reference.uri) and not reference.cell
 
 
 class Probe(Stage[AudioRef]):
@@ -78,7 +89,8 @@ class Probe(Stage[AudioRef]):
             return fault
 
     def _result(self, opener: Opener, reference: AudioRef) -> Result:
-        return measure(opener.blocks(reference))
+        blocks, stash = opener.blocks(reference), reference.stash
+        return measure(stash.passing(blocks, reference.content) if stash and reference.content else blocks)
 
     def _wind_watchdog(self) -> None:
         signal.setitimer(signal.ITIMER_PROF, self.hang_seconds)  # SIGPROF ends the worker, even inside C code

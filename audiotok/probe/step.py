@@ -1,7 +1,7 @@
 """The probe step: give each record the digest of its content and the facts of its sound, and cut windows."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from attrs import frozen
 
+from audiotok.audio.stash import FILES
 from audiotok.compute.computer import Computer
+from audiotok.compute.stashing import clear
 from audiotok.compute.step import faults, places
 from audiotok.ingest.step import SPAN_IN_ID, Clips
 from audiotok.io.database import select
@@ -19,7 +21,7 @@ from audiotok.probe.stages import Digest, Form, Probe
 from audiotok.stages.base import Stage
 from audiotok.workers.jobs import AUDIO_COLUMNS
 
-_FILE_KEY = "CASE WHEN path IS NOT NULL THEN md5(concat_ws(chr(0), path, cell, size, mark)) END"
+FILE_KEY = "CASE WHEN path IS NOT NULL THEN md5(concat_ws(chr(0), path, cell, size, mark)) END"
 _CONTENT = """CASE
     WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
     WHEN start_s IS NOT NULL THEN md5(digest || printf('@%.9f-%.9f', start_s, coalesce(end_s, 0)))
@@ -64,18 +66,23 @@ class Probed(Clips):
 
 def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
     computed = 0
+    stash = computer.stashing.of_partition(clips.number)
 
-    def supply(stage: Stage[Any], records: pa.Table, keys: pa.ChunkedArray, wanted: pa.ChunkedArray) -> pa.Table:
+    def supply(
+        stage: Stage[Any], records: pa.Table, keys: pa.ChunkedArray, wanted: pa.ChunkedArray, is_last: bool = False
+    ) -> pa.Table:
+        """With `is_last`, it decodes the very clips that the stages will want."""
         nonlocal computed
-        inputs = {"key": keys, "wanted": wanted, "seconds": pa.nulls(len(records), pa.float64())}
-        found, count = computer.supply(stage, with_columns(records, inputs), probing.is_forced(stage))
+        inputs = {"key": keys, "content": keys, "wanted": wanted, "seconds": pa.nulls(len(records), pa.float64())}
+        own = stash if is_last else replace(stash, wants=())
+        found, count = computer.supply(stage, with_columns(records, inputs), probing.is_forced(stage), own)
         computed += count
         return found
 
-    def measured(records: pa.Table) -> dict[str, Any]:
+    def measured(records: pa.Table, is_last: bool) -> dict[str, Any]:
         [content] = select(f"{_CONTENT} AS plain, {_OF_CHANNEL}", records).columns[1:]
         standing, ready_made = records["verdict"].is_null(), records["ready_made"]
-        found = supply(probing.probe, records, content, pc.and_not(standing, ready_made))
+        found = supply(probing.probe, records, content, pc.and_not(standing, ready_made), is_last)
         columns = {name: found[name] for name in probing.probe.schema.names}
         [columns["content"]] = select(_REPAIRED, pa.table({"content": content, "repair": found["repair"]})).columns
         columns["verdict"] = pc.coalesce(records["verdict"], faults(found))
@@ -90,7 +97,7 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
     records = clips.read(["verdict", "ready_made", "window_s", "in_samples", *AUDIO_COLUMNS])
     for stage in probing.stages:
         computer.progress.add(stage.name, seen=len(records))
-    [keys] = select(_FILE_KEY, records).columns
+    [keys] = select(FILE_KEY, records).columns
     found = supply(probing.digest, records, keys, records["verdict"].is_null())
     columns = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], faults(found))}
     if pc.any(wanted := pc.or_(records["in_samples"], records["channel"].is_valid())).as_py():
@@ -100,12 +107,16 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
         form = select(_IN_SECONDS, with_columns(records, {name: found[name] for name in probing.form.schema.names}))
         columns |= {name: form[name] for name in whole}
         columns["verdict"] = pc.coalesce(columns["verdict"], pc.if_else(wanted, faults(found), None))
-    columns |= measured(with_columns(records, columns))
-    if records["window_s"].null_count == len(records):
-        return Probed(clips.number, clips.adding(pa.table(columns)), clips.reading, {}, not computed)
-    windows, added_rows = _cut_windows(with_columns(clips.read(), columns))
-    file = write_columns(clips.scratch, with_columns(windows, measured(windows)))
-    return Probed(clips.number, (file,), clips.reading, added_rows, not computed)
+    has_windows = records["window_s"].null_count < len(records)
+    columns |= measured(with_columns(records, columns), not has_windows)
+    files: tuple[str, ...]
+    if has_windows:
+        windows, added_rows = _cut_windows(with_columns(clips.read(), columns))
+        files = (write_columns(clips.scratch, with_columns(windows, measured(windows, is_last=True))),)
+    else:
+        files, added_rows = clips.adding(pa.table(columns)), {}
+    clear(stash, FILES)
+    return Probed(clips.number, files, clips.reading, added_rows, not computed)
 
 
 def _cut_windows(records: pa.Table) -> tuple[pa.Table, dict[str, int]]:

@@ -14,6 +14,7 @@ from audiotok.audio.blocks import Block, resampled
 from audiotok.audio.decode import DECODER_REASONS
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
+from audiotok.audio.stash import Want
 from audiotok.errors import BadInput
 from audiotok.io.digests import digest_of
 from audiotok.models.checkpoints import Pins
@@ -81,6 +82,11 @@ class Stage(ABC, Generic[Input]):
         """Stages of this same fingerprint that read only another's stored output. They are tried first."""
         return ()
 
+    @property
+    def want(self) -> Want | None:
+        """The form of its audio, if another process can bring a clip to it."""
+        return None
+
     def load(self, device: str) -> None:
         self.device = device
 
@@ -90,28 +96,40 @@ class Stage(ABC, Generic[Input]):
 
 
 class AudioStage(Stage[AudioRef]):
-    """A stage that gets each clip as a stream of mono blocks, decoded ahead of it."""
+    """A stage that gets each clip as a stream of mono blocks, decoded ahead of it. Where they end must not matter."""
 
     rate_hz: int
 
     def resample(self, blocks: Iterator[Block]) -> Iterator[Samples]:
-        return resampled(blocks, self.rate_hz)
+        return resampled(blocks, self.rate_hz, self.max_seconds)
+
+    @property
+    def want(self) -> Want | None:
+        is_plain = type(self).resample is AudioStage.resample and hasattr(self, "rate_hz")
+        return Want(self.name, self.rate_hz, self.max_seconds) if is_plain else None
 
     def clips(self, batch: Sequence[AudioRef]) -> Iterator[Iterator[Samples]]:
         def waited(seconds: float) -> None:
             self.waited_seconds += seconds
 
-        def blocks(reference: AudioRef) -> Iterator[Block]:
+        def decoded(opener: Opener, reference: AudioRef) -> Iterator[Samples]:
             try:
-                yield from opener.blocks(reference, self.max_seconds)
+                yield from self.resample(opener.blocks(reference, self.max_seconds))
             except BadInput as fault:
                 if fault.reason in DECODER_REASONS:  # the probe decoded these very bytes, so it is not the clip's fault
                     raise OSError(f"Reading {reference.uri} failed: {fault.detail}") from fault
                 raise
 
-        opener = Opener(batch)
-        clips = (self.resample(blocks(reference)) for reference in batch)
-        return read_ahead(clips, 1 if self.device == "cpu" else DECODE_THREADS_A_GPU, waited)
+        stash, want = batch[0].stash if batch else None, self.want
+        left = set(stash.contents(want.shelf) if stash and want else ())
+        opener = Opener(others := [reference for reference in batch if reference.content not in left])
+        threads = 1 if self.device == "cpu" else DECODE_THREADS_A_GPU
+        ahead = read_ahead((decoded(opener, reference) for reference in others), threads, waited)
+        for reference in batch:
+            if stash and want and reference.content and reference.content in left:
+                yield stash.taken(want, reference.content) or decoded(Opener([reference]), reference)
+            else:
+                yield next(ahead)
 
 
 class ClipStage(AudioStage):

@@ -102,6 +102,7 @@ class ClapAudio(ClipStage):
     kind = "clap_audio"
     revision = 1
     has_model = True
+    rate_hz = 48_000  # until the model says
     schema = pa.schema([array_field("audio_embedding", "<f2", (-1,))])
 
     def __init__(self, model: _Model) -> None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from audiotok.audio.blocks import Block
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef
+from audiotok.audio.stash import Want
 from audiotok.codecs import find_codec
 from audiotok.codecs.base import Codec, CodecSettings, Geometry, Tokens
 from audiotok.errors import BadInput
@@ -68,6 +69,10 @@ class CodecStage(AudioStage):
         super().load(device)
         self._codec.load(device)
         self.warnings = self._codec.warnings
+
+    @property
+    def want(self) -> Want | None:
+        return Want(self.name, self._codec.geometry.sample_rate_hz) if self._codec.resamples_plainly else None
 
     def resample(self, blocks: Iterator[Block]) -> Iterator[Samples]:
         return self._codec.resample(blocks)

@@ -7,15 +7,21 @@ from concurrent.futures import Future
 from audiotok.workers.jobs import Done, Job, PackedStage
 from audiotok.workers.process import Report
 
+STASH_BYTES_A_WORKER = 256 << 20  # 45 minutes at 24 kHz
+
 
 class Workers(ABC):
     """Where a run's jobs go. Any thread may submit one."""
 
     warnings: Sequence[str] = ()  # for the run's summary
+    stash_bytes = 0  # the shared memory that each partition may fill, where the workers share any
 
     @abstractmethod
     def slots(self, stage: PackedStage) -> int:
         """How many jobs of a stage can run side by side."""
+
+    def is_on_gpu(self, stage: PackedStage) -> bool:
+        return False
 
     @abstractmethod
     def submit(self, job: Job, report: Report) -> Future[Done]:
@@ -31,6 +37,8 @@ class Workers(ABC):
 
 class ThisProcess(Workers):
     """Runs each job at once, on the CPU. Nothing guards against a decoder's crash, but a debugger sees everything."""
+
+    stash_bytes = STASH_BYTES_A_WORKER
 
     def slots(self, stage: PackedStage) -> int:
         return 1

@@ -107,6 +107,9 @@ class Cluster(Workers):
             return {}
         return {"GPU": 1} if stage.has_model and self._device != "cpu" else {"CPU": 1}
 
+    def is_on_gpu(self, stage: PackedStage) -> bool:
+        return "GPU" in self.resources(stage)
+
     def slots(self, stage: PackedStage) -> int:
         needed = self.resources(stage)
         return max(self._count(lambda resources: needed.keys() <= resources.keys()), 1)

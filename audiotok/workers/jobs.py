@@ -2,23 +2,26 @@
 
 import pickle
 import time
+from collections import deque
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import cloudpickle
 import pyarrow as pa
 
-from audiotok.audio.references import AudioRef
+from audiotok.audio.references import AudioRef, Opener
+from audiotok.audio.stash import Stash
 from audiotok.errors import BadInput
 from audiotok.io import files
 from audiotok.settings.plugins import LOADED, Plugin
-from audiotok.stages.base import Output, Result, Stage
+from audiotok.stages.base import AudioStage, Output, Result, Stage
 from audiotok.store.shards import RowReader, index_shard, write_shard
 from audiotok.workers.process import Report
 
 AUDIO_COLUMNS = ("path", "size", "mark", "cell", "start_s", "end_s", "archive_key", "channel")
+STASH_COLUMNS = ("digest", "content")
 
 _resident: dict[tuple[str, str], Stage[Any]] = {}
 
@@ -32,14 +35,16 @@ class PackedStage:
     fingerprint: str
     has_model: bool
     guards_decoder: bool
+    is_probing: bool  # it reads audio before any stage of the recipe
     pickled: bytes
     plugins: tuple[Plugin, ...]
 
     @classmethod
     def of(cls, stage: Stage[Any]) -> Self:
         about = stage.name, type(stage).__name__, stage.fingerprint, stage.has_model, stage.guards_decoder
+        is_probing = "audio" in stage.reads and not isinstance(stage, AudioStage)
         pickled = cloudpickle.dumps(stage)
-        return cls(*about, pickled, tuple(it for name, it in LOADED.items() if name.encode() in pickled))
+        return cls(*about, is_probing, pickled, tuple(it for name, it in LOADED.items() if name.encode() in pickled))
 
     def resident(self, device: str) -> Stage[Any]:
         """Give this process's loaded copy. A cluster's worker outlives a run, so it holds one of each name."""
@@ -62,14 +67,18 @@ class Done:
     seconds: float  # with the model already loaded
     waited_seconds: float  # of those, for audio to be fetched and decoded
     warnings: Sequence[str]
+    idle_seconds: float = 0  # before it, while its GPU waited for the cores to decode
 
 
 @dataclass
 class Job:
     stage: PackedStage
     prefix: str  # of its shards' URIs
-    # A `key`, and for what the stage reads: `AUDIO_COLUMNS`, `caption`, or for its Nth input `shard_N` and `row_N`.
+    # A `key`, and for what the stage reads: `AUDIO_COLUMNS` and any `STASH_COLUMNS`, `caption`, or for its Nth input
+    # `shard_N` and `row_N`.
     inputs: pa.Table
+    stash: Stash | None = None
+    feeds: Sequence["Feed"] = ()  # for the cores to do first, where the job is for a GPU
     resume: bool = False  # an earlier attempt may have finished some shards
     faults: dict[int, BadInput] = field(default_factory=dict)  # inputs known to bring a worker down
 
@@ -89,7 +98,7 @@ class Job:
 
     def _outcomes(self, stage: Stage[Any], first: int, report: Report) -> Generator[tuple[str, Result | BadInput]]:
         left = self.inputs.slice(first)
-        inputs = zip(*(_values(left, nth, reads) for nth, reads in enumerate(stage.reads)), strict=True)
+        inputs = zip(*(_values(left, nth, reads, self.stash) for nth, reads in enumerate(stage.reads)), strict=True)
         batch = [it if len(it) > 1 else it[0] for at, it in enumerate(inputs, first) if at not in self.faults]
         outcomes = stage.process(batch)
         for at, key in enumerate(left["key"].to_pylist(), first):
@@ -98,13 +107,33 @@ class Job:
             yield key, outcome
 
 
-def _values(inputs: pa.Table, nth: int, reads: str | Output) -> list[Any]:
-    def rows(*names: str) -> "zip[tuple[Any, ...]]":
-        return zip(*(inputs[name].to_pylist() for name in names), strict=True)
+@dataclass(frozen=True)
+class Feed:
+    """Clips to decode and resample, and to leave in the stash for the one stage that it names."""
 
+    inputs: pa.Table
+    stash: Stash
+
+    def run(self, _device: str, _report: Report) -> None:
+        [want], opener = self.stash.wants, Opener(batch := _references(self.inputs, self.stash))
+        for reference in batch:
+            assert reference.content
+            with suppress(BadInput):  # the stage meets it in its turn
+                deque(self.stash.passing(opener.blocks(reference, want.max_seconds), reference.content), maxlen=0)
+
+
+def _rows(inputs: pa.Table, *names: str) -> "zip[tuple[Any, ...]]":
+    known = inputs.column_names
+    return zip(*(inputs[name].to_pylist() if name in known else [None] * len(inputs) for name in names), strict=True)
+
+
+def _references(inputs: pa.Table, stash: Stash | None) -> list[AudioRef]:
+    rows = _rows(inputs, *AUDIO_COLUMNS, *STASH_COLUMNS)
+    return [AudioRef(path, (size, mark), *rest, stash=stash) for path, size, mark, *rest in rows]  # type: ignore[misc]
+
+
+def _values(inputs: pa.Table, nth: int, reads: str | Output, stash: Stash | None) -> list[Any]:
     if isinstance(reads, Output):
         reader = RowReader()
-        return [reader.array(shard, row, reads.field) for shard, row in rows(f"shard_{nth}", f"row_{nth}")]
-    if reads == "audio":
-        return [AudioRef(path, (size, mark), *rest) for path, size, mark, *rest in rows(*AUDIO_COLUMNS)]
-    return [caption for (caption,) in rows("caption")]
+        return [reader.array(shard, row, reads.field) for shard, row in _rows(inputs, f"shard_{nth}", f"row_{nth}")]
+    return _references(inputs, stash) if reads == "audio" else list(inputs["caption"].to_pylist())

@@ -3,8 +3,10 @@
 import logging
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from queue import LifoQueue
 from typing import Literal, TypeVar
@@ -12,20 +14,26 @@ from typing import Literal, TypeVar
 import joblib
 
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.workers.base import Workers
-from audiotok.workers.jobs import Done, Job, PackedStage
+from audiotok.workers.base import STASH_BYTES_A_WORKER, Workers
+from audiotok.workers.jobs import Done, Feed, Job, PackedStage
 from audiotok.workers.machine import memory_bytes, try_gpus
 from audiotok.workers.process import Report, Work, Worker, WorkerDied
+from audiotok.workers.stopwatch import Stopwatch
 
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
 
 WORKER_BYTES = 3 << 29  # torch, Mimi and CLAP in one process
+JOBS_A_GPU = 3  # one on the card, while the cores decode for the next two
 # The ways a decoder brings its process down. SIGKILL is not one: that comes from outside, and may pass.
 _DECODER_DEATHS = {
     -signal.SIGPROF: "the decoder hung",
     **{-number: f"the decoder crashed ({number.name})" for number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE)},
 }
+
+
+def _unheard(_count: int) -> None:
+    pass
 
 
 def _load(stage: PackedStage, device: str, _report: Report) -> None:
@@ -35,25 +43,24 @@ def _load(stage: PackedStage, device: str, _report: Report) -> None:
 class _Team:
     """Workers that can stand in for each other, and the queue of their jobs."""
 
-    def __init__(self, devices: list[str]) -> None:
+    def __init__(self, devices: list[str], jobs_each: int = 1) -> None:
         self.workers = list(map(Worker, devices))
-        self.queue = ThreadPoolExecutor(len(devices))
+        self.queue = ThreadPoolExecutor(len(devices) * jobs_each)
         self._idle: LifoQueue[Worker] = LifoQueue()  # last in, first out: a small run starts only the workers it needs
         for worker in self.workers:
             self._idle.put(worker)
 
-    def call(
-        self, work: Work[T], report: Report = lambda _count: None, then_restart: Callable[[T], bool] | None = None
-    ) -> T:
-        """`then_restart` says from the result whether the worker now holds something, such as memory on each card."""
+    @contextmanager
+    def worker(self) -> Iterator[Worker]:
         worker = self._idle.get()
         try:
-            result = worker.call(work, report)
-            if then_restart and then_restart(result):
-                worker.restart()
-            return result
+            yield worker
         finally:
             self._idle.put(worker)
+
+    def call(self, work: Work[T], report: Report = _unheard) -> T:
+        with self.worker() as worker:
+            return worker.call(work, report)
 
     def close(self) -> None:
         for worker in self.workers:
@@ -65,6 +72,9 @@ class Pool(Workers):
     def __init__(self, device: Device = "auto", cpu_workers: int | None = None) -> None:
         fit_in_memory = max(memory_bytes() // WORKER_BYTES, 1)
         self.cpu_workers: int = cpu_workers or min(joblib.cpu_count(), fit_in_memory)
+        self.stash_bytes = min(STASH_BYTES_A_WORKER * self.cpu_workers, memory_bytes() // 16)
+        self._decoding = Stopwatch()
+        self._freed_at: dict[str, float] = {}  # by that watch: when each GPU last ended a job
         self._device = device
         self._cpus = _Team(["cpu"] * self.cpu_workers)
         self._for_models: _Team | None = None
@@ -73,9 +83,14 @@ class Pool(Workers):
     def slots(self, stage: PackedStage) -> int:
         return len(self._team(stage).workers)
 
+    def is_on_gpu(self, stage: PackedStage) -> bool:
+        return self._team(stage) is not self._cpus
+
     def gpus(self) -> list[int]:
         """Those that torch can use. A worker tries them, so that the flow never imports torch."""
-        faults = [] if self._device == "cpu" else self._cpus.call(try_gpus, then_restart=bool)
+        with self._cpus.worker() as worker:
+            if faults := [] if self._device == "cpu" else worker.call(try_gpus, _unheard):
+                worker.restart()  # it now holds memory on each card
         usable = [card for card, fault in enumerate(faults) if not fault]
         self.warnings = [
             f"torch cannot use GPU {card}, so it is left out: {it}" for card, it in enumerate(faults) if it
@@ -101,12 +116,15 @@ class Pool(Workers):
     def submit(self, job: Job, report: Report) -> Future[Done]:
         return self._team(job.stage).queue.submit(self.run, job, report)
 
-    def run(self, job: Job, report: Report = lambda _count: None) -> Done:
+    def run(self, job: Job, report: Report = _unheard) -> Done:
         """Run a job on the next idle worker. A clip on which the decoder dies twice becomes that clip's fault."""
+        if self.is_on_gpu(job.stage):
+            return self._run_on_gpu(job, report)
         suspects: set[int] = set()
         while True:
             try:
-                return self._team(job.stage).call(job.run, report)
+                with self._decoding.running() if job.stage.is_probing else nullcontext():
+                    return self._cpus.call(job.run, report)
             except WorkerDied as death:
                 at = death.finished
                 if not job.stage.guards_decoder or death.status not in _DECODER_DEATHS:
@@ -118,11 +136,25 @@ class Pool(Workers):
                 suspects.add(at)
                 job.resume = True
 
+    def _feed(self, feed: Feed) -> None:
+        with self._decoding.running():
+            self._cpus.call(feed.run)
+
+    def _run_on_gpu(self, job: Job, report: Report) -> Done:
+        for feeding in [self._cpus.queue.submit(self._feed, it) for it in job.feeds]:
+            feeding.result()
+        with self._team(job.stage).worker() as card:
+            started = self._decoding.seconds()
+            idle = started - self._freed_at.get(card.device, started)
+            done = card.call(replace(job, feeds=()).run, report)
+            self._freed_at[card.device] = self._decoding.seconds()
+        return replace(done, idle_seconds=idle)
+
     def _team(self, stage: PackedStage) -> _Team:
         if not stage.has_model:
             return self._cpus
         with self._lock:
             if self._for_models is None:
                 cards = [f"cuda:{gpu}" for gpu in self.gpus()]
-                self._for_models = _Team(cards) if cards else self._cpus
+                self._for_models = _Team(cards, JOBS_A_GPU) if cards else self._cpus
             return self._for_models

@@ -17,6 +17,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, TypeVar
 
+from audiotok.io.scratch import SHARED_MEMORY, remove_abandoned
+
 T = TypeVar("T")
 Report = Callable[[int], object]
 Work = Callable[[str, Report], T]  # takes the worker's device, and a way to report how many inputs are finished
@@ -122,6 +124,8 @@ def _serve(device: str, count_file: int) -> None:
                 requests.put(pickle.load(sys.stdin.buffer))
         except BaseException:  # noqa: BLE001  above all EOFError: the flow is gone, even by kill -9
             traceback.print_exc()
+            time.sleep(0.1)  # for the flow's other files to be closed
+            remove_abandoned(SHARED_MEMORY)
             os._exit(1)
 
     reported_at = 0.0

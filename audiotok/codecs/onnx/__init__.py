@@ -69,6 +69,10 @@ class OnnxTokenizer(ClipByClip):
                 "Install the onnx-gpu extra in place of onnx, or set `device: cpu` to use every core."
             ]
 
+    @property
+    def resamples_plainly(self) -> bool:
+        return not self._htk
+
     def resample(self, blocks: Iterable[Block]) -> Iterator[Samples]:
         if not self._htk:
             yield from super().resample(blocks)
