@@ -87,7 +87,7 @@ def test_clip_is_left_whole_or_not_at_all_and_is_taken_once(tmp_path):
         assert np.array_equal(*(np.concatenate(list(it)) for it in (samples, resampled(blocks, 24_000))))
     assert len(list(tmp_path.glob("spare/*/*"))) < 5
     next(stash.passing(blocks, "unfinished"))
-    stash.room = 200_000
+    stash.room = 100_000
     assert list(stash.passing(blocks, "too long")) == blocks
     assert stash.contents(want.shelf) == []
 

@@ -1,5 +1,6 @@
 import json
 import pickle
+import random
 import runpy
 from collections import Counter
 
@@ -9,10 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import audiotok
-from audiotok.pairs.linking import assign_splits
+from audiotok.io.database import open_database
+from audiotok.pairs.linking import link
 from audiotok.pairs.mining import mine_pairs
-from audiotok.pairs.model import Pair, Side
+from audiotok.pairs.model import Side
 from audiotok.settings.pairs import Mine
+from audiotok.settings.splits import split_of
 from tests.corpus import DATA, DMEL, computed, dmel_of, needs_data, plan, run
 from tests.servers import ROOT
 
@@ -144,11 +147,48 @@ def side(name, score=None, prompt="p"):
     return Side(ord(name), "votes", None, None, name, name, prompt, None, score, None)
 
 
+def linked(pairs):
+    """Each is its bound split or None, its prompt, and its two clips."""
+    names = "number", "split", "chosen_prompt", "rejected_prompt", "chosen_content", "rejected_content"
+    with open_database() as db:
+        schema = pa.schema(dict.fromkeys(names, pa.string()) | {"number": pa.int64()})
+        db.load_rows("standing", schema, ((at, it[0], it[1], *it[1:]) for at, it in enumerate(pairs)))
+        link(db, {"a": 0.5, "b": 0.5})
+        return db.rows("SELECT split, linked_group, verdict.reason FROM linked ORDER BY number")
+
+
 def test_blank_prompt_links_nothing_and_a_shared_clip_links():
-    pairs = [Pair([], side(chr(at), prompt=" "), side(chr(at + 1), prompt=" ")) for at in (*range(0, 80, 2), 0, 1)]
-    assign_splits(pairs, {"a": 0.5, "b": 0.5}, {})
-    assert {pair.split for pair in pairs} == {"a", "b"}
-    assert Counter(pair.linked_group for pair in pairs).most_common(2) == [(0, 4), (1, 1)]
+    pairs = linked([(None, " \u3000", str(at), str(at + 1)) for at in (*range(0, 80, 2), 0, 1)])
+    assert {split for split, *_ in pairs} == {"a", "b"}
+    assert Counter(group for _, group, _ in pairs).most_common(2) == [(0, 4), (1, 1)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_linking_gives_what_plain_sets_would(seed):
+    rng = random.Random(seed)
+    pairs = [
+        (rng.choice([*"ab", *[None] * 12]), f"p{rng.randrange(900)}", *map(str, rng.sample(range(500), 2)))
+        for _ in range(300)
+    ]
+    groups, refused = {}, set()  # each node's: its nodes, and the splits that they are bound to
+    for at, (split, prompt, *clips) in sorted(enumerate(pairs), key=lambda it: not it[1][0]):
+        nodes = [(0, prompt), *((1, clip) for clip in clips)]
+        touched = [groups.get(node, ({node}, set())) for node in nodes]
+        members, bound = (set().union(*each) for each in zip(*touched, strict=True))
+        if not split and len(bound) > 1:
+            refused.add(at)
+        else:
+            groups |= dict.fromkeys(members, (members, bound | {split} - {None}))
+    expected, numbers = [], {}
+    for at, (split, prompt, *_) in enumerate(pairs):
+        if at in refused:
+            expected.append((None, None, "links_splits"))
+            continue
+        members, bound = groups[0, prompt]
+        dealt = split or min(bound, default=None) or split_of(min(members)[1], {"a": 0.5, "b": 0.5})
+        expected.append((dealt, numbers.setdefault(min(members), len(numbers)), None))
+    assert refused
+    assert linked(pairs) == expected
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from audiotok.errors import BadInput
 from audiotok.ingest.locator import Locator
 from audiotok.io import files
 from audiotok.io.database import Database
-from audiotok.io.parquet import BATCH_ROWS
 
 _FOUND = pa.schema(
     {"uri": pa.string(), "path": pa.string(), "size": pa.int64()}
@@ -40,15 +39,10 @@ def _found(uris: Iterator[tuple[str, ...]]) -> Iterator[tuple[object, ...]]:
             yield uri, path, *stamp, None, None
 
 
-def _in_batches(found: Iterator[tuple[object, ...]]) -> Iterator[pa.RecordBatch]:
-    while batch := list(islice(found, BATCH_ROWS)):
-        yield pa.record_batch(list(zip(*batch, strict=True)), schema=_FOUND)
-
-
 def locate(db: Database, wanted: str, into: str) -> None:
     """For each `uri` of a query that also has `source`: its `path`, `size` and `mark`, or a `reason` and `detail`."""
-    db.load("listed", _FOUND, _in_batches(_listed(db, wanted)))
+    db.load_rows("listed", _FOUND, _listed(db, wanted))
     # In order, so that a remote folder is listed once.
     rest = f"FROM (SELECT DISTINCT uri FROM ({wanted})) ANTI JOIN listed USING (uri) ORDER BY parse_dirpath(uri), uri"
-    db.load(into, _FOUND, _in_batches(_found(db.stream(rest))))
+    db.load_rows(into, _FOUND, _found(db.stream(rest)))
     db.rows(f"INSERT INTO {into} SELECT DISTINCT ON (uri) * FROM listed; DROP TABLE listed")

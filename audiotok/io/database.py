@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -26,6 +27,7 @@ COPIES, MOST_MEMORY = 24, 4_000_000_000  # for rows with very long text
 THREADS = 2  # each needs its own share of that memory
 PART_ROWS = 100_000
 INSERT_BYTES = 32 << 20
+_WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _SELF_CONTAINED = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
 
 
@@ -35,6 +37,11 @@ def literal(text: str) -> str:
 
 def quoted(column: str) -> str:
     return '"' + column.replace('"', '""') + '"'
+
+
+def stripped(text: str) -> str:
+    """As Python's `strip`."""
+    return f"trim({text}, {literal(_WHITESPACE)})"
 
 
 def verdict(reason: str, detail: str, broken: str = "true") -> str:
@@ -141,6 +148,13 @@ class Database:
                 waiting, size = [], 0
         if waiting:
             self._through_arrow(f"INSERT INTO {table} FROM incoming", pa.Table.from_batches(waiting))
+
+    def load_rows(self, table: str, schema: pa.Schema, rows: Iterable[tuple[Any, ...]]) -> None:
+        def batches(left: Iterator[tuple[Any, ...]]) -> Iterator[pa.RecordBatch]:
+            while batch := list(islice(left, BATCH_ROWS)):
+                yield pa.record_batch(list(zip(*batch, strict=True)), schema=schema)
+
+        self.load(table, schema, batches(iter(rows)))
 
     def load_file(self, table: str, uri: str, columns: Sequence[str] | None = None) -> None:
         with files.reading(uri) as file:

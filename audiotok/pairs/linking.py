@@ -1,49 +1,93 @@
-"""Pairs that share a prompt or a clip share a split, and a published pair never moves."""
+"""Pairs that share a prompt or a clip share a split, and a published pair never moves.
 
-from collections import defaultdict
-from collections.abc import Mapping
+Prompts and clips are the nodes of a graph. They are numbered in SQL, and joined in arrays that lie in scratch files.
+"""
 
-from scipy.cluster.hierarchy import DisjointSet
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 
-from audiotok.pairs.model import Pair, Verdict
+import numpy as np
+import pyarrow as pa
+
+from audiotok.io.database import Database, stripped, verdict
+from audiotok.io.tables import fresh_path
 from audiotok.settings.splits import Splits, split_of, usual_name
 
-Node = tuple[int, str]  # a prompt (0) or a clip's content (1); prompts sort first
+# A group is dealt by its least node, and prompts sort first.
+_USES = f"""
+    SELECT number, split, name, (dense_rank() OVER (ORDER BY is_clip, name) - 1)::INT AS node FROM (
+        SELECT DISTINCT number, split, unnest([false, false, true, true]) AS is_clip,
+            unnest([{stripped("chosen_prompt")}, {stripped("rejected_prompt")}, chosen_content, rejected_content])
+                AS name
+        FROM standing
+    ) WHERE name <> ''"""
+_REFUSED = pa.schema({"number": pa.int64(), "detail": pa.string()})
+_ROOTS = pa.schema({"node": pa.int32(), "root": pa.int32(), "bound": pa.string()})
+_DEALT = pa.schema({"root": pa.int32(), "dealt": pa.string(), "linked_group": pa.int64()})
 
 
-def _nodes(pair: Pair) -> list[Node]:
-    prompts = [(0, side.prompt.strip()) for side in pair.sides if side.prompt.strip()]
-    return [*prompts, *((1, side.content) for side in pair.sides)]
+class _Groups:
+    """A group's root is its least node. Each knows the splits that its pairs are bound to."""
+
+    def __init__(self, scratch: str, nodes: int) -> None:
+        arrays = np.memmap(fresh_path(scratch), np.int32, "w+", shape=(2, nodes + 1))
+        self._below, self._bound = arrays[0].data, arrays[1].data  # how far below a node its parent is; a place in:
+        self._sets: list[frozenset[str]] = [frozenset()]
+
+    def root(self, node: int) -> int:
+        below = self._below
+        while step := below[node]:
+            below[node] = step = step + below[node - step]
+            node -= step
+        return node
+
+    def bound(self, root: int) -> frozenset[str]:
+        return self._sets[self._bound[root]]
+
+    def join(self, roots: set[int], bound: frozenset[str]) -> None:
+        least = min(roots)
+        for root in roots:
+            self._below[root] = root - least
+        if bound not in self._sets:
+            self._sets.append(bound)
+        self._bound[least] = self._sets.index(bound)
 
 
-def assign_splits(pairs: list[Pair], splits: Splits, published: Mapping[frozenset[str], str]) -> None:
-    """Set each pair's split and linked group, or reject it where it would join two splits."""
-    groups = DisjointSet()
-    fixed: dict[Node, set[str]] = {}  # by a group's root: the splits that its pairs are bound to
+def link(db: Database, splits: Splits) -> None:
+    """Make `linked`: for each pair's `number`, its `split` and `linked_group`, or a `verdict` if it joins two splits.
 
-    def link(nodes: list[Node], bound: set[str]) -> None:
-        for node in nodes:
-            groups.add(node)
-            bound |= fixed.pop(groups[node], set())
-            groups.merge(nodes[0], node)
-        fixed[groups[nodes[0]]] = bound
+    `standing` has each pair's `number`, any `split` that it is bound to, and each side's prompt and content.
+    """
+    db.create("uses", _USES)
+    groups = _Groups(db.scratch, nodes := db.value("SELECT coalesce(max(node) + 1, 0) FROM uses"))
 
-    for pair in pairs:
-        pair.split = pair.sides[0].split or published.get(pair.contents)
-        if pair.split:
-            link(_nodes(pair), {pair.split})
-    for pair in (pair for pair in pairs if not pair.split):
-        nodes = _nodes(pair)
-        touched = sorted({split for node in nodes if node in groups for split in fixed[groups[node]]})
-        if len(set(map(usual_name, touched))) > 1:
-            pair.verdict = Verdict("links_splits", f"it shares a prompt or a clip with {' and '.join(touched)}")
-        else:
-            link(nodes, set())
+    def refused() -> Iterator[tuple[int, str]]:
+        uses = db.stream("SELECT number, split, node FROM uses ORDER BY split IS NULL, number")
+        for (number, split), own in groupby(uses, itemgetter(0, 1)):
+            roots = {groups.root(node) for *_, node in own}
+            bound = frozenset([split] if split else ()).union(*map(groups.bound, roots))
+            if not split and len(set(map(usual_name, bound))) > 1:
+                yield number, f"it shares a prompt or a clip with {' and '.join(sorted(bound))}"
+            else:
+                groups.join(roots, bound)
 
-    members = defaultdict(list)
-    for pair in (pair for pair in pairs if not pair.verdict):
-        members[groups[_nodes(pair)[0]]].append(pair)
-    for number, (root, group) in enumerate(members.items()):
-        dealt = min(fixed[root], default=None) or split_of(min(groups.subset(root))[1], splits)
-        for pair in group:
-            pair.split, pair.linked_group = pair.split or dealt, number
+    db.load_rows("refused", _REFUSED, refused())
+    roots = ((node, root := groups.root(node), min(groups.bound(root), default=None)) for node in range(nodes))
+    db.load_rows("roots", _ROOTS, roots)
+    db.create(
+        "members",
+        """SELECT number, any_value(split) AS split, any_value(root) AS root, any_value(bound) AS bound,
+            any_value(name) FILTER (node = root) AS name
+        FROM uses JOIN roots USING (node) ANTI JOIN refused USING (number) GROUP BY number""",
+    )
+    each = db.stream("SELECT root, any_value(bound), any_value(name) FROM members GROUP BY root ORDER BY min(number)")
+    dealt = ((root, bound or split_of(name, splits), nth) for nth, (root, bound, name) in enumerate(each))
+    db.load_rows("groups", _DEALT, dealt)
+    db.view(
+        "linked",
+        f"""
+        SELECT number, coalesce(split, dealt) AS split, linked_group, NULL AS verdict
+        FROM members JOIN groups USING (root)
+        UNION ALL SELECT number, NULL, NULL, {verdict("'links_splits'", "detail", "false")} FROM refused""",
+    )

@@ -1,4 +1,4 @@
-"""The values that voting, mining and splitting pass along."""
+"""The values that voting and mining pass along."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,8 +35,6 @@ class Pair:
     votes_for: int = 0
     votes_against: int = 0
     margin: float | None = None
-    split: str | None = None
-    linked_group: int | None = None
 
     @property
     def sides(self) -> tuple[Side, Side]:

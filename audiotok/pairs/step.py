@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby, starmap
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -11,13 +13,14 @@ from attrs import frozen
 
 from audiotok.audio.facts import FACTS
 from audiotok.io import files
-from audiotok.io.database import Database, literal
+from audiotok.io.database import Database, literal, stripped
 from audiotok.io.digests import digest_of
-from audiotok.io.parquet import BATCH_ROWS, read_batches
+from audiotok.io.parquet import read_batches
 from audiotok.io.tables import VERDICT, Finished, Table
 from audiotok.io.values import as_number, plain
 from audiotok.merge.step import Merged
 from audiotok.pairs.audit import audit_pairs
+from audiotok.pairs.linking import link
 from audiotok.pairs.mining import mine_pairs
 from audiotok.pairs.model import Pair, Side, Verdict
 from audiotok.pairs.voting import count_votes
@@ -37,6 +40,17 @@ _OUTCOMES = pa.schema(
         **dict.fromkeys(("chosen_prompt", "rejected_prompt", "split"), pa.string()),
         "margin": pa.float64(),
     }
+)
+_DECIDED = pa.schema(
+    [
+        ("nth", pa.int64()),
+        *map(_OUTCOMES.field, ("positions", "verdict", "votes_for", "votes_against", "margin", "split")),
+        *[("chosen", pa.int64()), ("chosen_prompt", pa.string()), ("chosen_content", pa.string())],
+        *[("rejected", pa.int64()), ("rejected_prompt", pa.string()), ("rejected_content", pa.string())],
+    ]
+)
+_PUBLISHED = pa.schema(
+    {"nth": pa.int64()} | dict.fromkeys(("chosen_content", "rejected_content", "split"), pa.string())
 )
 # A record that is in several pairs stands if any of them does.
 _VERDICTS = """
@@ -95,14 +109,39 @@ def _candidates(name: str, pairing: Pairing) -> str:
         FROM records WHERE {which}"""
 
 
-def _sides(db: Database, name: str, pairing: Pairing) -> Iterator[Side]:
+def _rivals(db: Database, name: str, pairing: Pairing) -> Iterator[Iterator[Side]]:
+    """A mined table's takes, a prompt at a time."""
     table = pairing.tables[name]
     by = plain(table.mine.by) if table.mine else ""
     in_extras = not (table.table or name in pairing.scores or by in FACTS)
-    for *fields, score, verdict in db.stream(f"{_candidates(name, pairing)} ORDER BY position, prompt"):
+    prompt = stripped("prompt")
+    alone = f"if(verdict IS NULL AND {prompt} <> '', NULL, position)"
+    query = f"""
+        SELECT min(position) OVER (PARTITION BY {prompt}, split, {alone}), {prompt}, *
+        FROM ({_candidates(name, pairing)}) ORDER BY 1, 2, position, prompt"""
+
+    def side(*fields: Any) -> Side:
+        *rest, score, verdict = fields
         if in_extras:
             score = next((cell for column, cell in json.loads(score).items() if plain(column) == by), None)
-        yield Side(*fields, as_number(score), verdict and Verdict(**verdict))  # type: ignore[call-arg]
+        return _side(*rest, score, verdict)
+
+    return ((side(*row[2:]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0, 1)))
+
+
+def _contests(db: Database, pairing: Pairing) -> Iterator[Iterator[Side]]:
+    """The sides of all the votes, those on the same two clips at a time."""
+    if not (voted := [_candidates(name, pairing) for name, table in pairing.tables.items() if not table.mine]):
+        return iter(())
+    query = f"""
+        SELECT coalesce(min(content) OVER ballot || max(content) OVER ballot, (min(position) OVER ballot)::VARCHAR), *
+        FROM ({" UNION ALL ".join(voted)}) WINDOW ballot AS (PARTITION BY source, vote) ORDER BY 1, position"""
+    return ((_side(*row[1:]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0)))
+
+
+def _side(*fields: Any) -> Side:
+    *rest, score, verdict = fields
+    return Side(*rest, as_number(score), verdict and Verdict(**verdict))  # type: ignore[call-arg]
 
 
 def _outcomes(db: Database, pairing: Pairing) -> tuple[str, dict[str, Any], bool]:
@@ -120,38 +159,52 @@ def _outcomes(db: Database, pairing: Pairing) -> tuple[str, dict[str, Any], bool
     key = earlier["key"] if earlier.get("inputs") == inputs else digest_of(inputs, earlier)
     uri, reused = pairing.cache.locate("pairs", key, pairing.forced)
     if not reused:
-        _write(_decide(db, pairing, published), uri)
+        _decide(db, pairing, published, uri)
         seal(uri)
     return uri, {"inputs": inputs, "key": key, "splits": pairing.splits, "tokens": pairing.tokens}, reused
 
 
-def _decide(db: Database, pairing: Pairing, published: Version | None) -> list[Pair]:
-    """Linking needs all pairs at once, so this one step holds them in memory."""
-    from audiotok.pairs.linking import assign_splits  # SciPy's clustering is slow to import
-
-    voted = (side for name, table in pairing.tables.items() if not table.mine for side in _sides(db, name, pairing))
-    pairs = list(count_votes(voted))
+def _decided(db: Database, pairing: Pairing) -> Iterator[Pair]:
+    for sides in _contests(db, pairing):
+        yield from count_votes(sides)
     for name, table in pairing.tables.items():
         if table.mine:
-            pairs += mine_pairs(_sides(db, name, pairing), table.mine)
-    pairs.sort(key=lambda pair: sorted(pair.positions))
+            for takes in _rivals(db, name, pairing):
+                yield from mine_pairs(takes, table.mine)
+
+
+def _as_row(nth: int, pair: Pair) -> tuple[Any, ...]:
+    """Of `_DECIDED`."""
+    sides = ((it.position, it.prompt, it.content) if it else (None,) * 3 for it in (pair.chosen, pair.rejected))
+    split = pair.chosen and pair.chosen.split
+    return nth, pair.positions, pair.verdict, pair.votes_for, pair.votes_against, pair.margin, split, *chain(*sides)
+
+
+def _decide(db: Database, pairing: Pairing, published: Version | None, uri: str) -> None:
+    """Memory holds only the votes on one pair of clips, or the takes of one prompt."""
+    db.load_rows("unsorted", _DECIDED, starmap(_as_row, enumerate(_decided(db, pairing))))
+    db.create("decided", "SELECT row_number() OVER (ORDER BY list_sort(positions), nth) AS number, * FROM unsorted")
+    db.rows("DROP TABLE unsorted")
     is_readable = published and published.is_readable("pairs")
     rows = published.rows("pairs", ["chosen.content", "rejected.content", "split"]) if published and is_readable else ()
-    splits = {frozenset((row["chosen"]["content"], row["rejected"]["content"])): row["split"] for row in rows}
-    assign_splits([pair for pair in pairs if not pair.verdict], pairing.splits, splits)
-    return pairs
-
-
-def _write(pairs: list[Pair], uri: str) -> None:
-    def outcome(pair: Pair) -> dict[str, Any]:
-        row = {name: getattr(pair, name, None) for name in _OUTCOMES.names}
-        for name, side in (("chosen", pair.chosen), ("rejected", pair.rejected)):
-            row[name], row[f"{name}_prompt"] = (side.position, side.prompt) if side else (None, None)
-        return row
-
+    each = ((nth, it["chosen"]["content"], it["rejected"]["content"], it["split"]) for nth, it in enumerate(rows))
+    db.load_rows("published", _PUBLISHED, each)
+    contents = "least(chosen_content, rejected_content) || greatest(chosen_content, rejected_content)"
+    db.view(
+        "standing",
+        f"""
+        SELECT decided.* REPLACE (coalesce(nullif(split, ''), earlier) AS split) FROM decided LEFT JOIN (
+            SELECT {contents} AS contents, arg_max(split, nth) AS earlier FROM published GROUP BY 1
+        ) ON contents = {contents} WHERE verdict IS NULL""",
+    )
+    link(db, pairing.splits)
+    outcomes = f"""
+        SELECT {", ".join(_OUTCOMES.names)} FROM (
+            SELECT decided.* REPLACE (linked.split AS split, coalesce(decided.verdict, linked.verdict) AS verdict),
+                linked_group FROM decided LEFT JOIN linked USING (number))"""
     with files.writing(uri) as file, pq.ParquetWriter(file, _OUTCOMES, compression="zstd") as writer:
-        for start in range(0, len(pairs), BATCH_ROWS):
-            writer.write_table(pa.Table.from_pylist(list(map(outcome, pairs[start : start + BATCH_ROWS])), _OUTCOMES))
+        for batch in db.batches(outcomes):
+            writer.write_batch(batch.cast(_OUTCOMES))
 
 
 def _kept_pairs(stage: str | None) -> str:
