@@ -12,6 +12,7 @@ import pytest
 
 import audiotok
 from audiotok import AudiotokError
+from audiotok.merge.step import CLIP_FIELDS
 from audiotok.pipeline.direct import run_directly
 from audiotok.store.garbage import collect
 from audiotok.store.versions import Store
@@ -58,6 +59,21 @@ def test_plug_in_s_columns_reach_the_reader_the_exports_and_the_report(tones):
     page = (tones.root / "page.html").read_text()
     assert "Histogram: pitch_hz" in page
     assert "<bdi>high</bdi>" in page
+
+
+def test_stage_s_column_may_be_named_as_any_word_in_our_own_queries(tones):
+    code = "".join(path.read_text() for path in (ROOT / "audiotok").rglob("*.py"))
+    words = {it.lower() for it in re.findall(r"(?:AS|FROM|JOIN|BY|USING \(|WHERE|SELECT) ?([a-z]+)\b", code)}
+    names = sorted(words - set(CLIP_FIELDS) - {"key", "reason", "detail", "shard"} | {"sound", "select", "hash"})
+    plug_in(
+        tones,
+        f"import audiotok\n@audiotok.register_stage('own', rate_hz=8000)\ndef own(samples):\n"
+        f"    return dict.fromkeys({names}, len(samples))",
+    )
+    shutil.copy(tones.root / "100.wav", tones.root / "400.wav")
+    exports = [{"format": "parquet", "to": "out"}, {"format": "report", "to": "page.html"}]
+    tones.run(plugins="own.py", stages={"own": {}}, exports=exports, duplicates="drop")
+    assert list(tones.data(columns=names)) == [dict.fromkeys(names, count) for count in (4000, 6000, 8000)]
 
 
 @pytest.mark.slow
@@ -139,6 +155,7 @@ def test_plug_in_can_reject_a_clip_and_leave_a_value_out(tones):
         ("own", "1.5", {}, "gave 1.5. It should give a dict"),
         ("own", "{'a': object()}", {}, "not a number, text or an array"),
         ("own", "{'Speaker': 1}", {}, "as does every clip.*my_Speaker"),
+        ("own", "{'key': 'C minor'}", {}, "Rename it, as in own_key"),
         ("own", "{'a; DROP': 1}", {}, "Name it with letters"),
         ("own", "{'tokens': [1]}", {}, "own_tokens"),
         ("own", "{'a': 1 / (len(samples) - 8000)}", {}, r"failed on .*100\.wav: ZeroDivisionError"),

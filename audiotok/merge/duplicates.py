@@ -49,7 +49,7 @@ def find_duplicates(
         into,
         f"""
         WITH sounds AS NOT MATERIALIZED (
-            SELECT position, id, split, content, coalesce(sound, content) AS sound
+            SELECT position, id, split, content, coalesce(near.sound, content) AS sound
             FROM {clips} LEFT JOIN near USING (content)
         ), copies AS (
             SELECT *, first({{id: id, split: split, content: content}}) OVER ranked AS kept FROM sounds

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
+
 from audiotok.audio.facts import FACTS
 from audiotok.compute.step import Entry
 from audiotok.errors import AudiotokError
@@ -21,6 +23,7 @@ from audiotok.recipe import Recipe
 from audiotok.settings.pairs import PairTable
 from audiotok.stages.base import Stage
 from audiotok.store.columns import Column, find_column
+from audiotok.store.shards import index_schema
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,12 @@ def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> li
         raise AudiotokError(f"Two stages would be named {twice}. Give one another name, and its `kind`.")
     taken = dict.fromkeys(CLIP_FIELDS, "every clip")
     for entry in entries:
+        fields = {name for stage in entry.stages for name in stage.schema.names}
+        if clash := min(fields.intersection(index_schema(pa.schema([])).names), default=None):
+            raise AudiotokError(
+                f"The stage {entry.name} gives a column '{clash}', a name that the store has its own use for. "
+                f"Rename it, as in {entry.name}_{clash}."
+            )
         for name in (column.name for column in entry.columns):
             if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name.lower().endswith("_at"):
                 raise AudiotokError(
