@@ -76,6 +76,7 @@ class Computer:
         self._run_id = run_id
         self._workers = workers
         self._folders: dict[str, _Folder] = defaultdict(_Folder)
+        self._shortcuts_of: dict[Stage[Any], list[Stage[Any]]] = {}
         self._said: dict[str, None] = {}  # by the stages, in the workers
         self._job_numbers = count(1)
         self._lock = threading.Lock()
@@ -108,7 +109,12 @@ class Computer:
         return results_folder(stage) in self._stored or bool(self._shortcuts(stage))
 
     def _shortcuts(self, stage: Stage[Any]) -> list[Stage[Any]]:
-        return [it for it in stage.shortcuts() if all(results_folder(of.stage) in self._stored for of in _outputs(it))]
+        if stage not in self._shortcuts_of:
+            stored = (
+                it for it in stage.shortcuts() if self._stored >= {results_folder(of.stage) for of in _outputs(it)}
+            )
+            self._shortcuts_of[stage] = list(stored)
+        return self._shortcuts_of[stage]
 
     def _folder(self, stage: Stage[Any]) -> _Folder:
         with self._lock:
