@@ -1,12 +1,12 @@
 """What the flow's own process spends on a clip, apart from its workers: on a first run, and on a night with one more.
 
-The clips are spans of 50 ms, so that the workers are quick. A run of 100 clips gives the cost of starting up.
+The clips are spans of 50 ms, so that the workers are quick. Runs of 100 clips give the cost of starting up. They
+take turns with the large ones, since a host's speed drifts, and a night's figure is the median of several.
 
 Usage: python -m benchmarks.driver [CLIPS ...]
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,8 +15,10 @@ import numpy as np
 import soundfile
 
 from benchmarks.serving import own_server
+from benchmarks.watching import watched
 
 SPANS_A_RECORDING = 1000
+SMALL, NIGHTS = 100, 5
 # Each run has a process of its own, as a night's has.
 RUN = """
 import audiotok, sys, time
@@ -27,7 +29,7 @@ print(computed, time.process_time(), time.perf_counter() - started)
 
 
 def timed(folder, store, clips, new):
-    """The flow's processor time, and the time on the clock."""
+    """The flow's processor time, the time on the clock, and the peak of its and its workers' memory."""
     with (folder / "clips.csv").open("w") as table:
         table.write("file_name,text,start,end\n")
         for clip in range(clips):
@@ -37,21 +39,30 @@ def timed(folder, store, clips, new):
             table.write(f"{path.name},the words of clip {clip},{nth / 20},{(nth + 1) / 20}\n")
     recipe = {"store": store, "sources": {"table": "clips.csv"}, "stages": {"codec": {"model": "dmel", "codebooks": 8}}}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    computed, *seconds = subprocess.check_output([sys.executable, "-c", RUN, folder / "recipe.yaml"], text=True).split()
+    run = watched("-c", RUN, folder / "recipe.yaml")
+    computed, *seconds = run.printed.split()
     assert int(computed) == new
-    return np.array(seconds, float)
+    return np.array([*seconds, run.memory_mb], float)
 
 
 def main(folder, sizes):
-    timed(folder, "warm-up", 100, 100)
-    first_start = np.median([timed(folder, f"small-{at}", 100, 100) for at in range(3)], axis=0)
-    night_start = np.median([timed(folder, f"small-{at}", 101, 1) for at in range(3)], axis=0)
+    timed(folder, "warm-up", SMALL, SMALL)
     for clips in sizes:
-        first = (timed(folder, f"store-{clips}", clips, clips) - first_start) / clips * 1e6
-        night = (timed(folder, f"store-{clips}", clips + 1, 1) - night_start) / clips * 1e6
+        small, large = f"small-{clips}", f"large-{clips}"
+        before, first = timed(folder, small, SMALL, SMALL), timed(folder, large, clips, clips)
+        new = (first - (before + timed(folder, f"{small}-after", SMALL, SMALL)) / 2) / clips * 1e6
+        nights = np.array(
+            [
+                [timed(folder, small, SMALL + night, 1), timed(folder, large, clips + night, 1)]
+                for night in range(1, NIGHTS + 1)
+            ]
+        )
+        stored = (nights[:, 1, 0] - nights[:, 0, 0]) / clips * 1e6
         print(
-            f"{clips:,} clips: the flow spends {first[0]:.0f} µs on a new clip ({first[1]:.0f} on the clock), and on "
-            f"a night with one more, {night[0]:.1f} µs on each stored clip ({night[1]:.1f} on the clock).",
+            f"{clips:,} clips: the first run takes {first[1]:.0f} s and {first[2]:.0f} MB, and the flow spends "
+            f"{new[0]:.0f} µs on a new clip. A night with one more takes {np.median(nights[:, 1, 1]):.1f} s and "
+            f"{nights[:, 1, 2].max():.0f} MB, and the flow spends {np.median(stored):.1f} µs on each stored clip "
+            f"({stored.min():.1f} to {stored.max():.1f}).",
             flush=True,
         )
 

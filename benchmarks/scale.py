@@ -5,43 +5,25 @@ Usage: python -m benchmarks.scale {ingest,exports,pairs}
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import soundfile
 
 from audiotok.exports import EXPORTS
 from audiotok.store.versions import Store
 from benchmarks.serving import own_server
+from benchmarks.watching import watched
 
 SIZES = [4000, *[2048] * 12]
 
 
 def measured(label, *arguments):
-    """Run a command. Its memory is that of its own process and its workers, without Prefect's server."""
-    started, peak, disk = time.perf_counter(), 0, 0
-    env = {name: it for name, it in os.environ.items() if name != "ARROW_DEFAULT_MEMORY_POOL"}  # which our import set
-    line = [sys.executable, "-m", "audiotok", *map(str, arguments)]
-    with psutil.Popen(line, stdout=subprocess.DEVNULL, env=env) as command:
-        while command.poll() is None:
-            with suppress(psutil.Error, FileNotFoundError):
-                workers = [it for it in command.children() if "audiotok.workers.process" in it.cmdline()]
-                peak = max(peak, sum(process.memory_info().rss for process in (command, *workers)))
-                spilled = Path(tempfile.gettempdir()).glob("audiotok-scratch-*/**/*")
-                disk = max(disk, sum(path.stat().st_size for path in spilled))
-            time.sleep(0.1)
-    if command.returncode:
-        sys.exit(f"{label} failed")
-    print(
-        f"{label}: {time.perf_counter() - started:.1f} s, {peak / 1e6:.0f} MB, {disk / 1e6:.0f} MB on disk",
-        flush=True,
-    )
+    it = watched("-m", "audiotok", *arguments)
+    print(f"{label}: {it.seconds:.1f} s, {it.memory_mb:.0f} MB, {it.scratch_mb:.0f} MB on disk", flush=True)
 
 
 def recipe(folder, **keys):

@@ -6,6 +6,7 @@ Handles are made with attrs, not dataclasses. Prefect looks inside a dataclass, 
 import os
 import uuid
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import ClassVar
 
 import pyarrow as pa
@@ -88,6 +89,7 @@ class Partition:
         return *self.files, write_columns(self.scratch, columns)
 
 
+@lru_cache(1024)  # such a file never changes, and its name is never used again
 def _schema(path: str) -> pa.Schema:
     with pa.OSFile(path) as file:
         return pa.ipc.open_file(file).schema
