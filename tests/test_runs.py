@@ -220,6 +220,7 @@ def test_killed_run_leaves_no_worker_and_the_next_goes_on_from_its_shards(corpus
         held = map(os.path.realpath, Path(f"/proc/{process.pid}/fd").glob("*"))
         stashes = [it for it in held if it.startswith("/dev/shm/audiotok")]
         os.kill(process.pid, signal.SIGKILL)
+        process.wait()  # or the block's end would kill its workers too
     assert workers
     servers.until(lambda: not any(map(servers.is_alive, workers)), 20)
     assert not any(map(os.path.exists, stashes))

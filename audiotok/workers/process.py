@@ -15,9 +15,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any, TypeVar
-
-from audiotok.io.scratch import SHARED_MEMORY, remove_abandoned
+from typing import IO, Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 Report = Callable[[int], object]
@@ -122,10 +120,10 @@ def _serve(device: str, count_file: int) -> None:
         try:
             while True:
                 requests.put(pickle.load(sys.stdin.buffer))
-        except BaseException:  # noqa: BLE001  above all EOFError: the flow is gone, even by kill -9
+        except EOFError:
+            _clear_up()
+        except BaseException:  # noqa: BLE001
             traceback.print_exc()
-            time.sleep(0.1)  # for the flow's other files to be closed
-            remove_abandoned(SHARED_MEMORY)
             os._exit(1)
 
     reported_at = 0.0
@@ -138,12 +136,20 @@ def _serve(device: str, count_file: int) -> None:
             _send(replies, ("finished", count))
 
     threading.Thread(target=listen, daemon=True).start()
-    while True:
-        work = requests.get()
-        try:
-            _send(replies, ("returned", work(device, report)))
-        except Exception as error:  # noqa: BLE001  raised again at the other end
-            _send(replies, ("raised", _portable(error)))
+    with suppress(BrokenPipeError):
+        while True:
+            work = requests.get()
+            try:
+                _send(replies, ("returned", work(device, report)))
+            except Exception as error:  # noqa: BLE001  raised again at the other end
+                _send(replies, ("raised", _portable(error)))
+    _clear_up()
+
+
+def _clear_up() -> NoReturn:
+    """The flow is gone, even by kill -9. Becoming another program ends the job, which may be filling the stash."""
+    program = "from audiotok.io.scratch import *; remove_abandoned(SHARED_MEMORY)"
+    os.execv(sys.executable, [sys.executable, "-P", "-c", program])
 
 
 def _portable(error: Exception) -> Exception:
