@@ -28,8 +28,15 @@ pytestmark = [
 ]
 
 
+def dot_by_rows(_builder, a, b, added, *_options):
+    """The interpreter's own product is OpenBLAS's, which on some processors sums a row by its place in the tile."""
+    total = np.einsum("ik,kj->ij", *(np.ascontiguousarray(it.data, np.float32) for it in (a, b)))
+    return type(added)(total + added.data, added.dtype.scalar)
+
+
 @pytest.fixture(autouse=True)
 def kernels_here(monkeypatch):
+    monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot_by_rows)
     monkeypatch.setattr(choosing, "wants_kernels", lambda device: True)
     torch.manual_seed(0)
 
