@@ -102,9 +102,9 @@ class Api:
         nodes = dict(httpx.get(f"{self.url}/flow_runs/{flow_run['id']}/graph-v2").raise_for_status().json()["nodes"])
         return {it["label"]: {nodes[parent["id"]]["label"] for parent in it["parents"]} for it in nodes.values()}
 
-    def artifacts(self, flow_run):
+    def artifacts(self, flow_run, part="data"):
         found = self.find("artifacts", artifacts={"flow_run_id": {"any_": [flow_run["id"]]}})
-        return {artifact["key"]: artifact["data"] for artifact in found}
+        return {artifact["key"]: artifact[part] for artifact in found}
 
 
 @contextmanager

@@ -217,7 +217,8 @@ def test_form_starts_a_trial_whose_page_shows_its_progress_and_cancel_ends_it_as
         )
         run = server.last_run()
         assert run["parameters"]["limit"] == 4
-        until(lambda: 20 < server.artifacts(run).get("audiotok-progress", 0) < 90)
+        until(lambda: "slow 2 of 4" in server.artifacts(run, "description").get("audiotok-progress", ""))
+        assert 20 < server.artifacts(run)["audiotok-progress"] < 90
         page.goto(f"{server.ui}/v2/runs/flow-run/{run['id']}")
         page.get_by_role("tab", name="Artifacts").click()
         expect(page.get_by_text("slow 2 of 4").first).to_be_visible()
