@@ -84,6 +84,7 @@ class Job:
 
     def run(self, device: str, report: Report) -> Done:
         stage = self.stage.resident(device)
+        pa.array([0])  # Arrow's first array imports pandas, which is no part of the stage's rate
         started, waited = time.perf_counter(), stage.waited_seconds
         earlier = files.starting_with(f"{self.prefix}-") if self.resume else []
         indexes = [index_shard(uri, stage.schema) for uri in earlier]
