@@ -43,7 +43,7 @@ class _Groups:
         return node
 
     def bound(self, root: int) -> frozenset[str]:
-        return self._sets[self._bound[root]]
+        return self._sets[int(self._bound[root])]
 
     def join(self, roots: set[int], bound: frozenset[str]) -> None:
         least = min(roots)

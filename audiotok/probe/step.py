@@ -84,7 +84,9 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
         standing, ready_made = records["verdict"].is_null(), records["ready_made"]
         found = supply(probing.probe, records, content, pc.and_not(standing, ready_made), is_last)
         columns = {name: found[name] for name in probing.probe.schema.names}
-        [columns["content"]] = select(_REPAIRED, pa.table({"content": content, "repair": found["repair"]})).columns
+        columns["content"] = content
+        if found["repair"].null_count < len(found):
+            [columns["content"]] = select(_REPAIRED, pa.table({"content": content, "repair": found["repair"]})).columns
         columns["verdict"] = pc.coalesce(records["verdict"], faults(found))
         if stage := probing.ready_made:
             found = supply(stage, records, content, wanted := pc.and_(standing, ready_made))
