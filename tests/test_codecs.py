@@ -298,6 +298,7 @@ def test_inspect(cases, kind, geometry, name, shape):
         audiotok.read_tensor(model, f"{name}s")
 
 
+@pytest.mark.slow
 def test_encode_and_decode_commands(corpus):
     names, codec = corpus.captioned(2), audiotok.load_codec("dmel")
     corpus.table("votes.csv", "prompt,chosen,rejected", [["p", *names]])

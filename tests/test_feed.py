@@ -49,6 +49,7 @@ def test_new_clip_is_read_once_and_decoded_once_for_all_stages(corpus, monkeypat
 
 
 @pytest.mark.parametrize("room", [0, 150_000])
+@pytest.mark.slow
 def test_results_are_the_same_with_little_room_or_none(corpus, monkeypatch, room):
     keys = mixed(corpus)
     corpus.clip("long/windows.wav", 2.5, rate=8000)

@@ -91,6 +91,7 @@ def test_values_past_float16_s_range_are_as_exact_and_change_no_other_row():
     assert not ours[1:3].isfinite().any()
 
 
+@pytest.mark.slow
 def test_mimi_gives_transformers_tokens_and_the_same_in_any_pack(short_mimi):
     codec = audiotok.load_codec(short_mimi, device=DEVICE)
     clips = [sound(length, 1, 24_000)[:length] for length in (1, 70 * 12 + 5, 32 * 12, 7, 100)]
@@ -105,6 +106,7 @@ def test_mimi_gives_transformers_tokens_and_the_same_in_any_pack(short_mimi):
 
 
 @pytest.mark.parametrize("settings", [{"pad_mode": "replicate"}, {"activation": "half_snake"}])
+@pytest.mark.slow
 def test_nanocodec_gives_the_plain_model_s_tokens(settings, tmp_path, monkeypatch):
     monkeypatch.setattr(packs, "TRIAL_FRAMES", (2.5,))
     plain, *archive = nemo.seeded_nano(down_sample_rates=[3], **settings)
@@ -137,6 +139,7 @@ def test_roberta_gives_the_plain_path_s_states(tiny_clap, monkeypatch):
         ("quantizer", "of their tokens are equal"),
     ],
 )
+@pytest.mark.slow
 def test_plain_path_is_taken_and_the_run_says_why(fault, said, short_mimi, corpus, monkeypatch):
     def unbuilt(*_arguments, **_options):
         raise RuntimeError("no C compiler")

@@ -57,6 +57,7 @@ def test_container_s_memory_limit_bounds_the_workers(tmp_path, monkeypatch, own,
     assert Pool().cpu_workers == 2
 
 
+@pytest.mark.slow
 def test_onnx_that_falls_back_to_the_cpu_says_so(corpus, monkeypatch, caplog):
     graph = graphs.save_graph(corpus.root / "speech_tokenizer_v2.onnx")
     with caplog.at_level(logging.WARNING):

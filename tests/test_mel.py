@@ -21,6 +21,7 @@ def assert_equal_to_diffusers(paths, **settings):
 @pytest.mark.parametrize(
     ("seconds", "rate", "channels"), [(0.004, 22_050, 1), (3, 16_000, 1), (17.83, 22_050, 1), (40, 48_000, 2)]
 )
+@pytest.mark.slow
 def test_image_equals_diffusers(tmp_path, seconds, rate, channels):
     soundfile.write(tmp_path / "a.wav", np.stack([sound(at, seconds, rate) for at in range(channels)], 1), rate)
     assert audiotok.mel_image(tmp_path / "a.wav").shape == (256, 384)

@@ -47,6 +47,7 @@ def case(request, tiny_mimi, tmp_path_factory):
     return codec, clips, encode(packed(codec), clips)
 
 
+@pytest.mark.slow
 def test_packs_give_the_tokens_of_the_cpu_s_own_path(case):
     codec, clips, tokens = case
     assert len(np.unique(np.concatenate(tokens))) > 30

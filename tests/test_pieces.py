@@ -38,6 +38,7 @@ def test_blocks_give_the_rows_of_the_whole_table(tmp_path, small_blocks, seed):
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl", "folder"])
+@pytest.mark.slow
 def test_row_added_in_the_middle_has_only_its_own_block_read(corpus, small_blocks, rows_parsed, kind):
     def sources(numbers):
         names = [f"clips/{at:02d}.wav" for at in numbers]

@@ -134,6 +134,7 @@ def test_gc_beside_a_run_takes_nothing_that_the_run_is_about_to_publish(nights, 
     assert verify(Store(nights.store))["problems"] == []
 
 
+@pytest.mark.slow
 def test_run_waits_for_a_gc_but_not_for_a_dead_or_lapsed_one(tmp_path):
     store, started = str(tmp_path), threading.Event()
     script = "import os, sys; from audiotok.store.leases import *; it = leased(sys.argv[1], 'a', collecting=True)"

@@ -137,6 +137,7 @@ def test_damaged_shard_is_healed(corpus, monkeypatch, how):
 
 
 @pytest.mark.parametrize("how", ["cut", "flip"])
+@pytest.mark.slow
 def test_next_run_mends_any_one_damaged_file_of_the_store(corpus, how):
     corpus.captioned(2)
     corpus.table("votes.csv", "prompt,chosen,rejected", [["p", "0.wav", "1.wav"]])
