@@ -11,6 +11,7 @@ import pytest
 from audiotok import AudiotokError
 from audiotok.compute import step as compute_step
 from audiotok.ingest import partitions
+from audiotok.ingest import step as ingest_step
 from audiotok.ingest.clips import ClipReader
 from audiotok.ingest.step import ingest
 from audiotok.io import files
@@ -56,6 +57,21 @@ def test_dataset_does_not_depend_on_its_partitions(corpus, request):
     assert whole(corpus.root / "many") == whole(corpus.store)
     assert many | {"rates": 0} == one | {"rates": 0}
     assert many["rows"] == {"read": 21, "accepted": 18, "rejected": 3}
+
+
+@pytest.mark.parametrize("at_a_time", [1, 4])
+def test_records_sorted_a_few_at_a_time_are_as_those_sorted_at_once(corpus, monkeypatch, at_a_time):
+    keys = tangled(corpus)
+    with (corpus.root / "clips.csv").open("a") as table:
+        table.write(",names no file,,\n0.wav,again,,\n")
+
+    def ingested():
+        with Run(corpus.recipe(**keys)) as opened:
+            return [it.read().to_pylist() for it in ingest(opened.sources).partitions]
+
+    at_once = ingested()
+    monkeypatch.setattr(ingest_step, "SORTED_ROWS", at_a_time)
+    assert ingested() == at_once
 
 
 def test_flow_gives_what_the_steps_give_alone(corpus, server, small_partitions):

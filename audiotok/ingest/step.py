@@ -18,11 +18,12 @@ from audiotok.ingest.locating import locate
 from audiotok.ingest.partitions import MOST_AUDIO_BYTES, cut
 from audiotok.ingest.reader import Piece, Reader
 from audiotok.io import archives
-from audiotok.io.database import open_database, select, verdict
+from audiotok.io.database import Database, open_database, select, verdict
 from audiotok.io.tables import VERDICT, Partition, with_columns, write_columns
 from audiotok.store.cache import Cache
 
 ROUND_ROWS = 50_000  # of shards; a table is read in one round however long
+SORTED_ROWS = 1_000_000  # at a time, since a sort spills a copy of its rows to disk
 SPAN_IN_ID = "coalesce('@' || start_s || '-' || coalesce(end_s::VARCHAR, ''), '')"
 _PART_IN_ID = f"""
     CASE WHEN cell IS NULL THEN '' WHEN regexp_matches(uri, '{archives.SUFFIX}$', 'i') THEN '' ELSE '#' || row END
@@ -140,24 +141,35 @@ def ingest(sources: Sources, before: Ingested | None = None) -> Ingested:
         db.load("checked", _CHECKED, _checked(tables, reading.records, sources))
         db.rows(_NAMESAKES)
         locate(db, "FROM checked WHERE verdict IS NULL", into="found")
-        db.create("firsts", "SELECT uri, min(position) AS first FROM checked WHERE uri IS NOT NULL GROUP BY uri")
-        # A file's records go together, so that it is downloaded and decoded once however its rows are scattered.
-        by_file = f"""
-            SELECT checked.* EXCLUDE (uri, folder)
-                REPLACE (coalesce(verdict, {verdict("reason", "detail")}) AS verdict),
-                path, size, mark, coalesce(first, position) AS first
-            FROM checked LEFT JOIN found USING (uri) LEFT JOIN firsts USING (uri) ORDER BY first, position"""
-        cuts = cut(db.batches(by_file), sources.most_remote_bytes, reading.partitions)
+        count = reading.records + db.value("SELECT count(*) FROM checked")
+        cuts = cut(_by_file(db, reading.records, count), sources.most_remote_bytes, reading.partitions)
         paths = [
             write_columns(sources.scratch, it.drop_columns("first"))
             for table in cuts
             for it in sources.in_slices(table)
         ]
-        count = reading.records + db.value("SELECT count(*) FROM checked")
     sources.counted(count)
     so_far = Reading(reading.at, dict(rows), tuple(warnings), count, reading.partitions + len(paths))
     partitions = tuple(Clips(number, (path,), so_far) for number, path in enumerate(paths, reading.partitions))
     return Ingested(partitions, not any(table.is_new for table, *_ in tables), so_far, tuple(unread))
+
+
+def _by_file(db: Database, start: int, end: int) -> Iterator[pa.RecordBatch]:
+    """A file's records go together, so that it is downloaded and decoded once however its rows are scattered."""
+    places = "SELECT uri, min(position) AS first, max(position) AS last FROM checked WHERE uri IS NOT NULL GROUP BY uri"
+    db.create("files", f"FROM ({places}) LEFT JOIN found USING (uri)")
+    db.rows("DROP TABLE found")
+    for low in range(start, end, SORTED_ROWS):
+        high = low + SORTED_ROWS - 1
+        files = f"FROM files WHERE first BETWEEN {low} AND {high}"
+        last = db.value(f"SELECT greatest(max(last), {high}) {files}")
+        yield from db.batches(f"""
+            SELECT checked.* EXCLUDE (uri, folder)
+                REPLACE (coalesce(verdict, {verdict("reason", "detail")}) AS verdict),
+                path, size, mark, coalesce(first, position) AS first
+            FROM checked LEFT JOIN ({files}) USING (uri)
+            WHERE position BETWEEN {low} AND {last} AND (first IS NOT NULL OR (uri IS NULL AND position <= {high}))
+            ORDER BY first, position""")
 
 
 def _checked(tables: list[tuple[Cached, str, int]], position: int, sources: Sources) -> Iterator[pa.RecordBatch]:
