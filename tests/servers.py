@@ -16,13 +16,18 @@ import psutil
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
 
+# A port must still be free when its server comes to take it, which may be minutes later. So these lie below the range
+# from which the system lends ports, none is given twice, and each of pytest's workers has its own.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_OWN = range(10_000 + _WORKER, 22_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_PORTS = iter(random.SystemRandom().sample(_OWN, len(_OWN)))
+
 
 def free_port():
-    """Below the range from which the system lends ports, so that it is still free when a server comes to take it."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 22_000)
+    for port in _PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+    raise OSError("No port is left.")
 
 
 def until(condition, seconds=120):
