@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled as they are first used, which most of the installed ones never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint check test
+.PHONY: demo lint check test pytest
 
 demo: .venv/installed
 	$(BIN)/audiotok demo
@@ -17,8 +17,11 @@ lint: .venv/installed-for-tests
 check: lint
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not (server or download or slow)"
 
-test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+test: lint pytest
+
+# One worker more than two cores, since many of these tests wait on a server.
+pytest: .venv/installed-for-tests
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
