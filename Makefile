@@ -21,7 +21,7 @@ test: lint pytest
 
 # One worker more than two cores, since many of these tests wait on a server.
 pytest: .venv/installed-for-tests
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile
+	$(BIN)/pytest --numprocesses=3 --dist=worksteal
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
