@@ -1,5 +1,6 @@
 import csv
 import shutil
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -110,3 +111,23 @@ def test_search_that_builds_on_an_earlier_one_finds_what_a_whole_one_does(monkey
             lost += bool(earlier and set(zip(*earlier.pairs, strict=True)) - set(zip(*found.pairs, strict=True)))
             earlier = found
     assert lost > 1
+
+
+def test_search_takes_few_bytes_for_each_print_and_does_not_depend_on_its_chunks(monkeypatch):
+    monkeypatch.setattr("audiotok.merge.near.SORTS", 4)
+    prints = np.random.default_rng(0).integers(256, size=(count := 100_000, 64), dtype=np.uint8)
+    prints[:500, 1:] = prints[-500:, 1:]
+    table = pa.table({"content": map(str, range(count)), "seconds": [5.0] * count, "soundprint": map(bytes, prints)})
+    with open_database() as db:
+        db.load("given", table.schema, table.to_batches())
+        expected = search(db, "FROM given")
+        monkeypatch.setattr("audiotok.merge.near.CHUNK_PRINTS", 1000)
+        tracemalloc.start()
+        try:
+            found = search(db, "FROM given", search(db, "FROM given WHERE content <> '0'"))
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert expected.pairs.shape == (2, 500)
+    assert np.array_equal(found.pairs, expected.pairs)
+    assert peak < 40 * count

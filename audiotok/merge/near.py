@@ -1,6 +1,8 @@
 """Find the sounds whose prints are nearly the same, without comparing each with every other."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ SHORT_BITS_APART, SHORT_SECONDS, LONG_SECONDS = 80, 1.0, 2.5
 MAX_SECONDS_APART = 0.3  # encoders pad a little
 # Prints are sorted many times, each time from another of their bytes, and each is compared with the next few only.
 SORTS, NEIGHBOURS = 32, 8
+WORDS = BITS // 64
 CHUNK_PRINTS = 16_384  # so that the comparisons stay in the processor's cache
 # Two of a print's eight words are looked at first. Unrelated prints are 64 apart in those, give or take 6, and a pair
 # at the limit 30, give or take 4.
@@ -38,45 +41,70 @@ class Search(NamedTuple):
 
 
 class _Prints:
-    """Each content once, in the order of its length and its hash. The words lie in a scratch file."""
+    """Each content once, in the order of its length and its hash.
 
-    def __init__(self, db: Database, prints: str, count: int) -> None:
-        words = np.asarray(np.memmap(fresh_path(db.scratch), np.uint64, "w+", shape=(BITS // 64, count)))
-        seconds, hashes, end = np.empty(count), np.empty(count, np.uint64), 0
-        for batch in db.batches(f"SELECT hash(content) AS hash, seconds, soundprint FROM ({prints})", CHUNK_PRINTS):
-            content, rows = (
-                batch["soundprint"].cast(pa.binary(BITS // 8)).buffers()[1],
-                slice(end, end := end + len(batch)),
-            )
-            words[:, rows] = np.frombuffer(content, ">u8", len(batch) * len(words)).reshape(len(batch), -1).T
-            seconds[rows], hashes[rows] = batch["seconds"].to_numpy(), batch["hash"].to_numpy()
-        order = hashes.argsort()
-        order = np.delete(order, np.flatnonzero(np.diff(hashes[order]) == 0))
-        order = order[seconds[order].argsort(stable=True)]
-        for word in words:
-            word[: len(order)] = word[order]
-        self.words, self.seconds, self.hashes = words[:, : len(order)], seconds[order], hashes[order]
+    Each of a print's words, its length and its hash lie in scratch files, which are mapped only while they are read.
+    """
+
+    def __init__(self, db: Database, prints: str) -> None:
+        paths = [fresh_path(db.scratch) for _ in range(WORDS + 2)]
+        *self._words, self._seconds, self._hashes = paths
+        with ExitStack() as stack:
+            opened = [stack.enter_context(open(path, "wb")) for path in paths]
+            query = f"SELECT hash(content) AS hash, seconds::DOUBLE AS seconds, soundprint FROM ({prints})"
+            for batch in db.batches(query, CHUNK_PRINTS):
+                content = batch["soundprint"].cast(pa.binary(BITS // 8)).buffers()[1]
+                words = np.frombuffer(content, ">u8", len(batch) * WORDS).reshape(-1, WORDS).T.astype(np.uint64, "C")
+                for file, cells in zip(opened, [*words, batch["seconds"], batch["hash"]], strict=True):
+                    file.write(np.asarray(cells).data)
+        order = self.hashes.argsort().astype(np.uint32)
+        order = np.delete(order, np.flatnonzero(np.diff(self.hashes[order]) == 0))
+        order = order[self.seconds[order].argsort(stable=True)]
+        for path in paths:
+            Path(path).write_bytes(_mapped(path)[order].data)
+
+    @property
+    def hashes(self) -> Words:
+        return _mapped(self._hashes)
+
+    @property
+    def seconds(self) -> NDArray[np.float64]:
+        return _mapped(self._seconds).view(np.float64)
 
     def near(self, sort: int, only: tuple[Rows, Rows] | None) -> Rows:
         """The pairs of rows that one sort finds. With `only`, those of some rows, and those among some pairs."""
         at, skipped = divmod(sort * (BITS // 8 - 4) // (SORTS - 1), 8)
-        keys = self.words[at] << 8 * skipped
-        if skipped > 4:
-            keys |= self.words[at + 1] >> 64 - 8 * skipped
-        keys = keys >> 32 << 32 | np.arange(len(keys), dtype=np.uint64)
-        order, first_words = np.sort(keys), (self.words[at - 2], self.words[at - 3])
+        keys, first_words = self._keys(at, skipped), (self._words[at - 2], self._words[at - 3])
+        sought = [keys[rows] for rows in only or ()]
+        keys.sort()
         if only is None:
-            return np.concatenate([self._within_limits(it) for it in _all_neighbours(order, *first_words)], axis=1)
-        places = _some_neighbours(order.searchsorted(keys[only[0]]), order.searchsorted(keys[only[1]]), len(order))
-        pairs = _rows(order[places])
-        return self._within_limits(pairs[:, _bits_apart(first_words, pairs) <= FIRST_BITS_APART])
+            pairs = np.concatenate(list(_all_neighbours(keys, *map(_mapped, first_words))), axis=1)
+        else:
+            pairs = _rows(keys[_some_neighbours(keys.searchsorted(sought[0]), keys.searchsorted(sought[1]), len(keys))])
+            pairs = pairs[:, _bits_apart(map(_mapped, first_words), pairs) <= FIRST_BITS_APART]
+        return self._within_limits(pairs)
+
+    def _keys(self, at: int, skipped: int) -> Words:
+        """Four bytes of each print, from a place in a word, and then its row."""
+        keys = _mapped(self._words[at]) << np.uint64(8 * skipped)
+        following = _mapped(self._words[(at + 1) % WORDS])
+        for start in range(0, len(keys), CHUNK_PRINTS):
+            part = keys[start : start + CHUNK_PRINTS]
+            if skipped > 4:
+                part |= following[start : start + len(part)] >> 64 - 8 * skipped
+            part[:] = part >> 32 << 32 | np.arange(start, start + len(part), dtype=np.uint64)
+        return keys
 
     def _within_limits(self, pairs: Rows) -> Rows:
-        apart = _bits_apart(self.words, pairs)
+        apart = _bits_apart(map(_mapped, self._words), pairs)
         pairs, apart = pairs[:, apart <= MAX_BITS_APART], apart[apart <= MAX_BITS_APART]
         shorter, longer = np.sort(self.seconds[pairs], axis=0)
         most = np.interp(shorter, [SHORT_SECONDS, LONG_SECONDS], [SHORT_BITS_APART, MAX_BITS_APART])
         return pairs[:, (apart <= most) & (longer - shorter <= MAX_SECONDS_APART)]
+
+
+def _mapped(path: str) -> Words:
+    return np.asarray(np.memmap(path, np.uint64, "r"))
 
 
 def _rows(keys: Words) -> Rows:
@@ -112,21 +140,31 @@ def search(db: Database, prints: str, earlier: Search | None = None) -> Search:
 
     New prints only push old ones apart. So where none is gone, a pair was found before or has a new print in it.
     """
-    if not (count := db.value(f"SELECT count(*) FROM ({prints})")):
+    if not db.value(f"SELECT count(*) FROM ({prints})"):
         return Search(np.zeros(0, np.uint64), np.zeros((2, 0), np.uint64))
-    loaded, only = _Prints(db, prints, count), None
-    hashes = loaded.hashes[rows := loaded.hashes.argsort()]
-    if earlier and 0 <= len(hashes) - len(earlier.hashes) <= NEW_SHARE * len(hashes):
-        known = hashes.searchsorted(earlier.hashes).clip(max=len(hashes) - 1)
-        if np.array_equal(hashes[known], earlier.hashes):
-            if len(known) == len(hashes):
-                return earlier
-            only = np.delete(rows, known), rows[hashes.searchsorted(earlier.pairs)]
-    edges = np.zeros(0, np.int64)
+    loaded = _Prints(db, prints)
+    only = _since(earlier, loaded) if earlier else None
+    if earlier and only and not len(only[0]):
+        return earlier
+    edges, count = np.zeros(0, np.int64), len(loaded.hashes)
     for sort in range(SORTS):
         first, second = np.sort(loaded.near(sort, only), axis=0)
         edges = np.unique(np.concatenate([edges, first * count + second]))
-    return Search(hashes, loaded.hashes[np.stack(divmod(edges, count))])
+    return Search(np.sort(loaded.hashes), loaded.hashes[np.stack(divmod(edges, count))])
+
+
+def _since(earlier: Search, loaded: _Prints) -> tuple[Rows, Rows] | None:
+    """The rows that are new, and the earlier pairs as rows. None if a print is gone, or many are new."""
+    rows = loaded.hashes.argsort().astype(np.uint32)
+    if not 0 <= len(rows) - len(earlier.hashes) <= NEW_SHARE * len(rows):
+        return None
+    hashes, is_new = loaded.hashes[rows], np.ones(len(rows), bool)
+    for start in range(0, len(earlier.hashes), CHUNK_PRINTS):
+        part = earlier.hashes[start : start + CHUNK_PRINTS]
+        if not np.array_equal(hashes[known := hashes.searchsorted(part).clip(max=len(rows) - 1)], part):
+            return None
+        is_new[known] = False
+    return rows[is_new].astype(np.int64), rows[hashes.searchsorted(earlier.pairs)].astype(np.int64)
 
 
 def near_groups(db: Database, prints: str, found: Search) -> pa.Table:
