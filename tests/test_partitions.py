@@ -173,3 +173,12 @@ def test_filter_is_asked_once_about_each_row(corpus, small_partitions, after):
     )
     assert computed(corpus.run(plugins="own.py", filters={"third": True})) == {"codec": 3}
     assert [(clip["row"], clip["tokens"].shape[1]) for clip in corpus.data()] == [(1, 80), (4, 80), (7, 80)]
+
+
+def test_work_that_is_left_is_told_in_a_stages_own_inputs(corpus, small_partitions):
+    names = corpus.captioned(5)
+    corpus.table("clips.csv", "file_name,text,start,end", [[it, "a", at, at + 0.1] for it in names for at in (0, 0.1)])
+    with Run(corpus.recipe()) as opened:
+        through_stages(opened, ingest(opened.sources).partitions[0])
+        told = [it.partition(" at ")[0] for it in opened.progress.describe().split("; ")]
+    assert told == ["digest 1 of 5", "probe 2 of 10", "codec 2 of 10"]

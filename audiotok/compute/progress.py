@@ -37,6 +37,7 @@ class _Rate(progress.ProgressColumn):
 class _Count:
     weight: int
     seen: int = 0  # records of the partitions that have reached the stage
+    inputs: int = 0  # that those give it, stored or not: files, clips or captions
     started: int = 0  # inputs handed to the workers
     finished: int = 0
     bar: progress.TaskID | None = None
@@ -74,10 +75,11 @@ class Progress:
     def expect(self, records: int) -> None:
         self.records = records
 
-    def add(self, stage: str, *, seen: int = 0, started: int = 0, finished: int = 0) -> None:
+    def add(self, stage: str, *, seen: int = 0, inputs: int = 0, started: int = 0, finished: int = 0) -> None:
         with self._lock:
             it = self._counts[stage]
-            it.seen, it.started, it.finished = it.seen + seen, it.started + started, it.finished + finished
+            it.seen, it.inputs = it.seen + seen, it.inputs + inputs
+            it.started, it.finished = it.started + started, it.finished + finished
             if it.started and it.bar is None:
                 it.bar = self._bars.add_task(stage)
             if it.bar is not None:
@@ -87,7 +89,8 @@ class Progress:
                 log.info(self.describe())
 
     def _total(self, count: _Count) -> int:
-        return count.started + max(self.records - count.seen, 0)
+        unseen = max(self.records - count.seen, 0)
+        return count.started + (unseen * count.inputs // count.seen if count.seen else unseen)
 
     def share(self) -> float:
         """Of the stages' work, from 0 to 1."""

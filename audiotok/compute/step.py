@@ -77,7 +77,7 @@ def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False
         inputs = _each_caption(records, stage) if per_caption(stage) else records
         too_long = pc.and_(inputs["wanted"], pc.greater(inputs["seconds"], stage.longest_seconds).fill_null(False))
         inputs = with_columns(inputs, {"key": keys_of(stage, inputs), "wanted": pc.and_not(inputs["wanted"], too_long)})
-        computer.progress.add(stage.name, seen=len(records))
+        computer.progress.add(stage.name, seen=len(records), inputs=inputs["wanted"].combine_chunks().true_count)
         if dry:
             found, lacking = computer.foresee(stage, inputs, entry.forced)
         else:

@@ -97,9 +97,11 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
         return columns
 
     records = clips.read(["verdict", "ready_made", "window_s", "in_samples", *AUDIO_COLUMNS])
-    for stage in probing.stages:
-        computer.progress.add(stage.name, seen=len(records))
     [keys] = select(FILE_KEY, records).columns
+    file_count = pc.count_distinct(keys).as_py()
+    for stage in probing.stages:
+        by_file = stage in (probing.digest, probing.form)
+        computer.progress.add(stage.name, seen=len(records), inputs=file_count if by_file else len(records))
     found = supply(probing.digest, records, keys, records["verdict"].is_null())
     columns = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], faults(found))}
     if pc.any(wanted := pc.or_(records["in_samples"], records["channel"].is_valid())).as_py():
