@@ -222,8 +222,8 @@ def test_killed_run_leaves_no_worker_and_the_next_goes_on_from_its_shards(corpus
         os.kill(process.pid, signal.SIGKILL)
         process.wait()  # or the block's end would kill its workers too
     assert workers
-    servers.until(lambda: not any(map(servers.is_alive, workers)), 20)
-    assert not any(map(os.path.exists, stashes))
+    # Both at once: a worker looks dead for a moment as it turns into the program that clears the stash.
+    servers.until(lambda: not any(map(os.path.exists, stashes)) and not any(map(servers.is_alive, workers)), 20)
     assert [len(clip["tokens"]) for clip in corpus.data()] == [13, 15]
     assert 0 < computed(corpus.run())["codec"] < 198
     assert all(np.array_equal(clip["tokens"], dmel_of(clip["audio"])) for clip in list(corpus.data())[::20])
