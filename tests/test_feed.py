@@ -4,7 +4,9 @@ import builtins
 import hashlib
 import os
 import shutil
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +117,10 @@ def test_cores_decode_for_a_gpu_and_the_summary_says_when_they_were_the_limit(co
     names = corpus.name_clips([corpus.clip(f"{at}.ogg", 20).name for at in range(12)])
     sounds = [hashlib.md5(audiotok.read_audio(corpus.root / it, 24_000)[0]).hexdigest() for it in names]
     for recompute in ([], ["listener"]):  # with the probe's decoding, and then with none to share
-        summary = run_directly(corpus.recipe(stages={"listener": {}}), recompute)
+        run_directly(corpus.recipe(stages={"listener": {}}), recompute)
         assert [(clip["sound"], clip["decoded_here"]) for clip in corpus.data()] == [(it, False) for it in sounds]
+    # However busy the host is, the card now waits for each job's decoding, and that is slow by its clock.
+    monkeypatch.setattr("audiotok.workers.pool.JOBS_A_GPU", 1)
+    monkeypatch.setattr("audiotok.workers.stopwatch.time", SimpleNamespace(perf_counter=lambda: time.monotonic() * 1e3))
+    summary = run_directly(corpus.recipe(stages={"listener": {}}), ["listener"])
     assert [summary["rates"]["listener"][key] for key in ("device", "limit")] == ["cuda", "decoding"]
