@@ -140,7 +140,7 @@ def search(db: Database, prints: str, earlier: Search | None = None) -> Search:
 
     New prints only push old ones apart. So where none is gone, a pair was found before or has a new print in it.
     """
-    if not db.value(f"SELECT count(*) FROM ({prints})"):
+    if not db.value(f"SELECT EXISTS ({prints})"):
         return Search(np.zeros(0, np.uint64), np.zeros((2, 0), np.uint64))
     loaded = _Prints(db, prints)
     only = _since(earlier, loaded) if earlier else None
