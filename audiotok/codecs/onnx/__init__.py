@@ -9,9 +9,10 @@ import numpy as np
 
 from audiotok.audio.blocks import Block
 from audiotok.audio.pieces import Samples, whole
+from audiotok.audio.whisper_features import WHISPER_HOP, WHISPER_RATE_HZ, whisper_features
 from audiotok.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens, supported
-from audiotok.codecs.onnx.frontends import WHISPER_HOP, WHISPER_RATE_HZ, Htk, whisper_features
 from audiotok.codecs.onnx.graph import USUAL_BANDS, Graph
+from audiotok.codecs.onnx.htk import Htk
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.tensors import open_tensors

@@ -6,28 +6,15 @@ import numpy as np
 
 from audiotok.audio.pieces import Samples
 from audiotok.codecs.base import Tokens
-from audiotok.errors import AudiotokError, optional
+from audiotok.errors import AudiotokError
+from audiotok.models.packaged import onnx_session
 
 USUAL_BANDS = 128
 
 
 class Graph:
     def __init__(self, path: Path, device: str) -> None:
-        runtime = optional("onnxruntime", "An ONNX model")
-        runtime.disable_telemetry_events()
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1  # so that no sum depends on the core count
-        options.log_severity_level = 4
-        providers: list[object] = ["CPUExecutionProvider"]
-        if device.startswith("cuda") and "CUDAExecutionProvider" in runtime.get_available_providers():
-            runtime.preload_dlls()  # or it does not find the CUDA libraries that pip installed
-            exact = {"use_tf32": 0, "cudnn_conv_algo_search": "DEFAULT"}
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": int(device.partition(":")[2] or 0), **exact}))
-        try:
-            self._session = runtime.InferenceSession(path, options, providers=providers)
-        except Exception as error:  # onnxruntime's errors share no narrower class
-            raise AudiotokError(f"onnxruntime cannot load {path}: {error}") from error
-
+        self._session = onnx_session(path, device)
         self.is_on_gpu = "CUDAExecutionProvider" in self._session.get_providers()
         inputs = self._session.get_inputs()
         lengths = [it for it in inputs if "length" in it.name.lower()]
