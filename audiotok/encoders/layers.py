@@ -35,11 +35,13 @@ class Weights:
         *,
         packed: bool | None = None,
         fused: bool = False,
+        tiled: bool = True,
     ) -> None:
         self.device = torch.device(device)
         self.fused = fused  # on our own kernels, in place of torch's
         # Whether clips go through together. On CPU one clip fills the core, and has its own fast path.
         self.packed = packed or fused or self.device.type != "cpu" or precision != "float32"
+        self._tiled = tiled and self.packed  # not for a model whose products' shapes depend on no other clip
         self._model, self._readers, self._dtype = model, readers, getattr(torch, precision)
 
     def __contains__(self, name: str) -> bool:
@@ -54,7 +56,7 @@ class Weights:
         self, weight: Tensor, bias: Tensor | None = None, stride: int = 1, dilation: int = 1, gain: Tensor | None = None
     ) -> Conv:
         bias = None if bias is None else bias.to(self._dtype)
-        return conv_class(self.fused)(weight.to(self._dtype), bias, stride, dilation, gain, tiled=self.packed)
+        return conv_class(self.fused)(weight.to(self._dtype), bias, stride, dilation, gain, tiled=self._tiled)
 
 
 def exact_convolutions() -> AbstractContextManager[object]:
