@@ -10,6 +10,7 @@ from audiotok.pipeline.summary import summarise
 from audiotok.tasks.artifacts import RunPage, logs_in_ui
 from audiotok.tasks.clap import clap
 from audiotok.tasks.codec import codec
+from audiotok.tasks.cut import cut
 from audiotok.tasks.export import export
 from audiotok.tasks.filter import filter_rows
 from audiotok.tasks.ingest import each_partition
@@ -38,8 +39,8 @@ def audiotok(
 
     Args:
         recipe: The recipe's absolute path or URL, as the machine that runs the flow sees it.
-        recompute: Stages to compute again, even where their results are stored: ingest, probe, pairs, or any name in
-            the recipe's stages.
+        recompute: Stages to compute again, even where their results are stored: ingest, probe, cut, loudness, pairs,
+            or any name in the recipe's stages.
         limit: For a trial: read only this many rows of each table, and publish nothing. Leave it empty to read all.
         override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
     """
@@ -50,9 +51,12 @@ def audiotok(
             partitions: list[Done] = []
             for ingested, number in few_at_a_time(each_partition(sources)):
                 probed = probe.start(ingested, number, run.probing, run.computer)
+                if run.cutting:
+                    probed = cut.start(probed, run.cutting, run.probing, run.computer)
                 kept = filter_rows.start(probed, run.filters.after_probe)
-                if measured := [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.measures]:
-                    kept = filter_rows.start(kept, run.filters.after_measures, measured)
+                for measures, filters in run.rounds:
+                    measured = [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in measures]
+                    kept = filter_rows.start(kept, filters, measured)
                 results = [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.others]
                 partitions.append((kept, results))
             merged = merge.run(partitions, run.merging, run.computer)

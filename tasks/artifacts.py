@@ -43,8 +43,9 @@ def _markdown_table(names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 def _order(run: Run) -> str:
     """The graph is drawn on a timeline, where quick steps lie on top of each other."""
-    measures, others = (", ".join(entry.name for entry in it) for it in (run.measures, run.others))
-    steps = "ingest", "probe", "filter", measures, measures and "filter", others, "merge", "pairs", "ledger", "publish"
+    measures = [f"{', '.join(it.name for it in entries)} → filter" for entries, _ in run.rounds]
+    steps = ["ingest", "probe", "cut" * bool(run.cutting), "filter", *measures, ", ".join(it.name for it in run.others)]
+    steps += "merge", "pairs", "ledger", "publish"
     return " → ".join(filter(None, [*steps, ", ".join(it.format for it in run.recipe.exports)]))
 
 

@@ -100,6 +100,13 @@ def tiny_clap(tmp_path_factory):
     return save_clap(tmp_path_factory.mktemp("tiny-clap"))
 
 
+@pytest.fixture(scope="session")
+def tiny_whisper(tmp_path_factory):
+    from tests.seeded import save_whisper
+
+    return save_whisper(tmp_path_factory.mktemp("tiny-whisper"))
+
+
 @pytest.fixture
 def page():
     from playwright.sync_api import expect, sync_playwright

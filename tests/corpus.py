@@ -36,10 +36,10 @@ def cli(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
-def from_hub(model):
+def from_hub(model, *more):
     """The model's folder. Skips the test where the hub does not serve it."""
     try:
-        return find_checkpoint(model).folder()
+        return find_checkpoint(model, more=more).folder()
     except (ModelUnavailable, ConnectionError):
         pytest.skip(f"the hub does not serve {model} here")
 
@@ -51,6 +51,31 @@ def sound(name, seconds=0.5, rate=16_000):
     steps = np.arange(count) // (rate // 20)
     hz, level, noise = (rng.uniform(*bounds, steps[-1] + 1)[steps] for bounds in ((80, 3000), (0.02, 0.4), (0, 0.3)))
     return (level * (np.sin(2 * np.pi * np.cumsum(hz) / rate) + noise * rng.normal(size=count))).astype(np.float32)
+
+
+def voice(name, seconds, rate=16_000):
+    """Made-up syllables that Silero takes for speech: a buzz that glides in pitch, through the formants of vowels."""
+    rng = np.random.default_rng(zlib.crc32(str(name).encode()))
+    times = np.arange(round(seconds * rate)) / rate
+    knots = np.arange(0, seconds + 0.2, 0.18)
+    pitch = np.interp(times, knots, rng.uniform(105, 165, len(knots)))
+    vowels = np.array([(730, 1090, 2440), (270, 2290, 3010), (530, 1840, 2480), (570, 840, 2410), (300, 870, 2240)])
+    formants = [np.interp(times, knots, hz) for hz in vowels[np.cumsum(rng.integers(1, 5, len(knots))) % 5].T]
+    phase, samples = 2 * np.pi * np.cumsum(pitch) / rate, np.zeros(len(times))
+    for nth in range(1, 24):
+        gains = (
+            level / (1 + ((nth * pitch - hz) / 90) ** 2) for hz, level in zip(formants, (1, 0.5, 0.2), strict=True)
+        )
+        samples += sum(gains) * np.sin(nth * phase)
+    return (0.15 * samples * (0.1 + np.sin(np.pi * times / 0.18) ** 2) + rng.normal(0, 1e-3, len(times))).astype("f")
+
+
+def spoken(*lengths, name=""):
+    """Seconds of speech and of a pause, by turns."""
+    parts = [
+        np.zeros(round(it * 16_000), "f") if at % 2 else voice((name, at), it) for at, it in enumerate(lengths) if it
+    ]
+    return np.concatenate(parts)
 
 
 def dmel_of(path):

@@ -1,7 +1,12 @@
 """What the models' own libraries give. Tests and benchmarks hold audiotok to these."""
 
+import csv
+from functools import cache
+
 import numpy as np
 import torch
+
+import audiotok
 
 
 @torch.inference_mode()
@@ -29,3 +34,48 @@ def diffusers_mel(**settings):
 def agreement(ours, theirs):
     assert [array.shape for array in ours] == [array.shape for array in theirs]
     return float((np.concatenate(ours) == np.concatenate(theirs)).mean())
+
+
+def silero_segments(samples):
+    """By Silero's own loop, a frame at a time."""
+    import silero_vad
+
+    found = silero_vad.get_speech_timestamps(torch.from_numpy(samples), _silero())
+    return [[it["start"], it["end"]] for it in found]
+
+
+@cache
+def _silero():
+    import silero_vad
+
+    return silero_vad.load_silero_vad()
+
+
+def whisper_generate(folder, **options):
+    """Give a function from a clip of up to 30 s to its transcript."""
+    import transformers
+
+    processor = transformers.WhisperProcessor.from_pretrained(folder)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype="float32").eval()
+
+    def transcript(samples):
+        features = processor(samples, sampling_rate=16_000, return_tensors="pt").input_features
+        return processor.decode(model.generate(features, **options)[0], skip_special_tokens=True).strip()
+
+    return transcript
+
+
+def word_error_rate(folder, captions, transcripts):
+    """By jiwer, after Whisper's own normalising."""
+    import jiwer
+    import transformers
+
+    normalize = transformers.WhisperTokenizer.from_pretrained(folder).normalize
+    return jiwer.wer(list(map(normalize, captions)), list(map(normalize, transcripts)))
+
+
+def librispeech(folder, every):
+    """The clips at 16 kHz, and what is said in them."""
+    with (folder / "metadata.csv").open(encoding="utf-8") as table:
+        rows = [row for row in csv.DictReader(table) if row["corpus"] == "librispeech"][::every]
+    return [audiotok.read_audio(folder / row["file_name"], 16_000)[0] for row in rows], [row["text"] for row in rows]

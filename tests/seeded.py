@@ -5,6 +5,8 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from tests.corpus import voice
+
 TINY_MIMI = {
     "num_filters": 4,
     "hidden_size": 32,
@@ -156,5 +158,43 @@ def save_xcodec(folder):
     model = transformers.XcodecModel(config).eval()
     _stir_all_but_snakes(model)
     _fill_codebooks(model, [layer.codebook for layer in model.quantizer.quantizers], 16_000)
+    model.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def save_whisper(folder, ends=True, languages=("en", "de", "ta")):
+    """It says some letters that depend on the sound. Unless it `ends`, it goes on to its limit."""
+    torch.manual_seed(0)
+    marks = ["endoftext", "startoftranscript", *languages, "translate", "transcribe", "notimestamps"]
+    vocab = {it: at for at, it in enumerate([*sorted(ByteLevel.alphabet()), *(f"<|{it}|>" for it in marks)])}
+    transformers.WhisperTokenizer(vocab, [], extra_special_tokens=list(vocab)[257:]).save_pretrained(folder)
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+    config = transformers.WhisperConfig(
+        vocab_size=len(vocab),
+        d_model=32,
+        tie_word_embeddings=False,
+        max_target_positions=64,
+        decoder_start_token_id=257,
+        suppress_tokens=[at for it, at in vocab.items() if at < 256 and it not in "abcdefghijklmnopqrstuvwxyzĠ"],
+        begin_suppress_tokens=[256],
+        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 256),
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    stir(model)
+    encoder, decoder = model.model.encoder, model.model.decoder
+    encoder.embed_positions.weight *= 0.1
+    # What all sounds share would drown what sets them apart, so take it away.
+    features = transformers.WhisperFeatureExtractor()(voice("", 2), sampling_rate=16_000, return_tensors="pt")
+    encoder.layer_norm.bias -= encoder(features.input_features)[0][0].mean(dim=0)
+    decoder.embed_positions.weight *= 12
+    for layer in decoder.layers:
+        layer.encoder_attn.q_proj.weight *= 4  # so that it attends to the sound, and not to the mean of all
+        layer.encoder_attn.out_proj.weight *= 20
+    towards_the_end = (torch.arange(64) - 10).clamp(min=-1)[:, None] * model.proj_out.weight[256]
+    decoder.embed_positions.weight += 30 * towards_the_end
+    model.generation_config.suppress_tokens += [] if ends else [256]
+    model.generation_config.is_multilingual = len(languages) > 1
     model.save_pretrained(folder)
     return folder

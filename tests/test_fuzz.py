@@ -27,6 +27,8 @@ from audiotok.audio.decode import decode
 from audiotok.audio.references import AudioRef
 from audiotok.codecs import find_codec
 from audiotok.codecs.base import CodecSettings
+from audiotok.cut.stages import BySubtitles
+from audiotok.errors import BadInput
 from audiotok.ingest.caching import cached
 from audiotok.ingest.sources import open_reader
 from audiotok.io import files
@@ -36,7 +38,7 @@ from audiotok.probe.ready_made import ReadyMadeTokens
 from audiotok.probe.stages import Digest, measure
 from audiotok.recipe import load_recipe
 from audiotok.settings.pairs import PairTable, ReadyMade
-from audiotok.settings.sources import Source
+from audiotok.settings.sources import Cut, Source
 from audiotok.store.cache import Cache
 from tests import graphs, nemo
 from tests.corpus import sound
@@ -160,6 +162,15 @@ def test_archives(tmp_path, name):
         {"a.zip": zipped(MEMBERS), "piped.zip": zipped(MEMBERS, file=Pipe)[:-30]}.get(name, CLIP_TABLES["a.tar"]),
         read,
     )
+
+
+def test_subtitles(tmp_path):
+    def read(path):
+        [outcome] = BySubtitles(Cut(), "utf-8").process([AudioRef(path, files.stamp(path))])
+        assert isinstance(outcome, BadInput) or isinstance(json.loads(outcome["cuts"]), list)
+
+    cues = b"1\n00:01,000 --> 00:02,500\n<i>a</i>\n\n2\n0:00:02.5 --> 0:00:09.000 x\na\nb<00:03.000> &amp;\n\nNOTE\n"
+    fuzz(tmp_path / "a.vtt", cues, read)
 
 
 def container(format, codec):

@@ -3,6 +3,7 @@ import pickle
 import random
 import runpy
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -144,7 +145,7 @@ def test_vote_that_links_two_splits_is_rejected_and_no_published_pair_moves(corp
 
 
 def side(name, score=None, prompt="p"):
-    return Side(ord(name), "votes", None, None, name, name, prompt, None, score, None)
+    return Side(ord(name), "votes", None, None, name, name, prompt, None, [score], None)
 
 
 def linked(pairs):
@@ -214,6 +215,37 @@ def test_mining_follows_its_thresholds_in_any_order_of_rows(settings, kept, reas
         assert sorted(pair.chosen.audio + pair.rejected.audio for pair in pairs if not pair.verdict) == kept
         assert Counter(pair.verdict.reason for pair in pairs if pair.verdict) == reasons
         assert {position for pair in pairs for position in pair.positions} == {take.position for take in takes}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept", "reasons"),
+    [
+        ({}, ["ae"], {"unpaired": 3}),
+        ({"against": "each"}, ["ad", "ae"], {"mixed_scores": 2}),
+        ({"chosen_no_worse_than": {"dnsmos": 3.1}}, ["be"], {"unpaired": 3}),
+        ({"chosen_no_worse_than": {"cer": 0.02, "dnsmos": 3.3}}, [], {"unpaired": 3, "poor_chosen": 1}),
+        ({"against": "each", "min_margin": {"cer": 0.2}}, ["ae"], {"mixed_scores": 2, "small_margin": 1}),
+    ],
+)
+def test_take_that_is_chosen_by_two_scores_is_worse_in_neither(settings, kept, reasons):
+    scores = [[0, 3.0], [0.01, 3.2], [0.4, 3.5], [0.1, 2.9], [0.3, 2.0]]
+    takes = [replace(side(name, 0), scores=it) for name, it in zip("abcde", scores, strict=True)]
+    for order in (takes, takes[::-1]):
+        pairs = list(mine_pairs(order, Mine(by=["cer", "dnsmos"], better={"cer": "lower"}, **settings)))
+        assert sorted(pair.chosen.audio + pair.rejected.audio for pair in pairs if not pair.verdict) == kept
+        assert Counter(pair.verdict.reason for pair in pairs if pair.verdict) == reasons
+        assert {position for pair in pairs for position in pair.positions} == {take.position for take in takes}
+
+
+def test_table_s_own_scores_are_mined_together_though_stages_give_such_columns(corpus):
+    rows = zip(corpus.captioned(3), "ppp", (0.3, 0.1, 0.1), (2, 3, 3.5), strict=True)
+    corpus.table("clips.csv", "file_name,text,CER,dnsmos", rows)
+    mine = {"by": ["cer", "dnsmos"], "better": {"cer": "lower"}}
+    for keys in ({"pairs": {"mine": mine}}, {"sources": None, "pairs": {"table": "clips.csv", "mine": mine}}):
+        corpus.run(exports=DPO, **keys)
+        assert packed(corpus) == [("p", "2.wav", "0.wav")]
+    with pytest.raises(audiotok.AudiotokError, match="say which score chosen_no_worse_than is of"):
+        corpus.run(pairs={"mine": mine | {"chosen_no_worse_than": 0.02}})
 
 
 def test_mining_from_clips_or_takes_and_a_new_threshold_encodes_nothing(corpus, tiny_clap):

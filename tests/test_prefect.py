@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import product
+from itertools import pairwise, product
 
 import httpx
 import numpy as np
@@ -24,7 +24,7 @@ from audiotok.io.database import open_database
 from audiotok.pipeline.summary import facts
 from audiotok.workers.pool import Pool
 from tests import servers
-from tests.corpus import DATA, DMEL, Corpus, computed, needs_data
+from tests.corpus import DATA, DMEL, Corpus, computed, needs_data, spoken
 from tests.corpus import run as run_here
 from tests.servers import ROOT, background, command, until
 
@@ -100,6 +100,17 @@ def test_plug_in_from_a_dict_is_a_task_before_the_filter_that_reads_it(corpus, s
         {"filter", "size"},
         {"filter by size"},
     ]
+
+
+def test_raw_recordings_go_through_cut_and_each_round_of_measures(corpus, server, tiny_whisper):
+    corpus.clip("raw/talk.wav", samples=spoken(3.5, 1, 3.5))
+    stages = DMEL | {"transcribe": {"model": tiny_whisper}}
+    summary = corpus.run(sources=[{"audio": "raw", "cut": {}}], loudness=-23, stages=stages)
+    assert (summary["clips"], summary["cut"]["recordings"]) == (2, 1)
+    server.tasks(server.last_run(), "publish")
+    graph = server.graph(server.last_run())
+    chain = ["probe", "cut", "filter", "loudness", "filter by loudness", "transcribe", "filter by transcribe", "codec"]
+    assert all(before in graph[after] for before, after in pairwise(chain))
 
 
 def test_passing_fault_is_retried_and_a_lasting_one_is_not(corpus, server, monkeypatch):

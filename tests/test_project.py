@@ -17,8 +17,8 @@ from audiotok.moved import MOVED
 from tests.servers import ROOT
 
 # Each part may import only those before it.
-FLOORS = "moved errors io settings audio models encoders codecs embedders store"
-PICTURE = "stages workers compute ingest probe filters.step merge pairs publish dataset report exports"
+FLOORS = "moved errors io settings audio models encoders codecs embedders speech store"
+PICTURE = "stages workers compute ingest probe cut filters.step merge pairs publish dataset report exports"
 LAYERS = f"{FLOORS} filters {PICTURE} recipe pipeline tasks flows demo cli".split()
 
 
@@ -60,7 +60,7 @@ def test_root_of_the_package_holds_next_to_nothing():
 
 def test_no_module_imports_a_built_in_stage_but_for_its_functions():
     stages = {name for name, path in modules().items() if "\n@register_stage(" in path.read_text()}
-    assert stages == {"stages.mel", "stages.codec", "stages.clap"}
+    assert stages == {"stages.mel", "stages.codec", "stages.clap", "stages.quality", "stages.transcribe"}
     users = {name for name, path in modules().items() for it in imports(path) if it[9:].rpartition(".")[0] in stages}
     assert users == {"report.samples"}  # which draws a picture of a clip
 

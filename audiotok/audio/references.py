@@ -33,6 +33,7 @@ class AudioRef:
     # Where an earlier job may have left the file or the clip, and under which names.
     digest: str | None = field(default=None, compare=False)
     content: str | None = field(default=None, compare=False)
+    gain_db: float | None = field(default=None, compare=False)  # for whoever takes its samples to apply
     stash: Stash | None = field(default=None, compare=False)
 
     @property

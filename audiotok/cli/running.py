@@ -14,7 +14,9 @@ RecipePath = Annotated[str, typer.Argument(metavar="RECIPE", help="The recipe's 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Recompute = Annotated[
     list[str] | None,
-    typer.Option(metavar="STAGE", help="Compute again even if stored: ingest, probe, pairs, or a name in `stages`."),
+    typer.Option(
+        metavar="STAGE", help="Compute again even if stored: ingest, probe, cut, loudness, pairs, or a stage's name."
+    ),
 ]
 Limit = Annotated[int | None, typer.Option(metavar="N", help="A trial: read N rows of each table and publish nothing.")]
 
@@ -29,7 +31,8 @@ def _show(summary: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(summary))
     else:
-        print(headline(summary), *(f"  {label:<10} {line}" for label, line in facts(summary)), sep="\n")
+        width = max(10, *(len(label) for label, _ in facts(summary)))
+        print(headline(summary), *(f"  {label:<{width}} {line}" for label, line in facts(summary)), sep="\n")
 
 
 def _typed(program: str) -> str:
@@ -59,11 +62,19 @@ def run(
     _show(local.run(recipe, _steps(recompute), limit, override_gates), as_json)
 
 
-def plan(recipe: RecipePath, recompute: Recompute = None, limit: Limit = None, as_json: AsJson = False) -> None:
-    """Say what a run would compute. Writes nothing."""
+def plan(
+    recipe: RecipePath,
+    recompute: Recompute = None,
+    limit: Limit = None,
+    as_json: AsJson = False,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Transcribe and score what is new, and store that. Encodes nothing.")
+    ] = False,
+) -> None:
+    """Say what a run would compute and keep. Writes nothing, unless told to measure."""
     from audiotok.pipeline.plan import plan
 
-    _show(plan(recipe, _steps(recompute), limit), as_json)
+    _show(plan(recipe, _steps(recompute), limit, measure=measure), as_json)
 
 
 def serve(

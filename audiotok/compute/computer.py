@@ -20,6 +20,7 @@ from audiotok.compute.rates import Rates
 from audiotok.compute.stashing import Stashing, feeds, shares
 from audiotok.errors import Changed, is_lasting
 from audiotok.io import files
+from audiotok.io.arrays import is_array
 from audiotok.io.tables import with_columns
 from audiotok.stages.base import Output, Stage
 from audiotok.store.index import Index
@@ -154,15 +155,16 @@ class Computer:
         return self._fill(stage, self._with_outputs(stage, inputs), forced, counts=True, stash=stash)
 
     def _with_outputs(self, stage: Stage[Any], inputs: pa.Table) -> pa.Table:
-        """Add where the outputs that a stage reads lie. An input that lacks one is not wanted."""
+        """Add the outputs that a stage reads, or of arrays, where they lie. An input that lacks one is not wanted."""
         for nth, output in enumerate(stage.reads):
             if isinstance(output, Output):
                 found = self.find(output.stage, keys_of(output.stage, inputs))
-                shards = pc.binary_join_element_wise(
-                    f"{self._store}/{results_folder(output.stage)}", found["shard"], "/"
-                )
+                homes = pc.if_else(pc.starts_with(found["shard"], self._run_id), self._output, self._store)
+                shards = pc.binary_join_element_wise(homes, results_folder(output.stage), found["shard"], "/")
                 wanted = pc.and_(inputs["wanted"], pc.and_(shards.is_valid(), found["reason"].is_null()))
                 places = {f"shard_{nth}": shards, f"row_{nth}": found["shard_row"]}
+                if not is_array(output.stage.schema.field(output.field)):
+                    places = {f"value_{nth}": found[output.field]}
                 inputs = with_columns(inputs, {"wanted": wanted, **places})
         return inputs
 
@@ -208,9 +210,9 @@ class Computer:
         on_gpu = self._workers.is_on_gpu(packed)
         slots = self._workers.slots(packed)
         parts = list(gpu_batches(stage, inputs, slots, self.stashing.room) if on_gpu else batches(stage, inputs, slots))
-        sent = ["key", *(name for name in inputs.column_names if name.startswith(("shard_", "row_")))]
-        sent += [*AUDIO_COLUMNS] * ("audio" in stage.reads) + ["caption"] * ("caption" in stage.reads)
-        sent += [name for name in STASH_COLUMNS if stash and name in inputs.column_names]
+        sent = ["key", *(name for name in inputs.column_names if name.startswith(("shard_", "row_", "value_")))]
+        asked = [*AUDIO_COLUMNS, "gain_db", *(STASH_COLUMNS if stash else ())] * ("audio" in stage.reads)
+        sent += [name for name in (*asked, *stage.reads) if name in inputs.column_names and name != "audio"]
         for rows, share in zip(parts, shares(stash, inputs, parts) if stash else [None] * len(parts), strict=True):
             number, batch = next(self._job_numbers), copied(inputs, rows)
             prefix = f"{self._output}/{results_folder(stage)}/{self._run_id}-{number:06d}"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise, starmap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from audiotok.io.archives import COMPRESSED_TAR
 from audiotok.io.database import select
-from audiotok.stages.base import Stage
+from audiotok.stages.base import Read, Stage
 
 # Batches shrink towards a partition's end, so that no worker ends alone.
 SMALL_BATCH, LARGE_BATCH = 32, 1024
@@ -20,19 +20,23 @@ SMALL_BATCH_BYTES, LARGE_BATCH_BYTES = 4 << 20, 256 << 20
 GPU_BATCH, GPU_BATCH_SECONDS = 4096, 20_000  # a card stands idle between two jobs, so its batches are large and even
 BYTES_A_SECOND, LOSSY_BYTES_A_SECOND = {".wav": 32_000, ".flac": 16_000}, 8000  # of speech at 16 kHz
 STORED_BYTES_A_SECOND = 4000  # a generous guess for another stage's arrays, which a job holds all at once
+MODEL_PART_SECONDS = 120  # the least of a recording that is worth decoding all of it again for
+_IN_KEYS = ("content", "gain_db", "caption", "captions")
 
 
-def key_sql(stage: Stage[Any]) -> str:
-    """The key of a result, from a record's `content` and one `caption`."""
-    if not stage.depends_on("caption"):
-        return "content"
-    return "md5(content || caption)" if stage.depends_on("audio") else "md5(caption)"
+def key_sql(stage: Stage[Any], content: str = "content") -> str:
+    """The key of a result, from a record's content, and its `captions` or one `caption`."""
+    parts = {"audio": content, "caption": "caption", "captions": "to_json(captions)"}
+    used = [part for read, part in parts.items() if stage.depends_on(cast(Read, read))]
+    return content if used == [content] else f"md5({' || '.join(used)})"
 
 
 def keys_of(stage: Stage[Any], inputs: pa.Table) -> pa.ChunkedArray:
-    if not stage.depends_on("caption"):
+    """The same audio at another gain is other content."""
+    heard = "coalesce(md5(content || printf(' at %.2f dB', gain_db)), content)"
+    if (key := key_sql(stage, heard if "gain_db" in inputs.column_names else "content")) == "content":
         return inputs["content"]
-    return select(key_sql(stage), inputs.select(["content", "caption"]))[0]
+    return select(key, inputs.select([it for it in _IN_KEYS if it in inputs.column_names]))[0]
 
 
 def first_of_each(inputs: pa.Table) -> pa.Table:
@@ -70,6 +74,8 @@ def batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[slice
     if "audio" in stage.reads:
         ends = recording_ends(inputs)
         sizes = np.where(_cells_apart(inputs).is_null(), inputs["size"], 0)[ends - 1]
+        if stage.has_model and workers > 1:
+            ends, sizes = _shared_out(inputs, ends, sizes, workers)
     elif not stage.has_model:
         least = LARGE_BATCH
         sizes = (inputs["seconds"].fill_null(0).to_numpy() * STORED_BYTES_A_SECOND).astype(np.int64)
@@ -83,6 +89,18 @@ def batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[slice
         last = min(int(by_count), int(by_bytes), len(ends) - 1)
         yield slice(start, int(ends[last]))
         start, start_bytes = int(ends[last]), int(bytes_to[last])
+
+
+def _shared_out(
+    inputs: pa.Table, ends: NDArray[np.int64], sizes: NDArray[np.int64], workers: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A model on CPU costs far more than decoding, so the clips of a long recording go to all workers, in parts."""
+    counts = np.diff(ends, prepend=0)
+    seconds = np.add.reduceat(inputs["seconds"].fill_null(0).to_numpy(), ends - counts)
+    parts = np.minimum(seconds // MODEL_PART_SECONDS, np.minimum(counts, 2 * workers)).astype(np.int64).clip(min=1)
+    of = np.repeat(np.arange(len(ends)), parts)
+    later = np.cumsum(parts)[of] - np.arange(len(of)) - 1  # parts of the same recording
+    return ends[of] - counts[of] * later // parts[of], np.where(parts > 1, LARGE_BATCH_BYTES, sizes)[of]
 
 
 def gpu_batches(stage: Stage[Any], inputs: pa.Table, cards: int, room: int) -> Iterator[slice]:

@@ -13,6 +13,7 @@ from audiotok.compute.computer import Computer
 from audiotok.compute.inputs import keys_of
 from audiotok.compute.stashing import clear
 from audiotok.io.arrays import is_array
+from audiotok.io.database import select
 from audiotok.io.tables import PLACE, VERDICT, Partition, with_columns, write_columns
 from audiotok.stages.base import Stage
 from audiotok.store.columns import Column, columns_of
@@ -28,6 +29,7 @@ class Entry:
     stages: Sequence[Stage[Any]]
     sources: Sequence[str] = ()  # whose records it serves
     forced: bool = False
+    amends: str | None = None  # the records' column that one of its stages sets
 
     @property
     def columns(self) -> list[Column]:
@@ -68,7 +70,7 @@ def faults(found: pa.Table) -> pa.Array:
 
 def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False) -> Results:
     """Results that are stored are given for rejected records too, so that `gc` spares them."""
-    records = kept.read(["source", "verdict", "content", "seconds", "captions", *AUDIO_COLUMNS])
+    records = kept.read(["source", "verdict", "role", "content", "seconds", "captions", "gain_db", *AUDIO_COLUMNS])
     wanted = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(entry.sources, pa.string())))
     records = with_columns(records, {"wanted": wanted})
     names = {(column.stage, column.field): column.in_records for column in entry.columns}
@@ -91,6 +93,8 @@ def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False
         cells = {f"{stage.name}_at": places(found)} | ({f"{stage.name}_lacking": lacking} if dry else {})
         for field in (field for field in stage.schema if not is_array(field)):
             cells[names.get((stage.name, field.name), f"{stage.name}_{field.name}")] = found[field.name]
+        if stage.amends and stage.amends == entry.amends:
+            cells[stage.amends] = _amended(records, stage.amends, found[stage.amends], lacking if dry else None)
         limit = (
             "too_long",
             f"{stage.name} takes up to {stage.longest_seconds:,.0f} s. Cut it into spans or windows.",
@@ -108,6 +112,19 @@ def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False
     file = write_columns(kept.scratch, pa.table(columns))
     marks = tuple(f"{stage.name}_lacking" for stage in entry.stages if dry)
     return Results(kept.number, (file,), entry.name, marks, not computed, empty_caption_at)
+
+
+def _amended(
+    records: pa.Table, column: str, found: pa.ChunkedArray, lacking: pa.ChunkedArray | None
+) -> pa.ChunkedArray:
+    """What a dry run lacks gets a stand-in that nothing is stored under, so that later stages count it as work."""
+    if column == "gain_db":
+        return found if lacking is None else pc.if_else(lacking, np.nan, found)
+    if lacking is not None:
+        found = pc.if_else(lacking, records["content"], found)
+    given = with_columns(records.select(["wanted", "role", "captions"]), {"made": found})
+    made = select("if(wanted AND role = 'clip' AND captions = [] AND made IS NOT NULL, [made], captions)", given)[0]
+    return made.cast(records["captions"].type)
 
 
 def _each_caption(records: pa.Table, stage: Stage[Any]) -> pa.Table:

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from audiotok.errors import AudiotokError
+from audiotok.io import files
 from audiotok.io.parquet import BATCH_ROWS, read_batches
 from audiotok.store.arrays import Arrays
 from audiotok.store.shards import RowReader
@@ -117,6 +119,14 @@ class Dataset:
     def rejects(self) -> "pd.DataFrame":
         """Every rejected row of the version, whatever the split: source, row, audio, reason, detail."""
         frame: pd.DataFrame = pa.Table.from_batches(rejected_rows(self._version)).to_pandas()
+        return frame
+
+    def recordings(self) -> "pd.DataFrame":
+        """Each recording that `cut` took: its `seconds`, and how many were kept, silent, too short and too long."""
+        if "recordings" not in self._version.manifest["digests"]:
+            raise AudiotokError(f"Version {self.version} has no recording that was cut.")
+        with files.reading(self._version.table("recordings")) as file:
+            frame: pd.DataFrame = pq.read_table(file).to_pandas()
         return frame
 
 

@@ -1,7 +1,7 @@
 """Put records to a recipe's filters. Each filter is asked once about a record, and the verdict then travels with it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ class Filters:
     settings: Mapping[str, Mapping[str, Any]]  # for each source that they apply to: each filter's, in order
     aliases: Mapping[str, Mapping[str, str]]  # for each source: a column that became `audio` or `captions`, and which
     shown: Mapping[str, str] = field(default_factory=dict)  # what a filter sees beyond the row, and from which column
+    entries: Collection[str] = ()  # those whose columns they read
 
     @property
     def columns(self) -> list[str]:

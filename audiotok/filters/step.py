@@ -23,10 +23,11 @@ def keep(probed: Probed, filters: Filters, measured: Sequence[Results] = ()) -> 
 
     In a dry run, a record that lacks one of them is let through.
     """
-    lacking = [name for results in measured for name in results.lacking]
+    before = probed.measured if isinstance(probed, Kept) else ()
+    lacking = [name for it in (*before, *measured) if it.entry in filters.entries for name in it.lacking]
     records = with_results(probed, measured, [*filters.columns, *lacking])
     unmeasured = " OR ".join(f"list_bool_or({it})" if pa.types.is_list(records[it].type) else it for it in lacking)
     verdicts = filters.verdicts(records, select(unmeasured, records)[0].fill_null(False) if lacking else None)
     *earlier, own = probed.adding(pa.table({"verdict": verdicts}))
     files = (*earlier, *(path for it in measured for path in it.files), own)
-    return Kept(probed.number, files, probed.reading, probed.added_rows, False, tuple(measured))
+    return Kept(probed.number, files, probed.reading, probed.added_rows, probed.recordings, False, (*before, *measured))

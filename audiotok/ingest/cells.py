@@ -13,6 +13,7 @@ Row = dict[str, Any]
 
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_ROW_CHARACTERS = 4 * MAX_CELL_CHARACTERS
+SUBTITLE_SUFFIXES = (".srt", ".vtt")
 MEDIA_SUFFIXES = (
     *(".aac", ".afc", ".aif", ".aifc", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mp3"),
     *(".oga", ".ogg", ".opus", ".sph", ".w64", ".wav", ".wma", ".avi", ".mkv", ".mov", ".mp4", ".webm"),

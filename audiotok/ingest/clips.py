@@ -21,12 +21,12 @@ class ClipReader(TableReader[ClipLayout]):
             self.taken.setdefault("split", f"the tables' paths ({', '.join(splits)})")
         if splits or (self.kind is Kind.PIPES and source.columns.text is None):
             self.notes.append(f"{name}: {self.says_what_it_took()}")
-        if not self.layout.text and source.columns.text is None:
+        if not self.layout.text and source.columns.text is None and not source.cut:
             self.notes.append(f"{parts[0].uri} has no caption column. If it should, set columns.text in the recipe.")
-        if source.window_seconds and (self.layout.text or self.layout.spans.start):
+        if source.cut_by and (self.layout.text or self.layout.spans.start):
             raise AudiotokError(
-                f"{parts[0].uri} has captions or spans, which would not fit its windows. "
-                "Remove window_seconds, or set `columns: {text: []}` and `spans: false`."
+                f"{parts[0].uri} has captions or spans, which would not fit the clips that are cut from its rows. "
+                f"Remove {source.cut_by}, or set `columns: {{text: []}}` and `spans: false`."
             )
 
     def _named_columns(self) -> list[str]:

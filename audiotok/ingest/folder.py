@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from audiotok.errors import AudiotokError, BadInput, Damaged
 from audiotok.ingest import transcripts
 from audiotok.ingest.blocks import in_blocks
-from audiotok.ingest.cells import MAX_CELL_CHARACTERS, MEDIA_SUFFIXES, Header, Kind, malformed
+from audiotok.ingest.cells import MAX_CELL_CHARACTERS, MEDIA_SUFFIXES, SUBTITLE_SUFFIXES, Header, Kind, malformed
 from audiotok.ingest.formats.text import keyed_lines, open_text
 from audiotok.ingest.layout import ClipLayout
 from audiotok.ingest.parts import usual_table
@@ -32,9 +32,8 @@ class FolderReader(Reader):
         self.listed_at, self.columns = time.time(), list(source.constants)
         self._source, self._tree = source, (tree := Tree(source.audio))
         self._audio = sorted(uri for uri in tree.chosen if uri.lower().endswith(MEDIA_SUFFIXES))
-        others = sorted(
-            uri for uri in tree.chosen.difference(self._audio) if not uri.lower().endswith(transcripts.SUFFIXES)
-        )
+        known = (*transcripts.SUFFIXES, *(SUBTITLE_SUFFIXES if source.cut else ()))
+        others = sorted(uri for uri in tree.chosen.difference(self._audio) if not uri.lower().endswith(known))
         table = usual_table(list(map(tree.relative, others)))
         if not self._audio:
             why = "".join(f" {uri}: {fault.detail}." for uri, fault in list(tree.lost.items())[:1])
@@ -44,7 +43,7 @@ class FolderReader(Reader):
         self.taken = {"layout": f"a tree of {len(self._audio):,} audio files"}
         self._texts: dict[str, tuple[Transcript, files.Stamp]] = {}  # by their audio
         self._list = lru_cache(2)(self._read_list)
-        if not source.window_seconds:
+        if not source.cut_by:
             self._find_transcripts()
         splits = None if source.split else splits_of(list(map(tree.relative, self._audio)))
         self._splits = dict(zip(self._audio, splits or (), strict=False))
@@ -53,7 +52,7 @@ class FolderReader(Reader):
         self._layout = self._pattern_layout() if source.pattern else None
         if "speaker" in self.taken or "split" in self.taken:
             self.notes.append(f"{name}: {self.says_what_it_took()}")
-        if table and "captions" not in self.taken and not source.window_seconds:
+        if table and "captions" not in self.taken and not source.cut_by:
             self.warnings.append(f"{name}: its clips have no captions. If {table} holds them, give that as `table`.")
         if others:
             self.notes.append(f"{name}: passed over {len(others)} files not named as audio, such as {others[0]}.")
@@ -87,8 +86,8 @@ class FolderReader(Reader):
     def _pattern_layout(self) -> ClipLayout:
         header = Header(f"The pattern of {self.name}", ["file_name"], kind=Kind.PATHS)
         layout = ClipLayout(header, self._source)
-        if layout.text and self._source.window_seconds:
-            raise AudiotokError(f"{header.table} gives captions, which would not fit its windows.")
+        if layout.text and self._source.cut_by:
+            raise AudiotokError(f"{header.table} gives captions, which would not fit the clips that are cut from it.")
         self.columns += layout.others
         self.aliases, self.notes = layout.aliases, [*self.notes, *header.notes]
         self.taken |= {role: f"the pattern's {it}" for role, it in layout.roles().items() if role != "audio"}

@@ -1,6 +1,7 @@
 """Open a recipe's sources and pair tables, and give each its name."""
 
 import posixpath
+from collections.abc import Collection
 from itertools import chain, count
 
 from audiotok.errors import AudiotokError
@@ -43,7 +44,7 @@ def name_sources(origins: list[Source | PairTable]) -> dict[str, Source | PairTa
 
 
 def open_reader(
-    name: str, origin: Source | PairTable, scored: bool = False, remember: Remember = lambda _name, find: find()
+    name: str, origin: Source | PairTable, scored: Collection[str] = (), remember: Remember = lambda _name, find: find()
 ) -> Reader:
     if isinstance(origin, PairTable):
         return VoteReader(name, origin, table_parts(str(origin.table)), scored, remember)

@@ -60,7 +60,7 @@ class Spans:
         spans, given = cls(), source.columns
         if source.spans and (given.start or not is_cut):
             spans._find_times(header, source)
-            if not (spans.start or source.window_seconds):
+            if not (spans.start or source.cut_by):
                 spans._find_unknown_times(header, file_of)
         if given.channel or (source.spans and source.channel is None and not is_cut):
             spans._find_channel(header, given.channel)

@@ -1,8 +1,8 @@
 """Tables of votes or takes. The winner comes from the data, never from a row's position."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from audiotok.errors import AudiotokError, BadInput
+from audiotok.errors import AudiotokError, BadInput, UnknownLayout
 from audiotok.ingest.cells import AUDIO_NAMES, Embedded, Header, Row, Template, number_of, text_of, texts_of
 from audiotok.ingest.formats import stamp_of
 from audiotok.ingest.parts import Part
@@ -24,12 +24,22 @@ _TIMES = {
 }
 
 
+def score_key(nth: int) -> str:
+    return f"score_{nth + 1}" if nth else "score"
+
+
+class LacksScore(UnknownLayout):
+    def __init__(self, header: Header, column: str) -> None:
+        super().__init__(str(header.lacks(f"column {shown(column)}", "Correct mine.by in the recipe.")))
+        self.column = column
+
+
 class VoteLayout:
     """`sides` holds two columns where a row is a vote, and one where a row is a clip."""
 
     media_folders = choices = ()
 
-    def __init__(self, header: Header, table: PairTable, scored: bool) -> None:
+    def __init__(self, header: Header, table: PairTable, scored: Collection[str]) -> None:
         given = table.columns
         self.prompt = header.pick("prompt", given.prompt, "prompt", "captions", "caption", "text")
         self.split = header.pick("split", given.split, "split")
@@ -43,7 +53,8 @@ class VoteLayout:
         for column in (column for entry, _ in self.token_files for column in entry.where):
             header.pick("tokens.files", column)
 
-        self.preference = self.pair_id = self.score = None
+        self.preference = self.pair_id = None
+        self.scores: dict[str, str] = {}  # the table's columns that takes are ranked by, each under its key in `extras`
         clip = given.audio or next(iter(header.all_of(*AUDIO_NAMES)), self.id if self.token_files else None)
         a, b = (getattr(given, side) or header.pick(side, None, side) for side in ("audio_a", "audio_b"))
         chosen = given.chosen or header.pick("chosen", None, "chosen")
@@ -52,7 +63,11 @@ class VoteLayout:
             if not (clip and self.prompt):
                 raise header.lacks("audio and prompt columns", "Set columns.audio and columns.prompt in the recipe.")
             sides = {"audio": clip}
-            self.score = None if scored else header.pick("mine.by", table.mine.by)
+            for nth, name in enumerate(table.mine.names):
+                if name not in scored:
+                    if not header.all_of(name):
+                        raise LacksScore(header, name)
+                    self.scores[score_key(nth)] = str(header.pick("mine.by", name))
         elif chosen and rejected and not (given.audio_a or given.audio):
             sides = {"chosen": chosen, "rejected": rejected}
         else:
@@ -88,14 +103,14 @@ class VoteLayout:
             details["id"] = text_of(row, self.id)
         if self.tags:
             details["tags"] = ", ".join(texts_of(row, self.tags))
-        if self.score:
-            details["score"] = number_of(row, self.score)
-        return details
+        return details | {key: number_of(row, column) for key, column in self.scores.items()}
 
 
 class VoteReader(TableReader[VoteLayout]):
-    def __init__(self, name: str, table: PairTable, parts: list[Part], scored: bool, remember: Remember) -> None:
-        """`scored` takes are ranked by a stage's column, and not by one of their table."""
+    def __init__(
+        self, name: str, table: PairTable, parts: list[Part], scored: Collection[str], remember: Remember
+    ) -> None:
+        """`scored` are the scores that stages give, and so that the table need not have."""
         self._table, self._scored = table, scored
         super().__init__(name, table, parts, remember)
         self.taken = {
@@ -115,7 +130,7 @@ class VoteReader(TableReader[VoteLayout]):
         def records() -> Iterator[Record]:
             return self._records(row for part, stamp in stamps.items() for row in self._rows(part, stamp))
 
-        return [Piece((inputs, self._role, self.layout.score), records)]  # but no threshold
+        return [Piece((inputs, self._role, self.layout.scores), records)]  # but no threshold
 
     def _records(self, rows: Iterator[NumberedRow[VoteLayout]]) -> Iterator[Record]:
         odd_rows_win = None

@@ -44,7 +44,7 @@ def inputs_of(stage: Stage[Any], *more: str) -> str:
     wanted = f"FROM records WHERE {stage.name}_wanted"
     if not per_caption(stage):
         item = "hash(path, cell, start_s, end_s, archive_key, channel)"
-        return f"SELECT {', '.join([f'content AS key, {item} AS item, seconds', *more])} {wanted}"
+        return f"SELECT {', '.join([f'{key_sql(stage)} AS key, {item} AS item, seconds', *more])} {wanted}"
     each = ", ".join(["content, unnest(captions) AS caption", *(f"unnest({it}) AS {it}" for it in more)])
     return f"SELECT {key_sql(stage)} AS key, key AS item, 0 AS seconds, * FROM (SELECT {each} {wanted})"
 
@@ -55,3 +55,11 @@ def count_served(db: Database, stages: Sequence[Stage[Any]]) -> dict[str, int]:
         stage.name: db.value(f"SELECT count(DISTINCT item) FROM ({inputs_of(stage)})") + (not stage.depends_on("audio"))
         for stage in stages
     }
+
+
+def hours_lost(db: Database) -> dict[str, float]:
+    """Of the rejected `records` whose length is known, by reason, and for `where`, by column. The most come first."""
+    why = "if(verdict.reason = 'where', 'where ' || split_part(verdict.detail, ' is ', 1), verdict.reason)"
+    each = f"SELECT DISTINCT {why} AS why, id, seconds FROM records WHERE role = 'clip' AND verdict IS NOT NULL"
+    summed = f"SELECT why, round(sum(seconds) / 3600, 6) AS hours FROM ({each}) GROUP BY why HAVING hours > 0"
+    return dict(db.rows(f"{summed} ORDER BY hours DESC, why"))

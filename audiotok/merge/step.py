@@ -17,6 +17,7 @@ from audiotok.io.database import Database, open_database, quoted
 from audiotok.io.tables import Finished, Table, with_columns
 from audiotok.merge.duplicates import Policy, count_duplicates, describe_leaks, find_duplicates
 from audiotok.merge.holding import HeldOut
+from audiotok.merge.recordings import Recordings, account_for
 from audiotok.merge.records import Done, count_served, empty_caption_at, gather, rows_read
 from audiotok.settings.splits import Splits, split_of
 from audiotok.stages.base import Stage
@@ -37,7 +38,7 @@ class Merging:
     splits: Splits
     held_out: HeldOut
     duplicates: Policy
-    has_windows: bool
+    has_spans_cut: bool  # from recordings
     prints_key: str  # names the stage that makes the prints
     forced: bool  # to seek near copies again
     cache: Cache
@@ -51,7 +52,8 @@ class Merged:
     duplicates: Finished
     duplicate_counts: dict[str, int]
     leaks: str | None  # a warning
-    repairs: list[str]  # warnings
+    warnings: list[str]  # of repairs, and the stages' own
+    recordings: Recordings | None
     served: dict[str, int]  # by stage
     rows_read: dict[str, int]  # by source, as ingest counted them
     reading: Reading
@@ -74,7 +76,7 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
     computer.save()
     scratch = partitions[0][0].scratch
     gathered = gather(partitions, partial(_dealt, merging.splits, merging.held_out))
-    if merging.has_windows:  # which so far share their recording's position
+    if merging.has_spans_cut:  # which so far share their recording's position
         with open_database(records=gathered) as db:
             numbered = "SELECT * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position) FROM records"
             gathered = db.hand_on(numbered, scratch)
@@ -96,7 +98,8 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
             duplicates=db.finish("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db, "duplicates"),
             leaks=describe_leaks(db, "duplicates"),
-            repairs=_repairs(db),
+            warnings=_warnings(db, merging.stages),
+            recordings=account_for(db, partitions),
             served=count_served(db, merging.stages),
             rows_read=rows_read(partitions),
             reading=partitions[-1][0].reading,
@@ -104,11 +107,15 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
         )
 
 
-def _repairs(db: Database) -> list[str]:
-    found = db.rows("""
-        SELECT count(*), arg_min(id, position), repair FROM records WHERE repair IS NOT NULL AND verdict IS NULL
-        GROUP BY repair ORDER BY repair""")
-    return ["Clips whose file needed repair: {:,}, such as {}: {}.".format(*row) for row in found]
+def _warnings(db: Database, stages: Sequence[Stage[Any]]) -> list[str]:
+    forms = {f"{stage.name}_warning": "{2}: {0:,}, such as {1}." for stage in stages if stage.warns}
+    return [
+        form.format(*row)
+        for column, form in {"repair": "Clips whose file needed repair: {:,}, such as {}: {}.", **forms}.items()
+        for row in db.rows(f"""
+            SELECT count(*), arg_min(id, position), {column} FROM records WHERE {column} IS NOT NULL AND verdict IS NULL
+            GROUP BY {column} ORDER BY {column}""")
+    ]
 
 
 def _dealt(splits: Splits, held_out: HeldOut, records: pa.Table) -> pa.Table:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,10 @@ class Checkpoint:
         folder = self.folder()
         return [folder / name for name in self.file_names]
 
+    def read_json(self, name: str) -> Config:
+        """One of its files, which it may lack."""
+        return _read_config(require(self.model, name, self.commit) if name in self.file_names else None)
+
 
 def _folder_of(path: Path, name: str) -> Path:
     return path.parents[name.count("/")]
@@ -98,8 +102,13 @@ def _only_file(model: str, revision: str | None) -> str:
     raise unavailable(model, "config.json, .nemo or .onnx file")
 
 
-def find_checkpoint(model: str, revision: str | None = None, check: ConfigCheck = lambda *_: None) -> Checkpoint:
-    """Find a model by hub name, folder or file. `check` sees its config before any safetensors are downloaded."""
+def find_checkpoint(
+    model: str, revision: str | None = None, check: ConfigCheck = lambda *_: None, more: Sequence[str] = ()
+) -> Checkpoint:
+    """Find a model by hub name, folder or file. `check` sees its config before any safetensors are downloaded.
+
+    `more` are files beyond the usual ones, to take if it has them.
+    """
     if os.path.isabs(model) and os.path.isfile(model):
         folder, name = os.path.split(model)
         if name not in _WEIGHTS or not fetch(folder, "config.json", None):
@@ -119,7 +128,7 @@ def find_checkpoint(model: str, revision: str | None = None, check: ConfigCheck 
     weights = next(filter(None, (fetch(model, name, commit) for name in _WEIGHTS)), None)
     if weights is None:
         raise unavailable(model, _WEIGHTS[0])
-    names = ["config.json", weights.name, *(name for name in _COMPANIONS if fetch(model, name, commit))]
+    names = ["config.json", weights.name, *(name for name in (*_COMPANIONS, *more) if fetch(model, name, commit))]
     if weights.suffix == ".json":
         names += sorted(set(_read_config(weights)["weight_map"].values()))
     return Checkpoint(model, commit, names, digest_of(_digests(model, names, commit)), config)

@@ -1,10 +1,12 @@
-"""Make pairs from several takes of one prompt, ranked by a score."""
+"""Make pairs from several takes of one prompt, ranked by one score or by several."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from audiotok.pairs.model import Pair, Side, Verdict
-from audiotok.settings.pairs import Mine
+from audiotok.settings.pairs import Criterion, Mine
 
 
 def mine_pairs(takes: Iterable[Side], mine: Mine) -> Iterator[Pair]:
@@ -15,14 +17,14 @@ def mine_pairs(takes: Iterable[Side], mine: Mine) -> Iterator[Pair]:
             yield Pair([take.position], verdict=take.verdict)
         elif not take.prompt.strip():
             yield Pair([take.position], verdict=Verdict("no_caption", "a take needs a prompt", broken=True))
-        elif take.score is None:
-            yield Pair([take.position], verdict=Verdict("no_score", f"{mine.by} is not a number", broken=True))
+        elif None in take.scores:
+            name = mine.names[take.scores.index(None)]
+            yield Pair([take.position], verdict=Verdict("no_score", f"{name} is not a number", broken=True))
         else:
             by_prompt[take.prompt.strip(), take.split].append(take)
-    sign = 1 if mine.better == "higher" else -1
+    criteria = mine.criteria
     for rivals in by_prompt.values():
-        # Content breaks ties, so the order of the rows never matters.
-        best, *others = sorted(rivals, key=lambda take: (-sign * (take.score or 0), take.content, take.audio))
+        best, *others = _ranked(rivals, criteria)
         if not others:
             yield Pair([best.position], verdict=Verdict("unpaired", "the only take of its prompt"))
         seen: set[str] = set()
@@ -31,26 +33,68 @@ def mine_pairs(takes: Iterable[Side], mine: Mine) -> Iterator[Pair]:
                 yield Pair([other.position], verdict=Verdict("unpaired", "neither the best take nor the worst"))
             elif other.content in seen:
                 yield Pair([other.position], verdict=Verdict("identical_audio", "a copy of another take"))
+            elif min(_leads(best, other, criteria)) < 0:
+                yield Pair([best.position, other.position], verdict=Verdict("mixed_scores", _scores(best, other)))
+                continue
             else:
-                yield _pair_of(best, other, mine, sign)
+                yield _pair_of(best, other, criteria)
             seen.add(other.content)
 
 
-def _pair_of(best: Side, other: Side, mine: Mine, sign: int) -> Pair:
-    winning, losing = best.score or 0, other.score or 0
-    margin = round(abs(winning - losing), 9)  # so that 0.45 - 0.40 meets a least margin of 0.05
+def _merits(take: Side, criteria: Sequence[Criterion]) -> list[float]:
+    return [it.sign * (score or 0) for it, score in zip(criteria, take.scores, strict=True)]
+
+
+def _leads(best: Side, other: Side, criteria: Sequence[Criterion]) -> list[float]:
+    # Rounded, so that 0.45 - 0.40 meets a least margin of 0.05.
+    return [round(a - b, 9) for a, b in zip(_merits(best, criteria), _merits(other, criteria), strict=True)]
+
+
+def _ranked(rivals: list[Side], criteria: Sequence[Criterion]) -> list[Side]:
+    """Best first. Content breaks ties, so the order of the rows never matters.
+
+    Of several scores, as in Koel-TTS: by Pareto fronts, and within a front by the scores in their order. The best is
+    the first that is good enough to be chosen, if any is.
+    """
+    rivals = sorted(rivals, key=lambda take: ([-it for it in _merits(take, criteria)], take.content, take.audio))
+    if len(criteria) == 1:
+        return rivals
+    merits, fronts = np.array([_merits(take, criteria) for take in rivals]), np.zeros(len(rivals), np.int64)
+    for at, own in enumerate(merits):  # any that beats a take lies before it
+        beats = (merits[:at] >= own).all(axis=1) & (merits[:at] > own).any(axis=1)
+        fronts[at] = fronts[:at][beats].max(initial=-1) + 1
+    rivals = [rivals[at] for at in fronts.argsort(kind="stable")]
+    best = next((take for take in rivals if not _is_poor(take, criteria, "chosen")), rivals[0])
+    return [best, *(take for take in rivals if take is not best)]
+
+
+def _is_poor(take: Side, criteria: Sequence[Criterion], side: str) -> bool:
+    bounds = [getattr(it, f"{side}_no_worse_than") for it in criteria]
+    each = zip(criteria, _merits(take, criteria), bounds, strict=True)
+    return any(bound is not None and merit < it.sign * bound for it, merit, bound in each)
+
+
+def _scores(best: Side, other: Side) -> str:
+    winning, losing = ("/".join(f"{score:g}" for score in take.scores) for take in (best, other))
+    return f"{best.audio} scores {winning} and {other.audio} {losing}"
+
+
+def _pair_of(best: Side, other: Side, criteria: Sequence[Criterion]) -> Pair:
+    margins = _leads(best, other, criteria)
     reason = None
     if best.content == other.content:
         reason = "identical_audio"
-    elif not margin:
+    elif not any(margins):
         reason = "tie"
-    elif mine.chosen_no_worse_than is not None and sign * winning < sign * mine.chosen_no_worse_than:
+    elif _is_poor(best, criteria, "chosen"):
         reason = "poor_chosen"
-    elif mine.rejected_no_worse_than is not None and sign * losing < sign * mine.rejected_no_worse_than:
+    elif _is_poor(other, criteria, "rejected"):
         reason = "poor_rejected"
-    elif margin < mine.min_margin:
+    elif any(margin < (it.min_margin or 0) for it, margin in zip(criteria, margins, strict=True)):
         reason = "small_margin"
-    elif mine.max_margin is not None and margin > mine.max_margin:
+    elif any(
+        it.max_margin is not None and margin > it.max_margin for it, margin in zip(criteria, margins, strict=True)
+    ):
         reason = "large_margin"
-    verdict = Verdict(reason, f"{best.audio} scores {winning:g} and {other.audio} {losing:g}") if reason else None
-    return Pair([best.position, other.position], best, other, verdict, margin=margin)
+    verdict = Verdict(reason, _scores(best, other)) if reason else None
+    return Pair([best.position, other.position], best, other, verdict, margin=margins[0])

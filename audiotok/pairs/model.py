@@ -22,7 +22,7 @@ class Side:
     content: str
     prompt: str
     split: str | None
-    score: float | None
+    scores: list[float | None]  # of a take, in the order of `mine.by`
     verdict: Verdict | None
 
 

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from attrs import frozen
 
 from audiotok.audio.facts import FACTS
+from audiotok.ingest.votes import score_key
 from audiotok.io import files
 from audiotok.io.database import Database, literal, stripped
 from audiotok.io.digests import digest_of
@@ -31,6 +32,7 @@ from audiotok.store.columns import Column
 from audiotok.store.versions import Store, Version
 
 REVISION = 2
+_SIDE_FIELDS = len(Side.__dataclass_fields__)
 
 _OUTCOMES = pa.schema(
     {
@@ -61,7 +63,7 @@ _VERDICTS = """
 @dataclass(frozen=True)
 class Pairing:
     tables: Mapping[str, PairTable]
-    scores: Mapping[str, Column]  # for each table that is mined by a stage's column
+    scores: Mapping[str, Mapping[str, Column]]  # for each table: those of its scores that are stages' columns
     tokens: str | None  # the stage whose tokens pairs are made of
     splits: Splits
     forced: bool
@@ -91,40 +93,48 @@ def pair(merged: Merged, pairing: Pairing) -> Pairs:
 
 
 def _candidates(name: str, pairing: Pairing) -> str:
-    """A pair table's records, or for mining with no table, each caption of each accepted clip."""
-    table, column = pairing.tables[name], pairing.scores.get(name)
+    """A pair table's records, or for mining with no table, each caption of each accepted clip.
+
+    The scores follow the verdict. Where one is among a clip's `extras`, it is all of those.
+    """
+    table, columns = pairing.tables[name], pairing.scores[name]
+    prompt, which = "unnest(captions)", "role = 'clip' AND verdict IS NULL"
     if table.table:
-        prompt, which, score = "coalesce(captions[1], '')", f"source = {literal(name)}", "extras ->> 'score'"
-        if column:
-            score = column.in_records + "[1]" * column.per_caption
-    else:
-        assert table.mine
-        prompt, which = "unnest(captions)", "role = 'clip' AND verdict IS NULL"
-        score = plain(table.mine.by) if plain(table.mine.by) in FACTS else "extras"
-        if column:
-            score = f"unnest({column.in_records})" if column.per_caption else column.in_records
+        prompt, which = "coalesce(captions[1], '')", f"source = {literal(name)}"
+
+    def score(nth: int, by: str) -> str:
+        if not (column := columns.get(by)):
+            return f"extras ->> '{score_key(nth)}'" if table.table else plain(by) if plain(by) in FACTS else "extras"
+        if column.per_caption:
+            return f"{column.in_records}[1]" if table.table else f"unnest({column.in_records})"
+        return column.in_records
+
+    first, *more = starmap(score, enumerate(table.mine.names if table.mine else [""]))
     return f"""
         SELECT position, source, vote, won, audio, content, {prompt} AS prompt,
-            coalesce(held_split, split) AS split, {score} AS score, verdict
+            coalesce(held_split, split) AS split, {first} AS score, verdict,
+            {", ".join(f"{it} AS {score_key(nth)}" for nth, it in enumerate(more, 1))}
         FROM records WHERE {which}"""
 
 
 def _rivals(db: Database, name: str, pairing: Pairing) -> Iterator[Iterator[Side]]:
     """A mined table's takes, a prompt at a time."""
     table = pairing.tables[name]
-    by = plain(table.mine.by) if table.mine else ""
-    in_extras = not (table.table or name in pairing.scores or by in FACTS)
+    names = table.mine.names if table.mine else []
+    in_extras = [not (table.table or by in pairing.scores[name] or plain(by) in FACTS) for by in names]
     prompt = stripped("prompt")
     alone = f"if(verdict IS NULL AND {prompt} <> '', NULL, position)"
     query = f"""
         SELECT min(position) OVER (PARTITION BY {prompt}, split, {alone}), {prompt}, *
         FROM ({_candidates(name, pairing)}) ORDER BY 1, 2, position, prompt"""
 
+    def cell(extras: str, by: str) -> Any:
+        return next((cell for column, cell in json.loads(extras).items() if plain(column) == plain(by)), None)
+
     def side(*fields: Any) -> Side:
-        *rest, score, verdict = fields
-        if in_extras:
-            score = next((cell for column, cell in json.loads(score).items() if plain(column) == by), None)
-        return _side(*rest, score, verdict)
+        *rest, first, verdict = fields[:_SIDE_FIELDS]
+        each = zip((first, *fields[_SIDE_FIELDS:]), names, in_extras, strict=True)
+        return _side(*rest, [as_number(cell(it, by) if is_in else it) for it, by, is_in in each], verdict)
 
     return ((side(*row[2:]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0, 1)))
 
@@ -136,12 +146,12 @@ def _contests(db: Database, pairing: Pairing) -> Iterator[Iterator[Side]]:
     query = f"""
         SELECT coalesce(min(content) OVER ballot || max(content) OVER ballot, (min(position) OVER ballot)::VARCHAR), *
         FROM ({" UNION ALL ".join(voted)}) WINDOW ballot AS (PARTITION BY source, vote) ORDER BY 1, position"""
-    return ((_side(*row[1:]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0)))
+    return ((_side(*row[1:-2], [], row[-1]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0)))
 
 
 def _side(*fields: Any) -> Side:
-    *rest, score, verdict = fields
-    return Side(*rest, as_number(score), verdict and Verdict(**verdict))  # type: ignore[call-arg]
+    *rest, verdict = fields
+    return Side(*rest, verdict and Verdict(**verdict))  # type: ignore[call-arg]
 
 
 def _outcomes(db: Database, pairing: Pairing) -> tuple[str, dict[str, Any], bool]:

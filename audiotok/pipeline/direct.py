@@ -1,8 +1,9 @@
 """The flow's steps, one after another, with no Prefect and so no retries. A test holds the two to the same results."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from audiotok.compute.step import compute
+from audiotok.cut.step import cut
 from audiotok.exports.step import export_current
 from audiotok.filters.step import keep
 from audiotok.ingest.step import Clips, each_partition
@@ -18,12 +19,15 @@ from audiotok.recipe import GivenRecipe
 from audiotok.workers.base import Workers
 
 
-def through_stages(run: Run, clips: Clips, dry: bool = False) -> Done:
-    kept = keep(probe(clips, run.probing, run.computer), run.filters.after_probe)
-    if run.measures:
-        measured = [compute(kept, entry, run.computer, dry) for entry in run.measures]
-        kept = keep(kept, run.filters.after_measures, measured)
-    return kept, [compute(kept, entry, run.computer, dry) for entry in run.others]
+def through_stages(run: Run, clips: Clips, dry: Collection[str] = ()) -> Done:
+    """The entries named in `dry` are only looked up."""
+    probed = probe(clips, run.probing, run.computer)
+    if run.cutting:
+        probed = cut(probed, run.cutting, run.probing, run.computer)
+    kept = keep(probed, run.filters.after_probe)
+    for entries, filters in run.rounds:
+        kept = keep(kept, filters, [compute(kept, it, run.computer, it.name in dry) for it in entries])
+    return kept, [compute(kept, it, run.computer, it.name in dry) for it in run.others]
 
 
 def run_directly(

@@ -1,6 +1,6 @@
 """At which point of a run each filter is asked, and so which stages must run first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from audiotok.ingest.reader import Reader
 from audiotok.io.values import plain
 from audiotok.merge.holding import HeldOut
 from audiotok.pipeline.columns import stage_values, unknown_column
-from audiotok.settings.conditions import Where
+from audiotok.settings.conditions import IfKnown, Where
 
 _ROW_COLUMNS = ("id", "source", "audio", "captions", "speaker", "group", "split")
 
@@ -23,7 +23,6 @@ class Filtering:
     after_ingest: Filters
     after_probe: Filters
     after_measures: Filters
-    measures: frozenset[str]  # the entries that those last ones read
     notes: list[str]
 
 
@@ -52,8 +51,14 @@ def place_filters(
     clips: Sequence[str],
     with_audio: Sequence[str],
     entries: Sequence[Entry],
+    cut: Collection[str],
 ) -> Filtering:
-    """Ask each filter as soon as what it reads is known. Only those after the probe apply to pairs as well."""
+    """Ask each filter as soon as what it reads is known. Only those after the probe apply to pairs as well.
+
+    The sources that are `cut` have no captions until then.
+    """
+    if any(it.amends == "captions" for it in entries):  # so every clip that stands has one
+        chosen = {name: setting for name, setting in chosen.items() if name != "require_caption"}
     values = stage_values(entries)
     own = {it.name: {plain(column) for column in (*it.columns, *it.aliases)} for it in readers}
     in_tables = set().union(*own.values())
@@ -86,15 +91,24 @@ def place_filters(
             else:
                 measures.add(entry)
                 late[source] = {"where": {}} | late[source]
-                late[source]["where"][column] = condition
+                is_optional = values[plain(column)].optional
+                late[source]["where"][column] = IfKnown(**dict(condition)) if is_optional else condition
+
+    early = {source: dict(points["ingest"]) for source in clips}
+    probed = {source: dict(points["probe"]) for source in with_audio}
+    for source in cut:
+        where = dict(early[source].pop("where", {}))
+        on_captions = {column: where.pop(column) for column in list(where) if plain(column) == "captions"}
+        put_off = {"require_caption": early[source].pop("require_caption", None), "where": on_captions}
+        probed[source] = {name: it for name, it in put_off.items() if it} | probed[source]
+        early[source] = ({"where": where} if where else {}) | early[source]
 
     aliases = {reader.name: reader.aliases for reader in readers}
     facts = {name: name for name in ("content", *FACTS)}
     measured = {column.name: column.in_records for column in values.values() if entry_of[column] in measures}
     return Filtering(
-        Filters(dict.fromkeys(clips, points["ingest"]), aliases),
-        Filters(dict.fromkeys(with_audio, points["probe"]), aliases, facts),
-        Filters(late, aliases, facts | measured),
-        frozenset(measures),
+        Filters(early, aliases),
+        Filters(probed, aliases, facts),
+        Filters(late, aliases, facts | measured, frozenset(measures)),
         notes,
     )

@@ -1,17 +1,18 @@
-"""Say what a run would compute, and write nothing."""
+"""Say what a run would compute and keep, and encode nothing."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from audiotok.ingest.step import each_partition
-from audiotok.io.database import open_database
-from audiotok.merge.records import count_served, empty_caption_at, gather, inputs_of, rows_read
+from audiotok.io.database import Database, open_database
+from audiotok.merge.recordings import account_for
+from audiotok.merge.records import count_served, empty_caption_at, gather, hours_lost, inputs_of, rows_read
 from audiotok.pipeline.direct import through_stages
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import Summary, tally
 from audiotok.recipe import GivenRecipe
 from audiotok.stages.base import Stage
+from audiotok.store.columns import Column
 from audiotok.store.history import hold_warning
 from audiotok.workers.base import Workers
 
@@ -21,34 +22,76 @@ _REASONS = """
         SELECT verdict.reason FROM records WHERE role = 'clip'
         UNION ALL SELECT min(verdict.reason) FROM records WHERE role <> 'clip' GROUP BY source, row
     ) GROUP BY reason ORDER BY reason"""
+SHARES = (0.95, 0.9, 0.75, 0.5)  # of the hours, for which a threshold is sought
 
 
 def plan(
-    recipe: GivenRecipe, recompute: Sequence[str] = (), limit: int | None = None, *, workers: Workers | None = None
+    recipe: GivenRecipe,
+    recompute: Sequence[str] = (),
+    limit: int | None = None,
+    *,
+    measure: bool = False,
+    workers: Workers | None = None,
 ) -> Summary:
-    """New files are digested and probed, since only that tells a renamed file from a new one. No stage runs.
+    """New files are digested, probed and cut, since only that tells which clips are new. Nothing is written.
 
-    So a clip that a filter has yet to see a stage's column for counts as accepted.
+    A clip that a filter has yet to see a stage's column for counts as accepted. With `measure`, the stages that filters
+    read or that give scores are run, and their results are stored for the run to come.
     """
-    with Run(recipe, recompute, limit, dry=True, workers=workers) as run:
-        partitions = [through_stages(run, clips, dry=True) for clips in each_partition(run.sources)]
-        work: dict[Stage[Any], tuple[int, float]] = {
-            it: (run.computer.computed[it.name], 0) for it in run.probing.stages
-        }
+    with Run(recipe, recompute, limit, dry=not measure, workers=workers) as run:
+        entries = [*run.measures, *run.others]
+        scoring = [it for it in entries if it in run.measures or any(column.better for column in it.columns)]
+        dry = [it for it in entries if not (measure and it in scoring)]
+        partitions = [through_stages(run, clips, [it.name for it in dry]) for clips in each_partition(run.sources)]
+        computed = run.computer.computed.copy()
+        first = [*run.probing.stages, *([run.cutting.speech] if run.cutting else [])]
+        work: dict[Stage[Any], tuple[int, float]] = {} if measure else {it: (computed[it.name], 0) for it in first}
         with open_database(records=gather(partitions)) as db:
-            for stage in (stage for entry in (*run.measures, *run.others) for stage in entry.stages):
+            for stage in (stage for entry in dry for stage in entry.stages):
                 lacking = f"{stage.name}_lacking"
                 each = f"SELECT max(seconds) AS seconds FROM ({inputs_of(stage, lacking)}) WHERE {lacking} GROUP BY key"
                 [(count, seconds)] = db.rows(f"SELECT count(*), coalesce(sum(seconds), 0) FROM ({each})")
-                work[stage] = count + (empty_caption_at(partitions).get(stage.name, True) is None), seconds
+                computed[stage.name] = count + (empty_caption_at(partitions).get(stage.name, True) is None)
+                work[stage] = computed[stage.name], seconds
             reasons, served = dict(db.rows(_REASONS)), count_served(db, run.publishing.stages)
+            recordings, keeping = account_for(db, partitions), _keeping(db, run.publishing.columns)
+        if measure:
+            run.computer.save()
         read = sum(rows_read(partitions).values())
         rows = {"read": read, "accepted": reasons.pop(None, 0), "rejected": sum(reasons.values())}
         current = run.store.current()
         warnings = [current and hold_warning(current), *partitions[-1][0].reading.warnings]
+        for entry in (it for it in dry if it.name in run.filters.after_measures.entries):
+            if count := max(computed[stage.name] for stage in entry.stages):
+                warnings.append(
+                    f"Clips that count as kept, since {entry.name} has yet to see them: {count:,}. "
+                    "`audiotok plan --measure` runs it, and encodes nothing."
+                )
         return {
             "version": current and current.number,
-            **tally(run, rows, reasons, Counter({stage.name: count for stage, (count, _) in work.items()}), served),
+            **tally(run, rows, reasons, computed, served, recordings),
+            **keeping,
+            "measured": [it.name for it in (*first, *(s for e in scoring for s in e.stages)) if measure],
             "estimate": run.computer.rates.estimate(work),
             "warnings": list(filter(None, warnings)),
         }
+
+
+def _keeping(db: Database, columns: Sequence[Column]) -> Summary:
+    """The hours that the filters keep and cost, and for each score, what other thresholds would keep."""
+    kept = "SELECT DISTINCT id, seconds FROM records WHERE role = 'clip' AND verdict IS NULL"
+    thresholds = {}
+    for column in (it for it in columns if it.better and not it.per_caption):
+        scored = f"""
+            SELECT {column.in_records} AS score, sum(seconds) AS seconds FROM records
+            WHERE {column.stage}_wanted AND score IS NOT NULL GROUP BY score"""
+        order = "DESC" if column.better == "higher" else "ASC"
+        shares = f"SELECT score, sum(seconds) OVER (ORDER BY score {order}) / sum(seconds) OVER () AS share"
+        db.create("shares", f"{shares}, seconds FROM ({scored})")
+        if seconds := db.value("SELECT sum(seconds) FROM shares"):
+            least = "SELECT arg_min(score, share), round(min(share), 4) FROM shares WHERE share >= ?"
+            keeps = [{"value": value, "share": it} for value, it in dict(db.rows(least, s)[0] for s in SHARES).items()]
+            bound = "min" if column.better == "higher" else "max"
+            thresholds[column.name] = {"bound": bound, "hours": round(seconds / 3600, 6), "keeps": keeps}
+    hours = round(db.value(f"SELECT coalesce(sum(seconds), 0) FROM ({kept})") / 3600, 6)
+    return {"hours": hours, "lost_hours": hours_lost(db), "thresholds": thresholds}

@@ -34,7 +34,8 @@ from audiotok.workers.pool import Pool
 
 
 def check_options(recipe: Recipe, recompute: Sequence[str], limit: int | None) -> None:
-    steps = ["ingest", "probe", *recipe.stages, *["pairs"] * bool(recipe.pairs)]
+    used = {"cut": any(it.cut for it in recipe.sources), "loudness": recipe.loudness, "pairs": recipe.pairs}
+    steps = ["ingest", "probe", *recipe.stages, *filter(used.get, used)]
     if unknown := [step for step in recompute if step not in steps]:
         raise AudiotokError(f"Cannot recompute '{unknown[0]}': this recipe's stages are {', '.join(steps)}.")
     if limit is not None and limit < 1:
@@ -63,10 +64,12 @@ class Run:
         self._at_start = rivals.state_of(self.store)
         wiring = wire(it, pins := Pins(f"{self.store.uri}/models"), recompute)
         self.filters, self.notes = wiring.filters, wiring.notes
-        self.measures = [entry for entry in wiring.entries if entry.name in wiring.filters.measures]
-        self.others = [entry for entry in wiring.entries if entry.name not in wiring.filters.measures]
-        self.probing = Probing(Digest(), Form(), Probe(), wiring.ready_made, recompute)
-        stages = [self.probing.digest, self.probing.form, self.probing.probe, *wiring.stages]
+        self.cutting, self.rounds = wiring.cutting, wiring.rounds
+        self.measures = [entry for entries, _ in self.rounds for entry in entries]
+        self.others = [entry for entry in wiring.entries if entry not in self.measures]
+        cut_sources, cutters = (self.cutting.sources, self.cutting.stages) if self.cutting else ((), [])
+        self.probing = Probing(Digest(), Form(), Probe(), wiring.ready_made, recompute, cut_sources)
+        stages = [self.probing.digest, self.probing.form, self.probing.probe, *cutters, *wiring.stages]
 
         with ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder())
@@ -80,7 +83,7 @@ class Run:
                     else Pool(it.device, it.workers)
                 )
             stack.callback(workers.close)
-            wants = [stage.want for stage in stages if stage.want and not dry]
+            wants = [stage.want for stage in wiring.stages if stage.want and not dry]
             stashing = stashes.enter_context(open_stashing(wants, workers.stash_bytes, scratch))
             self.computer = Computer(
                 self.store.uri, scratch if dry else self.store.uri, scratch, self.id, workers, self.progress, stashing
@@ -110,7 +113,8 @@ class Run:
         self.sources = Sources(
             readers=wiring.readers,
             filters=wiring.filters.after_ingest,
-            empty_captions=recipe.filters.get("require_caption") is False,
+            empty_captions=recipe.filters.get("require_caption") is False
+            or any(it.amends == "captions" for it in wiring.entries),
             limit=limit,
             forced="ingest" in recompute,
             # All that is in flight must stay in the half of the download cache that is sure to be there.
@@ -126,7 +130,7 @@ class Run:
             splits=recipe.splits,
             held_out=wiring.held_out,
             duplicates=recipe.duplicates,
-            has_windows=any(source.window_seconds for source in recipe.sources),
+            has_spans_cut=any(source.cut_by for source in recipe.sources),
             prints_key=results_folder(self.probing.probe),
             forced="probe" in recompute,
             cache=cache,
@@ -141,12 +145,13 @@ class Run:
             cache=cache,
             scratch=scratch,
         )
+        as_run = recipe.model_copy(update={"pairs": list(wiring.pair_tables.values())}).model_dump()
         self.publishing = Publishing(
             store=self.store,
             run_id=self.id,
             stages=wiring.stages,
             columns=wiring.columns,
-            about={"contents": sorted(recipe.contents()), "constants": wiring.constants, "recipe": recipe.model_dump()},
+            about={"contents": sorted(recipe.contents()), "constants": wiring.constants, "recipe": as_run},
             gates=recipe.gates,
             at_start=self._at_start,
             forced=any(it.forced for it in wiring.entries) or bool(wiring.ready_made and self.pairing.forced),

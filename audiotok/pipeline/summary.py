@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from audiotok.exports.step import Exported, export_line
+from audiotok.merge.recordings import Recordings
 from audiotok.pipeline.run import Run
 from audiotok.publish.ledger import Draft
 from audiotok.publish.step import Published
@@ -13,6 +14,8 @@ from audiotok.report.wording import length
 from audiotok.store.history import hold_warning
 
 Summary = dict[str, Any]
+
+FEW = 10  # up to so many recordings each get a line
 
 
 @dataclass
@@ -25,9 +28,16 @@ class Outcome:
 
 
 def tally(
-    run: Run, rows: dict[str, int], reasons: dict[str, int], computed: Counter[str], served: dict[str, int]
+    run: Run,
+    rows: dict[str, int],
+    reasons: dict[str, int],
+    computed: Counter[str],
+    served: dict[str, int],
+    recordings: Recordings | None,
 ) -> Summary:
     """What a run's summary and a plan share."""
+    if run.cutting and recordings:
+        served = {run.cutting.speech.name: recordings.searched, **served}
     return {
         "rows": rows,
         "reasons": reasons,
@@ -35,6 +45,7 @@ def tally(
         "stages": {
             name: {"computed": computed[name], "cached": max(it - computed[name], 0)} for name, it in served.items()
         },
+        **({"cut": recordings.summary} if recordings else {}),
         "notes": run.notes,
     }
 
@@ -44,7 +55,7 @@ def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:
         yield "Another run read the sources after this one did, so what it found stands and this one published nothing."
     yield from (
         *draft.merged.reading.warnings,
-        *draft.merged.repairs,
+        *draft.merged.warnings,
         *draft.pairs.warnings,
         draft.merged.leaks,
         *run.computer.warnings,
@@ -66,7 +77,7 @@ def summarise(run: Run, outcome: Outcome) -> Summary:
         "version": published and published.version.number,
         "changed": bool(published and not published.reused),
         "held": bool(hold),
-        **tally(run, draft.rows, draft.reasons, run.computer.computed, draft.merged.served),
+        **tally(run, draft.rows, draft.reasons, run.computer.computed, draft.merged.served, draft.merged.recordings),
         "clips": draft.clips,
         "hours": draft.hours,
         "pairs": draft.pairs.audit,
@@ -92,9 +103,21 @@ def _pace(rate: dict[str, Any] | None) -> str:
     )
 
 
+def _seconds(account: dict[str, Any]) -> str:
+    names = ["kept", "silent", "too_short", *["too_long"] * bool(account["too_long"])]
+    parts = (f"{length(account[name] / 3600)} {name.replace('_', ' ')}" for name in names)
+    return f"{length(account['seconds'] / 3600)}: {', '.join(parts)}"
+
+
+def _thresholds(score: dict[str, Any]) -> str:
+    each = (f"{it['value']:g} keeps {it['share']:.0%}" for it in score["keeps"])
+    return f"of {length(score['hours'])} measured, a {score['bound']} of {', '.join(each)}"
+
+
 def headline(summary: Summary) -> str:
     if "changed" not in summary:
-        return "A run would publish a version only if it differs from the current one. This plan wrote nothing."
+        wrote = "stored its measures, and encoded nothing" if summary["measured"] else "wrote nothing"
+        return f"A run would publish a version only if it differs from the current one. This plan {wrote}."
     if summary["version"] is None:
         return "Nothing was published."
     if summary["changed"]:
@@ -108,12 +131,19 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
     """A label and a line for each part of a summary or a plan."""
     reasons = f" ({_counts(summary['reasons'])})" if summary["reasons"] else ""
     lines = [("rows", _counts(summary["rows"]) + reasons)]
+    if cut := summary.get("cut"):
+        lines += [("recordings", f"{cut['recordings']:,}, {_seconds(cut)}")]
+        lines += [("recording", f"{it['audio']}, {_seconds(it)}") for it in cut["each"] if cut["recordings"] <= FEW]
+    if "lost_hours" in summary:
+        lost = "".join(f"; {why} costs {length(hours)}" for why, hours in summary["lost_hours"].items())
+        lines.append(("would keep", length(summary["hours"]) + lost))
+        lines += [(name, _thresholds(it)) for name, it in summary["thresholds"].items()]
     if summary.get("clips"):
         lines.append(("clips", f"{summary['clips']:,}, {length(summary['hours'])}"))
     if any((copies := summary.get("duplicates", {})).values()):
         lines.append(("duplicates", _counts(copies)))
-    verb = "computed" if "changed" in summary else "to compute"
     for name, it in summary["stages"].items():
+        verb = "computed" if "changed" in summary or name in summary["measured"] else "to compute"
         lines.append(
             (name, f"{it['computed']:,} {verb}, {it['cached']:,} cached{_pace(summary.get('rates', {}).get(name))}")
         )

@@ -8,10 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 from audiotok.audio.facts import FACTS
-from audiotok.compute.step import Entry
+from audiotok.compute.step import Entry, per_caption
+from audiotok.cut.step import Cutting
 from audiotok.errors import AudiotokError
+from audiotok.filters.asking import Filters
 from audiotok.ingest.reader import Reader
 from audiotok.ingest.sources import name_sources, open_reader
+from audiotok.ingest.votes import LacksScore
 from audiotok.io.values import plain
 from audiotok.merge.holding import HeldOut
 from audiotok.merge.step import CLIP_FIELDS
@@ -21,7 +24,9 @@ from audiotok.pipeline.filtering import Filtering, hold_out, place_filters
 from audiotok.probe.ready_made import ReadyMadeTokens
 from audiotok.recipe import Recipe
 from audiotok.settings.pairs import PairTable
+from audiotok.settings.sources import Source
 from audiotok.stages.base import Stage
+from audiotok.stages.loudness import loudness_stages
 from audiotok.store.columns import Column, find_column
 from audiotok.store.shards import index_schema
 
@@ -32,9 +37,10 @@ class Wiring:
     entries: list[Entry]
     filters: Filtering
     held_out: HeldOut
+    cutting: Cutting | None
     ready_made: ReadyMadeTokens | None
     pair_tables: dict[str, PairTable]
-    scores: dict[str, Column]  # for each pair table that is mined by a stage's column
+    scores: dict[str, dict[str, Column]]  # for each mined table: those of its scores that are stages' columns
     pair_tokens: str | None  # the stage whose tokens pairs are made of
     constants: dict[str, dict[str, Any]]  # by source
 
@@ -46,6 +52,23 @@ class Wiring:
     @property
     def columns(self) -> list[Column]:
         return [column for entry in self.entries for column in entry.columns]
+
+    @property
+    def rounds(self) -> list[tuple[list[Entry], Filters]]:
+        """The entries that run before the rest, side by side in each round, and the filters that follow it.
+
+        A gain comes before all that hears it, and a transcript before all that reads captions.
+        """
+        last, is_labelled = self.filters.after_measures, any(it.amends == "captions" for it in self.entries)
+
+        def turn(entry: Entry) -> int:
+            if entry.amends:
+                return int(entry.amends == "captions")
+            return 1 + (is_labelled and any(map(per_caption, entry.stages)))
+
+        early = [it for it in self.entries if it.amends or it.name in last.entries]
+        rounds = [entries for nth in range(3) if (entries := [it for it in early if turn(it) == nth])]
+        return [(entries, last if entries is rounds[-1] else Filters({}, {})) for entries in rounds]
 
     @property
     def notes(self) -> list[str]:
@@ -61,31 +84,41 @@ def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
     opened = {name: open_reader(name, it, remember=pins.remember) for name, it in unmined.items()}
     entries = _build_entries(recipe, pins, recompute)
     scores = _mining_scores(tables, entries, [column for name in clips for column in opened[name].columns])
-    opened |= {name: open_reader(name, it, name in scores) for name, it in tables.items() if it.mine and it.table}
+    opened |= {name: _open_takes(name, it, scores[name]) for name, it in tables.items() if it.mine and it.table}
     readers = [opened[name] for name in origins if name in opened]
 
-    # Every stage serves the clips. A pair table gets only tokens, and the column that it is mined by.
+    # Every stage serves the clips. A pair table gets only tokens, and the columns that it is mined by, at their gain.
     tokens = find_column([column for entry in entries for column in entry.columns], "tokens")
     with_audio = [name for name, table in tables.items() if table.table and not table.tokens]
-    entries = [
-        replace(it, sources=[*clips, *(name for name in with_audio if {tokens, scores.get(name)} & set(it.columns))])
-        for it in entries
-    ]
-    filters = place_filters(recipe.filters, readers, clips, [*clips, *with_audio], entries)
+
+    def serves(entry: Entry, table: str) -> bool:
+        return entry.amends == "gain_db" or not {tokens, *scores.get(table, {}).values()}.isdisjoint(entry.columns)
+
+    entries = [replace(it, sources=[*clips, *(name for name in with_audio if serves(it, name))]) for it in entries]
+    cutting = Cutting.of({name: it for name, it in origins.items() if isinstance(it, Source)}, "cut" in recompute)
+    cut = cutting.sources if cutting else ()
+    filters = place_filters(recipe.filters, readers, clips, [*clips, *with_audio], entries, cut)
+    tables = {name: _directed(table, scores.get(name, {})) for name, table in tables.items()}
     held_out = hold_out(recipe.held_out, readers, clips, entries)
     ready_made = next((ReadyMadeTokens(table.tokens) for table in tables.values() if table.tokens), None)
     pair_tokens = ready_made.name if ready_made else tokens.stage if tokens else None
     constants = {name: getattr(origin, "constants", {}) for name, origin in origins.items()}
-    return Wiring(readers, entries, filters, held_out, ready_made, tables, scores, pair_tokens, constants)
+    return Wiring(readers, entries, filters, held_out, cutting, ready_made, tables, scores, pair_tokens, constants)
 
 
 def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> list[Entry]:
     entries = []
+    if recipe.loudness is not None:
+        entries.append(
+            Entry("loudness", "loudness", loudness_stages(recipe.loudness), (), "loudness" in recompute, "gain_db")
+        )
     for name, settings in recipe.stages.items():
         kind, stages = settings.kind or name, settings.build(pins)
         for stage in stages:
             stage.name = name + stage.kind.removeprefix(kind)
-        entries.append(Entry(name, kind, stages, forced=name in recompute))
+        amended = {entry.amends for entry in entries}  # of two that would, the first does
+        amends = next((stage.amends for stage in stages if stage.amends and stage.amends not in amended), None)
+        entries.append(Entry(name, kind, stages, forced=name in recompute, amends=amends))
     names = [stage.name.lower() for entry in entries for stage in entry.stages]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise AudiotokError(f"Two stages would be named {twice}. Give one another name, and its `kind`.")
@@ -114,18 +147,38 @@ def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> li
 
 def _mining_scores(
     tables: Mapping[str, PairTable], entries: Sequence[Entry], columns: Sequence[str]
-) -> dict[str, Column]:
-    """For each table that is mined by a stage's column, that column. `columns` are the sources' own."""
-    values, scores = stage_values(entries), {}
+) -> dict[str, dict[str, Column]]:
+    """For each mined table, those of its scores that a stage gives. `columns` are the sources' own."""
+    values = stage_values(entries)
+    scores: dict[str, dict[str, Column]] = {}
     for name, table in tables.items():
-        if not table.mine:
-            continue
-        if (by := plain(table.mine.by)) in values and not table.tokens:
-            scores[name] = values[by]
-        elif table.tokens and hint_for(by):
-            raise AudiotokError(f"pairs.mine.by: ready-made `tokens` have no {by}. Name a column of their table.")
-        elif hint_for(by) or not (table.table or by in map(plain, [*columns, *FACTS])):
-            raise unknown_column(
-                "pairs.mine.by", table.mine.by, [*columns, *FACTS, *(it.name for it in values.values())]
-            )
+        scores[name] = {}
+        for given in table.mine.names if table.mine else ():
+            if (by := plain(given)) in values and not table.tokens:
+                scores[name][given] = values[by]
+            elif not table.table and by not in map(plain, [*columns, *FACTS]):
+                raise unknown_column("pairs.mine.by", given, [*columns, *FACTS, *(it.name for it in values.values())])
     return scores
+
+
+def _open_takes(name: str, table: PairTable, scored: Collection[str]) -> Reader:
+    try:
+        return open_reader(name, table, scored)
+    except LacksScore as error:
+        if not hint_for(error.column):
+            raise
+        if table.tokens:
+            why = f"pairs.mine.by: ready-made `tokens` have no {error.column}. Name a column of their table."
+            raise AudiotokError(why) from None
+        raise unknown_column("pairs.mine.by", error.column, []) from None
+
+
+def _directed(table: PairTable, scores: Mapping[str, Column]) -> PairTable:
+    """Where the recipe does not say which way a score is better, the stage that gives it does."""
+    if not (mine := table.mine) or not any(it.better for it in scores.values()):
+        return table
+    if isinstance(mine.better, str) and "better" in mine.model_fields_set:
+        return table
+    better = {name: it.better for name, it in scores.items() if it.better}
+    better |= mine.better if isinstance(mine.better, dict) else {}
+    return table.model_copy(update={"mine": mine.model_copy(update={"better": better})})

@@ -108,6 +108,8 @@ def write_tables(db: Database, draft: Draft, publishing: Publishing, new: Versio
     db.create("shards", "SELECT shard, shard AS position FROM (SELECT unnest(?::VARCHAR[]) AS shard)", list(shards))
     db.create("figures", "SELECT 0 AS position, ? AS json", to_json(gather_figures(db, draft, publishing.columns)))
     tables = draft.tables | {name: db.finish(f"FROM {name}", db.scratch) for name in ("figures", "shards")}
+    if draft.merged.recordings:
+        tables["recordings"] = draft.merged.recordings.table
     for name, table in tables.items():
         with open(table.path, "rb") as finished, files.writing(new.table(name)) as file:
             shutil.copyfileobj(finished, file, files.BLOCK_BYTES)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from audiotok.io.database import Database, quoted
+from audiotok.merge.records import hours_lost
 from audiotok.publish.ledger import Draft
 from audiotok.store.columns import Column, find_column
 
@@ -10,6 +11,7 @@ BINS = 24
 LARGEST = 8  # sources, splits or speakers; the rest are summed
 EXAMPLES = 5
 SAMPLE_CLIPS, SAMPLE_PAIRS = 6, 3
+WORST = 3
 CODEBOOK_CLIPS = 400
 _RECORDING = """{
     uri: path, cell: cell, start_s: start_s, end_s: end_s, channel: channel, digest: digest, ready_made: ready_made}"""
@@ -54,11 +56,32 @@ def _samples(db: Database, table: str, key: str, count: int, columns: str = "*")
     return db.dicts(f"SELECT {columns} FROM {table} WHERE position IN ({chosen}) ORDER BY position")
 
 
+def _worst(db: Database, columns: list[Column]) -> list[dict[str, Any]]:
+    """By each stage's first score: the worst of the clips that were kept, and of those that were not."""
+    scores = {it.stage: it for it in reversed(columns) if it.better and not it.per_caption}
+    values = [it for it in columns if not (it.is_array or it.per_caption)]
+    cells = ", ".join(f"if({it.stage}_wanted, {it.in_records}, NULL) AS {quoted(it.name)}" for it in values)
+    found = []
+    for score in reversed(scores.values()):
+        clips = [
+            clip
+            for verdict in ("IS NULL", "IS NOT NULL")
+            for clip in db.dicts(f"""
+                SELECT id, content, seconds, captions, verdict.reason AS reason, {cells} FROM records
+                WHERE role = 'clip' AND {score.stage}_wanted AND {score.in_records} IS NOT NULL AND verdict {verdict}
+                ORDER BY {score.in_records} {"ASC" if score.better == "higher" else "DESC"}, position LIMIT {WORST}""")
+        ]
+        found += [{"by": score.title or score.name, "clips": clips}] * bool(clips)
+    return found
+
+
 def gather_figures(db: Database, draft: Draft, columns: list[Column]) -> dict[str, Any]:
     """`db` is the draft's."""
     clips = _samples(db, "clips", "id", SAMPLE_CLIPS, "* EXCLUDE (extras)")
     pairs = _samples(db, "pairs", "chosen.content || rejected.content", SAMPLE_PAIRS)
     contents = [it["content"] for it in (*clips, *(pair[side] for pair in pairs for side in ("chosen", "rejected")))]
+    worst = _worst(db, columns)
+    contents += [clip["content"] for it in worst for clip in it["clips"]]
     recordings = f"SELECT content, arg_min({_RECORDING}, position) FROM gathered WHERE content IN ? GROUP BY content"
     tokens = []
     if clips and (column := find_column(columns, "tokens")):
@@ -82,6 +105,9 @@ def gather_figures(db: Database, draft: Draft, columns: list[Column]) -> dict[st
         "histograms": histograms(built_in),
         "stage_histograms": histograms(measured),
         "rejects": _rejects(db),
+        "lost_hours": hours_lost(db),
+        "cut": draft.merged.recordings and draft.merged.recordings.summary | {"each": None},
+        "worst": worst,
         "duplicates": draft.merged.duplicate_counts | {"examples": copies},
         "audit": draft.pairs.audit,
         "warnings": draft.pairs.warnings,

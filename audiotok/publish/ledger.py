@@ -17,7 +17,8 @@ SAMPLE_REJECTS = 200
 # By its signature, the gates know a row on the next night.
 _SIGNATURE = "md5(to_json([source, audio, content, if(verdict.broken, verdict.reason, '')] || captions))"
 _LEDGER = f"""
-    SELECT position, source, row, audio, verdict.reason, verdict.detail, verdict.broken, {_SIGNATURE} AS signature
+    SELECT position, source, row, if(source IN (FROM cut_sources), id[length(source) + 2:], audio) AS audio,
+        verdict.reason, verdict.detail, verdict.broken, {_SIGNATURE} AS signature
     FROM records WHERE role = 'clip'
     UNION ALL
     SELECT position, source, row, audio, of_pair.reason, of_pair.detail, of_pair.broken, signature FROM (
@@ -75,6 +76,8 @@ class Draft:
 
 def draw_up(merged: Merged, pairs: Pairs) -> Draft:
     with merged.opened(pair_verdicts=pairs.verdicts, pairs=pairs.pairs) as db:
+        # A recording's clips share its row, so each is named with its span.
+        db.create("cut_sources", "SELECT unnest(?::VARCHAR[])", merged.recordings.sources if merged.recordings else [])
         db.attach("ledger", ledger := db.finish(_LEDGER, os.path.dirname(merged.clips.path)))
         [(clips, seconds)] = db.rows("SELECT count(*), coalesce(sum(seconds), 0) FROM clips")
         return Draft(

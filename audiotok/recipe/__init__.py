@@ -54,6 +54,7 @@ class Recipe(Settings):
     sources: OneOrMore[Source] = Field(default_factory=list)
     splits: dict[Name, Share] = {"train": 1.0}  # noqa: RUF012
     held_out: dict[Name, Annotated[Where, Field(min_length=1)]] = Field(default_factory=dict)
+    loudness: float | None = Field(None, ge=-70, le=-5)  # LUFS
     plugins: OneOrMore[Annotated[Location, AfterValidator(load_plugin)]] = Field(
         default_factory=list
     )  # before what they register

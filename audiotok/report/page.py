@@ -35,6 +35,7 @@ def render(version: Version, identity: str = "") -> bytes:
         pair | {side: sampler.sample(pair[side], pair[f"{side}_at"]) for side in ("chosen", "rejected")}
         for pair in figures["pairs"]
     ]
+    worst = [it | {"clips": [sampler.sample(clip, None) for clip in it["clips"]]} for it in figures.get("worst", ())]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("audiotok.report", "."),
         autoescape=True,
@@ -45,7 +46,7 @@ def render(version: Version, identity: str = "") -> bytes:
     templates.filters.update(text=_text, count="{:,}".format, share="{:.0%}".format, span=length)
     lengths = {column.lengths for column in version.columns}  # of arrays, which say nothing of the sound
     page = templates.get_template("page.html").render(
-        figures | {"clips": clips, "pairs": pairs},
+        {"lost_hours": {}, "cut": None} | figures | {"clips": clips, "pairs": pairs, "worst": worst},
         identity=identity,
         values=[column for column in version.columns if not column.is_array and column.name not in lengths],
         measured=figures.get("stage_histograms", figures["histograms"]),  # the first release kept them together

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from audiotok.audio.blocks import Block, resampled
+from audiotok.audio.loudness import amplified
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.codecs import recorded_codec
@@ -29,6 +30,7 @@ class Sampler:
         self._version, self._recordings = version, recordings
         self._stored = Arrays(version)
         self._tokens, self._mel = version.column("tokens"), version.column("mel")
+        self._gain = version.gain
         self.no_decoder: str | None = None
 
     def codebooks(self, places: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -48,6 +50,8 @@ class Sampler:
 
     def sample(self, clip: dict[str, Any], tokens_at: dict[str, Any] | None) -> dict[str, Any]:
         original = self._original(self._recordings[clip["content"]])
+        if original is not None and self._gain:
+            original = amplified(original, clip.get(self._gain.name))
         decoded = (
             self._decoded(tokens_at) if tokens_at and not self._recordings[clip["content"]]["ready_made"] else None
         )

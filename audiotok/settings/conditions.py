@@ -41,6 +41,13 @@ class Condition(Settings):
         return any(number is not None and least <= number <= most for number in map(as_number, items))
 
 
+class IfKnown(Condition):
+    """On a column that some clips have no need of."""
+
+    def holds(self, cell: object) -> bool:
+        return cell is None or super().holds(cell)
+
+
 Where = dict[str, Annotated[Condition, BeforeValidator(lambda it: it if isinstance(it, dict) else {"one_of": it})]]
 
 

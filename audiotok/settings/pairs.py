@@ -1,6 +1,6 @@
 """The `pairs` part of a recipe."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
@@ -27,18 +27,56 @@ class PairColumns(Settings):
     tags: Name | None = None
 
 
+Better = Literal["higher", "lower"]
+
+
+class Criterion(NamedTuple):
+    """One of the scores that takes are ranked by."""
+
+    name: str
+    sign: int  # 1 where higher is better
+    chosen_no_worse_than: float | None
+    rejected_no_worse_than: float | None
+    min_margin: float | None
+    max_margin: float | None
+
+
 class Mine(Settings):
-    by: Name = "clap_score"
-    better: Literal["higher", "lower"] = "higher"
+    """With several scores in `by`, each other key holds a value for any of them, by its name."""
+
+    by: Name | Annotated[list[Name], Field(min_length=1)] = "clap_score"
+    better: Better | dict[Name, Better] = "higher"
     against: Literal["worst", "each"] = "worst"
-    chosen_no_worse_than: float | None = None
-    rejected_no_worse_than: float | None = None
-    min_margin: NonNegativeFloat = 0
-    max_margin: NonNegativeFloat | None = None
+    chosen_no_worse_than: float | dict[Name, float] | None = None
+    rejected_no_worse_than: float | dict[Name, float] | None = None
+    min_margin: NonNegativeFloat | dict[Name, NonNegativeFloat] = 0.0
+    max_margin: NonNegativeFloat | dict[Name, NonNegativeFloat] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.by] if isinstance(self.by, str) else self.by
+
+    @property
+    def criteria(self) -> list[Criterion]:
+        def of(name: str, key: str) -> Any:
+            return given.get(name) if isinstance(given := getattr(self, key), dict) else given
+
+        return [
+            Criterion(name, -1 if of(name, "better") == "lower" else 1, *(of(name, it) for it in Criterion._fields[2:]))
+            for name in self.names
+        ]
 
     @model_validator(mode="after")
-    def _margins_in_order(self) -> Self:
-        if self.max_margin is not None and self.max_margin < self.min_margin:
+    def _keys_agree(self) -> Self:
+        if len(set(self.names)) < len(self.names):
+            raise ValueError("`by` names a score twice")
+        for key in self.model_fields_set.intersection(["better", *Criterion._fields[2:]]):
+            if isinstance(given := getattr(self, key), dict):
+                if stray := sorted(given.keys() - set(self.names)):
+                    raise ValueError(f"{key} names {stray[0]}, which is not in `by`")
+            elif given is not None and len(self.names) > 1:
+                raise ValueError(f"say which score {key} is of, as in `{key}: {{{self.names[0]}: {given}}}`")
+        if any(it.max_margin is not None and it.max_margin < (it.min_margin or 0) for it in self.criteria):
             raise ValueError("max_margin is under min_margin")
         return self
 

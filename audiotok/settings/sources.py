@@ -4,7 +4,7 @@ import codecs
 import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from audiotok.settings import Location, Name, Settings
 from audiotok.settings.hub_names import PathOrName
@@ -53,6 +53,18 @@ class Columns(Settings):
     channel: Name | None = None
 
 
+class Cut(Settings):
+    min_seconds: float = Field(3, ge=0.1)
+    max_seconds: float = Field(20, ge=1, le=3600)
+    subtitles: bool | Name = True  # or the language of those to take
+
+    @model_validator(mode="after")
+    def _bounds_in_order(self) -> Self:
+        if self.max_seconds <= self.min_seconds:
+            raise ValueError(f"max_seconds ({self.max_seconds:g}) should be over min_seconds ({self.min_seconds:g})")
+        return self
+
+
 class Source(Origin):
     dataset: PathOrName | None = None
     configuration: Name | None = None
@@ -64,6 +76,18 @@ class Source(Origin):
     channel: int | None = Field(None, ge=0, lt=1000)
     pattern: Annotated[str, AfterValidator(_sound_pattern)] | None = None
     window_seconds: float | None = Field(None, ge=0.1)
+    cut: Cut | None = None
+
+    @field_validator("cut", mode="before")
+    @classmethod
+    def _bare_cut(cls, given: Any) -> Any:
+        """`cut: true` takes the defaults."""
+        return ({} if given else None) if isinstance(given, bool) else given
+
+    @property
+    def cut_by(self) -> str | None:
+        """The key that makes many clips of each of its recordings."""
+        return "cut" if self.cut else "window_seconds" if self.window_seconds else None
 
     @property
     def speaker(self) -> str | None:
@@ -71,6 +95,8 @@ class Source(Origin):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
+        if self.cut and self.window_seconds:
+            raise ValueError("give `cut` or `window_seconds`, not both")
         if self.table and self.dataset:
             raise ValueError("give `table` or `dataset`, not both")
         if not (self.table or self.dataset or self.audio):

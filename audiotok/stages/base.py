@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow as pa
 from audiotok.audio.ahead import read_ahead
 from audiotok.audio.blocks import Block, resampled
 from audiotok.audio.decode import DECODER_REASONS
+from audiotok.audio.loudness import amplified
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.audio.stash import Want
@@ -22,21 +23,31 @@ from audiotok.settings import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]
+Read = Literal["audio", "caption", "captions"]
 
 DECODE_THREADS_A_GPU = 4
 
 
 @dataclass(frozen=True)
 class Output:
-    """An array of another stage's result, as an input."""
+    """A field of another stage's result, as an input."""
 
     stage: "Stage[Any]"
     field: str
 
 
-def hidden_field(name: str, type: pa.DataType) -> pa.Field:
+def hidden(field: pa.Field) -> pa.Field:
     """A part of a result that is for the run's own use, and is no column of the dataset."""
-    return pa.field(name, type, metadata={"hidden": ""})
+    return field.with_metadata({**(field.metadata or {}), b"hidden": b""})
+
+
+def hidden_field(name: str, type: pa.DataType) -> pa.Field:
+    return hidden(pa.field(name, type))
+
+
+def score_field(name: str, better: Literal["higher", "lower"], title: str, *, optional: bool = False) -> pa.Field:
+    """A number that ranks clips. If it is `optional`, a `where` on it lets through the clips that have none."""
+    return pa.field(name, pa.float64(), metadata={"better": better, "title": title, "optional": "yes" * optional})
 
 
 class Stage(ABC, Generic[Input]):
@@ -48,8 +59,12 @@ class Stage(ABC, Generic[Input]):
 
     kind: str
     revision: int | str  # change it when the same input would give another result
-    # An input is an `AudioRef`, a caption or an array; of several, a tuple. Each caption gets its own result.
-    reads: tuple[Literal["audio", "caption"] | Output, ...] = ("audio",)
+    # An input is an `AudioRef`, a caption, a list of captions or another stage's field; of several, a tuple.
+    # With "caption", each gets its own result.
+    reads: tuple[Read | Output, ...] = ("audio",)
+    # A field of its result that later stages go by: the caption of a clip that has none, or the gain that they hear.
+    amends: Literal["captions", "gain_db"] | None = None
+    warns = False  # it has a hidden field `warning`, whose texts the summary counts
     schema: pa.Schema  # of a result; each field is a column. Arrays are declared with `array_field`.
     has_model = False  # a stage with a model runs on a GPU where there is one
     guards_decoder = False  # it is the first to decode a clip, one at a time, so a crash can be laid to that clip
@@ -75,7 +90,7 @@ class Stage(ABC, Generic[Input]):
     def fingerprint(self) -> str:
         return digest_of(self.kind, self.revision, self.identity())
 
-    def depends_on(self, input: Literal["audio", "caption"]) -> bool:
+    def depends_on(self, input: Read) -> bool:
         return any(it.stage.depends_on(input) if isinstance(it, Output) else it == input for it in self.reads)
 
     def shortcuts(self) -> Sequence["Stage[Any]"]:
@@ -127,9 +142,10 @@ class AudioStage(Stage[AudioRef]):
         ahead = read_ahead((decoded(opener, reference) for reference in others), threads, waited)
         for reference in batch:
             if stash and want and reference.content and reference.content in left:
-                yield stash.taken(want, reference.content) or decoded(Opener([reference]), reference)
+                blocks = stash.taken(want, reference.content) or decoded(Opener([reference]), reference)
             else:
-                yield next(ahead)
+                blocks = next(ahead)
+            yield map(partial(amplified, gain_db=reference.gain_db), blocks)
 
 
 class ClipStage(AudioStage):

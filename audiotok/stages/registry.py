@@ -15,7 +15,20 @@ from audiotok.stages.function import USUAL_RATE_HZ, settings_for
 T = TypeVar("T", bound=Callable[..., Any])
 
 # The run's own steps, and the stages that they store results under.
-RESERVED = ("clips", "digest", "export", "filter", "ingest", "ledger", "merge", "pairs", "probe", "publish", "tokens")
+RESERVED = (
+    "clips",
+    "cut",
+    "digest",
+    "export",
+    "filter",
+    "ingest",
+    "ledger",
+    "merge",
+    "pairs",
+    "probe",
+    "publish",
+    "tokens",
+)
 
 _KINDS: dict[str, type[StageSettings]] = {}
 _BUILT_IN: set[str] = set()

@@ -17,6 +17,8 @@ class Column:
     varying: int = 0  # how many of the first dimensions of a clip's array differ from clip to clip
     lengths: str = ""  # the column that says how much of each array is not padding
     title: str = ""  # in the report
+    better: str = ""  # of a score: "higher" or "lower"
+    optional: bool = False  # a `where` on it lets through a clip that has none
 
     @property
     def is_array(self) -> bool:
@@ -45,7 +47,8 @@ def columns_of(stage: str, schema: pa.Schema, prefix: str, per_caption: bool) ->
             varying = int(about.get("varying", 0)) + per_caption + bool(lengths) if is_array(field) else 0
             kind = "array" if is_array(field) else str(field.type)
             details = per_caption, varying, lengths and prefix + lengths, "" if prefix else about.get("title", "")
-            columns.append(Column(prefix + field.name, stage, field.name, kind, *details))
+            score = about.get("better", ""), bool(about.get("optional"))
+            columns.append(Column(prefix + field.name, stage, field.name, kind, *details, *score))
     return columns
 
 

@@ -39,9 +39,9 @@ def stored_shards(store: str) -> Iterator[str]:
 
 
 def holds_arrays(uri: str) -> bool:
-    """False too for a shard that is too damaged to tell."""
+    """That a version may point at. False too for a shard that is too damaged to tell."""
     with suppress(pa.ArrowInvalid), files.reading(uri) as file:
-        return any(map(is_array, pq.read_schema(file)))
+        return any(is_array(field) and b"hidden" not in field.metadata for field in pq.read_schema(file))
     return False
 
 

@@ -41,8 +41,13 @@ class Version:
     def column(self, field: str) -> Column | None:
         return find_column(self.columns, field)
 
+    @property
+    def gain(self) -> Column | None:
+        """What brings each clip to the recipe's `loudness`."""
+        return self.column("gain_db") if self.manifest["recipe"].get("loudness") is not None else None
+
     def table(self, name: str) -> str:
-        """The URI of "clips", "pairs", "ledger", "duplicates", "figures" or "shards"."""
+        """The URI of "clips", "pairs", "ledger", "duplicates", "figures", "shards" or, if any was cut, "recordings"."""
         return f"{self.store}/{self.manifest['tables']}/{name}.parquet"
 
     def rows(self, table: str, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:

@@ -74,8 +74,8 @@ class Done:
 class Job:
     stage: PackedStage
     prefix: str  # of its shards' URIs
-    # A `key`, and for what the stage reads: `AUDIO_COLUMNS` and any `STASH_COLUMNS`, `caption`, or for its Nth input
-    # `shard_N` and `row_N`.
+    # A `key`, and for what the stage reads: `AUDIO_COLUMNS` and any `STASH_COLUMNS` and `gain_db`; `caption`;
+    # `captions`; or for its Nth input, `value_N`, or if that is an array, `shard_N` and `row_N`.
     inputs: pa.Table
     stash: Stash | None = None
     feeds: Sequence["Feed"] = ()  # for the cores to do first, where the job is for a GPU
@@ -129,12 +129,14 @@ def _rows(inputs: pa.Table, *names: str) -> "zip[tuple[Any, ...]]":
 
 
 def _references(inputs: pa.Table, stash: Stash | None) -> list[AudioRef]:
-    rows = _rows(inputs, *AUDIO_COLUMNS, *STASH_COLUMNS)
+    rows = _rows(inputs, *AUDIO_COLUMNS, *STASH_COLUMNS, "gain_db")
     return [AudioRef(path, (size, mark), *rest, stash=stash) for path, size, mark, *rest in rows]  # type: ignore[misc]
 
 
 def _values(inputs: pa.Table, nth: int, reads: str | Output, stash: Stash | None) -> list[Any]:
+    if f"value_{nth}" in inputs.column_names:
+        return list(inputs[f"value_{nth}"].to_pylist())
     if isinstance(reads, Output):
         reader = RowReader()
         return [reader.array(shard, row, reads.field) for shard, row in _rows(inputs, f"shard_{nth}", f"row_{nth}")]
-    return _references(inputs, stash) if reads == "audio" else list(inputs["caption"].to_pylist())
+    return _references(inputs, stash) if reads == "audio" else list(inputs[reads].to_pylist())

@@ -1,0 +1,103 @@
+"""Where to cut a recording. Its speech is found once, and other bounds are worked out from that."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from audiotok.audio.pieces import Samples
+from audiotok.audio.references import AudioRef, Opener
+from audiotok.errors import BadInput
+from audiotok.ingest.formats.text import codec_for
+from audiotok.io.arrays import array_field
+from audiotok.io.digests import digest_file
+from audiotok.settings.sources import Cut
+from audiotok.speech.cutting import Stretch, between_pauses, into_clips
+from audiotok.speech.subtitles import stretches_of
+from audiotok.speech.vad import RATE_HZ, Vad, vad_file
+from audiotok.stages.base import ClipStage, Output, Result, Stage, hidden
+
+MAX_SUBTITLE_BYTES = 32 << 20
+
+
+class FindSpeech(ClipStage):
+    kind = "cut"
+    revision = 1
+    rate_hz = RATE_HZ
+    schema = pa.schema([hidden(array_field("segments", "<i8", (-1, 2))), hidden(array_field("strengths", "u1", (-1,)))])
+
+    def __init__(self) -> None:
+        self._weights = digest_file(str(vad_file()))
+
+    def identity(self) -> dict[str, Any]:
+        return {"weights": self._weights}
+
+    def load(self, device: str) -> None:
+        super().load(device)
+        self._vad = Vad()
+
+    def process_clip(self, blocks: Iterator[Samples]) -> Result:
+        return dict(zip(self.schema.names, self._vad.find(blocks), strict=True))
+
+
+class _Cutter(Stage[Any]):
+    revision = 1
+    schema = pa.schema({"cuts": pa.string()})  # a list of `cutting.Cut`, as JSON
+
+    def __init__(self, settings: Cut) -> None:
+        self._least, self._most = round(1000 * settings.min_seconds), round(1000 * settings.max_seconds)
+
+    def identity(self) -> dict[str, Any]:
+        return {"least_ms": self._least, "most_ms": self._most}
+
+    def _result(self, stretches: Sequence[Stretch]) -> Result:
+        return {"cuts": json.dumps(into_clips(stretches, self._least, self._most))}
+
+
+class AtPauses(_Cutter):
+    kind = "cut_pauses"
+
+    def __init__(self, settings: Cut, speech: FindSpeech) -> None:
+        super().__init__(settings)
+        self.reads = tuple(Output(speech, name) for name in speech.schema.names)
+        self._speech = speech
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "speech": self._speech.fingerprint}
+
+    def process(self, batch: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> Iterator[Result]:
+        return (self._result(list(between_pauses(*speech, self._most))) for speech in batch)
+
+
+class BySubtitles(_Cutter):
+    """Its input is the file of subtitles, keyed by its place and stamp."""
+
+    kind = "cut_subtitles"
+
+    def __init__(self, settings: Cut, encoding: str) -> None:
+        super().__init__(settings)
+        self._encoding = encoding
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "encoding": self._encoding}
+
+    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        opener = Opener(batch)
+        for reference in batch:
+            try:
+                with opener.file(reference) as file:
+                    content = file.read(MAX_SUBTITLE_BYTES + 1)
+                yield self._result(stretches_of(self._text(content)))
+            except BadInput as fault:
+                yield fault
+
+    def _text(self, content: bytes) -> str:
+        if len(content) > MAX_SUBTITLE_BYTES:
+            raise BadInput("bad_subtitles", f"it is past the limit of {MAX_SUBTITLE_BYTES >> 20} MiB")
+        try:
+            return content.decode(codec_for(self._encoding))
+        except UnicodeError:
+            why = f"it is not {self._encoding} text. Save it as UTF-8, or set the source's `encoding`."
+            raise BadInput("bad_subtitles", why) from None

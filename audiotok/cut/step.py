@@ -1,0 +1,155 @@
+"""The cut step: replace each recording with its clips, and account for its seconds."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from attrs import evolve
+
+from audiotok.compute.computer import Computer
+from audiotok.cut.sidecars import Sidecars
+from audiotok.cut.stages import AtPauses, BySubtitles, FindSpeech
+from audiotok.errors import BadInput
+from audiotok.io.database import select
+from audiotok.io.tables import VERDICT, Table, with_columns, write_columns
+from audiotok.probe.step import FILE_KEY, Probed, Prober, Probing, in_spans
+from audiotok.settings.sources import Cut, Source
+from audiotok.speech import cutting
+from audiotok.stages.base import Stage
+
+BY_VAD = "Silero VAD"
+SECONDS = ("seconds", "kept", "silent", "too_short", "too_long")  # the first is the sum of the others
+ACCOUNT = pa.schema(
+    {"position": pa.int64()}
+    | dict.fromkeys(("source", "audio", "cut_by"), pa.string())
+    | {"clips": pa.int64()}
+    | dict.fromkeys(SECONDS, pa.float64())
+)
+_PIECES = pa.schema(
+    {
+        "of": pa.int64(),  # the record's row in its partition
+        **dict.fromkeys(("start_s", "end_s"), pa.float64()),
+        "captions": pa.list_(pa.string()),
+        "verdict": VERDICT,
+    }
+)
+_FILES = pa.schema({"path": pa.string(), "cell": pa.string(), "size": pa.int64(), "mark": pa.string()})
+
+Plan = tuple[str, list[cutting.Cut] | BadInput]  # what a recording is cut by, and how
+
+
+@dataclass(frozen=True)
+class Cutting:
+    speech: FindSpeech
+    sources: Mapping[str, tuple[Cut, AtPauses, BySubtitles]]
+    forced: bool
+
+    @classmethod
+    def of(cls, sources: Mapping[str, Source], forced: bool) -> "Cutting | None":
+        if not (wanted := {name: (it.cut, it.encoding) for name, it in sources.items() if it.cut}):
+            return None
+        speech = FindSpeech()
+        each = {name: (it, AtPauses(it, speech), BySubtitles(it, encoding)) for name, (it, encoding) in wanted.items()}
+        return cls(speech, each, forced)
+
+    @property
+    def stages(self) -> list[Stage[Any]]:
+        return [self.speech, *(stage for _, *stages in self.sources.values() for stage in stages)]
+
+
+def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer) -> Probed:
+    prober, records = Prober(probing, computer, probed.number), probed.read()
+    for stage in {stage.name: stage for stage in settings.stages}.values():
+        computer.progress.add(stage.name, seen=len(records))
+    plans = {row: plan for source in settings.sources for row, plan in _plans(records, source, settings, prober)}
+    if not plans:
+        return evolve(probed, reused=True)
+    pieces, accounts = [], []
+    for row, record in enumerate(records.select(["position", "source", "audio", "seconds", "verdict"]).to_pylist()):
+        by, cuts = plans.get(row, ("", None))
+        if isinstance(cuts, list):
+            accounts.append(record | {"cut_by": by} | _account(cuts, record["seconds"]))
+            pieces += [_piece(row, it, settings.sources[record["source"]][0]) for it in cuts]
+        if isinstance(cuts, BadInput):
+            pieces.append({"of": row, "verdict": (cuts.reason, f"{by}: {cuts.detail}", True)})
+        elif not cuts:
+            silent = "no_speech", f"{by} found no speech in it", False
+            pieces.append({"of": row, "verdict": record["verdict"] if cuts is None else silent})
+    new = pa.Table.from_pylist(pieces, _PIECES)
+    clips, added_rows = in_spans(records, new["of"].to_numpy(), new["start_s"], new["end_s"])
+    clips = with_columns(clips, {"verdict": new["verdict"], "captions": _either(new["captions"], clips["captions"])})
+    columns = prober.measured(clips, is_last=True)
+    # What is left out is not decoded, and yet the report counts its hours.
+    unheard = pc.coalesce(pc.subtract(new["end_s"], new["start_s"]), clips["seconds"])
+    columns["seconds"] = pc.if_else(new["verdict"].is_valid(), unheard, columns["seconds"])
+    prober.close()
+    return Probed(
+        probed.number,
+        (write_columns(probed.scratch, with_columns(clips, columns)),),
+        probed.reading,
+        {source: rows + probed.added_rows.get(source, 0) for source, rows in added_rows.items()},
+        Table.write(probed.scratch, [pa.Table.from_pylist(accounts, ACCOUNT)]),
+        reused=not prober.computed,
+    )
+
+
+def _either(new: pa.ChunkedArray, old: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.if_else(new.is_valid(), new.cast(old.type), old)
+
+
+def _plans(records: pa.Table, source: str, settings: Cutting, prober: Prober) -> Iterator[tuple[int, Plan]]:
+    """For each of a source's sound recordings, by its row."""
+    bounds, at_pauses, by_subtitles = settings.sources[source]
+    rows = np.flatnonzero(pc.and_(pc.equal(records["source"], source), records["verdict"].is_null()))
+    sidecars, subtitled, bare = Sidecars(), {}, []
+    for row, place in zip(rows.tolist(), records.select(["path", "cell"]).take(rows).to_pylist(), strict=True):
+        try:
+            if sidecar := sidecars.of(place["path"], place["cell"], bounds.subtitles):
+                subtitled[row] = sidecar
+            else:
+                bare.append(row)
+        except BadInput as fault:
+            yield row, ("its subtitles", fault)
+    if bare:
+        inputs = records.take(bare)
+        inputs = with_columns(inputs, {"key": inputs["content"], "wanted": pa.repeat(True, len(inputs))})
+        speech, found = (prober.supply(stage, inputs, settings.forced) for stage in (settings.speech, at_pauses))
+        found = with_columns(found, {name: speech[name] for name in ("reason", "detail")})
+        yield from ((row, (BY_VAD, cuts)) for row, cuts in zip(bare, _cuts(found), strict=True))
+    if subtitled:
+        inputs = pa.table(list(zip(*((it.path, it.cell, *it.stamp) for it in subtitled.values()), strict=True)), _FILES)
+        more = {"wanted": pa.repeat(True, len(inputs)), "seconds": pa.nulls(len(inputs), pa.float64())}
+        found = prober.supply(
+            by_subtitles, with_columns(inputs, more | {"key": select(FILE_KEY, inputs)[0]}), settings.forced
+        )
+        yield from ((row, (it.name, cuts)) for (row, it), cuts in zip(subtitled.items(), _cuts(found), strict=True))
+
+
+def _cuts(found: pa.Table) -> Iterator[list[cutting.Cut] | BadInput]:
+    for it in found.select(["reason", "detail", "cuts"]).to_pylist():
+        yield (
+            BadInput(it["reason"], it["detail"]) if it["reason"] else [cutting.Cut(*x) for x in json.loads(it["cuts"])]
+        )
+
+
+def _piece(row: int, it: cutting.Cut, bounds: Cut) -> dict[str, Any]:
+    start_s, end_s = it.start / 1000, it.end / 1000
+    why = {
+        "too_short": f"is under {bounds.min_seconds:g} s, and cannot be joined to its neighbours",
+        "too_long": f"is one subtitle of over {bounds.max_seconds:g} s",
+    }
+    verdict = it.reason and (it.reason, f"{start_s:.2f} s to {end_s:.2f} s {why[it.reason]}", False)
+    return {"of": row, "start_s": start_s, "end_s": end_s, "captions": [it.text] * bool(it.text), "verdict": verdict}
+
+
+def _account(cuts: list[cutting.Cut], seconds: float) -> dict[str, float]:
+    parts = dict.fromkeys(("kept", "too_short", "too_long"), 0.0)
+    for it in cuts:
+        parts[it.reason or "kept"] += min(it.end / 1000, seconds) - min(it.start / 1000, seconds)
+    parts["silent"] = max(seconds - sum(parts.values()), 0)
+    rounded = {name: round(part, 3) for name, part in (parts | {"seconds": seconds}).items()}
+    return rounded | {"clips": sum(not it.reason for it in cuts)}
