@@ -1,6 +1,6 @@
-"""Mimi and NanoCodec on a GPU: speed against two plain ways on the same card, and agreement with float32 on CPU.
+"""Mimi, NanoCodec and SNAC on a GPU: speed against two plain ways on the same card, and agreement with float32 on CPU.
 
-Usage, in a checkout, with only torch, transformers, NumPy and safetensors: python -m benchmarks.gpu
+Usage, in a checkout, with only torch, transformers, NumPy, safetensors and snac: python -m benchmarks.gpu
 It makes its own seeded weights and audio, and exits with 1 if a check of the tokens fails.
 `--flow HOURS` also takes that much audio from files to a published version, and needs all of audiotok.
 """
@@ -10,6 +10,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,7 +25,9 @@ from audiotok.encoders.choosing import fastest
 from audiotok.encoders.layers import Weights
 from audiotok.encoders.mimi import encoder as mimi
 from audiotok.encoders.packs import check_alike
+from audiotok.encoders.snac import encoder as snac
 from benchmarks.racing import race
+from tests import snacs
 from tests.nemo import LEVELS, seeded_nano
 from tests.references import agreement, mimi_tokens
 from tests.seeded import TINY_MIMI, babble, save_mimi
@@ -71,6 +75,22 @@ def seeded_models(folder, narrow):
         lambda: seeded_nano(base_channels=width)[0],
         lambda plain, clips: list(map(plain.tokens, clips)),
         lambda plain, audio: plain.tokens(audio),
+    )
+    if not find_spec("snac"):
+        print("Leaving out SNAC, whose baseline needs: pip install snac")
+        return
+    load = partial(snacs.save_snac, folder / "snac", **snacs.NARROW if narrow else {})
+    sizes = SimpleNamespace(**snacs.FULL_SIZE[24])
+    slots = [(0, 0), (1, 0), (2, 0), (2, 1), (1, 1), (2, 2), (2, 3)]
+    yield Model(
+        "SNAC",
+        24_000,
+        2048,
+        {key: tensor.numpy for key, tensor in load().state_dict().items()},
+        lambda weights: snac.Encoder(weights, sizes, slots),
+        load,
+        snacs.snac_tokens,
+        lambda plain, audio: snacs.in_frames(plain.encode(audio[:, None])),
     )
 
 

@@ -1,7 +1,8 @@
 """Build every kernel that the full-size encoders launch, for an H100, with no card. Says what each takes of it.
 
 Usage: python -m benchmarks.kernels [--few]
-It exits with 1 if a kernel does not build, needs more shared memory than the card has, or misses its tensor cores.
+It exits with 1 if a kernel does not build, needs more shared memory than the card has, or is a product and misses the
+tensor cores.
 """
 
 import re
@@ -18,6 +19,7 @@ from torch.nn import functional
 from triton.backends.compiler import GPUTarget
 
 from audiotok.encoders.kernels.attention import attend
+from audiotok.encoders.kernels.depthwise import FusedDepthwise
 from audiotok.encoders.kernels.product import SplitConv
 from audiotok.encoders.kernels.quantizer import quantize
 from audiotok.encoders.layers import Weights
@@ -30,6 +32,7 @@ CARD = SimpleNamespace(
 
 def launch_few():
     SplitConv(torch.ones(128, 64, 3))(torch.ones(9, 64), before=functional.elu, add=[torch.ones(7, 128)])
+    FusedDepthwise(torch.ones(48), torch.ones(7, 48), torch.ones(48), 3, torch.ones(48))(torch.ones(9, 48))
     qkv, turns = torch.ones(4, 3, 8, 64), torch.ones(4, 64)
     attend(qkv, qkv[:0], turns, turns, torch.ones(1, 3, dtype=torch.int32), 250, 64)
     quantize(torch.ones(2, 256), torch.ones(1, 2048, 256), torch.ones(1, 2048))
@@ -58,9 +61,9 @@ def describe(kernel, constants):
     has_mma, shared = "mma" in kernel.asm["ptx"], kernel.metadata.shared
     print(
         f"{kernel.name} {constants}: {registers} registers, {spilled} bytes spilled, {shared >> 10} KiB shared, "
-        + ("on the tensor cores" if has_mma else "WITHOUT the tensor cores")
+        + ("on the tensor cores" if has_mma else "without the tensor cores")
     )
-    return has_mma and shared <= SHARED_BYTES
+    return (has_mma or kernel.name == "_depthwise") and shared <= SHARED_BYTES
 
 
 def main():

@@ -1,6 +1,6 @@
 """Each stage against its baseline, on the same real clips and cores, in one run.
 
-Usage: python -m benchmarks.speed FOLDER [FOLDER ...] [--only mel mimi precision nano clap]
+Usage: python -m benchmarks.speed FOLDER [FOLDER ...] [--only mel mimi precision nano snac clap]
 Each folder has a metadata.csv with the columns file_name and text or label. Mimi's second baseline is Kyutai's encoder,
 whose pins differ from ours: pip install --no-deps moshi einops sentencepiece sphn
 """
@@ -10,6 +10,7 @@ import csv
 import os
 import tempfile
 import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from audiotok.encoders.conv import PlainConv
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.hub import ModelUnavailable
 from benchmarks.racing import in_groups, race
+from tests import snacs
 from tests.nemo import seeded_nano, write_archive
 from tests.references import agreement, diffusers_mel, mimi_tokens
 from tests.seeded import save_mimi
@@ -142,6 +144,20 @@ def nano(rows, scratch):
     )
 
 
+def snac(rows, scratch):
+    for khz in snacs.FULL_SIZE:
+        plain, codec = snacs.save_snac(scratch / str(khz), khz), audiotok.load_codec(scratch / str(khz))
+        clips, seconds = decoded(rows[::16], codec.geometry.sample_rate_hz)
+        torch.set_num_threads(1)
+        times, tokens = race(in_groups(clips, 4), theirs=partial(snacs.snac_tokens, plain), ours=codec.encode)
+        print(
+            f"SNAC at {khz} kHz, seeded, {len(clips)} clips, {seconds:.0f} s, 1 core: the makers' "
+            f"{seconds / times['theirs']:.2f}x real time, ours {seconds / times['ours']:.2f}x: "
+            f"{times['theirs'] / times['ours']:.2f}x. {agreement(*tokens.values()):.4%} of tokens equal, and "
+            f"{len(np.unique(np.concatenate(tokens['ours'])))} codes occur."
+        )
+
+
 def clap(rows, scratch):
     if not (folder := served("laion/clap-htsat-unfused")):
         print("Using ClapModel with the weights of roberta-base as its text tower.")
@@ -175,7 +191,7 @@ def clap(rows, scratch):
 
 
 def main():
-    parts = {part.__name__: part for part in (mel, mimi, precision, nano, clap)}
+    parts = {part.__name__: part for part in (mel, mimi, precision, nano, snac, clap)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -107,6 +107,14 @@ def tiny_whisper(tmp_path_factory):
     return save_whisper(tmp_path_factory.mktemp("tiny-whisper"))
 
 
+@pytest.fixture(scope="session")
+def tiny_snac(tmp_path_factory):
+    from tests.snacs import NARROW, save_snac
+
+    save_snac(folder := tmp_path_factory.mktemp("tiny-snac"), **NARROW)
+    return folder
+
+
 @pytest.fixture
 def page():
     from playwright.sync_api import expect, sync_playwright

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import tarfile
+from itertools import product
 
 import numpy as np
 import torch
@@ -144,3 +145,36 @@ def seeded_nano(**settings):
         },
     }
     return encoder, config, {f"audio_encoder.{name}": tensor for name, tensor in encoder.state_dict().items()}
+
+
+def decoder_weights(rates, width):
+    """The config and seeded tensors of a CausalHiFiGANDecoder."""
+    rng, tensors = np.random.default_rng(0), {}
+
+    def conv(name, *shape, outputs=None):
+        for part, size, low in (("weight_g", (shape[0], 1, 1), 0.3), ("weight_v", shape, -1)):
+            tensors[f"{name}.conv.{part}"] = rng.uniform(low, 1, size)
+        tensors[f"{name}.conv.bias"] = rng.uniform(-0.05, 0.05, outputs or shape[0])
+
+    def snake(name, channels):
+        tensors[f"{name}.activation.snake_act.alpha"] = rng.uniform(0.5, 1.5, (1, channels // 2, 1))
+
+    config = {"_target_": f"{MODULES}.CausalHiFiGANDecoder", "input_dim": 16, "up_sample_rates": rates}
+    config |= {"base_channels": width, "resblock_kernel_sizes": [3, 5], "resblock_dilation_sizes": [1, 3]}
+    conv("pre_conv", width, 16, 7)
+    for nth, rate in enumerate(rates):
+        snake(f"activations.{nth}", width)
+        conv(f"up_sample_conv_layers.{nth}", width, 1, 2 * rate, outputs=(width := width // 2))
+        for (branch, taps), unit, part in product(enumerate((3, 5)), (0, 1), ("input", "skip")):
+            snake((name := f"res_layers.{nth}.res_blocks.{branch}.res_blocks.{unit}.{part}") + "_activation", width)
+            conv(f"{name}_conv", width, width, taps)
+    snake("post_activation", width)
+    conv("post_conv", 1, width, 3)
+    weights = {f"audio_decoder.{name}": torch.tensor(it, dtype=torch.float32) for name, it in tensors.items()}
+    return {"audio_decoder": config | {"activation": "half_snake"}}, weights
+
+
+def save_nano(path):
+    """An archive with both an encoder and a decoder."""
+    (_, config, weights), (more, its_weights) = seeded_nano(), decoder_weights([7, 7, 6, 3, 2], 64)
+    return write_archive(path, config | more, weights | its_weights)

@@ -1,11 +1,12 @@
 """Real model classes with seeded weights, for tests and benchmarks. Their outputs mean nothing."""
 
+import json
+
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
-
-from tests.corpus import voice
 
 TINY_MIMI = {
     "num_filters": 4,
@@ -80,6 +81,19 @@ def save_mimi(folder, seconds=16, **config):
             codes, residual = draw_codes(residual, model.config.codebook_size)
             layer.codebook.embed_sum.copy_(codes * layer.codebook.cluster_usage.uniform_(0.5, 2)[:, None])
     model.save_pretrained(folder)
+    return folder
+
+
+def save_qwen3(folder, mimi):
+    """A Mimi's encoder, laid out as Qwen3-TTS's tokenizer."""
+    folder.mkdir(parents=True)
+    tensors = load_file(mimi / "model.safetensors")
+    own = {f"encoder.{name}": it for name, it in tensors.items() if not name.startswith(("decoder", "upsample"))}
+    save_file(own | {"decoder.pre_conv.conv.weight": torch.zeros(1)}, folder / "model.safetensors")
+    encoder = json.loads((mimi / "config.json").read_text())
+    used = min(encoder["num_quantizers"] - 1, 16)
+    config = {"model_type": "qwen3_tts_tokenizer_12hz", "encoder_config": encoder, "encoder_valid_num_quantizers": used}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -165,6 +179,8 @@ def save_xcodec(folder):
 @torch.no_grad()
 def save_whisper(folder, ends=True, languages=("en", "de", "ta")):
     """It says some letters that depend on the sound. Unless it `ends`, it goes on to its limit."""
+    from tests.corpus import voice  # which needs all of audiotok, as the GPU benchmark does not
+
     torch.manual_seed(0)
     marks = ["endoftext", "startoftranscript", *languages, "translate", "transcribe", "notimestamps"]
     vocab = {it: at for at, it in enumerate([*sorted(ByteLevel.alphabet()), *(f"<|{it}|>" for it in marks)])}

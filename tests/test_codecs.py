@@ -14,12 +14,12 @@ from safetensors.torch import load_file, save_file
 import audiotok
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
-from tests import graphs, nemo, seeded
+from tests import graphs, nemo, seeded, snacs
 from tests.corpus import DATA, cli, computed, from_hub, needs_data, sound
 from tests.references import agreement, mimi_tokens
 from tests.servers import command
 
-KINDS = ["dmel", "mimi", "nanocodec", "onnx", "encodec", "dac", "xcodec"]
+KINDS = ["dmel", "mimi", "nanocodec", "onnx", "encodec", "dac", "xcodec", "snac", "qwen3"]
 
 
 def by_transformers(folder):
@@ -44,9 +44,12 @@ def cases(tmp_path_factory, tiny_mimi):
     root = tmp_path_factory.mktemp("codecs")
     plain, *archive = nemo.seeded_nano()
     graph = graphs.save_graph(root / "cosy" / "speech_tokenizer_v2.onnx")
-    encodec, dac, xcodec = (getattr(seeded, f"save_{name}")(root / name) for name in KINDS[4:])
+    encodec, dac, xcodec = (getattr(seeded, f"save_{name}")(root / name) for name in KINDS[4:7])
     mimi = transformers.MimiModel.from_pretrained(tiny_mimi).eval()
+    snac, qwen3 = snacs.save_snac(root / "snac", **snacs.NARROW), seeded.save_qwen3(root / "qwen3", tiny_mimi)
     table = {
+        "snac": (root / "snac", lambda clip: snacs.snac_tokens(snac, [clip])[0], 1, lambda n: -(-n // 2048)),
+        "qwen3": (qwen3, lambda clip: mimi_tokens(mimi, [clip], 7)[0], 1, lambda n: -(-n // 1920)),
         "dmel": ("dmel", None, 0, lambda n: 1 + n // 400),
         "mimi": (tiny_mimi, lambda clip: mimi_tokens(mimi, [clip])[0], 1, lambda n: -(-n // 1920)),
         "nanocodec": (nemo.write_archive(root / "a.nemo", *archive), plain.tokens, 4 * 1764, lambda n: -(-n // 1764)),
@@ -138,6 +141,15 @@ def test_decoding_equals_transformers_and_a_missing_tensor_is_an_error(cases, ki
         audiotok.load_codec(tmp_path / "copy")
 
 
+def test_nanocodec_decodes_as_nemo_does(tmp_path):
+    """The samples are what NeMo 3.0's own quantizer and CausalHiFiGANDecoder gave with these weights."""
+    tokens = [[3429, 2568, 2060, 1087], [1241, 165, 303, 66], [706, 3279, 2618, 3680]]
+    samples = audiotok.load_codec(nemo.save_nano(tmp_path / "a.nemo")).decode(tokens)
+    expected = [0.05762, 0.02158, 0.02223, 0.01497, 0.02225, 0.02175, 0.01984, 0.0234]
+    assert len(samples) == 3 * 1764
+    np.testing.assert_allclose(samples[::700], expected, atol=1e-5)
+
+
 def test_dmel_decodes_to_audio_with_nearly_the_same_tokens():
     codec = audiotok.load_codec("dmel")
     [tokens] = codec.encode([sound("a", 2)])
@@ -160,8 +172,8 @@ def test_what_we_cannot_do_right_is_refused_by_name(cases, tmp_path):
         audiotok.load_codec(cases["xcodec"].model).encode([np.ones(121 * 16_000)])
     with pytest.raises(AudiotokError, match="for ONNX tokenizers"):
         audiotok.load_codec("dmel", frontend="htk")
-    with pytest.raises(AudiotokError, match="no decoder for nanocodec"):
-        audiotok.load_codec(cases["nanocodec"].model).decode([[0] * 4])
+    with pytest.raises(AudiotokError, match="no decoder for qwen3"):
+        audiotok.load_codec(cases["qwen3"].model).decode([[0] * 7])
 
 
 @needs_data

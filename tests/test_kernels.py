@@ -13,7 +13,7 @@ from transformers import MimiModel
 import audiotok
 from audiotok.encoders import choosing, packs
 from audiotok.encoders.conv import PlainConv
-from tests import nemo
+from tests import nemo, snacs
 from tests.corpus import sound
 from tests.references import agreement, mimi_tokens
 from tests.seeded import TINY_MIMI, save_mimi
@@ -118,6 +118,19 @@ def test_nanocodec_gives_the_plain_model_s_tokens(settings, tmp_path, monkeypatc
     assert agreement(ours, list(map(plain.tokens, clips))) >= 0.999
 
 
+@pytest.mark.slow
+def test_snac_gives_its_makers_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(packs, "TRIAL_FRAMES", (2.5,))
+    sizes = {"encoder_dim": 32, "encoder_rates": [3], "decoder_dim": 64, "vq_strides": [2, 1], "attn_window_size": 4}
+    plain = snacs.save_snac(tmp_path, codebook_size=64, **sizes)
+    codec = audiotok.load_codec(tmp_path, device=DEVICE)
+    clips = [sound(length, 1, 24_000)[:length] for length in (170, 44)]
+    assert (codec.warnings, type(codec._encoder._last).__name__) == ([], "FusedDepthwise")
+    ours = list(codec.encode_each([clip] for clip in clips))
+    assert len(np.unique(np.concatenate(ours))) > 20
+    assert agreement(ours, snacs.snac_tokens(plain, clips)) >= 0.999
+
+
 def test_roberta_gives_the_plain_path_s_states(tiny_clap, monkeypatch):
     fused = audiotok.load_embedder(tiny_clap, DEVICE)
     assert (fused.warnings, type(fused._roberta._layers[0]._up)) == ([], product.SplitConv)
@@ -178,6 +191,7 @@ def test_kernels_build_for_an_h100_and_use_its_tensor_cores():
     assert done.returncode == 0, done.stdout + done.stderr
     built = {line.split()[0] for line in done.stdout.splitlines() if "on the tensor cores" in line}
     assert built == {"_convolve", "_attend", "_quantize"}
+    assert "_depthwise" in done.stdout
 
 
 @needs_card

@@ -13,6 +13,8 @@ from audiotok.codecs.mimi import Mimi
 from audiotok.codecs.nano import NanoCodec
 from audiotok.codecs.onnx import OnnxTokenizer, measure_graph
 from audiotok.codecs.pretrained import Dac, Encodec, Xcodec
+from audiotok.codecs.qwen3 import Qwen3Tokenizer
+from audiotok.codecs.snac import Snac
 from audiotok.errors import AudiotokError, explain, parsing
 from audiotok.models.checkpoints import Checkpoint, Config, Pins, find_checkpoint
 from audiotok.settings.hub_names import BUILT_IN_NAME, path_or_name
@@ -23,6 +25,8 @@ BY_MODEL_TYPE: dict[str, Callable[[Checkpoint, CodecSettings], Codec]] = {
     "mimi": Mimi,
     "nemo": NanoCodec,
     "onnx": OnnxTokenizer,
+    "qwen3_tts_tokenizer_12hz": Qwen3Tokenizer,
+    "snac": Snac,
     "xcodec": Xcodec,
 }
 
@@ -52,7 +56,7 @@ def find_codec(settings: CodecSettings, pins: Pins | None = None) -> Codec:
     if (settings.frontend or settings.codebook_size) and not isinstance(codec, OnnxTokenizer):
         raise AudiotokError(f"frontend and codebook_size are for ONNX tokenizers, and {model} is {codec.kind}.")
     if settings.precision != "float32" and not isinstance(codec, OwnCodec):
-        raise AudiotokError(f"precision is for Mimi and NanoCodec, and {model} is {codec.kind}.")
+        raise AudiotokError(f"precision is for Mimi, NanoCodec, SNAC and Qwen3, and {model} is {codec.kind}.")
     codec.precision = settings.precision
     return codec
 
@@ -66,7 +70,7 @@ def load_codec(
 ) -> Codec:
     """Load a codec by hub name, folder or file, or the built-in `dmel`. `codebooks` keeps the first so many.
 
-    Mimi and NanoCodec also take `precision`. An ONNX tokenizer takes `frontend` and `codebook_size`.
+    The codecs on our own encoders also take `precision`. An ONNX tokenizer takes `frontend` and `codebook_size`.
     """
     try:
         settings = CodecSettings(model=path_or_name(model), codebooks=codebooks, revision=revision, **options)

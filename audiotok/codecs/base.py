@@ -1,7 +1,7 @@
 """The contract that every codec keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -161,6 +161,12 @@ class TorchCodec(Codec):
 class OwnCodec(TorchCodec):
     """Runs on one of `audiotok.encoders`, which packs clips together on a GPU and can lower the precision."""
 
+    tensor_prefix = ""  # where the checkpoint holds more than this codec
+
+    def _readers(self) -> dict[str, Callable[[], Any]]:
+        tensors, prefix = open_tensors(self.checkpoint.paths()), self.tensor_prefix
+        return {name.removeprefix(prefix): it.read for name, it in tensors.items() if name.startswith(prefix)}
+
     @abstractmethod
     def _build(self, weights: "Weights") -> "Encoder": ...
 
@@ -170,8 +176,7 @@ class OwnCodec(TorchCodec):
         from audiotok.encoders.packs import check_alike
 
         super().load(device)
-        model = self.checkpoint.model
-        readers = {name: entry.read for name, entry in open_tensors(self.checkpoint.paths()).items()}
+        model, readers = self.checkpoint.model, self._readers()
 
         def build(fused: bool) -> "Encoder":
             return self._build(Weights(model, readers, device, self.precision, fused=fused))

@@ -1,11 +1,13 @@
 """NVIDIA's NanoCodec and its siblings, from a `.nemo` archive, with no NeMo."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from audiotok.codecs.base import Codebooks, CodecSettings, Geometry, OwnCodec, supported
+from audiotok.audio.pieces import Samples
+from audiotok.codecs.base import Codebooks, CodecSettings, Geometry, OwnCodec, Tokens, supported
 from audiotok.models.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ def _odd(size: int) -> int:
 
 
 Kernel = Annotated[int, Field(ge=1), AfterValidator(_odd)]
+_Activation = Annotated[Literal["lrelu", "elu", "snake", "half_snake"], BeforeValidator(str.lower)]
 _CLASS_NAME = BeforeValidator(lambda target: str(target).rpartition(".")[2])
 
 
@@ -34,7 +37,7 @@ class EncoderConfig(BaseModel):
     out_kernel_size: Kernel = 7
     resblock_kernel_sizes: list[Kernel] = [3, 7, 11]
     resblock_dilation_sizes: list[int] = [1, 3, 5]
-    activation: Annotated[Literal["lrelu", "elu", "snake", "half_snake"], BeforeValidator(str.lower)] = "lrelu"
+    activation: _Activation = "lrelu"
     pad_mode: Literal["reflect", "replicate", "zeros"] = "reflect"
 
 
@@ -66,6 +69,22 @@ class NanoConfig(BaseModel):
         return self
 
 
+class DecoderConfig(BaseModel):
+    """The sizes of its layers are those of their weights."""
+
+    target: Annotated[Literal["CausalHiFiGANDecoder"], _CLASS_NAME] = Field(alias="_target_")
+    input_dim: int
+    up_sample_rates: list[int] = [8, 8, 2, 2]
+    resblock_kernel_sizes: list[int] = [3, 7, 11]
+    resblock_dilation_sizes: list[int] = [1, 3, 5]
+    activation: _Activation = "lrelu"
+    output_activation: Literal["tanh", "clamp"] = "tanh"
+
+
+class _WithDecoder(BaseModel):
+    audio_decoder: DecoderConfig
+
+
 class NanoCodec(OwnCodec):
     """N samples give ceil(N / samples_per_frame) frames."""
 
@@ -77,8 +96,19 @@ class NanoCodec(OwnCodec):
         self._config = config = supported(NanoConfig, checkpoint)
         sizes = (math.prod(config.vector_quantizer.levels),) * config.vector_quantizer.num_groups
         self.geometry = Geometry(config.sample_rate, config.samples_per_frame, sizes).first(settings.codebooks)
+        self._decoder: Callable[[Tokens], Samples] | None = None
 
     def _build(self, weights: "Weights") -> "Encoder":
         from audiotok.encoders import nano
 
         return nano.Encoder(weights, self._config.audio_encoder, self._config.vector_quantizer, self.geometry.codebooks)
+
+    def _decode(self, tokens: Tokens) -> Samples:
+        from audiotok.codecs.nano_decoder import Decoder
+        from audiotok.encoders.layers import Weights
+
+        if self._decoder is None:
+            config = supported(_WithDecoder, self.checkpoint).audio_decoder
+            weights = Weights(self.checkpoint.model, self._readers(), "cpu")
+            self._decoder = Decoder(weights, config, self._config.vector_quantizer.levels)
+        return self._decoder(tokens)

@@ -52,6 +52,13 @@ class Weights:
             raise AudiotokError(f"The weights of {self._model} have no tensor {name}.")
         return torch.asarray(self._readers[name](), dtype=torch.float32, device=self.device, copy=True)
 
+    def normed(self, name: str) -> Tensor:
+        """The weight of a layer under weight norm, in either of torch's spellings."""
+        is_older = f"{name}.weight_g" in self
+        parts = ("weight_g", "weight_v") if is_older else (f"parametrizations.weight.original{at}" for at in (0, 1))
+        gain, direction = (self[f"{name}.{part}"] for part in parts)
+        return torch._weight_norm(direction, gain)
+
     def conv(
         self, weight: Tensor, bias: Tensor | None = None, stride: int = 1, dilation: int = 1, gain: Tensor | None = None
     ) -> Conv:

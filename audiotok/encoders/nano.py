@@ -18,6 +18,7 @@ from torch.nn import functional
 from audiotok.audio.pieces import Samples, windows
 from audiotok.encoders import packs
 from audiotok.encoders.conv import Activation, ended, has_onednn
+from audiotok.encoders.depthwise import snake
 from audiotok.encoders.layers import Weights
 from audiotok.encoders.packs import Piece, State
 from audiotok.encoders.transfers import sent, staging
@@ -42,9 +43,7 @@ def reach_frames(config: Any) -> int:
 
 def _snake(x: Tensor, alpha: Tensor) -> Tensor:
     """Snake on as many channels as `alpha` has, and leaky ReLU on any others."""
-    first, rest = x[:, : len(alpha)], x[:, len(alpha) :]
-    first = first + (alpha + 1e-9).reciprocal() * torch.sin(alpha * first).square()
-    return torch.cat([first, functional.leaky_relu(rest)], dim=1)
+    return torch.cat([snake(x[:, : len(alpha)], alpha), functional.leaky_relu(x[:, len(alpha) :])], dim=1)
 
 
 class _Line:
@@ -79,13 +78,9 @@ class _Conv:
         self, weights: Weights, name: str, shape: tuple[int, int, int], stride: int = 1, dilation: int = 1
     ) -> None:
         prefix = f"audio_encoder.{name}.conv"
-        # NVIDIA's released archives have torch's older spelling of weight norm.
-        is_older = f"{prefix}.weight_g" in weights
-        names = ("weight_g", "weight_v") if is_older else (f"parametrizations.weight.original{at}" for at in (0, 1))
-        gain, direction = (weights[f"{prefix}.{name}"] for name in names)
-        if direction.shape != shape:
-            raise AudiotokError(f"{prefix} has the shape {list(direction.shape)}, where the config says {list(shape)}.")
-        weight, self._bias = torch._weight_norm(direction, gain), weights[f"{prefix}.bias"]
+        weight, self._bias = weights.normed(prefix), weights[f"{prefix}.bias"]
+        if weight.shape != shape:
+            raise AudiotokError(f"{prefix} has the shape {list(weight.shape)}, where the config says {list(shape)}.")
         self.stride, self.padding = stride, (stride + 1) // 2 if stride > 1 else shape[2] // 2 * dilation
         self._geometry = [0, self.padding], [1, stride], [1, dilation], 1
         self._product = None
@@ -117,11 +112,11 @@ class _Conv:
         return ended(y[0, :, 0].T, add, divisor, None if is_fused else after)
 
 
-def _activation(weights: Weights, kind: str, name: str) -> Activation:
+def activation(weights: Weights, kind: str, name: str, part: str = "audio_encoder") -> Activation:
     if kind in ("lrelu", "elu"):
         return functional.leaky_relu if kind == "lrelu" else functional.elu
     alpha = "alpha" if kind == "snake" else "snake_act.alpha"
-    return partial(_snake, alpha=weights[f"audio_encoder.{name}.activation.{alpha}"].flatten())
+    return partial(_snake, alpha=weights[f"{part}.{name}.activation.{alpha}"].flatten())
 
 
 class _Stage:
@@ -129,13 +124,13 @@ class _Stage:
 
     def __init__(self, weights: Weights, config: Any, index: int) -> None:
         width, stride = config.base_channels << index, config.down_sample_rates[index]
-        activation = partial(_activation, weights, config.activation)
+        named = partial(activation, weights, config.activation)
 
         def unit(name: str, taps: int, dilation: int) -> tuple[Activation, _Conv, Activation, _Conv]:
             return (
-                activation(f"{name}.input_activation"),
+                named(f"{name}.input_activation"),
                 _Conv(weights, f"{name}.input_conv", (width, width, taps), dilation=dilation),
-                activation(f"{name}.skip_activation"),
+                named(f"{name}.skip_activation"),
                 _Conv(weights, f"{name}.skip_conv", (width, width, taps)),
             )
 
@@ -146,7 +141,7 @@ class _Stage:
             ]
             for branch, taps in enumerate(config.resblock_kernel_sizes)
         ]
-        self._activation = activation(f"activations.{index}")
+        self._activation = named(f"activations.{index}")
         self._down = _Conv(weights, f"down_sample_conv_layers.{index}", (2 * width, width, 2 * stride), stride)
         widest = max(self._down.padding, *(unit[1].padding for branch in self._branches for unit in branch))
         self._margin, self._mode = math.ceil(widest / stride) * stride, config.pad_mode
@@ -184,7 +179,7 @@ class Encoder(packs.Encoder):
         self.hop = math.prod(config.down_sample_rates)
         self._first = _Conv(weights, "pre_conv", (config.base_channels, 1, config.in_kernel_size))
         self._stages = [_Stage(weights, config, index) for index in range(len(config.down_sample_rates))]
-        self._activation = _activation(weights, config.activation, "post_activation")
+        self._activation = activation(weights, config.activation, "post_activation")
         width = config.base_channels << len(self._stages)
         self._last = _Conv(weights, "post_conv", (config.encoded_dim, width, config.out_kernel_size))
 

@@ -6,35 +6,21 @@ only add and halve, so they round no worse than the plain sum.
 """
 
 import platform
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from audiotok.encoders.compiling import Rows, compiled, f32
 from audiotok.encoders.conv import PlainConv
 from audiotok.encoders.packs import State
-
-F = TypeVar("F", bound=Callable[..., Any])
-Rows = NDArray[np.float32]
-f32 = np.float32
 
 SMALL_WEIGHTS = 1 << 20
 
 
-def _compiled(function: F) -> F:
-    options: dict[str, Any] = {"nogil": True, "fastmath": {"contract", "nnan", "nsz"}, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)  # type: ignore[no-any-return]
-    except RuntimeError:  # no folder to cache in
-        return numba.njit(**options)(function)  # type: ignore[no-any-return]
-
-
-@_compiled
+@compiled
 def _elu(x: np.float32) -> np.float32:
     """exp(x) - 1 is 2^n (exp(r) - 1) + 2^n - 1, with |r| < 0.35 and a Taylor series that a compiler can vectorise."""
     t = max(min(x, f32(0)), f32(-20))
@@ -45,20 +31,20 @@ def _elu(x: np.float32) -> np.float32:
     return max(x, power * (r + r * r * (f32(0.5) + r * series)) + (power - f32(1)))
 
 
-@_compiled
+@compiled
 def elu(x: Rows, out: Rows) -> None:
     for at in range(len(x)):
         out[at] = _elu(x[at])
 
 
-@_compiled
+@compiled
 def add_elu(x: Rows, y: Rows, bias: Rows, out: Rows) -> None:
     for row in range(len(x)):
         for at in range(len(bias)):
             out[row, at] = _elu(x[row, at] + (y[row, at] + bias[at]))
 
 
-@_compiled
+@compiled
 def _spread(x: Rows, step: int, out: Rows) -> None:
     for tile in range(out.shape[1]):
         a, b, c, d = x[tile * step], x[tile * step + 1], x[tile * step + 2], x[tile * step + 3]
@@ -72,7 +58,7 @@ def _spread(x: Rows, step: int, out: Rows) -> None:
             out[3, tile, at] = b[at] - d[at]
 
 
-@_compiled
+@compiled
 def _gather(a: Rows, b: Rows, c: Rows, d: Rows, bias: Rows, step: int, out: Rows) -> None:
     for tile in range(len(a)):
         for at in range(len(bias)):

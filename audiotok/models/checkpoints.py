@@ -18,6 +18,7 @@ ConfigCheck = Callable[[str, Config], object]
 
 _SPEECH_TOKENIZERS = tuple(f"speech_tokenizer_v{version}.onnx" for version in (3, 2, 1))
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _COMPANIONS = (
     "added_tokens.json",
     "merges.txt",
@@ -41,7 +42,7 @@ class Checkpoint:
     commit: str | None
     file_names: list[str]
     digest: str
-    config: Config  # its `model_type` is transformers', or "nemo" or "onnx"
+    config: Config  # its `model_type` is transformers', or "nemo", "onnx" or "snac"
 
     def folder(self) -> Path:
         """Give the folder that holds the files, after downloading any that are not there."""
@@ -121,6 +122,8 @@ def find_checkpoint(
         if fetch(model, graph, commit) or not config.get("source_onnx_repo_id"):
             return _one_file(model, graph, commit, config, check)
         return _one_file(config["source_onnx_repo_id"], graph, None, config, check)
+    if "vq_strides" in config:  # SNAC's holds only its constructor's arguments
+        config = {"model_type": "snac"} | config
     if "model_type" not in config:
         return _one_file(model, _only_file(model, commit), commit, config, check)
 
@@ -132,6 +135,17 @@ def find_checkpoint(
     if weights.suffix == ".json":
         names += sorted(set(_read_config(weights)["weight_map"].values()))
     return Checkpoint(model, commit, names, digest_of(_digests(model, names, commit)), config)
+
+
+def find_tokenizer(model: str, revision: str | None) -> Checkpoint:
+    """A model's text tokenizer, without its weights."""
+    first = next(((name, path) for name in _VOCABULARIES if (path := fetch(model, name, revision))), None)
+    if not first:
+        raise unavailable(model, _VOCABULARIES[0])
+    commit = _commit_of(model, first[1], first[0])
+    usual = dict.fromkeys(("config.json", "chat_template.jinja", *_VOCABULARIES, *_COMPANIONS))
+    names = [name for name in usual if fetch(model, name, commit)]
+    return Checkpoint(model, commit, names, digest_of(_digests(model, names, commit)), {})
 
 
 def _local_files(model: Path) -> list[str]:

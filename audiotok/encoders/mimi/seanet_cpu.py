@@ -7,11 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from audiotok.encoders.compiling import Rows
 from audiotok.encoders.conv import PlainConv
 from audiotok.encoders.layers import Weights
 from audiotok.encoders.mimi.seanet import Layer, read_layers
 from audiotok.encoders.packs import State
-from audiotok.encoders.winograd import Products, Rows, WinogradConv, add_elu, elu
+from audiotok.encoders.winograd import Products, WinogradConv, add_elu, elu
 
 # A stage runs a tile at a time. Early ones have long activations, which should stay in the cache. Late ones have
 # large weights, which should be read seldom.

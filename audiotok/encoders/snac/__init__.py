@@ -1,0 +1,1 @@
+"""SNAC's encoder (Siuzdak et al., "Multi-Scale Neural Audio Codec")."""
