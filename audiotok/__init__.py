@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from audiotok.embedders import load_embedder
     from audiotok.errors import AudiotokError, BadInput
     from audiotok.exports.dpo_reader import open_pairs
+    from audiotok.exports.lm.speaking import decode_ids
     from audiotok.filters import register_filter
     from audiotok.flows.local import run
     from audiotok.models.inspection import read_tensor
@@ -25,6 +26,7 @@ __all__ = [
     "AudiotokError",
     "BadInput",
     "collate",
+    "decode_ids",
     "load_codec",
     "load_embedder",
     "mel_image",
@@ -45,6 +47,7 @@ _HOMES = {
     "AudiotokError": "errors",
     "BadInput": "errors",
     "collate": "dataset.loader",
+    "decode_ids": "exports.lm.speaking",
     "load_codec": "codecs",
     "load_embedder": "embedders",
     "mel_image": "stages.mel",

@@ -105,6 +105,13 @@ def test_jsonl(stored, tmp_path):
     assert (tmp_path / "train" / "clips-worker00-00000.jsonl.gz").read_bytes()[4:8] == bytes(4)
 
 
+def test_datasets_does_not_give_last_night_s_rows_from_its_cache(corpus):
+    for count in (1, 2):
+        corpus.captioned(count)
+        corpus.run(exports=[{"format": "parquet", "to": "out"}])
+        assert len(datasets.load_dataset(str(corpus.root / "out"), split="train")) == count
+
+
 def test_parquet_loads_with_datasets(stored, tmp_path):
     loaded = datasets.load_dataset(str(export(stored, "parquet", tmp_path, rows_per_file=2)))
     assert sorted(map(len, loaded.values())) == [1, 1, 3]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ from botocore.exceptions import BotoCoreError
 
 import audiotok
 from audiotok import AudiotokError
+from audiotok.exports.folder import FEW_FILES
 from audiotok.io import downloads, files
 from audiotok.store.diff import diff
 from audiotok.store.garbage import collect
@@ -168,3 +170,20 @@ def test_url_with_credentials_is_refused_and_not_repeated(corpus, url):
         with pytest.raises(AudiotokError, match="holds credentials") as refusal:
             attempt()
         assert "ter2" not in str(refusal.value)
+
+
+def test_recordings_are_cut_by_their_subtitles_and_written_back_with_no_request_for_each_clip(corpus, bucket):
+    corpus.clip("raw/talk.flac", 50)
+    cues = (f"00:{at:02}.000 --> 00:{at + 1:02}.000\nline {at}\n\n" for at in range(50))
+    (corpus.root / "raw/talk.vtt").write_text("".join(cues))
+    corpus.run(sources=[{"audio": "raw", "cut": {"min_seconds": 1}}], exports=[{"format": "audio", "to": "out"}])
+    local = contents(corpus.root / "out")
+    for name in ("out", "store"):
+        shutil.rmtree(corpus.root / name)
+    bucket.upload(corpus.root)
+    assert corpus.runner(f"{bucket.uri}/recipe.yaml")["clips"] == 50
+    assert bucket.contents("out") | {"layout.json": b""} == local | {"layout.json": b""}
+    bucket.door.requests.clear()
+    assert not corpus.runner(f"{bucket.uri}/recipe.yaml")["exports"][0]["written"]
+    assert not [path for method, path in bucket.door.requests if method == "GET" and "/raw/talk" in path]
+    assert len({path for _, path in bucket.door.requests if path.endswith(".wav")}) < FEW_FILES

@@ -52,22 +52,31 @@ def encode(
 
 
 def decode(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A store, or the folder of a dpo export.")],
-    which: Annotated[str, typer.Argument(metavar="CLIP", help="A clip's id or index, or a dpo row's number.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A store, or the folder of a dpo or lm export.")],
+    which: Annotated[
+        str,
+        typer.Argument(metavar="WHICH", help="A clip's id or index; a dpo row's number; for lm, a file of ids, or -."),
+    ],
     to: Annotated[str, typer.Option(metavar="FILE", help="The WAV file to write.")],
     version: VersionNumber = None,
     split: Annotated[str | None, typer.Option(help="The dpo export's split. [default: train]")] = None,
     model: Annotated[str | None, typer.Option(help="The codec, if not the one that is on record.")] = None,
+    salvage: Annotated[bool, typer.Option("--salvage", help="Of malformed ids, decode all before the fault.")] = False,
 ) -> None:
-    """Turn stored tokens back into a WAV file."""
-    import soundfile
-
+    """Turn stored tokens, or the ids that a model generated, back into a WAV file."""
+    from audiotok.audio.writing import write_wav
     from audiotok.exports.decoding import decode_stored
+    from audiotok.exports.folder import read_layout
+    from audiotok.exports.lm.speaking import decode_ids, parse_ids
     from audiotok.io import files
 
-    samples, rate = decode_stored(source, which, model, version, split)
-    with files.writing(files.absolute(to)) as file:
-        soundfile.write(file, samples.clip(-1, 1), rate, format="WAV")
+    if (read_layout(files.absolute(source)) or {}).get("format") != "lm":
+        write_wav(to, *decode_stored(source, which, model, version, split))
+        return
+    given = sys.stdin.buffer.read() if which == "-" else Path(which).expanduser().read_bytes()
+    ids = parse_ids(given.decode("utf-8-sig", "replace"), which)
+    if fault := decode_ids(source, ids, to, model=model, salvage=salvage).fault:
+        print(f"audiotok: only the start was decoded: {fault}.", file=sys.stderr)
 
 
 def inspect(

@@ -70,7 +70,7 @@ def report(
 
 def export(
     store: StorePath,
-    format: Annotated[str, typer.Option(help="dpo, npy, jsonl, parquet or report.")],
+    format: Annotated[str, typer.Option(help="lm, audio, dpo, npy, jsonl, parquet or report.")],
     to: Annotated[str, typer.Option(metavar="FOLDER", help="Where to write it.")],
     version: VersionNumber = None,
     option: Annotated[
@@ -91,4 +91,5 @@ def export(
         target = export_type(given).model_validate(given)
     except ValueError as error:
         raise AudiotokError(explain(error) if isinstance(error, ValidationError) else str(error)) from None
-    print(step.export_line(step.export(Store(store).version(version), target).summary))
+    summary = step.export(Store(store).version(version), target).summary
+    print(step.export_line(summary), *filter(None, [summary.get("warning")]), sep="\n")

@@ -1,12 +1,15 @@
 """The contract that every export keeps."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 from audiotok.errors import AudiotokError
 from audiotok.exports.folder import Folder, open_folder, whole_layout
 from audiotok.settings import Location, Settings
 from audiotok.store.versions import Version
+
+Stages = Mapping[str, dict[str, Any]]  # what a version records of each, by its name
 
 
 class Export(Settings, ABC):
@@ -21,6 +24,10 @@ class Export(Settings, ABC):
     @abstractmethod
     def lack(self, contents: set[str]) -> str | None:
         """Say what this format needs that a recipe with these contents does not make."""
+
+    def check(self, stages: Stages) -> None:
+        """Raise if it could not be written from these stages. A run asks before it encodes anything."""
+        return None
 
     @abstractmethod
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:

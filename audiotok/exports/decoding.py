@@ -29,9 +29,8 @@ def _in_dpo(folder: str, which: str, split: str | None) -> Found:
         raise AudiotokError(f"{folder} has the rows 0 to {2 * len(pairs) - 1}, and no row '{which}'.")
     pair, is_chosen = divmod(int(which), 2)
     models = pairs.layout["models"]
-    return pairs[pair]["chosen" if is_chosen else "rejected"], next(
-        it for it in models.values() if "codebook_sizes" in it
-    )
+    made_by = models.get(pairs.layout.get("codec")) or next(it for it in models.values() if "codebook_sizes" in it)
+    return pairs[pair]["chosen" if is_chosen else "rejected"], made_by
 
 
 def decode_stored(

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import PositiveInt
 
 from audiotok.errors import AudiotokError
-from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, file_name
+from audiotok.exports.tokens import TokenExport, pairs_in
 from audiotok.io.values import as_number
 from audiotok.settings.splits import usual_name
 from audiotok.store.arrays import Arrays
@@ -44,24 +44,25 @@ def _meta(side: str, clip: dict[str, Any], frame_rate_hz: float) -> dict[str, An
     }
 
 
-class Dpo(Export):
+class Dpo(TokenExport):
     layout: Literal["padded", "ragged"] = "padded"
     frames: PositiveInt | None = None
     truncate: bool = False
     drop_last_frame: bool = False
 
-    def lack(self, contents: set[str]) -> str | None:
-        return None if "pairs" in contents and {"codec", "tokens"} & contents else "`pairs` and the codec stage"
+    @property
+    def takes_pairs(self) -> bool:
+        return True
 
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["pairs"] else "no pair was kept"
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        stage = version.manifest["pairing"]["tokens"]
+        stage = self.codec_of_pairs(version)
         sizes, frame_rate_hz = (version.stages[stage][key] for key in ("codebook_sizes", "frame_rate_hz"))
         if max(sizes) > np.iinfo(TOKEN_TYPE).max:
             raise AudiotokError(f"The dpo export holds 16 bits a token, too few for a codebook of {max(sizes)}.")
-        frames = self._frames(version)
+        frames = self._frames(version, stage)
         padding = np.tile(np.array(sizes, TOKEN_TYPE), (frames, 1))
         stored = Arrays(version)
         pair_counts: Counter[str] = Counter()
@@ -74,8 +75,10 @@ class Dpo(Export):
             data_path = folder.draft(f"data_{name}.bin", dtype="uint16", shape=shape)
             offsets = np.zeros(2 * count + 1, "<i8")
             with data_path.open("wb") as data, folder.draft(f"meta_{name}.jsonl").open("w") as meta:
-                for row, (side, clip, at) in enumerate(_clips(version, name)):
-                    tokens = stored.at(stage, at, "tokens")[: min(clip["frames"] - self.drop_last_frame, frames)]
+                for row, (side, clip) in enumerate(_clips(version, stage, name)):
+                    tokens = stored.at(stage, clip["at"], "tokens")[
+                        : min(clip["frames"] - self.drop_last_frame, frames)
+                    ]
                     if (tokens > padding[: len(tokens)]).any():
                         raise AudiotokError(f"The stored tokens of {clip['name']} lie outside their codebooks.")
                     data.write(tokens.astype(TOKEN_TYPE, copy=False).data)
@@ -96,11 +99,17 @@ class Dpo(Export):
             **{f"{side}_hours": round(total / 3600, 6) for side, total in seconds.items()},
             "padding": round(1 - real_frames / cells, 4) if cells else 0,
         }
-        return {"frames": frames, "frame_rate_hz": frame_rate_hz, "pad_values": sizes, "summary": summary}
+        return {
+            "codec": stage,
+            "frames": frames,
+            "frame_rate_hz": frame_rate_hz,
+            "pad_values": sizes,
+            "summary": summary,
+        }
 
-    def _frames(self, version: Version) -> int:
-        pairs = version.rows("pairs", [f"{side}.{field}" for side in DATASETS for field in ("frames", "name")])
-        lengths = ((clip["frames"] - self.drop_last_frame, clip["name"]) for pair in pairs for clip in pair.values())
+    def _frames(self, version: Version, stage: str) -> int:
+        clips = (pair[side] for pair in pairs_in(version, stage, ["frames", "name"]) for side in DATASETS)
+        lengths = ((clip["frames"] - self.drop_last_frame, clip["name"]) for clip in clips)
         longest, name = max(lengths, default=(1, ""))
         if self.frames and longest > self.frames and not self.truncate:
             raise AudiotokError(
@@ -110,9 +119,6 @@ class Dpo(Export):
         return self.frames or max(int(longest), 1)
 
 
-def _clips(version: Version, name: str) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+def _clips(version: Version, stage: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     splits = {split for split in version.manifest["pairs"] if short_name(split) == name}
-    for pair in version.rows("pairs", ["split", *DATASETS, *(f"{side}_at" for side in DATASETS)]):
-        if pair["split"] in splits:
-            for side in DATASETS:
-                yield side, pair[side], pair[f"{side}_at"]
+    return ((side, pair[side]) for pair in pairs_in(version, stage) if pair["split"] in splits for side in DATASETS)

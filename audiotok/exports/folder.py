@@ -2,20 +2,21 @@
 
 import fcntl
 import os
-import posixpath
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_of
 from audiotok.io.scratch import scratch_folder
+from audiotok.io.threads import in_threads
 
 CARD = "README.md"
+FEW_FILES, UPLOADS = 32, 8
 _DRAFTS = ".audiotok-drafts"
 _SWAPPING = ".audiotok-swapping.json"  # names our files while layout.json is away
 
@@ -43,21 +44,40 @@ def not_ours(uri: str) -> AudiotokError:
     )
 
 
-def _has_size(uri: str, size: int) -> bool:
-    return files.kind(uri) == "file" and files.stamp(uri)[0] == size
+class _Sizes:
+    """Of what lies in a folder: None for nothing, and -1 for a folder. On S3, many are asked for by one listing."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri, self._asked = uri, 0
+        self._listed: dict[str, int] | None = None
+
+    def __getitem__(self, name: str) -> int | None:
+        self._asked += 1
+        if self._asked == FEW_FILES and self._uri.startswith("s3://"):
+            self._listed = {uri: size for uri, (size, _) in files.listing(f"{self._uri}/")}
+        if self._listed is not None:
+            return self._listed.get(f"{self._uri}/{name}")
+        kind = files.kind(uri := f"{self._uri}/{name}")
+        return None if kind is None else files.stamp(uri)[0] if kind == "file" else -1
 
 
 def whole_layout(uri: str, identity: dict[str, Any]) -> dict[str, Any] | None:
     layout = read_layout(uri)
     if layout is None or any(layout.get(key) != value for key, value in identity.items()):
         return None
-    return layout if all(_has_size(f"{uri}/{name}", it["bytes"]) for name, it in layout["files"].items()) else None
+    sizes = _Sizes(uri)
+    return layout if all(sizes[name] == it["bytes"] for name, it in layout["files"].items()) else None
+
+
+def _folders_of(name: str) -> list[str]:
+    """From the innermost."""
+    return list(map(str, PurePosixPath(name).parents))[:-1]
 
 
 class Folder:
     def __init__(self, uri: str, format: str, drafts: Path) -> None:
         self._uri = uri
-        self._drafts = drafts
+        self._drafts, self._sizes = drafts, _Sizes(uri)
         layout = read_layout(uri) or {}
         if layout.get("format", format) != format:
             raise AudiotokError(
@@ -65,7 +85,7 @@ class Folder:
                 "Give each export a folder of its own."
             )
         self._old: dict[str, dict[str, Any]] = layout.get("files", {})
-        if CARD in self._old and not _has_size(f"{uri}/{CARD}", self._old[CARD]["bytes"]):
+        if CARD in self._old and self._sizes[CARD] != self._old[CARD]["bytes"]:
             del self._old[CARD]  # people edit a dataset's card, and then it is theirs
         try:
             self._ours = {*self._old, *(files.read_json(f"{uri}/{_SWAPPING}") or [])}
@@ -77,21 +97,26 @@ class Folder:
         """Give the path at which to write a file. `about` goes into layout.json."""
         if name in self._files:
             raise AudiotokError(f"Two splits would both be written to {self._uri}/{name}. Rename one of them.")
-        inner = posixpath.dirname(name)
-        if name not in self._ours and files.kind(f"{self._uri}/{name}"):
+        if name not in self._ours and self._sizes[name] is not None:
             raise not_ours(f"{self._uri}/{name}")
-        if inner and files.kind(f"{self._uri}/{inner}") == "file":
-            raise not_ours(f"{self._uri}/{inner}")
+        if not (self._drafts / name).parent.exists():
+            for inner in _folders_of(name):
+                if self._sizes[inner] not in (None, -1):
+                    raise not_ours(f"{self._uri}/{inner}")
+            (self._drafts / name).parent.mkdir(parents=True)
         self._files[name] = about
-        (self._drafts / name).parent.mkdir(exist_ok=True)
         return self._drafts / name
 
     def keep(self, name: str, signature: str) -> bool:
         """Keep the file that is there, if it was made from the same rows."""
         entry = self._old.get(name, {})
-        if same := entry.get("signature") == signature and _has_size(f"{self._uri}/{name}", entry["bytes"]):
+        if same := entry.get("signature") == signature and self._sizes[name] == entry["bytes"]:
             self._files[name] = entry
         return same
+
+    def signature(self) -> str:
+        """Of the files so far."""
+        return digest_of({name: about.get("signature") for name, about in sorted(self._files.items())})
 
     def commit(self, layout: dict[str, Any]) -> None:
         drafted = [name for name, about in self._files.items() if "bytes" not in about]
@@ -99,14 +124,15 @@ class Folder:
             self._files[name]["bytes"] = (self._drafts / name).stat().st_size
         files.write_json(f"{self._uri}/{_SWAPPING}", sorted(self._ours | self._files.keys()))
         files.remove(f"{self._uri}/layout.json")
-        for name in drafted:
-            files.place(self._drafts / name, f"{self._uri}/{name}")
+        with in_threads(UPLOADS) as start:
+            for name in drafted:
+                start(files.place, self._drafts / name, f"{self._uri}/{name}")
         for name in self._ours - self._files.keys():
             if ".." not in name.split("/"):
                 files.remove(f"{self._uri}/{name}")
-                if "/" in name and not files.is_remote(self._uri):
+                for inner in () if files.is_remote(self._uri) else _folders_of(name):
                     with suppress(OSError):  # it is not empty
-                        Path(self._uri, name).parent.rmdir()
+                        Path(self._uri, inner).rmdir()
         files.write_json(f"{self._uri}/layout.json", {**layout, "files": dict(sorted(self._files.items()))})
         files.remove(f"{self._uri}/{_SWAPPING}")
 

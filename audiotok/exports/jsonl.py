@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, file_name
 from audiotok.exports.parts import write_parts
+from audiotok.exports.tokens import TokenExport
 from audiotok.settings import Name
 from audiotok.store.shards import RowReader
 from audiotok.store.versions import Version
@@ -22,21 +22,17 @@ Line = tuple[str, str | None, str, str, int]  # caption, speaker, source, and th
 _encode = json.JSONEncoder(ensure_ascii=False, default=np.ndarray.tolist).encode
 
 
-class Jsonl(Export):
+class Jsonl(TokenExport):
     prefix: Name | None = None
     lines_per_file: PositiveInt = 50_000
     gzip_level: int = Field(6, ge=0, le=9)
-
-    def lack(self, contents: set[str]) -> str | None:
-        return None if {"clips", "codec"} <= contents else "`sources` and the codec stage"
 
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["lines"] else "it has a line for each caption, and no clip has one"
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        constants, column = version.manifest["constants"], version.column("tokens")
-        assert column
-        stage, at = column.stage, f"{column.stage}_at"
+        constants, stage = version.manifest["constants"], self.codec_among(version.stages)
+        at = f"{stage}_at"
 
         def write_part(path: Path, lines: Iterator[Line]) -> None:
             reader = RowReader()

@@ -1,8 +1,5 @@
 """Everything, for the Hugging Face ecosystem."""
 
-import json
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +12,9 @@ from pydantic import PositiveInt
 
 from audiotok.dataset.reader import Clip
 from audiotok.exports.base import Export
-from audiotok.exports.folder import CARD, Folder, file_name
+from audiotok.exports.card import split_name, write_card
+from audiotok.exports.extras import Extras
+from audiotok.exports.folder import Folder
 from audiotok.exports.parts import write_parts
 from audiotok.store.arrays import Arrays
 from audiotok.store.columns import Column
@@ -31,16 +30,6 @@ _FIELDS = {
     "start_s": pa.float64(),
     "end_s": pa.float64(),
 }
-_PLAIN_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "float int": pa.float64()}
-
-
-def _other_columns(version: Version) -> dict[str, pa.DataType]:
-    """Every file needs one schema, so a column whose cells are not all of one plain type becomes text."""
-    kinds = defaultdict(set)
-    for clip in version.rows("clips", ["extras"]):
-        for name, cell in json.loads(clip["extras"]).items():
-            kinds[name].add("huge" if isinstance(cell, int) and abs(cell) > 2**53 else type(cell).__name__)
-    return {name: _PLAIN_TYPES.get(" ".join(sorted(seen - {"NoneType"})), pa.string()) for name, seen in kinds.items()}
 
 
 def _lists(values: pa.Array, lengths: Any) -> pa.Array:
@@ -69,10 +58,6 @@ def _groups(clips: Iterator[Clip], stored: Arrays) -> Iterator[list[tuple[Clip, 
         yield group
 
 
-def split_name(split: str) -> str:
-    return re.sub(r"\W", "_", file_name(split))  # all that `datasets` allows
-
-
 class Parquet(Export):
     rows_per_file: PositiveInt = 5000
     tensors: Literal["lists", "bytes"] = "lists"
@@ -83,8 +68,7 @@ class Parquet(Export):
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         fields = _FIELDS | {it.name: it.arrow_type for it in version.columns if not it.is_array}
         taken = {*fields, *Arrays(version).columns}
-        others = {name: kind for name, kind in _other_columns(version).items() if name not in ("speaker", "split")}
-        renamed = {name: f"table_{name}" if name in taken else name for name in others}
+        extras = Extras(version, taken.__contains__)
 
         def write_part(path: Path, clips: Iterator[Clip]) -> None:
             stored = Arrays(version)
@@ -97,12 +81,8 @@ class Parquet(Export):
 
         def table(clips: Sequence[Clip], arrays: Sequence[dict[str, NDArray[Any]]]) -> pa.Table:
             columns = {name: pa.array([clip[name] for clip in clips], kind) for name, kind in fields.items()}
-            extras = [json.loads(clip["extras"]) for clip in clips]
-            for name, kind in others.items():
-                cells = [row.get(name) for row in extras]
-                if kind == pa.string():
-                    cells = [it if isinstance(it, str | None) else json.dumps(it, ensure_ascii=False) for it in cells]
-                columns[renamed[name]] = pa.array(cells, kind)
+            others = list(map(extras.of, clips))
+            columns |= {name: pa.array([row[name] for row in others], kind) for name, kind in extras.types.items()}
             for column in (column for column in version.columns if column.is_array):
                 columns |= self._array_columns(column, clips, [it[column.name] for it in arrays])
             return pa.table(columns)
@@ -114,9 +94,16 @@ class Parquet(Export):
             *dict.fromkeys(f"{it.stage}_at" for it in version.columns if it.is_array),
         ]
         clips = ((split_name(clip["split"]), clip) for clip in version.rows("clips", wanted))
-        settings = self.tensors, [stage["folder"] for stage in version.stages.values()], list(map(str, others.items()))
+        settings = (
+            self.tensors,
+            [stage["folder"] for stage in version.stages.values()],
+            list(map(str, extras.types.items())),
+        )
         count = write_parts(folder, clips, self.rows_per_file, ".parquet", settings, write_part)
-        folder.draft(CARD).write_text(_card(version), "utf-8")
+        about = (
+            "`layout.json` gives each array's type and shape.\nThe `audio` column holds each clip's URI, not its sound."
+        )
+        write_card(folder, version, version.manifest["clips"], "clips", about)
         return {"arrays": self._describe_arrays(version), "summary": {"clips": count}}
 
     def _describe_arrays(self, version: Version) -> dict[str, Any]:
@@ -153,25 +140,3 @@ class Parquet(Export):
             by_caption = _lists(cells.flatten(), [count for clip in clips for count in clip[lengths]])
             cells = _lists(by_caption, [len(clip["captions"]) for clip in clips])
         return {name: cells}
-
-
-def _card(version: Version) -> str:
-    counts = version.manifest["clips"]
-    names = dict.fromkeys(map(split_name, counts))
-    data_files = [{"split": name, "path": f"{name}-*.parquet"} for name in names]
-    models = [f"- {name}: `{stage['model']}`" for name, stage in version.stages.items() if stage.get("commit")]
-    return "\n".join(
-        [
-            "---",
-            f"configs: {json.dumps([{'config_name': 'default', 'data_files': data_files}])}",
-            "tags: [audio, audiotok]",
-            "---",
-            "",
-            f"Version {version.number} of an audiotok dataset. `layout.json` gives each array's type and shape.",
-            "The `audio` column holds each clip's URI, not its sound.",
-            "",
-            *(f"- {split_name(split)}: {count:,} clips" for split, count in counts.items()),
-            *models,
-            "",
-        ]
-    )

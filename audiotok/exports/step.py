@@ -33,4 +33,5 @@ def export_line(export: dict[str, Any]) -> str:
     place = "/".join(filter(None, [export["to"], export.get("file")]))
     if export.get("empty"):
         return f"{place} (empty: {export['empty']})"
-    return f"{place} ({'written' if export['written'] else 'unchanged'}{padding})"
+    left_out = "".join(f"; left out {count:,} {why}" for why, count in export.get("left_out", {}).items())
+    return f"{place} ({'written' if export['written'] else 'unchanged'}{padding}{left_out})"

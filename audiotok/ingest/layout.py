@@ -19,12 +19,19 @@ from audiotok.ingest.cells import (
 from audiotok.ingest.formats.pipes import LJSPEECH_NAMES, by_place
 from audiotok.ingest.patterns import Pattern
 from audiotok.ingest.records import Record, to_json
-from audiotok.ingest.spans import Spans
+from audiotok.ingest.spans import Spans, places_a_span
 from audiotok.io.values import plain, shown
 from audiotok.settings.sources import Source
 
 YOUTUBE_NAMES = ("youtube_id", "ytid")
 SPEAKER_NAMES = ("speaker", "speaker_id", "client_id", "speaker_name", "spk")
+_NUMBERED_CAPTION = re.compile(r"caption_?(\d+)")
+
+
+def has_role(column: str) -> bool:
+    """Whether a table's column of this name would be taken for more than a cell to carry along."""
+    usual = (*AUDIO_NAMES, *TEXT_NAMES, *YOUTUBE_NAMES, *SPEAKER_NAMES, "group", "split")
+    return plain(column) in usual or bool(_NUMBERED_CAPTION.fullmatch(plain(column))) or places_a_span(column)
 
 
 class ClipLayout:
@@ -76,7 +83,7 @@ class ClipLayout:
             return [str(header.pick("text", name)) for name in given]
         if self._is_ljspeech:
             return LJSPEECH_NAMES[1:]
-        numbered = {name: match for name in header.names if (match := re.fullmatch(r"caption_?(\d+)", plain(name)))}
+        numbered = {name: match for name in header.names if (match := _NUMBERED_CAPTION.fullmatch(plain(name)))}
         if numbered and not header.all_of("caption", "captions"):
             return [str(header.pick("text", name)) for name in sorted(numbered, key=lambda at: int(numbered[at][1]))]
         return [name] if (name := header.pick("text", None, *TEXT_NAMES)) else []

@@ -31,6 +31,11 @@ def _named(header: Header, *words: str) -> list[str]:
     return [name for word in words for name, its_word in parts.items() if its_word == word]
 
 
+def places_a_span(column: str) -> bool:
+    word = found[1] if (found := _TIME.fullmatch(plain(column))) else plain(column)
+    return word in ("start", "begin", "onset", "offset", "end", "stop", "finish", "channel", "channel_selector")
+
+
 def _pick(header: Header, role: str, given: str | None, first: tuple[str, ...], *words: str) -> str | None:
     return header.pick(role, given, *dict.fromkeys([*first, *map(plain, _named(header, *words))]))
 
@@ -95,7 +100,8 @@ class Spans:
 
     def _find_unknown_times(self, header: Header, file_of: Callable[[Row], object]) -> None:
         """Two columns of numbers in which each of a file's rows starts where the last has ended, or later."""
-        numbers = {name: [as_number(row.get(name)) for row in header.sample] for name in header.names[:50]}
+        names = [name for name in header.names[:50] if not name.startswith("table_")]  # as our exports set aside
+        numbers = {name: [as_number(row.get(name)) for row in header.sample] for name in names}
         times = {name: [it or 0.0 for it in cells] for name, cells in numbers.items() if cells and None not in cells}
         by_file = defaultdict(list)
         for at, row in enumerate(header.sample if times else ()):

@@ -65,6 +65,7 @@ class Pairing:
     tables: Mapping[str, PairTable]
     scores: Mapping[str, Mapping[str, Column]]  # for each table: those of its scores that are stages' columns
     tokens: str | None  # the stage whose tokens pairs are made of
+    more_tokens: Sequence[str]  # the other codecs that exports of pairs name
     splits: Splits
     forced: bool
     store: Store
@@ -86,7 +87,7 @@ def pair(merged: Merged, pairing: Pairing) -> Pairs:
     with merged.opened() as db:
         uri, description, reused = _outcomes(db, pairing) if pairing.tables else (None, None, False)
         db.load("outcomes", _OUTCOMES, read_batches(uri) if uri else [])
-        pairs = db.finish(_kept_pairs(pairing.tokens), pairing.scratch)
+        pairs = db.finish(_kept_pairs(pairing.tokens, pairing.more_tokens), pairing.scratch)
         db.attach("pairs", pairs)
         audit, warnings = audit_pairs(db) if pairing.tables else (None, [])
         return Pairs(pairs, db.hand_on(_VERDICTS, pairing.scratch), description, audit, warnings, reused)
@@ -171,7 +172,8 @@ def _outcomes(db: Database, pairing: Pairing) -> tuple[str, dict[str, Any], bool
     if not reused:
         _decide(db, pairing, published, uri)
         seal(uri)
-    return uri, {"inputs": inputs, "key": key, "splits": pairing.splits, "tokens": pairing.tokens}, reused
+    more = {"more_tokens": list(pairing.more_tokens)} if pairing.more_tokens else {}
+    return uri, {"inputs": inputs, "key": key, "splits": pairing.splits, "tokens": pairing.tokens, **more}, reused
 
 
 def _decided(db: Database, pairing: Pairing) -> Iterator[Pair]:
@@ -217,14 +219,15 @@ def _decide(db: Database, pairing: Pairing, published: Version | None, uri: str)
             writer.write_batch(batch.cast(_OUTCOMES))
 
 
-def _kept_pairs(stage: str | None) -> str:
+def _kept_pairs(stage: str | None, more: Sequence[str]) -> str:
     def side(name: str, it: str) -> str:
         fields = ", ".join(f"{field}: {it}.{field}" for field in ("content", "seconds", "start_s", "end_s", "extras"))
         frames, at = (f"{it}.{stage}_frames", f"{it}.{stage}_at") if stage else ("NULL::BIGINT", "NULL::INTEGER")
         name_it = f"{it}.id[length({it}.source) + 2:]"
+        others = "".join(f', {it}.{of}_{part} AS "{name}_{of}_{part}"' for of in more for part in ("at", "frames"))
         return f"""
             {{name: {name_it}, audio: {it}.path, prompt: {name}_prompt, frames: {frames}, {fields}}} AS {name},
-            {at} AS {name}_at"""
+            {at} AS {name}_at{others}"""
 
     return f"""
         SELECT row_number() OVER (ORDER BY list_sort(positions), chosen_prompt) AS position, won.source, won.row,

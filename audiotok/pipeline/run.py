@@ -63,6 +63,8 @@ class Run:
         self.store, self.id = Store(it.store), new_id()
         self._at_start = rivals.state_of(self.store)
         wiring = wire(it, pins := Pins(f"{self.store.uri}/models"), recompute)
+        for export in it.exports:
+            export.check({stage.name: stage.description() for stage in wiring.stages})
         self.filters, self.notes = wiring.filters, wiring.notes
         self.cutting, self.rounds = wiring.cutting, wiring.rounds
         self.measures = [entry for entries, _ in self.rounds for entry in entries]
@@ -139,6 +141,7 @@ class Run:
             tables=wiring.pair_tables,
             scores=wiring.scores,
             tokens=wiring.pair_tokens,
+            more_tokens=wiring.more_pair_tokens,
             splits=recipe.splits,
             forced="pairs" in recompute,
             store=self.store,

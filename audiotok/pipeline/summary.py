@@ -67,6 +67,7 @@ def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:
         yield f"These splits came out empty: {', '.join(empty)}."
     for it in (export.summary for export in outcome.exports):
         yield it.get("empty") and f"The {it['format']} export is empty: {it['empty']}."
+        yield it.get("warning") and f"The {it['format']} export: {it['warning']}"
 
 
 def summarise(run: Run, outcome: Outcome) -> Summary:

@@ -11,6 +11,7 @@ from audiotok.audio.facts import FACTS
 from audiotok.compute.step import Entry, per_caption
 from audiotok.cut.step import Cutting
 from audiotok.errors import AudiotokError
+from audiotok.exports.tokens import TokenExport
 from audiotok.filters.asking import Filters
 from audiotok.ingest.reader import Reader
 from audiotok.ingest.sources import name_sources, open_reader
@@ -42,6 +43,7 @@ class Wiring:
     pair_tables: dict[str, PairTable]
     scores: dict[str, dict[str, Column]]  # for each mined table: those of its scores that are stages' columns
     pair_tokens: str | None  # the stage whose tokens pairs are made of
+    more_pair_tokens: list[str]  # the other codecs that exports of pairs name
     constants: dict[str, dict[str, Any]]  # by source
 
     @property
@@ -91,8 +93,14 @@ def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
     tokens = find_column([column for entry in entries for column in entry.columns], "tokens")
     with_audio = [name for name, table in tables.items() if table.table and not table.tokens]
 
+    named = {it.codec for it in recipe.exports if isinstance(it, TokenExport) and it.takes_pairs}
+    more_tokens = [it.name for it in entries if it.name in named and tokens not in it.columns]
+    if more_tokens and len(with_audio) < sum(bool(table.table) for table in tables.values()):
+        raise AudiotokError(f"Ready-made `tokens` have no audio for `{more_tokens[0]}` to encode. Remove `codec`.")
+
     def serves(entry: Entry, table: str) -> bool:
-        return entry.amends == "gain_db" or not {tokens, *scores.get(table, {}).values()}.isdisjoint(entry.columns)
+        columns = {tokens, *scores.get(table, {}).values()}
+        return entry.amends == "gain_db" or entry.name in more_tokens or not columns.isdisjoint(entry.columns)
 
     entries = [replace(it, sources=[*clips, *(name for name in with_audio if serves(it, name))]) for it in entries]
     cutting = Cutting.of({name: it for name, it in origins.items() if isinstance(it, Source)}, "cut" in recompute)
@@ -103,7 +111,9 @@ def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
     ready_made = next((ReadyMadeTokens(table.tokens) for table in tables.values() if table.tokens), None)
     pair_tokens = ready_made.name if ready_made else tokens.stage if tokens else None
     constants = {name: getattr(origin, "constants", {}) for name, origin in origins.items()}
-    return Wiring(readers, entries, filters, held_out, cutting, ready_made, tables, scores, pair_tokens, constants)
+    return Wiring(
+        readers, entries, filters, held_out, cutting, ready_made, tables, scores, pair_tokens, more_tokens, constants
+    )
 
 
 def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> list[Entry]:

@@ -67,6 +67,16 @@ class Probed(Clips):
     reused: bool  # no file had to be opened
 
 
+def _content(records: pa.Table) -> pa.ChunkedArray:
+    return select(f"{_CONTENT} AS plain, {_OF_CHANNEL}", records)[1]
+
+
+def contents_of(records: pa.Table) -> list[tuple[str, str]]:
+    """The `content` that each record has, if its file needs no repair and if it does."""
+    plain = pa.table({"content": _content(records), "repair": pa.repeat("", len(records))})
+    return list(zip(plain["content"].to_pylist(), select(_REPAIRED, plain)[0].to_pylist(), strict=True))
+
+
 class Prober:
     """The look-ups of one partition."""
 
@@ -94,7 +104,7 @@ class Prober:
 
     def measured(self, records: pa.Table, is_last: bool) -> dict[str, Any]:
         """Each record's `content`, facts and verdict."""
-        [content] = select(f"{_CONTENT} AS plain, {_OF_CHANNEL}", records).columns[1:]
+        content = _content(records)
         standing, ready_made = records["verdict"].is_null(), records["ready_made"]
         found = self.keyed(self._probing.probe, records, content, pc.and_not(standing, ready_made), is_last)
         columns = {name: found[name] for name in Probe.schema.names}

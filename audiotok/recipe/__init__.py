@@ -111,6 +111,9 @@ class Recipe(Settings):
                     "/"
                 ):
                     raise ValueError(f"the parquet export would write {written}, which is read as a source's table")
+            for source in (it for it in self.sources if export.format == "audio" and not (it.table or it.dataset)):
+                if f"{export.to}/".startswith(f"{source.audio}/"):
+                    raise ValueError(f"the audio export would write into {source.audio}, which is read as a source")
             if lack := export.lack(self.contents()):
                 raise ValueError(f"the {export.format} export needs {lack}")
         return self

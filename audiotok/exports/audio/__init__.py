@@ -1,0 +1,1 @@
+"""The clips themselves, for trainers that take audio."""

@@ -1,0 +1,1 @@
+"""Sequences of ids for a language model that speaks."""
