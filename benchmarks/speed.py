@@ -147,7 +147,7 @@ def nano(rows, scratch):
 def snac(rows, scratch):
     for khz in snacs.FULL_SIZE:
         plain, codec = snacs.save_snac(scratch / str(khz), khz), audiotok.load_codec(scratch / str(khz))
-        clips, seconds = decoded(rows[::16], codec.geometry.sample_rate_hz)
+        clips, seconds = decoded(rows[::32], codec.geometry.sample_rate_hz)
         torch.set_num_threads(1)
         times, tokens = race(in_groups(clips, 4), theirs=partial(snacs.snac_tokens, plain), ours=codec.encode)
         print(
