@@ -11,7 +11,7 @@ import soundfile
 import webdataset
 
 import audiotok
-from audiotok.exports.audio import sounds
+from audiotok.exports.audio import rendering
 from tests import seeded
 from tests.corpus import Corpus, cli, contents, heard, sound, spoken
 
@@ -72,8 +72,8 @@ def test_cut_clips_are_written_at_the_rate_and_the_loudness(corpus):
 
 @pytest.mark.parametrize("options", [{"layout": "ljspeech"}, {"layout": "webdataset", "shard_mb": 0.14}])
 def test_only_new_clips_are_written_and_only_our_stale_files_go(corpus, monkeypatch, options):
-    written, write = [], sounds.write_sound
-    monkeypatch.setattr(sounds, "write_sound", lambda *arguments: written.append(write(*arguments)))
+    written, write = [], rendering.write_sound
+    monkeypatch.setattr(rendering, "write_sound", lambda *arguments: written.append(write(*arguments)))
     names, keys = corpus.captioned(6), {"exports": [audio(**options)]}
     corpus.run(**keys)
     (notes := corpus.root / "out/train/wavs/notes.txt").parent.mkdir(parents=True, exist_ok=True)
