@@ -18,7 +18,7 @@ from audiotok.encoders import packs
 from audiotok.encoders.conv import PlainConv
 from audiotok.encoders.layers import Weights
 from audiotok.encoders.packs import Piece, State
-from audiotok.encoders.snac.layers import REACH_TAPS, UNITS_REACH, Attention, Block, depthwise
+from audiotok.encoders.snac.network import REACH_TAPS, UNITS_REACH, Attention, Block, depthwise
 from audiotok.encoders.transfers import sent, staging
 
 PIECE_FRAMES = 256
