@@ -191,6 +191,14 @@ def test_subtitles_cut_their_recording_in_a_folder_or_a_zip_and_an_edit_encodes_
     assert [it["captions"] for it in corpus.data()] == [["One, two three"]]
 
 
+def test_last_cue_ends_with_its_recording_and_any_later_one_is_rejected(corpus):
+    corpus.clip("raw/talk.wav", 7.5)
+    (corpus.root / "raw/talk.srt").write_text(f"{SRT}\n3\n00:00:20,000 --> 00:00:24,000\nlate")
+    summary = corpus.run(sources=raw(), stages={})
+    assert (spans(corpus), summary["reasons"]) == ([(0.5, 4), (4, 7.5)], {"bad_span": 1})
+    assert (summary["cut"]["kept"], summary["cut"]["silent"]) == (7, 0.5)
+
+
 def test_doubtful_subtitles_reject_their_recording_until_the_recipe_says(corpus):
     for name in ("two", "latin", "plain"):
         corpus.clip(f"raw/{name}.wav", samples=spoken(9, name=name))

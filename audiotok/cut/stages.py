@@ -44,10 +44,10 @@ class FindSpeech(ClipStage):
 
 class _Cutter(Stage[Any]):
     revision = 1
-    schema = pa.schema({"cuts": pa.string()})  # a list of `cutting.Cut`, as JSON
+    schema = pa.schema({"cuts": pa.string()})  # a list of `cutting.Excerpt`, as JSON
 
     def __init__(self, settings: Cut) -> None:
-        self._least, self._most = round(1000 * settings.min_seconds), round(1000 * settings.max_seconds)
+        self._least, self._most = settings.milliseconds
 
     def identity(self) -> dict[str, Any]:
         return {"least_ms": self._least, "most_ms": self._most}

@@ -1,6 +1,7 @@
 """The cut step: replace each recording with its clips, and account for its seconds."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ _PIECES = pa.schema(
 )
 _FILES = pa.schema({"path": pa.string(), "cell": pa.string(), "size": pa.int64(), "mark": pa.string()})
 
-Plan = tuple[str, list[cutting.Cut] | BadInput]  # what a recording is cut by, and how
+Plan = tuple[str, list[cutting.Excerpt] | BadInput]  # what a recording is cut by, and how
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,10 @@ def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer)
     for row, record in enumerate(records.select(["position", "source", "audio", "seconds", "verdict"]).to_pylist()):
         by, cuts = plans.get(row, ("", None))
         if isinstance(cuts, list):
+            bounds = settings.sources[record["source"]][0]
+            cuts = [_within(it, record["seconds"], bounds) for it in cuts]
             accounts.append(record | {"cut_by": by} | _account(cuts, record["seconds"]))
-            pieces += [_piece(row, it, settings.sources[record["source"]][0]) for it in cuts]
+            pieces += [_piece(row, it, bounds) for it in cuts]
         if isinstance(cuts, BadInput):
             pieces.append({"of": row, "verdict": (cuts.reason, f"{by}: {cuts.detail}", True)})
         elif not cuts:
@@ -129,27 +132,39 @@ def _plans(records: pa.Table, source: str, settings: Cutting, prober: Prober) ->
         yield from ((row, (it.name, cuts)) for (row, it), cuts in zip(subtitled.items(), _cuts(found), strict=True))
 
 
-def _cuts(found: pa.Table) -> Iterator[list[cutting.Cut] | BadInput]:
+def _cuts(found: pa.Table) -> Iterator[list[cutting.Excerpt] | BadInput]:
     for it in found.select(["reason", "detail", "cuts"]).to_pylist():
         yield (
-            BadInput(it["reason"], it["detail"]) if it["reason"] else [cutting.Cut(*x) for x in json.loads(it["cuts"])]
+            BadInput(it["reason"], it["detail"])
+            if it["reason"]
+            else [cutting.Excerpt(*x) for x in json.loads(it["cuts"])]
         )
 
 
-def _piece(row: int, it: cutting.Cut, bounds: Cut) -> dict[str, Any]:
+def _within(it: cutting.Excerpt, seconds: float, bounds: Cut) -> cutting.Excerpt:
+    """A last cue often stays on the screen past the recording's end."""
+    if it.end <= (end := math.ceil(seconds * 1000)):
+        return it
+    if it.start >= end:
+        return it._replace(reason="bad_span")
+    return it._replace(end=end, reason=cutting.misfit(end - it.start, *bounds.milliseconds))
+
+
+def _piece(row: int, it: cutting.Excerpt, bounds: Cut) -> dict[str, Any]:
     start_s, end_s = it.start / 1000, it.end / 1000
     why = {
         "too_short": f"is under {bounds.min_seconds:g} s, and cannot be joined to its neighbours",
         "too_long": f"is one subtitle of over {bounds.max_seconds:g} s",
+        "bad_span": "is a subtitle that lies past the recording's end",
     }
-    verdict = it.reason and (it.reason, f"{start_s:.2f} s to {end_s:.2f} s {why[it.reason]}", False)
+    verdict = it.reason and (it.reason, f"{start_s:.2f} s to {end_s:.2f} s {why[it.reason]}", it.reason == "bad_span")
     return {"of": row, "start_s": start_s, "end_s": end_s, "captions": [it.text] * bool(it.text), "verdict": verdict}
 
 
-def _account(cuts: list[cutting.Cut], seconds: float) -> dict[str, float]:
+def _account(cuts: list[cutting.Excerpt], seconds: float) -> dict[str, float]:
     parts = dict.fromkeys(("kept", "too_short", "too_long"), 0.0)
-    for it in cuts:
-        parts[it.reason or "kept"] += min(it.end / 1000, seconds) - min(it.start / 1000, seconds)
+    for it in (it for it in cuts if it.reason != "bad_span"):
+        parts[it.reason or "kept"] += min(it.end / 1000, seconds) - it.start / 1000
     parts["silent"] = max(seconds - sum(parts.values()), 0)
     rounded = {name: round(part, 3) for name, part in (parts | {"seconds": seconds}).items()}
     return rounded | {"clips": sum(not it.reason for it in cuts)}

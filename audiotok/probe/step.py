@@ -142,7 +142,8 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
         columns |= {name: form[name] for name in whole}
         columns["verdict"] = pc.coalesce(columns["verdict"], pc.if_else(wanted, faults(found), None))
     has_windows = records["window_s"].null_count < len(records)
-    will_cut = not set(probing.cut_sources).isdisjoint(clips.read(["source"])["source"].unique().to_pylist())
+    sources = clips.read(["source"])["source"].unique().to_pylist() if probing.cut_sources else []
+    will_cut = any(source in probing.cut_sources for source in sources)
     columns |= prober.measured(with_columns(records, columns), not (has_windows or will_cut))
     files: tuple[str, ...]
     if has_windows:

@@ -58,6 +58,10 @@ class Cut(Settings):
     max_seconds: float = Field(20, ge=1, le=3600)
     subtitles: bool | Name = True  # or the language of those to take
 
+    @property
+    def milliseconds(self) -> tuple[int, int]:
+        return round(1000 * self.min_seconds), round(1000 * self.max_seconds)
+
     @model_validator(mode="after")
     def _bounds_in_order(self) -> Self:
         if self.max_seconds <= self.min_seconds:

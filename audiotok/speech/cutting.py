@@ -24,14 +24,18 @@ class Stretch(NamedTuple):
     text: str = ""
 
 
-class Cut(NamedTuple):
+class Excerpt(NamedTuple):
     start: int
     end: int
     text: str
     reason: str | None  # why it is no clip
 
 
-def into_clips(stretches: Sequence[Stretch], least: int, most: int) -> list[Cut]:
+def misfit(length: int, least: int, most: int) -> str | None:
+    return "too_short" if length < least else "too_long" if length > most else None
+
+
+def into_clips(stretches: Sequence[Stretch], least: int, most: int) -> list[Excerpt]:
     """The cheapest way to cut. Every stretch ends up in one clip, or in one piece that is too short or too long."""
     costs, firsts = [0.0], [0]  # for each count of stretches: of the best way, and where its last clip starts
     for count, last in enumerate(stretches, 1):
@@ -47,9 +51,8 @@ def into_clips(stretches: Sequence[Stretch], least: int, most: int) -> list[Cut]
     cuts, count = [], len(stretches)
     while count:
         joined = stretches[firsts[count] : count]
-        length = joined[-1].end - joined[0].start
-        reason = "too_short" if length < least else "too_long" if length > most else None
-        cuts.append(Cut(joined[0].start, joined[-1].end, " ".join(it.text for it in joined if it.text), reason))
+        reason = misfit(joined[-1].end - joined[0].start, least, most)
+        cuts.append(Excerpt(joined[0].start, joined[-1].end, " ".join(it.text for it in joined if it.text), reason))
         count = firsts[count]
     return cuts[::-1]
 

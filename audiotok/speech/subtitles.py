@@ -45,7 +45,7 @@ def _text_of(lines: list[str], is_last: bool) -> list[str]:
 
 def _cues(text: str) -> Iterator[_Cue]:
     lines = [line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text)]
-    timings = [at for at, line in enumerate(lines) if _MEANT_AS_TIMING.match(line)]
+    timings = [at for at, line in enumerate(lines) if _MEANT_AS_TIMING.match(line[:100])]
     for at, following in pairwise([*timings, len(lines)]):
         if not (found := _TIMING.fullmatch(lines[at])):
             raise _bad(f"line {at + 1} is no timing like 00:01:02,500 --> 00:01:04,000: {shown(lines[at])}")
