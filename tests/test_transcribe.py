@@ -1,6 +1,7 @@
 """Transcripts, and what a run does with them. The tiny Whisper's letters mean nothing."""
 
 import json
+from contextlib import closing
 
 import jiwer
 import numpy as np
@@ -12,10 +13,13 @@ import audiotok
 from audiotok.audio.whisper_features import whisper_features
 from audiotok.encoders import whisper
 from audiotok.encoders.layers import Weights
-from audiotok.models.checkpoints import find_checkpoint
+from audiotok.models.checkpoints import Checkpoint, find_checkpoint
 from audiotok.pipeline.summary import facts
 from audiotok.speech.error_rates import ErrorRates
 from audiotok.speech.transcriber import WINDOW_SAMPLES, Transcriber, in_windows, is_loop
+from audiotok.stages.transcribe import Transcribe
+from audiotok.workers.jobs import PackedStage
+from audiotok.workers.pool import Pool
 from tests.corpus import DMEL, computed, plan, spoken, voice
 from tests.seeded import save_whisper
 
@@ -201,3 +205,17 @@ def test_report_has_the_costs_and_the_worst_clips_with_caption_beside_transcript
     assert f"caption {talks.said[1]}x\n\ntranscript {talks.said[1]}\n" in worst_kept.inner_text()
     assert all(it in rejected.inner_text() for it in ("rejected: where", hostile, talks.said[0]))
     assert rejected.locator("audio").evaluate("it => it.play().then(() => it.duration)") == pytest.approx(1, abs=0.15)
+
+
+def test_large_whisper_runs_in_only_as_many_workers_as_memory_holds(monkeypatch):
+    monkeypatch.setattr("audiotok.workers.pool.memory_bytes", lambda: 16 << 30)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
+    monkeypatch.setattr(Pool, "gpus", lambda _pool: [])
+
+    def slots(width, encoder_layers, decoder_layers, workers=None):
+        config = {"d_model": width, "encoder_layers": encoder_layers, "decoder_layers": decoder_layers}
+        stage = PackedStage.of(Transcribe(Checkpoint("", None, [], "", config), "", None))
+        with closing(Pool("auto", workers)) as pool:
+            return pool.slots(stage), pool.is_on_gpu(stage)
+
+    assert [slots(384, 4, 4), slots(1280, 32, 4), slots(1280, 32, 4, workers=5)] == [(8, False), (2, False), (5, False)]

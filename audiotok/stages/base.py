@@ -67,6 +67,7 @@ class Stage(ABC, Generic[Input]):
     warns = False  # it has a hidden field `warning`, whose texts the summary counts
     schema: pa.Schema  # of a result; each field is a column. Arrays are declared with `array_field`.
     has_model = False  # a stage with a model runs on a GPU where there is one
+    memory_bytes = 0  # that a worker needs for it, where that may be several GB
     guards_decoder = False  # it is the first to decode a clip, one at a time, so a crash can be laid to that clip
     max_seconds: float | None = None  # how much of a clip it needs
     longest_seconds = math.inf  # a longer clip is rejected without being decoded

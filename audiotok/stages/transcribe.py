@@ -17,6 +17,7 @@ from audiotok.speech.vad import RATE_HZ, vad_file
 from audiotok.stages.base import AudioStage, Output, Result, Stage, StageSettings, hidden_field, score_field
 from audiotok.stages.registry import register_stage
 
+RUNTIME_BYTES = 700 << 20
 _SPELLINGS = "normalizer.json"
 _DOUBTS = {
     "no_speech": "it has no caption, and no speech was found in it",
@@ -57,6 +58,12 @@ class Transcribe(AudioStage):
 
     def __init__(self, checkpoint: Checkpoint, vad: str, language: str | None) -> None:
         self.checkpoint, self._vad, self._language = checkpoint, vad, language
+        width, encoder, decoder = (
+            checkpoint.config.get(it, 0) for it in ("d_model", "encoder_layers", "decoder_layers")
+        )
+        # Its weights; and in rows of its width, two copies of the vocabulary and each layer's memory of eight clips.
+        numbers = width**2 * (12 * encoder + 16 * decoder) + width * (104_000 + 31_000 * decoder)
+        self.memory_bytes = 4 * numbers + RUNTIME_BYTES
 
     def identity(self) -> dict[str, Any]:
         return {"weights": self.checkpoint.digest, "vad": self._vad, "language": self._language, "precision": "float32"}

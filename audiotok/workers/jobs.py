@@ -35,6 +35,7 @@ class PackedStage:
     fingerprint: str
     has_model: bool
     guards_decoder: bool
+    memory_bytes: int
     is_probing: bool  # it reads audio before any stage of the recipe
     pickled: bytes
     plugins: tuple[Plugin, ...]
@@ -44,7 +45,8 @@ class PackedStage:
         about = stage.name, type(stage).__name__, stage.fingerprint, stage.has_model, stage.guards_decoder
         is_probing = "audio" in stage.reads and not isinstance(stage, AudioStage)
         pickled = cloudpickle.dumps(stage)
-        return cls(*about, is_probing, pickled, tuple(it for name, it in LOADED.items() if name.encode() in pickled))
+        plugins = tuple(it for name, it in LOADED.items() if name.encode() in pickled)
+        return cls(*about, stage.memory_bytes, is_probing, pickled, plugins)
 
     def resident(self, device: str) -> Stage[Any]:
         """Give this process's loaded copy. A cluster's worker outlives a run, so it holds one of each name."""

@@ -1,6 +1,7 @@
 """This machine's workers. Each has one thread of compute and keeps its models loaded until the run ends."""
 
 import logging
+import math
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
 
 WORKER_BYTES = 3 << 29  # torch, Mimi and CLAP in one process
+LARGE_SHARE = 0.6  # of memory, for the copies of one large model
 JOBS_A_GPU = 3  # one on the card, while the cores decode for the next two
 # The ways a decoder brings its process down. SIGKILL is not one: that comes from outside, and may pass.
 _DECODER_DEATHS = {
@@ -78,13 +80,15 @@ class Pool(Workers):
         self._device = device
         self._cpus = _Team(["cpu"] * self.cpu_workers)
         self._for_models: _Team | None = None
+        self._for_large: dict[str, _Team] = {}  # by stage: fewer workers, where all of them could not hold its model
+        self._large_bytes = math.inf if cpu_workers else LARGE_SHARE * memory_bytes()
         self._lock = threading.Lock()
 
     def slots(self, stage: PackedStage) -> int:
         return len(self._team(stage).workers)
 
     def is_on_gpu(self, stage: PackedStage) -> bool:
-        return self._team(stage) is not self._cpus
+        return self._team(stage).workers[0].device != "cpu"
 
     def gpus(self) -> list[int]:
         """Those that torch can use. A worker tries them, so that the flow never imports torch."""
@@ -106,8 +110,8 @@ class Pool(Workers):
     def close(self) -> None:
         self._cpus.close()
         with self._lock:
-            if self._for_models:
-                self._for_models.close()
+            for team in filter(None, [self._for_models, *self._for_large.values()]):
+                team.close()
 
     def check(self, stages: Sequence[PackedStage]) -> None:
         for loading in [self._team(it).queue.submit(self._team(it).call, partial(_load, it)) for it in stages]:
@@ -124,7 +128,7 @@ class Pool(Workers):
         while True:
             try:
                 with self._decoding.running() if job.stage.is_probing else nullcontext():
-                    return self._cpus.call(job.run, report)
+                    return self._team(job.stage).call(job.run, report)
             except WorkerDied as death:
                 at = death.finished
                 if not job.stage.guards_decoder or death.status not in _DECODER_DEATHS:
@@ -157,4 +161,8 @@ class Pool(Workers):
             if self._for_models is None:
                 cards = [f"cuda:{gpu}" for gpu in self.gpus()]
                 self._for_models = _Team(cards, JOBS_A_GPU) if cards else self._cpus
-            return self._for_models
+            if self._for_models is not self._cpus or stage.memory_bytes * self.cpu_workers <= self._large_bytes:
+                return self._for_models
+            if stage.name not in self._for_large:
+                self._for_large[stage.name] = _Team(["cpu"] * max(int(self._large_bytes // stage.memory_bytes), 1))
+            return self._for_large[stage.name]
