@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 from cachetools import LRUCache, cached
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, Strict, model_validator
 
 from audiotok.errors import AudiotokError
 from audiotok.exports.base import Stages
@@ -39,7 +39,9 @@ _SCHEMAS = {
     "pairs": pa.schema(dict.fromkeys(("prompt", "chosen", "rejected"), pa.string())),
 }
 
-Markers = list[Annotated[int, Field(ge=0, strict=True)] | Name]  # each an id, or a token's spelling
+Markers = list[
+    Annotated[int, Field(ge=0, strict=True)] | Annotated[Name, Strict()]
+]  # each an id, or a token's spelling
 # A split; what the row has before its audio, and how many ids that is; and where the audio lies.
 Row = tuple[str, tuple[Any, int], list[dict[str, Any]]]
 
