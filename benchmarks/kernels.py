@@ -42,12 +42,20 @@ def launch_all():
     import transformers
 
     from audiotok.encoders.roberta import Roberta
+    from audiotok.encoders.whisper import Whisper
     from benchmarks.gpu import seeded_models
 
     with tempfile.TemporaryDirectory() as scratch:
         for model in seeded_models(Path(scratch), narrow=False):
             encoder = model.build(Weights(model.name, model.readers, "cpu", fused=True))
             encoder.run(list(encoder.cut([np.zeros(100, np.float32)])), {})
+    sizes = {"d_model": 1280, "num_mel_bins": 128, "vocab_size": 51_866}  # those of large-v3
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 20, f"{side}_ffn_dim": 5120}
+    plain = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes))
+    readers = {name: it.numpy for name, it in plain.state_dict().items()}
+    whisper = Whisper(Weights("Whisper", readers, "cpu", fused=True), plain.config)
+    whisper.step([whisper.hear(torch.ones(3000, 128), 100)], [0])
     roberta = transformers.RobertaModel(transformers.RobertaConfig(num_hidden_layers=1))
     Roberta(roberta.state_dict(), roberta.config, fused=True)(*torch.ones(2, 1, 3, dtype=torch.long))
 

@@ -13,6 +13,8 @@ from transformers import MimiModel
 import audiotok
 from audiotok.encoders import choosing, packs
 from audiotok.encoders.conv import PlainConv
+from audiotok.models.checkpoints import find_checkpoint
+from audiotok.speech.transcriber import Transcriber
 from tests import nemo, snacs
 from tests.corpus import sound
 from tests.references import agreement, mimi_tokens
@@ -129,6 +131,12 @@ def test_snac_gives_its_makers_tokens(tmp_path, monkeypatch):
     ours = list(codec.encode_each([clip] for clip in clips))
     assert len(np.unique(np.concatenate(ours))) > 20
     assert agreement(ours, snacs.snac_tokens(plain, clips)) >= 0.999
+
+
+@pytest.mark.slow
+def test_whisper_passes_its_check_on_the_kernels(tiny_whisper):
+    it = Transcriber(find_checkpoint(str(tiny_whisper)), "en", DEVICE)
+    assert (it.warnings, type(it._model._logits)) == ([], product.SplitConv)
 
 
 def test_roberta_gives_the_plain_path_s_states(tiny_clap, monkeypatch):
