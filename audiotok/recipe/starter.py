@@ -33,6 +33,7 @@ stages:                        # a stage that is not listed does not run
   codec: {{model: kyutai/mimi, codebooks: 8}}   # or {{model: dmel}}, which needs no download
   # mel: {{}}
   # clap: {{model: laion/clap-htsat-unfused}}
+  # transcribe: {{model: openai/whisper-base}}  # captions for speech that has none; needs the speech extra
 exports:
   - {{format: {format}, to: out/{format}}}
   # - {{format: report, to: out/report.html}}
@@ -40,6 +41,8 @@ exports:
 _TABLE_HINTS = """
     # audio: clips             # where its audio paths start; default: the table's folder
     # columns: {audio: path}   # only for a layout that is not recognised"""
+_FOLDER_HINTS = """
+    # cut: {min_seconds: 3, max_seconds: 20}   # for long recordings: at pauses, or by their .srt or .vtt"""
 
 
 def _origins_of(uri: str) -> list[dict[str, str]]:
@@ -128,7 +131,7 @@ def write_recipe(location: str, path: Path, encoding: str) -> list[str]:
     text = _RECIPE.format(
         name=json.dumps(path.name, ensure_ascii=False)[1:-1],
         section="pairs" if is_votes else "sources",
-        origin="  - " + "\n    ".join(lines) + (_TABLE_HINTS if "table" in keys else ""),
+        origin="  - " + "\n    ".join(lines) + (_TABLE_HINTS if "table" in keys else _FOLDER_HINTS * ("audio" in keys)),
         format="dpo" if is_votes else "parquet",
     )
     with files.writing(str(path.absolute())) as file:
