@@ -163,9 +163,9 @@ def test_what_we_cannot_do_right_is_refused_by_name(cases, tmp_path):
         audiotok.load_codec(config.parent)
     (config.parent / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config.write_text(
-        json.dumps({"model_type": "snac", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}})
+        json.dumps({"model_type": "novel", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}})
     )
-    with pytest.raises(AudiotokError, match="is a snac model"):
+    with pytest.raises(AudiotokError, match="is a novel model"):
         audiotok.load_codec(config.parent)
     assert not (tmp_path / "ran").exists()
     with pytest.raises(BadInput, match="too_long: X-Codec takes a clip whole"):

@@ -9,6 +9,7 @@ import pytest
 import audiotok
 from audiotok.exports import EXPORTS
 from audiotok.store.versions import Store
+from tests import vocabularies
 from tests.corpus import DMEL, Corpus, contents, dmel_of
 
 ODD_SPLIT = "../up"
@@ -139,7 +140,8 @@ def test_parquet_with_tensors_as_bytes(stored, tmp_path):
 
 @pytest.mark.parametrize("format", EXPORTS)
 def test_same_version_gives_the_same_bytes_and_a_split_s_name_stays_in_the_folder(stored, tmp_path, format):
-    first, second = (contents(export(stored, format, tmp_path / name)) for name in "ab")
+    options = {"tokenizer": str(vocabularies.save_small_tokenizer(stored.root / "words"))} if format == "lm" else {}
+    first, second = (contents(export(stored, format, tmp_path / name, **options)) for name in "ab")
     assert first == second
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
     assert {*json.loads(first["layout.json"])["files"], "layout.json"} == first.keys()

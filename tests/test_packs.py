@@ -131,7 +131,7 @@ def test_lower_precision_is_asked_for_and_has_results_of_its_own(corpus, tiny_mi
     for precision in ({}, {"precision": "bfloat16"}):
         assert computed(corpus.run(stages={"codec": {"model": tiny_mimi, **precision}}, workers=1)) == {"codec": 3}
     assert 0.5 < agreement(*([clip["tokens"] for clip in corpus.data(version=it)] for it in (1, 2))) < 1
-    with pytest.raises(audiotok.AudiotokError, match="precision is for Mimi and NanoCodec"):
+    with pytest.raises(audiotok.AudiotokError, match="precision is for Mimi, NanoCodec, SNAC and Qwen3"):
         audiotok.load_codec("dmel", precision="float16")
 
 

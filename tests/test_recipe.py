@@ -42,7 +42,7 @@ def corpus(tmp_path):
         ({"stages": {"a b": {"kind": "mel"}}}, "cannot be named 'a b'"),
         ({"stages": {"Mel": {"kind": "mel"}, "mel": {}}}, "Two stages would be named mel"),
         ({"exports": [{"format": "jsonl", "to": "a", "prefx": "b"}]}, r"exports\[0\]: unknown key 'prefx'"),
-        ({"exports": [{"format": "tar", "to": "a"}]}, "should be one of dpo, npy"),
+        ({"exports": [{"format": "tar", "to": "a"}]}, "should be one of audio, dpo, lm, npy"),
         ({"exports": [{"format": "dpo", "to": "a"}]}, "dpo export needs `pairs`"),
         ({"exports": [{"format": "jsonl", "to": "a"}, {"format": "parquet", "to": "a/"}]}, "same `to`"),
         ({"splits": {"train": 0.5, "val": 0.1}}, "add up to 0.6"),
