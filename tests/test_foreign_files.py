@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from audiotok import AudiotokError
+from audiotok.exports.folder import Folder
 from audiotok.io import files
 from audiotok.store import leases
 from audiotok.store.garbage import collect
@@ -127,3 +128,19 @@ def test_gc_runs_on_a_full_disk_and_says_what_it_did(corpus, small_disk):
     assert all(it in said for it in ("1 manifests", "1 shards", "Versions removed: 1. Kept: 2."))
     assert (shutil.disk_usage(small_disk).free > 0, os.listdir(store / "leases")) == (True, [])
     assert (whole(store), verify(Store(store))["problems"]) == (before, [])
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_file_that_another_run_has_just_exported_is_ours(tmp_path, monkeypatch, has_ended):
+    """As on S3, where two runs cannot take turns."""
+    slow, quick = (Folder(str(tmp_path / "out"), "jsonl", tmp_path / name) for name in ("slow", "quick"))
+    quick.draft("a").write_text("quick")
+    with monkeypatch.context() as patch:
+        write = files.write_json
+        patch.setattr(files, "write_json", lambda uri, it: (has_ended or "layout" not in uri) and write(uri, it))
+        patch.setattr(files, "remove", files.remove if has_ended else lambda _uri: None)
+        quick.commit({"checksum": ""})
+    slow.draft("a").write_text("slow")
+    slow.commit({"checksum": ""})
+    assert contents(tmp_path / "out").keys() == {"a", "layout.json"}
+    assert (tmp_path / "out/a").read_text() == "slow"

@@ -76,29 +76,35 @@ def _folders_of(name: str) -> list[str]:
 
 class Folder:
     def __init__(self, uri: str, format: str, drafts: Path) -> None:
-        self._uri = uri
-        self._drafts, self._sizes = drafts, _Sizes(uri)
-        layout = read_layout(uri) or {}
-        if layout.get("format", format) != format:
+        self._uri, self._format, self._drafts = uri, format, drafts
+        self._files: dict[str, dict[str, Any]] = {}
+        self._look()
+
+    def _look(self) -> None:
+        """Find which files are ours. A swap's list goes only once layout.json is back, so it is read first."""
+        try:
+            swapping = files.read_json(f"{self._uri}/{_SWAPPING}") or []
+        except ValueError:
+            swapping = []
+        layout, self._sizes = read_layout(self._uri) or {}, _Sizes(self._uri)
+        if layout.get("format", self._format) != self._format:
             raise AudiotokError(
-                f"{uri}/layout.json is that of a {layout['format']} export, which a {format} export would remove. "
-                "Give each export a folder of its own."
+                f"{self._uri}/layout.json is that of a {layout['format']} export, which a {self._format} export would "
+                "remove. Give each export a folder of its own."
             )
         self._old: dict[str, dict[str, Any]] = layout.get("files", {})
         if CARD in self._old and self._sizes[CARD] != self._old[CARD]["bytes"]:
             del self._old[CARD]  # people edit a dataset's card, and then it is theirs
-        try:
-            self._ours = {*self._old, *(files.read_json(f"{uri}/{_SWAPPING}") or [])}
-        except ValueError:
-            self._ours = set(self._old)
-        self._files: dict[str, dict[str, Any]] = {}
+        self._ours = {*self._old, *swapping}
 
     def draft(self, name: str, **about: Any) -> Path:
         """Give the path at which to write a file. `about` goes into layout.json."""
         if name in self._files:
             raise AudiotokError(f"Two splits would both be written to {self._uri}/{name}. Rename one of them.")
         if name not in self._ours and self._sizes[name] is not None:
-            raise not_ours(f"{self._uri}/{name}")
+            self._look()  # S3 has no locks, so another run may have just put it there
+            if name not in self._ours:
+                raise not_ours(f"{self._uri}/{name}")
         if not (self._drafts / name).parent.exists():
             for inner in _folders_of(name):
                 if self._sizes[inner] not in (None, -1):
