@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import subprocess
 import tarfile
@@ -81,4 +82,8 @@ def test_first_run_encodes_nothing_and_exports_the_same_bytes(corpus, server, re
     }
     assert summary.keys() == before.keys()
     assert all(summary[key] == before[key] for key in summary.keys() - {"changed", "files", "stages", "rates"})
-    assert contents(corpus.root / "out") == exported
+    # The card has gained one key, without which `datasets` gives the rows that it had cached.
+    now, card, layout = contents(corpus.root / "out"), "parquet/README.md", "parquet/layout.json"
+    now[layout] = now[layout].replace(b'"bytes": %d\n' % len(now[card]), b'"bytes": %d\n' % len(exported[card]))
+    now[card] = re.sub(rb', "description": "Rows \w+"', b"", now[card])
+    assert now == exported

@@ -99,13 +99,9 @@ class Dpo(TokenExport):
             **{f"{side}_hours": round(total / 3600, 6) for side, total in seconds.items()},
             "padding": round(1 - real_frames / cells, 4) if cells else 0,
         }
-        return {
-            "codec": stage,
-            "frames": frames,
-            "frame_rate_hz": frame_rate_hz,
-            "pad_values": sizes,
-            "summary": summary,
-        }
+        first = next(name for name, it in version.stages.items() if "codebook_sizes" in it)
+        named = {} if stage == first else {"codec": stage}
+        return named | {"frames": frames, "frame_rate_hz": frame_rate_hz, "pad_values": sizes, "summary": summary}
 
     def _frames(self, version: Version, stage: str) -> int:
         clips = (pair[side] for pair in pairs_in(version, stage, ["frames", "name"]) for side in DATASETS)
