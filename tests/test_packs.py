@@ -141,4 +141,4 @@ def test_gpu_benchmark_runs_without_our_other_dependencies():
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from benchmarks.gpu import main; main()"
     options = "--device", "cpu", "--narrow", "--clips", "2", "--precisions"
     done = subprocess.run([sys.executable, "-c", script, *options], cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("smaller packs: True")) == (0, 2), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("smaller packs: True")) == (0, 3), done.stdout + done.stderr
