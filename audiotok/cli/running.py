@@ -31,8 +31,9 @@ def _show(summary: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(summary))
     else:
-        width = max(10, *(len(label) for label, _ in facts(summary)))
-        print(headline(summary), *(f"  {label:<{width}} {line}" for label, line in facts(summary)), sep="\n")
+        lines = facts(summary)
+        width = max(10, *(len(label) for label, _ in lines))
+        print(headline(summary), *(f"  {label:<{width}} {line}" for label, line in lines), sep="\n")
 
 
 def _typed(program: str) -> str:

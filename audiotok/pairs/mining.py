@@ -33,11 +33,11 @@ def mine_pairs(takes: Iterable[Side], mine: Mine) -> Iterator[Pair]:
                 yield Pair([other.position], verdict=Verdict("unpaired", "neither the best take nor the worst"))
             elif other.content in seen:
                 yield Pair([other.position], verdict=Verdict("identical_audio", "a copy of another take"))
-            elif min(_leads(best, other, criteria)) < 0:
+            elif min(leads := _leads(best, other, criteria)) < 0:
                 yield Pair([best.position, other.position], verdict=Verdict("mixed_scores", _scores(best, other)))
                 continue
             else:
-                yield _pair_of(best, other, criteria)
+                yield _pair_of(best, other, criteria, leads)
             seen.add(other.content)
 
 
@@ -79,8 +79,7 @@ def _scores(best: Side, other: Side) -> str:
     return f"{best.audio} scores {winning} and {other.audio} {losing}"
 
 
-def _pair_of(best: Side, other: Side, criteria: Sequence[Criterion]) -> Pair:
-    margins = _leads(best, other, criteria)
+def _pair_of(best: Side, other: Side, criteria: Sequence[Criterion], margins: list[float]) -> Pair:
     reason = None
     if best.content == other.content:
         reason = "identical_audio"

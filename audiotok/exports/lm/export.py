@@ -177,12 +177,7 @@ class Lm(TokenExport):
                 ]:
                     writer.write_table(pa.table(list(zip(*group, strict=True)), schema))
 
-        settings = (
-            asdict(template),
-            self.loss,
-            version.stages[codec]["folder"],
-            self.identity(version)["options"]["tokenizer"],
-        )
+        settings = asdict(template), self.loss, version.stages[codec]["folder"], vocabulary.digest
         rows = write_parts(folder, fitting(), self.rows_per_file, ".parquet", settings, write_part)
         write_card(folder, version, counts, "rows", "`layout.json` gives the template of its ids.")
         if self.takes_pairs or len(vocabulary) > vocabulary.own_size:

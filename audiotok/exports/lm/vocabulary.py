@@ -19,7 +19,7 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import AutoTokenizer
 
-        self.name = checkpoint.model
+        self.name, self.digest = checkpoint.model, checkpoint.digest
         with loading(self.name):
             self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder(), trust_remote_code=False)
         if not hasattr(self._tokenizer, "backend_tokenizer"):
