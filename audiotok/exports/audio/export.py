@@ -60,19 +60,20 @@ class Audio(TokenExport):
                     f"stage `{name}` is {describe_codec(stage)}. Change that, or name another with `codec`."
                 )
 
+    @property
+    def _file_format(self) -> str:
+        return self.audio_format or ("flac" if self.layout == "webdataset" else "wav")
+
     def _sound(self, version: Version, clip: Clip) -> Sound:
         rate_hz = QWEN3_RATE_HZ if self.layout == "qwen3" else self.sample_rate or clip["sample_rate"]
-        format = self.audio_format or ("flac" if self.layout == "webdataset" else "wav")
         gain_db = clip[version.gain.name] if version.gain else None
         id, audio, cell, start_s, end_s, content = map(clip.__getitem__, Sound._fields[:6])
-        return Sound(id, audio, cell, start_s, end_s, content, gain_db, rate_hz, format)
+        return Sound(id, audio, cell, start_s, end_s, content, gain_db, rate_hz, self._file_format)
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         self.check(version.stages)
-        format, codec = (
-            self.audio_format or "wav",
-            self.codec_among(version.stages) if version.column("tokens") else None,
-        )
+        format = self._file_format
+        codec = self.codec_among(version.stages) if version.column("tokens") else None
         metadata: Metadata
         if self.layout == "webdataset":
             clips = write_tars(version, folder, partial(self._sound, version), codec, self.shard_mb * 1e6)
