@@ -84,7 +84,8 @@ def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer)
             pieces.append({"of": row, "verdict": record["verdict"] if cuts is None else silent})
     new = pa.Table.from_pylist(pieces, _PIECES)
     clips, added_rows = in_spans(records, new["of"].to_numpy(), new["start_s"], new["end_s"])
-    clips = with_columns(clips, {"verdict": new["verdict"], "captions": _either(new["captions"], clips["captions"])})
+    captions = pc.coalesce(new["captions"].cast(clips["captions"].type), clips["captions"])
+    clips = with_columns(clips, {"verdict": new["verdict"], "captions": captions})
     columns = prober.measured(clips, is_last=True)
     # What is left out is not decoded, and yet the report counts its hours.
     unheard = pc.coalesce(pc.subtract(new["end_s"], new["start_s"]), clips["seconds"])
@@ -98,10 +99,6 @@ def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer)
         Table.write(probed.scratch, [pa.Table.from_pylist(accounts, ACCOUNT)]),
         reused=not prober.computed,
     )
-
-
-def _either(new: pa.ChunkedArray, old: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.if_else(new.is_valid(), new.cast(old.type), old)
 
 
 def _plans(records: pa.Table, source: str, settings: Cutting, prober: Prober) -> Iterator[tuple[int, Plan]]:
