@@ -260,3 +260,15 @@ def test_youtube_s_own_file_gives_each_word_once():
     said = cues((DATA / "corpora/youtube/youtube_dl.vtt").read_text())
     assert [text for *_, text in said] == ["yeah", "what", "this will happen is I'm telling"]
     assert said[-1][:2] == (304_080, 305_400)
+
+
+@pytest.mark.parametrize("junk_name", ["a.wav", "z.wav"])
+def test_junk_beside_every_other_kind_of_reject_costs_only_its_own_row(corpus, junk_name):
+    corpus.clip("raw/talk.wav", samples=spoken(3.5, 4, 1))
+    corpus.clip("raw/hum.wav", samples=0.1 * np.sin(np.arange(16_000) / 20))
+    corpus.clip("raw/subtitled.wav", 1)
+    (corpus.root / "raw/subtitled.srt").write_bytes(b"\xff")
+    (corpus.root / "raw" / junk_name).write_text("<html>Not found</html>")
+    summary = corpus.run(sources=raw())
+    assert summary["clips"] == 1
+    assert summary["reasons"] == {"bad_subtitles": 1, "no_speech": 1, "too_short": 1, "undecodable": 1}

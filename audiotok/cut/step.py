@@ -78,9 +78,9 @@ def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer)
             accounts.append(record | {"cut_by": by} | _account(cuts, record["seconds"]))
             pieces += [_piece(row, it, bounds) for it in cuts]
         if isinstance(cuts, BadInput):
-            pieces.append({"of": row, "verdict": (cuts.reason, f"{by}: {cuts.detail}", True)})
+            pieces.append({"of": row, "verdict": _verdict(cuts.reason, f"{by}: {cuts.detail}", broken=True)})
         elif not cuts:
-            silent = "no_speech", f"{by} found no speech in it", False
+            silent = _verdict("no_speech", f"{by} found no speech in it", broken=False)
             pieces.append({"of": row, "verdict": record["verdict"] if cuts is None else silent})
     new = pa.Table.from_pylist(pieces, _PIECES)
     clips, added_rows = in_spans(records, new["of"].to_numpy(), new["start_s"], new["end_s"])
@@ -147,6 +147,11 @@ def _within(it: cutting.Excerpt, seconds: float, bounds: Cut) -> cutting.Excerpt
     return it._replace(end=end, reason=cutting.misfit(end - it.start, *bounds.milliseconds))
 
 
+def _verdict(reason: str, detail: str, *, broken: bool) -> dict[str, Any]:
+    """Return a verdict in the form that a record's own has. Arrow cannot mix dicts and tuples in one column."""
+    return {"reason": reason, "detail": detail, "broken": broken}
+
+
 def _piece(row: int, it: cutting.Excerpt, bounds: Cut) -> dict[str, Any]:
     start_s, end_s = it.start / 1000, it.end / 1000
     why = {
@@ -154,7 +159,10 @@ def _piece(row: int, it: cutting.Excerpt, bounds: Cut) -> dict[str, Any]:
         "too_long": f"is one subtitle of over {bounds.max_seconds:g} s",
         "bad_span": "is a subtitle that lies past the recording's end",
     }
-    verdict = it.reason and (it.reason, f"{start_s:.2f} s to {end_s:.2f} s {why[it.reason]}", it.reason == "bad_span")
+    verdict = None
+    if it.reason:
+        detail = f"{start_s:.2f} s to {end_s:.2f} s {why[it.reason]}"
+        verdict = _verdict(it.reason, detail, broken=it.reason == "bad_span")
     return {"of": row, "start_s": start_s, "end_s": end_s, "captions": [it.text] * bool(it.text), "verdict": verdict}
 
 
