@@ -150,3 +150,41 @@ def test_only_clips_whose_sound_the_decoder_now_repairs_are_computed_again(corpu
     assert "needed repair: 1, such as clips/gap.mkv@2.0-2.5" in summary["warnings"][0]
     soundfile.write(corpus.root / "b.wav", stretches[1][1][:24_000], 48_000)
     assert corpus.data()[2]["rms"] == pytest.approx(facts((corpus.root / "b.wav").read_bytes())["rms"], rel=1e-3)
+
+
+@pytest.mark.parametrize("format", ["RF64", "W64", "CAF", "AU", "NIST"])
+def test_file_that_is_shorter_than_its_header_says_is_truncated(format):
+    content = saved(sound("a", 2), format, subtype="PCM_16")
+    assert (facts(content)["seconds"], facts(content)["repair"]) == (2, None)
+    with pytest.raises(BadInput, match="truncated"):
+        facts(content[: len(content) // 2])
+
+
+def with_sound_size(content, size):
+    """Return a WAV file of a 44-byte header whose two sizes are worked out from this one."""
+    return content[:4] + (size + 36).to_bytes(4, "little") + content[8:40] + size.to_bytes(4, "little") + content[44:]
+
+
+@pytest.mark.parametrize("uncounted", [0, 8])
+def test_wav_whose_header_counts_its_own_bytes_is_whole(uncounted):
+    content = saved(sound("a", 2), "WAV")
+    overstated = with_sound_size(content, len(content) - uncounted)
+    assert np.array_equal(samples_of(overstated), samples_of(content))
+    assert "counts its own bytes" in facts(overstated)["repair"]
+    with pytest.raises(BadInput, match="truncated"):
+        facts(overstated[:-100])
+
+
+def test_whole_wav_that_an_earlier_release_stored_as_truncated_is_probed_again(corpus, monkeypatch):
+    corpus.captioned(2)
+    content = (corpus.root / "1.wav").read_bytes()
+    (corpus.root / "1.wav").write_bytes(with_sound_size(content, len(content)))
+
+    def as_released(_file):
+        raise BadInput("truncated", "by its own framing the file lacks 44 bytes or more")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("audiotok.audio.containers.size_counts_header", as_released)
+        assert corpus.run()["reasons"] == {"truncated": 1}
+    summary = corpus.run()
+    assert (summary["reasons"], summary["files"]["probed"]) == ({}, 1)

@@ -1,12 +1,15 @@
 """What a file's framing says of its length, and of where another file was joined to it."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, NamedTuple
 
 # A program that writes to a pipe cannot go back to fill in the size, and leaves a huge one.
 _UNKNOWN_SIZE = 0x7E000000
+_UNKNOWN_LARGE_SIZE = 1 << 60
+_SPHERE_HEADER_BYTES = 1024
 _MAX_CHUNKS = 1000
 _MAX_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_FIRST, _OGG_LAST = 2, 4  # a page's flags
@@ -26,22 +29,86 @@ def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
     return file.read(min(count, left))
 
 
-def _chunked_ends(file: BinaryIO) -> tuple[int, int]:
-    """Where a WAV or AIFF says that it ends, and that its sound does. Zeros for any other file, or no such word."""
-    if (kind := read_at(file, 0, 4)) not in (b"RIFF", b"RIFX", b"FORM"):
-        return 0, 0
-    order: Literal["little", "big"] = "little" if kind == b"RIFF" else "big"
+class _SoundChunk(NamedTuple):
+    """What the header of a WAV or AIFF file says. All zeros for any other file, or one that states no size."""
+
+    file_end: int = 0
+    start: int = 0
+    size: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+
+def _sound_chunk(file: BinaryIO) -> _SoundChunk:
+    if (kind := read_at(file, 0, 4)) not in (b"RIFF", b"RIFX", b"FORM", b"RF64", b"BW64"):
+        return _SoundChunk()
+    order: Literal["little", "big"] = "big" if kind in (b"RIFX", b"FORM") else "little"
     file_end = 8 + int.from_bytes(read_at(file, 4, 4), order)
+    large_size = 0
     offset = 12
     for _ in range(_MAX_CHUNKS):
         header = read_at(file, offset, 8)
         size = int.from_bytes(header[4:], order)
+        if header[:4] == b"ds64":  # RF64 gives its two sizes here, in 64 bits
+            file_end = 8 + int.from_bytes(read_at(file, offset + 8, 8), order)
+            large_size = int.from_bytes(read_at(file, offset + 16, 8), order)
+        if header[:4] == b"data" and 0 < large_size < _UNKNOWN_LARGE_SIZE:
+            return _SoundChunk(file_end, offset + 8, large_size)
         if len(header) < 8 or size >= _UNKNOWN_SIZE:
             break
         if header[:4] in (b"data", b"SSND"):
-            return file_end, offset + 8 + size
+            return _SoundChunk(file_end, offset + 8, size)
         offset += 8 + size + size % 2
-    return 0, 0
+    return _SoundChunk()
+
+
+def size_counts_header(file: BinaryIO) -> bool:
+    """Return True if a WAV or AIFF gives the whole file's size as that of its sound, as some writers do."""
+    chunk, size = _sound_chunk(file), size_of(file)
+    return chunk.end > size and chunk.size in (size, size - 8)
+
+
+def _wave64_end(file: BinaryIO) -> int:
+    file_end = int.from_bytes(read_at(file, 16, 8), "little")
+    offset = 40
+    for _ in range(_MAX_CHUNKS):
+        header = read_at(file, offset, 24)  # a 16-byte id, and a size that counts this header
+        size = int.from_bytes(header[16:], "little")
+        if not 24 <= size < _UNKNOWN_LARGE_SIZE:
+            break
+        if header[:4] == b"data":
+            return min(file_end, offset + size)
+        offset += size + -size % 8
+    return 0
+
+
+def _caf_end(file: BinaryIO) -> int:
+    offset = 8
+    for _ in range(_MAX_CHUNKS):
+        header = read_at(file, offset, 12)
+        size = int.from_bytes(header[4:])
+        if len(header) < 12 or size >= _UNKNOWN_LARGE_SIZE:
+            break
+        offset += 12 + size
+        if header[:4] == b"data":
+            return offset
+    return 0
+
+
+def _au_end(file: BinaryIO) -> int:
+    start, size = int.from_bytes(read_at(file, 4, 4)), int.from_bytes(read_at(file, 8, 4))
+    return start + size if size < _UNKNOWN_SIZE else 0
+
+
+def _sphere_end(file: BinaryIO) -> int:
+    """Return 0 for a compressed file, whose header does not give its size."""
+    header = read_at(file, 0, _SPHERE_HEADER_BYTES)
+    sizes = re.findall(rb"^(?:sample_count|channel_count|sample_n_bytes) -\w+ (\d+)$", header, re.MULTILINE)
+    if len(sizes) != 3 or b"embedded-" in header:
+        return 0
+    return _SPHERE_HEADER_BYTES + math.prod(map(int, sizes))
 
 
 def _mp4_end(file: BinaryIO) -> int:
@@ -84,8 +151,17 @@ def missing_bytes(file: BinaryIO) -> int:
     size = size_of(file)
     head = read_at(file, 0, 8)
     match head[:4]:
-        case b"RIFF" | b"RIFX" | b"FORM":
-            end = min(_chunked_ends(file))  # a cut file falls short of both; one alone is a wrong header
+        case b"RIFF" | b"RIFX" | b"FORM" | b"RF64" | b"BW64":
+            chunk = _sound_chunk(file)
+            end = min(chunk.file_end, chunk.end)  # a cut file falls short of both; one alone is a wrong header
+        case b"riff":
+            end = _wave64_end(file)
+        case b"caff":
+            end = _caf_end(file)
+        case b".snd":
+            end = _au_end(file)
+        case b"NIST":
+            end = _sphere_end(file)
         case b"OggS":
             end = _ogg_end(file, size)
         case b"\x1a\x45\xdf\xa3":
@@ -97,7 +173,9 @@ def missing_bytes(file: BinaryIO) -> int:
 
 def sound_goes_on(file: BinaryIO) -> bool:
     """Past the size that a WAV or AIFF gives it, as when a recorder dies before it can write that."""
-    _, end = _chunked_ends(file)
+    end = _sound_chunk(file).end
+    if read_at(file, 0, 4) in (b"RF64", b"BW64"):
+        return False
     if not end or (left := size_of(file) - end) <= _JUNK_BYTES:
         return False
     after = read_at(file, end, _SCAN_BYTES)

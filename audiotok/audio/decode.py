@@ -66,7 +66,10 @@ def _libsndfile_blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Bl
 def _blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[Block]:
     """From libsndfile wherever it gives all of the sound, and otherwise from FFmpeg."""
     if missing := containers.missing_bytes(file):
-        raise BadInput("truncated", f"by its own framing the file lacks {missing} bytes or more")
+        if containers.size_counts_header(file):
+            repair = "its header counts its own bytes as sound, and all the sound that it holds was read"
+            return (replace(block, repair=repair) for block in _libsndfile_blocks(file, max_seconds))
+        raise BadInput("truncated", f"by its own header the file lacks {missing} bytes or more")
     if containers.sound_goes_on(file):
         if containers.read_at(file, 0, 4) != b"RIFF":
             raise BadInput("undecodable", "its sound goes on past the size that its header gives")

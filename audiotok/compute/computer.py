@@ -28,6 +28,8 @@ from audiotok.workers.base import Workers
 from audiotok.workers.jobs import AUDIO_COLUMNS, STASH_COLUMNS, Done, Job, PackedStage
 
 _FAILED_READS = ["System error.", "Input/output error"]  # in the decoders' words
+# Earlier releases said this, too, of a whole WAV file whose header counts its own bytes.
+_PERHAPS_WHOLE = r"^by its own framing the file lacks \d{1,4} bytes"
 
 
 def results_folder(stage: Stage[Any]) -> str:
@@ -172,6 +174,7 @@ class Computer:
         """An earlier run's fault does not count if it was of the moment. The first release stored some such."""
         passing = pa.array([Changed.REASON, *(() if stage.guards_decoder else DECODER_REASONS)])
         doubted = pc.or_(pc.is_in(found["reason"], passing), pc.is_in(found["detail"], pa.array(_FAILED_READS)))
+        doubted = pc.or_(doubted, pc.match_substring_regex(found["detail"], _PERHAPS_WHOLE).fill_null(False))
         stands = pc.or_(pc.greater(found["shard"], self._run_id), pc.invert(pc.or_(doubted, forced)))
         return pc.and_not(inputs["wanted"], stands.fill_null(False))
 
