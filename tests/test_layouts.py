@@ -1,6 +1,7 @@
 """Trees, pipe lists, spans and patterns, and what `init` and `peek` make of each."""
 
 import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -248,3 +249,17 @@ def test_held_out_wins_over_every_other_split(corpus):
     assert (summary["warnings"], len(corpus.data(split="none"))) == (["These splits came out empty: none."], 0)
     with pytest.raises(AudiotokError, match=r"held_out\.test: no source has a column 'speakr'"):
         audiotok.plan(corpus.recipe(sources=sources, held_out={"test": {"speakr": "theo"}}))
+
+
+@pytest.mark.parametrize(("audio_form", "text_form"), [("NFD", "NFC"), ("NFC", "NFD")])
+@pytest.mark.parametrize(
+    ("audio", "text"),
+    [("café.wav", "café.txt"), ("é/a.wav", "é/a.lab"), ("wav48/zoé/zoé_1.wav", "txt/zoé/zoé_1.txt")],
+)
+def test_transcript_is_found_whichever_way_its_accents_are_encoded(corpus, audio, text, audio_form, text_form):
+    corpus.clip(unicodedata.normalize(audio_form, audio))
+    transcript = corpus.root / unicodedata.normalize(text_form, text)
+    transcript.parent.mkdir(parents=True, exist_ok=True)
+    transcript.write_text("one")
+    reader, [record] = read(audio=corpus.root)
+    assert (record.captions, reader.warnings) == (["one"], [])

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -26,27 +27,32 @@ class Transcripts:
     def __init__(self, root: str, uris: Iterable[str]) -> None:
         self._root = root
         self._files = {uri[:-4] + uri[-4:].lower(): uri for uri in uris if uri.lower().endswith(SUFFIXES)}
+        self._composed = {_composed(path): uri for path, uri in sorted(self._files.items())}
         self._lists = {
             posixpath.dirname(uri): uri for uri in sorted(self._files.values()) if uri.endswith(".trans.txt")
         }
+
+    def _file(self, path: str) -> str | None:
+        """Find a file whichever way its accents are encoded. A Mac and Linux differ in that."""
+        return self._files.get(path) or self._composed.get(_composed(path))
 
     def of(self, audio: str) -> Transcript | None:
         if not self._files:
             return None
         stem = posixpath.splitext(audio)[0]
         folder, _, name = stem.rpartition("/")
-        if uri := self._files.get(f"{stem}.txt"):
+        if uri := self._file(f"{stem}.txt"):
             return Transcript(".txt files", uri)
-        if uri := self._files.get(f"{stem}.normalized.txt") or self._files.get(f"{stem}.original.txt"):
+        if uri := self._file(f"{stem}.normalized.txt") or self._file(f"{stem}.original.txt"):
             return Transcript("LibriTTS", uri, speaker=_first_number(name, "_"))
-        if uri := self._files.get(f"{stem}.lab"):  # aligners keep each speaker in a folder
+        if uri := self._file(f"{stem}.lab"):  # aligners keep each speaker in a folder
             is_speaker = folder != self._root and not _NO_SPEAKER.fullmatch(speaker := posixpath.basename(folder))
             return Transcript(".lab files", uri, speaker=speaker if is_speaker else None)
-        if uri := self._files.get(f"{folder}/{name.rpartition('-')[0]}.trans.txt") or self._lists.get(folder):
+        if uri := self._file(f"{folder}/{name.rpartition('-')[0]}.trans.txt") or self._lists.get(folder):
             return Transcript("LibriSpeech", uri, name, _first_number(name, "-"))
-        if (found := _MLS.fullmatch(stem)) and (uri := self._files.get(f"{found[1]}/transcripts.txt")):
+        if (found := _MLS.fullmatch(stem)) and (uri := self._file(f"{found[1]}/transcripts.txt")):
             return Transcript("MLS", uri, name, found[2])
-        if (found := _VCTK.fullmatch(stem)) and (uri := self._files.get(f"{found[1]}/txt/{found[2]}/{found[3]}.txt")):
+        if (found := _VCTK.fullmatch(stem)) and (uri := self._file(f"{found[1]}/txt/{found[2]}/{found[3]}.txt")):
             return Transcript("VCTK", uri, speaker=found[2])
         return None
 
@@ -56,6 +62,10 @@ class Transcripts:
         return sorted(
             it for it in self._files.values() if it not in uris and not _ABOUT.fullmatch(posixpath.basename(it))
         )
+
+
+def _composed(path: str) -> str:
+    return unicodedata.normalize("NFC", path)
 
 
 def _first_number(name: str, mark: str) -> str | None:
