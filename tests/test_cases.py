@@ -83,3 +83,14 @@ def test_spans_in_milliseconds_and_of_late_sound(corpus):
     corpus.run(sources=[{"table": CASES / it / "segments.csv"} for it in ("video-timeline", "span-milliseconds")])
     assert [clip["rms"] for clip in corpus.data()] == pytest.approx([0.28] * 3, abs=0.01)
     assert ["look like milliseconds" in it for it in corpus.data().rejects()["detail"]] == [True] * 2
+
+
+@needs_data
+def test_files_that_were_misread(corpus):
+    cases = DATA / "cases-files"
+    sources = [{"audio": cases / name} for name in ("folder-accents", "rf64-cut", "wav-size-overstated")]
+    summary = corpus.run(sources=[*sources, {"table": cases / "pipe-word-taken-as-header/metadata.csv"}], stages={})
+    accented, overstated, *listed = corpus.data()
+    assert summary["reasons"] == {"truncated": 1}
+    assert (len(accented["captions"]), overstated["seconds"]) == (1, 2)
+    assert [clip["captions"] for clip in listed] == [["one"], ["file"], ["three"]]

@@ -279,3 +279,18 @@ def test_every_real_table_reads_with_no_settings():
         assert not [record for record in read if record.reason or record.start_s is not None], name
     lines = (DATA / "captions" / "ljspeech_metadata.csv").read_text("utf-8").splitlines()
     assert [row[1] for row in rows(DATA / "captions" / "ljspeech_metadata.csv")] == [it.split("|")[2] for it in lines]
+
+
+@pytest.mark.parametrize(
+    ("content", "captions"),
+    [
+        ("a|one\nb|file\nc|three", ["one", "file", "three"]),
+        ("first|one\nsecond|Audio\nthird|three", ["one", "Audio", "three"]),
+        ("0001|path\n0002|two", ["path", "two"]),
+        ("a.wav,file\nb.wav,two", ["file", "two"]),
+        ("LJ001-0001|wav|wav\nLJ001-0002|two|two", ["wav", "two"]),
+        ("My corpus | 2024\nfile|text\na.wav|one", ["one"]),
+    ],
+)
+def test_caption_that_spells_a_column_s_name_is_no_header(tmp_path, content, captions):
+    assert [row[-1] for row in rows(tmp_path / "metadata.csv", content)] == captions

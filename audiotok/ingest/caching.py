@@ -17,7 +17,7 @@ from audiotok.io.digests import digest_of
 from audiotok.io.parquet import read_batches
 from audiotok.store.cache import Cache, seal
 
-REVISION = 4  # raise it when the same table would give other records
+REVISION = 5  # raise it when the same table would give other records
 GROUP_RECORDS, GROUP_BYTES = 16_384, 8 << 20
 # Few records wait as Python objects, or its garbage collector would take a quarter of the time.
 BATCH_RECORDS, BATCH_CHARACTERS = 256, 4 << 20

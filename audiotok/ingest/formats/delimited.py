@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-from audiotok.ingest.cells import MAX_ROW_CHARACTERS, Kind, names_audio
+from audiotok.ingest.cells import AUDIO_NAMES, MAX_ROW_CHARACTERS, TEXT_NAMES, Kind, names_audio
 from audiotok.ingest.formats import pipes
 from audiotok.ingest.formats.base import TITLE_ROWS, Hints, Line, Table, find_header, header_names, peeked
 from audiotok.ingest.formats.dialects import Dialect
@@ -40,6 +40,23 @@ def _is_title(line: str, delimiter: str) -> bool:
     return not rest or (not "".join(rest).strip() and (first in ("", "sep=") or " " in first))
 
 
+def _is_listed_row(reading: Reading, readings: list[Reading], hints: Hints) -> bool:
+    """Return True for a row of a list with no header, though its caption be a column's name, such as "file"."""
+    at, line, delimiter = reading
+    cells = _cells(line, delimiter)
+    names = set(map(plain, cells))
+    is_usual_header = not (names.isdisjoint(AUDIO_NAMES) or names.isdisjoint(TEXT_NAMES))
+    if len(cells) < 2 or is_usual_header or not names.isdisjoint(map(plain, hints.named)):
+        return False
+    if any(map(names_audio, cells)) or re.fullmatch(pipes.LJSPEECH_ID, cells[0]):
+        return True
+    if delimiter != "|":
+        return False
+    starts_with_id = re.fullmatch(r"\w|[\w-]*\d[\w-]*", cells[0]) is not None
+    earlier = [other for number, other, mark in readings if number < at and mark == "|" and not _is_title(other, "|")]
+    return starts_with_id or any(len(_cells(other, "|")) == len(cells) for other in earlier)
+
+
 def _headed(line: str, delimiter: str) -> Dialect:
     names = header_names(_cells(line, delimiter))
     is_common_voice = delimiter == "\t" and "client_id" in map(plain, names) and '"' not in line
@@ -70,8 +87,9 @@ def open_delimited(uri: str, hints: Hints) -> Iterator[Table]:
         head, source = peeked(lines(text))
         filled = [(at, line) for at, line in enumerate(head[:TITLE_ROWS]) if isinstance(line, str) and line.strip()]
         readings = [(at, line, delimiter) for at, line in filled for delimiter in DELIMITERS]
-        if (best := find_header([_cells(line, delimiter) for _, line, delimiter in readings], hints.fit)) is not None:
-            at, line, delimiter = readings[best]
+        headers = [reading for reading in readings if not _is_listed_row(reading, readings, hints)]
+        if (best := find_header([_cells(line, delimiter) for _, line, delimiter in headers], hints.fit)) is not None:
+            at, line, delimiter = headers[best]
             yield _headed(line, delimiter).table(islice(source, at + 1, None))
         elif not (first_row := _first_listed_row(readings)):  # the layout will say what is missing
             line = filled[0][1] if filled else ""
