@@ -140,3 +140,18 @@ def test_lhotse_s_own_fixtures(corpus):
     assert len(corpus.data()) == 4
     with pytest.raises(audiotok.AudiotokError, match="commonest reason is shell_command"):
         corpus.run(sources={"table": root / "kaldi"})
+
+
+def test_table_of_padded_cuts_alone_says_to_save_their_audio(corpus, cuts):
+    cuts.pad(duration=9).to_file(corpus.root / "padded.jsonl")
+    _, records = read(table=corpus.root / "padded.jsonl")
+    assert {record.reason for record in records} == {"unsupported_cut"}
+    assert "save_audios" in records[0].detail
+
+
+def test_supervisions_or_recordings_alone_are_refused_with_the_way_to_make_cuts(corpus, cuts):
+    recordings, supervisions, _ = cuts.decompose()
+    for name, manifest in {"recordings.jsonl": recordings, "supervisions.jsonl.gz": supervisions}.items():
+        manifest.to_file(corpus.root / name)
+        with pytest.raises(audiotok.AudiotokError, match="lhotse cut simple"):
+            read(table=corpus.root / name)

@@ -50,7 +50,7 @@ class ClipLayout:
         self._bare_id, first = not template and self._is_list, "id" if "id" in own_names else next(iter(own_names), "")
         template = template or (first if self._bare_id else youtube_id and f"{{{youtube_id}}}.wav")
         if not template:
-            raise header.lacks("audio column", "Set columns.audio in the recipe.")
+            raise header.lacks("audio column", _how_to_name_audio(header))
         self.audio = Template(header, "audio", template)
 
         self._pattern = Pattern(source.pattern) if source.pattern else None
@@ -126,6 +126,16 @@ class ClipLayout:
             cells |= {name: it for name, it in row.items() if name not in self.aliases and not isinstance(it, Embedded)}
         if cells or source.constants:
             record.extras = to_json(cells | source.constants)
+
+
+def _how_to_name_audio(header: Header) -> str:
+    names = set(header.names)
+    if {"recording_id", "start", "duration"} <= names or {"sources", "sampling_rate", "num_samples"} <= names:
+        return (
+            "It looks like Lhotse's supervisions or recordings. Make cuts of the two, with "
+            "`lhotse cut simple -r recordings.jsonl -s supervisions.jsonl cuts.jsonl.gz`, and give those as `table`."
+        )
+    return "Set columns.audio in the recipe."
 
 
 def _which_is_the_text(header: Header) -> AudiotokError:

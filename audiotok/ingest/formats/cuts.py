@@ -13,7 +13,9 @@ _OWN = ("id", "text", "speaker", "language", "gender")
 
 
 def are_cuts(keys: Collection[str]) -> bool:
-    return "supervisions" in keys and "type" in keys
+    """A mixed cut keeps its supervisions inside its tracks, and a padding cut has none."""
+    is_mixed = "tracks" in keys and set(keys) <= {"id", "tracks", "transforms", "type"}
+    return "type" in keys and (is_mixed or "supervisions" in keys or "feat_value" in keys)
 
 
 def supervisions(cuts: Rows) -> Rows:
