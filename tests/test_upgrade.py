@@ -84,6 +84,8 @@ def test_first_run_encodes_nothing_and_exports_the_same_bytes(corpus, server, re
     assert all(summary[key] == before[key] for key in summary.keys() - {"changed", "files", "stages", "rates"})
     # The card has gained one key, without which `datasets` gives the rows that it had cached.
     now, card, layout = contents(corpus.root / "out"), "parquet/README.md", "parquet/layout.json"
+    for name in (f"{format}/layout.json" for format in FORMATS):  # each file's digest is new, too
+        now[name] = re.sub(rb',\n "xxh3": {[^}]*}', b"", now[name])
     now[layout] = now[layout].replace(b'"bytes": %d\n' % len(now[card]), b'"bytes": %d\n' % len(exported[card]))
     now[card] = re.sub(rb', "description": "Rows \w+"', b"", now[card])
     assert now == exported

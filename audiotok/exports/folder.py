@@ -1,6 +1,8 @@
 """An export's folder. New files are drafted aside and swapped in at the end, and only our own are ever removed."""
 
 import fcntl
+import hashlib
+import math
 import os
 import re
 import shutil
@@ -8,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+import xxhash
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
@@ -18,7 +22,8 @@ from audiotok.io.threads import in_threads
 CARD = "README.md"
 FEW_FILES, UPLOADS = 32, 8
 _DRAFTS = ".audiotok-drafts"
-_SWAPPING = ".audiotok-swapping.json"  # names our files while layout.json is away
+_SWAPPING = ".audiotok-swapping.json"  # holds our files' digests while layout.json is away
+_S3_DIGEST_KEY = "audiotok-xxh3"
 
 
 def file_name(text: str) -> str:
@@ -37,11 +42,21 @@ def read_layout(uri: str) -> dict[str, Any] | None:
     return layout
 
 
-def not_ours(uri: str) -> AudiotokError:
-    return AudiotokError(
-        f"The export would replace {uri}, which it did not write, or which has been edited since. Nothing was written. "
+class ForeignFile(AudiotokError):
+    """An export would replace or remove a file that is not as audiotok wrote it."""
+
+
+def not_ours(uri: str, verb: str = "replace") -> ForeignFile:
+    return ForeignFile(
+        f"The export would {verb} {uri}, which it did not write, or which has been edited since. Nothing was written. "
         "Export to another place, or move that file away."
     )
+
+
+def content_digest(uri: str) -> str:
+    """Return the XXH3 digest of a file. SHA-256 would take longer than the fastest exports take to write it."""
+    with files.reading(uri) as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 class _Sizes:
@@ -78,24 +93,46 @@ class Folder:
     def __init__(self, uri: str, format: str, drafts: Path) -> None:
         self._uri, self._format, self._drafts = uri, format, drafts
         self._files: dict[str, dict[str, Any]] = {}
+        self._digests: dict[str, str] = {}
         self._look()
 
     def _look(self) -> None:
         """Find which files are ours. A swap's list goes only once layout.json is back, so it is read first."""
         try:
-            swapping = files.read_json(f"{self._uri}/{_SWAPPING}") or []
+            swapping = files.read_json(f"{self._uri}/{_SWAPPING}") or {}
         except ValueError:
-            swapping = []
+            swapping = {}
         layout, self._sizes = read_layout(self._uri) or {}, _Sizes(self._uri)
         if layout.get("format", self._format) != self._format:
-            raise AudiotokError(
+            raise ForeignFile(
                 f"{self._uri}/layout.json is that of a {layout['format']} export, which a {self._format} export would "
                 "remove. Give each export a folder of its own."
             )
         self._old: dict[str, dict[str, Any]] = layout.get("files", {})
-        if CARD in self._old and self._sizes[CARD] != self._old[CARD]["bytes"]:
-            del self._old[CARD]  # people edit a dataset's card, and then it is theirs
-        self._ours = {*self._old, *swapping}
+        self._old_digests: dict[str, str] = layout.get("xxh3", {})  # earlier releases recorded none
+        self._old_time = self._layout_time()
+        self._ours: dict[str, set[str]] = {name: set() for name in (*self._old, *swapping)}  # each one's known digests
+        for name in self._old.keys() & self._old_digests.keys():
+            self._ours[name].add(self._old_digests[name])
+        if isinstance(swapping, dict):
+            for name, digests in swapping.items():
+                self._ours[name].update(digests)
+
+    def _layout_time(self) -> float:
+        """Return when layout.json was written, if some of its files have no digest to go by."""
+        if self._old.keys() <= self._old_digests.keys():
+            return math.inf
+        try:
+            return files.modified(f"{self._uri}/layout.json")
+        except FileNotFoundError:  # another run is swapping its files in
+            return math.inf
+
+    def _looks_unedited(self, name: str) -> bool:
+        """Judge a file with no recorded digest by its size and its time. layout.json was written after it."""
+        if name not in self._old:
+            return True
+        uri = f"{self._uri}/{name}"
+        return files.stamp(uri)[0] == self._old[name]["bytes"] and files.modified(uri) <= self._old_time
 
     def draft(self, name: str, **about: Any) -> Path:
         """Give the path at which to write a file. `about` goes into layout.json."""
@@ -116,9 +153,14 @@ class Folder:
     def keep(self, name: str, signature: str) -> bool:
         """Keep the file that is there, if it was made from the same rows."""
         entry = self._old.get(name, {})
-        if same := entry.get("signature") == signature and self._sizes[name] == entry["bytes"]:
-            self._files[name] = entry
-        return same
+        if entry.get("signature") != signature or self._sizes[name] != entry["bytes"]:
+            return False
+        if name in self._old_digests:
+            self._digests[name] = self._old_digests[name]
+        elif not self._looks_unedited(name):
+            return False
+        self._files[name] = entry
+        return True
 
     def signature(self) -> str:
         """Of the files so far."""
@@ -126,21 +168,76 @@ class Folder:
 
     def commit(self, layout: dict[str, Any]) -> None:
         drafted = [name for name, about in self._files.items() if "bytes" not in about]
-        for name in drafted:
-            self._files[name]["bytes"] = (self._drafts / name).stat().st_size
-        files.write_json(f"{self._uri}/{_SWAPPING}", sorted(self._ours | self._files.keys()))
+        self._describe_files(drafted)
+        present = self._check_unedited([*drafted, *self._stale()])
+
+        during_swap = {name: set(digests) for name, digests in self._ours.items()}
+        for name, digest in [*present.items(), *self._digests.items()]:
+            during_swap.setdefault(name, set()).add(digest)
+        files.write_json(f"{self._uri}/{_SWAPPING}", {name: sorted(during_swap[name]) for name in sorted(during_swap)})
         files.remove(f"{self._uri}/layout.json")
+
         with in_threads(UPLOADS) as start:
             for name in drafted:
-                start(files.place, self._drafts / name, f"{self._uri}/{name}")
-        for name in self._ours - self._files.keys():
-            if ".." not in name.split("/"):
-                files.remove(f"{self._uri}/{name}")
-                for inner in () if files.is_remote(self._uri) else _folders_of(name):
-                    with suppress(OSError):  # it is not empty
-                        Path(self._uri, inner).rmdir()
-        files.write_json(f"{self._uri}/layout.json", {**layout, "files": dict(sorted(self._files.items()))})
+                start(self._place, name)
+        for name in self._stale():
+            self._remove(name)
+        listing = {"files": dict(sorted(self._files.items())), "xxh3": dict(sorted(self._digests.items()))}
+        files.write_json(f"{self._uri}/layout.json", layout | listing)
         files.remove(f"{self._uri}/{_SWAPPING}")
+
+    def _stale(self) -> list[str]:
+        return sorted(name for name in self._ours.keys() - self._files.keys() if ".." not in name.split("/"))
+
+    def _describe_files(self, drafted: list[str]) -> None:
+        """Record the size and digest of each new file, and the digest of each kept one that lacks it."""
+
+        def describe(name: str, uri: str) -> None:
+            self._files[name]["bytes"] = files.stamp(uri)[0]
+            self._digests[name] = content_digest(uri)
+
+        kept = [name for name, about in self._files.items() if "bytes" in about and name not in self._digests]
+        with in_threads() as start:
+            for name in drafted:
+                start(describe, name, str(self._drafts / name))
+            for name in kept:
+                start(describe, name, f"{self._uri}/{name}")
+
+    def _check_unedited(self, names: list[str]) -> dict[str, str]:
+        """Raise unless each of our files that is about to go is as we wrote it. Return their digests."""
+        present: dict[str, str] = {}
+
+        def read(name: str) -> None:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                present[name] = content_digest(f"{self._uri}/{name}")
+
+        with in_threads(UPLOADS) as start:
+            for name in names:
+                if name in self._ours and self._sizes[name] == -1:
+                    raise not_ours(f"{self._uri}/{name}")
+                if name in self._ours:
+                    start(read, name)
+        for name, digest in sorted(present.items()):
+            if not self._is_ours(name, digest):
+                raise not_ours(f"{self._uri}/{name}", "replace" if name in self._files else "remove")
+        return present
+
+    def _is_ours(self, name: str, digest: str) -> bool:
+        if digest in self._ours[name] or digest == self._digests.get(name):
+            return True
+        # On S3 two runs may swap at once, so layout.json may be one's and this file the other's.
+        if files.s3_metadata(f"{self._uri}/{name}").get(_S3_DIGEST_KEY) == digest:
+            return True
+        return not self._ours[name] and self._looks_unedited(name)
+
+    def _place(self, name: str) -> None:
+        files.place(self._drafts / name, f"{self._uri}/{name}", s3_metadata={_S3_DIGEST_KEY: self._digests[name]})
+
+    def _remove(self, name: str) -> None:
+        files.remove(f"{self._uri}/{name}")
+        for inner in () if files.is_remote(self._uri) else _folders_of(name):
+            with suppress(OSError):  # it is not empty
+                Path(self._uri, inner).rmdir()
 
 
 @contextmanager

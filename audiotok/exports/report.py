@@ -1,6 +1,9 @@
 """The report, as an export. `to` is the page itself if it ends in .html, and otherwise a folder for report.html."""
 
+import re
 from typing import Any
+
+import xxhash
 
 from audiotok.exports.base import Export
 from audiotok.exports.folder import Folder, not_ours
@@ -9,6 +12,7 @@ from audiotok.io.digests import digest_of
 from audiotok.store.versions import Version
 
 _OUR_MARK = b'<meta name="audiotok"'
+_DIGEST_TAG = re.compile(rb'<meta name="audiotok-xxh3" content="(\w+)">')
 
 
 def _start_of(uri: str) -> bytes:
@@ -16,12 +20,30 @@ def _start_of(uri: str) -> bytes:
         return file.read(200)
 
 
-def write_page(version: Version, uri: str, identity: str = "") -> None:
+def _is_as_written(uri: str) -> bool:
+    """Return True for a page of ours that has not been edited. One with no digest is taken to be unedited."""
+    if _OUR_MARK not in _start_of(uri):
+        return False
+    with files.reading(uri) as file:
+        page = file.read()
+    recorded = _DIGEST_TAG.search(page)
+    return not recorded or recorded[1].decode() == xxhash.xxh3_128_hexdigest(page.replace(recorded[0], b"", 1))
+
+
+def _render(version: Version, identity: str = "") -> bytes:
     from audiotok.report.page import render  # a recipe is read without the templates and the codecs' decoders
 
-    if files.kind(uri) == "file" and _OUR_MARK not in _start_of(uri):
+    return render(version, identity)
+
+
+def write_page(version: Version, uri: str, identity: str = "") -> None:
+    """Write a page that has no layout.json beside it. An export's carries its `identity`, and its own digest."""
+    if files.kind(uri) == "file" and not _is_as_written(uri):
         raise not_ours(uri)
-    page = render(version, identity)
+    page = _render(version, identity)
+    if identity:
+        tag = f'<meta name="audiotok-xxh3" content="{xxhash.xxh3_128_hexdigest(page)}">'
+        page = page.replace(b"\n", tag.encode() + b"\n", 1)
     with files.writing(uri) as file:
         file.write(page)
 
@@ -31,7 +53,7 @@ class Report(Export):
         return None
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        write_page(version, str(folder.draft("report.html")))
+        folder.draft("report.html").write_bytes(_render(version))
         return {"summary": {"file": "report.html"}}
 
     @property

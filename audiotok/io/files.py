@@ -172,11 +172,12 @@ def drafting(uri: str) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def place(draft: Path, uri: str, *, create_only: bool = False) -> None:
+def place(draft: Path, uri: str, *, create_only: bool = False, s3_metadata: dict[str, str] | None = None) -> None:
     """Put a finished local file at `uri`. With `create_only`, raise FileExistsError if one is there."""
     if is_remote(uri):
+        options = {"Metadata": s3_metadata} if s3_metadata and uri.startswith("s3://") else {}
         try:
-            filesystem(uri).put_file(str(draft), uri, mode="create" if create_only else "overwrite")
+            filesystem(uri).put_file(str(draft), uri, mode="create" if create_only else "overwrite", **options)
         except OSError as error:  # servers differ in how they say that another writer won
             code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
             if code in ("PreconditionFailed", "ConditionalRequestConflict"):
@@ -254,6 +255,11 @@ def stamp(uri: str) -> Stamp:
 def modified(uri: str) -> float:
     """In seconds since the epoch."""
     return float(filesystem(uri).modified(uri).timestamp())
+
+
+def s3_metadata(uri: str) -> dict[str, str]:
+    """Return what `place` stored with a file. It is empty for a file that is not on S3."""
+    return dict(filesystem(uri).metadata(uri)) if uri.startswith("s3://") else {}
 
 
 def check_unchanged(uri: str, listed: Stamp) -> None:
