@@ -1,7 +1,9 @@
 """The `audio` export."""
 
+import errno
 import io
 import json
+import shutil
 import zipfile
 
 import numpy as np
@@ -11,6 +13,7 @@ import soundfile
 import webdataset
 
 import audiotok
+from audiotok.audio.writing import write_sound
 from audiotok.exports.audio import rendering
 from tests import seeded
 from tests.corpus import Corpus, cli, contents, heard, sound, spoken
@@ -160,3 +163,36 @@ def test_export_that_cannot_be_is_refused_before_any_work(corpus, keys, words):
     with pytest.raises(audiotok.AudiotokError, match=words):
         corpus.run(**keys)
     assert not corpus.store.exists()
+
+
+class FillingDisk(io.BytesIO):
+    def __init__(self, room):
+        super().__init__()
+        self.room = room
+
+    def write(self, content):
+        if self.tell() + len(content) > self.room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return super().write(content)
+
+
+@pytest.mark.parametrize("format", ["flac", "wav"])
+def test_disk_that_fills_at_any_point_of_a_file_is_an_error(format):
+    blocks = np.array_split(sound("a", 1.1), 3)
+    write_sound(whole := io.BytesIO(), blocks, 16_000, format)
+    size = len(whole.getvalue())
+    for room in (0, 20, size // 2, size - 100, size - 1):
+        with pytest.raises(OSError, match="No space left"):
+            write_sound(FillingDisk(room), blocks, 16_000, format)
+
+
+def test_scratch_disk_that_fills_in_a_flac_s_last_frame_leaves_no_cut_file_in_a_tar(corpus, small_disk, monkeypatch):
+    corpus.name_clips([corpus.clip("a.wav", samples=np.random.default_rng(0).uniform(-1, 1, 5 * 4096 - 1)).name])
+    corpus.run(stages={})
+    write_sound(whole := io.BytesIO(), [heard(corpus.data()[0])], 16_000, "flac")
+    room = (len(whole.getvalue()) // 4096 - 1) * 4096  # Python would buffer a smaller rest, and fail on closing
+    (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+    monkeypatch.setattr("tempfile.tempdir", str(small_disk))
+    with pytest.raises(OSError, match="No space left"):
+        cli("export", corpus.store, "--format", "audio", "--to", corpus.root / "out", "--option", "layout=webdataset")
+    assert contents(corpus.root / "out") == {}

@@ -25,11 +25,11 @@ def encode(
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Print a few files' tokens, [frames, codebooks], one JSON object a line."""
-    import numpy as np
 
     from audiotok.audio.decode import decode
     from audiotok.codecs import load_codec
     from audiotok.io import downloads, files
+    from audiotok.io.arrays import npy_bytes
 
     if to and len({Path(name).stem for name in audio}) < len(audio):
         raise AudiotokError("Two of the files have the same stem, so one's tokens would replace the other's.")
@@ -45,7 +45,7 @@ def encode(
             continue
         if to:
             with files.writing(files.absolute(to / f"{Path(name).stem}.npy")) as file:
-                np.save(file, tokens)
+                file.write(npy_bytes(tokens))
         else:
             print(json.dumps({"audio": name, "frames": len(tokens), "tokens": tokens.tolist()}))
     raise typer.Exit(int(failed))

@@ -1,5 +1,6 @@
 """NumPy arrays as cells of an Arrow table: raw bytes, with the type and shape in the field's metadata."""
 
+import io
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -41,3 +42,9 @@ def from_cell(field: pa.Field, cell: pa.Scalar) -> NDArray[Any]:
         shape, start = np.frombuffer(content, "<i8", len(shape)), 8 * len(shape)
     array: NDArray[Any] = np.frombuffer(content, field.metadata[b"dtype"].decode(), offset=start).reshape(shape).copy()
     return array
+
+
+def npy_bytes(array: NDArray[Any]) -> bytes:
+    """Return the content of a .npy file. NumPy's own writing goes through C, and may miss a full disk."""
+    np.save(content := io.BytesIO(), array)
+    return content.getvalue()
