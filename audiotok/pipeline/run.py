@@ -25,7 +25,7 @@ from audiotok.publish.contents import Publishing
 from audiotok.recipe import GivenRecipe, Recipe, load_recipe
 from audiotok.store import rivals
 from audiotok.store.cache import Cache
-from audiotok.store.leases import leased, new_id
+from audiotok.store.leases import later_than_stored, leased, new_id
 from audiotok.store.versions import Store
 from audiotok.workers.base import Workers
 from audiotok.workers.cluster import Cluster
@@ -60,7 +60,8 @@ class Run:
     ) -> None:
         self.recipe = it = load_recipe(recipe)
         check_options(it, recompute, limit)
-        self.store, self.id = Store(it.store), new_id()
+        self.store = Store(it.store)
+        self.id = later_than_stored(new_id(), self.store.uri)
         self._at_start = rivals.state_of(self.store)
         wiring = wire(it, pins := Pins(f"{self.store.uri}/models"), recompute)
         for export in it.exports:

@@ -13,6 +13,7 @@ from audiotok.publish.gates import check_gates, refuse_empty
 from audiotok.publish.ledger import Draft, check_account
 from audiotok.store import rivals
 from audiotok.store.cache import WANTED
+from audiotok.store.damage import damaged_shards
 from audiotok.store.diff import changes_since
 from audiotok.store.versions import Store, Version
 
@@ -93,7 +94,7 @@ def _holds_the_same(store: Store, last: Version, manifest: dict[str, Any]) -> bo
     """And is the newest, and whole."""
     if last.manifest["rows"] != manifest["rows"] or max(store.numbers()) != last.number:
         return False
-    is_whole = last.is_readable(*last.manifest["digests"]) and not last.missing()
+    is_whole = last.is_readable(*last.manifest["digests"]) and not last.missing() and not damaged_shards(last)
     return is_whole and checksum_of(last) == manifest["checksum"]
 
 

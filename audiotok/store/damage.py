@@ -1,25 +1,32 @@
-"""Find the shards that no longer have the digest in their names, without reading all of them each night."""
+"""Find the shards that no longer have the digest in their names, without reading all of them each night.
+
+No run takes results from a damaged shard. But it stays while a version needs it, since only the damaged row group is
+lost to that version's readers.
+"""
 
 import random
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
+from typing import NamedTuple
 
 from audiotok.io import files
 from audiotok.io.digests import digest_file
 from audiotok.store.shards import recorded_digest
+from audiotok.store.versions import Store, Version
 
 SAMPLE_BYTES = 64 << 20  # of a local folder's shards that look unchanged, drawn anew for each run
 THREADS = 8
+_SUSPECTS, _KNOWN = "cache/suspects", "cache/damaged"  # each holds a note for a shard, under the shard's name
 
 
-def _suspects_folder(shard_or_folder: str) -> str:
-    return f"{shard_or_folder.rpartition('/results/')[0]}/cache/suspects"
+def _store_of(shard_or_folder: str) -> str:
+    return shard_or_folder.rpartition("/results/")[0]
 
 
 def report_damage(shard: str) -> None:
     """Have the next run check a shard."""
-    files.write_json(f"{_suspects_folder(shard)}/{shard.rpartition('/')[2]}", {})
+    files.write_json(f"{_store_of(shard)}/{_SUSPECTS}/{shard.rpartition('/')[2]}", {})
 
 
 def problem_of(uri: str, digest: str) -> str | None:
@@ -29,20 +36,72 @@ def problem_of(uri: str, digest: str) -> str | None:
         return "missing"
 
 
+class Damage(NamedTuple):
+    """The names of a folder's damaged shards."""
+
+    all: set[str]
+    new: set[str]  # those that no earlier run had found
+
+
 def find_damaged(
-    folder: str, listed: Mapping[str, files.Stamp], checked: Mapping[str, files.Stamp], *, remove: bool
-) -> set[str]:
-    """Read those that are new or rewritten since they were `checked`, those that were reported, and a sample."""
-    reported = listed.keys() & set(files.names(_suspects_folder(folder)))
-    suspects = reported | {name for name, stamp in listed.items() if checked.get(name) != stamp}
+    folder: str, listed: Mapping[str, files.Stamp], checked: Mapping[str, files.Stamp], *, heal: bool
+) -> Damage:
+    """Read those that are new or rewritten since they were `checked`, those that were reported, and a sample.
+
+    With `heal`, note what was found in the store, and remove the damaged shards that no version needs.
+    """
+    store = _store_of(folder)
+    reported = listed.keys() & set(files.names(f"{store}/{_SUSPECTS}"))
+    noted = listed.keys() & set(files.names(f"{store}/{_KNOWN}"))
+    known = {name for name in noted if files.read_note(f"{store}/{_KNOWN}/{name}").get("stamp") == list(listed[name])}
+    changed = {name for name, stamp in listed.items() if checked.get(name) != stamp}
+    suspects = reported | ((changed | noted) - known)
     if not files.is_remote(folder):
-        rest = random.sample(sorted(listed.keys() - suspects), len(listed) - len(suspects))
-        totals = accumulate(listed[name][0] for name in rest)
-        suspects |= {name for name, total in zip(rest, totals, strict=True) if total - listed[name][0] < SAMPLE_BYTES}
+        suspects |= _sample({name: listed[name] for name in listed.keys() - suspects - known})
+
     with ThreadPoolExecutor(THREADS) as threads:
         problems = threads.map(lambda name: problem_of(f"{folder}/{name}", recorded_digest(name)), suspects)
-        damaged = {name for name, problem in zip(suspects, problems, strict=True) if problem}
-    for uri in (*(f"{folder}/{it}" for it in damaged), *(f"{_suspects_folder(folder)}/{it}" for it in reported)):
-        if remove:
-            files.remove(uri)
-    return damaged
+        found = {name for name, problem in zip(suspects, problems, strict=True) if problem}
+    if heal:
+        _set_aside(folder, {name: listed[name] for name in found})
+        for name in noted & (suspects - found):  # it was restored from a backup
+            files.remove(f"{store}/{_KNOWN}/{name}")
+        for name in reported:
+            files.remove(f"{store}/{_SUSPECTS}/{name}")
+    return Damage(found | (known - suspects), found - known)
+
+
+def _sample(stamps: Mapping[str, files.Stamp]) -> set[str]:
+    names = random.sample(sorted(stamps), len(stamps))
+    totals = accumulate(stamps[name][0] for name in names)
+    return {name for name, total in zip(names, totals, strict=True) if total - stamps[name][0] < SAMPLE_BYTES}
+
+
+def _set_aside(folder: str, damaged: Mapping[str, files.Stamp]) -> None:
+    if not damaged:
+        return
+    store = Store(_store_of(folder))
+    needed = _needed_by_a_version(store, {f"{folder}/{name}" for name in damaged})
+    for name, stamp in damaged.items():
+        if f"{folder}/{name}" in needed:
+            files.write_json(f"{store.uri}/{_KNOWN}/{name}", {"stamp": stamp})
+        else:
+            files.remove(f"{folder}/{name}")
+            files.remove(f"{store.uri}/{_KNOWN}/{name}")
+
+
+def _needed_by_a_version(store: Store, shards: set[str]) -> set[str]:
+    needed: set[str] = set()
+    for version in map(store.if_whole, store.numbers()):
+        if version and version.is_readable("shards"):
+            needed |= shards & version.shards()
+        else:  # a backup may yet mend this version, and nothing says which shards it has
+            return shards
+    return needed
+
+
+def damaged_shards(version: Version) -> list[str]:
+    """Return those of a version's shards that a run found damaged, and that still are."""
+    noted = set(files.names(f"{version.store}/{_KNOWN}"))
+    suspects = sorted(uri for uri in version.shards() if uri.rpartition("/")[2] in noted) if noted else []
+    return [uri for uri in suspects if problem_of(uri, recorded_digest(uri))]

@@ -5,6 +5,7 @@ from typing import Any
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
+from audiotok.store.damage import damaged_shards
 from audiotok.store.diff import changes_since
 from audiotok.store.leases import leased, new_id
 from audiotok.store.versions import Store, Version
@@ -41,6 +42,8 @@ def roll_back(store: Store, number: int) -> Version:
         old = store.version(number)
         if missing := old.missing():
             raise AudiotokError(f"Cannot roll back to version {number}: {missing[0]} is gone.")
+        if damaged := damaged_shards(old):
+            raise AudiotokError(f"Cannot roll back to version {number}: {damaged[0]} is damaged.")
         while True:
             next_number, last = store.next_number(), store.current()
             draft = Version(store.uri, next_number, old.manifest | {"rolled_back_to": number})

@@ -9,6 +9,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from audiotok.io import files
+from audiotok.io.arrays import npy_bytes
 from audiotok.io.digests import HEX_DIGITS
 from audiotok.io.parquet import read_batches
 from audiotok.io.tables import fresh_path
@@ -41,7 +43,7 @@ class Index:
     """Use it from one thread at a time."""
 
     def __init__(self, folder: str, saved_uri: str, schema: pa.Schema, scratch: str, *, heal: bool = True) -> None:
-        """Damaged shards are left out, and with `heal`, removed."""
+        """Damaged shards are left out. With `heal`, the store may be written to, to set them aside."""
         self.folder = folder
         self._saved_uri = saved_uri
         self._result_schema, self._schema = schema, index_schema(schema)
@@ -50,8 +52,8 @@ class Index:
         self._starts = [0]  # each chunk's first entry, and then the count of all
         self._sorted: list[tuple[str, int]] = []  # files of [2, length]: hashes in order, and their entries
         listed, saved = self._listed(), self._saved_stamps()
-        damaged = find_damaged(folder, listed, saved, remove=heal)
-        self.damaged = [f"{folder}/{name}" for name in sorted(damaged)]
+        damaged, newly_damaged = find_damaged(folder, listed, saved, heal=heal)
+        self.damaged = [f"{folder}/{name}" for name in sorted(newly_damaged)]
         self._left_out = damaged
         self._stamps = {name: stamp for name, stamp in listed.items() if name not in damaged}  # as they were checked
         self._saved = saved
@@ -103,7 +105,8 @@ class Index:
         pairs = np.stack([_hashes(entries["key"]), np.arange(first, first + len(entries), dtype=np.uint64)])
         while kept and kept[-1][1] <= 2 * pairs.shape[1] and kept[-1][1] + pairs.shape[1] <= SORTED_ROWS:
             pairs = np.concatenate([np.load(kept.pop()[0]), pairs], axis=1)
-        np.save(path := f"{fresh_path(self._scratch)}.npy", pairs.take(pairs[0].argsort(), axis=1))
+        path = f"{fresh_path(self._scratch)}.npy"
+        Path(path).write_bytes(npy_bytes(pairs.take(pairs[0].argsort(), axis=1)))
         # Only now, so that a full disk leaves the index as it was.
         merged, self._sorted = self._sorted[len(kept) :], [*kept, (path, pairs.shape[1])]
         self._chunks.append(chunk)

@@ -7,6 +7,7 @@ other: the run waits, or `gc` holds back.
 import errno
 import logging
 import os
+import re
 import socket
 import threading
 import time
@@ -19,9 +20,12 @@ from typing import Any
 import psutil
 
 from audiotok.io import files
+from audiotok.io.walking import Walk
 
 RENEW_SECONDS = 60
 LAPSE_SECONDS = 900  # for a lease from another machine; on this one, the process itself is looked for
+
+_STARTS_WITH_ID = re.compile(r"(\d{20})-[0-9a-f]{8}")
 
 log = logging.getLogger("audiotok")
 
@@ -29,6 +33,18 @@ log = logging.getLogger("audiotok")
 def new_id() -> str:
     """Names a run, its lease, its shards and its tables. Ids sort by time."""
     return f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
+
+
+def later_than_stored(run_id: str, store: str) -> str:
+    """Return this id, moved past that of every run whose results or tables are stored.
+
+    Of two results for one input, the one whose run has the later id counts. So a run on a clock that was ahead would
+    otherwise outrank all later ones.
+    """
+    names = [*files.names(f"{store}/tables"), *(uri.rpartition("/")[2] for uri in Walk(f"{store}/results"))]
+    latest = max((int(found[1]) for found in map(_STARTS_WITH_ID.match, names) if found), default=0)
+    started, _, random_part = run_id.partition("-")
+    return f"{max(int(started), latest + 1):020d}-{random_part}"
 
 
 def _machine() -> str:
