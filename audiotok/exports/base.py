@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from audiotok.errors import AudiotokError
-from audiotok.exports.folder import Folder, open_folder, whole_layout
+from audiotok.exports.folder import Folder, open_folder, read_layout, whole_layout
+from audiotok.exports.inputs import check_inputs
+from audiotok.io.overlap import ExportFolder
+from audiotok.io.parquet import read_batches
 from audiotok.settings import Location, Settings
 from audiotok.store.versions import Version
 
@@ -33,6 +36,21 @@ class Export(Settings, ABC):
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         """Write the files, and give what layout.json should say of them."""
 
+    def sample_files(self) -> tuple[str, ...]:
+        """Return names like those that it writes, so that a source whose pattern would find them is refused."""
+        return ()
+
+    def export_folder(self, *, is_project_folder: bool) -> ExportFolder:
+        return ExportFolder(self.format, self.to, (*self.sample_files(), "layout.json"), is_project_folder)
+
+    def _check_sources_are_spared(self, version: Version) -> None:
+        """A run has checked its own recipe. But any version may be exported, and to any folder."""
+        folder = self.export_folder(is_project_folder=True)
+        check_inputs(folder, version.manifest["recipe"] | {"exports": [self.model_dump()]})
+        if read_layout(self.destination(version)):
+            batches = read_batches(version.table("clips"), ["audio"])
+            folder.check_files(uri for batch in batches for uri in batch["audio"].unique().to_pylist())
+
     def destination(self, version: Version) -> str:
         return self.to.replace("{version}", str(version.number))
 
@@ -52,6 +70,7 @@ class Export(Settings, ABC):
     def run(self, version: Version) -> dict[str, Any]:
         if lack := self.lack(set(version.manifest["contents"])):
             raise AudiotokError(f"The {self.format} export needs {lack}, which version {version.number} lacks.")
+        self._check_sources_are_spared(version)
         models = {
             name: {key: value for key, value in stage.items() if key != "folder" and not key.endswith("_at")}
             for name, stage in version.stages.items()

@@ -54,6 +54,9 @@ class Dpo(TokenExport):
     def takes_pairs(self) -> bool:
         return True
 
+    def sample_files(self) -> tuple[str, ...]:
+        return "meta_tr.jsonl", "info_tr.json"
+
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["pairs"] else "no pair was kept"
 
@@ -90,7 +93,7 @@ class Dpo(TokenExport):
             real_frames += int(offsets[-1])
             if self.layout == "ragged":
                 shape[:2] = [int(offsets[-1])]
-                offsets.tofile(folder.draft(f"offsets_{name}.bin", dtype="int64", shape=[len(offsets)]))
+                folder.draft(f"offsets_{name}.bin", dtype="int64", shape=[len(offsets)]).write_bytes(offsets.data)
             rows = {key: {"idx_list": list(range(first, 2 * count, 2))} for first, key in enumerate(DATASETS.values())}
             folder.draft(f"info_{name}.json").write_text(json.dumps(rows))
         cells = 2 * pair_counts.total() * frames if self.layout == "padded" else real_frames

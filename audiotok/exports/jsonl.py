@@ -27,6 +27,9 @@ class Jsonl(TokenExport):
     lines_per_file: PositiveInt = 50_000
     gzip_level: int = Field(6, ge=0, le=9)
 
+    def sample_files(self) -> tuple[str, ...]:
+        return ("train/clips-worker00-00000.jsonl.gz",)
+
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["lines"] else "it has a line for each caption, and no clip has one"
 

@@ -40,6 +40,9 @@ class Npy(Export):
     def lack(self, contents: set[str]) -> str | None:
         return None if "clips" in contents and {"mel", "clap"} & contents else "`sources` and the mel or clap stage"
 
+    def sample_files(self) -> tuple[str, ...]:
+        return ("train_meta.json",)
+
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         stored = Arrays(version)
         texts = {name: column for name in ("seq", "pool") if (column := version.column(f"text_{name}"))}

@@ -65,6 +65,9 @@ class Parquet(Export):
     def lack(self, contents: set[str]) -> str | None:
         return None if "clips" in contents else "`sources`"
 
+    def sample_files(self) -> tuple[str, ...]:
+        return ("train-00000.parquet",)
+
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         fields = _FIELDS | {it.name: it.arrow_type for it in version.columns if not it.is_array}
         taken = {*fields, *Arrays(version).columns}

@@ -14,11 +14,13 @@ from audiotok.errors import AudiotokError
 from audiotok.filters.asking import Filters
 from audiotok.ingest import records
 from audiotok.ingest.caching import Cached, cached, first_rows
+from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.ingest.locating import locate
 from audiotok.ingest.partitions import MOST_AUDIO_BYTES, cut
 from audiotok.ingest.reader import Piece, Reader
 from audiotok.io import archives
 from audiotok.io.database import Database, open_database, select, verdict
+from audiotok.io.overlap import ExportFolder
 from audiotok.io.tables import VERDICT, Partition, with_columns, write_columns
 from audiotok.store.cache import Cache
 
@@ -58,6 +60,7 @@ class Sources:
     cache: Cache
     scratch: str
     counted: Callable[[int], object]  # is told how many records there are so far
+    export_folders: Sequence[ExportFolder] = ()  # which may hold no file that a row names
 
     @property
     def round_bytes(self) -> float:
@@ -141,6 +144,7 @@ def ingest(sources: Sources, before: Ingested | None = None) -> Ingested:
         db.load("checked", _CHECKED, _checked(tables, reading.records, sources))
         db.rows(_NAMESAKES)
         locate(db, "FROM checked WHERE verdict IS NULL", into="found")
+        _check_export_folders(db, sources.export_folders)
         count = reading.records + db.value("SELECT count(*) FROM checked")
         cuts = cut(_by_file(db, reading.records, count), sources.most_remote_bytes, reading.partitions)
         paths = [
@@ -152,6 +156,15 @@ def ingest(sources: Sources, before: Ingested | None = None) -> Ingested:
     so_far = Reading(reading.at, dict(rows), tuple(warnings), count, reading.partitions + len(paths))
     partitions = tuple(Clips(number, (path,), so_far) for number, path in enumerate(paths, reading.partitions))
     return Ingested(partitions, not any(table.is_new for table, *_ in tables), so_far, tuple(unread))
+
+
+def _check_export_folders(db: Database, folders: Sequence[ExportFolder]) -> None:
+    """A row that a filter has already rejected counts too, since the user may want its file tomorrow."""
+    named = "SELECT path FROM found WHERE path IS NOT NULL UNION ALL SELECT uri FROM checked WHERE verdict IS NOT NULL"
+    for folder in folders:
+        writes_audio = any(name.endswith(MEDIA_SUFFIXES) for name in folder.sample_files)
+        paths = (path for batch in db.batches(named) for path in batch[0].drop_null().to_pylist())
+        folder.check_files(paths, follow_file_links=writes_audio)
 
 
 def _by_file(db: Database, start: int, end: int) -> Iterator[pa.RecordBatch]:

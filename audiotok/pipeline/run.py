@@ -60,6 +60,7 @@ class Run:
     ) -> None:
         self.recipe = it = load_recipe(recipe)
         check_options(it, recompute, limit)
+        self._export_folders = it.export_folders()
         self.store = Store(it.store)
         self.id = later_than_stored(new_id(), self.store.uri)
         self._at_start = rivals.state_of(self.store)
@@ -126,6 +127,7 @@ class Run:
             cache=cache,
             scratch=scratch,
             counted=self.progress.expect,
+            export_folders=self._export_folders,
         )
         self.merging = Merging(
             stages=wiring.stages,

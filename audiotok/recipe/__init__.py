@@ -5,7 +5,6 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatch
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -26,8 +25,10 @@ from ruamel.yaml.error import YAMLError
 from audiotok.errors import AudiotokError, explain
 from audiotok.exports import parse_export
 from audiotok.exports.base import Export
+from audiotok.exports.inputs import check_inputs
 from audiotok.filters import FILTERS
 from audiotok.io import files
+from audiotok.io.overlap import ExportFolder, holds
 from audiotok.merge.duplicates import Policy
 from audiotok.publish.gates import Gates
 from audiotok.recipe.stages import Stages, parse_stages
@@ -67,6 +68,10 @@ class Recipe(Settings):
     device: Device = "auto"
     workers: PositiveInt | None = None
     cluster: Annotated[str, AfterValidator(_cluster_address)] | None = None
+    _folder: str = ""  # at which its relative paths start
+
+    def model_post_init(self, context: Any) -> None:
+        self._folder = (context or {}).get("folder", "")
 
     @field_validator("splits")
     @classmethod
@@ -106,17 +111,19 @@ class Recipe(Settings):
         if len({export.to for export in self.exports}) < len(self.exports):
             raise ValueError("two exports have the same `to`; each needs a folder of its own")
         for export in self.exports:
-            for table in (it.table for it in (*self.sources, *self.pairs) if it.table and export.format == "parquet"):
-                if fnmatch(written := f"{export.to}/train-00000.parquet", table) and written.count("/") == table.count(
-                    "/"
-                ):
-                    raise ValueError(f"the parquet export would write {written}, which is read as a source's table")
-            for source in (it for it in self.sources if export.format == "audio" and not (it.table or it.dataset)):
-                if f"{export.to}/".startswith(f"{source.audio}/"):
-                    raise ValueError(f"the audio export would write into {source.audio}, which is read as a source")
             if lack := export.lack(self.contents()):
                 raise ValueError(f"the {export.format} export needs {lack}")
         return self
+
+    def export_folders(self) -> list[ExportFolder]:
+        """Return each export's folder, or raise Overlap if one holds something that this recipe reads."""
+        project, keys = (self.store, self._folder or os.getcwd()), self.model_dump()
+        folders = []
+        for export in self.exports:
+            folder = export.export_folder(is_project_folder=any(holds(export.to, uri) for uri in project))
+            check_inputs(folder, keys)
+            folders.append(folder)
+        return folders
 
     def contents(self) -> set[str]:
         """What a version of this recipe holds, for the exports to check."""

@@ -47,6 +47,15 @@ class Audio(TokenExport):
             return super().lack(contents)
         return None if "clips" in contents else "`sources`"
 
+    def sample_files(self) -> tuple[str, ...]:
+        clip = f"clip-0123456789ab.{self._file_format}"
+        return {
+            "folder": ("train/metadata.jsonl", f"train/{clip}"),
+            "ljspeech": ("train/metadata.csv", f"train/wavs/{clip}"),
+            "webdataset": ("train-000000.tar",),
+            "qwen3": ("train.jsonl", f"train/{clip}"),
+        }[self.layout]
+
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["clips"] else f"the {self.layout} layout needs captions, and no clip has one"
 

@@ -89,6 +89,9 @@ class Lm(TokenExport):
     def takes_pairs(self) -> bool:
         return self.rows == "pairs"
 
+    def sample_files(self) -> tuple[str, ...]:
+        return "train-00000.parquet", "tokenizer/tokenizer.json"
+
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["rows"] else f"there are no {self.rows} with text and within max_length"
 
