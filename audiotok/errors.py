@@ -2,12 +2,19 @@
 
 import errno
 import importlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+
+_PROGRAMMING_ERRORS = (
+    *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError, NotImplementedError),
+    *(RecursionError, SyntaxError, TypeError, ValueError),
+)
 
 
 class AudiotokError(Exception):
@@ -17,10 +24,10 @@ class AudiotokError(Exception):
 class BadInput(AudiotokError):
     """One clip or caption is at fault. A run rejects it and goes on."""
 
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(reason, detail)
-        self.reason = reason
-        self.detail = detail
+    def __init__(self, reason: object, detail: object) -> None:
+        self.reason = str(reason or "bad_input")  # a stored result with no reason counts as accepted
+        self.detail = "" if detail is None else str(detail)
+        super().__init__(self.reason, self.detail)
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}"
@@ -42,6 +49,25 @@ class UnknownLayout(AudiotokError):
 
 def is_lasting(error: object) -> bool:
     return isinstance(error, AudiotokError | InterruptedError | PermissionError | NotADirectoryError)
+
+
+@contextmanager
+def running_user_code(failure: str) -> Iterator[None]:
+    """Raise a programming error in a plug-in as an AudiotokError, which is not retried. `failure` starts its message.
+
+    A RuntimeError is how torch reports both a wrong shape and a GPU's fault, so it is told apart by its text.
+    """
+    try:
+        yield
+    except (OSError, Changed):
+        raise
+    except (*_PROGRAMMING_ERRORS, BadInput) as error:
+        raise AudiotokError(f"{failure}: {error!r}") from error
+    except RuntimeError as error:
+        is_about_tensors = re.search(r"\b(shapes?|sizes?|dimensions?|dtype|expected)\b", str(error), re.IGNORECASE)
+        is_about_gpu = re.search(r"CUDA|cuDNN|out of memory", str(error))
+        kind = AudiotokError if is_about_tensors and not is_about_gpu else RuntimeError
+        raise kind(f"{failure}: {error!r}") from error
 
 
 @contextmanager

@@ -32,6 +32,11 @@ class Plugin:
 LOADED: dict[str, Plugin] = {}
 
 
+def is_ours(definition: object) -> bool:
+    """Return True for a class or function that is built into audiotok."""
+    return str(getattr(definition, "__module__", "")).startswith("audiotok.")
+
+
 def load_plugin(uri: str) -> str:
     try:
         with files.reading(uri) as file:

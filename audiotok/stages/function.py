@@ -17,6 +17,7 @@ from audiotok.errors import AudiotokError, BadInput
 from audiotok.io.arrays import array_field
 from audiotok.models.checkpoints import Pins
 from audiotok.stages.base import AudioStage, Result, Stage, StageSettings
+from audiotok.stages.results import cast_without_loss
 
 USUAL_RATE_HZ = 16_000
 MAX_SECONDS = 3600  # the function gets a clip whole
@@ -50,17 +51,25 @@ def _field(name: str, kind: str) -> pa.Field:
 
 
 def _fitted(value: Any, kind: str) -> Any:
-    """Give a value as its column's type, or raise TypeError. A number that is not finite becomes None."""
+    """Return a value as its column's type. A number that is not finite becomes None.
+
+    Raise TypeError if it is of another kind, and ValueError if the type cannot hold it.
+    """
     found = _type_of(value)
     if kind not in _TYPES:
         if found[-3:] != kind[-3:]:
             raise TypeError
-        array = np.asarray(value)
-        return array.astype(kind.partition("[")[0], casting="same_kind" if array.size else "unsafe")
-    if value is None or (found == "float" and kind != "str" and not math.isfinite(value)):
+        return cast_without_loss(value, kind.partition("[")[0])
+
+    if isinstance(value, np.generic) or hasattr(value, "ndim"):
+        value = value.item()
+    if isinstance(value, int) and found == "float" and kind in ("int", "float"):
+        if abs(value) >= 2**63 or (kind == "float" and float(value) != value):
+            raise ValueError(f"a column of type {kind} cannot hold it exactly")
+    elif value is None or (found == "float" and kind != "str" and not math.isfinite(value)):
         return None
     if kind == "int" and found == "float" and value == int(value):
-        return int(value)
+        return cast_without_loss(value, "int64").item()
     if found != kind:
         raise TypeError
     return {"float": float, "bool": bool, "str": str}[kind](value)
@@ -149,6 +158,11 @@ class FunctionStage(AudioStage):
                 raise AudiotokError(
                     f"The stage {self.kind} gave {result.get(name)!r:.60} as {name} for {clip}, where {kind} was "
                     f"expected. {_DECLARE if kind in _TYPES else ''}".strip()
+                ) from None
+            except ValueError as error:
+                advice = _DECLARE if kind in _TYPES else "Give an array of one type for every clip."
+                raise AudiotokError(
+                    f"The stage {self.kind} gave {result.get(name)!r:.60} as {name} for {clip}, but {error}. {advice}"
                 ) from None
         return result
 

@@ -4,7 +4,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,17 +13,19 @@ import pyarrow as pa
 
 from audiotok.audio.references import AudioRef, Opener
 from audiotok.audio.stash import Stash
-from audiotok.errors import BadInput
+from audiotok.errors import BadInput, running_user_code
 from audiotok.io import files
-from audiotok.settings.plugins import LOADED, Plugin
+from audiotok.settings.plugins import LOADED, Plugin, is_ours
 from audiotok.stages.base import AudioStage, Output, Result, Stage
 from audiotok.store.shards import RowReader, index_shard, write_shard
 from audiotok.workers.process import Report
+from audiotok.workers.user_stages import checked_outcomes
 
 AUDIO_COLUMNS = ("path", "size", "mark", "cell", "start_s", "end_s", "archive_key", "channel")
 STASH_COLUMNS = ("digest", "content")
 
 _resident: dict[tuple[str, str], Stage[Any]] = {}
+_resident_code: dict[tuple[str, str], tuple[str, tuple[Plugin, ...]]] = {}
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,17 @@ class PackedStage:
     def resident(self, device: str) -> Stage[Any]:
         """Give this process's loaded copy. A cluster's worker outlives a run, so it holds one of each name."""
         slot = self.name, self.class_name
-        if slot not in _resident or _resident[slot].fingerprint != self.fingerprint:
+        code = self.fingerprint, self.plugins  # an edited plug-in may keep its fingerprint
+        if slot not in _resident or _resident_code[slot] != code:
             _resident.pop(slot, None)
             for plugin in self.plugins:
                 if plugin.module_name not in LOADED:
                     plugin.run()
             stage = pickle.loads(self.pickled)
-            stage.load(device)
-            _resident[slot] = stage
+            is_built_in = is_ours(type(stage))
+            with nullcontext() if is_built_in else running_user_code(f"The stage {self.name} failed to load"):
+                stage.load(device)
+            _resident[slot], _resident_code[slot] = stage, code
         return _resident[slot]
 
 
@@ -103,7 +108,7 @@ class Job:
         left = self.inputs.slice(first)
         inputs = zip(*(_values(left, nth, reads, self.stash) for nth, reads in enumerate(stage.reads)), strict=True)
         batch = [it if len(it) > 1 else it[0] for at, it in enumerate(inputs, first) if at not in self.faults]
-        outcomes = stage.process(batch)
+        outcomes = stage.process(batch) if is_ours(type(stage)) else checked_outcomes(stage, batch)
         for at, key in enumerate(left["key"].to_pylist(), first):
             outcome = self.faults.get(at) or next(outcomes)
             report(at + 1)
