@@ -60,6 +60,7 @@ def audiotok(
                 results = [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.others]
                 partitions.append((kept, results))
             merged = merge.run(partitions, run.merging, run.computer)
+            run.finish()
             outcome.draft = ledger.run(merged, pairs.run(merged, run.pairing))
             if limit is None:
                 outcome.published = publish.run(outcome.draft, run.publishing, override_gates)

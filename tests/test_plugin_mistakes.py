@@ -4,6 +4,7 @@ import pytest
 
 from audiotok import AudiotokError
 from audiotok.errors import is_lasting
+from tests.corpus import plan, run
 
 CLASS_STAGE = """
 import numpy as np, pyarrow as pa, audiotok
@@ -113,3 +114,60 @@ def test_transient_error_in_a_class_stage_is_still_retried(corpus, error):
     with pytest.raises((ConnectionError, RuntimeError)) as raised:
         run_with(corpus, CLASS_STAGE.format(second="self.fail()", more=f"def fail(self): raise {error}"))
     assert not is_lasting(raised.value)
+
+
+LEVELS = """
+import functools, re
+GAIN = 2
+TABLE = {"low": [1, 2]}
+WINDOW = np.hanning(2000)
+WORD = re.compile("a+")
+_model = None
+
+@functools.cache
+def offset():
+    return 10
+
+def own_model():
+    global _model
+    _model = _model or 1
+    return _model
+
+@audiotok.register_stage("own")
+def own(samples):
+    return {"value": GAIN * offset() * own_model() + TABLE["low"][1] + WINDOW[1000] + bool(WORD)}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [
+        ("GAIN = 2", "GAIN = 3", "GAIN"),
+        ("[1, 2]", "[1, 3]", "TABLE"),
+        ("hanning", "hamming", "WINDOW"),
+        ("a+", "b+", "WORD"),
+        ("return 10", "return 11", "offset"),
+    ],
+)
+def test_edit_that_the_fingerprint_misses_is_a_warning_until_the_stage_is_recomputed(corpus, old, new, name):
+    corpus.captioned(2)
+    run_with(corpus, LEVELS)
+    assert run_with(corpus, f"UNUSED = 1\n{LEVELS}")["warnings"] == []
+    [warning] = run_with(corpus, LEVELS.replace(old, new))["warnings"]
+    assert f"The stage own uses {name}, which changed" in warning
+    run(corpus.recipe_path, recompute=["own"], limit=1)
+    assert plan(corpus.recipe_path)["warnings"] == [warning]
+    run(corpus.recipe_path, recompute=["own"])
+    assert run(corpus.recipe_path)["warnings"] == []
+
+
+def test_edited_class_stage_warns_and_is_recomputed_by_its_new_code(corpus):
+    corpus.captioned(2)
+    source = CLASS_STAGE.format(second="GOOD", more="")
+    run_with(corpus, source)
+    assert "uses GOOD" in run_with(corpus, source.replace("count=1", "count=2"))["warnings"][0]
+    run(corpus.recipe_path, recompute=["own"])
+    assert [clip["count"] for clip in corpus.data()] == [2, 2]
+    assert "uses Own.process_clip" in run_with(corpus, source.replace("5600", "5601"))["warnings"][0].replace(
+        "GOOD, ", ""
+    )

@@ -39,6 +39,7 @@ def run_directly(
 ) -> Summary:
     with Run(recipe, recompute, limit, workers=workers) as run:
         merged = merge([through_stages(run, clips) for clips in each_partition(run.sources)], run.merging, run.computer)
+        run.finish()
         outcome = Outcome(draft := draw_up(merged, pair(merged, run.pairing)))
         if limit is None:
             outcome.published = publish(draft, run.publishing, override_gates)

@@ -60,7 +60,7 @@ def plan(
         read = sum(rows_read(partitions).values())
         rows = {"read": read, "accepted": reasons.pop(None, 0), "rejected": sum(reasons.values())}
         current = run.store.current()
-        warnings = [current and hold_warning(current), *partitions[-1][0].reading.warnings]
+        warnings = [current and hold_warning(current), *run.warnings(), *partitions[-1][0].reading.warnings]
         for entry in (it for it in dry if it.name in run.filters.after_measures.entries):
             if count := max(computed[stage.name] for stage in entry.stages):
                 warnings.append(

@@ -17,6 +17,7 @@ from audiotok.io.scratch import scratch_folder
 from audiotok.merge.step import Merging
 from audiotok.models.checkpoints import Pins
 from audiotok.pairs.step import Pairing
+from audiotok.pipeline.edited_code import EditedCode
 from audiotok.pipeline.wiring import Wiring, wire
 from audiotok.probe.slicing import in_slices
 from audiotok.probe.stages import Digest, Form, Probe
@@ -96,12 +97,15 @@ class Run:
             cache = Cache(self.store.uri, scratch if dry else None)
             cache.used.update(map(index_name, stages))
             self._share_out(wiring, recompute, limit, cache, scratch)
+            self._edited_code = EditedCode(f"{self.store.uri}/models", wiring.entries, self.computer.has_used)
+            self._is_whole_run = limit is None and not dry
             if not dry:
                 unknown = [stage for stage in stages if stage.has_model and not self.computer.has_used(stage)]
                 workers.check(list(map(PackedStage.of, unknown)))
                 self.store.create()
                 lease.enter_context(leased(self.store.uri, self.id))
                 pins.save()
+                self._edited_code.record_first_use()
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -109,6 +113,15 @@ class Run:
 
     def __exit__(self, *_error: object) -> None:
         self._stack.close()
+
+    def warnings(self) -> list[str]:
+        """Return the warnings about the recipe itself and its plug-ins."""
+        return [*self._edited_code.warnings]
+
+    def finish(self) -> None:
+        """Call this when the corpus has been through every stage."""
+        if self._is_whole_run:
+            self._edited_code.record_recomputed()
 
     def _share_out(
         self, wiring: Wiring, recompute: Sequence[str], limit: int | None, cache: Cache, scratch: str

@@ -54,6 +54,7 @@ def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:
     if outcome.published and outcome.published.outrun:
         yield "Another run read the sources after this one did, so what it found stands and this one published nothing."
     yield from (
+        *run.warnings(),
         *draft.merged.reading.warnings,
         *draft.merged.warnings,
         *draft.pairs.warnings,

@@ -16,6 +16,7 @@ from audiotok.audio.references import AudioRef
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.io.arrays import array_field
 from audiotok.models.checkpoints import Pins
+from audiotok.settings.user_code import source_of
 from audiotok.stages.base import AudioStage, Result, Stage, StageSettings
 from audiotok.stages.results import cast_without_loss
 
@@ -82,14 +83,6 @@ def _trial_sound(rate_hz: int) -> Samples:
     return (buzz + np.random.default_rng(0).normal(0, 0.005, len(seconds))).astype(np.float32)
 
 
-def _source(function: Callable[..., Any]) -> str:
-    try:
-        return inspect.getsource(function)
-    except OSError:  # typed at a prompt
-        code = function.__code__
-        return repr((code.co_code, code.co_names, [it for it in code.co_consts if not inspect.iscode(it)]))
-
-
 class FunctionStage(AudioStage):
     longest_seconds = MAX_SECONDS
 
@@ -97,7 +90,7 @@ class FunctionStage(AudioStage):
         self, kind: str, function: Callable[..., Any], source: str, rate_hz: int, revision: int | str, settings: Result
     ) -> None:
         self.kind, self.rate_hz, self.revision = kind, rate_hz, revision
-        self._function, self._source, self._settings = function, source, settings
+        self.function, self._source, self._settings = function, source, settings
 
     def description(self) -> dict[str, Any]:
         return {"rate_hz": self.rate_hz, "settings": json.loads(json.dumps(self._settings, default=str))}
@@ -128,7 +121,7 @@ class FunctionStage(AudioStage):
 
     def _call(self, samples: Samples, clip: str) -> Result:
         try:
-            result = self._function(samples, **self._settings)
+            result = self.function(samples, **self._settings)
         except (BadInput, MemoryError, OSError):
             raise
         except Exception as error:
@@ -176,7 +169,7 @@ def settings_for(
     declared = {column: getattr(kind, "__name__", "") for column, kind in (columns or {}).items()}
     if not _TYPES.keys() >= set(declared.values()):
         raise AudiotokError(f"The types in `columns` should be among {', '.join(_TYPES)}.")
-    source = _source(function)  # now, while the file is as it was run
+    source = source_of(function)  # now, while the file is as it was run
     keywords = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
     if any(it.name == "kind" for it in keywords):
         raise AudiotokError(f"The stage {name} has a keyword `kind`, which a recipe uses for itself. Rename it.")
@@ -209,4 +202,4 @@ def settings_for(
         )
         for it in named
     }
-    return create_model(name, __base__=Base, **fields)
+    return create_model(name, __base__=Base, __module__=function.__module__ or __name__, **fields)
