@@ -219,3 +219,12 @@ def test_large_whisper_runs_in_only_as_many_workers_as_memory_holds(monkeypatch)
             return pool.slots(stage), pool.is_on_gpu(stage)
 
     assert [slots(384, 4, 4), slots(1280, 32, 4), slots(1280, 32, 4, workers=5)] == [(8, False), (2, False), (5, False)]
+
+
+def test_filters_on_captions_wait_for_the_transcript(talks):
+    talks.caption("", "", "", "")
+    own = "audiotok.register_filter('own')(lambda clip, text: 'it' if text in clip['captions'] else None)"
+    (talks.root / "own.py").write_text(f"import audiotok\n{own}")
+    filters = {"own": talks.said[0], "where": {"captions": {"none_of": talks.said[1].strip()}}}
+    talks.run(stages=talks.stages, plugins="own.py", filters=filters)
+    assert talks.reasons() == {1: "own", 2: "where"}

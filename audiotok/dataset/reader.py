@@ -17,6 +17,7 @@ from audiotok.io import files
 from audiotok.io.parquet import BATCH_ROWS, read_batches
 from audiotok.store.arrays import Arrays
 from audiotok.store.shards import RowReader
+from audiotok.store.table_columns import TAKEN_FROM_TABLE, adds_nothing, renamed_columns
 from audiotok.store.versions import Store, Version
 
 if TYPE_CHECKING:
@@ -58,7 +59,9 @@ class Dataset:
         self._fields = [name for name in stored if name != "extras" and not name.endswith("_at")]
         self._columns = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
         self._arrays = [name for name in self._stored.columns if self._columns is None or name in self._columns]
-        known = [*self._fields, *self._stored.columns, *version.manifest["columns"]]
+        ours, of_tables = [*self._fields, *self._stored.columns], version.manifest["columns"]
+        self._renamed = renamed_columns(of_tables, set(ours).__contains__)
+        known = [*ours, *(self._renamed.get(name, name) for name in of_tables)]
         if unknown := [name for name in self._columns or () if name not in known]:
             raise AudiotokError(f"Version {self.version} has no column '{unknown[0]}' (found: {', '.join(known)}).")
         needs = {name: f"{self._stored.columns[name].stage}_at" for name in self._arrays} | {
@@ -80,10 +83,20 @@ class Dataset:
         """These clips, in this order. Their rows are read together, and their arrays one clip at a time."""
         rows = [int(self._rows[operator.index(index)]) for index in indexes]
         for row in self._reader.rows(self._version.table("clips"), rows, self._read):
-            clip = json.loads(row["extras"]) if "extras" in row else {}
+            clip = self._table_cells(row) if "extras" in row else {}
             clip |= {name: row[name] for name in self._fields if name in row}
             clip |= {name: self._stored.of(row, name) for name in self._arrays}
             yield clip if self._columns is None else {name: clip.get(name) for name in self._columns}
+
+    def _table_cells(self, row: dict[str, Any]) -> Clip:
+        cells: Clip = json.loads(row["extras"])
+        for name, new_name in self._renamed.items():
+            is_redundant = (
+                self._columns is None and name in TAKEN_FROM_TABLE and adds_nothing(cells.get(name), row[name])
+            )
+            if name in cells and not is_redundant:
+                cells[new_name] = cells[name]
+        return cells
 
     def stream(
         self,

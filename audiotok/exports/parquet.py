@@ -70,7 +70,8 @@ class Parquet(Export):
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         fields = _FIELDS | {it.name: it.arrow_type for it in version.columns if not it.is_array}
-        taken = {*fields, *Arrays(version).columns}
+        suffixes = ("", "_bytes", "_shape", "_dtype") if self.tensors == "bytes" else ("",)
+        taken = {*fields, *(name + suffix for name in Arrays(version).columns for suffix in suffixes)}
         extras = Extras(version, taken.__contains__)
 
         def write_part(path: Path, clips: Iterator[Clip]) -> None:

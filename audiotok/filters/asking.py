@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audiotok.errors import AudiotokError
-from audiotok.filters.registry import FILTERS, Clip
+from audiotok.filters.registry import FILTERS, Clip, Filter
+from audiotok.filters.view import ClipView
 from audiotok.io.parquet import BATCH_ROWS
 from audiotok.io.tables import VERDICT
+from audiotok.settings.conditions import first_unmet
 
 _ROW = {name: name for name in ("id", "source", "audio", "captions", "speaker", "split", "extras")} | {
     "group": "group_name"
@@ -27,6 +29,13 @@ class Filters:
     aliases: Mapping[str, Mapping[str, str]]  # for each source: a column that became `audio` or `captions`, and which
     shown: Mapping[str, str] = field(default_factory=dict)  # what a filter sees beyond the row, and from which column
     entries: Collection[str] = ()  # those whose columns they read
+    definitions: Mapping[str, Filter] = field(default_factory=lambda: FILTERS)
+    renamed: Mapping[str, str] = field(default_factory=dict)  # tables' columns that also go by `table_NAME`
+    shadowed: Mapping[str, Collection[str]] = field(
+        default_factory=dict
+    )  # by source: where its table goes before `shown`
+    withheld: Mapping[str, str] = field(default_factory=dict)  # columns that are not shown, and how to get each
+    missed: set[tuple[str, str]] = field(default_factory=set)  # gathers each filter's reads of other absent columns
 
     @property
     def columns(self) -> list[str]:
@@ -46,7 +55,7 @@ class Filters:
 
     def clips(
         self, records: pa.Table, sources: Sequence[str], unasked: pa.ChunkedArray | None = None
-    ) -> Iterator[tuple[int, Clip, Clip]]:
+    ) -> Iterator[tuple[int, Clip, ClipView]]:
         """Each record that stands: its row, itself, and what a filter sees of it."""
         asked = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(sources, pa.string())))
         rows = np.flatnonzero(asked if unasked is None else pc.and_not(asked, unasked))
@@ -56,20 +65,33 @@ class Filters:
             for row, record in zip(batch, seen.take(batch).to_pylist(), strict=True):
                 cells = json.loads(record.pop("extras"))
                 cells |= {column: record[name] for column, name in self.aliases[record["source"]].items()}
-                # A table's own `id` or `source` column is what a user who writes that name means.
-                yield row, record, cells | record | {name: cells[name] for name in ("id", "source") if name in cells}
+                cells |= {new_name: cells[name] for name, new_name in self.renamed.items() if name in cells}
+                for name in self.shadowed.get(record["source"], ()):
+                    record.pop(name, None)
+                yield row, record, ClipView(cells, record)
 
-    def _first_refusal(self, record: Clip, clip: Clip) -> tuple[str, str, bool] | None:
+    def _first_refusal(self, record: Clip, clip: ClipView) -> tuple[str, str, bool] | None:
         for name, setting in self.settings[record["source"]].items():
+            definition = self.definitions[name]
             try:
-                detail = FILTERS[name].check(clip, setting)
+                detail = definition.check(clip.for_conditions() if definition.check is first_unmet else clip, setting)
             except Exception as error:
-                hint = " To read a stage's column, register it with reads=[...]." * isinstance(error, KeyError)
-                raise AudiotokError(f"The filter {name} failed on {record['id']}: {error!r}.{hint}") from error
+                self._check_reads(name, clip)
+                raise AudiotokError(f"The filter {name} failed on {record['id']}: {error!r}.") from error
+            if clip.missed:
+                self._check_reads(name, clip)
             if isinstance(detail, str):
-                return FILTERS[name].reason, detail, False
+                return definition.reason, detail, False
             if detail is not None:
                 raise AudiotokError(
                     f"The filter {name} gave {detail!r}. It should give None to keep a row, or say why not."
                 )
         return None
+
+    def _check_reads(self, name: str, clip: ClipView) -> None:
+        """Raise if a user's filter asked for a column that exists, but that it was not given."""
+        columns, clip.missed = clip.missed, []
+        for column in () if self.definitions[name].is_built_in else columns:
+            if column in self.withheld:
+                raise AudiotokError(f"The filter {name} read {column}, which it was not given. {self.withheld[column]}")
+            self.missed.add((name, column))

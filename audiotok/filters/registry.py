@@ -1,21 +1,15 @@
 """The filters that a recipe can name."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any, TypeVar
+
+from audiotok.settings.plugins import is_ours
+from audiotok.settings.user_code import UserCode
 
 Clip = Mapping[str, Any]
 Check = Callable[[Clip, Any], str | None]
 C = TypeVar("C", bound=Check)
-
-
-def _texts(code: CodeType) -> Iterator[str]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _texts(constant)
-        yield from (it for it in (constant if isinstance(constant, tuple) else [constant]) if isinstance(it, str))
 
 
 @dataclass(frozen=True)
@@ -27,10 +21,14 @@ class Filter:
     reads: tuple[str, ...] = ()  # stages' columns that it cannot do without
 
     @property
-    def names_in_code(self) -> set[str]:
-        """Every text that a user's filter spells out, among which are the columns that it reads."""
-        code = getattr(inspect.unwrap(self.check), "__code__", None)
-        return set(_texts(code)) if code and not str(self.check.__module__).startswith("audiotok.") else set()
+    def is_built_in(self) -> bool:
+        return is_ours(self.check)
+
+    def names_used(self, setting: object) -> set[str]:
+        """Return every string that a user's filter can reach, among which are the columns that it reads."""
+        if self.is_built_in:
+            return set()
+        return UserCode(self.check).texts() | UserCode(setting).texts()
 
 
 FILTERS: dict[str, Filter] = {}
@@ -44,7 +42,7 @@ def register_filter(
     After "ingest", `clip` has the table's columns, `id`, `source`, `audio`, `captions`, `speaker`, `group` and `split`.
     After "probe" it also has `content`, `seconds`, `sample_rate`, `channels`, `peak`, `rms` and `clipped`. After a
     stage, by name, it also has that stage's numbers and text. It runs after any stage whose column is in `reads`, or is
-    spelled out in its own code, as in `clip["pitch_hz"]`.
+    named in its code, its constants or its setting. Reading any other stage's column fails the run.
     """
 
     def register(check: C) -> C:

@@ -31,6 +31,12 @@ def as_number(value: object) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def as_exact_number(value: object) -> int | float | None:
+    """Read a number as `as_number` does, but keep every digit of a whole one, such as an id of 19 digits."""
+    text = str(value).strip()
+    return int(text) if re.fullmatch(r"[+-]?\d{16,100}", text) else as_number(text)
+
+
 def _as_typed(text: str) -> float | None:
     text = unicodedata.normalize("NFKC", text).strip()
     if grouped := re.fullmatch(r"[+-]?\d{1,3}([,. ])\d{3}(?:\1\d{3})*(?!\1)[,.]\d+", text):

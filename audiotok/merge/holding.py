@@ -19,9 +19,9 @@ class HeldOut:
         """For each clip's record, the first split whose conditions all hold. One on a column that it lacks does not."""
         splits: list[str | None] = [None] * len(records)
         for row, _, clip in self.sight.clips(records, list(self.sight.settings)) if self.conditions else ():
-            known = set(map(plain, clip))
+            known, cells = set(map(plain, clip)), clip.for_conditions()
             for split, where in self.conditions.items():
-                if known.issuperset(map(plain, where)) and first_unmet(clip, where) is None:
+                if known.issuperset(map(plain, where)) and first_unmet(cells, where) is None:
                     splits[row] = split
                     break
         return pa.array(splits, pa.string())

@@ -12,6 +12,7 @@ from attrs import frozen
 
 from audiotok.audio.facts import FACTS
 from audiotok.compute.computer import Computer
+from audiotok.filters.ids import SPAN_SUFFIX
 from audiotok.ingest.step import Reading
 from audiotok.io.database import Database, open_database, quoted
 from audiotok.io.tables import Finished, Table, with_columns
@@ -42,6 +43,7 @@ class Merging:
     prints_key: str  # names the stage that makes the prints
     forced: bool  # to seek near copies again
     cache: Cache
+    named_ids: Sequence[str] = ()  # in conditions, each of which should match a row
 
 
 @frozen
@@ -98,7 +100,7 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
             duplicates=db.finish("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db, "duplicates"),
             leaks=describe_leaks(db, "duplicates"),
-            warnings=_warnings(db, merging.stages),
+            warnings=[*_warnings(db, merging.stages), *_unmatched_ids(db, merging.named_ids)],
             recordings=account_for(db, partitions),
             served=count_served(db, merging.stages),
             rows_read=rows_read(partitions),
@@ -116,6 +118,23 @@ def _warnings(db: Database, stages: Sequence[Stage[Any]]) -> list[str]:
             SELECT count(*), arg_min(id, position), {column} FROM records WHERE {column} IS NOT NULL AND verdict IS NULL
             GROUP BY {column} ORDER BY {column}""")
     ]
+
+
+def _unmatched_ids(db: Database, named_ids: Sequence[str]) -> Iterator[str]:
+    if not named_ids:
+        return
+    known = "SELECT unnest([id, regexp_replace(id, ?, '')]) AS id FROM records"
+    unmatched = db.rows(
+        f"SELECT id FROM (SELECT unnest(?::VARCHAR[]) AS id) ANTI JOIN ({known}) USING (id) ORDER BY id",
+        list(named_ids),
+        SPAN_SUFFIX.pattern,
+    )
+    if unmatched:
+        example = db.value("SELECT arg_min(id, position) FROM records")
+        yield (
+            f"Ids in the recipe's conditions that match no row: {len(unmatched):,}, such as {unmatched[0][0]}. "
+            f"An id looks like {example}."
+        )
 
 
 def _dealt(splits: Splits, held_out: HeldOut, records: pa.Table) -> pa.Table:

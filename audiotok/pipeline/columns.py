@@ -4,9 +4,14 @@ from collections.abc import Collection, Sequence
 
 from audiotok.compute.step import Entry
 from audiotok.errors import AudiotokError
+from audiotok.ingest.reader import Reader
 from audiotok.io.values import plain
+from audiotok.merge.step import CLIP_FIELDS
 from audiotok.stages.registry import kinds
 from audiotok.store.columns import Column
+from audiotok.store.table_columns import TAKEN_FROM_TABLE, renamed_columns
+
+_ROW_COLUMNS = ("id", "source", "audio", "captions", "speaker", "group", "split")
 
 
 def stage_values(entries: Sequence[Entry]) -> dict[str, Column]:
@@ -26,3 +31,40 @@ def unknown_column(key: str, column: str, known: Collection[str]) -> AudiotokErr
     return AudiotokError(
         f"{key}: no source has a column '{column}', and no stage gives it as a value (found: {found})."
     )
+
+
+class RecipeColumns:
+    """The columns of a recipe's tables and stages, and which one a name means."""
+
+    def __init__(self, readers: Sequence[Reader], entries: Sequence[Entry]) -> None:
+        self.stage_values = stage_values(entries)
+        self.entry_of = {column: entry.name for entry in entries for column in entry.columns}
+        self.aliases = {reader.name: reader.aliases for reader in readers}
+        self._of_tables = {reader.name: [*reader.columns, *reader.aliases] for reader in readers}
+
+        ours = {*CLIP_FIELDS, *(column.name for column in self.entry_of)} - {"position", "extras", "soundprint"}
+        self.renamed = renamed_columns({name for reader in readers for name in reader.columns}, ours.__contains__)
+
+    @property
+    def of_rows(self) -> list[str]:
+        """The names that a row has before its audio is read."""
+        return [*(name for names in self._of_tables.values() for name in names), *self.renamed.values(), *_ROW_COLUMNS]
+
+    def table_has(self, source: str, column: str) -> bool:
+        return plain(column) in map(plain, self._of_tables[source])
+
+    def check(self, key: str, column: str, more: Collection[str] = ()) -> None:
+        """Raise if a condition names a column that is in no table, no stage and not among `more`."""
+        known = [*self.of_rows, *more, *(value.name for value in self.stage_values.values())]
+        if plain(column) not in map(plain, known):
+            raise unknown_column(key, column, known)
+
+    def ambiguity(self, key: str, column: str) -> str | None:
+        """Return a warning if a condition reads a table's column that a dataset gives under another name."""
+        if column not in self.renamed or column in TAKEN_FROM_TABLE:
+            return None
+        reads = "matches both the table's value and audiotok's" if column in ("id", "source") else "reads the table's"
+        return (
+            f"{key}: both a table and the dataset have a column {column}, and the condition {reads}. "
+            f"The reader calls the table's {self.renamed[column]}. Write that here to mean it alone."
+        )

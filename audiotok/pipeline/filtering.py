@@ -1,21 +1,26 @@
 """At which point of a run each filter is asked, and so which stages must run first."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from audiotok.audio.facts import FACTS
 from audiotok.compute.step import Entry
 from audiotok.errors import AudiotokError
-from audiotok.filters import FILTERS
+from audiotok.filters import Filter
 from audiotok.filters.asking import Filters
-from audiotok.ingest.reader import Reader
+from audiotok.filters.ids import before_cutting, ids_in
 from audiotok.io.values import plain
 from audiotok.merge.holding import HeldOut
-from audiotok.pipeline.columns import stage_values, unknown_column
-from audiotok.settings.conditions import IfKnown, Where
+from audiotok.pipeline.columns import RecipeColumns, hint_for, unknown_column
+from audiotok.recipe import Recipe
+from audiotok.settings.conditions import Condition, IfKnown, Where
+from audiotok.settings.sources import Source
 
-_ROW_COLUMNS = ("id", "source", "audio", "captions", "speaker", "group", "split")
+Settings = dict[str, dict[str, Any]]  # for each source: each filter's setting, in the order of asking
+
+_PROBED = ("content", *FACTS)
 
 
 @dataclass(frozen=True)
@@ -24,91 +29,170 @@ class Filtering:
     after_probe: Filters
     after_measures: Filters
     notes: list[str]
+    ambiguities: list[str]
+    named_ids: list[str]  # the clips and recordings that conditions name by audiotok's id
+    known_columns: Collection[str]
+
+    def warnings(self) -> Iterator[str]:
+        """Yield the warnings so far. What a user's filter reads is known only once it has been asked."""
+        yield from self.ambiguities
+        missed = self.after_ingest.missed | self.after_probe.missed | self.after_measures.missed
+        for name, column in sorted(missed, key=str):
+            if column not in self.known_columns:
+                advice = f" It needs `{hint}`." if (hint := hint_for(str(column))) else ""
+                yield f"The filter {name} read {column!r}, which no table has and no stage gives.{advice}"
 
 
-def _check_column(key: str, column: str, readers: Sequence[Reader], more: Sequence[str]) -> None:
-    known = [*(name for it in readers for name in (*it.columns, *it.aliases)), *_ROW_COLUMNS, *more]
-    if plain(column) not in map(plain, known):
-        raise unknown_column(key, column, known)
-
-
-def hold_out(
-    conditions: Mapping[str, Where], readers: Sequence[Reader], clips: Sequence[str], entries: Sequence[Entry]
-) -> HeldOut:
+def hold_out(conditions: Mapping[str, Where], columns: RecipeColumns, sources: Collection[str]) -> HeldOut:
     """A table's own column goes before a stage's of the same name."""
-    own = {plain(column) for it in readers for column in (*it.columns, *it.aliases)}
-    values = {name: name for name in FACTS} | {it.name: it.in_records for it in stage_values(entries).values()}
     for split, where in conditions.items():
         for column in where:
-            _check_column(f"held_out.{split}", column, readers, list(values))
-    shown = {name: column for name, column in values.items() if plain(name) not in own}
-    return HeldOut(conditions, Filters({name: {} for name in clips}, {it.name: it.aliases for it in readers}, shown))
+            columns.check(f"held_out.{split}", column, FACTS)
+    shown = {name: name for name in FACTS} | {value.name: value.in_records for value in columns.stage_values.values()}
+    shadowed = {source: [name for name in shown if columns.table_has(source, name)] for source in sources}
+    settings: Settings = {source: {} for source in sources}
+    return HeldOut(conditions, Filters(settings, columns.aliases, shown, renamed=columns.renamed, shadowed=shadowed))
+
+
+class _Placer:
+    """Puts each filter, for each source, at the earliest point where what it reads is known."""
+
+    def __init__(
+        self, columns: RecipeColumns, entries: Sequence[Entry], sources: Mapping[str, Source], pairs: Sequence[str]
+    ) -> None:
+        self._columns, self._entries, self._sources = columns, entries, sources
+        self.transcriber = next((entry.name for entry in entries if entry.amends == "captions"), None)
+        self.early: Settings = {source: {} for source in sources}
+        self.probed: Settings = {source: {} for source in (*sources, *pairs)}
+        self.late: Settings = {source: {} for source in sources}
+        self.measures: set[str] = set()  # the entries that run before the late filters
+        self.asked_for: set[str] = (
+            set()
+        )  # those that a filter's registration names, so their columns go before a table's
+        self.notes: list[str] = []
+
+    def _entries_needed(self, name: str, definition: Filter) -> set[str]:
+        """Return the entries that a filter's `reads` and `after` name."""
+        values = self._columns.stage_values
+        if unknown := [column for column in definition.reads if plain(column) not in values]:
+            raise unknown_column(f"filters.{name}", unknown[0], [value.name for value in values.values()])
+        named = {entry.name for entry in self._entries if definition.after == entry.name}
+        named = named or {entry.name for entry in self._entries if definition.after == entry.kind}
+        if definition.after not in ("ingest", "probe") and not named:
+            raise AudiotokError(
+                f"filters.{name} runs after the stage {definition.after}, which the recipe does not have."
+            )
+        return named | {self._columns.entry_of[values[plain(column)]] for column in definition.reads}
+
+    def place(self, name: str, definition: Filter, setting: Any) -> None:
+        asked_for, names_used = self._entries_needed(name, definition), definition.names_used(setting)
+        self.asked_for |= asked_for
+        values = [value for value in self._columns.stage_values.values() if value.name in names_used]
+        for source, origin in self._sources.items():
+            from_stages = [value for value in values if not self._columns.table_has(source, value.name)]
+            needed = asked_for | {self._columns.entry_of[value] for value in from_stages}
+            if self.transcriber and "captions" in names_used and definition.after == "probe":
+                needed.add(self.transcriber)
+            self.measures |= needed
+
+            if needed:
+                self.late[source][name] = setting
+            elif definition.after == "probe" or (origin.cut and name == "require_caption"):
+                self.probed[source][name] = setting
+            else:
+                self.early[source][name] = setting
+
+        is_for_pairs = definition.after == "probe" and not asked_for
+        for source in self.probed.keys() - self._sources.keys() if is_for_pairs else ():
+            if all(self._columns.table_has(source, value.name) for value in values):
+                self.probed[source][name] = setting
+
+    def place_condition(self, column: str, condition: Condition) -> None:
+        self._columns.check("filters.where", column)
+        value = self._columns.stage_values.get(plain(column))
+        for source, origin in self._sources.items():
+            add = partial(self._add_condition, source, column)
+            if value and not self._columns.table_has(source, column):
+                self.measures.add(self._columns.entry_of[value])
+                add(self.late, IfKnown(**dict(condition)) if value.optional else condition)
+            elif plain(column) == "captions" and self.transcriber:
+                self.measures.add(self.transcriber)
+                add(self.late, condition)
+            elif plain(column) == "captions" and origin.cut:
+                add(self.probed, condition)
+            elif plain(column) == "id" and origin.cut_by:
+                add(self.early, before_cutting(condition))
+                add(self.probed, condition)
+            else:
+                add(self.early, condition)
+                if value:
+                    entry = self._columns.entry_of[value]
+                    note = f"filters.where: {source} has its own column {column}, so that is read and not {entry}'s."
+                    self.notes.append(note)
+
+    @staticmethod
+    def _add_condition(source: str, column: str, point: Settings, condition: Condition) -> None:
+        point[source].setdefault("where", {})[column] = condition
+
+
+def _withheld(columns: RecipeColumns, shown: Collection[str]) -> dict[str, str]:
+    """Return each column that a filter is not given at some point, and what its author can do about that."""
+    advice = {name: 'Register it with after="probe".' for name in _PROBED if name not in columns.of_rows}
+    for column in columns.entry_of:
+        if column.is_array:
+            advice[column.name] = "A filter gets no arrays. Let a stage give the number that it needs."
+        else:
+            advice[column.name] = f"Register it with reads=[{column.name!r}]."
+    return {name: text for name, text in advice.items() if name not in shown}
+
+
+def _named_ids(conditions: Sequence[Where], columns: RecipeColumns, sources: Collection[str]) -> list[str]:
+    """Where a table has ids of its own, only a value that starts with a source's name is taken for one of ours."""
+    values = [
+        value for where in conditions for column in where if plain(column) == "id" for value in ids_in(where[column])
+    ]
+    if any(columns.table_has(source, "id") for source in sources):
+        return [value for value in values if value.startswith(tuple(f"{source}/" for source in sources))]
+    return values
 
 
 def place_filters(
-    chosen: Mapping[str, Any],
-    readers: Sequence[Reader],
-    clips: Sequence[str],
-    with_audio: Sequence[str],
+    recipe: Recipe,
+    columns: RecipeColumns,
     entries: Sequence[Entry],
-    cut: Collection[str],
+    sources: Mapping[str, Source],
+    pairs: Sequence[str],
 ) -> Filtering:
-    """Ask each filter as soon as what it reads is known. Only those after the probe apply to pairs as well.
-
-    The sources that are `cut` have no captions until then.
-    """
-    if any(it.amends == "captions" for it in entries):  # so every clip that stands has one
-        chosen = {name: setting for name, setting in chosen.items() if name != "require_caption"}
-    values = stage_values(entries)
-    own = {it.name: {plain(column) for column in (*it.columns, *it.aliases)} for it in readers}
-    in_tables = set().union(*own.values())
-    entry_of = {column: entry.name for entry in entries for column in entry.columns}
-    points: dict[str, dict[str, Any]] = {"ingest": {}, "probe": {}, "measures": {}}
-    measures: set[str] = set()
-    for name, setting in chosen.items():
-        if setting is False:
+    """Ask each filter as soon as what it reads is known. Only those after the probe apply to `pairs` as well."""
+    placer, definitions = _Placer(columns, entries, sources, pairs), recipe.filter_definitions
+    conditions = {f"held_out.{split}": where for split, where in recipe.held_out.items()}
+    for name, setting in recipe.filters.items():
+        built_in = name if definitions[name].is_built_in else None
+        if setting is False or (built_in == "require_caption" and placer.transcriber):  # which gives every clip one
             continue
-        after, reads = FILTERS[name].after, FILTERS[name].reads
-        if unknown := [column for column in reads if plain(column) not in values]:
-            raise unknown_column(f"filters.{name}", unknown[0], [it.name for it in values.values()])
-        in_code = FILTERS[name].names_in_code
-        spelled = [it for it in values.values() if it.name in in_code and plain(it.name) not in in_tables]
-        needed = {entry_of[column] for column in (*spelled, *(values[plain(it)] for it in reads))}
-        named = [it.name for it in entries if after == it.name] or [it.name for it in entries if after == it.kind]
-        if after not in ("ingest", "probe") and not named:
-            raise AudiotokError(f"filters.{name} runs after the stage {after}, which the recipe does not have.")
-        measures |= {*needed, *named}
-        points["measures" if needed or named else after][name] = setting
+        if built_in == "where":
+            conditions["filters.where"] = setting
+            for column, condition in setting.items():
+                placer.place_condition(column, condition)
+        else:
+            placer.place(name, definitions[name], setting)
 
-    late = {source: dict(points["measures"]) for source in clips}
-    notes = []
-    for column, condition in chosen.get("where", {}).items():
-        _check_column("filters.where", column, readers, [it.name for it in values.values()])
-        for source in clips if plain(column) in values else ():
-            entry = entry_of[values[plain(column)]]
-            if plain(column) in own[source]:
-                notes.append(f"filters.where: {source} has its own column {column}, so that is read and not {entry}'s.")
-            else:
-                measures.add(entry)
-                late[source] = {"where": {}} | late[source]
-                is_optional = values[plain(column)].optional
-                late[source]["where"][column] = IfKnown(**dict(condition)) if is_optional else condition
+    measured = [value for value in columns.stage_values.values() if columns.entry_of[value] in placer.measures]
+    yielding = [value.name for value in measured if columns.entry_of[value] not in placer.asked_for]
+    shadowed = {source: [name for name in yielding if columns.table_has(source, name)] for source in sources}
 
-    early = {source: dict(points["ingest"]) for source in clips}
-    probed = {source: dict(points["probe"]) for source in with_audio}
-    for source in cut:
-        where = dict(early[source].pop("where", {}))
-        on_captions = {column: where.pop(column) for column in list(where) if plain(column) == "captions"}
-        put_off = {"require_caption": early[source].pop("require_caption", None), "where": on_captions}
-        probed[source] = {name: it for name, it in put_off.items() if it} | probed[source]
-        early[source] = ({"where": where} if where else {}) | early[source]
+    def asked(settings: Settings, shown: dict[str, str], measures: Collection[str] = ()) -> Filters:
+        withheld = _withheld(columns, shown)
+        return Filters(settings, columns.aliases, shown, measures, definitions, columns.renamed, shadowed, withheld)
 
-    aliases = {reader.name: reader.aliases for reader in readers}
-    facts = {name: name for name in ("content", *FACTS)}
-    measured = {column.name: column.in_records for column in values.values() if entry_of[column] in measures}
+    facts = {name: name for name in _PROBED}
+    ambiguities = [columns.ambiguity(key, column) for key, where in conditions.items() for column in where]
     return Filtering(
-        Filters(early, aliases),
-        Filters(probed, aliases, facts),
-        Filters(late, aliases, facts | measured, frozenset(measures)),
-        notes,
+        asked(placer.early, {}),
+        asked(placer.probed, facts),
+        asked(placer.late, facts | {value.name: value.in_records for value in measured}, frozenset(placer.measures)),
+        placer.notes,
+        list(filter(None, ambiguities)),
+        _named_ids(list(conditions.values()), columns, sources),
+        frozenset(columns.of_rows),
     )

@@ -116,7 +116,7 @@ class Run:
 
     def warnings(self) -> list[str]:
         """Return the warnings about the recipe itself and its plug-ins."""
-        return [*self._edited_code.warnings]
+        return [*self._edited_code.warnings, *self.filters.warnings()]
 
     def finish(self) -> None:
         """Call this when the corpus has been through every stage."""
@@ -147,6 +147,7 @@ class Run:
             columns=wiring.columns,
             splits=recipe.splits,
             held_out=wiring.held_out,
+            named_ids=() if limit else wiring.filters.named_ids,
             duplicates=recipe.duplicates,
             has_spans_cut=any(source.cut_by for source in recipe.sources),
             prints_key=results_folder(self.probing.probe),

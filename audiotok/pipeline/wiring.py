@@ -20,7 +20,7 @@ from audiotok.io.values import plain
 from audiotok.merge.holding import HeldOut
 from audiotok.merge.step import CLIP_FIELDS
 from audiotok.models.checkpoints import Pins
-from audiotok.pipeline.columns import hint_for, stage_values, unknown_column
+from audiotok.pipeline.columns import RecipeColumns, hint_for, stage_values, unknown_column
 from audiotok.pipeline.filtering import Filtering, hold_out, place_filters
 from audiotok.probe.ready_made import ReadyMadeTokens
 from audiotok.recipe import Recipe
@@ -103,11 +103,12 @@ def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
         return entry.amends == "gain_db" or entry.name in more_tokens or not columns.isdisjoint(entry.columns)
 
     entries = [replace(it, sources=[*clips, *(name for name in with_audio if serves(it, name))]) for it in entries]
-    cutting = Cutting.of({name: it for name, it in origins.items() if isinstance(it, Source)}, "cut" in recompute)
-    cut = cutting.sources if cutting else ()
-    filters = place_filters(recipe.filters, readers, clips, [*clips, *with_audio], entries, cut)
+    sources = {name: origin for name, origin in origins.items() if isinstance(origin, Source)}
+    cutting = Cutting.of(sources, "cut" in recompute)
+    columns = RecipeColumns(readers, entries)
+    filters = place_filters(recipe, columns, entries, sources, with_audio)
     tables = {name: _directed(table, scores.get(name, {})) for name, table in tables.items()}
-    held_out = hold_out(recipe.held_out, readers, clips, entries)
+    held_out = hold_out(recipe.held_out, columns, sources)
     ready_made = next((ReadyMadeTokens(table.tokens) for table in tables.values() if table.tokens), None)
     pair_tokens = ready_made.name if ready_made else tokens.stage if tokens else None
     constants = {name: getattr(origin, "constants", {}) for name, origin in origins.items()}

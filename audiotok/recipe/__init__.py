@@ -11,7 +11,9 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     PositiveInt,
+    PrivateAttr,
     SerializeAsAny,
     TypeAdapter,
     ValidationError,
@@ -26,18 +28,17 @@ from audiotok.errors import AudiotokError, explain
 from audiotok.exports import parse_export
 from audiotok.exports.base import Export
 from audiotok.exports.inputs import check_inputs
-from audiotok.filters import FILTERS
+from audiotok.filters import FILTERS, Filter
 from audiotok.io import files
 from audiotok.io.overlap import ExportFolder, holds
 from audiotok.merge.duplicates import Policy
 from audiotok.publish.gates import Gates
+from audiotok.recipe.registrations import register_plugin, registrations_undone
 from audiotok.recipe.stages import Stages, parse_stages
 from audiotok.settings import Location, Name, Settings, Share, check_key
 from audiotok.settings.conditions import Where
 from audiotok.settings.pairs import PairTable
-from audiotok.settings.plugins import load_plugin
 from audiotok.settings.sources import OneOrMore, Source
-from audiotok.stages.registry import kinds
 from audiotok.workers.pool import Device
 
 MAX_RECIPE_BYTES = 1 << 20
@@ -56,7 +57,7 @@ class Recipe(Settings):
     splits: dict[Name, Share] = {"train": 1.0}  # noqa: RUF012
     held_out: dict[Name, Annotated[Where, Field(min_length=1)]] = Field(default_factory=dict)
     loudness: float | None = Field(None, ge=-70, le=-5)  # LUFS
-    plugins: OneOrMore[Annotated[Location, AfterValidator(load_plugin)]] = Field(
+    plugins: OneOrMore[Annotated[Location, AfterValidator(register_plugin)]] = Field(
         default_factory=list
     )  # before what they register
     filters: dict[str, Any] = Field(default_factory=dict)
@@ -69,9 +70,22 @@ class Recipe(Settings):
     workers: PositiveInt | None = None
     cluster: Annotated[str, AfterValidator(_cluster_address)] | None = None
     _folder: str = ""  # at which its relative paths start
+    _filter_definitions: dict[str, Filter] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_own_plugins(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        with registrations_undone():
+            return validate(given)
 
     def model_post_init(self, context: Any) -> None:
         self._folder = (context or {}).get("folder", "")
+        self._filter_definitions = {name: FILTERS[name] for name in self.filters}
+
+    @property
+    def filter_definitions(self) -> dict[str, Filter]:
+        """The filters that it names, as its own plug-ins left them."""
+        return self._filter_definitions
 
     @field_validator("splits")
     @classmethod
@@ -85,7 +99,6 @@ class Recipe(Settings):
     def _known_filters(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         if "plugins" not in info.data:  # one failed, and has said so
             return {}
-        kinds()  # a built-in stage may bring filters of its own
         settings = {}
         for name, setting in given.items():
             check_key(name, FILTERS)
@@ -104,7 +117,8 @@ class Recipe(Settings):
             raise ValueError("give `sources` or a table of `pairs`")
         if not self.sources and len(tables) < len(self.pairs):
             raise ValueError("`pairs.mine` with no table mines the clips in `sources`, and there are none")
-        if (self.filters.get("min_seconds") or 0) > self.filters.get("max_seconds", math.inf):
+        built_in = {name: self.filters[name] for name, found in self.filter_definitions.items() if found.is_built_in}
+        if built_in.get("min_seconds", 0) > built_in.get("max_seconds", math.inf):
             raise ValueError("filters.min_seconds is over filters.max_seconds")
         if len({table.tokens and (table.tokens.frame_rate, *table.tokens.codebook_sizes) for table in self.pairs}) > 1:
             raise ValueError("all pairs must be audio, or all ready-made tokens of one frame rate and size")

@@ -4,29 +4,43 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
-from audiotok.io.values import as_number, as_truth, plain, shown
+from audiotok.io.values import as_exact_number, as_truth, plain, shown
 from audiotok.settings import Settings
 from audiotok.settings.sources import OneOrMore
 
-Value = bool | float | str | None
+
+def _float_if_exact(number: float) -> float:
+    """A whole number stays an int only where a float would round it."""
+    return float(number) if abs(number) < 2**53 else number
+
+
+Number = Annotated[int | float, AfterValidator(_float_if_exact)]
+Value = bool | Number | str | None
+
+
+class AnyOf(list[Any]):
+    """Several values by which one cell is known. A condition may name any of them, and a message shows the first."""
+
+    def __repr__(self) -> str:
+        return repr(self[0])
 
 
 def _equals(cell: object, value: Value) -> bool:
     """A table may hold any cell as text, so the recipe's value says how to read it."""
     if isinstance(value, bool):
         return as_truth(cell) is value
-    if isinstance(value, float):
-        return as_number(cell) == value
+    if isinstance(value, int | float):
+        return as_exact_number(cell) == value
     return ("" if cell is None else str(cell).strip()) == (value or "")
 
 
 class Condition(Settings):
     one_of: OneOrMore[Value] | None = None
     none_of: OneOrMore[Value] = []  # noqa: RUF012
-    min: float | None = None
-    max: float | None = None
+    min: Number | None = None
+    max: Number | None = None
 
     def holds(self, cell: object) -> bool:
         """A cell that is a list, such as `captions`, equals a value or is within bounds if any of its items is."""
@@ -38,7 +52,7 @@ class Condition(Settings):
         if self.min is None and self.max is None:
             return True
         least, most = -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
-        return any(number is not None and least <= number <= most for number in map(as_number, items))
+        return any(number is not None and least <= number <= most for number in map(as_exact_number, items))
 
 
 class IfKnown(Condition):
@@ -55,6 +69,9 @@ def first_unmet(row: Mapping[str, Any], where: Where) -> str | None:
     """Say which cell fails its condition. A condition on a column that the row's table lacks does not apply."""
     cells = {plain(column): cell for column, cell in row.items()}
     for column, condition in where.items():
-        if plain(column) in cells and not condition.holds(cells[plain(column)]):
-            return f"{column} is {shown(cells[plain(column)])}"
+        if plain(column) not in cells:
+            continue
+        cell = row[column] if column in row else cells[plain(column)]  # the exact spelling goes first
+        if not condition.holds(cell):
+            return f"{column} is {shown(cell)}"
     return None
