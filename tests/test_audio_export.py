@@ -196,3 +196,16 @@ def test_scratch_disk_that_fills_in_a_flac_s_last_frame_leaves_no_cut_file_in_a_
     with pytest.raises(OSError, match="No space left"):
         cli("export", corpus.store, "--format", "audio", "--to", corpus.root / "out", "--option", "layout=webdataset")
     assert contents(corpus.root / "out") == {}
+
+
+def test_held_run_leaves_an_export_that_it_cannot_write_and_warns(corpus):
+    corpus.captioned(2)
+    corpus.run(stages={}, exports=[audio()])
+    corpus.clip("1.wav", samples=sound("other", 0.35))
+    exports = [audio(), {"format": "jsonl", "to": "tokens"}]
+    corpus.run(exports=exports)
+    before = contents(corpus.root / "out")
+    cli("rollback", corpus.store, 1)
+    summary = corpus.run(exports=exports)
+    assert (summary["held"], contents(corpus.root / "out")) == (True, before)
+    assert ["1.wav has changed" in summary["warnings"][1], "version 3 lacks" in summary["warnings"][2]] == [True, True]

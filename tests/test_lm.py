@@ -87,11 +87,19 @@ def test_orpheus_rows_are_those_of_its_notebook_and_decode_to_the_stored_tokens(
 
 @pytest.mark.slow
 def test_kani_rows_are_those_of_its_pipeline(said, tmp_path):
+    said.table("clips.csv", "path,text,speaker", [["0.wav", "hello there", "Tara"]])
     folder, codec = vocabularies.save_kani_tokenizer(tmp_path / "kani"), nemo.save_nano(tmp_path / "a.nemo")
     said.run(stages={"codec": {"model": codec}}, exports=[lm(folder, preset="kani", loss="audio")])
     kept = without_repeats(stored := said.data()[0]["tokens"], 4)
     assert 3 < len(kept) < len(stored)
-    prompt = [64403, *transformers.AutoTokenizer.from_pretrained(folder).encode("hello there"), 2, 64404, 64405, 64401]
+    prompt = [
+        64403,
+        *transformers.AutoTokenizer.from_pretrained(folder).encode("tara: hello there"),
+        2,
+        64404,
+        64405,
+        64401,
+    ]
     audio = [*(64410 + 4032 * slot + code for frame in kept for slot, code in enumerate(frame)), 64402, 64406]
     assert (rows(said)[0]["input_ids"], rows(said)[0]["labels"]) == (prompt + audio, [-100] * len(prompt) + audio)
     spoken = audiotok.decode_ids(said.root / "out", audio)

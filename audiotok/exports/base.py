@@ -3,18 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 from audiotok.errors import AudiotokError, running_user_code
 from audiotok.exports.folder import Folder, open_folder, read_layout, whole_layout
 from audiotok.exports.inputs import check_inputs
 from audiotok.io.overlap import ExportFolder
 from audiotok.io.parquet import read_batches
+from audiotok.models.checkpoints import Pins
 from audiotok.settings import Location, Settings
 from audiotok.settings.plugins import is_ours
 from audiotok.store.versions import Version
 
 Stages = Mapping[str, dict[str, Any]]  # what a version records of each, by its name
+
+
+def with_warnings(summary: dict[str, Any], *warnings: str | None) -> dict[str, Any]:
+    """Return an export's summary with these sentences as its one `warning`, if there are any."""
+    text = " Also, ".join(filter(None, warnings))
+    return summary | {"warning": text} if text else summary
 
 
 class Export(Settings, ABC):
@@ -26,6 +33,8 @@ class Export(Settings, ABC):
     format: str
     to: Location
 
+    format_revision: ClassVar[int] = 1  # raise it when a folder that was written earlier should be written again
+
     @abstractmethod
     def lack(self, contents: set[str]) -> str | None:
         """Say what this format needs that a recipe with these contents does not make."""
@@ -33,6 +42,10 @@ class Export(Settings, ABC):
     def check(self, stages: Stages) -> None:
         """Raise if it could not be written from these stages. A run asks before it encodes anything."""
         return None
+
+    def prepare(self, stages: Stages, pins: Pins) -> None:
+        """Check it, and pin whatever it takes from the hub. A run calls this."""
+        self.check(stages)
 
     @abstractmethod
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
@@ -62,6 +75,7 @@ class Export(Settings, ABC):
             "version": version.number,
             "checksum": version.manifest["checksum"],
             "options": self.model_dump(exclude={"format", "to"}),
+            **({"format_revision": self.format_revision} if self.format_revision > 1 else {}),
         }
 
     def already_there(self, version: Version) -> dict[str, Any] | None:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from audiotok.dataset.reader import Clip
-from audiotok.exports.base import Export
-from audiotok.exports.card import split_name, write_card
+from audiotok.exports.base import Export, with_warnings
+from audiotok.exports.card import renaming_warning, split_names, write_card
 from audiotok.exports.extras import Extras
 from audiotok.exports.folder import Folder
 from audiotok.exports.parts import write_parts
@@ -97,7 +97,8 @@ class Parquet(Export):
             "extras",
             *dict.fromkeys(f"{it.stage}_at" for it in version.columns if it.is_array),
         ]
-        clips = ((split_name(clip["split"]), clip) for clip in version.rows("clips", wanted))
+        names = split_names(version.manifest["clips"])
+        clips = ((names[clip["split"]], clip) for clip in version.rows("clips", wanted))
         settings = (
             self.tensors,
             [stage["folder"] for stage in version.stages.values()],
@@ -107,8 +108,9 @@ class Parquet(Export):
         about = (
             "`layout.json` gives each array's type and shape.\nThe `audio` column holds each clip's URI, not its sound."
         )
-        write_card(folder, version, version.manifest["clips"], "clips", about)
-        return {"arrays": self._describe_arrays(version), "summary": {"clips": count}}
+        write_card(folder, version, version.manifest["clips"], "clips", about, names)
+        summary = with_warnings({"clips": count}, renaming_warning(names))
+        return {"arrays": self._describe_arrays(version), "summary": summary}
 
     def _describe_arrays(self, version: Version) -> dict[str, Any]:
         """A length that varies from clip to clip is None."""

@@ -4,7 +4,11 @@ from typing import Any
 
 from attrs import frozen
 
+from audiotok.errors import AudiotokError
 from audiotok.exports.base import Export
+from audiotok.exports.folder import ForeignFile
+from audiotok.io.overlap import Overlap
+from audiotok.store.history import hold_warning
 from audiotok.store.versions import Store, Version
 
 
@@ -19,10 +23,23 @@ def export(version: Version, target: Export) -> Exported:
     return Exported(target.outcome(version, there or target.run(version), written=not there), bool(there))
 
 
+def _export_held(version: Version, target: Export) -> Exported:
+    """A rollback's version may lack a stage that the recipe has now, or its recordings may have changed since."""
+    try:
+        return export(version, target)
+    except (ForeignFile, Overlap):
+        raise
+    except AudiotokError as error:
+        warning = f"its folder was left as it is, since the held version {version.number} cannot be exported. {error}"
+        about = {"format": target.format, "to": target.destination(version), "written": False}
+        return Exported(about | {"skipped": True, "warning": warning}, reused=False)
+
+
 def export_current(version: Version, target: Export) -> Exported:
     """For a run. If a faster one has published meanwhile, ours must not be what is left in the folder."""
     while True:
-        exported, newest = export(version, target), Store(version.store).current()
+        exported = _export_held(version, target) if hold_warning(version) else export(version, target)
+        newest = Store(version.store).current()
         if not newest or newest.number <= version.number or target.destination(newest) != target.destination(version):
             return exported
         version = newest
@@ -31,6 +48,8 @@ def export_current(version: Version, target: Export) -> Exported:
 def export_line(export: dict[str, Any]) -> str:
     padding = f", {export['padding']:.0%} padding" if export.get("padding") else ""
     place = "/".join(filter(None, [export["to"], export.get("file")]))
+    if export.get("skipped"):
+        return f"{place} (skipped)"
     if export.get("empty"):
         return f"{place} (empty: {export['empty']})"
     left_out = "".join(f"; left out {count:,} {why}" for why, count in export.get("left_out", {}).items())

@@ -67,7 +67,7 @@ class Run:
         self._at_start = rivals.state_of(self.store)
         wiring = wire(it, pins := Pins(f"{self.store.uri}/models"), recompute)
         for export in it.exports:
-            export.check({stage.name: stage.description() for stage in wiring.stages})
+            export.prepare({stage.name: stage.description() for stage in wiring.stages}, pins)
         self.filters, self.notes = wiring.filters, wiring.notes
         self.cutting, self.rounds = wiring.cutting, wiring.rounds
         self.measures = [entry for entries, _ in self.rounds for entry in entries]

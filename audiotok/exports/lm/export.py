@@ -1,5 +1,6 @@
 """The `lm` export: a row for each clip and caption, or for each pair."""
 
+import os
 import re
 import tempfile
 import threading
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,15 +17,15 @@ from cachetools import LRUCache, cached
 from pydantic import Field, NonNegativeInt, PositiveInt, Strict, model_validator
 
 from audiotok.errors import AudiotokError
-from audiotok.exports.base import Stages
-from audiotok.exports.card import split_name, write_card
+from audiotok.exports.base import Stages, with_warnings
+from audiotok.exports.card import renaming_warning, split_names, write_card
 from audiotok.exports.folder import Folder
 from audiotok.exports.lm.template import PRESETS, Repeats, Template
 from audiotok.exports.lm.vocabulary import Vocabulary
 from audiotok.exports.parts import write_parts
 from audiotok.exports.tokens import SIDES, TokenExport, describe_codec, pairs_in
 from audiotok.io.database import open_database
-from audiotok.models.checkpoints import Checkpoint, find_tokenizer
+from audiotok.models.checkpoints import Checkpoint, Pins, find_tokenizer
 from audiotok.settings import Name, Settings, check_key
 from audiotok.settings.hub_names import PathOrName
 from audiotok.store.arrays import Arrays
@@ -73,6 +74,8 @@ class Lm(TokenExport):
     with_speaker: str = "{text}"
     needs: Needs = Needs()
 
+    format_revision: ClassVar[int] = 2
+
     @model_validator(mode="before")
     @classmethod
     def _from_preset(cls, given: Any) -> Any:
@@ -97,11 +100,20 @@ class Lm(TokenExport):
 
     def identity(self, version: Version) -> dict[str, Any]:
         identity = super().identity(version)
-        identity["options"]["tokenizer"] = find_tokenizer(self.tokenizer, self.revision).digest
+        identity["options"]["tokenizer"] = self._tokenizer_files(_pins_of(version)).digest
         return identity
 
+    def _tokenizer_files(self, pins: Pins | None) -> Checkpoint:
+        """A tokenizer from the hub stays on the commit that the store first used, until `revision` changes."""
+        if pins is None or os.path.isabs(self.tokenizer):
+            return find_tokenizer(self.tokenizer, self.revision)
+        return pins.find("tokenizer", self.tokenizer, self.revision, find_tokenizer)
+
     def check(self, stages: Stages) -> None:
-        self._prepared(stages)
+        self._prepared(stages, None)
+
+    def prepare(self, stages: Stages, pins: Pins) -> None:
+        self._prepared(stages, pins)
 
     def _codec(self, stages: Stages) -> str:
         return "tokens" if self.takes_pairs and "tokens" in stages and not self.codec else self.codec_among(stages)
@@ -120,17 +132,18 @@ class Lm(TokenExport):
         if 0 < (self.stride or 0) < max(sizes):
             raise AudiotokError(f"The lm export's stride is {self.stride}, less than a codebook of {max(sizes)}.")
 
-    def _prepared(self, stages: Stages) -> tuple[Vocabulary, Template]:
+    def _prepared(self, stages: Stages, pins: Pins | None) -> tuple[Vocabulary, Template]:
         self._check_codec(name := self._codec(stages), stages[name])
-        return self._fitted(find_tokenizer(self.tokenizer, self.revision), list(stages[name]["codebook_sizes"]))
+        return self._fitted(self._tokenizer_files(pins), list(stages[name]["codebook_sizes"]))
 
     # A run checks before it encodes and writes after, and a large vocabulary takes seconds.
     @cached(LRUCache(2), lambda self, files, sizes: (self.model_dump_json(), files.digest, *sizes), threading.Lock())
     def _fitted(self, files: Checkpoint, sizes: list[int]) -> tuple[Vocabulary, Template]:
         vocabulary = Vocabulary(files)
         first, second, third = map(vocabulary.ids_of, (self.before_text, self.before_audio, self.after_audio))
-        base = max(len(vocabulary), *(it + 1 for it in first + second + third)) if self.base is None else self.base
         stride = max(sizes) if self.stride is None else self.stride
+        code_count = max(stride * slot + size for slot, size in enumerate(sizes))
+        base = vocabulary.base_after(first + second + third, code_count) if self.base is None else self.base
         template = Template(first, second, third, base, stride, sizes, self.repeats)
         if clash := [it for it in template.markers if it in template.codes]:
             raise AudiotokError(f"The lm export's marker {clash[0]} is also the id of a code. Raise `base`.")
@@ -143,12 +156,13 @@ class Lm(TokenExport):
         return vocabulary, template
 
     def _text(self, text: str, speaker: str | None) -> str:
-        parts = {"{text}": text, "{speaker}": speaker or ""}
-        return re.sub("{text}|{speaker}", lambda it: parts[it[0]], self.with_speaker) if speaker else text
+        parts = {"{text}": text, "{speaker}": speaker or "", "{speaker_lower}": (speaker or "").lower()}
+        return re.sub("|".join(parts), lambda it: parts[it[0]], self.with_speaker) if speaker else text
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
         codec = self.codec_of_pairs(version) if self.takes_pairs else self._codec(version.stages)
-        vocabulary, template = self._prepared(version.stages)
+        vocabulary, template = self._prepared(version.stages, _pins_of(version))
+        names = split_names(version.manifest[self.rows])
         counts: Counter[str] = Counter()
         left_out: Counter[str] = Counter()
 
@@ -163,7 +177,7 @@ class Lm(TokenExport):
                     left_out["over max_length"] += 1
                 else:
                     counts[split] += 1
-                    yield split_name(split), (known, places)
+                    yield names[split], (known, places)
 
         def cells(known: Any, audio: list[list[int]]) -> tuple[Any, ...]:
             if self.takes_pairs:
@@ -182,7 +196,7 @@ class Lm(TokenExport):
 
         settings = asdict(template), self.loss, version.stages[codec]["folder"], vocabulary.digest
         rows = write_parts(folder, fitting(), self.rows_per_file, ".parquet", settings, write_part)
-        write_card(folder, version, counts, "rows", "`layout.json` gives the template of its ids.")
+        write_card(folder, version, counts, "rows", "`layout.json` gives the template of its ids.", names)
         if self.takes_pairs or len(vocabulary) > vocabulary.own_size:
             with tempfile.TemporaryDirectory() as saved:
                 vocabulary.save(Path(saved), template.after_audio[-1] if self.takes_pairs else None)
@@ -190,10 +204,14 @@ class Lm(TokenExport):
                     folder.draft(f"tokenizer/{path.name}").write_bytes(path.read_bytes())
         summary = {"rows": rows, "left_out": dict(left_out), "vocabulary": len(vocabulary)}
         beyond = min((it for it in (*template.markers, template.base) if it >= vocabulary.own_size), default=0)
-        if beyond - vocabulary.own_size > FAR_IDS:
-            why = f"its tokenizer ends at {vocabulary.own_size - 1}, far below the id {beyond}. Is it the model's own?"
-            summary["warning"] = why
-        return {"codec": codec, "template": asdict(template), "summary": summary}
+        is_far = beyond - vocabulary.own_size > FAR_IDS
+        far = f"its tokenizer ends at {vocabulary.own_size - 1}, far below the id {beyond}. Is it the model's own?"
+        return {
+            "codec": codec,
+            "template": asdict(template),
+            "tokenizer_commit": vocabulary.commit,
+            "summary": with_warnings(summary, far if is_far else None, renaming_warning(names)),
+        }
 
     def _clips(
         self, version: Version, codec: str, vocabulary: Vocabulary, template: Template, left_out: Counter[str]
@@ -213,6 +231,11 @@ class Lm(TokenExport):
                 yield pair["split"], prompt, [pair[side]["at"] for side in SIDES]
             else:
                 left_out["whose prompt does not encode back to its ids"] += 1
+
+
+def _pins_of(version: Version) -> Pins:
+    """They are only read, since an export may have no right to write to the store."""
+    return Pins(f"{version.store}/models")
 
 
 def _speakers(version: Version) -> Iterator[str | None]:

@@ -17,6 +17,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "after_audio": [64402, 64406],
         "base": 64410,
         "repeats": "drop_by_all_codes",
+        "with_speaker": "{speaker_lower}: {text}",
         "needs": {"kind": "nanocodec", "sample_rate": 22_050, "codebooks": 4, "codebook_size": 4032},
     },
     "orpheus": {

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.pretrained import loading
 
 MOST_IDS = 1 << 21
+_CODE = re.compile(r"<custom_token_\d+>")
 _BREAK = "\u200b"  # a space of no width
 
 
@@ -19,7 +21,7 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import AutoTokenizer
 
-        self.name, self.digest = checkpoint.model, checkpoint.digest
+        self.name, self.digest, self.commit = checkpoint.model, checkpoint.digest, checkpoint.commit
         with loading(self.name):
             self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder(), trust_remote_code=False)
         if not hasattr(self._tokenizer, "backend_tokenizer"):
@@ -34,6 +36,13 @@ class Vocabulary:
         self._add([it for it in markers if isinstance(it, str)])
         return [self._tokenizer.convert_tokens_to_ids(it) if isinstance(it, str) else it for it in markers]
 
+    def base_after(self, markers: Sequence[int], code_count: int) -> int:
+        """Return the id of the first code. A tokenizer that this export wrote earlier has its codes already."""
+        first = max(markers) + 1
+        spellings = {index: spelling for spelling, index in self._tokenizer.get_added_vocab().items()}
+        is_code = [bool(_CODE.fullmatch(spellings.get(first + offset, ""))) for offset in range(code_count + 1)]
+        return first if all(is_code[:-1]) and not is_code[-1] else max(len(self), first)
+
     def _add(self, spellings: Sequence[str]) -> None:
         from tokenizers import AddedToken
 
@@ -46,7 +55,9 @@ class Vocabulary:
 
         if (size := max(*template.markers, template.codes[-1]) + 1) > MOST_IDS:
             raise AudiotokError(f"The lm export would have ids up to {size - 1:,}; the limit is {MOST_IDS:,}.")
-        self._add([f"<custom_token_{at - self.own_size}>" for at in range(len(self), size)])  # as Orpheus spells them
+        known = self._tokenizer.get_vocab()
+        spellings = (f"<custom_token_{number}>" for number in count(len(self) - self.own_size))  # as Orpheus has them
+        self._add(list(islice((spelling for spelling in spellings if spelling not in known), max(size - len(self), 0))))
         self._whole = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         self._whole.no_truncation()
         self._whole.no_padding()
@@ -106,3 +117,14 @@ class Vocabulary:
             ends = {"eos_token": self.spell([last_id]), "pad_token": tokenizer.pad_token or tokenizer.eos_token}
             tokenizer = PreTrainedTokenizerFast(tokenizer_object=bare, bos_token=tokenizer.bos_token, **ends)
         tokenizer.save_pretrained(folder)
+        _suit_transformers_4(folder / "tokenizer_config.json", tokenizer.model_input_names)
+
+
+def _suit_transformers_4(path: Path, input_names: Sequence[str]) -> None:
+    """Rewrite a saved tokenizer's config in the terms of transformers 4, which many trainers pin. 5 reads them too."""
+    config = json.loads(path.read_bytes())
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"  # which takes tokenizer.json as it is
+    config["model_input_names"] = list(input_names)
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    path.write_text(json.dumps(config, ensure_ascii=False, indent=2, sort_keys=True) + "\n", "utf-8")
