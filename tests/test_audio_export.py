@@ -126,7 +126,7 @@ def test_webdataset_reads_the_tars(mixed):
     tars = sorted(map(str, (mixed.root / "out").glob("train-*.tar")))
     assert [it[-16:] for it in tars[:2]] == ["train-000000.tar", "train-000001.tar"]
     samples = list(webdataset.WebDataset(tars, shardshuffle=False).decode())
-    assert [it["json"]["text"] for it in samples] == [["one", "uno"], '"two" 2', "zipped"]
+    assert [it["json"]["text"] for it in samples] == [["one", "uno"], ['"two" 2'], ["zipped"]]
     for sample, clip in zip(samples, mixed.data(split="train"), strict=True):
         np.testing.assert_array_equal(sample["tokens.npy"], clip["tokens"])
         np.testing.assert_array_equal(soundfile.read(io.BytesIO(sample["flac"]), dtype="float32")[0], heard(clip))
@@ -138,14 +138,18 @@ def test_qwen3_lines_have_codes_and_one_reference_for_each_speaker(corpus, tmp_p
     takes = [(1, "ann", "train"), (4, "ann", "test"), (3.5, "ann", "train"), (1, "bob", "train")]
     rows = [[corpus.clip(f"{at}.wav", seconds).name, f"line {at}", *rest] for at, (seconds, *rest) in enumerate(takes)]
     corpus.table("clips.csv", "path,text,speaker,split", rows)
-    corpus.run(stages=stages, exports=[audio(layout="qwen3"), audio("rooted", layout="qwen3", audio_root="/data/")])
-    lines = [json.loads(line) for split in ("train", "test") for line in (corpus.root / f"out/{split}.jsonl").open()]
+    exports = [audio(layout="qwen3"), audio("rooted", layout="qwen3", audio_root="/data/")]
+    assert "2 speakers, each in SPLIT.SPEAKER.jsonl" in corpus.run(stages=stages, exports=exports)["warnings"][0]
+    names = ("train.ann", "train.bob", "test.ann")
+    lines = [json.loads(line) for name in names for line in (corpus.root / f"out/{name}.jsonl").open()]
     assert list(lines[0]) == ["audio", "text", "ref_audio", "audio_codes"]
     assert [it["ref_audio"] for it in lines] == [lines[at]["audio"] for at in (1, 1, 2, 1)]
     assert lines[0]["audio_codes"] == corpus.data()[0]["tokens"].tolist()
     assert np.shape(lines[0]["audio_codes"]) == (13, 16)
     assert soundfile.info(corpus.root / "out" / lines[0]["ref_audio"]).samplerate == 24_000
-    assert json.loads((corpus.root / "rooted/test.jsonl").read_text())["audio"] == f"/data/{lines[3]['audio']}"
+    assert json.loads((corpus.root / "rooted/test.ann.jsonl").read_text())["audio"] == f"/data/{lines[3]['audio']}"
+    assert corpus.run(stages=stages, exports=exports, filters={"where": {"speaker": "ann"}})["warnings"] == []
+    assert sorted(path.name for path in corpus.root.glob("out/*.jsonl")) == ["test.jsonl", "train.jsonl"]
 
 
 @pytest.mark.parametrize(

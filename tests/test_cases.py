@@ -3,10 +3,10 @@
 import pytest
 
 from audiotok.audio.decode import decode
-from audiotok.errors import BadInput
+from audiotok.errors import AudiotokError, BadInput
 from audiotok.probe.stages import measure
 from audiotok.recipe.starter import open_guessed
-from tests.corpus import DATA, needs_data
+from tests.corpus import DATA, needs_data, read
 
 CASES = DATA / "cases"
 ONE, TWO = "The kettle is on.", "Rain fell all night."
@@ -94,3 +94,12 @@ def test_files_that_were_misread(corpus):
     assert summary["reasons"] == {"truncated": 1}
     assert (len(accented["captions"]), overstated["seconds"]) == (1, 2)
     assert [clip["captions"] for clip in listed] == [["one"], ["file"], ["three"]]
+
+
+@needs_data
+def test_lhotse_manifests_that_cannot_be_read_say_what_to_do(corpus):
+    cases = DATA / "cases-speech"
+    with pytest.raises(AudiotokError, match="lhotse cut simple"):
+        corpus.run(sources=[{"table": cases / "lhotse-recordings/supervisions.jsonl"}])
+    [record] = read(table=cases / "lhotse-mixed/cuts.jsonl")[1]
+    assert record.reason == "unsupported_cut"

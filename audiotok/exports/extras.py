@@ -35,10 +35,13 @@ class Extras:
 
     def of(self, clip: dict[str, Any]) -> dict[str, Any]:
         given = json.loads(clip["extras"])
-        cells = {new: given.get(name) for name, new in self._names.items()}
-        return {
-            name: json.dumps(it, ensure_ascii=False)
-            if self.types[name] == pa.string() and not isinstance(it, str | None)
-            else it
-            for name, it in cells.items()
-        }
+        return {new: _as_type(given.get(name), self.types[new]) for name, new in self._names.items()}
+
+
+def _as_type(cell: Any, column_type: pa.DataType) -> Any:
+    """A reader of JSON may take a column's type from its first rows, so a float column holds no ints."""
+    if cell is None:
+        return None
+    if column_type == pa.string() and not isinstance(cell, str):
+        return json.dumps(cell, ensure_ascii=False)
+    return float(cell) if column_type == pa.float64() else cell

@@ -150,6 +150,10 @@ class Folder:
         self._files[name] = about
         return self._drafts / name
 
+    def holds_foreign(self, name: str) -> bool:
+        """Return True if there is a file of this name that no export wrote."""
+        return name not in self._ours and self._sizes[name] is not None
+
     def keep(self, name: str, signature: str) -> bool:
         """Keep the file that is there, if it was made from the same rows."""
         entry = self._old.get(name, {})

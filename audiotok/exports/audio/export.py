@@ -1,40 +1,44 @@
 """The `audio` export: its options, and the layouts that have a file for each clip."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TextIO
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from audiotok.dataset.reader import Clip
 from audiotok.errors import AudiotokError
-from audiotok.exports.audio.metadata import FolderMetadata, LjspeechMetadata, Metadata, Qwen3Metadata
+from audiotok.exports.audio.for_datasets import DatasetCard
+from audiotok.exports.audio.metadata import FolderMetadata, LjspeechMetadata, Metadata, PiperMetadata, Qwen3Metadata
 from audiotok.exports.audio.rendering import Sound, write_sounds
 from audiotok.exports.audio.webdataset import write_tars
-from audiotok.exports.base import Stages
-from audiotok.exports.folder import Folder, file_name
+from audiotok.exports.base import Stages, with_warnings
+from audiotok.exports.folder import Folder
 from audiotok.exports.tokens import TokenExport, describe_codec
+from audiotok.io.digests import digest_of
 from audiotok.io.threads import in_threads
 from audiotok.settings import Name
 from audiotok.store.versions import Version
 
 SORTED_CLIPS, JOB_CLIPS = 16_384, 64
+BUFFERED_CHARACTERS = 4 << 20
 QWEN3_RATE_HZ, QWEN3_CODEBOOKS = 24_000, 16
 
 
 class Audio(TokenExport):
-    layout: Literal["folder", "ljspeech", "webdataset", "qwen3"] = "folder"
+    layout: Literal["folder", "ljspeech", "piper", "webdataset", "qwen3"] = "folder"
     sample_rate: int | None = Field(None, ge=1000, le=384_000)
     audio_format: Literal["wav", "flac"] | None = None
     shard_mb: PositiveFloat = 500  # for webdataset
     audio_root: Name | None = None  # for qwen3, whose trainer opens each path as it stands
 
+    format_revision: ClassVar[int] = 2
+
     @model_validator(mode="after")
     def _fits_layout(self) -> Self:
-        if self.layout == "ljspeech" and self.audio_format == "flac":
-            raise ValueError("the ljspeech layout holds WAV files")
+        if self.layout in ("ljspeech", "piper") and self.audio_format == "flac":
+            raise ValueError(f"the {self.layout} layout holds WAV files")
         if self.layout == "qwen3" and self.sample_rate not in (None, QWEN3_RATE_HZ):
             raise ValueError(f"the qwen3 layout holds audio at {QWEN3_RATE_HZ} Hz")
         for key, layouts in {"codec": "webdataset qwen3", "shard_mb": "webdataset", "audio_root": "qwen3"}.items():
@@ -52,6 +56,7 @@ class Audio(TokenExport):
         return {
             "folder": ("train/metadata.jsonl", f"train/{clip}"),
             "ljspeech": ("train/metadata.csv", f"train/wavs/{clip}"),
+            "piper": ("train/metadata.csv", f"train/wavs/{clip}"),
             "webdataset": ("train-000000.tar",),
             "qwen3": ("train.jsonl", f"train/{clip}"),
         }[self.layout]
@@ -83,28 +88,34 @@ class Audio(TokenExport):
         self.check(version.stages)
         format = self._file_format
         codec = self.codec_among(version.stages) if version.column("tokens") else None
-        metadata: Metadata
+        signature = digest_of(version.manifest["checksum"], self.identity(version)["options"])
+        card = DatasetCard(folder, version.manifest["clips"], signature)
         if self.layout == "webdataset":
-            clips = write_tars(version, folder, partial(self._sound, version), codec, self.shard_mb * 1e6)
-            return {"summary": {"clips": clips}}
-        if self.layout == "qwen3" and codec:
-            metadata = Qwen3Metadata(format, version, codec, self.audio_root)
-        else:
-            metadata = LjspeechMetadata(format) if self.layout == "ljspeech" else FolderMetadata(format, version)
-        clips = self._write_files(version, folder, metadata)
-        bare = sum(version.manifest["clips"].values()) - clips
-        warning = {"warning": f"{metadata.flawed:,} {metadata.flaw}."} if metadata.flawed else {}
-        return {"summary": {"clips": clips, "left_out": {"with no caption": bare} if bare else {}, **warning}}
+            tars = write_tars(version, folder, partial(self._sound, version), codec, self.shard_mb * 1e6)
+            warning = card.for_tars(tars.members, format, types_are_guessed=tars.types_are_guessed)
+            return {"summary": with_warnings({"clips": tars.clips}, warning)}
 
-    def _write_files(self, version: Version, folder: Folder, metadata: Metadata) -> int:
+        metadata, lists = self._metadata(version, codec), _Lists(folder)
+        clips = self._write_files(version, folder, metadata, lists)
+        warning = None
+        if isinstance(metadata, FolderMetadata):
+            paths = {split: lists.paths[metadata.listed_in({"split": split})] for split in version.manifest["clips"]}
+            warning = card.for_folders(paths, metadata.schema, format)
+        bare = sum(version.manifest["clips"].values()) - clips
+        summary = {"clips": clips, "left_out": {"with no caption": bare} if bare else {}}
+        return {"summary": with_warnings(summary, *metadata.warnings(), warning)}
+
+    def _metadata(self, version: Version, codec: str | None) -> Metadata:
+        if self.layout == "qwen3" and codec:
+            return Qwen3Metadata(self._file_format, version, codec, self.audio_root)
+        if self.layout == "ljspeech":
+            return LjspeechMetadata(self._file_format)
+        return (PiperMetadata if self.layout == "piper" else FolderMetadata)(self._file_format, version)
+
+    def _write_files(self, version: Version, folder: Folder, metadata: Metadata, lists: "_Lists") -> int:
         new: list[tuple[Sound, Path]] = []
         clips = 0
-        with ExitStack() as stack, in_threads() as start:
-
-            @cache
-            def file_of(split: str) -> TextIO:
-                path = folder.draft(metadata.name.format(file_name(split)))
-                return stack.enter_context(path.open("w", encoding="utf-8", newline=""))
+        with in_threads() as start:
 
             def write_new() -> None:
                 for job in _jobs(new):
@@ -113,14 +124,39 @@ class Audio(TokenExport):
 
             for clip in version.rows("clips"):
                 if lines := metadata.lines(clip):
-                    file_of(clip["split"]).writelines(f"{line}\n" for line in lines)
+                    lists.add(metadata.listed_in(clip), lines)
                     sound, name, clips = self._sound(version, clip), metadata.path(clip), clips + 1
                     if not folder.keep(name, sound.signature):
                         new.append((sound, folder.draft(name, signature=sound.signature)))
                 if len(new) == SORTED_CLIPS:
                     write_new()
             write_new()
+        lists.flush()
         return clips
+
+
+class _Lists:
+    """The files that list the clips. There may be one for each of thousands of speakers, so none is held open."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.paths: dict[str, Path] = {}
+        self._folder = folder
+        self._waiting: dict[str, list[str]] = {}
+        self._waiting_characters = 0
+
+    def add(self, name: str, lines: list[str]) -> None:
+        if name not in self.paths:
+            self.paths[name] = self._folder.draft(name)
+        self._waiting.setdefault(name, []).extend(lines)
+        self._waiting_characters += sum(map(len, lines))
+        if self._waiting_characters > BUFFERED_CHARACTERS:
+            self.flush()
+
+    def flush(self) -> None:
+        for name, lines in self._waiting.items():
+            with self.paths[name].open("a", encoding="utf-8", newline="") as file:
+                file.writelines(f"{line}\n" for line in lines)
+        self._waiting, self._waiting_characters = {}, 0
 
 
 def _jobs(new: list[tuple[Sound, Path]]) -> Iterator[list[tuple[Sound, Path]]]:

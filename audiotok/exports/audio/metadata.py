@@ -1,14 +1,19 @@
 """What each layout says of a clip."""
 
+import csv
+import io
 import json
+import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import Any
 
+import pyarrow as pa
+
 from audiotok.dataset.reader import Clip
+from audiotok.exports.audio.columns import OtherColumns
 from audiotok.exports.audio.rendering import key_of
-from audiotok.exports.extras import Extras
 from audiotok.exports.folder import file_name
-from audiotok.ingest.layout import has_role
 from audiotok.ingest.records import to_json
 from audiotok.io.digests import digest_of
 from audiotok.store.arrays import Arrays
@@ -16,21 +21,7 @@ from audiotok.store.versions import Version
 
 REFERENCE_SECONDS = 3, 15
 
-
-class OtherColumns:
-    """A table's column is renamed where a reader of the export would take it for the audio, the text or a span."""
-
-    def __init__(self, version: Version) -> None:
-        self._values = [it for it in version.columns if not it.is_array]
-        taken = {"id", "seconds", *(it.name for it in self._values)}
-        self._extras = Extras(version, lambda name: name in taken or has_role(name))
-
-    def of(self, clip: Clip, caption: int | None = None) -> dict[str, Any]:
-        """For one of its captions, or for all."""
-        cells = {it.name: clip[it.name] for it in self._values}
-        if caption is not None:
-            cells |= {it.name: (cells[it.name] or [None])[caption] for it in self._values if it.per_caption}
-        return {"speaker": clip["speaker"], "seconds": clip["seconds"], **self._extras.of(clip), **cells}
+Voice = tuple[str | None, ...]  # a speaker, or None and the source of clips that have none
 
 
 class Metadata(ABC):
@@ -38,10 +29,17 @@ class Metadata(ABC):
 
     name: str  # with {} for the split
     inner = ""  # where the files lie in their split's folder
-    flaw = ""  # what a warning says of the clips that are `flawed`
 
     def __init__(self, format: str) -> None:
-        self.flawed, self._format = 0, format
+        self._format = format
+        self._flaws: Counter[str] = Counter()  # how many clips each warning is about
+
+    def warnings(self) -> list[str]:
+        return [f"{count:,} {flaw}" for flaw, count in self._flaws.items() if count]
+
+    def listed_in(self, clip: Clip) -> str:
+        """Return the name of the file that holds the clip's lines."""
+        return self.name.format(file_name(clip["split"]))
 
     def path(self, clip: Clip) -> str:
         return f"{file_name(clip['split'])}/{self.inner}{key_of(clip['id'])}.{self._format}"
@@ -59,6 +57,11 @@ class FolderMetadata(Metadata):
         self._others = OtherColumns(version)
         self._has_text = any(clip["captions"] for clip in version.rows("clips", ["captions"]))
 
+    @property
+    def schema(self) -> pa.Schema:
+        names = ["file_name", "id", "text"] if self._has_text else ["file_name", "id"]
+        return pa.schema(dict.fromkeys(names, pa.string()) | self._others.types(per_caption=True))
+
     def lines(self, clip: Clip) -> list[str]:
         start = {"file_name": self.path(clip).rpartition("/")[2], "id": clip["id"]}
         texts = ({"text": it} if self._has_text else {} for it in clip["captions"] or [""])
@@ -67,34 +70,81 @@ class FolderMetadata(Metadata):
 
 class LjspeechMetadata(Metadata):
     name, inner = "{}/metadata.csv", "wavs/"
-    flaw = "clips whose text had a line break or a |, which became a space or a \u00a6"
 
     def lines(self, clip: Clip) -> list[str]:
-        texts = [" ".join(it.splitlines()).replace("|", "\u00a6") for it in clip["captions"]]
-        self.flawed += texts != clip["captions"]
+        texts = [_on_one_line(caption).replace("|", "\u00a6") for caption in clip["captions"]]
+        changed = "clips whose text had a line break or a |, which became a space or a \u00a6."
+        quoted = "clips whose text opens with a quote, which a CSV reader misreads. For Piper, set `layout: piper`."
+        self._flaws[changed] += texts != clip["captions"]
+        self._flaws[quoted] += any(text.startswith('"') for text in texts)
         return [f"{key_of(clip['id'])}|{text}|{text}" for text in texts]
 
 
+class PiperMetadata(Metadata):
+    """Piper reads `id|text` with a CSV reader, or `id|speaker|text` for a model of several speakers."""
+
+    name, inner = "{}/metadata.csv", "wavs/"
+
+    def __init__(self, format: str, version: Version) -> None:
+        super().__init__(format)
+        speakers = {clip["speaker"] for clip in version.rows("clips", ["speaker", "captions"]) if clip["captions"]}
+        self._has_speakers = len(speakers) > 1
+
+    def lines(self, clip: Clip) -> list[str]:
+        texts = list(map(_on_one_line, clip["captions"]))
+        self._flaws["clips whose text had a line break, which became a space."] += texts != clip["captions"]
+        start = [key_of(clip["id"])]
+        if self._has_speakers and texts:
+            self._flaws["clips with no speaker, which have their source's name for one."] += not clip["speaker"]
+            start.append(_on_one_line(clip["speaker"] or clip["source"]))
+        return [_as_csv([*start, text]) for text in texts]
+
+
 class Qwen3Metadata(Metadata):
+    """Qwen's trainer takes one speaker a run, so where there are several, each has files of its own."""
+
     name = "{}.jsonl"
-    flaw = "clips with no speaker, whose ref_audio is one clip of their source"
 
     def __init__(self, format: str, version: Version, codec: str, root: str | None) -> None:
         super().__init__(format)
         self._codec, self._stored, self._root = codec, Arrays(version), f"{root.rstrip('/')}/" if root else ""
-        self._best: dict[tuple[str | None, ...], tuple[Any, ...]] = {}
+        self._best: dict[Voice, tuple[Any, ...]] = {}
+        self._voices: set[Voice] = set()  # that have a line
         for clip in version.rows("clips", ["id", "source", "speaker", "split", "seconds", "captions"]):
             off = max(REFERENCE_SECONDS[0] - clip["seconds"], clip["seconds"] - REFERENCE_SECONDS[1], 0)
             rank = not clip["captions"], clip["split"] != "train", off, digest_of(clip["id"]), self.path(clip)
             self._best[_voice(clip)] = min(self._best.get(_voice(clip), rank), rank)
+            if clip["captions"]:
+                self._voices.add(_voice(clip))
+
+    def warnings(self) -> list[str]:
+        several = f"{len(self._voices):,} speakers, each in SPLIT.SPEAKER.jsonl, since Qwen's trainer takes one a run."
+        return [*super().warnings(), *([several] if len(self._voices) > 1 else [])]
+
+    def listed_in(self, clip: Clip) -> str:
+        if len(self._voices) == 1:
+            return super().listed_in(clip)
+        is_plain = re.fullmatch(r"[a-z0-9_]{1,60}", clip["speaker"] or "")  # on file systems that ignore case too
+        speaker = clip["speaker"] if is_plain else key_of(clip["speaker"] or f"source/{clip['source']}")
+        return f"{file_name(clip['split'])}.{speaker}.jsonl"
 
     def lines(self, clip: Clip) -> list[str]:
         """In ASCII, since the trainer opens the file in whatever encoding its machine has."""
-        self.flawed += bool(clip["captions"]) and not clip["speaker"]
+        unnamed = "clips with no speaker, whose ref_audio is one clip of their source."
+        self._flaws[unnamed] += bool(clip["captions"]) and not clip["speaker"]
         codes = self._stored.at(self._codec, clip[f"{self._codec}_at"], "tokens").tolist()
         rest = {"ref_audio": self._root + self._best[_voice(clip)][-1], "audio_codes": codes}
         return [json.dumps({"audio": self._root + self.path(clip), "text": it, **rest}) for it in clip["captions"]]
 
 
-def _voice(clip: Clip) -> tuple[str | None, ...]:
+def _voice(clip: Clip) -> Voice:
     return (clip["speaker"],) if clip["speaker"] else (None, clip["source"])
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.splitlines())
+
+
+def _as_csv(cells: list[str]) -> str:
+    csv.writer(line := io.StringIO(), delimiter="|", lineterminator="").writerow(cells)
+    return line.getvalue()

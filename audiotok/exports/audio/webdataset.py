@@ -4,12 +4,13 @@ import io
 import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from audiotok.dataset.reader import Clip
-from audiotok.exports.audio.metadata import OtherColumns
+from audiotok.exports.audio.columns import OtherColumns
 from audiotok.exports.audio.rendering import Sound, key_of, write_sounds
 from audiotok.exports.folder import Folder, file_name
 from audiotok.exports.parts import write_parts
@@ -21,18 +22,48 @@ from audiotok.store.versions import Version
 FRAMING_BYTES = 4096  # of a clip's members: their headers, and their padding to whole blocks
 
 
+class Tars(NamedTuple):
+    clips: int
+    members: dict[str, pa.DataType]  # the types of a clip's files other than its audio, by their suffixes
+    types_are_guessed: bool  # by a reader that looks at a split's first rows alone
+
+
+class _FilledColumns:
+    """Finds whether each column that has a value anywhere has one in the first row of every split."""
+
+    def __init__(self) -> None:
+        self._anywhere: set[str] = set()
+        self._in_first_row: dict[str, set[str]] = {}
+
+    def add(self, split: str, cells: dict[str, Any]) -> None:
+        filled = {name for name, cell in cells.items() if cell not in (None, [], [None])}
+        self._anywhere |= filled
+        self._in_first_row.setdefault(split, filled)
+
+    def are_all_in_first_rows(self) -> bool:
+        return all(filled == self._anywhere for filled in self._in_first_row.values())
+
+
 def write_tars(
-    version: Version, folder: Folder, sound_of: Callable[[Clip], Sound], codec: str | None, most_bytes: float
-) -> int:
-    """Gives the count of clips. A tar is closed by the most that its clips could take, which is known beforehand."""
+    version: Version,
+    folder: Folder,
+    sound_of: Callable[[Clip], Sound],
+    codec: str | None,
+    most_bytes: float,
+) -> Tars:
+    """A tar is closed by the most that its clips could take, which is known beforehand."""
     others, stage = OtherColumns(version), version.stages[codec] if codec else {}
     token_bytes = 4 * len(stage.get("codebook_sizes", ())) * stage.get("frame_rate_hz", 0)  # a second
+    most_captions = max((len(clip["captions"]) for clip in version.rows("clips", ["captions"])), default=0)
+    filled = _FilledColumns()
 
     def rows() -> Iterator[tuple[str, Any]]:
         for clip in version.rows("clips"):
             sound, captions = sound_of(clip), clip["captions"]
-            text = {"text": captions[0] if len(captions) == 1 else captions} if captions else {}
-            about = to_json({"id": clip["id"], **text, **others.of(clip)})
+            text = {"text": captions if most_captions > 1 else captions[0]} if captions else {}
+            cells = {"id": clip["id"], **text, **others.of(clip)}
+            filled.add(clip["split"], cells)
+            about = to_json(cells)
             size = (clip["seconds"] + 0.5) * (2.01 * sound.rate_hz + token_bytes) + len(about.encode()) + FRAMING_BYTES
             yield file_name(clip["split"]), (sound, about, codec and clip[f"{codec}_at"], size)
 
@@ -49,7 +80,12 @@ def write_tars(
                     _add(tar, f"{key_of(sound.id)}.tokens.npy", tokens)
 
     room = most_bytes - tarfile.RECORDSIZE - 2 * tarfile.BLOCKSIZE
-    return write_parts(folder, rows(), room, ".tar", stage.get("folder"), write_tar, lambda row: row[-1], digits=6)
+    clips = write_parts(folder, rows(), room, ".tar", stage.get("folder"), write_tar, lambda row: row[-1], digits=6)
+
+    text_type = {"text": pa.list_(pa.string()) if most_captions > 1 else pa.string()} if most_captions else {}
+    members = {"json": pa.struct({"id": pa.string(), **text_type, **others.types(per_caption=False)})}
+    members |= {"tokens.npy": pa.list_(pa.list_(pa.int32()))} if codec else {}
+    return Tars(clips, members, filled.are_all_in_first_rows())
 
 
 def _add(tar: tarfile.TarFile, name: str, file: BinaryIO) -> None:
