@@ -272,3 +272,13 @@ def test_junk_beside_every_other_kind_of_reject_costs_only_its_own_row(corpus, j
     summary = corpus.run(sources=raw())
     assert summary["clips"] == 1
     assert summary["reasons"] == {"bad_subtitles": 1, "no_speech": 1, "too_short": 1, "undecodable": 1}
+
+
+def test_recording_that_is_listed_twice_has_its_captions_and_its_seconds_once(corpus):
+    corpus.clip("talk.wav", samples=spoken(9))
+    (corpus.root / "talk.srt").write_text(SRT)
+    corpus.table("clips.csv", "path", [["talk.wav"], ["talk.wav"]])
+    summary = corpus.run(sources=[{"table": "clips.csv", "cut": True}], stages={})
+    assert [clip["captions"] for clip in corpus.data()] == [[text] for *_, text in CUES]
+    assert (summary["cut"]["recordings"], summary["cut"]["seconds"]) == (1, 9)
+    assert "repeat a caption of their clip, which counts once: 2" in summary["warnings"][0]

@@ -12,7 +12,7 @@ from audiotok.merge.near import near_groups, search
 from audiotok.pipeline.summary import facts
 from audiotok.store.versions import Store
 from tests.copies import COPIES, copy
-from tests.corpus import DATA, computed, needs_data, sound
+from tests.corpus import DATA, computed, needs_data, sound, spoken
 
 
 def copies_in(corpus):
@@ -40,7 +40,10 @@ def test_copies_are_shown_then_gated_then_dropped_keeping_the_held_out_one(corpu
     assert corpus.reasons() == {1: "duplicate", 6: "duplicate"}
     dropped = corpus.run(duplicates="drop")
     assert [clip["name"] for clip in corpus.data()] == ["b.wav", "c.wav", near]
-    assert (computed(dropped), dropped["files"]["probed"], dropped["warnings"]) == ({"codec": 0}, 0, [])
+    assert (computed(dropped), dropped["files"]["probed"]) == ({"codec": 0}, 0)
+    assert [warning.partition(",")[0] for warning in dropped["warnings"]] == [
+        "Rows that repeat a caption of their clip"
+    ]
 
 
 def test_plain_sounds_that_differ_are_not_copies(corpus):
@@ -131,3 +134,46 @@ def test_search_takes_few_bytes_for_each_print_and_does_not_depend_on_its_chunks
     assert expected.pairs.shape == (2, 500)
     assert np.array_equal(found.pairs, expected.pairs)
     assert peak < 40 * count
+
+
+@pytest.mark.parametrize(
+    ("train_spans", "partial"),
+    [
+        ([(0, 2.05), (3, 4)], 0),
+        ([(0, 2.5), (2.5, 4), (4, 5)], 2),
+        ([("", "")], 1),
+        ([(2.2, 2.6)], 1),
+    ],
+)
+def test_span_that_overlaps_a_held_out_span_of_the_same_bytes_is_a_leak(corpus, train_spans, partial):
+    shutil.copy(corpus.clip("a.wav", 5), corpus.root / "b.wav")
+    rows = [["a.wav", "words", start, end, "train"] for start, end in train_spans]
+    corpus.table("clips.csv", "path,text,start,end,split", [*rows, ["b.wav", "words", 2, 3, "test"]])
+    counts = corpus.run(stages={}, exports=[{"format": "report", "to": "page.html"}])["duplicates"]
+    assert (counts["leaks"], counts.get("partial", 0)) == (partial, partial)
+    assert ("is a partial copy of" in (corpus.root / "page.html").read_text()) == bool(partial)
+    assert corpus.run(stages={}, duplicates="drop_leaks", gates={"max_leaks": 0})["clips"] == len(rows) + 1 - partial
+    assert len(corpus.data(split="test")) == 1
+
+
+def test_recording_that_is_cut_differently_in_two_splits_trips_the_gate(corpus):
+    corpus.clip("train/a.wav", samples=spoken(4, 1, 4))
+    shutil.copytree(corpus.root / "train", corpus.root / "test")
+    sources = [
+        {"audio": "train", "split": "train", "cut": True},
+        {"audio": "test", "split": "test", "window_seconds": 2},
+    ]
+    with pytest.raises(audiotok.AudiotokError, match="max_leaks"):
+        corpus.run(sources=sources, stages={}, gates={"max_leaks": 0})
+    corpus.run(sources=sources, stages={}, gates={"max_leaks": 0}, duplicates="drop_leaks")
+    assert corpus.data().splits == {"test": 5}
+
+
+def test_two_channels_of_one_recording_do_not_overlap(corpus):
+    corpus.clip("a.wav", samples=np.stack([sound("left", 2), sound("right", 2)], axis=1))
+    corpus.table(
+        "clips.csv",
+        "path,text,start,end,channel,split",
+        [["a.wav", "a", 0, 2, 0, "train"], ["a.wav", "b", 0, 1, 1, "test"]],
+    )
+    assert corpus.run(stages={})["duplicates"]["leaks"] == 0

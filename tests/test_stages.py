@@ -238,3 +238,12 @@ def test_fewer_codebooks_than_are_stored_encode_nothing(tones, tiny_mimi, monkey
     shutil.rmtree(tones.store)
     assert night(2) == 5
     assert all(np.array_equal(it, clip["tokens"]) for it, clip in zip(cut, tones.data(), strict=False))
+
+
+def test_caption_that_an_earlier_row_gave_counts_once_in_every_column_of_its_clip(tones, tiny_clap):
+    rows = [["100.wav", "a", "b c"], ["100.wav", "b c", "d e f"], ["100.wav", "a", ""]]
+    tones.table("clips.csv", "path,caption_1,caption_2", rows)
+    tones.run(stages={"clap": {"model": tiny_clap}})
+    [clip] = tones.data()
+    assert clip["captions"] == ["a", "b c", "d e f"]
+    assert (len(clip["text_pool"]), clip["text_tokens"]) == (3, sorted(set(clip["text_tokens"])))

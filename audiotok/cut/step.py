@@ -25,7 +25,7 @@ from audiotok.stages.base import Stage
 BY_VAD = "Silero VAD"
 SECONDS = ("seconds", "kept", "silent", "too_short", "too_long")  # the first is the sum of the others
 ACCOUNT = pa.schema(
-    {"position": pa.int64()}
+    {"position": pa.int64(), "id": pa.string()}
     | dict.fromkeys(("source", "audio", "cut_by"), pa.string())
     | {"clips": pa.int64()}
     | dict.fromkeys(SECONDS, pa.float64())
@@ -70,7 +70,8 @@ def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer)
     if not plans:
         return evolve(probed, reused=True)
     pieces, accounts = [], []
-    for row, record in enumerate(records.select(["position", "source", "audio", "seconds", "verdict"]).to_pylist()):
+    described = records.select(["position", "id", "source", "audio", "seconds", "verdict"])
+    for row, record in enumerate(described.to_pylist()):
         by, cuts = plans.get(row, ("", None))
         if isinstance(cuts, list):
             bounds = settings.sources[record["source"]][0]

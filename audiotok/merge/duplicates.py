@@ -9,6 +9,7 @@ from audiotok.io import files
 from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
 from audiotok.merge.near import GROUPS, REVISION, Search, near_groups, search
+from audiotok.merge.overlaps import find_overlaps
 from audiotok.store.cache import Cache, seal
 
 Policy = Literal["keep", "drop", "drop_leaks"]
@@ -63,16 +64,35 @@ def find_duplicates(
     )
 
 
+def add_partial_copies(db: Database, clips: str, records: str, into: str, policy: Policy) -> None:
+    """Add to the duplicates each clip that overlaps a span of the same recording in a split that is more held out."""
+    db.view(
+        "spans",
+        f"""
+        SELECT position, clip.id, clip.split, {_SPLIT.replace("split", "clip.split")} AS same_split,
+            record.digest, record.channel, record.start_s, record.seconds
+        FROM (SELECT position, id, split FROM {clips}) AS clip JOIN {records} AS record USING (position)
+        WHERE position NOT IN (SELECT position FROM {into} WHERE leaks)""",
+    )
+    find_overlaps(db, "spans", "overlapping", _HELD_OUT)
+    db.rows(f"DELETE FROM {into} WHERE position IN (SELECT position FROM overlapping)")
+    db.rows(
+        f"INSERT INTO {into} SELECT position, id, split, kept.id, kept.split, 'partial', true, ? FROM overlapping",
+        policy != "keep",
+    )
+
+
 def count_duplicates(db: Database, duplicates: str) -> dict[str, Any]:
     """`leaks` counts the copies that are still in the dataset, in another split than the clip that they copy."""
     counts = {
         "exact": "kind = 'exact'",
         "near": "kind = 'near'",
+        "partial": "kind = 'partial'",
         "dropped": "dropped",
         "leaks": "leaks AND NOT dropped",
     }
     [row] = db.rows(f"SELECT {', '.join(f'count(*) FILTER ({it})' for it in counts.values())} FROM {duplicates}")
-    return dict(zip(counts, row, strict=True))
+    return {name: count for name, count in zip(counts, row, strict=True) if count or name != "partial"}
 
 
 def describe_leaks(db: Database, duplicates: str) -> str | None:

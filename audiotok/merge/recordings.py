@@ -23,7 +23,9 @@ class Recordings(NamedTuple):
 def account_for(db: Database, partitions: Sequence[Done]) -> Recordings | None:
     if not (tables := [kept.recordings for kept, _ in partitions if kept.recordings]):
         return None
-    db.load("recordings", ACCOUNT, (batch for it in tables for batch in pq.read_table(it.path).to_batches()))
+    db.load("listed", ACCOUNT, (batch for it in tables for batch in pq.read_table(it.path).to_batches()))
+    # A table may list one recording twice.
+    db.create("recordings", "SELECT * EXCLUDE (id) FROM listed QUALIFY position = min(position) OVER (PARTITION BY id)")
     sums = ", ".join(f"round(coalesce(sum({it}), 0), 3) AS {it}" for it in SECONDS)
     [totals] = db.dicts(f"SELECT count(*) AS recordings, {sums} FROM recordings")
     each = db.dicts(f"SELECT * EXCLUDE (position) FROM recordings ORDER BY position LIMIT {LISTED}")

@@ -16,7 +16,7 @@ from audiotok.filters.ids import SPAN_SUFFIX
 from audiotok.ingest.step import Reading
 from audiotok.io.database import Database, open_database, quoted
 from audiotok.io.tables import Finished, Table, with_columns
-from audiotok.merge.duplicates import Policy, count_duplicates, describe_leaks, find_duplicates
+from audiotok.merge.duplicates import Policy, add_partial_copies, count_duplicates, describe_leaks, find_duplicates
 from audiotok.merge.holding import HeldOut
 from audiotok.merge.recordings import Recordings, account_for
 from audiotok.merge.records import Done, count_served, empty_caption_at, gather, rows_read
@@ -30,6 +30,13 @@ CLIP_FIELDS = (
     *("position", "id", "source", "row", "name", "audio", "cell", "start_s", "end_s", "speaker", "group", "split"),
     *("extras", "content", *FACTS, "captions", "soundprint"),
 )
+
+_REPEATED_CAPTIONS = """
+    SELECT position, list(caption) AS given_before FROM (
+        SELECT position, caption FROM (
+            SELECT id, position, unnest(captions) AS caption FROM accepted SEMI JOIN repeated USING (id) WHERE {part})
+        QUALIFY position > min(position) OVER (PARTITION BY id, caption)
+    ) GROUP BY position"""
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,8 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
         find_duplicates(
             db, "clips", "duplicates", merging.duplicates, merging.cache, merging.prints_key, merging.forced
         )
+        if db.value("SELECT bool_or(start_s IS NOT NULL OR channel IS NOT NULL) FROM records"):
+            add_partial_copies(db, "clips", "records", "duplicates", merging.duplicates)
         rejections = """
             FROM two_splits UNION ALL
             SELECT accepted.position, {
@@ -100,7 +109,7 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
             duplicates=db.finish("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db, "duplicates"),
             leaks=describe_leaks(db, "duplicates"),
-            warnings=[*_warnings(db, merging.stages), *_unmatched_ids(db, merging.named_ids)],
+            warnings=[*_warnings(db, merging.stages), *_repeated_captions(db), *_unmatched_ids(db, merging.named_ids)],
             recordings=account_for(db, partitions),
             served=count_served(db, merging.stages),
             rows_read=rows_read(partitions),
@@ -118,6 +127,13 @@ def _warnings(db: Database, stages: Sequence[Stage[Any]]) -> list[str]:
             SELECT count(*), arg_min(id, position), {column} FROM records WHERE {column} IS NOT NULL AND verdict IS NULL
             GROUP BY {column} ORDER BY {column}""")
     ]
+
+
+def _repeated_captions(db: Database) -> Iterator[str]:
+    [(count, position)] = db.rows("SELECT count(*), min(position) FROM repeats")
+    if count:
+        example = db.value("SELECT id FROM records WHERE position = ?", position)
+        yield f"Rows that repeat a caption of their clip, which counts once: {count:,}, such as one of {example}."
 
 
 def _unmatched_ids(db: Database, named_ids: Sequence[str]) -> Iterator[str]:
@@ -151,9 +167,11 @@ def _dealt(splits: Splits, held_out: HeldOut, records: pa.Table) -> pa.Table:
 def _merge_rows(db: Database, columns: list[Column]) -> None:
     """Make `two_splits`, the verdicts on rows that contradict an earlier one; `accepted`, the other rows; and `clips`.
 
-    Rows of one clip merge: their captions in order, and all else from the first.
+    Rows of one clip merge: their captions in order, and all else from the first. A caption that an earlier row
+    gave counts once, and is listed in `repeats`.
     """
     db.create("repeated", "SELECT id, count(*) AS rows FROM records WHERE role = 'clip' GROUP BY id HAVING rows > 1")
+    repeated_rows = db.value("SELECT coalesce(sum(rows), 0)::BIGINT FROM repeated")
     db.create(
         "two_splits",
         """
@@ -172,15 +190,22 @@ def _merge_rows(db: Database, columns: list[Column]) -> None:
         places = {f"{column.stage}_at": f"{column.stage}_at" for column in own if column.is_array}
         return {column.name: column.in_records for column in own if not column.is_array} | places
 
+    db.create_in_parts("repeats", _REPEATED_CAPTIONS, repeated_rows, "id")
+    is_new = (
+        "list_transform(captions, lambda caption: NOT coalesce(list_contains(repeats.given_before, caption), false))"
+    )
     lists = {"captions": "captions", **carried(per_caption=True)}
+    joined = [
+        f"flatten(list(list_where({column}, {is_new}) ORDER BY position)) AS {column}" for column in lists.values()
+    ]
     db.create_in_parts(
         "merged",
         f"""
         SELECT id, min(position) AS position,
             coalesce(arg_min(held_split, position), arg_min(split, position)) AS split,
-            {", ".join(f"flatten(list({it} ORDER BY position)) AS {it}" for it in lists.values())}
-        FROM accepted SEMI JOIN repeated USING (id) WHERE {{part}} GROUP BY id""",
-        db.value("SELECT coalesce(sum(rows), 0)::BIGINT FROM repeated"),
+            {", ".join(joined)}
+        FROM accepted SEMI JOIN repeated USING (id) LEFT JOIN repeats USING (position) WHERE {{part}} GROUP BY id""",
+        repeated_rows,
         "id",
     )
     # Before the join, which would otherwise give each of a clip's rows all of its captions.
