@@ -81,3 +81,19 @@ def test_ten_hour_clip(corpus):
     assert corpus.data().rejects()["detail"][0].startswith("codec takes up to 5,243 s")
     summary = capped(corpus.recipe(stages={"codec": {"model": "dmel", "codebooks": 11}}, exports=EXPORTS))
     assert (summary["reasons"], corpus.data()[1]["tokens"].shape) == ({}, (1_440_001, 11))
+
+
+def test_3840_cut_clips_do_not_each_hold_their_recording_s_column_of_250_kb(corpus):
+    times = [f"00:{second // 60:02}:{second % 60:02},000" for second in range(241)]
+    cues = "".join(f"{number}\n{times[number]} --> {times[number + 1]}\nline\n\n" for number in range(240))
+    notes = np.random.default_rng(0).integers(97, 123, (16, 250_000), np.uint8)
+    rows = [{"path": f"{number}.wav", "notes": notes[number].tobytes().decode(), "lot": number} for number in range(16)]
+    for row in rows:
+        corpus.clip(row["path"], 240, rate=1000)
+        (corpus.root / row["path"]).with_suffix(".srt").write_text(cues)
+    (corpus.root / "clips.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    source = {"table": "clips.jsonl", "cut": {"min_seconds": 0.5, "max_seconds": 1.5}}
+    keys = {"filters": {"where": {"id": {"none_of": "clips/1.wav@0.0-1.0"}}}, "held_out": {"test": {"lot": 15}}}
+    assert capped(corpus.recipe(sources=source, stages={}, **keys))["clips"] == 3839
+    assert corpus.data().splits == {"test": 240, "train": 3599}
+    assert [corpus.data()[index]["notes"] for index in (239, 240, 3838)] == [rows[row]["notes"] for row in (0, 1, 15)]

@@ -84,7 +84,9 @@ def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer)
             silent = _verdict("no_speech", f"{by} found no speech in it", broken=False)
             pieces.append({"of": row, "verdict": record["verdict"] if cuts is None else silent})
     new = pa.Table.from_pylist(pieces, _PIECES)
-    clips, added_rows = in_spans(records, new["of"].to_numpy(), new["start_s"], new["end_s"])
+    clips, added_rows = in_spans(
+        records, new["of"].to_numpy(), new["start_s"], new["end_s"], probing.shares_long_columns
+    )
     captions = pc.coalesce(new["captions"].cast(clips["captions"].type), clips["captions"])
     clips = with_columns(clips, {"verdict": new["verdict"], "captions": captions})
     columns = prober.measured(clips, is_last=True)

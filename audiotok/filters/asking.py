@@ -60,10 +60,13 @@ class Filters:
         asked = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(sources, pa.string())))
         rows = np.flatnonzero(asked if unasked is None else pc.and_not(asked, unasked))
         seen = pa.table({name: records[column] for name, column in {**_ROW, **self.shown}.items()})
+        # Of a recording's clips, only the first may hold its columns.
+        extras = records["extras"].combine_chunks()
+        holders = np.maximum.accumulate(np.arange(len(records)) * np.asarray(extras.is_valid()))
         for start in range(0, len(rows), BATCH_ROWS):
             batch = rows[start : start + BATCH_ROWS]
             for row, record in zip(batch, seen.take(batch).to_pylist(), strict=True):
-                cells = json.loads(record.pop("extras"))
+                cells = json.loads(record.pop("extras") or extras[holders[row]].as_py())
                 cells |= {column: record[name] for column, name in self.aliases[record["source"]].items()}
                 cells |= {new_name: cells[name] for name, new_name in self.renamed.items() if name in cells}
                 for name in self.shadowed.get(record["source"], ()):

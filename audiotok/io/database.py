@@ -3,7 +3,7 @@
 import glob
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from itertools import islice
@@ -193,16 +193,25 @@ class Database:
         self.rows(f"COPY ({query}) TO {literal(table.path)} ({options})")
         return table
 
-    def finish(self, query: str, scratch: str) -> Finished:
-        """As `hand_on`, in the order of `position`, and in groups small enough for random access."""
+    def finish(
+        self,
+        query: str,
+        scratch: str,
+        transform: Callable[[Iterable[pa.RecordBatch]], Iterable[pa.RecordBatch]] = iter,
+        without: Collection[str] = (),
+    ) -> Finished:
+        """As `hand_on`, in the order of `position`, and in groups small enough for random access.
+
+        `transform` may change the batches on their way to the file, and removes the columns named in `without`.
+        """
         path, checksum = fresh_path(scratch), Checksum()
         with self.connection.cursor() as cursor:
-            reader = cursor.sql(f"SELECT * EXCLUDE (position) FROM ({query}) ORDER BY position").to_arrow_reader(
-                BATCH_ROWS
-            )
+            in_order = cursor.sql(f"SELECT * EXCLUDE (position) FROM ({query}) ORDER BY position")
+            reader = in_order.to_arrow_reader(BATCH_ROWS)
+            schema = pa.schema([field for field in reader.schema if field.name not in without])
             options = {"compression": "zstd", "write_statistics": False, "use_dictionary": False}
-            with pq.ParquetWriter(path, reader.schema, **options) as writer:
-                for batch in reader:
+            with pq.ParquetWriter(path, schema, **options) as writer:
+                for batch in transform(reader):
                     writer.write_batch(batch)
                     checksum.add(batch)
         return Finished(path, str(checksum))

@@ -18,6 +18,8 @@ def read_batches(
     with files.reading(uri) as file:
         parquet = pq.ParquetFile(file, pre_buffer=False)
         if groups := [group for group in range(parquet.num_row_groups) if group not in without]:
+            # A table with long rows has small groups, and its batches should be no larger.
+            rows = min(rows, max(1, *(parquet.metadata.row_group(group).num_rows for group in groups)))
             yield from parquet.iter_batches(rows, groups, columns, use_threads=False)
 
 

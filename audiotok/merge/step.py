@@ -18,6 +18,7 @@ from audiotok.io.database import Database, open_database, quoted
 from audiotok.io.tables import Finished, Table, with_columns
 from audiotok.merge.duplicates import Policy, add_partial_copies, count_duplicates, describe_leaks, find_duplicates
 from audiotok.merge.holding import HeldOut
+from audiotok.merge.long_columns import RECORDING, finish_clips
 from audiotok.merge.recordings import Recordings, account_for
 from audiotok.merge.records import Done, count_served, empty_caption_at, gather, rows_read
 from audiotok.settings.splits import Splits, split_of
@@ -87,7 +88,10 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
     gathered = gather(partitions, partial(_dealt, merging.splits, merging.held_out))
     if merging.has_spans_cut:  # which so far share their recording's position
         with open_database(records=gathered) as db:
-            numbered = "SELECT * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position) FROM records"
+            numbered = f"""
+                SELECT * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position),
+                    position AS {quoted(RECORDING)}
+                FROM records"""
             gathered = db.hand_on(numbered, scratch)
     with open_database(records=gathered) as db:
         _merge_rows(db, merging.columns)
@@ -105,7 +109,7 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
         return Merged(
             gathered,
             rejections=db.hand_on(rejections, scratch),
-            clips=db.finish(kept, scratch),
+            clips=finish_clips(db, kept, scratch) if merging.has_spans_cut else db.finish(kept, scratch),
             duplicates=db.finish("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db, "duplicates"),
             leaks=describe_leaks(db, "duplicates"),

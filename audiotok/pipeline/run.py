@@ -73,7 +73,8 @@ class Run:
         self.measures = [entry for entries, _ in self.rounds for entry in entries]
         self.others = [entry for entry in wiring.entries if entry not in self.measures]
         cut_sources, cutters = (self.cutting.sources, self.cutting.stages) if self.cutting else ((), [])
-        self.probing = Probing(Digest(), Form(), Probe(), wiring.ready_made, recompute, cut_sources)
+        mines_clips = any(not table.table for table in it.pairs)  # and so reads each one's columns
+        self.probing = Probing(Digest(), Form(), Probe(), wiring.ready_made, recompute, cut_sources, not mines_clips)
         stages = [self.probing.digest, self.probing.form, self.probing.probe, *cutters, *wiring.stages]
 
         with ExitStack() as stack:

@@ -22,6 +22,7 @@ from audiotok.probe.stages import Digest, Form, Probe
 from audiotok.stages.base import Stage
 from audiotok.workers.jobs import AUDIO_COLUMNS
 
+LONG_COLUMNS_BYTES = 1000
 FILE_KEY = "CASE WHEN path IS NOT NULL THEN md5(concat_ws(chr(0), path, cell, size, mark)) END"
 _CONTENT = """CASE
     WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
@@ -44,6 +45,7 @@ class Probing:
     ready_made: ReadyMadeTokens | None
     recompute: Collection[str]  # the run's
     cut_sources: Collection[str]  # whose clips are known only after the cut step
+    shares_long_columns: bool = False  # among a recording's clips. See `in_spans`.
 
     def is_forced(self, stage: Stage[Any]) -> bool:
         """Whatever is computed again, the files are digested again: one may have changed and kept its stamp."""
@@ -147,7 +149,7 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
     columns |= prober.measured(with_columns(records, columns), not (has_windows or will_cut))
     files: tuple[str, ...]
     if has_windows:
-        windows, added_rows = _cut_windows(with_columns(clips.read(), columns))
+        windows, added_rows = _cut_windows(with_columns(clips.read(), columns), probing.shares_long_columns)
         files = (write_columns(clips.scratch, with_columns(windows, prober.measured(windows, is_last=not will_cut))),)
     else:
         files, added_rows = clips.adding(pa.table(columns)), {}
@@ -155,7 +157,7 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
     return Probed(clips.number, files, clips.reading, added_rows, None, not prober.computed)
 
 
-def _cut_windows(records: pa.Table) -> tuple[pa.Table, dict[str, int]]:
+def _cut_windows(records: pa.Table, shares_long_columns: bool) -> tuple[pa.Table, dict[str, int]]:
     """Replace each sound recording that is to be cut with a record for each window."""
     counts = "CASE WHEN verdict IS NULL THEN greatest(ceil(seconds / window_s - 1e-9), 1) * (window_s > 0)::INT END"
     cuts = select(f"{counts}::BIGINT", records)[0].fill_null(0).to_numpy()  # 0 for a record that stays whole
@@ -166,23 +168,33 @@ def _cut_windows(records: pa.Table) -> tuple[pa.Table, dict[str, int]]:
         "round(nth * window_s, 9), least(round((nth + 1) * window_s, 9), seconds)",
         with_columns(records.select(["window_s", "seconds"]).take(rows), {"nth": nth}),
     )
-    return in_spans(records, rows, *times.columns)
+    return in_spans(records, rows, times[0], times[1], shares_long_columns)
 
 
 def in_spans(
-    records: pa.Table, rows: NDArray[np.int64], starts: pa.ChunkedArray, ends: pa.ChunkedArray
+    records: pa.Table,
+    rows: NDArray[np.int64],
+    starts: pa.ChunkedArray,
+    ends: pa.ChunkedArray,
+    shares_long_columns: bool = False,
 ) -> tuple[pa.Table, dict[str, int]]:
     """Take each of the `rows`, as a span of itself where it has a start. A recording's spans all keep its `position`.
 
+    With `shares_long_columns`, only a recording's first span keeps long `extras`, and the others get null.
     Also gives how many rows each source has gained.
     """
+    is_long = np.asarray(pc.greater(pc.binary_length(records["extras"]), LONG_COLUMNS_BYTES).fill_null(False))
+    is_shared = (np.diff(rows, prepend=-1) == 0) & is_long[rows] & shares_long_columns
+    extras = records["extras"].take(pa.array(rows, mask=is_shared))
+
     gained = pa.table({"source": records["source"], "rows": np.bincount(rows, minlength=len(records)) - 1})
     added = gained.group_by("source").aggregate([("rows", "sum")])
     spans = select(
         "* REPLACE (coalesce(first, start_s) AS start_s, if(first IS NULL, end_s, last) AS end_s)",
-        with_columns(records.take(rows), {"first": starts, "last": ends}),
+        with_columns(records.drop_columns("extras").take(rows), {"first": starts, "last": ends}),
     )
     spans = select(f"* EXCLUDE (first, last) REPLACE (if(first IS NULL, id, id || {SPAN_IN_ID}) AS id)", spans)
+    spans = with_columns(spans, {"extras": extras}).select(records.column_names)
     return spans.cast(records.schema), dict(
         zip(added["source"].to_pylist(), added["rows_sum"].to_pylist(), strict=True)
     )

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from audiotok.io.database import Database, open_database
+from audiotok.io.database import Database, open_database, select
 from audiotok.io.parquet import group_digests, read_batches
 from audiotok.store.versions import Version
 
@@ -20,6 +21,7 @@ _CLIPS = pa.schema(
     dict.fromkeys(("id", "split", "content", "speaker", "extras"), pa.string()) | {"captions": pa.list_(pa.string())}
 )
 _PAIRS = ["split", *(f"{side}.{field}" for side in ("chosen", "rejected") for field in ("content", "prompt", "name"))]
+_LONG_BYTES = 1000
 KINDS = ("added", "removed", "changed", "moved")
 
 
@@ -78,10 +80,25 @@ def _groups_alike(old: str, new: str) -> set[int]:
     return {at for at, (a, b) in enumerate(zip(group_digests(old), group_digests(new), strict=False)) if a == b}
 
 
+def _with_long_columns_digested(clips: pa.RecordBatch) -> pa.RecordBatch:
+    """Every clip that is cut from a recording has its columns, which together may be more than fits in memory."""
+    if (pc.max(pc.binary_length(clips["extras"])).as_py() or 0) <= _LONG_BYTES:
+        return clips
+    distinct = clips["extras"].dictionary_encode()
+    digested = select(
+        f"""json_merge_patch(extras, json_object('split', NULL)) AS compared,
+        if(strlen(compared) > {_LONG_BYTES}, json_object('digest', md5(compared))::VARCHAR, extras)""",
+        pa.table({"extras": distinct.dictionary}),
+    )
+    extras = digested[1].combine_chunks().take(distinct.indices)
+    return clips.set_column(clips.schema.get_field_index("extras"), "extras", extras)
+
+
 def _diff(db: Database, old: Version, new: Version, examples: int) -> dict[str, Any]:
     alike = _groups_alike(old.table("clips"), new.table("clips"))
     for version, which in ((old, "a"), (new, "b")):
-        db.load(f"listed_{which}", _CLIPS, read_batches(version.table("clips"), _CLIPS.names, without=alike))
+        batches = read_batches(version.table("clips"), _CLIPS.names, without=alike)
+        db.load(f"listed_{which}", _CLIPS, map(_with_long_columns_digested, batches))
         db.view(f"clips_{which}", f"SELECT *, id AS name FROM listed_{which}")
         db.load_file("compared", version.table("pairs"), _PAIRS)
         db.create(
