@@ -1,23 +1,23 @@
 """Run the flow in this process, with or without a Prefect server."""
 
+import atexit
 import logging
 import os
-import signal
-import subprocess
+import socket
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
-from audiotok.pipeline.run import check_options
+from audiotok.pipeline.run import check_options, step_names
 from audiotok.recipe import GivenRecipe, as_typed, load_recipe
 
 NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
 _OWN_SERVER: dict[Any, Any] = {
     "server.ephemeral.enabled": True,
-    "server.ephemeral.startup_timeout_seconds": 120,
     "server.analytics_enabled": False,
 }
 
@@ -42,29 +42,21 @@ def no_server(api_url: str) -> AudiotokError:
     return AudiotokError(f"Prefect is set to use {api_url}, which does not answer. Start it, or unset PREFECT_API_URL.")
 
 
-def end_with_us(pid: int) -> "subprocess.Popen[bytes]":
-    """Have a process ended when this one ends, even by `kill -9`, which closes the pipe that the watcher waits on."""
-    watcher = ["sh", "-c", 'read _; kill "$0" 2>/dev/null', str(pid)]
-    return subprocess.Popen(watcher, stdin=subprocess.PIPE, start_new_session=True)
-
-
 @cache
-def _temporary_server() -> tuple[str, object]:
-    """Start it deaf to Ctrl-C. If it died with the run, Prefect would spend minutes trying to report that."""
-    from prefect import settings
-    from prefect.server.api.server import SubprocessASGIServer
+def _temporary_server() -> str:
+    """Start a server that lasts as long as this process, and return its API's URL."""
+    from prefect.settings import get_current_settings
 
     from audiotok.flows.database import local_database
+    from audiotok.flows.server_process import api_url_of, running_server
 
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # a child inherits the mask
-    try:
-        server = SubprocessASGIServer()  # the one that Prefect's clients share, and stop at exit
-        with settings.temporary_settings({getattr(settings, name): it for name, it in local_database().items()}):
-            server.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    assert server.server_process
-    return server.api_url, end_with_us(server.server_process.pid)
+    settings = get_current_settings().to_environment_variables(exclude_unset=True)
+    environment = dict(os.environ) | settings | local_database() | {"PREFECT_UI_ENABLED": "0"}
+    listener = socket.create_server(("127.0.0.1", 0))
+    api_url, stack = api_url_of(listener), ExitStack()
+    stack.enter_context(running_server(listener, environment, is_temporary=True))
+    atexit.register(stack.close)
+    return api_url
 
 
 def run(
@@ -74,6 +66,7 @@ def run(
     override_gates: bool = False,
 ) -> dict[str, Any]:
     """Run a recipe, by its path or as a dict, and give the summary that `audiotok run --json` prints."""
+    recompute = step_names(recompute)
     check_options(load_recipe(recipe), recompute, limit)  # before the seconds that Prefect takes to start
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
@@ -88,7 +81,7 @@ def run(
         log.info("Prefect's profile names %s, which is not running, so this run starts a server of its own.", api_url)
         unset = {PREFECT_API_URL}
     with temporary_settings(_OWN_SERVER, restore_defaults=unset) as settings:
-        api_url = settings.api.url or _temporary_server()[0]
+        api_url = settings.api.url or _temporary_server()
         with temporary_settings({PREFECT_API_URL: api_url}):
             given = as_typed(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
             return audiotok(given, list(recompute), limit, override_gates)

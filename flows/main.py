@@ -45,7 +45,7 @@ def audiotok(
         override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
     """
     with logs_in_ui(), RunPage() as page:
-        run, sources = prepare.run(recipe, recompute, limit)
+        run, sources = prepare.run(recipe.strip() if isinstance(recipe, str) else recipe, recompute, limit)
         with run:
             outcome = page.watch(run)
             partitions: list[Done] = []

@@ -4,10 +4,6 @@ import asyncio
 import logging
 import os
 import socket
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import urlsplit
@@ -23,13 +19,13 @@ from pydantic import ValidationError
 
 from audiotok.errors import AudiotokError, explain
 from audiotok.flows.database import local_database
-from audiotok.flows.local import NO_ANALYTICS, answers, end_with_us, is_local, no_server
+from audiotok.flows.local import NO_ANALYTICS, answers, is_local, no_server
 from audiotok.flows.main import audiotok
+from audiotok.flows.server_process import api_url_of, running_server
 from audiotok.io import files
 from audiotok.recipe import load_recipe
 
 DEFAULT_PORT = 4200
-START_SECONDS = 180
 POLL_SECONDS = 2
 _SERVER_DEFAULTS = {
     # Kept in memory, a run's concurrency slot would stay taken for good after a restart of the server.
@@ -51,35 +47,19 @@ def _end(processes: list[psutil.Process]) -> None:
 @contextmanager
 def _local_server(port: int) -> Iterator[str]:
     try:
-        socket.create_server(("127.0.0.1", port)).close()
+        listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise AudiotokError(
             f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another with --port, or set "
             "PREFECT_API_URL if a Prefect server is running there."
         ) from error
-    api_url = f"http://127.0.0.1:{port}/api"
-    with tempfile.TemporaryFile() as output:
-        server = subprocess.Popen(
-            [sys.executable, "-P", "-m", "audiotok.flows.server", str(port)],
-            env=_SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | local_database() | {"PREFECT_API_URL": api_url},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # on Ctrl-C it must outlast the runs, which report to it as they stop
-        )
-        watcher = end_with_us(server.pid)
+    api_url = api_url_of(listener)
+    environment = _SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | local_database() | {"PREFECT_API_URL": api_url}
+    with running_server(listener, environment, is_temporary=False) as server:
         try:
-            deadline = time.monotonic() + START_SECONDS
-            while not answers(api_url):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    output.seek(0)
-                    last_words = output.read().decode(errors="replace")[-500:]
-                    raise AudiotokError(f"Prefect's server did not start: {last_words}")
-                time.sleep(0.2)
             yield api_url
-        finally:
-            watcher.kill()
-            _end(psutil.Process().children(recursive=True))
+        finally:  # the runs first, since they report to the server as they stop
+            _end([child for child in psutil.Process().children(recursive=True) if child.pid != server.pid])
 
 
 @contextmanager

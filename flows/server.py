@@ -5,7 +5,11 @@ again, but its UI does not, so starting a run would fail now and then.
 """
 
 import asyncio
+import os
+import socket
 import sys
+import threading
+import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any
@@ -15,6 +19,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
+SHUTDOWN_SECONDS = 15
 RETRY_DELAYS_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 
@@ -55,8 +60,23 @@ def retrying(app: App) -> App:
     return handle
 
 
-if __name__ == "__main__":
+def _serve(descriptor: int, *, is_temporary: bool) -> None:
+    """Serve on an inherited socket until standard input closes, as it does however the parent ends."""
     import uvicorn
     from prefect.server.api.server import create_app
 
-    uvicorn.run(retrying(create_app(final=True)), host="127.0.0.1", port=int(sys.argv[1]), log_level="warning")
+    app = retrying(create_app(ephemeral=is_temporary, final=True))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
+
+    def stop_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        server.should_exit = True
+        time.sleep(SHUTDOWN_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    server.run([socket.socket(fileno=descriptor)])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), is_temporary=sys.argv[2] == "temporary")

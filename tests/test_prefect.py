@@ -336,3 +336,25 @@ def test_gate_s_message_reaches_a_webhook(corpus, server):
             for automation in client.read_automations():
                 client.delete_automation(automation.id)
     assert "Gate max_rejected: 20 of 21" in posts[0]
+
+
+@pytest.mark.server
+def test_sigterm_to_every_process_of_a_run_with_no_server_ends_it_at_once(tmp_path):
+    (corpus := Corpus(tmp_path)).captioned(1)
+    (tmp_path / "slow.py").write_text(
+        "import time, audiotok\n"
+        "@audiotok.register_stage('slow', columns={'slept': float})\n"
+        "def slow(samples):\n"
+        f"    open({str(tmp_path / 'started')!r}, 'w')\n"
+        "    time.sleep(600)"
+    )
+    new_user = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
+    with background("audiotok", "run", corpus.recipe(plugins="slow.py", stages={"slow": {}}), env=new_user) as run:
+        until((tmp_path / "started").exists, 240)
+        family = psutil.Process(run.pid).children(recursive=True)
+        for member in (run, *family):
+            member.terminate()
+        assert run.wait(45) != 0
+    assert len(family) >= 2
+    assert not [member for member in family if servers.is_alive(member)]
+    assert not list(corpus.store.glob("leases/*"))

@@ -21,10 +21,6 @@ Recompute = Annotated[
 Limit = Annotated[int | None, typer.Option(metavar="N", help="A trial: read N rows of each table and publish nothing.")]
 
 
-def _steps(recompute: list[str] | None) -> list[str]:
-    return [step.strip() for steps in recompute or [] for step in steps.split(",")]
-
-
 def _show(summary: dict[str, Any], as_json: bool) -> None:
     from audiotok.pipeline.summary import facts, headline
 
@@ -60,7 +56,7 @@ def run(
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from audiotok.flows import local
 
-    _show(local.run(recipe, _steps(recompute), limit, override_gates), as_json)
+    _show(local.run(recipe, recompute or [], limit, override_gates), as_json)
 
 
 def plan(
@@ -75,7 +71,7 @@ def plan(
     """Say what a run would compute and keep. Writes nothing, unless told to measure."""
     from audiotok.pipeline.plan import plan
 
-    _show(plan(recipe, _steps(recompute), limit, measure=measure), as_json)
+    _show(plan(recipe, recompute or [], limit, measure=measure), as_json)
 
 
 def serve(

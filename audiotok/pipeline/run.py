@@ -34,6 +34,11 @@ from audiotok.workers.jobs import PackedStage
 from audiotok.workers.pool import Pool
 
 
+def step_names(recompute: Sequence[str]) -> list[str]:
+    """Read `recompute` as people type it: an item may hold several names, with commas or spaces between them."""
+    return " ".join([recompute] if isinstance(recompute, str) else recompute).replace(",", " ").split()
+
+
 def check_options(recipe: Recipe, recompute: Sequence[str], limit: int | None) -> None:
     used = {"cut": any(it.cut for it in recipe.sources), "loudness": recipe.loudness, "pairs": recipe.pairs}
     steps = ["ingest", "probe", *recipe.stages, *filter(used.get, used)]
@@ -60,6 +65,7 @@ class Run:
         workers: Workers | None = None,
     ) -> None:
         self.recipe = it = load_recipe(recipe)
+        recompute = step_names(recompute)
         check_options(it, recompute, limit)
         self._export_folders = it.export_folders()
         self.store = Store(it.store)
