@@ -46,8 +46,7 @@ def audiotok(
     """
     with logs_in_ui(), RunPage() as page:
         run, sources = prepare.run(recipe.strip() if isinstance(recipe, str) else recipe, recompute, limit)
-        with run:
-            outcome = page.watch(run)
+        with run, page.watching(run) as outcome:
             partitions: list[Done] = []
             for ingested, number in few_at_a_time(each_partition(sources)):
                 probed = probe.start(ingested, number, run.probing, run.computer)

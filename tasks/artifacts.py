@@ -4,7 +4,7 @@ import contextvars
 import logging
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self, cast
 from uuid import UUID
@@ -17,12 +17,17 @@ from prefect.artifacts import (
     create_table_artifact,
     update_progress_artifact,
 )
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId, ArtifactFilterKey
+from prefect.runtime import flow_run
 
 from audiotok.pipeline.run import Run
-from audiotok.pipeline.summary import Outcome, facts, headline, summarise
+from audiotok.pipeline.summary import Outcome, facts, headline, rejects_command, summarise
 from audiotok.publish.ledger import Draft
+from audiotok.tasks.policy import begun_tasks
 
 UPDATE_SECONDS = 3.0, 30.0  # at first, and at most: each update is an event on the run's timeline
+_KEYS = ["audiotok-progress", "audiotok-rejects", "audiotok-summary"]
 # What Markdown would take for formatting, a link or HTML.
 _MARKUP = re.compile(r"[<*`\[~\\@\n\r]|&#?\w+;|\b_|_\b|www\.|(http|ftp)s?:|^[ \t#>=+-]|^\d+[.)] ", re.IGNORECASE)
 
@@ -41,18 +46,33 @@ def _markdown_table(names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _order(run: Run) -> str:
-    """The graph is drawn on a timeline, where quick steps lie on top of each other."""
-    measures = [f"{', '.join(it.name for it in entries)} → filter" for entries, _ in run.rounds]
-    steps = ["ingest", "probe", "cut" * bool(run.cutting), "filter", *measures, ", ".join(it.name for it in run.others)]
-    steps += "merge", "pairs", "ledger", "publish"
-    return " → ".join(filter(None, [*steps, ", ".join(it.format for it in run.recipe.exports)]))
+def _order(run: Run, begun: Collection[str]) -> str:
+    """Name the steps that ran. The graph is drawn on a timeline, where quick steps lie on top of each other."""
+    steps = [["ingest"], ["probe"], ["cut"], ["filter"]]
+    for entries, _ in run.rounds:
+        names = [entry.name for entry in entries]
+        steps += [names, [f"filter by {', '.join(names)}"]]
+    steps += [[entry.name for entry in run.others], ["merge"], ["pairs"], ["ledger"], ["publish"]]
+    steps += [[f"export {target.format}" for target in run.recipe.exports]]
+    side_by_side = (", ".join(name for name in names if name in begun) for names in steps)
+    return " → ".join(filter(None, side_by_side))
 
 
-def _leave_rejects(draft: Draft) -> None:
+def _remove_earlier_cards() -> None:
+    """Retry runs the flow again under the same id, and the last attempt's cards would contradict this one's."""
+    ours = ArtifactFilter(
+        flow_run_id=ArtifactFilterFlowRunId(any_=[UUID(flow_run.id)]), key=ArtifactFilterKey(any_=_KEYS)
+    )
+    with get_client(sync_client=True) as client:
+        for artifact in client.read_artifacts(artifact_filter=ours):
+            client.delete_artifact(artifact.id)
+
+
+def _leave_rejects(draft: Draft, command: str | None) -> None:
     """Prefect's default UI shows a table's cells as text, and its older one as Markdown. Both agree on Markdown."""
     rows = [{column: str(cell) for column, cell in reject.items()} for reject in draft.some_rejects]
-    about = f"{len(rows)} of {draft.rows['rejected']:,} rejected rows. The command audiotok rejects lists them all."
+    about = f"{len(rows)} of {draft.rows['rejected']:,} rejected rows."
+    about += f" To list them all: {_as_text(command)}" if command else ""
     if any(_MARKUP.search(cell) for row in rows for cell in row.values()):
         create_markdown_artifact(_markdown_table(rows[0], map(dict.values, rows)), "audiotok-rejects", about)
     else:
@@ -67,13 +87,24 @@ class RunPage:
         self.outcome = Outcome()
         self._ended = threading.Event()
         self._percent = 0.0
+        self._begun: set[str] = set()
+        self._rejects_command: str | None = None
 
-    def watch(self, run: Run) -> Outcome:
-        """Give the outcome for the flow to fill in."""
+    @contextmanager
+    def watching(self, run: Run) -> Iterator[Outcome]:
+        """Yield the outcome for the flow to fill in. Leave this before the run closes and takes its ledger with it."""
         self.run = run
-        return self.outcome
+        try:
+            yield self.outcome
+        finally:
+            if self.outcome.draft and self.outcome.draft.reasons:
+                with suppress(OSError):  # a store that cannot be written must not hide how the run ended
+                    self._rejects_command = rejects_command(run, self.outcome)
 
     def __enter__(self) -> Self:
+        begun_tasks.set(self._begun)
+        if flow_run.run_count > 1:
+            _remove_earlier_cards()
         self._shown = self._progress()
         self._artifact = cast(UUID, create_progress_artifact(self._shown[0], "audiotok-progress", self._shown[1]))
         self._updating = threading.Thread(target=contextvars.copy_context().run, args=[self._update], daemon=True)
@@ -90,12 +121,12 @@ class RunPage:
         elif not self.outcome.published:
             first += " This was a trial."
         lines = [("error", str(error))] * isinstance(error, Exception) + (facts(summary) if summary else [])
-        lines += [("order", _order(self.run))] if self.run else []
+        lines += [("order", order)] if self.run and (order := _order(self.run, self._begun)) else []
         markdown = f"## {first}\n\n{_markdown_table(('part', 'result'), lines) if lines else ''}"
         with suppress(httpx.HTTPError):  # a page that cannot be written must not hide how the run ended
             self._show(self._percent if error else 100, first)
             if draft := self.outcome.draft:  # past a gate, the rejects are what one most needs to see
-                _leave_rejects(draft)
+                _leave_rejects(draft, self._rejects_command)
             create_markdown_artifact(markdown, key="audiotok-summary", description=first)
         if not error:
             get_run_logger().info("\n".join([first, *(f"{label}: {line}" for label, line in lines)]))
@@ -108,7 +139,8 @@ class RunPage:
         elif not run.progress.records:
             percent, doing = 2, "Reading the tables."
         elif not outcome.draft:
-            percent, doing = 5 + 85 * run.progress.share(), run.progress.describe() or "Looking up what is stored."
+            idle = "Merging the results." if "merge" in self._begun else "Looking up what is stored."
+            percent, doing = 5 + 85 * run.progress.share(), run.progress.describe() or idle
         elif not outcome.published:
             percent, doing = 90, "Publishing."
         else:

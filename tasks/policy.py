@@ -25,6 +25,9 @@ RETRY_DELAYS_SECONDS = [2.0, 8.0, 30.0]
 
 _started: ContextVar[list[PrefectFuture[Any]]] = ContextVar("started")
 
+# The names of the flow run's tasks that have begun their work. A task's thread gets a copy of the flow's context.
+begun_tasks: ContextVar[set[str]] = ContextVar("begun_tasks")
+
 log = logging.getLogger("audiotok")
 
 
@@ -74,13 +77,15 @@ def step(label: Callable[..., str] | None = None, name: str | None = None) -> Ca
     def make(work: Callable[P, R]) -> Step[P, R]:
         @wraps(work)
         def reporting(*args: P.args, **kwargs: P.kwargs) -> Any:
+            if context := TaskRunContext.get():
+                begun_tasks.get(set()).add(context.task_run.name)
             try:
                 handle = work(*args, **kwargs)
             except InterruptedError:
                 return Cancelled(message="The run ended first.")
             if not getattr(handle, "reused", False):
                 return handle
-            if context := TaskRunContext.get():
+            if context:
                 context.task_run.name += " (reused)"  # the graph draws Cached as it does Completed
             return Completed(name="Cached", data=handle)
 

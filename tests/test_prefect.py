@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import threading
@@ -24,7 +26,7 @@ from audiotok.io.database import open_database
 from audiotok.pipeline.summary import facts
 from audiotok.workers.pool import Pool
 from tests import servers
-from tests.corpus import DATA, DMEL, Corpus, computed, needs_data, spoken
+from tests.corpus import DATA, DMEL, Corpus, cli, computed, needs_data, spoken
 from tests.corpus import run as run_here
 from tests.servers import ROOT, background, command, until
 
@@ -193,8 +195,12 @@ def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, se
         assert (server.last_run()["id"], len(corpus.data())) == (failed["id"], 3)
 
         ours = {"flow_run_id": {"any_": [failed["id"]]}, "key": {"any_": ["audiotok-summary", "audiotok-rejects"]}}
-        artifacts = server.find("artifacts", artifacts=ours, sort="CREATED_DESC", limit=2)
-        assert len({artifact["key"] for artifact in artifacts}) == 2
+        artifacts = server.find("artifacts", artifacts=ours)
+        assert len({artifact["key"] for artifact in artifacts}) == len(artifacts) == 2
+        page.goto(f"{server.ui}/v2/runs/flow-run/{failed['id']}")
+        page.get_by_role("tab", name="Artifacts").click()
+        expect(page.get_by_text("Published version 1.").first).to_be_visible()
+        assert page.get_by_text("The run failed").count() == 0
         for artifact, ui in product(artifacts, (server.ui, f"{server.ui}/v2")):
             page.goto(f"{ui}/artifacts/artifact/{artifact['id']}")
             for shown in (HOSTILE, "missing_audio"):
@@ -269,9 +275,9 @@ def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, server):
             assert [schedule["schedule"]["cron"] for schedule in pooled["nightly"]["schedules"]] == ["0 2 * * *"]
             start = "worker", "start", "--pool", "audiotok", "--type", "process", "--install-policy", "never"
             with background("prefect", *start, env={"PREFECT_WORKER_QUERY_SECONDS": 1}) as worker:
-                assert deployment_run("--params", '{"recompute": ["codec"], "limit": null}').returncode == 0, (
-                    worker.output()
-                )
+                assert (
+                    deployment_run("--params", '{"recompute": [" codec, mel", ""], "limit": null}').returncode == 0
+                ), worker.output()
             assert len(corpus.data()) == 3
         finally:
             for deployment in server.find("deployments"):
@@ -336,6 +342,28 @@ def test_gate_s_message_reaches_a_webhook(corpus, server):
             for automation in client.read_automations():
                 client.delete_automation(automation.id)
     assert "Gate max_rejected: 20 of 21" in posts[0]
+
+
+def test_page_of_a_run_that_published_nothing_leads_to_its_own_rejects_and_names_what_ran(corpus, server):
+    def listed_and_order():
+        run = server.last_run()
+        command = server.artifacts(run, "description")["audiotok-rejects"].partition("them all: ")[2].strip("` ")
+        order = re.search(r"\| order \| (.*) \|", server.artifacts(run)["audiotok-summary"])[1]
+        return len(cli(*shlex.split(command)[1:]).splitlines()) - 1, order
+
+    steps, keys = (
+        "ingest → probe → filter → codec → merge → pairs → ledger",
+        {"exports": {"format": "jsonl", "to": "out"}},
+    )
+    corpus.name_clips([*corpus.captioned(1), "lost.wav"])
+    corpus.run(**keys)
+    assert listed_and_order() == (1, f"{steps} → publish → export jsonl")
+    corpus.name_clips(["0.wav", *(f"lost{number}.wav" for number in range(250))])
+    with pytest.raises(audiotok.AudiotokError, match=r"Gate max_rejected.*audiotok rejects .* --run \d"):
+        corpus.run(**keys)
+    assert listed_and_order() == (250, f"{steps} → publish")
+    audiotok.run(corpus.recipe_path, limit=4)
+    assert listed_and_order() == (3, steps)
 
 
 @pytest.mark.server

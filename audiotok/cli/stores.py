@@ -2,6 +2,7 @@
 
 import csv
 import io
+import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -30,15 +31,22 @@ def rejects(
     reason: Annotated[str | None, typer.Option(metavar="R", help="Only rows rejected for this reason.")] = None,
     to: Annotated[str | None, typer.Option(metavar="FILE", help="Write a CSV file instead.")] = None,
     version: VersionNumber = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="List those of a run that published nothing.")] = None,
 ) -> None:
     """List a version's rejected rows: source, row, audio, reason and detail."""
-    from audiotok.dataset.reader import REJECT_COLUMNS, rejected_rows
     from audiotok.io import files
+    from audiotok.store.rejects import REJECT_COLUMNS, listing_command, rejects_in, saved_rejects, unpublished_run
     from audiotok.store.versions import Store
 
-    opened = Store(store).version(version)
+    opened = Store(store)
+    if run and version is not None:
+        raise AudiotokError("Give --run or --version, not both.")
+    if not run and version is None and (later := unpublished_run(opened, opened.current())):
+        command = listing_command(opened, "--run", later)
+        print(f"A later run published nothing. For its rejects: {command}", file=sys.stderr)
+    batches = saved_rejects(opened, run) if run else rejects_in(opened.version(version).table("ledger"))
     rows: Iterator[Any] = (
-        row.values() for batch in rejected_rows(opened) for row in batch.to_pylist() if reason in (None, row["reason"])
+        row.values() for batch in batches for row in batch.to_pylist() if reason in (None, row["reason"])
     )
     if to is None:
         print(*REJECT_COLUMNS, sep="\t")

@@ -146,15 +146,16 @@ class Computer:
         return found, lacking
 
     def supply(
-        self, stage: Stage[Any], inputs: pa.Table, forced: bool, stash: Stash | None = None
+        self, stage: Stage[Any], inputs: pa.Table, forced: bool, stash: Stash | None = None, records: int = 0
     ) -> tuple[pa.Table, int]:
         """As `find`, but with a result for every wanted input. Also gives how many it computed.
 
-        With `forced`, results from before this run do not count.
+        With `forced`, results from before this run do not count. The progress bar learns that so many `records` have
+        reached the stage, but only once it is known how much work they bring.
         """
         for shortcut in () if forced else self._shortcuts(stage):
             self._fill(shortcut, self._with_outputs(shortcut, inputs), forced, counts=False)
-        return self._fill(stage, self._with_outputs(stage, inputs), forced, counts=True, stash=stash)
+        return self._fill(stage, self._with_outputs(stage, inputs), forced, counts=True, stash=stash, records=records)
 
     def _with_outputs(self, stage: Stage[Any], inputs: pa.Table) -> pa.Table:
         """Add the outputs that a stage reads, or of arrays, where they lie. An input that lacks one is not wanted."""
@@ -179,13 +180,21 @@ class Computer:
         return pc.and_not(inputs["wanted"], stands.fill_null(False))
 
     def _fill(
-        self, stage: Stage[Any], inputs: pa.Table, forced: bool, counts: bool, stash: Stash | None = None
+        self,
+        stage: Stage[Any],
+        inputs: pa.Table,
+        forced: bool,
+        counts: bool,
+        stash: Stash | None = None,
+        records: int = 0,
     ) -> tuple[pa.Table, int]:
         folder, computed = self._folder(stage), 0
+        arrived = {"seen": records, "inputs": inputs["wanted"].combine_chunks().true_count} if records else {}
         while True:
             with folder.lock:
                 found = self._index(stage, folder).find(inputs["key"])
                 if not len(lacking := inputs.filter(self._lacking(stage, inputs, found, forced))):
+                    self.progress.add(stage.name, **arrived)
                     return found, computed
                 lacking, awaited = first_of_each(lacking), []
                 for other in folder.claims:
@@ -193,6 +202,8 @@ class Computer:
                         lacking = lacking.filter(pc.invert(theirs))
                         awaited.append(other)
                 folder.claims.append(claim := _Claim(lacking["key"]))
+            self.progress.add(stage.name, started=len(lacking), **arrived)
+            arrived = {}
             try:
                 if len(lacking):
                     self._run(stage, folder, lacking, counts, stash)
@@ -234,7 +245,6 @@ class Computer:
         running: dict[Future[Done], tuple[int, float]] = {}
         indexes: list[pa.Table] = []
         faults: list[BaseException] = []
-        self.progress.add(stage.name, started=len(inputs))
         try:
             for number, job, seconds in self._jobs(stage, inputs, stash):
                 running[self._workers.submit(job, partial(report, number))] = number, seconds

@@ -36,7 +36,7 @@ class _Rate(progress.ProgressColumn):
 @dataclass
 class _Count:
     weight: int
-    seen: int = 0  # records of the partitions that have reached the stage
+    seen: int = 0  # records, as ingest counted them, whose inputs the stage has looked up
     inputs: int = 0  # that those give it, stored or not: files, clips or captions
     started: int = 0  # inputs handed to the workers
     finished: int = 0
@@ -61,6 +61,7 @@ class Progress:
             stage.name: _Count(MODEL_WEIGHT if stage.has_model and "audio" in stage.reads else 1) for stage in stages
         }
         self.records = 0  # of the whole corpus, once ingest has counted them
+        self._share = 0.0
         self._lock = threading.Lock()
         self._logged_at = time.monotonic()
 
@@ -80,6 +81,8 @@ class Progress:
             it = self._counts[stage]
             it.seen, it.inputs = it.seen + seen, it.inputs + inputs
             it.started, it.finished = it.started + started, it.finished + finished
+            if finished > 0:
+                self._advance(it.weight * finished)
             if it.started and it.bar is None:
                 it.bar = self._bars.add_task(stage)
             if it.bar is not None:
@@ -92,10 +95,17 @@ class Progress:
         unseen = max(self.records - count.seen, 0)
         return count.started + (unseen * count.inputs // count.seen if count.seen else unseen)
 
+    def _advance(self, work: int) -> None:
+        """Move through what is left of the bar by this work's part of the work that is left.
+
+        So when a later stage turns out to have more or less to do, the bar changes its pace and does not jump or stall.
+        """
+        left = sum(count.weight * max(self._total(count) - count.finished, 0) for count in self._counts.values())
+        self._share += (1 - self._share) * work / (work + left)
+
     def share(self) -> float:
-        """Of the stages' work, from 0 to 1."""
-        total = sum(it.weight * self._total(it) for it in self._counts.values())
-        return sum(it.weight * it.finished for it in self._counts.values()) / total if total else bool(self.records)
+        """Return how far the stages are, from 0 to 1. It never falls."""
+        return self._share
 
     def describe(self) -> str:
         bars = (bar for bar in self._bars.tasks if bar.remaining)

@@ -73,20 +73,20 @@ def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False
     records = kept.read(["source", "verdict", "role", "content", "seconds", "captions", "gain_db", *AUDIO_COLUMNS])
     wanted = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(entry.sources, pa.string())))
     records = with_columns(records, {"wanted": wanted})
+    ingested = pc.count_distinct(kept.read(["position"])["position"]).as_py()  # a recording's clips share one
     names = {(column.stage, column.field): column.in_records for column in entry.columns}
     columns, verdicts, empty_caption_at, computed = {f"{it.name}_wanted": wanted for it in entry.stages}, [], {}, 0
     for stage in entry.stages:
         inputs = _each_caption(records, stage) if per_caption(stage) else records
         too_long = pc.and_(inputs["wanted"], pc.greater(inputs["seconds"], stage.longest_seconds).fill_null(False))
         inputs = with_columns(inputs, {"key": keys_of(stage, inputs), "wanted": pc.and_not(inputs["wanted"], too_long)})
-        computer.progress.add(stage.name, seen=len(records), inputs=inputs["wanted"].combine_chunks().true_count)
         if dry:
             found, lacking = computer.foresee(stage, inputs, entry.forced)
         else:
             stash = (
                 replace(computer.stashing.of_partition(kept.number), wants=(want,)) if (want := stage.want) else None
             )
-            found, count = computer.supply(stage, inputs, entry.forced, stash)
+            found, count = computer.supply(stage, inputs, entry.forced, stash, ingested)
             if stash and want:
                 clear(stash, want.shelf)
             computed += count

@@ -65,7 +65,7 @@ class Cutting:
 def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer) -> Probed:
     prober, records = Prober(probing, computer, probed.number), probed.read()
     for stage in {stage.name: stage for stage in settings.stages}.values():
-        computer.progress.add(stage.name, seen=len(records))
+        computer.progress.add(stage.name, seen=pc.count_distinct(records["position"]).as_py())
     plans = {row: plan for source in settings.sources for row, plan in _plans(records, source, settings, prober)}
     if not plans:
         return evolve(probed, reused=True)

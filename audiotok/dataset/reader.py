@@ -16,6 +16,8 @@ from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.parquet import BATCH_ROWS, read_batches
 from audiotok.store.arrays import Arrays
+from audiotok.store.rejects import REJECT_COLUMNS as REJECT_COLUMNS
+from audiotok.store.rejects import rejects_in
 from audiotok.store.shards import RowReader
 from audiotok.store.table_columns import TAKEN_FROM_TABLE, adds_nothing, renamed_columns
 from audiotok.store.versions import Store, Version
@@ -28,12 +30,10 @@ if TYPE_CHECKING:
 Clip = dict[str, Any]
 
 CACHE_BYTES = 128 << 20  # of rows, and again of arrays, in each process that reads
-REJECT_COLUMNS = ["source", "row", "audio", "reason", "detail"]
 
 
 def rejected_rows(version: Version) -> Iterator[pa.RecordBatch]:
-    for batch in read_batches(version.table("ledger"), REJECT_COLUMNS):
-        yield batch.filter(batch["reason"].is_valid())
+    return rejects_in(version.table("ledger"))
 
 
 class Dataset:

@@ -12,6 +12,7 @@ from audiotok.publish.ledger import Draft
 from audiotok.publish.step import Published
 from audiotok.report.wording import length
 from audiotok.store.history import hold_warning
+from audiotok.store.rejects import listing_command, save_rejects
 
 Summary = dict[str, Any]
 
@@ -48,6 +49,15 @@ def tally(
         **({"cut": recordings.summary} if recordings else {}),
         "notes": run.notes,
     }
+
+
+def rejects_command(run: Run, outcome: Outcome) -> str:
+    """Return the command that lists this very run's rejected rows. Where no version holds them, they are saved."""
+    assert outcome.draft
+    published = outcome.published
+    if published and not (published.outrun or hold_warning(published.version)):
+        return listing_command(run.store, "--version", published.version.number)
+    return save_rejects(run.store, run.id, outcome.draft.ledger.path)
 
 
 def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:

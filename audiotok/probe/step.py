@@ -131,10 +131,11 @@ def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
     records = clips.read(["verdict", "ready_made", "window_s", "in_samples", *AUDIO_COLUMNS])
     [keys] = select(FILE_KEY, records).columns
     file_count = pc.count_distinct(keys).as_py()
-    for stage in probing.stages:
-        by_file = stage in (probing.digest, probing.form)
-        computer.progress.add(stage.name, seen=len(records), inputs=file_count if by_file else len(records))
+    computer.progress.add(probing.digest.name, seen=len(records), inputs=file_count)
     found = prober.keyed(probing.digest, records, keys, records["verdict"].is_null())
+    for stage in probing.stages[1:]:
+        inputs = file_count if stage is probing.form else len(records)
+        computer.progress.add(stage.name, seen=len(records), inputs=inputs)
     columns = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], faults(found))}
     if pc.any(wanted := pc.or_(records["in_samples"], records["channel"].is_valid())).as_py():
         whole = {name: pa.nulls(len(records), records[name].type) for name in ("start_s", "end_s", "channel")}

@@ -9,12 +9,13 @@ from audiotok.io import files
 from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
 from audiotok.publish.contents import Publishing, check_results, checksum_of, manifest_of, shards_of, write_tables
-from audiotok.publish.gates import check_gates, refuse_empty
+from audiotok.publish.gates import GateTripped, check_gates, refuse_empty
 from audiotok.publish.ledger import Draft, check_account
 from audiotok.store import rivals
 from audiotok.store.cache import WANTED
 from audiotok.store.damage import damaged_shards
 from audiotok.store.diff import changes_since
+from audiotok.store.rejects import save_rejects
 from audiotok.store.versions import Store, Version
 
 
@@ -30,8 +31,14 @@ def publish(draft: Draft, publishing: Publishing, override_gates: bool = False) 
     with draft.opened() as db:
         check_results(db, publishing)
         publisher = _Publisher(db, draft, publishing, override_gates)
-        while not (published := publisher.attempt()):
-            pass
+        try:
+            while not (published := publisher.attempt()):
+                pass
+        except GateTripped as error:
+            if not draft.reasons:
+                raise
+            command = save_rejects(publishing.store, publishing.run_id, draft.ledger.path)
+            raise GateTripped(f"{error} To list this run's rejected rows: {command}") from None
     return published
 
 
