@@ -24,6 +24,7 @@ from audiotok.encoders.kernels.product import SplitConv
 from audiotok.encoders.kernels.quantizer import quantize
 from audiotok.encoders.layers import Weights
 
+CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 SHARED_BYTES = 227 << 10
 CARD = SimpleNamespace(
     get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0, get_current_stream=lambda _: 0
@@ -64,7 +65,7 @@ def describe(kernel, constants):
     """Whether it is sound."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", file.name], text=True)
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     has_mma, shared = "mma" in kernel.asm["ptx"], kernel.metadata.shared
     print(

@@ -192,8 +192,13 @@ def test_plain_path_is_taken_and_the_run_says_why(fault, said, short_mimi, corpu
 
 
 @pytest.mark.slow
-def test_kernels_build_for_an_h100_and_use_its_tensor_cores():
+@pytest.mark.parametrize("is_oldest_triton", [False, True])
+def test_kernels_build_for_an_h100_and_use_its_tensor_cores(is_oldest_triton):
     compiled = {name: it for name, it in os.environ.items() if name != "TRITON_INTERPRET"}
+    if is_oldest_triton:
+        if not (oldest := ROOT / ".ci" / "older" / "triton").is_dir():
+            pytest.skip(".ci/run has not installed Triton 3.2")
+        compiled["PYTHONPATH"] = str(oldest)
     command = [sys.executable, "-m", "benchmarks.kernels", "--few"]
     done = subprocess.run(command, cwd=ROOT, env=compiled, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -14,7 +14,7 @@ from tests.corpus import cli, contents, from_hub
 from tests.servers import ROOT
 from tests.test_lm import lm, rows
 
-TRANSFORMERS_4 = ROOT / ".ci" / "transformers-4"
+TRANSFORMERS_4 = ROOT / ".ci" / "older" / "transformers"
 ENCODE = """
 import json, sys, transformers
 tokenizers = map(transformers.AutoTokenizer.from_pretrained, sys.argv[2:])

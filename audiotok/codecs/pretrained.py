@@ -54,10 +54,10 @@ class _Pretrained(TorchCodec, ClipByClip):
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
         import torch
 
-        from audiotok.encoders.layers import exact_convolutions
+        from audiotok.encoders.precision import exact_float32
 
         for blocks in clips:
-            with torch.inference_mode(), exact_convolutions():
+            with torch.inference_mode(), exact_float32():
                 [outcome] = super().encode_each([blocks])
             yield outcome
 

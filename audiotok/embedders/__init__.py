@@ -75,11 +75,14 @@ class Embedder:
 
         CLAP's pooled vector is its text projection, not normalised. A plain encoder's is the masked mean.
         """
+        from audiotok.encoders.precision import exact_float32
+
         if isinstance(captions, str) or not len(captions):
             raise AudiotokError("encode_text takes a list of one or more captions.")
         sizes = (CPU_ROBERTA_BATCH, GPU_ROBERTA_BATCH) if self._roberta else (CPU_BATCH, GPU_BATCH)
         size = sizes[self._device != "cpu"]
-        batches = [self._text_batch(list(captions[at : at + size]), size) for at in range(0, len(captions), size)]
+        with exact_float32():
+            batches = [self._text_batch(list(captions[at : at + size]), size) for at in range(0, len(captions), size)]
         sequences, pooled = zip(*batches, strict=True)
         return np.concatenate(sequences), np.concatenate(pooled)
 
@@ -121,14 +124,14 @@ class Embedder:
 
     def encode_audio_stream(self, blocks: Iterable[Samples]) -> Half:
         """CLAP crops a long clip at random. So embed fixed windows, and weigh each by its length."""
-        from audiotok.encoders.layers import exact_convolutions
+        from audiotok.encoders.precision import exact_float32
 
         total = np.zeros((), np.float32)
         for window in in_pieces(blocks, self._extractor.nb_max_samples):
             features = self._extractor(window, sampling_rate=self.sample_rate_hz, return_tensors="pt").to(self._device)
-            with exact_convolutions():
+            with exact_float32():
                 output = self._model.audio_model(features.input_features.float(), is_longer=features.is_longer)
-            vector = self._model.audio_projection(output.pooler_output)[0].cpu().numpy()
+                vector = self._model.audio_projection(output.pooler_output)[0].cpu().numpy()
             total = total + vector / np.linalg.norm(vector) * len(window)
         return np.asarray(total / np.linalg.norm(total), np.float16)
 

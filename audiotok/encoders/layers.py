@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from audiotok.encoders.conv import Conv, PlainConv
+from audiotok.encoders.precision import exact_float32
 from audiotok.errors import AudiotokError
 
 T = TypeVar("T")
@@ -66,10 +66,7 @@ class Weights:
         return conv_class(self.fused)(weight.to(self._dtype), bias, stride, dilation, gain, tiled=self._tiled)
 
 
-def exact_convolutions() -> AbstractContextManager[object]:
-    """cuDNN rounds to TF32, and picks its method by timing, unless told not to."""
-    exact = torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
-    return exact if torch.cuda.is_initialized() else nullcontext()
+exact_convolutions = exact_float32  # the name that it was released under
 
 
 def one_thread_each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from audiotok.audio.pieces import Samples
 from audiotok.encoders.choosing import Mismatch, check_close
 from audiotok.encoders.layers import Weights
+from audiotok.encoders.precision import exact_float32
 from audiotok.encoders.transfers import fetched
 from audiotok.errors import BadInput
 
@@ -116,7 +117,7 @@ class Encoder(ABC):
         """Queue a pack, in halves if it does not fit. Gives functions that wait for its tokens and hand them out."""
         after = dict(state)
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), exact_float32():
                 wait = fetched(self.run(pack, after).int())
         except torch.OutOfMemoryError:
             if len(pack) == 1:

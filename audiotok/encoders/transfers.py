@@ -16,7 +16,10 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 def staging(samples: int, device: torch.device) -> Tensor:
     """Room on the host, not cleared, from which `sent` needs no further copy."""
-    return torch.empty(samples, pin_memory=device.type == "cuda")
+    if device.type != "cuda":
+        return torch.empty(samples)
+    with torch.cuda.device(device):  # pinning opens a context on the current card
+        return torch.empty(samples, pin_memory=True)
 
 
 def sent(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor:

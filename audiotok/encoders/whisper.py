@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from audiotok.encoders.choosing import check_close
 from audiotok.encoders.conv import Conv
 from audiotok.encoders.layers import Weights
 
@@ -136,7 +135,8 @@ class Whisper:
             it.length += 1
         return self._logits(self._text_norm(x))[: len(windows)]
 
-    def check_against(self, plain: "Whisper") -> None:
+    def trial_logits(self) -> Tensor:
+        """Return its answer to a fixed noise, by which the kernels are checked against the plain path."""
         shape = 2 * len(self._audio_places), self._convs[0].inputs
         features = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        check_close(*(it.step([it.hear(features, 100)], [0]) for it in (self, plain)))
+        return self.step([self.hear(features, 100)], [0])

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from audiotok.audio.pieces import Samples
-from audiotok.encoders.layers import exact_convolutions
+from audiotok.encoders.precision import exact_float32
 from audiotok.models.tensors import open_tensors
 
 RATE_HZ, HOP = 16_000, 160
@@ -58,7 +58,7 @@ class Dnsmos:
         while len(samples) < _WINDOW_SAMPLES:
             samples = np.concatenate([samples, samples])
         scores = []
-        with torch.inference_mode(), exact_convolutions():
+        with torch.inference_mode(), exact_float32():
             for _, starts in groupby(window_starts(len(samples)), lambda at: at // WINDOWS_AT_ONCE):
                 scores += self._raw_scores(samples, list(starts))
         return float(np.polyval(_CALIBRATION, scores).mean())

@@ -10,8 +10,9 @@ import torch
 
 from audiotok.audio.pieces import Samples, in_pieces
 from audiotok.audio.whisper_features import WHISPER_HOP, WHISPER_RATE_HZ, whisper_features
-from audiotok.encoders.choosing import fastest
+from audiotok.encoders.choosing import fastest_of_large
 from audiotok.encoders.layers import Weights
+from audiotok.encoders.precision import exact_float32
 from audiotok.encoders.whisper import SLOTS, Heard, Whisper
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.models.checkpoints import Checkpoint
@@ -92,7 +93,7 @@ class Transcriber:
         def build(fused: bool) -> Whisper:
             return Whisper(Weights(checkpoint.model, readers, device, tiled=False, fused=fused), config)
 
-        self._model, self.warnings = fastest(checkpoint.model, device, build, Whisper.check_against)
+        self._model, self.warnings = fastest_of_large(checkpoint.model, device, build, Whisper.trial_logits)
 
     def _choose(self, model: str, language: str | None) -> None:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
@@ -129,12 +130,14 @@ class Transcriber:
         return sum(int((it >= SPEECH_CHANCE).sum()) for _, it in self._vad.frames([samples])) >= SPEECH_FRAMES
 
     @torch.inference_mode()
+    @exact_float32()
     def _window(self, samples: Samples) -> _Window:
         with whisper_features([np.pad(samples, (0, WINDOW_SAMPLES - len(samples)))], self._bands) as features:
             padded = torch.from_numpy(features.between(0, features.frames))
         return _Window(self._model.hear(padded, len(samples) // WHISPER_HOP), [self._start], None)
 
     @torch.inference_mode()
+    @exact_float32()
     def _step(self, live: list[_Window]) -> list[_Window]:
         """Give those that go on."""
         heard = [it.heard for it in live if it.heard]

@@ -15,6 +15,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import IO, Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -111,6 +112,16 @@ class Worker:
             return self._process
 
 
+@cache
+def _use_card(device: str) -> None:
+    """Make the worker's own card torch's current one. Otherwise every worker would also hold memory on GPU 0."""
+    if device.startswith("cuda:"):
+        import torch
+
+        if torch.cuda.is_available():
+            torch.cuda.set_device(device)
+
+
 def _serve(device: str, count_file: int) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -140,6 +151,7 @@ def _serve(device: str, count_file: int) -> None:
         while True:
             work = requests.get()
             try:
+                _use_card(device)
                 _send(replies, ("returned", work(device, report)))
             except Exception as error:  # noqa: BLE001  raised again at the other end
                 _send(replies, ("raised", _portable(error)))

@@ -20,10 +20,10 @@ def _snake(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
 def _depthwise(
     x: tl.tensor,
     live: tl.tensor,
-    before: tl.tensor | None,
-    weight: tl.tensor | None,
-    bias: tl.tensor | None,
-    after: tl.tensor | None,
+    before: tl.tensor,  # or None
+    weight: tl.tensor,  # or None
+    bias: tl.tensor,  # or None
+    after: tl.tensor,  # or None
     y: tl.tensor,
     rows: int,
     dilation: int,

@@ -15,10 +15,12 @@ from torch.nn import functional
 from audiotok.encoders.conv import Activation, Conv
 
 TILE_ROWS, MOST_TILE_OUTPUTS, MOST_TILE_DEPTH = 128, 128, 32
+LEAST_TILE_OUTPUTS = 32  # Triton 3.3 crashes on a narrower tile
 WEIGHT_BITS = 14  # each channel's weights are scaled to just under this power of two
 # Inputs are scaled up, so that small ones keep their low half. A row that then overflows float16 is taken again, scaled
 # down, until it fits. Powers of two round nothing.
 FIRST_SCALE, SCALE_STEP, LAST_SCALE = tl.constexpr(2.0**6), tl.constexpr(2.0**-12), tl.constexpr(2.0**-114)
+MOST_SCALES = tl.constexpr(11)  # from the first to the last
 
 _FUSED: dict[Activation | None, str] = {
     None: "none",
@@ -47,8 +49,8 @@ def _convolve(
     low: tl.tensor,
     gain: tl.tensor,
     bias: tl.tensor,
-    first_added: tl.tensor | None,
-    second_added: tl.tensor | None,
+    first_added: tl.tensor,  # or None
+    second_added: tl.tensor,  # or None
     y: tl.tensor,
     rows_in: int,
     rows_out: int,
@@ -73,27 +75,29 @@ def _convolve(
     first_in = top * stride - lead
     x += first_in.to(tl.int64) * inputs
 
-    scale = tl.full((tile_rows,), FIRST_SCALE, tl.float32)
+    scale = tl.full((tile_rows, 1), FIRST_SCALE, tl.float32)
     total = tl.zeros((tile_rows, tile_outputs), tl.float32)
     goes_on = top < rows_out
-    while goes_on:
-        total = tl.zeros((tile_rows, tile_outputs), tl.float32)
-        for step in range(depth // tile_depth):
-            k = step * tile_depth + tl.arange(0, tile_depth)
-            source = row[:, None] * stride + (k // inputs * dilation)[None, :]
-            inside = (source >= -first_in) & (source < rows_in - first_in) & (k // inputs < taps)[None, :]
-            a = _activated(tl.load(x + source * inputs + (k % inputs)[None, :], inside, 0.0), before) * scale[:, None]
-            a_high = a.to(tl.float16)
-            a_low = (a - a_high.to(tl.float32)).to(tl.float16)
-            at = channel[None, :] * depth + k[:, None]
-            b_high, b_low = tl.load(high + at), tl.load(low + at)
-            # The tensor cores cut their sums short and do not round them. So they take short sums, small terms first.
-            total += tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
-        overflowed = (tl.max(tl.where(tl.abs(total) < float("inf"), 0, 1), axis=1) > 0) & (scale > LAST_SCALE)
-        scale = tl.where(overflowed, scale * SCALE_STEP, scale)
-        goes_on = tl.max(overflowed.to(tl.int32)) > 0
+    for _ in range(MOST_SCALES):  # Triton 3.2 and 3.3 cannot build a `while` around a product
+        if goes_on:
+            total = tl.zeros((tile_rows, tile_outputs), tl.float32)
+            for step in range(depth // tile_depth):
+                k = step * tile_depth + tl.arange(0, tile_depth)
+                source = row[:, None] * stride + (k // inputs * dilation)[None, :]
+                inside = (source >= -first_in) & (source < rows_in - first_in) & (k // inputs < taps)[None, :]
+                a = _activated(tl.load(x + source * inputs + (k % inputs)[None, :], inside, 0.0), before) * scale
+                a_high = a.to(tl.float16)
+                a_low = (a - a_high.to(tl.float32)).to(tl.float16)
+                at = channel[None, :] * depth + k[:, None]
+                b_high, b_low = tl.load(high + at), tl.load(low + at)
+                # The tensor cores truncate their sums. So they take short sums, small terms first.
+                total += tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
+            not_finite = tl.max(tl.where(tl.abs(total) < float("inf"), 0, 1), axis=1, keep_dims=True)
+            overflowed = (not_finite > 0) & (scale > LAST_SCALE)
+            scale = tl.where(overflowed, scale * SCALE_STEP, scale)
+            goes_on = tl.max(overflowed.to(tl.int32)) > 0
 
-    total = total * tl.load(gain + channel)[None, :] * tl.div_rn(1.0, scale)[:, None] + tl.load(bias + channel)[None, :]
+    total = total * tl.load(gain + channel)[None, :] * tl.div_rn(1.0, scale) + tl.load(bias + channel)[None, :]
     corner, place = top.to(tl.int64) * outputs, row[:, None] * outputs + channel[None, :]
     stored = (top + row < rows_out)[:, None] & (channel < outputs)[None, :]
     if first_added is not None:
@@ -111,6 +115,7 @@ class SplitConv(Conv):
     def _prepare(self, weight: Tensor, bias: Tensor | None, gain: Tensor | None, tiled: bool) -> None:
         depth = _tile(weight.shape[1], MOST_TILE_DEPTH)
         outputs = _tile(self.outputs, MOST_TILE_OUTPUTS if self.inputs > 1 else 32)  # or single loads spill registers
+        outputs = max(outputs, LEAST_TILE_OUTPUTS)
         self._tile = outputs, depth
         largest = weight.abs().amax(dim=1).clamp(min=2.0**-100)
         scale = torch.frexp(largest).mantissa / largest * 2.0**WEIGHT_BITS
