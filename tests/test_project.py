@@ -13,7 +13,7 @@ import zipfile
 import pytest
 
 import audiotok
-from audiotok.moved import MOVED
+from audiotok.moved import MOVED, SPLIT
 from tests.servers import ROOT
 
 # Each part may import only those before it.
@@ -68,6 +68,9 @@ def test_no_module_imports_a_built_in_stage_but_for_its_functions():
 def test_moved_modules_still_answer_to_their_released_names():
     for old, new in MOVED.items():
         assert importlib.import_module(old) is importlib.import_module(new)
+    for old, names in {"sources.cells": ["as_number", "Header"], "stages.probe": ["FACTS", "measure"]}.items():
+        assert all(hasattr(importlib.import_module(f"audiotok.{old}"), name) for name in names)
+    assert all(importlib.import_module(module) for old, new in SPLIT.items() for module in (old, *new))
 
 
 def test_dir_lists_the_public_names():

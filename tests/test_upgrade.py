@@ -89,3 +89,25 @@ def test_first_run_encodes_nothing_and_exports_the_same_bytes(corpus, server, re
     now[layout] = now[layout].replace(b'"bytes": %d\n' % len(now[card]), b'"bytes": %d\n' % len(exported[card]))
     now[card] = re.sub(rb', "description": "Rows \w+"', b"", now[card])
     assert now == exported
+
+
+def test_first_release_s_own_exports_filters_and_codec_work_as_plug_ins(corpus, release, tiny_clap):
+    """They use all that the authors of plug-ins had for an example."""
+    names = ("dpo", "jsonl", "npy", "parquet")
+    for name in names:
+        source = (release / "audiotok" / "exports" / f"{name}.py").read_text()
+        registered = f"from audiotok.exports import EXPORTS\nEXPORTS['old_{name}'] = {name.title()}\n"
+        (corpus.root / f"{name}.py").write_text(source + registered)
+    others = [release / "audiotok" / name for name in ("filters.py", "codecs/dmel.py", "codecs/pretrained.py")]
+
+    corpus.captioned(3)
+    corpus.table("votes.csv", "prompt,chosen,rejected", [["p", "0.wav", "1.wav"]])
+    corpus.run(
+        plugins=[*(f"{name}.py" for name in names), *others],
+        stages={"mel": {"x_res": 8}, "codec": {"model": "dmel"}, "clap": {"model": tiny_clap}},
+        pairs={"table": "votes.csv"},
+        exports=[{"format": prefix + name, "to": f"{prefix}out/{name}"} for name in names for prefix in ("", "old_")],
+    )
+    ours, theirs = (contents(corpus.root / folder) for folder in ("out", "old_out"))
+    assert ours.keys() == theirs.keys()
+    assert {name.rpartition("/")[2] for name in ours if ours[name] != theirs[name]} <= {"layout.json", "README.md"}

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.parquet import BATCH_ROWS, read_batches
+from audiotok.store.arrays import ARRAYS as ARRAYS  # it was released under this module
 from audiotok.store.arrays import Arrays
+from audiotok.store.arrays import Results as Results  # it was released under this module
 from audiotok.store.rejects import REJECT_COLUMNS as REJECT_COLUMNS
 from audiotok.store.rejects import rejects_in
 from audiotok.store.shards import RowReader

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from audiotok.encoders.conv import Conv, PlainConv
 from audiotok.encoders.precision import exact_float32
+from audiotok.encoders.transfers import fetched as fetched  # it was released under this module
+from audiotok.encoders.transfers import sent as sent  # it was released under this module
 from audiotok.errors import AudiotokError
 
 T = TypeVar("T")

@@ -13,6 +13,7 @@ from pydantic import PositiveInt
 from audiotok.dataset.reader import Clip
 from audiotok.exports.base import Export, with_warnings
 from audiotok.exports.card import renaming_warning, split_names, write_card
+from audiotok.exports.card import split_name as split_name  # it was released under this module
 from audiotok.exports.extras import Extras
 from audiotok.exports.folder import Folder
 from audiotok.exports.parts import write_parts

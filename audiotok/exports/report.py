@@ -25,12 +25,12 @@ def _is_as_written(uri: str) -> bool:
     if _OUR_MARK not in _start_of(uri):
         return False
     with files.reading(uri) as file:
-        page = file.read()
-    recorded = _DIGEST_TAG.search(page)
-    return not recorded or recorded[1].decode() == xxhash.xxh3_128_hexdigest(page.replace(recorded[0], b"", 1))
+        content = file.read()
+    recorded = _DIGEST_TAG.search(content)
+    return not recorded or recorded[1].decode() == xxhash.xxh3_128_hexdigest(content.replace(recorded[0], b"", 1))
 
 
-def _render(version: Version, identity: str = "") -> bytes:
+def page(version: Version, identity: str = "") -> bytes:
     from audiotok.report.page import render  # a recipe is read without the templates and the codecs' decoders
 
     return render(version, identity)
@@ -40,12 +40,12 @@ def write_page(version: Version, uri: str, identity: str = "") -> None:
     """Write a page that has no layout.json beside it. An export's carries its `identity`, and its own digest."""
     if files.kind(uri) == "file" and not _is_as_written(uri):
         raise not_ours(uri)
-    page = _render(version, identity)
+    content = page(version, identity)
     if identity:
-        tag = f'<meta name="audiotok-xxh3" content="{xxhash.xxh3_128_hexdigest(page)}">'
-        page = page.replace(b"\n", tag.encode() + b"\n", 1)
+        tag = f'<meta name="audiotok-xxh3" content="{xxhash.xxh3_128_hexdigest(content)}">'
+        content = content.replace(b"\n", tag.encode() + b"\n", 1)
     with files.writing(uri) as file:
-        file.write(page)
+        file.write(content)
 
 
 class Report(Export):
@@ -53,7 +53,7 @@ class Report(Export):
         return None
 
     def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        folder.draft("report.html").write_bytes(_render(version))
+        folder.draft("report.html").write_bytes(page(version))
         return {"summary": {"file": "report.html"}}
 
     @property

@@ -9,6 +9,7 @@ from audiotok.settings.user_code import UserCode
 
 Clip = Mapping[str, Any]
 Check = Callable[[Clip, Any], str | None]
+After = str  # "ingest", "probe" or a stage's name
 C = TypeVar("C", bound=Check)
 
 
@@ -17,7 +18,7 @@ class Filter:
     check: Check
     setting: Any  # the type of its value in a recipe
     reason: str
-    after: str
+    after: After
     reads: tuple[str, ...] = ()  # stages' columns that it cannot do without
 
     @property

@@ -7,6 +7,8 @@ from pathlib import Path
 from cachetools import TTLCache, cached
 
 from audiotok.errors import AudiotokError
+from audiotok.settings.hub_names import PathOrName as PathOrName  # it was released under this module
+from audiotok.settings.hub_names import path_or_name as path_or_name  # it was released under this module
 
 
 class ModelUnavailable(AudiotokError):

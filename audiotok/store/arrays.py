@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from audiotok.store.columns import FIRST_COLUMNS
 from audiotok.store.shards import RowReader
 from audiotok.store.versions import Version
+
+ARRAYS = {column.name: column.stage for column in FIRST_COLUMNS if column.is_array}  # those that `Results` knows
 
 
 class Arrays:
@@ -32,3 +35,11 @@ class Arrays:
     def of_empty_caption(self, name: str) -> NDArray[Any]:
         column = self.columns[name]
         return self.at(column.stage, self._version.stages[column.stage]["empty_caption_at"], column.field)
+
+
+class Results(Arrays):
+    """`Arrays` as it was first released, for the exports that users wrote then."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in ARRAYS if name in self.columns]

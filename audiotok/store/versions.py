@@ -11,6 +11,7 @@ from typing import Any
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_file, digest_of
+from audiotok.io.parquet import BATCH_ROWS as BATCH_ROWS  # it was released under this module
 from audiotok.io.parquet import read_batches
 from audiotok.store.columns import FIRST_COLUMNS, Column, find_column
 
