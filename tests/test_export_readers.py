@@ -10,7 +10,7 @@ import transformers
 from tests import consumers, vocabularies
 from tests.corpus import DATA, Corpus, needs_data, run
 
-SEEDS = int(os.environ.get("AUDIOTOK_EXPORT_SEEDS", "6"))
+SEEDS = 6 * int(os.environ.get("AUDIOTOK_TEST_SEEDS", "1"))
 TEXTS = ["plain", '"opens a quote', 'a "b" c', "a|b", "2020-01-01", "12", "null", "naïve 日本 🎵", "a, b; c", "\\n"]
 SPLITS = [["train"], ["train", "test"], ["dev-clean", "dev_clean", "train"], ["development"], ["all", "held [1]"]]
 CELLS = {
