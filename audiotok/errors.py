@@ -26,7 +26,7 @@ class BadInput(AudiotokError):
 
     def __init__(self, reason: object, detail: object) -> None:
         self.reason = str(reason or "bad_input")  # a stored result with no reason counts as accepted
-        self.detail = "" if detail is None else str(detail)
+        self.detail = "" if detail is None else str(detail).encode(errors="backslashreplace").decode()
         super().__init__(self.reason, self.detail)
 
     def __str__(self) -> str:

@@ -99,6 +99,9 @@ def test_bad_input_rejects_the_clip_whatever_it_is_given(corpus, given, reason):
         ("GOOD | dict(codes=np.ones((2, 4)))", "", r"its shape is \(2, 4\)"),
         ("GOOD", "def process(self, batch): return []", "too few results"),
         ("GOOD", "def process(self, batch): return [GOOD] * (len(batch) + 1)", "too many results"),
+        ("GOOD", "def identity(self): return self.settings", "could not be built: AttributeError"),
+        ("GOOD", "schema = None", "could not be built: AttributeError"),
+        ("GOOD", "def __init__(self): self.lock = __import__('threading').Lock()", "cannot be sent to a worker"),
         ("GOOD", "def load(self, device): import no_such_package", "failed to load: ModuleNotFoundError"),
     ],
 )
@@ -171,3 +174,15 @@ def test_edited_class_stage_warns_and_is_recomputed_by_its_new_code(corpus):
     assert "uses Own.process_clip" in run_with(corpus, source.replace("5600", "5601"))["warnings"][0].replace(
         "GOOD, ", ""
     )
+
+
+@pytest.mark.parametrize("body", ["return version.nothing", "return {}"])
+def test_programming_error_in_an_export_is_not_retried(corpus, body):
+    corpus.captioned(1)
+    source = (
+        "from audiotok.exports import EXPORTS, Export\n"
+        f"class Own(Export):\n    def lack(self, contents): pass\n    def write(self, version, folder): {body}\n"
+        "EXPORTS['own'] = Own"
+    )
+    with pytest.raises(AudiotokError, match=r"The own export failed: (Attribute|Key)Error"):
+        run_with(corpus, source, stages={}, exports={"format": "own", "to": "out"})

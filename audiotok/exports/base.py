@@ -2,17 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any, ClassVar
 
-from audiotok.errors import AudiotokError, running_user_code
+from audiotok.errors import AudiotokError
 from audiotok.exports.folder import Folder, open_folder, read_layout, whole_layout
 from audiotok.exports.inputs import check_inputs
 from audiotok.io.overlap import ExportFolder
 from audiotok.io.parquet import read_batches
 from audiotok.models.checkpoints import Pins
 from audiotok.settings import Location, Settings
-from audiotok.settings.plugins import is_ours
 from audiotok.store.versions import Version
 
 Stages = Mapping[str, dict[str, Any]]  # what a version records of each, by its name
@@ -92,8 +90,7 @@ class Export(Settings, ABC):
             for name, stage in version.stages.items()
         }
         with open_folder(self.destination(version), self.format) as folder:
-            with nullcontext() if is_ours(type(self)) else running_user_code(f"The {self.format} export failed"):
-                details = self.write(version, folder)
+            details = self.write(version, folder)
             folder.commit({**self.identity(version), "models": models, **details})
         return dict(details["summary"])
 

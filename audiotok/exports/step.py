@@ -8,6 +8,7 @@ from audiotok.errors import AudiotokError
 from audiotok.exports.base import Export
 from audiotok.exports.folder import ForeignFile
 from audiotok.io.overlap import Overlap
+from audiotok.settings.plugins import guarding
 from audiotok.store.history import hold_warning
 from audiotok.store.versions import Store, Version
 
@@ -19,8 +20,9 @@ class Exported:
 
 
 def export(version: Version, target: Export) -> Exported:
-    there = target.already_there(version)
-    return Exported(target.outcome(version, there or target.run(version), written=not there), bool(there))
+    with guarding(type(target), f"The {target.format} export failed"):
+        there = target.already_there(version)
+        return Exported(target.outcome(version, there or target.run(version), written=not there), bool(there))
 
 
 def _export_held(version: Version, target: Export) -> Exported:

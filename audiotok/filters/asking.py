@@ -31,9 +31,8 @@ class Filters:
     entries: Collection[str] = ()  # those whose columns they read
     definitions: Mapping[str, Filter] = field(default_factory=lambda: FILTERS)
     renamed: Mapping[str, str] = field(default_factory=dict)  # tables' columns that also go by `table_NAME`
-    shadowed: Mapping[str, Collection[str]] = field(
-        default_factory=dict
-    )  # by source: where its table goes before `shown`
+    # For each source: those of `shown` that give way to its table's column of the same name.
+    shadowed: Mapping[str, Collection[str]] = field(default_factory=dict)
     withheld: Mapping[str, str] = field(default_factory=dict)  # columns that are not shown, and how to get each
     missed: set[tuple[str, str]] = field(default_factory=set)  # gathers each filter's reads of other absent columns
 

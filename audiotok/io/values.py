@@ -34,7 +34,8 @@ def as_number(value: object) -> float | None:
 def as_exact_number(value: object) -> int | float | None:
     """Read a number as `as_number` does, but keep every digit of a whole one, such as an id of 19 digits."""
     text = str(value).strip()
-    return int(text) if re.fullmatch(r"[+-]?\d{16,100}", text) else as_number(text)
+    whole = re.fullmatch(r"([+-]?\d{16,100})(\.0*)?", text)
+    return int(whole[1]) if whole else as_number(text)
 
 
 def _as_typed(text: str) -> float | None:

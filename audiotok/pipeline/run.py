@@ -24,6 +24,7 @@ from audiotok.probe.stages import Digest, Form, Probe
 from audiotok.probe.step import Probing
 from audiotok.publish.contents import Publishing
 from audiotok.recipe import GivenRecipe, Recipe, load_recipe
+from audiotok.settings.plugins import guarding
 from audiotok.store import rivals
 from audiotok.store.cache import Cache
 from audiotok.store.leases import later_than_stored, leased, new_id
@@ -73,7 +74,8 @@ class Run:
         self._at_start = rivals.state_of(self.store)
         wiring = wire(it, pins := Pins(f"{self.store.uri}/models"), recompute)
         for export in it.exports:
-            export.prepare({stage.name: stage.description() for stage in wiring.stages}, pins)
+            with guarding(type(export), f"The {export.format} export failed its check"):
+                export.prepare({stage.name: stage.description() for stage in wiring.stages}, pins)
         self.filters, self.notes = wiring.filters, wiring.notes
         self.cutting, self.rounds = wiring.cutting, wiring.rounds
         self.measures = [entry for entries, _ in self.rounds for entry in entries]

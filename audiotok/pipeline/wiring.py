@@ -25,6 +25,7 @@ from audiotok.pipeline.filtering import Filtering, hold_out, place_filters
 from audiotok.probe.ready_made import ReadyMadeTokens
 from audiotok.recipe import Recipe
 from audiotok.settings.pairs import PairTable
+from audiotok.settings.plugins import guarding
 from audiotok.settings.sources import Source
 from audiotok.stages.base import Stage
 from audiotok.stages.loudness import loudness_stages
@@ -124,9 +125,12 @@ def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> li
             Entry("loudness", "loudness", loudness_stages(recipe.loudness), (), "loudness" in recompute, "gain_db")
         )
     for name, settings in recipe.stages.items():
-        kind, stages = settings.kind or name, settings.build(pins)
-        for stage in stages:
-            stage.name = name + stage.kind.removeprefix(kind)
+        kind = settings.kind or name
+        with guarding(type(settings), f"The stage {name} could not be built"):
+            stages = list(settings.build(pins))
+            for stage in stages:
+                stage.name = name + stage.kind.removeprefix(kind)
+                _ = stage.fingerprint, stage.description(), stage.schema.names  # so that a mistake in one shows here
         amended = {entry.amends for entry in entries}  # of two that would, the first does
         amends = next((stage.amends for stage in stages if stage.amends and stage.amends not in amended), None)
         entries.append(Entry(name, kind, stages, forced=name in recompute, amends=amends))

@@ -2,10 +2,12 @@
 
 import linecache
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import decode_source
 from types import ModuleType
 
+from audiotok.errors import running_user_code
 from audiotok.io import files
 from audiotok.io.digests import digest_of
 
@@ -35,6 +37,11 @@ LOADED: dict[str, Plugin] = {}
 def is_ours(definition: object) -> bool:
     """Return True for a class or function that is built into audiotok."""
     return str(getattr(definition, "__module__", "")).startswith("audiotok.")
+
+
+def guarding(definition: object, failure: str) -> AbstractContextManager[None]:
+    """Return `running_user_code` for a plug-in's class, and a context that does nothing for a built-in one."""
+    return nullcontext() if is_ours(definition) else running_user_code(failure)
 
 
 def load_plugin(uri: str) -> str:

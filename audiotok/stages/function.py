@@ -73,7 +73,9 @@ def _fitted(value: Any, kind: str) -> Any:
         return cast_without_loss(value, "int64").item()
     if found != kind:
         raise TypeError
-    return {"float": float, "bool": bool, "str": str}[kind](value)
+    if kind == "str":
+        return str(value).encode().decode()  # which refuses half of a surrogate pair
+    return float(value) if kind == "float" else bool(value)
 
 
 def _trial_sound(rate_hz: int) -> Samples:

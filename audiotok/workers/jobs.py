@@ -4,7 +4,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from audiotok.audio.references import AudioRef, Opener
 from audiotok.audio.stash import Stash
 from audiotok.errors import BadInput, running_user_code
 from audiotok.io import files
-from audiotok.settings.plugins import LOADED, Plugin, is_ours
+from audiotok.settings.plugins import LOADED, Plugin, guarding, is_ours
 from audiotok.stages.base import AudioStage, Output, Result, Stage
 from audiotok.store.shards import RowReader, index_shard, write_shard
 from audiotok.workers.process import Report
@@ -46,7 +46,8 @@ class PackedStage:
     def of(cls, stage: Stage[Any]) -> Self:
         about = stage.name, type(stage).__name__, stage.fingerprint, stage.has_model, stage.guards_decoder
         is_probing = "audio" in stage.reads and not isinstance(stage, AudioStage)
-        pickled = cloudpickle.dumps(stage)
+        with running_user_code(f"The stage {stage.name} cannot be sent to a worker"):
+            pickled = cloudpickle.dumps(stage)
         plugins = tuple(it for name, it in LOADED.items() if name.encode() in pickled)
         return cls(*about, stage.memory_bytes, is_probing, pickled, plugins)
 
@@ -60,8 +61,7 @@ class PackedStage:
                 if plugin.module_name not in LOADED:
                     plugin.run()
             stage = pickle.loads(self.pickled)
-            is_built_in = is_ours(type(stage))
-            with nullcontext() if is_built_in else running_user_code(f"The stage {self.name} failed to load"):
+            with guarding(type(stage), f"The stage {self.name} failed to load"):
                 stage.load(device)
             _resident[slot], _resident_code[slot] = stage, code
         return _resident[slot]
