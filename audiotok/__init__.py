@@ -1,72 +1,27 @@
-"""Turn audio with captions, transcripts or preference votes into training data for audio models."""
+"""Turn audio with captions, transcripts or preference votes into training data for audio models.
+
+The public names are listed in `__init__.pyi` and described in docs/api.md. Each is imported when it is first used, so
+that `audiotok --help` and a trainer's data loader do not wait for Prefect or torch.
+"""
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from audiotok.moved import Forwarder
+import lazy_loader
 
-if TYPE_CHECKING:
-    from audiotok.audio.decode import read_audio
-    from audiotok.codecs import load_codec
-    from audiotok.dataset.loader import collate
-    from audiotok.dataset.reader import open_dataset
-    from audiotok.embedders import load_embedder
-    from audiotok.errors import AudiotokError, BadInput
-    from audiotok.exports.dpo_reader import open_pairs
-    from audiotok.exports.lm.speaking import decode_ids
-    from audiotok.filters import register_filter
-    from audiotok.flows.local import run
-    from audiotok.models.inspection import read_tensor
-    from audiotok.pipeline.plan import plan
-    from audiotok.stages.mel import mel_image
-    from audiotok.stages.registry import register_stage
+from audiotok.moved import ReleasedPathFinder
+from audiotok.moved_names import MOVED_MODULES
+from audiotok.version import __version__ as __version__
 
-__all__ = [
-    "AudiotokError",
-    "BadInput",
-    "collate",
-    "decode_ids",
-    "load_codec",
-    "load_embedder",
-    "mel_image",
-    "open_dataset",
-    "open_pairs",
-    "plan",
-    "read_audio",
-    "read_tensor",
-    "register_filter",
-    "register_stage",
-    "run",
-]
+# The hook must come before Python's own finders, since it also handles modules that they would find.
+sys.meta_path.insert(0, ReleasedPathFinder())
 
-sys.meta_path.append(Forwarder())
-
-# Imported on first use, so that `audiotok --help` and a trainer's loader do not wait for Prefect or torch.
-_HOMES = {
-    "AudiotokError": "errors",
-    "BadInput": "errors",
-    "collate": "dataset.loader",
-    "decode_ids": "exports.lm.speaking",
-    "load_codec": "codecs",
-    "load_embedder": "embedders",
-    "mel_image": "stages.mel",
-    "open_dataset": "dataset.reader",
-    "open_pairs": "exports.dpo_reader",
-    "plan": "pipeline.plan",
-    "read_audio": "audio.decode",
-    "read_tensor": "models.inspection",
-    "register_filter": "filters",
-    "register_stage": "stages.registry",
-    "run": "flows.local",
-}
-
-
-def __dir__() -> list[str]:
-    return __all__
+_get_public_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'audiotok' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"audiotok.{_HOMES[name]}"), name)
+    # A released plug-in may reach `audiotok.exports` after importing only `audiotok`.
+    if name in MOVED_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    return _get_public_name(name)

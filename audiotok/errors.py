@@ -33,13 +33,13 @@ class BadInput(AudiotokError):
         return f"{self.reason}: {self.detail}"
 
 
-class Changed(BadInput):
+class FileChanged(BadInput):
     """A file is not as it was when the run listed it. Its rows are rejected for this run alone."""
 
     REASON = "still_changing"
 
 
-class Damaged(AudiotokError):
+class DamagedFile(AudiotokError):
     """A file cannot be parsed."""
 
 
@@ -47,19 +47,19 @@ class UnknownLayout(AudiotokError):
     """A table lacks a column that it needs."""
 
 
-def is_lasting(error: object) -> bool:
+def is_permanent(error: object) -> bool:
     return isinstance(error, AudiotokError | InterruptedError | PermissionError | NotADirectoryError)
 
 
 @contextmanager
-def running_user_code(failure: str) -> Iterator[None]:
+def wrap_plugin_errors(failure: str) -> Iterator[None]:
     """Raise a programming error in a plug-in as an AudiotokError, which is not retried. `failure` starts its message.
 
     A RuntimeError is how torch reports both a wrong shape and a GPU's fault, so it is told apart by its text.
     """
     try:
         yield
-    except (OSError, Changed):
+    except (OSError, FileChanged):
         raise
     except (*_PROGRAMMING_ERRORS, BadInput) as error:
         raise AudiotokError(f"{failure}: {error!r}") from error
@@ -71,7 +71,7 @@ def running_user_code(failure: str) -> Iterator[None]:
 
 
 @contextmanager
-def parsing(name: object, as_what: str) -> Iterator[None]:
+def wrap_parser_errors(name: object, as_what: str) -> Iterator[None]:
     """Around another library's parser, which may raise anything at all for a damaged file. A failed read stays one."""
     try:
         yield
@@ -79,10 +79,12 @@ def parsing(name: object, as_what: str) -> Iterator[None]:
         failed_read = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
         if isinstance(error, AudiotokError) or failed_read or type(error).__module__.startswith("botocore"):
             raise
-        raise Damaged(f"{name} is damaged, cut short or not {as_what}: {str(error)[:200] or repr(error)}") from error
+        raise DamagedFile(
+            f"{name} is damaged, cut short or not {as_what}: {str(error)[:200] or repr(error)}"
+        ) from error
 
 
-def optional(package: str, user: str) -> Any:
+def import_optional(package: str, user: str) -> Any:
     """Import a package that one of audiotok's extras installs."""
     try:
         return importlib.import_module(package)
@@ -90,7 +92,7 @@ def optional(package: str, user: str) -> Any:
         raise AudiotokError(f"{user} needs one more package: pip install {package}") from error
 
 
-def explain(error: "ValidationError", *within: str) -> str:
+def format_validation_error(error: "ValidationError", *within: str) -> str:
     """Put pydantic's faults on one line, each led by its key."""
     faults = []
     for fault in error.errors():

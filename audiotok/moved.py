@@ -1,54 +1,105 @@
-"""Modules and names that were released under another path, by which programs may still import them."""
+"""Keep the import paths of earlier releases working after modules and names have moved.
+
+`audiotok/__init__.py` installs `ReleasedPathFinder`, which reads the tables in `moved_names.py` and does two things:
+
+- A released module that no longer exists is imported as a `ForwardingModule`, which stands in for its successor.
+- A released module that still exists gets a module-level `__getattr__`, which answers to the names that it used to have.
+
+The type checker sees neither, so audiotok's own code cannot use an old path by accident.
+"""
 
 import importlib
-import sys
-from importlib.machinery import ModuleSpec
+from collections.abc import Sequence
+from functools import partial
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-MOVED = {
-    "audiotok.arrays": "audiotok.io.arrays",
-    "audiotok.columnar": "audiotok.io.row_groups",
-    "audiotok.conditions": "audiotok.settings.conditions",
-    "audiotok.digests": "audiotok.io.digests",
-    "audiotok.downloads": "audiotok.io.downloads",
-    "audiotok.files": "audiotok.io.files",
-    "audiotok.scratch": "audiotok.io.scratch",
-    "audiotok.splits": "audiotok.settings.splits",
-    "audiotok.starter": "audiotok.recipe.starter",
-    "audiotok.store.dataset": "audiotok.dataset.reader",
-    "audiotok.store.loader": "audiotok.dataset.loader",
-    "audiotok.pairs.settings": "audiotok.settings.pairs",
-    "audiotok.sources.settings": "audiotok.settings.sources",
-    "audiotok.stages.ready_made": "audiotok.probe.ready_made",
-    "audiotok.wording": "audiotok.report.wording",
-}
-# Each of these had its names shared out among several modules.
-SPLIT = {
-    "audiotok.codecs.onnx.frontends": ("audiotok.audio.whisper_features", "audiotok.codecs.onnx.htk"),
-    "audiotok.sources": (),
-    "audiotok.sources.cells": ("audiotok.ingest.cells", "audiotok.io.values"),
-    "audiotok.stages.probe": ("audiotok.probe.stages", "audiotok.audio.facts"),
-}
+from audiotok.moved_names import MOVED_MODULES, RENAMED
+
+PACKAGE_PREFIX = "audiotok."
 
 
-class _SplitModule(ModuleType):
+def _current_location(released_module: str, released_name: str) -> tuple[ModuleType, str]:
+    """Return the module that holds a released name today, and the name that it has there."""
+    released_path = released_module.removeprefix(PACKAGE_PREFIX)
+    successor = MOVED_MODULES.get(released_path, released_path)
+    target = RENAMED.get(released_path, {}).get(released_name, released_name)
+    other_module, _, current_name = target.rpartition(":")
+    return importlib.import_module(PACKAGE_PREFIX + (other_module or successor)), current_name
+
+
+def _get_renamed(module_name: str, name: str) -> Any:
+    """Return the object that a module used to hold under `name`. This serves as that module's `__getattr__`."""
+    if name in RENAMED.get(module_name.removeprefix(PACKAGE_PREFIX), {}):
+        module, current_name = _current_location(module_name, name)
+        return getattr(module, current_name)
+    if f"{module_name}.{name}".removeprefix(PACKAGE_PREFIX) in MOVED_MODULES:
+        return importlib.import_module(f"{module_name}.{name}")
+    raise AttributeError(f"module '{module_name}' has no attribute '{name}'")
+
+
+class ForwardingModule(ModuleType):
+    """A stand-in for a module that has moved. Reading or setting one of its names reaches the name's new home."""
+
     def __getattr__(self, name: str) -> Any:
-        for module in map(importlib.import_module, () if name.startswith("__") else SPLIT[self.__name__]):
-            if hasattr(module, name):
-                return getattr(module, name)
-        raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
+        if name == "__all__":
+            return self._public_names()
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if f"{self.__name__}.{name}".removeprefix(PACKAGE_PREFIX) in MOVED_MODULES:
+            return importlib.import_module(f"{self.__name__}.{name}")
+        module, current_name = _current_location(self.__name__, name)
+        return getattr(module, current_name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Python's import system sets a module's special attributes and its submodules. Those belong to the stand-in.
+        if name.startswith("__") or isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+        else:
+            module, current_name = _current_location(self.__name__, name)
+            setattr(module, current_name, value)
+
+    def _public_names(self) -> list[str]:
+        """Return the names that `from MODULE import *` gives."""
+        released_path = self.__name__.removeprefix(PACKAGE_PREFIX)
+        successor = importlib.import_module(PACKAGE_PREFIX + MOVED_MODULES[released_path])
+        current_names = [name for name in vars(successor) if not name.startswith("_")]
+        return [*current_names, *RENAMED.get(released_path, {})]
 
 
-class Forwarder:
-    def find_spec(self, name: str, _path: object = None, _target: object = None) -> ModuleSpec | None:
-        if name not in MOVED and name not in SPLIT:
-            return None
-        return ModuleSpec(name, self, is_package=name == "audiotok.sources")  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return _SplitModule(spec.name) if spec.name in SPLIT else None
+class _ForwardingLoader(Loader):
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return ForwardingModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ in MOVED:
-            sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
+        """Import the successor now, because importing a module may register stages, filters or commands."""
+        released_path = module.__name__.removeprefix(PACKAGE_PREFIX)
+        importlib.import_module(PACKAGE_PREFIX + MOVED_MODULES[released_path])
+
+
+class _LoaderWithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["__getattr__"] = partial(_get_renamed, module.__name__)
+
+
+class ReleasedPathFinder(MetaPathFinder):
+    """An import hook for the modules that the tables list. It leaves every other import to Python."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not fullname.startswith(PACKAGE_PREFIX):
+            return None
+        released_path = fullname.removeprefix(PACKAGE_PREFIX)
+        if released_path in MOVED_MODULES:
+            # Every stand-in counts as a package, so that Python also looks for its moved submodules.
+            return ModuleSpec(fullname, _ForwardingLoader(), is_package=True)
+        if released_path not in RENAMED:
+            return None
+        spec = PathFinder.find_spec(fullname, path, target)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _LoaderWithOldNames(fullname, spec.loader.path)
+        return spec

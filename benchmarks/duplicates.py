@@ -15,13 +15,13 @@ import pyarrow as pa
 from audiotok.audio.decode import decode
 from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.io.database import open_database
-from audiotok.merge.near import MAX_BITS_APART, near_groups, search
-from audiotok.probe.stages import measure
+from audiotok.merge.near import MAX_BITS_APART, group_near_duplicates, search_near_duplicates
+from audiotok.probe.stages import measure_audio
 from tests.copies import COPIES, copy
 
 
 def row(name, path):
-    facts = measure(decode(str(path)))
+    facts = measure_audio(decode(str(path)))
     return {"content": name, "seconds": facts["seconds"], "soundprint": facts["soundprint"]}
 
 
@@ -51,7 +51,7 @@ def main(folders, scratch):
             with open_database() as db:
                 db.load("given", table.schema, table.to_batches())
                 groups = defaultdict(list)
-                for it in near_groups(db, "FROM given", search(db, "FROM given")).to_pylist():
+                for it in group_near_duplicates(db, "FROM given", search_near_duplicates(db, "FROM given")).to_pylist():
                     groups[it["sound"]].append(it["content"].split()[0])
             found[kind] = sum(len(group) - len(set(group)) for group in groups.values())
             wrong += sum(len(set(group)) > 1 for group in groups.values())

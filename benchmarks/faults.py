@@ -23,9 +23,9 @@ from unittest.mock import patch
 import psutil
 
 from audiotok.io import files
-from audiotok.store.garbage import collect
-from audiotok.store.shards import stored_shards
-from audiotok.store.verify import verify
+from audiotok.store.garbage import collect_garbage
+from audiotok.store.shards import list_shards
+from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests import s3
 from tests.corpus import Corpus, computed, contents, run, whole
@@ -86,7 +86,7 @@ class Trial:
             "I/O error": io_error,
             "S3 outage": self.bucket.door.shut,
         }
-        with at_call(nth, faults[kind]) as met, suppress(*files.outages()):
+        with at_call(nth, faults[kind]) as met, suppress(*files.storage_errors()):
             run(recipe)
         filler.unlink(missing_ok=True)
         self.bucket.door.open()
@@ -102,20 +102,20 @@ class Trial:
             run(recipe(f"{name}-clean", f"{name}-clean-out"))
             expected, met = whole(self.corpus.root / f"{name}-clean"), 0
             while met < FAULTS_A_NIGHT:
-                kind, shards = self.chance.choice(kinds), set(stored_shards(store))
+                kind, shards = self.chance.choice(kinds), set(list_shards(store))
                 if not self.meet(kind, recipe(store, out)):
                     continue
                 now = whole(store) if Store(store).numbers() else None
                 assert now in (before, expected)
-                assert shards <= set(stored_shards(store))
+                assert shards <= set(list_shards(store))
                 self.met[kind, "after publishing" if now == expected else "before publishing"] += 1
                 met += 1
                 if self.chance.random() < 0.1:
-                    collect(Store(store), keep=1)
+                    collect_garbage(Store(store), keep=1)
             assert max(computed(run(recipe(store, out))).values()) <= NEW_CLIPS
             assert (before := whole(store)) == expected
             assert contents(out / "train") == contents(self.corpus.root / f"{name}-clean-out" / "train")
-            assert verify(Store(store))["problems"] == []
+            assert verify_store(Store(store))["problems"] == []
 
 
 def main(folder, faults=1000, seed=0):

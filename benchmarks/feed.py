@@ -21,14 +21,14 @@ import soundfile
 import soxr
 
 import audiotok
-from audiotok.compute.step import compute
-from audiotok.filters.step import keep
-from audiotok.ingest.partitions import IN_FLIGHT
+from audiotok.compute.step import run_stage_group
+from audiotok.filters.step import filter_records
+from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
 from audiotok.ingest.step import each_partition
 from audiotok.pipeline.run import Run
-from audiotok.probe.step import probe
+from audiotok.probe.step import probe_records
 from audiotok.stages.base import ClipStage, StageSettings
-from audiotok.workers.pool import Pool
+from audiotok.workers.pool import WorkerPool
 from benchmarks.serving import own_server
 
 RATE_HZ = 24_000
@@ -51,10 +51,10 @@ class NothingSettings(StageSettings):
         return [Nothing()]
 
 
-class WithOneCard(Pool):
+class WithOneCard(WorkerPool):
     """Its workers outlast a run, so that no start-up is timed."""
 
-    def gpus(self):
+    def usable_gpus(self):
         return [0]
 
     def close(self):
@@ -87,15 +87,19 @@ def fed(recipe, pool, **options):
     """The steps from files to the encoder's results, a few partitions at a time as in the flow."""
 
     def through(clips):
-        compute(keep(probe(clips, run.probing, run.computer), run.filters.after_probe), *run.others, run.computer)
+        run_stage_group(
+            filter_records(probe_records(clips, run.probe_config, run.runner), run.filters.after_probe),
+            *run.main_groups,
+            run.runner,
+        )
 
-    with Run(recipe, workers=pool, **options) as run, ThreadPoolExecutor(IN_FLIGHT) as threads:
-        partitions = list(each_partition(run.sources))
+    with Run(recipe, workers=pool, **options) as run, ThreadPoolExecutor(PARTITIONS_IN_FLIGHT) as threads:
+        partitions = list(each_partition(run.ingest_config))
         started = time.perf_counter()
         list(threads.map(through, partitions))
         seconds = time.perf_counter() - started
-        run.computer.save()
-        return seconds, run.computer.rates.summary()["nothing"]
+        run.runner.save()
+        return seconds, run.runner.rates.summary()["nothing"]
 
 
 def main(folders, scratch):
@@ -128,7 +132,7 @@ def main(folders, scratch):
             before = processor_seconds()
             clock, rate = way({"store": str(scratch / f"store-{at}"), "sources": sources, "stages": {"nothing": {}}})
             times[name] += np.array([clock * cores, processor_seconds() - before]) * bool(at) / ROUNDS
-    Pool.close(pool)
+    WorkerPool.close(pool)
     print(f"{len(paths):,} clips, {seconds / 3600:.1f} hours, {cores} cores.")
     for name, each in times.items():
         speeds, ratios = seconds / each, times["bare"] / each

@@ -16,8 +16,8 @@ import audiotok
 from audiotok.audio.references import AudioRef
 from audiotok.io import files
 from audiotok.pipeline.run import Run
-from audiotok.workers.pool import Pool
-from audiotok.workers.process import Worker
+from audiotok.workers.pool import WorkerPool
+from audiotok.workers.process import WorkerProcess
 from benchmarks.serving import own_server
 
 
@@ -48,14 +48,14 @@ def main(folders, scratch):
 
     timed("warm-up", rows[:1])
     with Run(scratch / "recipe.yaml", dry=True) as run:
-        loops = [*run.probing.stages, *run.publishing.stages]
-    count = Pool().cpu_workers
+        loops = [*run.probe_config.stages, *run.publish_config.stages]
+    count = WorkerPool().cpu_workers
     shortest = sorted(rows, key=lambda row: row[0].stat().st_size)[:count]
     start_up, _ = timed("start-up", shortest)
     seconds, summary = timed("all", rows)
 
-    references = [AudioRef(str(path), files.stamp(str(path))) for path, _ in rows]
-    workers, times = [Worker("cpu") for _ in range(count)], {}
+    references = [AudioRef(str(path), files.stat(str(path))) for path, _ in rows]
+    workers, times = [WorkerProcess("cpu") for _ in range(count)], {}
     with ThreadPoolExecutor(count) as threads:
         for stage in loops:
             inputs = sorted({caption for _, caption in rows}) if "caption" in stage.reads else references

@@ -21,10 +21,10 @@ from safetensors.torch import load_file
 from transformers import MimiModel
 
 from audiotok.encoders import nano
-from audiotok.encoders.choosing import fastest
+from audiotok.encoders.choosing import build_fastest
 from audiotok.encoders.layers import Weights
 from audiotok.encoders.mimi import encoder as mimi
-from audiotok.encoders.packs import check_alike
+from audiotok.encoders.packs import check_fused_encoder
 from audiotok.encoders.snac import encoder as snac
 from benchmarks.racing import race
 from tests import snacs
@@ -56,7 +56,7 @@ def seeded_models(folder, narrow):
         24_000,
         1920,
         {key: tensor.numpy for key, tensor in load_file(folder / "model.safetensors").items()},
-        lambda weights: mimi.Encoder(weights, config, CODEBOOKS),
+        lambda weights: mimi.MimiEncoder(weights, config, CODEBOOKS),
         lambda: MimiModel.from_pretrained(folder).eval(),
         lambda plain, clips: mimi_tokens(plain, clips, CODEBOOKS),
         lambda plain, audio: plain.encode(audio[:, None], num_quantizers=CODEBOOKS).audio_codes.mT.cpu().numpy(),
@@ -71,7 +71,7 @@ def seeded_models(folder, narrow):
         22_050,
         1764,
         {key: tensor.numpy for key, tensor in tensors.items()},
-        lambda weights: nano.Encoder(weights, settings, SimpleNamespace(levels=LEVELS, eps=1e-3), 4),
+        lambda weights: nano.NanoEncoder(weights, settings, SimpleNamespace(levels=LEVELS, eps=1e-3), 4),
         lambda: seeded_nano(base_channels=width)[0],
         lambda plain, clips: list(map(plain.tokens, clips)),
         lambda plain, audio: plain.tokens(audio),
@@ -87,7 +87,7 @@ def seeded_models(folder, narrow):
         24_000,
         2048,
         {key: tensor.numpy for key, tensor in load().state_dict().items()},
-        lambda weights: snac.Encoder(weights, sizes, slots),
+        lambda weights: snac.SnacEncoder(weights, sizes, slots),
         load,
         snacs.snac_tokens,
         lambda plain, audio: snacs.in_frames(plain.encode(audio[:, None])),
@@ -127,7 +127,7 @@ def compare(model, given):
     clips = mixed_clips(given.clips, model.rate)
     checked, seconds = clips[: given.checked], sum(map(len, clips)) / model.rate
     on_cpu, plain = model.loop(model.load(), checked), model.load().to(given.device)
-    default, warnings = fastest(model.name, given.device, build, check_alike)
+    default, warnings = build_fastest(model.name, given.device, build, check_fused_encoder)
     encoders = {"ours": default} | {f"plain path, {it}": build(False, it) for it in given.precisions}
     times, tokens = race(
         [clips],

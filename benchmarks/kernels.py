@@ -56,7 +56,7 @@ def launch_all():
     plain = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes))
     readers = {name: it.numpy for name, it in plain.state_dict().items()}
     whisper = Whisper(Weights("Whisper", readers, "cpu", fused=True), plain.config)
-    whisper.step([whisper.hear(torch.ones(3000, 128), 100)], [0])
+    whisper.step([whisper.encode(torch.ones(3000, 128), 100)], [0])
     roberta = transformers.RobertaModel(transformers.RobertaConfig(num_hidden_layers=1))
     Roberta(roberta.state_dict(), roberta.config, fused=True)(*torch.ones(2, 1, 3, dtype=torch.long))
 

@@ -27,7 +27,7 @@ OURS = TIMED.format(
     imports="from audiotok.ingest.step import each_partition; from audiotok.pipeline.run import Run",
     work="""
 with Run({"store": sys.argv[2], "sources": {"table": sys.argv[1]}}) as run:
-    count = [*each_partition(run.sources)][-1].reading.records""",
+    count = [*each_partition(run.ingest_config)][-1].reading.records""",
 )
 
 

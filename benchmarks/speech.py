@@ -20,10 +20,10 @@ import audiotok
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.packaged import onnx_session
 from audiotok.pipeline.direct import run_directly
-from audiotok.speech.cutting import between_pauses, into_clips
+from audiotok.speech.cutting import join_into_clips, segments_from_vad
 from audiotok.speech.transcriber import Transcriber
 from audiotok.speech.vad import Vad
-from audiotok.stages.quality import Dnsmos
+from audiotok.stages.quality import DnsmosStage
 from benchmarks.racing import in_groups, race
 from benchmarks.watching import watched
 from tests.references import librispeech, silero_segments, whisper_generate, word_error_rate
@@ -48,8 +48,8 @@ def cut(clips, _texts, _given):
     vad, recordings = Vad(), [np.concatenate(it) for it in in_groups(clips, 10)]
 
     def ours(samples):
-        segments, strengths = vad.find([samples])
-        into_clips(list(between_pauses(segments, strengths, 20_000)), 3000, 20_000)
+        segments, strengths = vad.find_speech([samples])
+        join_into_clips(list(segments_from_vad(segments, strengths, 20_000)), 3000, 20_000)
         return segments.tolist()
 
     times, found = race(
@@ -78,7 +78,7 @@ def dnsmos(clips, _texts, _given):
     models, clips = Path(script.__file__).with_name("dnsmos_models"), clips[::2]
     theirs = script.DNSMOS(models / "sig_bak_ovr.onnx", models / "model_v8.onnx")
     theirs.onnx_sess, theirs.p808_onnx_sess = map(onnx_session, (theirs.primary_model_path, models / "model_v8.onnx"))
-    (ours := Dnsmos()).load("cpu")
+    (ours := DnsmosStage()).load("cpu")
     times, scores = race(
         in_groups(clips, 5),
         theirs=lambda group: [theirs(it, RATE_HZ, False)["ovrl_mos"] for it in group],
@@ -126,7 +126,9 @@ def invention(_clips, _texts, given):
     with (given.sounds / "metadata.csv").open(encoding="utf-8") as table:
         paths = [given.sounds / row["file_name"] for row in csv.DictReader(table)]
     clips = [audiotok.read_audio(path, RATE_HZ)[0][: 30 * RATE_HZ] for path in paths]
-    doubts = Counter(it.doubt for it in Transcriber(checkpoint(given), None, "cpu").transcribe([it] for it in clips))
+    doubts = Counter(
+        it.reject_reason for it in Transcriber(checkpoint(given), None, "cpu").transcribe([it] for it in clips)
+    )
     print(f"Of {len(clips)} sounds that are no speech, {doubts.pop(None, 0)} get a transcript. The others: {doubts}")
 
 

@@ -33,7 +33,7 @@ def _is_on_network(path: Path) -> bool:
     return nearest is not None and nearest.fstype.startswith(_NETWORK) and "overlay" not in nearest.fstype
 
 
-def local_database() -> dict[str, str]:
+def database_environment() -> dict[str, str]:
     """The environment for a server. SQLite's write-ahead log does not work on a network home, so it goes elsewhere."""
     settings = get_current_settings()
     url = settings.server.database.connection_url

@@ -9,11 +9,13 @@ from pydantic_core import MISSING
 
 F = TypeVar("F", bound=Flow[..., Any])
 
-RecipeBox = Annotated[str | dict[str, Any], WithJsonSchema({"type": "string"})]  # only `audiotok.run` gives a dict
-LimitBox = Annotated[int | None, WithJsonSchema({"type": "integer"})]
+RecipeParameter = Annotated[
+    str | dict[str, Any], WithJsonSchema({"type": "string"})
+]  # only `audiotok.run` gives a dict
+LimitParameter = Annotated[int | None, WithJsonSchema({"type": "integer"})]
 
 
-def with_empty_boxes(flow: F) -> F:
+def hide_none_defaults(flow: F) -> F:
     """Keep a default of None out of a deployment's schema. Only then does Prefect's server take null for a number."""
     signature = inspect.signature(flow.fn)
     parameters = [it.replace(default=MISSING) if it.default is None else it for it in signature.parameters.values()]

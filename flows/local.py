@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
-from audiotok.pipeline.run import check_options, step_names
-from audiotok.recipe import GivenRecipe, as_typed, load_recipe
+from audiotok.pipeline.run import check_options, parse_step_names
+from audiotok.recipe import RecipeLike, load_recipe, to_yaml_types
 
 NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
 _OWN_SERVER: dict[Any, Any] = {
@@ -28,7 +28,7 @@ def is_local(api_url: str) -> bool:
     return urlsplit(api_url).hostname in ("127.0.0.1", "localhost")
 
 
-def answers(api_url: str) -> bool:
+def server_responds(api_url: str) -> bool:
     import httpx
 
     try:
@@ -38,7 +38,7 @@ def answers(api_url: str) -> bool:
     return True
 
 
-def no_server(api_url: str) -> AudiotokError:
+def unreachable_server_error(api_url: str) -> AudiotokError:
     return AudiotokError(f"Prefect is set to use {api_url}, which does not answer. Start it, or unset PREFECT_API_URL.")
 
 
@@ -47,11 +47,11 @@ def _temporary_server() -> str:
     """Start a server that lasts as long as this process, and return its API's URL."""
     from prefect.settings import get_current_settings
 
-    from audiotok.flows.database import local_database
+    from audiotok.flows.database import database_environment
     from audiotok.flows.server_process import api_url_of, running_server
 
     settings = get_current_settings().to_environment_variables(exclude_unset=True)
-    environment = dict(os.environ) | settings | local_database() | {"PREFECT_UI_ENABLED": "0"}
+    environment = dict(os.environ) | settings | database_environment() | {"PREFECT_UI_ENABLED": "0"}
     listener = socket.create_server(("127.0.0.1", 0))
     api_url, stack = api_url_of(listener), ExitStack()
     stack.enter_context(running_server(listener, environment, is_temporary=True))
@@ -60,13 +60,13 @@ def _temporary_server() -> str:
 
 
 def run(
-    recipe: GivenRecipe,
+    recipe: RecipeLike,
     recompute: Sequence[str] = (),
     limit: int | None = None,
     override_gates: bool = False,
 ) -> dict[str, Any]:
     """Run a recipe, by its path or as a dict, and give the summary that `audiotok run --json` prints."""
-    recompute = step_names(recompute)
+    recompute = parse_step_names(recompute)
     check_options(load_recipe(recipe), recompute, limit)  # before the seconds that Prefect takes to start
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
@@ -75,13 +75,13 @@ def run(
     from audiotok.flows.main import audiotok
 
     unset = set()
-    if (api_url := get_current_settings().api.url) and not answers(api_url):
+    if (api_url := get_current_settings().api.url) and not server_responds(api_url):
         if "PREFECT_API_URL" in os.environ or not is_local(api_url):
-            raise no_server(api_url)
+            raise unreachable_server_error(api_url)
         log.info("Prefect's profile names %s, which is not running, so this run starts a server of its own.", api_url)
         unset = {PREFECT_API_URL}
     with temporary_settings(_OWN_SERVER, restore_defaults=unset) as settings:
         api_url = settings.api.url or _temporary_server()
         with temporary_settings({PREFECT_API_URL: api_url}):
-            given = as_typed(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
+            given = to_yaml_types(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
             return audiotok(given, list(recompute), limit, override_gates)

@@ -4,8 +4,8 @@ from typing import Any
 
 from prefect import flow
 
-from audiotok.flows.form import LimitBox, RecipeBox, with_empty_boxes
-from audiotok.merge.records import Done
+from audiotok.flows.form import LimitParameter, RecipeParameter, hide_none_defaults
+from audiotok.merge.records import ProcessedPartition
 from audiotok.pipeline.summary import summarise
 from audiotok.tasks.artifacts import RunPage, logs_in_ui
 from audiotok.tasks.clap import clap
@@ -18,21 +18,21 @@ from audiotok.tasks.ledger import ledger
 from audiotok.tasks.mel import mel
 from audiotok.tasks.merge import merge
 from audiotok.tasks.pairs import pairs
-from audiotok.tasks.policy import few_at_a_time
+from audiotok.tasks.policy import limit_partitions_in_flight
 from audiotok.tasks.prepare import prepare
 from audiotok.tasks.probe import probe
 from audiotok.tasks.publish import publish
 from audiotok.tasks.stage import stage
 
-STAGES = {task.name: task for task in (mel, codec, clap)}  # any other kind runs as `stage`
+STAGE_TASKS = {task.name: task for task in (mel, codec, clap)}  # any other kind runs as `stage`
 
 
-@with_empty_boxes
+@hide_none_defaults
 @flow(name="audiotok", description="Turn captioned audio and preference votes into a versioned training dataset.")
 def audiotok(
-    recipe: RecipeBox,
+    recipe: RecipeParameter,
     recompute: list[str] = [],  # noqa: B006  the form shows this default; it is never changed
-    limit: LimitBox = None,
+    limit: LimitParameter = None,
     override_gates: bool = False,
 ) -> dict[str, Any]:
     """Run a recipe.
@@ -47,21 +47,21 @@ def audiotok(
     with logs_in_ui(), RunPage() as page:
         run, sources = prepare.run(recipe.strip() if isinstance(recipe, str) else recipe, recompute, limit)
         with run, page.watching(run) as outcome:
-            partitions: list[Done] = []
-            for ingested, number in few_at_a_time(each_partition(sources)):
-                probed = probe.start(ingested, number, run.probing, run.computer)
-                if run.cutting:
-                    probed = cut.start(probed, run.cutting, run.probing, run.computer)
+            partitions: list[ProcessedPartition] = []
+            for ingested, number in limit_partitions_in_flight(each_partition(sources)):
+                probed = probe.start(ingested, number, run.probe_config, run.runner)
+                if run.cut_config:
+                    probed = cut.start(probed, run.cut_config, run.probe_config, run.runner)
                 kept = filter_rows.start(probed, run.filters.after_probe)
                 for measures, filters in run.rounds:
-                    measured = [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in measures]
+                    measured = [STAGE_TASKS.get(it.kind, stage).start(kept, it, run.runner) for it in measures]
                     kept = filter_rows.start(kept, filters, measured)
-                results = [STAGES.get(it.kind, stage).start(kept, it, run.computer) for it in run.others]
+                results = [STAGE_TASKS.get(it.kind, stage).start(kept, it, run.runner) for it in run.main_groups]
                 partitions.append((kept, results))
-            merged = merge.run(partitions, run.merging, run.computer)
+            merged = merge.run(partitions, run.merge_config, run.runner)
             run.finish()
-            outcome.draft = ledger.run(merged, pairs.run(merged, run.pairing))
+            outcome.draft = ledger.run(merged, pairs.run(merged, run.pairs_config))
             if limit is None:
-                outcome.published = publish.run(outcome.draft, run.publishing, override_gates)
+                outcome.published = publish.run(outcome.draft, run.publish_config, override_gates)
                 outcome.exports += (export.run(outcome.published, target) for target in run.recipe.exports)
             return summarise(run, outcome)

@@ -17,9 +17,9 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
-from audiotok.errors import AudiotokError, explain
-from audiotok.flows.database import local_database
-from audiotok.flows.local import NO_ANALYTICS, answers, is_local, no_server
+from audiotok.errors import AudiotokError, format_validation_error
+from audiotok.flows.database import database_environment
+from audiotok.flows.local import NO_ANALYTICS, is_local, server_responds, unreachable_server_error
 from audiotok.flows.main import audiotok
 from audiotok.flows.server_process import api_url_of, running_server
 from audiotok.io import files
@@ -54,7 +54,9 @@ def _local_server(port: int) -> Iterator[str]:
             "PREFECT_API_URL if a Prefect server is running there."
         ) from error
     api_url = api_url_of(listener)
-    environment = _SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | local_database() | {"PREFECT_API_URL": api_url}
+    environment = (
+        _SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | database_environment() | {"PREFECT_API_URL": api_url}
+    )
     with running_server(listener, environment, is_temporary=False) as server:
         try:
             yield api_url
@@ -82,13 +84,13 @@ def serve(recipe: str, port: int | None, cron: str, timezone: str, announce: Cal
     try:
         schedule = CronSchedule(cron=cron, timezone=timezone)
     except ValidationError as error:
-        raise AudiotokError(explain(error)) from None
+        raise AudiotokError(format_validation_error(error)) from None
     with ExitStack() as stack:
         api_url = get_current_settings().api.url
-        if not (api_url and answers(api_url)):
+        if not (api_url and server_responds(api_url)):
             before = api_url
             if before and not is_local(before):
-                raise no_server(before)
+                raise unreachable_server_error(before)
             api_url = stack.enter_context(_local_server(port or urlsplit(before or "").port or DEFAULT_PORT))
             if "PREFECT_API_URL" not in os.environ:
                 stack.enter_context(_in_profile(api_url, before))

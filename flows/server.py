@@ -42,7 +42,7 @@ class _Attempt:
             await self._send(message)
 
 
-def retrying(app: App) -> App:
+def retry_when_busy(app: App) -> App:
     async def handle(scope: Message, receive: Receive, send: Send) -> None:
         received: list[Message] = []
         for delay in RETRY_DELAYS_SECONDS if scope["type"] == "http" else ():
@@ -65,7 +65,7 @@ def _serve(descriptor: int, *, is_temporary: bool) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    app = retrying(create_app(ephemeral=is_temporary, final=True))
+    app = retry_when_busy(create_app(ephemeral=is_temporary, final=True))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
 
     def stop_with_parent() -> None:

@@ -22,8 +22,8 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRun
 from prefect.runtime import flow_run
 
 from audiotok.pipeline.run import Run
-from audiotok.pipeline.summary import Outcome, facts, headline, rejects_command, summarise
-from audiotok.publish.ledger import Draft
+from audiotok.pipeline.summary import RunOutcome, headline, rejects_command, summarise, summary_lines
+from audiotok.publish.ledger import StagedVersion
 from audiotok.tasks.policy import begun_tasks
 
 UPDATE_SECONDS = 3.0, 30.0  # at first, and at most: each update is an event on the run's timeline
@@ -52,7 +52,7 @@ def _order(run: Run, begun: Collection[str]) -> str:
     for entries, _ in run.rounds:
         names = [entry.name for entry in entries]
         steps += [names, [f"filter by {', '.join(names)}"]]
-    steps += [[entry.name for entry in run.others], ["merge"], ["pairs"], ["ledger"], ["publish"]]
+    steps += [[entry.name for entry in run.main_groups], ["merge"], ["pairs"], ["ledger"], ["publish"]]
     steps += [[f"export {target.format}" for target in run.recipe.exports]]
     side_by_side = (", ".join(name for name in names if name in begun) for names in steps)
     return " → ".join(filter(None, side_by_side))
@@ -68,9 +68,9 @@ def _remove_earlier_cards() -> None:
             client.delete_artifact(artifact.id)
 
 
-def _leave_rejects(draft: Draft, command: str | None) -> None:
+def _leave_rejects(draft: StagedVersion, command: str | None) -> None:
     """Prefect's default UI shows a table's cells as text, and its older one as Markdown. Both agree on Markdown."""
-    rows = [{column: str(cell) for column, cell in reject.items()} for reject in draft.some_rejects]
+    rows = [{column: str(cell) for column, cell in reject.items()} for reject in draft.sample_rejects]
     about = f"{len(rows)} of {draft.rows['rejected']:,} rejected rows."
     about += f" To list them all: {_as_text(command)}" if command else ""
     if any(_MARKUP.search(cell) for row in rows for cell in row.values()):
@@ -84,20 +84,20 @@ class RunPage:
 
     def __init__(self) -> None:
         self.run: Run | None = None
-        self.outcome = Outcome()
+        self.outcome = RunOutcome()
         self._ended = threading.Event()
         self._percent = 0.0
         self._begun: set[str] = set()
         self._rejects_command: str | None = None
 
     @contextmanager
-    def watching(self, run: Run) -> Iterator[Outcome]:
+    def watching(self, run: Run) -> Iterator[RunOutcome]:
         """Yield the outcome for the flow to fill in. Leave this before the run closes and takes its ledger with it."""
         self.run = run
         try:
             yield self.outcome
         finally:
-            if self.outcome.draft and self.outcome.draft.reasons:
+            if self.outcome.draft and self.outcome.draft.reject_counts:
                 with suppress(OSError):  # a store that cannot be written must not hide how the run ended
                     self._rejects_command = rejects_command(run, self.outcome)
 
@@ -120,7 +120,7 @@ class RunPage:
             first += " The run failed." if isinstance(error, Exception) else " The run was stopped."
         elif not self.outcome.published:
             first += " This was a trial."
-        lines = [("error", str(error))] * isinstance(error, Exception) + (facts(summary) if summary else [])
+        lines = [("error", str(error))] * isinstance(error, Exception) + (summary_lines(summary) if summary else [])
         lines += [("order", order)] if self.run and (order := _order(self.run, self._begun)) else []
         markdown = f"## {first}\n\n{_markdown_table(('part', 'result'), lines) if lines else ''}"
         with suppress(httpx.HTTPError):  # a page that cannot be written must not hide how the run ended
@@ -136,11 +136,11 @@ class RunPage:
         run, outcome = self.run, self.outcome
         if not run:
             percent, doing = 0.0, "Checking the recipe, its tables and its models."
-        elif not run.progress.records:
+        elif not run.progress.total_records:
             percent, doing = 2, "Reading the tables."
         elif not outcome.draft:
             idle = "Merging the results." if "merge" in self._begun else "Looking up what is stored."
-            percent, doing = 5 + 85 * run.progress.share(), run.progress.describe() or idle
+            percent, doing = 5 + 85 * run.progress.fraction_done(), run.progress.describe() or idle
         elif not outcome.published:
             percent, doing = 90, "Publishing."
         else:

@@ -1,13 +1,13 @@
 """The codec task."""
 
-from audiotok.compute.computer import Computer
-from audiotok.compute.step import Entry, Results, compute
-from audiotok.filters.step import Kept
-from audiotok.tasks.policy import step
-from audiotok.tasks.stage import label
+from audiotok.compute.computer import StageRunner
+from audiotok.compute.step import StageGroup, StageGroupResults, run_stage_group
+from audiotok.filters.step import FilteredPartition
+from audiotok.tasks.policy import step_task
+from audiotok.tasks.stage import stage_task_name
 
 
-@step(label)
-def codec(kept: Kept, entry: Entry, computer: Computer) -> Results:
+@step_task(stage_task_name)
+def codec(kept: FilteredPartition, entry: StageGroup, computer: StageRunner) -> StageGroupResults:
     """Encode what the store has no tokens for, of a partition's clips and pairs."""
-    return compute(kept, entry, computer)
+    return run_stage_group(kept, entry, computer)

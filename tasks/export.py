@@ -2,12 +2,12 @@
 
 from audiotok.exports import step as library
 from audiotok.exports.base import Export
-from audiotok.exports.step import Exported
-from audiotok.publish.step import Published
-from audiotok.tasks.policy import step
+from audiotok.exports.step import ExportResult
+from audiotok.publish.step import PublishResult
+from audiotok.tasks.policy import step_task
 
 
-@step(lambda target, **_: f"export {target.format}")
-def export(published: Published, target: Export) -> Exported:
+@step_task(lambda target, **_: f"export {target.format}")
+def export(published: PublishResult, target: Export) -> ExportResult:
     """Write the version in a trainer's format, unless it is there already."""
     return library.export_current(published.version, target)

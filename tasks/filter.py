@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 
-from audiotok.compute.step import Results
-from audiotok.filters.asking import Filters
-from audiotok.filters.step import Kept, keep
-from audiotok.probe.step import Probed
-from audiotok.tasks.policy import numbered, step
+from audiotok.compute.step import StageGroupResults
+from audiotok.filters.asking import FilterSet
+from audiotok.filters.step import FilteredPartition, filter_records
+from audiotok.probe.step import ProbedPartition
+from audiotok.tasks.policy import partition_task_name, step_task
 
 
-def _label(probed: Probed, filters: Filters, measured: Sequence[Results]) -> str:
-    return numbered(f"filter by {', '.join(it.entry for it in measured)}" if measured else "filter", probed.number)
+def _label(probed: ProbedPartition, filters: FilterSet, measured: Sequence[StageGroupResults]) -> str:
+    return partition_task_name(
+        f"filter by {', '.join(it.group_name for it in measured)}" if measured else "filter", probed.number
+    )
 
 
-@step(_label, name="filter")
-def filter_rows(probed: Probed, filters: Filters, measured: Sequence[Results] = ()) -> Kept:
+@step_task(_label, name="filter")
+def filter_rows(
+    probed: ProbedPartition, filters: FilterSet, measured: Sequence[StageGroupResults] = ()
+) -> FilteredPartition:
     """Put a partition's rows to the recipe's filters, so that no later stage computes a rejected one."""
-    return keep(probed, filters, measured)
+    return filter_records(probed, filters, measured)

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from audiotok.ingest import step as library
-from audiotok.ingest.step import Ingested, Sources
-from audiotok.tasks.policy import step
+from audiotok.ingest.step import IngestConfig, IngestRound
+from audiotok.tasks.policy import step_task
 
 
-@step(lambda before, **_: "ingest more" if before else "ingest")
-def ingest(sources: Sources, before: Ingested | None) -> Ingested:
+@step_task(lambda before, **_: "ingest more" if before else "ingest")
+def ingest(sources: IngestConfig, before: IngestRound | None) -> IngestRound:
     """Read and count the sources' rows, find their files, and cut them into partitions."""
     return library.ingest(sources, before)
 
 
-def each_partition(sources: Sources) -> Iterator[tuple[Ingested, int]]:
+def each_partition(sources: IngestConfig) -> Iterator[tuple[IngestRound, int]]:
     """As a round and a place in it, so that Prefect sees where the partition came from."""
     return ((it, at) for it in library.each_round(sources, ingest.run) for at in range(len(it.partitions)))

@@ -1,12 +1,12 @@
 """The ledger task."""
 
-from audiotok.merge.step import Merged
-from audiotok.pairs.step import Pairs
-from audiotok.publish.ledger import Draft, draw_up
-from audiotok.tasks.policy import step
+from audiotok.merge.step import MergedCorpus
+from audiotok.pairs.step import PairsResult
+from audiotok.publish.ledger import StagedVersion, build_ledger
+from audiotok.tasks.policy import step_task
 
 
-@step()
-def ledger(merged: Merged, pairs: Pairs) -> Draft:
+@step_task()
+def ledger(merged: MergedCorpus, pairs: PairsResult) -> StagedVersion:
     """Enter each row once, as accepted or with the reason for its rejection."""
-    return draw_up(merged, pairs)
+    return build_ledger(merged, pairs)

@@ -1,11 +1,11 @@
 """The pairs task."""
 
-from audiotok.merge.step import Merged
-from audiotok.pairs.step import Pairing, Pairs, pair
-from audiotok.tasks.policy import step
+from audiotok.merge.step import MergedCorpus
+from audiotok.pairs.step import PairsConfig, PairsResult, build_pairs
+from audiotok.tasks.policy import step_task
 
 
-@step()
-def pairs(merged: Merged, pairing: Pairing) -> Pairs:
+@step_task()
+def pairs(merged: MergedCorpus, pairing: PairsConfig) -> PairsResult:
     """Count the votes, mine the takes, and deal the pairs to splits."""
-    return pair(merged, pairing)
+    return build_pairs(merged, pairing)

@@ -15,8 +15,8 @@ from prefect.context import TaskRunContext
 from prefect.futures import PrefectFuture
 from prefect.states import Cancelled, Completed
 
-from audiotok.errors import is_lasting
-from audiotok.ingest.partitions import IN_FLIGHT
+from audiotok.errors import is_permanent
+from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,13 +32,13 @@ log = logging.getLogger("audiotok")
 
 
 def _is_passing(_task: Any, task_run: TaskRun, state: State[Any]) -> bool:
-    passing = not is_lasting(state.data)
+    passing = not is_permanent(state.data)
     if passing and task_run.run_count <= len(RETRY_DELAYS_SECONDS):
         log.warning("%s failed and will be tried again: %s", task_run.name, state.data)
     return passing
 
 
-class Step(Task[P, R]):
+class StepTask(Task[P, R]):
     """A task whose two ways of being called keep its types, so that mypy checks the DAG."""
 
     def run(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -51,7 +51,7 @@ class Step(Task[P, R]):
         return cast(R, future)
 
 
-def few_at_a_time(partitions: Iterator[R]) -> Iterator[R]:
+def limit_partitions_in_flight(partitions: Iterator[R]) -> Iterator[R]:
     """Take and give each partition once there is room for its tasks, and end when all of them have.
 
     Tasks are waited for in the order of their starts, so the fault that is raised is a cause and not a consequence.
@@ -61,20 +61,22 @@ def few_at_a_time(partitions: Iterator[R]) -> Iterator[R]:
         in_flight.append([])
         _started.set(in_flight[-1])
         yield partition
-        for future in in_flight.popleft() if len(in_flight) == IN_FLIGHT else ():
+        for future in in_flight.popleft() if len(in_flight) == PARTITIONS_IN_FLIGHT else ():
             future.result()
     for future in chain.from_iterable(in_flight):
         future.result()
 
 
-def step(label: Callable[..., str] | None = None, name: str | None = None) -> Callable[[Callable[P, R]], Step[P, R]]:
+def step_task(
+    label: Callable[..., str] | None = None, name: str | None = None
+) -> Callable[[Callable[P, R]], StepTask[P, R]]:
     """`label` takes the task's arguments, and names its run in the graph.
 
     The store decides what can be reused, since Prefect's cache belongs to one machine and outlives the files. So a
     task always runs, and shows as Cached if its handle says `reused`.
     """
 
-    def make(work: Callable[P, R]) -> Step[P, R]:
+    def make(work: Callable[P, R]) -> StepTask[P, R]:
         @wraps(work)
         def reporting(*args: P.args, **kwargs: P.kwargs) -> Any:
             if context := TaskRunContext.get():
@@ -93,7 +95,7 @@ def step(label: Callable[..., str] | None = None, name: str | None = None) -> Ca
             return label(**parameters) if label else own_name
 
         own_name = name or work.__name__
-        return Step(
+        return StepTask(
             reporting,
             name=own_name,
             task_run_name=cast(Any, run_name),
@@ -107,6 +109,6 @@ def step(label: Callable[..., str] | None = None, name: str | None = None) -> Ca
     return make
 
 
-def numbered(name: str, number: int) -> str:
+def partition_task_name(name: str, number: int) -> str:
     """A later partition's task says which it is."""
     return f"{name} {number + 1}" if number else name

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from audiotok.ingest.step import Sources
+from audiotok.ingest.step import IngestConfig
 from audiotok.pipeline.run import Run
-from audiotok.recipe import GivenRecipe
-from audiotok.tasks.policy import step
+from audiotok.recipe import RecipeLike
+from audiotok.tasks.policy import step_task
 
 
-@step()
-def prepare(recipe: GivenRecipe, recompute: Sequence[str], limit: int | None) -> tuple[Run, Sources]:
+@step_task()
+def prepare(recipe: RecipeLike, recompute: Sequence[str], limit: int | None) -> tuple[Run, IngestConfig]:
     """Check the recipe, its tables and its models, and open the store."""
     run = Run(recipe, recompute, limit)
-    return run, run.sources
+    return run, run.ingest_config

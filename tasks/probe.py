@@ -1,13 +1,13 @@
 """The probe task."""
 
-from audiotok.compute.computer import Computer
-from audiotok.ingest.step import Ingested
+from audiotok.compute.computer import StageRunner
+from audiotok.ingest.step import IngestRound
 from audiotok.probe import step as library
-from audiotok.probe.step import Probed, Probing
-from audiotok.tasks.policy import numbered, step
+from audiotok.probe.step import ProbeConfig, ProbedPartition
+from audiotok.tasks.policy import partition_task_name, step_task
 
 
-@step(lambda ingested, number, **_: numbered("probe", ingested.partitions[number].number))
-def probe(ingested: Ingested, number: int, probing: Probing, computer: Computer) -> Probed:
+@step_task(lambda ingested, number, **_: partition_task_name("probe", ingested.partitions[number].number))
+def probe(ingested: IngestRound, number: int, probing: ProbeConfig, computer: StageRunner) -> ProbedPartition:
     """Digest and decode a partition's new files, for their length and level and to find the broken ones."""
-    return library.probe(ingested.partitions[number], probing, computer)
+    return library.probe_records(ingested.partitions[number], probing, computer)

@@ -1,13 +1,13 @@
 """The publish task."""
 
 from audiotok.publish import step as library
-from audiotok.publish.contents import Publishing
-from audiotok.publish.ledger import Draft
-from audiotok.publish.step import Published
-from audiotok.tasks.policy import step
+from audiotok.publish.contents import PublishConfig
+from audiotok.publish.ledger import StagedVersion
+from audiotok.publish.step import PublishResult
+from audiotok.tasks.policy import step_task
 
 
-@step()
-def publish(draft: Draft, publishing: Publishing, override_gates: bool) -> Published:
+@step_task()
+def publish(draft: StagedVersion, publishing: PublishConfig, override_gates: bool) -> PublishResult:
     """Check the account and the gates, and write a version unless the current one holds the same."""
-    return library.publish(draft, publishing, override_gates)
+    return library.publish_version(draft, publishing, override_gates)

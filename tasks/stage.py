@@ -1,16 +1,16 @@
 """The task for any kind of stage that has none of its own, such as a plug-in's."""
 
-from audiotok.compute.computer import Computer
-from audiotok.compute.step import Entry, Results, compute
-from audiotok.filters.step import Kept
-from audiotok.tasks.policy import numbered, step
+from audiotok.compute.computer import StageRunner
+from audiotok.compute.step import StageGroup, StageGroupResults, run_stage_group
+from audiotok.filters.step import FilteredPartition
+from audiotok.tasks.policy import partition_task_name, step_task
 
 
-def label(kept: Kept, entry: Entry, computer: Computer) -> str:
-    return numbered(entry.name, kept.number)
+def stage_task_name(kept: FilteredPartition, entry: StageGroup, computer: StageRunner) -> str:
+    return partition_task_name(entry.name, kept.number)
 
 
-@step(label)
-def stage(kept: Kept, entry: Entry, computer: Computer) -> Results:
+@step_task(stage_task_name)
+def stage(kept: FilteredPartition, entry: StageGroup, computer: StageRunner) -> StageGroupResults:
     """Compute the results that the store lacks for a partition."""
-    return compute(kept, entry, computer)
+    return run_stage_group(kept, entry, computer)

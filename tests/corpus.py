@@ -12,7 +12,7 @@ import soundfile
 from typer.testing import CliRunner
 
 import audiotok
-from audiotok.audio.references import AudioRef, Opener
+from audiotok.audio.references import AudioOpener, AudioRef
 from audiotok.cli import app
 from audiotok.ingest.sources import open_reader
 from audiotok.io import files
@@ -20,7 +20,7 @@ from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.hub import ModelUnavailable
 from audiotok.pipeline.direct import run_directly
 from audiotok.settings.sources import Source
-from audiotok.workers.base import ThisProcess
+from audiotok.workers.base import InProcessWorkers
 
 DATA = Path(os.environ.get("AUDIOTOK_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 DMEL = {"codec": {"model": "dmel"}}
@@ -85,8 +85,8 @@ def dmel_of(path):
 def heard(clip, channel=None):
     """The very samples that the stages get for a published clip."""
     place = clip["cell"], clip["start_s"], clip["end_s"]
-    reference = AudioRef(clip["audio"], files.stamp(clip["audio"]), *place, channel=channel)
-    return np.concatenate([block.mono() for block in Opener([reference]).blocks(reference)])
+    reference = AudioRef(clip["audio"], files.stat(clip["audio"]), *place, channel=channel)
+    return np.concatenate([block.mono() for block in AudioOpener([reference]).blocks(reference)])
 
 
 def read(**keys):
@@ -115,11 +115,11 @@ def contents(folder):
 
 def run(recipe, **options):
     """The steps in this process, with no Prefect."""
-    return run_directly(recipe, workers=ThisProcess(), **options)
+    return run_directly(recipe, workers=InProcessWorkers(), **options)
 
 
 def plan(recipe, **options):
-    return audiotok.plan(recipe, workers=ThisProcess(), **options)
+    return audiotok.plan(recipe, workers=InProcessWorkers(), **options)
 
 
 class Corpus:

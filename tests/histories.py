@@ -10,12 +10,12 @@ from unittest.mock import patch
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.exports.folder import ForeignFile
+from audiotok.exports.folder import ForeignFileError
 from audiotok.io import files
 from audiotok.pipeline import direct
-from audiotok.store.garbage import collect
+from audiotok.store.garbage import collect_garbage
 from audiotok.store.history import roll_back
-from audiotok.store.verify import verify
+from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests.corpus import contents, run, sound, whole
 from tests.vocabularies import save_small_tokenizer
@@ -147,7 +147,7 @@ class History:
         path.write_bytes(edited := path.read_bytes()[:-1] + b"\x01")
         self.add()
         self.change_recipe()
-        with suppress(ForeignFile):
+        with suppress(ForeignFileError):
             self.run()
         assert path.read_bytes() == edited
         path.unlink()
@@ -161,7 +161,7 @@ class History:
         with suppress(Killed), failing("place", self.chance.randrange(60), Killed()):
             self.run()
         shutil.rmtree(self.corpus.store / "leases", ignore_errors=True)  # as its process lives on
-        assert verify(Store(self.corpus.store), self.corpus.data().version)["problems"] == []
+        assert verify_store(Store(self.corpus.store), self.corpus.data().version)["problems"] == []
 
     def stumble(self):
         self.add()
@@ -170,7 +170,7 @@ class History:
 
     def race(self):
         """A run that reads later overtakes this one just before it publishes."""
-        publish = direct.publish
+        publish = direct.publish_version
 
         def overtaken(*arguments):
             with patch.object(direct, "publish", publish):
@@ -196,11 +196,15 @@ class History:
 
     def gc(self):
         with suppress(AudiotokError):  # it refuses a store that is damaged
-            self.check_foreign_files(lambda: collect(Store(self.corpus.store), self.chance.choice([None, 1, 2])))
+            self.check_foreign_files(
+                lambda: collect_garbage(Store(self.corpus.store), self.chance.choice([None, 1, 2]))
+            )
 
     def roll_back(self):
         store = Store(self.corpus.store)
-        whole_ones = [it for it in store.numbers() if store.if_whole(it) and not verify(store, it)["problems"]]
+        whole_ones = [
+            it for it in store.numbers() if store.version_if_intact(it) and not verify_store(store, it)["problems"]
+        ]
         if whole_ones:
             number = self.chance.choice(whole_ones)
             roll_back(store, number)
@@ -248,8 +252,8 @@ class History:
         self.run("clean", "clean-out")
         assert whole(self.corpus.store) == whole(root / "clean")
         assert self.exported("out") == self.exported("clean-out")
-        assert verify(store, audiotok.open_dataset(store.uri).version)["problems"] == []
-        for version in filter(None, map(store.if_whole, store.numbers())):
+        assert verify_store(store, audiotok.open_dataset(store.uri).version)["problems"] == []
+        for version in filter(None, map(store.version_if_intact, store.numbers())):
             assert self.versions.setdefault(version.number, version.manifest["digest"]) == version.manifest["digest"]
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 import psutil
 
 import audiotok
-from audiotok.store.garbage import collect
-from audiotok.store.verify import verify
+from audiotok.store.garbage import collect_garbage
+from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, computed, contents, whole
 from tests.servers import is_alive, until
@@ -67,10 +67,10 @@ def kill_runs(corpus, kills, seed=0):
             lacking = left
             met["after publishing" if now == expected else "with work to do" if left else "before publishing"] += 1
             if now and chance.random() < 0.3:
-                collect(Store(corpus.store), keep=1)
+                collect_garbage(Store(corpus.store), keep=1)
         assert sum(computed(audiotok.run(recipe("store"))).values()) <= lacking
         before = whole(corpus.store)
         assert before == expected
         assert contents(corpus.root / "store-out/train") == contents(corpus.root / "clean-out/train")
-        assert verify(Store(corpus.store))["problems"] == []
+        assert verify_store(Store(corpus.store))["problems"] == []
     return met

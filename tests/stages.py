@@ -132,7 +132,7 @@ def one_gpu(_device, _report):
 
 
 def pretend_one_gpu():
-    pool.try_gpus = one_gpu
+    pool.check_gpus = one_gpu
 
 
 def two_gpus(_device, _report):

@@ -98,8 +98,8 @@ def test_new_shard_is_the_only_one_opened_and_a_loose_copy_is_not_encoded_again(
     for name in ("b", "d"):
         (corpus.root / f"{name}.tar").write_bytes(tar(samples(name, name * 2)))
     corpus.run(**(keys := {"sources": {"table": "*.tar", "name": "shards"}}))
-    opened, plain = set(), archives.opened
-    monkeypatch.setattr(archives, "opened", lambda uri, *more: opened.add(uri[-5:]) or plain(uri, *more))
+    opened, plain = set(), archives.open_archive
+    monkeypatch.setattr(archives, "open_archive", lambda uri, *more: opened.add(uri[-5:]) or plain(uri, *more))
     assert (corpus.run(**keys)["changed"], opened) == (False, set())
     (corpus.root / "c.tar").write_bytes(tar(samples("c")))
     assert (computed(corpus.run(**keys)), opened) == ({"codec": 1}, {"c.tar"})
@@ -112,7 +112,7 @@ def test_new_shard_is_the_only_one_opened_and_a_loose_copy_is_not_encoded_again(
 
 def test_gzipped_shard_is_read_forwards_only(corpus, monkeypatch):
     (corpus.root / "a.tgz").write_bytes(tar(samples(*map(str, range(9))), "w:gz"))
-    monkeypatch.setattr("audiotok.compute.inputs.SMALL_BATCH", 2)
+    monkeypatch.setattr("audiotok.compute.inputs.MIN_BATCH_SIZE", 2)
     monkeypatch.setattr("gzip._GzipReader._rewind", None)
     assert corpus.run(sources={"table": "a.tgz"})["clips"] == 9
     assert len(list(corpus.store.glob("results/codec-*/*"))) == 1

@@ -13,12 +13,12 @@ import soxr
 import audiotok
 from audiotok.audio import references
 from audiotok.audio.ahead import read_ahead
-from audiotok.audio.blocks import resampled
+from audiotok.audio.blocks import resample_to_mono
 from audiotok.audio.decode import decode, decode_file
-from audiotok.audio.references import AudioRef, Opener
+from audiotok.audio.references import AudioOpener, AudioRef
 from audiotok.errors import BadInput
 from audiotok.io import files
-from audiotok.probe.stages import measure
+from audiotok.probe.stages import measure_audio
 from tests.corpus import DATA, needs_data, sound
 
 
@@ -47,7 +47,7 @@ def read(tmp_path, content):
 def reason(tmp_path, content):
     (tmp_path / "clip.wav").write_bytes(content)
     with pytest.raises(BadInput) as fault:
-        measure(decode(str(tmp_path / "clip.wav")))
+        measure_audio(decode(str(tmp_path / "clip.wav")))
     return fault.value.reason
 
 
@@ -139,7 +139,7 @@ def test_playlist_opens_no_other_file_and_no_connection(tmp_path, monkeypatch):
 def test_facts_are_of_the_channels_mean(tmp_path):
     soundfile.write(tmp_path / "a.wav", [[1.0, 0.0], [0.25, 0.25]] * 4000, 8000, subtype="FLOAT")
     facts = {"seconds": 1, "sample_rate": 8000, "channels": 2, "peak": 0.5, "rms": 0.15625**0.5, "clipped": 0.25}
-    measured = measure(decode(str(tmp_path / "a.wav")))
+    measured = measure_audio(decode(str(tmp_path / "a.wav")))
     del measured["soundprint"], measured["repair"]
     assert measured == pytest.approx(facts)
 
@@ -154,7 +154,7 @@ def test_an_hour_streams_in_the_memory_of_a_few_blocks(tmp_path):
         for _ in range(60):
             file.write(np.full(480_000, 0.25))
     tracemalloc.start()
-    count = sum(map(len, resampled(decode(str(tmp_path / "hour.wav")), 24_000)))
+    count = sum(map(len, resample_to_mono(decode(str(tmp_path / "hour.wav")), 24_000)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 3600 * 24_000
@@ -169,8 +169,8 @@ def test_spans_are_exact_cuts_from_one_decoding(tmp_path, monkeypatch):
     decodings = []
     monkeypatch.setattr(references, "decode_file", lambda *arguments: decodings.append(1) or decode_file(*arguments))
     times = [(12.5, 15), (0, 1), (14, 14.25), (0.4375, 0.875), (18, None), (19, 20.3)]
-    spans = [AudioRef(path, files.stamp(path), start_s=start, end_s=end) for start, end in times]
-    opener = Opener(spans)
+    spans = [AudioRef(path, files.stat(path), start_s=start, end_s=end) for start, end in times]
+    opener = AudioOpener(spans)
     for span, (start, end) in zip(spans, times, strict=True):
         cut = np.concatenate([block.mono() for block in opener.blocks(span)])
         assert np.array_equal(cut, whole[int(start * 16_000) : end and int(end * 16_000)])

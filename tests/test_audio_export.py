@@ -13,7 +13,7 @@ import soundfile
 import webdataset
 
 import audiotok
-from audiotok.audio.writing import write_sound
+from audiotok.audio.writing import write_pcm16
 from audiotok.exports.audio import rendering
 from tests import seeded
 from tests.corpus import Corpus, cli, contents, heard, sound, spoken
@@ -75,8 +75,8 @@ def test_cut_clips_are_written_at_the_rate_and_the_loudness(corpus):
 
 @pytest.mark.parametrize("options", [{"layout": "ljspeech"}, {"layout": "webdataset", "shard_mb": 0.14}])
 def test_only_new_clips_are_written_and_only_our_stale_files_go(corpus, monkeypatch, options):
-    written, write = [], rendering.write_sound
-    monkeypatch.setattr(rendering, "write_sound", lambda *arguments: written.append(write(*arguments)))
+    written, write = [], rendering.write_pcm16
+    monkeypatch.setattr(rendering, "write_pcm16", lambda *arguments: written.append(write(*arguments)))
     names, keys = corpus.captioned(6), {"exports": [audio(**options)]}
     corpus.run(**keys)
     (notes := corpus.root / "out/train/wavs/notes.txt").parent.mkdir(parents=True, exist_ok=True)
@@ -183,17 +183,17 @@ class FillingDisk(io.BytesIO):
 @pytest.mark.parametrize("format", ["flac", "wav"])
 def test_disk_that_fills_at_any_point_of_a_file_is_an_error(format):
     blocks = np.array_split(sound("a", 1.1), 3)
-    write_sound(whole := io.BytesIO(), blocks, 16_000, format)
+    write_pcm16(whole := io.BytesIO(), blocks, 16_000, format)
     size = len(whole.getvalue())
     for room in (0, 20, size // 2, size - 100, size - 1):
         with pytest.raises(OSError, match="No space left"):
-            write_sound(FillingDisk(room), blocks, 16_000, format)
+            write_pcm16(FillingDisk(room), blocks, 16_000, format)
 
 
 def test_scratch_disk_that_fills_in_a_flac_s_last_frame_leaves_no_cut_file_in_a_tar(corpus, small_disk, monkeypatch):
     corpus.name_clips([corpus.clip("a.wav", samples=np.random.default_rng(0).uniform(-1, 1, 5 * 4096 - 1)).name])
     corpus.run(stages={})
-    write_sound(whole := io.BytesIO(), [heard(corpus.data()[0])], 16_000, "flac")
+    write_pcm16(whole := io.BytesIO(), [heard(corpus.data()[0])], 16_000, "flac")
     room = (len(whole.getvalue()) // 4096 - 1) * 4096  # Python would buffer a smaller rest, and fail on closing
     (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
     monkeypatch.setattr("tempfile.tempdir", str(small_disk))

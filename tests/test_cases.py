@@ -4,7 +4,7 @@ import pytest
 
 from audiotok.audio.decode import decode
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.probe.stages import measure
+from audiotok.probe.stages import measure_audio
 from audiotok.recipe.starter import open_guessed
 from tests.corpus import DATA, needs_data, read
 
@@ -54,7 +54,7 @@ def test_every_case_has_a_test():
 def test_sound(case):
     def outcome(path):
         try:
-            return measure(decode(str(path)))["seconds"]
+            return measure_audio(decode(str(path)))["seconds"]
         except BadInput as fault:
             return fault.reason
 

@@ -9,7 +9,7 @@ import pytest
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.workers.cluster import Cluster
+from audiotok.workers.cluster import DaskWorkers
 from tests import stages
 from tests.corpus import computed, sound, whole
 from tests.jobs import job_on_a_caption
@@ -65,11 +65,11 @@ def test_local_cluster_is_one_setting_and_is_not_started_for_nothing(corpus, ser
 def test_one_worker_has_one_gpu_keeps_its_model_and_takes_no_cpu_stage(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.two_gpus)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    with closing(Cluster("local", "auto", 1)) as cluster:
+    with closing(DaskWorkers("local", "auto", 1)) as cluster:
         cluster.client.run(stages.pretend_one_gpu)
         kinds = stages.Witness, stages.CpuWitness
         jobs = [job_on_a_caption(tmp_path / f"{it.kind}{at}", it()) for it in kinds for at in range(6)]
-        assert (cluster.slots(jobs[0].stage), cluster.slots(jobs[-1].stage)) == (2, 1)
+        assert (cluster.max_parallel_jobs(jobs[0].stage), cluster.max_parallel_jobs(jobs[-1].stage)) == (2, 1)
         futures = [cluster.submit(job, print) for job in jobs]
         seen = [future.result().index.to_pylist()[0] for future in futures]
     on_gpus = {(it["device"], it["visible"], it["loads"]) for it in seen[:6]}

@@ -11,14 +11,14 @@ import pytest
 import soundfile
 
 import audiotok
-from audiotok.compute.inputs import batches
+from audiotok.compute.inputs import cpu_batches
 from audiotok.errors import BadInput
-from audiotok.pipeline.summary import facts
-from audiotok.speech.cutting import LONGEST_SILENCE_MS, Stretch, between_pauses, into_clips
-from audiotok.speech.subtitles import stretches_of
+from audiotok.pipeline.summary import summary_lines
+from audiotok.speech.cutting import LONGEST_SILENCE_MS, SpeechSegment, join_into_clips, segments_from_vad
+from audiotok.speech.subtitles import parse_subtitles
 from audiotok.speech.vad import Vad
-from audiotok.stages.quality import Dnsmos
-from audiotok.store.garbage import collect
+from audiotok.stages.quality import DnsmosStage
+from audiotok.store.garbage import collect_garbage
 from audiotok.store.versions import Store
 from tests.corpus import DATA, cli, computed, contents, needs_data, plan, spoken, whole
 from tests.references import silero_segments
@@ -36,7 +36,7 @@ def spans(corpus):
 
 
 def cues(text):
-    return [(it.start, it.end, it.text) for it in stretches_of(text)]
+    return [(it.start, it.end, it.text) for it in parse_subtitles(text)]
 
 
 def test_speech_is_found_where_silero_s_own_loop_finds_it_wherever_the_blocks_end():
@@ -44,7 +44,7 @@ def test_speech_is_found_where_silero_s_own_loop_finds_it_wherever_the_blocks_en
     expected = silero_segments(samples)
     assert len(expected) >= 4
     for blocks in ([samples], np.array_split(samples, 37)):
-        assert Vad().find(blocks)[0].tolist() == expected
+        assert Vad().find_speech(blocks)[0].tolist() == expected
 
 
 def test_recording_is_cut_in_its_pauses_and_every_second_is_accounted_for(corpus):
@@ -60,22 +60,22 @@ def test_recording_is_cut_in_its_pauses_and_every_second_is_accounted_for(corpus
     assert talk["too_short"] == pytest.approx(1.4, abs=0.15)
     assert talk["kept"] + talk["silent"] + talk["too_short"] == pytest.approx(24.3, abs=0.002)
     assert corpus.data().recordings().to_dict("records") == [hum, talk]
-    assert ("recording", "hum.wav, 5.0 s: 0.0 s kept, 5.0 s silent, 0.0 s too short") in facts(summary)
+    assert ("recording", "hum.wav, 5.0 s: 0.0 s kept, 5.0 s silent, 0.0 s too short") in summary_lines(summary)
 
 
 def test_speech_with_no_pause_is_cut_where_it_is_weakest_for_longer_than_a_consonant():
     strengths = np.full(344, 110, np.uint8)  # 11 s
     strengths[150], strengths[199:202] = 60, 80
-    stretches = list(between_pauses(np.array([[0, 176_000]]), strengths, most=8000))
-    assert [it[:2] for it in into_clips(stretches, 3000, 8000)] == [(0, 6416), (6416, 11_000)]
+    stretches = list(segments_from_vad(np.array([[0, 176_000]]), strengths, max_ms=8000))
+    assert [it[:2] for it in join_into_clips(stretches, 3000, 8000)] == [(0, 6416), (6416, 11_000)]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_stretch_is_in_one_piece_and_no_loss_could_have_been_joined(seed):
     rng = np.random.default_rng(seed)
     edges = np.cumsum(np.stack([rng.choice([0, 100, 900, 3000], 60), rng.integers(200, 9000, 60)], 1)).reshape(-1, 2)
-    stretches = [Stretch(int(a), int(b), rng.uniform(-1, 1), str(at)) for at, (a, b) in enumerate(edges)]
-    cuts = into_clips(stretches, 3000, 8000)
+    stretches = [SpeechSegment(int(a), int(b), rng.uniform(-1, 1), str(at)) for at, (a, b) in enumerate(edges)]
+    cuts = join_into_clips(stretches, 3000, 8000)
     assert " ".join(it.text for it in cuts).split() == [it.text for it in stretches]
     assert all((3000 <= it.end - it.start <= 8000) == (it.reason is None) for it in cuts)
     for one, other in pairwise(cuts):
@@ -91,7 +91,7 @@ def test_speech_is_found_once_whatever_the_bounds_the_name_or_gc(corpus):
     assert not corpus.run(sources=raw())["changed"]
     (corpus.root / "raw/talk.wav").rename(corpus.root / "raw/moved.wav")
     assert computed(corpus.run(sources=raw())) == {"cut": 0, "codec": 0}
-    collect(Store(corpus.store), keep=1)
+    collect_garbage(Store(corpus.store), keep=1)
     assert computed(corpus.run(sources=raw(min_seconds=10))) == {"cut": 0, "codec": 1}
     assert computed(corpus.runner(corpus.recipe_path, recompute=["cut"]))["cut"] == 1
     cli("verify", corpus.store)
@@ -170,7 +170,7 @@ def test_cues_said_at_once_are_one_and_those_that_linger_end_at_the_next():
 )
 def test_broken_subtitles_say_where(text, words):
     with pytest.raises(BadInput, match=words):
-        stretches_of(text)
+        parse_subtitles(text)
 
 
 def test_subtitles_cut_their_recording_in_a_folder_or_a_zip_and_an_edit_encodes_nothing(corpus):
@@ -219,7 +219,7 @@ def test_one_long_recording_keeps_every_worker_of_a_model_busy():
     paths = ["short"] * 3 + ["long"] * 1000
     nothing = pa.nulls(len(paths), pa.string())
     inputs = pa.table({"path": paths, "cell": nothing, "size": [1000] * len(paths), "seconds": [10.0] * len(paths)})
-    parts = list(batches(Dnsmos(), inputs, workers=4))
+    parts = list(cpu_batches(DnsmosStage(), inputs, workers=4))
     assert [at for part in parts for at in range(part.start, part.stop)] == list(range(len(paths)))
     assert max(part.stop - part.start for part in parts) <= 128
 

@@ -5,9 +5,9 @@ import time
 import pytest
 
 from audiotok import AudiotokError
-from audiotok.store.garbage import collect
+from audiotok.store.garbage import collect_garbage
 from audiotok.store.history import pin, roll_back
-from audiotok.store.verify import verify
+from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests.corpus import computed, run, whole
 
@@ -32,7 +32,7 @@ def flip_a_bit(shard):
 @pytest.fixture
 def shard(corpus, monkeypatch):
     """The one shard of six clips' tokens, with a row group for each."""
-    monkeypatch.setattr("audiotok.store.shards.GROUP_BYTES", 1)
+    monkeypatch.setattr("audiotok.store.shards.ROW_GROUP_BYTES", 1)
     corpus.captioned(6)
     corpus.run()
     [path] = corpus.store.glob("results/codec-*/*")
@@ -44,11 +44,11 @@ def test_one_damaged_bit_costs_a_pinned_version_one_clip(corpus, shard):
     pin(store, 1)
     flip_a_bit(shard)
     healing, next_night = corpus.run(), corpus.run()
-    collect(store, keep=1)
+    collect_garbage(store, keep=1)
     assert readable(corpus.data(version=1)) == 5
     assert (healing["version"], computed(healing), len(healing["warnings"])) == (2, {"codec": 6}, 1)
     assert (next_night["version"], computed(next_night), next_night["warnings"]) == (2, {"codec": 0}, [])
-    assert (whole(corpus.store), verify(store, 2)["problems"]) == (before, [])
+    assert (whole(corpus.store), verify_store(store, 2)["problems"]) == (before, [])
     with pytest.raises(AudiotokError, match="is damaged"):
         roll_back(store, 1)
 
@@ -56,8 +56,8 @@ def test_one_damaged_bit_costs_a_pinned_version_one_clip(corpus, shard):
 def test_damaged_shard_goes_with_the_last_version_that_needs_it(corpus, shard):
     flip_a_bit(shard)
     corpus.run()
-    collect(Store(corpus.store), keep=1)
-    assert (shard.exists(), verify(Store(corpus.store))["problems"]) == (False, [])
+    collect_garbage(Store(corpus.store), keep=1)
+    assert (shard.exists(), verify_store(Store(corpus.store))["problems"]) == (False, [])
 
 
 def test_shard_from_a_backup_makes_its_version_whole_again(corpus, shard):

@@ -8,8 +8,8 @@ import pytest
 
 import audiotok
 from audiotok.io.database import open_database
-from audiotok.merge.near import near_groups, search
-from audiotok.pipeline.summary import facts
+from audiotok.merge.near import group_near_duplicates, search_near_duplicates
+from audiotok.pipeline.summary import summary_lines
 from audiotok.store.versions import Store
 from tests.copies import COPIES, copy
 from tests.corpus import DATA, computed, needs_data, sound, spoken
@@ -31,7 +31,7 @@ def test_copies_are_shown_then_gated_then_dropped_keeping_the_held_out_one(corpu
         corpus.run(gates={"max_leaks": 0})
     shown = corpus.run()
     assert shown["duplicates"] == {"exact": 1, "near": 1, "dropped": 0, "leaks": 1}
-    assert dict(facts(shown))["warning"].startswith("Clips that are copies of one in another split: 1,")
+    assert dict(summary_lines(shown))["warning"].startswith("Clips that are copies of one in another split: 1,")
     assert {name: row["copy_of"] for name, row in copies_in(corpus).items()} == {
         "clips/a.wav": f"clips/{near}",
         "clips/b2.wav": "clips/b.wav",
@@ -66,7 +66,7 @@ def test_near_prints_are_found_in_a_crowd_across_batches():
     ]
     with open_database() as db:
         db.load("given", (table := pa.Table.from_pylist(rows)).schema, table.to_batches())
-        found = near_groups(db, "FROM given", search(db, "FROM given")).to_pylist()
+        found = group_near_duplicates(db, "FROM given", search_near_duplicates(db, "FROM given")).to_pylist()
     assert len(found) >= 1990
     assert all(int(row["content"]) % 5000 == int(row["sound"]) for row in found)
 
@@ -79,7 +79,7 @@ def test_short_clip_needs_stronger_evidence(seconds, bits, near):
     table = pa.table({"content": ["a", "b"], "seconds": [seconds * 1.0] * 2, "soundprint": prints})
     with open_database() as db:
         db.load("given", table.schema, table.to_batches())
-        assert len(near_groups(db, "FROM given", search(db, "FROM given"))) == 2 * near
+        assert len(group_near_duplicates(db, "FROM given", search_near_duplicates(db, "FROM given"))) == 2 * near
 
 
 @needs_data
@@ -101,7 +101,7 @@ def test_95_in_100_copies_of_real_clips_are_found_and_no_two_others_paired(corpu
 
 @pytest.mark.parametrize("seed", range(3))
 def test_search_that_builds_on_an_earlier_one_finds_what_a_whole_one_does(monkeypatch, seed):
-    monkeypatch.setattr("audiotok.merge.near.SORTS", 3)  # so that new prints do push pairs out of reach
+    monkeypatch.setattr("audiotok.merge.near.SORT_PASSES", 3)  # so that new prints do push pairs out of reach
     rng = np.random.default_rng(seed)
     prints = np.packbits((rng.random((12, 512)) < 0.5).repeat(40, axis=0) ^ (rng.random((480, 512)) < 0.12), axis=1)
     rows = [{"content": str(at), "seconds": 5.0, "soundprint": it.tobytes()} for at, it in enumerate(prints)]
@@ -109,7 +109,7 @@ def test_search_that_builds_on_an_earlier_one_finds_what_a_whole_one_does(monkey
     with open_database() as db:
         for start, end in ((0, 400), (0, 401), (0, 440), (0, 440), (5, 450), (5, 480)):
             db.load("given", table.schema, table[start:end].to_batches())
-            found, alone = search(db, "FROM given", earlier), search(db, "FROM given")
+            found, alone = search_near_duplicates(db, "FROM given", earlier), search_near_duplicates(db, "FROM given")
             assert np.array_equal(found.pairs, alone.pairs)
             lost += bool(earlier and set(zip(*earlier.pairs, strict=True)) - set(zip(*found.pairs, strict=True)))
             earlier = found
@@ -117,17 +117,19 @@ def test_search_that_builds_on_an_earlier_one_finds_what_a_whole_one_does(monkey
 
 
 def test_search_takes_few_bytes_for_each_print_and_does_not_depend_on_its_chunks(monkeypatch):
-    monkeypatch.setattr("audiotok.merge.near.SORTS", 4)
+    monkeypatch.setattr("audiotok.merge.near.SORT_PASSES", 4)
     prints = np.random.default_rng(0).integers(256, size=(count := 100_000, 64), dtype=np.uint8)
     prints[:500, 1:] = prints[-500:, 1:]
     table = pa.table({"content": map(str, range(count)), "seconds": [5.0] * count, "soundprint": map(bytes, prints)})
     with open_database() as db:
         db.load("given", table.schema, table.to_batches())
-        expected = search(db, "FROM given")
-        monkeypatch.setattr("audiotok.merge.near.CHUNK_PRINTS", 1000)
+        expected = search_near_duplicates(db, "FROM given")
+        monkeypatch.setattr("audiotok.merge.near.CHUNK_FINGERPRINTS", 1000)
         tracemalloc.start()
         try:
-            found = search(db, "FROM given", search(db, "FROM given WHERE content <> '0'"))
+            found = search_near_duplicates(
+                db, "FROM given", search_near_duplicates(db, "FROM given WHERE content <> '0'")
+            )
             _, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()

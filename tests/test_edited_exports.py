@@ -83,7 +83,7 @@ def test_edit_after_a_killed_swap_is_kept(corpus, monkeypatch):
     corpus.run(exports=[export])
     corpus.captioned(2)
     with monkeypatch.context() as patch:
-        patch.setattr("audiotok.exports.folder.Folder._place", lambda *_: os.close(-1))
+        patch.setattr("audiotok.exports.folder.OutputFolder._move_into_place", lambda *_: os.close(-1))
         with pytest.raises(OSError, match="Bad file descriptor"):
             corpus.run(exports=[export])
     assert not (corpus.root / "out/layout.json").exists()
@@ -106,7 +106,7 @@ def test_on_s3_a_file_of_a_racing_run_is_ours_and_an_uploaded_one_is_not(corpus,
     corpus.captioned(3)
     assert run(corpus.recipe_path)["exports"][0]["clips"] == 3
 
-    with files.writing(f"{out}/README.md") as card:
+    with files.atomic_write(f"{out}/README.md") as card:
         card.write(b"My own words.")
     corpus.captioned(4)
     with pytest.raises(AudiotokError, match=re.escape(f"would replace {out}/README.md")):

@@ -13,15 +13,15 @@ import pytest
 
 import audiotok
 from audiotok.audio import references
-from audiotok.audio.blocks import Block, resampled
-from audiotok.audio.stash import Stash, Want
+from audiotok.audio.blocks import AudioBlock, resample_to_mono
+from audiotok.audio.stash import AudioSpec, DecodedAudioCache
 from audiotok.compute import stashing
 from audiotok.ingest.step import ingest
-from audiotok.pipeline.direct import run_directly, through_stages
+from audiotok.pipeline.direct import process_partition, run_directly
 from audiotok.pipeline.run import Run
 from audiotok.probe import slicing
 from audiotok.stages import registry
-from audiotok.workers.base import ThisProcess
+from audiotok.workers.base import InProcessWorkers
 from tests import stages
 from tests.corpus import DMEL, run, sound, whole
 
@@ -58,20 +58,20 @@ def test_results_are_the_same_with_little_room_or_none(corpus, monkeypatch, room
     for name, sources in {"table": {"table": "clips.csv"}, "windows": {"audio": "long", "window_seconds": 1}}.items():
         run(corpus.recipe(**keys, sources=sources, store=name))
         with monkeypatch.context() as patch:
-            patch.setattr(ThisProcess, "stash_bytes", room)
+            patch.setattr(InProcessWorkers, "audio_cache_bytes", room)
             run(corpus.recipe(**keys, sources=sources, store=f"{name}-tight"))
         assert whole(corpus.root / name) == whole(corpus.root / f"{name}-tight")
 
 
 @pytest.mark.parametrize("has_shared_memory", [True, False])
 def test_stash_is_empty_after_a_partition_and_gone_after_the_run(corpus, monkeypatch, has_shared_memory):
-    monkeypatch.setattr(stashing, "SPARE_SECONDS", -1)
+    monkeypatch.setattr(stashing, "SPARE_FILE_SECONDS", -1)
     monkeypatch.setattr(stashing, "SHARED_MEMORY", str(corpus.root / "shared"))
     if has_shared_memory:
         (corpus.root / "shared").mkdir()
-    with Run(corpus.recipe(**mixed(corpus)), workers=ThisProcess()) as opened:
-        through_stages(opened, *ingest(opened.sources).partitions)
-        folder = opened.computer.stashing.folder
+    with Run(corpus.recipe(**mixed(corpus)), workers=InProcessWorkers()) as opened:
+        process_partition(opened, *ingest(opened.ingest_config).partitions)
+        folder = opened.runner.audio_cache_space.folder
         assert folder.startswith(str(corpus.root)) == has_shared_memory
         assert os.listdir(folder) == ["spare"]
         assert not [name for *_, names in os.walk(folder) for name in names]
@@ -79,30 +79,30 @@ def test_stash_is_empty_after_a_partition_and_gone_after_the_run(corpus, monkeyp
 
 
 def test_clip_is_left_whole_or_not_at_all_and_is_taken_once(tmp_path):
-    want, rng = Want("a", 24_000), np.random.default_rng(0)
-    (tmp_path / "0" / want.shelf).mkdir(parents=True)
-    stash = Stash(str(tmp_path / "0"), (want,), 1 << 30)
+    want, rng = AudioSpec("a", 24_000), np.random.default_rng(0)
+    (tmp_path / "0" / want.subfolder).mkdir(parents=True)
+    stash = DecodedAudioCache(str(tmp_path / "0"), (want,), 1 << 30)
     for at, length in enumerate(rng.integers(20_000, 24_000, 20)):  # each over the last one's spare file
-        blocks = [Block(sound(at, 2)[:length, None], 16_000)]
-        assert list(stash.passing(blocks, "clip")) == blocks
-        samples = stash.taken(want, "clip")
-        assert stash.taken(want, "clip") is None
-        assert np.array_equal(*(np.concatenate(list(it)) for it in (samples, resampled(blocks, 24_000))))
+        blocks = [AudioBlock(sound(at, 2)[:length, None], 16_000)]
+        assert list(stash.tee(blocks, "clip")) == blocks
+        samples = stash.take(want, "clip")
+        assert stash.take(want, "clip") is None
+        assert np.array_equal(*(np.concatenate(list(it)) for it in (samples, resample_to_mono(blocks, 24_000))))
     assert len(list(tmp_path.glob("spare/*/*"))) < 5
-    next(stash.passing(blocks, "unfinished"))
-    stash.room = 100_000
-    assert list(stash.passing(blocks, "too long")) == blocks
-    assert stash.contents(want.shelf) == []
+    next(stash.tee(blocks, "unfinished"))
+    stash.free_bytes = 100_000
+    assert list(stash.tee(blocks, "too long")) == blocks
+    assert stash.list_entries(want.subfolder) == []
 
 
 def test_new_files_come_in_partitions_that_fit_and_known_ones_in_one(corpus, monkeypatch):
-    monkeypatch.setattr(slicing, "LEAST_RECORDINGS", 2)
-    monkeypatch.setattr(ThisProcess, "stash_bytes", 200_000)
+    monkeypatch.setattr(slicing, "MIN_RECORDINGS", 2)
+    monkeypatch.setattr(InProcessWorkers, "audio_cache_bytes", 200_000)
     corpus.name_clips([corpus.clip(f"{at}.wav").name for at in range(20)])
 
     def sizes():
-        with Run(corpus.recipe(), workers=ThisProcess()) as opened:
-            return [len(it.read(["path"])) for it in ingest(opened.sources).partitions]
+        with Run(corpus.recipe(), workers=InProcessWorkers()) as opened:
+            return [len(it.read(["path"])) for it in ingest(opened.ingest_config).partitions]
 
     assert sizes() == [5, 5, 5, 5]
     corpus.run()
@@ -112,7 +112,7 @@ def test_new_files_come_in_partitions_that_fit_and_known_ones_in_one(corpus, mon
 @pytest.mark.slow
 def test_cores_decode_for_a_gpu_and_the_summary_says_when_they_were_the_limit(corpus, monkeypatch):
     monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.one_gpu)
-    monkeypatch.setattr("audiotok.compute.inputs.GPU_BATCH", 1)
+    monkeypatch.setattr("audiotok.compute.inputs.GPU_BATCH_SIZE", 1)
     monkeypatch.setitem(registry._KINDS, "listener", stages.ListenerSettings)
     names = corpus.name_clips([corpus.clip(f"{at}.ogg", 20).name for at in range(12)])
     sounds = [hashlib.md5(audiotok.read_audio(corpus.root / it, 24_000)[0]).hexdigest() for it in names]
@@ -120,7 +120,7 @@ def test_cores_decode_for_a_gpu_and_the_summary_says_when_they_were_the_limit(co
         run_directly(corpus.recipe(stages={"listener": {}}), recompute)
         assert [(clip["sound"], clip["decoded_here"]) for clip in corpus.data()] == [(it, False) for it in sounds]
     # However busy the host is, the card now waits for each job's decoding, and that is slow by its clock.
-    monkeypatch.setattr("audiotok.workers.pool.JOBS_A_GPU", 1)
+    monkeypatch.setattr("audiotok.workers.pool.JOBS_PER_GPU", 1)
     monkeypatch.setattr("audiotok.workers.stopwatch.time", SimpleNamespace(perf_counter=lambda: time.monotonic() * 1e3))
     summary = run_directly(corpus.recipe(stages={"listener": {}}), ["listener"])
     assert [summary["rates"]["listener"][key] for key in ("device", "limit")] == ["cuda", "decoding"]

@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from audiotok import AudiotokError
-from audiotok.exports.folder import Folder
+from audiotok.exports.folder import OutputFolder
 from audiotok.io import files
 from audiotok.store import leases
-from audiotok.store.garbage import collect
+from audiotok.store.garbage import collect_garbage
 from audiotok.store.history import roll_back
-from audiotok.store.verify import verify
+from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, cli, computed, contents, run, whole
 
@@ -68,12 +68,12 @@ def test_second_export_into_a_folder_and_one_over_an_edited_card_are_refused(cor
 
 def test_gc_spares_the_work_of_a_long_run_that_stopped_after_a_short_one_published(corpus, monkeypatch):
     corpus.captioned(3)
-    long_ago = leases.new_id()
+    long_ago = leases.new_run_id()
     corpus.run()
     monkeypatch.setattr("audiotok.pipeline.run.later_than_stored", lambda *_: long_ago)
     run(corpus.recipe(stages=MEL), limit=9)
     monkeypatch.undo()
-    collect(Store(corpus.store), keep=1)
+    collect_garbage(Store(corpus.store), keep=1)
     assert computed(corpus.run(stages=MEL)) == {"mel": 0}
 
 
@@ -89,7 +89,7 @@ def test_gc_spares_old_results_that_an_unpublished_run_needs(corpus, stopped_by)
     else:
         roll_back(Store(corpus.store), 2)
         assert run(corpus.recipe(stages=MEL))["held"]
-    assert 1 in collect(Store(corpus.store), keep=1)["versions"]
+    assert 1 in collect_garbage(Store(corpus.store), keep=1)["versions"]
     assert computed(run(corpus.recipe_path, override_gates=True)) == {"mel": 0}
 
 
@@ -100,7 +100,7 @@ def test_gc_removes_nothing_if_it_cannot_tell_what_a_version_needs(corpus):
     pq.write_table(pq.read_table(table).slice(0, 0), table)
     before = contents(corpus.store)
     with pytest.raises(AudiotokError, match="not known what version 1 needs"):
-        collect(Store(corpus.store), keep=1)
+        collect_garbage(Store(corpus.store), keep=1)
     assert contents(corpus.store) == before
 
 
@@ -109,10 +109,10 @@ def test_gc_leaves_a_user_s_files_in_the_store_and_a_sleeping_run_s(corpus, monk
     corpus.run()
     for name in ("cache/index-of-mine.txt", "cache/pairs-2024.parquet", "results/notes/a.parquet"):
         files.write_json(str(corpus.store / name), "mine")
-    assert collect(Store(corpus.store), keep=1)["files"] == []
-    monkeypatch.setattr(leases, "LAPSE_SECONDS", 0)
-    with leases.leased(str(corpus.store), leases.new_id()):
-        assert collect(Store(corpus.store), keep=1)["busy"]
+    assert collect_garbage(Store(corpus.store), keep=1)["files"] == []
+    monkeypatch.setattr(leases, "EXPIRY_SECONDS", 0)
+    with leases.hold_lease(str(corpus.store), leases.new_run_id()):
+        assert collect_garbage(Store(corpus.store), keep=1)["busy"]
 
 
 def test_gc_runs_on_a_full_disk_and_says_what_it_did(corpus, small_disk):
@@ -127,13 +127,13 @@ def test_gc_runs_on_a_full_disk_and_says_what_it_did(corpus, small_disk):
     said = cli("gc", store, "--keep", 1)
     assert all(it in said for it in ("1 manifests", "1 shards", "Versions removed: 1. Kept: 2."))
     assert (shutil.disk_usage(small_disk).free > 0, os.listdir(store / "leases")) == (True, [])
-    assert (whole(store), verify(Store(store))["problems"]) == (before, [])
+    assert (whole(store), verify_store(Store(store))["problems"]) == (before, [])
 
 
 @pytest.mark.parametrize("has_ended", [True, False])
 def test_file_that_another_run_has_just_exported_is_ours(tmp_path, monkeypatch, has_ended):
     """As on S3, where two runs cannot take turns."""
-    slow, quick = (Folder(str(tmp_path / "out"), "jsonl", tmp_path / name) for name in ("slow", "quick"))
+    slow, quick = (OutputFolder(str(tmp_path / "out"), "jsonl", tmp_path / name) for name in ("slow", "quick"))
     quick.draft("a").write_text("quick")
     with monkeypatch.context() as patch:
         write = files.write_json

@@ -27,19 +27,19 @@ from audiotok.audio.decode import decode
 from audiotok.audio.references import AudioRef
 from audiotok.codecs import find_codec
 from audiotok.codecs.base import CodecSettings
-from audiotok.cut.stages import BySubtitles
+from audiotok.cut.stages import CutBySubtitles
 from audiotok.errors import BadInput
-from audiotok.ingest.caching import cached
+from audiotok.ingest.caching import get_or_read_records
 from audiotok.ingest.sources import open_reader
 from audiotok.io import files
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.tensors import open_tensors
 from audiotok.probe.ready_made import ReadyMadeTokens
-from audiotok.probe.stages import Digest, measure
+from audiotok.probe.stages import Digest, measure_audio
 from audiotok.recipe import load_recipe
-from audiotok.settings.pairs import PairTable, ReadyMade
-from audiotok.settings.sources import Cut, Source
-from audiotok.store.cache import Cache
+from audiotok.settings.pairs import PairTable, ReadyMadeTokenSettings
+from audiotok.settings.sources import CutSettings, Source
+from audiotok.store.cache import TableCache
 from tests import graphs, nemo
 from tests.corpus import sound
 from tests.test_archives import Pipe, tar, zipped
@@ -145,8 +145,8 @@ def test_tables(tmp_path, name):
     def read(path):
         for kind in (Source, PairTable)[: 1 if name in CLIP_TABLES else 2]:
             reader = open_reader("fuzzed", kind(table=path))
-            for piece in reader.pieces():
-                cached(reader, piece, Cache(str(tmp_path)), forced=True)
+            for piece in reader.chunks():
+                get_or_read_records(reader, piece, TableCache(str(tmp_path)), forced=True)
 
     fuzz(tmp_path / name, (TABLES | CLIP_TABLES)[name], read)
 
@@ -155,7 +155,7 @@ def test_tables(tmp_path, name):
 def test_archives(tmp_path, name):
     def read(path):
         records = (it for it in open_reader("fuzzed", Source(audio=path)).records() if not it.reason)
-        deque(Digest().process([AudioRef(path, files.stamp(path), it.cell) for it in records]))
+        deque(Digest().process([AudioRef(path, files.stat(path), it.cell) for it in records]))
 
     fuzz(
         tmp_path / name,
@@ -166,7 +166,7 @@ def test_archives(tmp_path, name):
 
 def test_subtitles(tmp_path):
     def read(path):
-        [outcome] = BySubtitles(Cut(), "utf-8").process([AudioRef(path, files.stamp(path))])
+        [outcome] = CutBySubtitles(CutSettings(), "utf-8").process([AudioRef(path, files.stat(path))])
         assert isinstance(outcome, BadInput) or isinstance(json.loads(outcome["cuts"]), list)
 
     cues = b"1\n00:01,000 --> 00:02,500\n<i>a</i>\n\n2\n0:00:02.5 --> 0:00:09.000 x\na\nb<00:03.000> &amp;\n\nNOTE\n"
@@ -189,7 +189,7 @@ def container(format, codec):
 def test_audio(tmp_path, format):
     plain = lambda file: soundfile.write(file, sound("a", 0.3), 16_000, format=format)  # noqa: E731
     write = container(*format.split()) if " " in format else plain
-    fuzz(tmp_path / "a", saved(write), lambda path: measure(decode(path)))
+    fuzz(tmp_path / "a", saved(write), lambda path: measure_audio(decode(path)))
 
 
 @pytest.mark.parametrize(
@@ -221,9 +221,9 @@ def test_models(tmp_path, name):
 
 @pytest.mark.parametrize("write", [np.save, np.savez, np.savez_compressed])
 def test_ready_made_tokens(tmp_path, write):
-    stage = ReadyMadeTokens(ReadyMade(frame_rate=25, codebook_sizes=[9, 9]))
+    stage = ReadyMadeTokens(ReadyMadeTokenSettings(frame_rate=25, codebook_sizes=[9, 9]))
     content = saved(lambda file: write(file, np.ones((5, 2), int)))
-    fuzz(tmp_path / "a", content, lambda path: deque(stage.process([AudioRef(path, files.stamp(path))])))
+    fuzz(tmp_path / "a", content, lambda path: deque(stage.process([AudioRef(path, files.stat(path))])))
 
 
 RECIPE = b"""

@@ -39,7 +39,7 @@ def dot_by_rows(_builder, a, b, added, *_options):
 @pytest.fixture(autouse=True)
 def kernels_here(monkeypatch):
     monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot_by_rows)
-    monkeypatch.setattr(choosing, "wants_kernels", lambda device: True)
+    monkeypatch.setattr(choosing, "should_use_kernels", lambda device: True)
     torch.manual_seed(0)
 
 
@@ -142,7 +142,7 @@ def test_whisper_passes_its_check_on_the_kernels(tiny_whisper):
 def test_roberta_gives_the_plain_path_s_states(tiny_clap, monkeypatch):
     fused = audiotok.load_embedder(tiny_clap, DEVICE)
     assert (fused.warnings, type(fused._roberta._layers[0]._up)) == ([], product.SplitConv)
-    monkeypatch.setattr(choosing, "wants_kernels", lambda device: False)
+    monkeypatch.setattr(choosing, "should_use_kernels", lambda device: False)
     captions = ["rain on a roof", ""]
     for ours, plain in zip(
         *(it.encode_text(captions) for it in (fused, audiotok.load_embedder(tiny_clap))), strict=True
@@ -178,9 +178,10 @@ def test_plain_path_is_taken_and_the_run_says_why(fault, said, short_mimi, corpu
         )
     else:
         monkeypatch.setattr(product.SplitConv, "__call__", lambda it, x, **kw: convolve(it, spoilt[fault](x), **kw))
-    monkeypatch.setattr("audiotok.workers.jobs._resident", {})
+    monkeypatch.setattr("audiotok.workers.jobs._loaded_stages", {})
     monkeypatch.setattr(
-        "audiotok.codecs.base.OwnCodec.load", lambda it, _, load=audiotok.codecs.base.OwnCodec.load: load(it, DEVICE)
+        "audiotok.codecs.base.FastEncoderCodec.load",
+        lambda it, _, load=audiotok.codecs.base.OwnCodec.load: load(it, DEVICE),
     )
     samples, _ = audiotok.read_audio(corpus.clip("a.wav", 0.05, rate=24_000))
     corpus.name_clips(["a.wav"])

@@ -7,7 +7,7 @@ import pytest
 
 import audiotok
 from audiotok.errors import BadInput
-from audiotok.ingest.formats.commands import file_and_channel
+from audiotok.ingest.formats.commands import parse_decode_command
 from tests.corpus import DATA, heard, needs_data, read, sound
 
 
@@ -103,7 +103,7 @@ def test_cuts_whose_sound_lhotse_would_change_are_rejected(corpus, cuts):
 )
 def test_command_is_read_only_if_it_just_decodes_one_file(command, expected):
     try:
-        assert file_and_channel(command) == expected
+        assert parse_decode_command(command) == expected
     except BadInput as fault:
         assert (fault.reason, expected) == ("shell_command", None)  # noqa: PT017
 

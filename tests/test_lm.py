@@ -13,7 +13,7 @@ import transformers
 import audiotok
 from audiotok.exports.lm.speaking import parse_ids
 from audiotok.exports.lm.template import PRESETS, Template
-from audiotok.exports.step import export_line
+from audiotok.exports.step import format_export_line
 from tests import nemo, vocabularies
 from tests.corpus import DMEL, cli, contents, from_hub, sound
 from tests.servers import command
@@ -127,7 +127,7 @@ def test_long_rows_are_left_out_and_counted_and_a_new_tokenizer_is_noticed(said,
     small = vocabularies.save_small_tokenizer(tmp_path / "small")
     keys = {"exports": [lm(small, max_length=3000)], "filters": {"require_caption": False}}
     [export] = said.run(**keys)["exports"]
-    assert export_line(export).endswith("(written; left out 2 over max_length; left out 1 with no caption)")
+    assert format_export_line(export).endswith("(written; left out 2 over max_length; left out 1 with no caption)")
     assert [(it["id"], len(it["input_ids"])) for it in rows(said)] == [("clips/1.wav", 3 + len(SLY) + 25 * 80)]
     assert not said.run(**keys)["exports"][0]["written"]
     vocabularies.save_tokenizer(small, 259, {0: "<s>", 1: "</s>"}, 0, 1)

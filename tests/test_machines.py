@@ -12,7 +12,7 @@ import audiotok
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.pipeline.direct import run_directly
 from audiotok.workers import machine
-from audiotok.workers.pool import Pool
+from audiotok.workers.pool import WorkerPool
 from tests import graphs, stages
 from tests.corpus import Corpus, dmel_of, run
 from tests.jobs import job_on_a_caption
@@ -22,14 +22,14 @@ from tests.servers import command, free_port
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_card_that_torch_counts_and_cannot_use_is_found_out(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    [fault] = machine.try_gpus("cpu", print)
+    [fault] = machine.check_gpus("cpu", print)
     assert fault
 
 
 @pytest.mark.slow
 def test_unusable_card_is_left_out_with_a_warning_and_an_error_on_a_card_gets_a_new_process(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.one_of_two_gpus)
-    with closing(Pool("auto", 1)) as pool:
+    with closing(WorkerPool("auto", 1)) as pool:
         [before] = pool.run(job_on_a_caption(tmp_path / "a", stages.Witness())).index.to_pylist()
         with pytest.raises(RuntimeError, match="CUDA error"):
             pool.run(job_on_a_caption(tmp_path / "b", stages.Stumbling()))
@@ -54,7 +54,7 @@ def test_container_s_memory_limit_bounds_the_workers(tmp_path, monkeypatch, own,
     monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("joblib.cpu_count", lambda: 64)
-    assert Pool().cpu_workers == 2
+    assert WorkerPool().cpu_workers == 2
 
 
 @pytest.mark.slow

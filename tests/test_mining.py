@@ -8,15 +8,15 @@ import pytest
 
 import audiotok
 from audiotok.pairs.mining import mine_pairs
-from audiotok.pairs.model import Side
-from audiotok.settings.pairs import Mine
+from audiotok.pairs.model import PairSide
+from audiotok.settings.pairs import MiningSettings
 from tests.corpus import DATA, DMEL, computed, dmel_of, needs_data, run
 from tests.servers import ROOT
 from tests.test_pairs import DPO, packed
 
 
 def side(name, score=None, prompt="p"):
-    return Side(ord(name), "votes", None, None, name, name, prompt, None, [score], None)
+    return PairSide(ord(name), "votes", None, None, name, name, prompt, None, [score], None)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def side(name, score=None, prompt="p"):
 def test_mining_follows_its_thresholds_in_any_order_of_rows(settings, kept, reasons):
     takes = [side(*take) for take in zip("abcde", (0.45, 0.45, 0.44, 0.40, 0.0), strict=True)]
     for order in (takes, takes[::-1]):
-        pairs = list(mine_pairs(order, Mine(**settings)))
+        pairs = list(mine_pairs(order, MiningSettings(**settings)))
         assert sorted(pair.chosen.audio + pair.rejected.audio for pair in pairs if not pair.verdict) == kept
         assert Counter(pair.verdict.reason for pair in pairs if pair.verdict) == reasons
         assert {position for pair in pairs for position in pair.positions} == {take.position for take in takes}
@@ -58,7 +58,7 @@ def test_take_that_is_chosen_by_two_scores_is_worse_in_neither(settings, kept, r
     scores = [[0, 3.0], [0.01, 3.2], [0.4, 3.5], [0.1, 2.9], [0.3, 2.0]]
     takes = [replace(side(name, 0), scores=it) for name, it in zip("abcde", scores, strict=True)]
     for order in (takes, takes[::-1]):
-        pairs = list(mine_pairs(order, Mine(by=["cer", "dnsmos"], better={"cer": "lower"}, **settings)))
+        pairs = list(mine_pairs(order, MiningSettings(by=["cer", "dnsmos"], better={"cer": "lower"}, **settings)))
         assert sorted(pair.chosen.audio + pair.rejected.audio for pair in pairs if not pair.verdict) == kept
         assert Counter(pair.verdict.reason for pair in pairs if pair.verdict) == reasons
         assert {position for pair in pairs for position in pair.positions} == {take.position for take in takes}

@@ -112,7 +112,7 @@ def test_winograd_in_tiles_equals_a_plain_convolution(monkeypatch, on_intel, tap
     weight, bias, x = torch.randn(7, 5, taps), torch.randn(7), torch.randn(90, 5)
     conv, state, tiles = winograd.WinogradConv(weight, bias, stride), {}, []
     for tile in x.split([30, 60]):
-        padded, inner = conv.room(len(tile), state)
+        padded, inner = conv.allocate_input(len(tile), state)
         inner[:] = tile
         tiles.append(conv(padded, np.empty((len(tile) // stride, 7), np.float32), state))
     plain = torch.conv1d(torch.nn.functional.pad(x.T, (taps - stride, 0)), weight, bias, stride)

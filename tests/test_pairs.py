@@ -10,8 +10,8 @@ import pytest
 
 import audiotok
 from audiotok.io.database import open_database
-from audiotok.pairs.linking import link
-from audiotok.settings.splits import split_of
+from audiotok.pairs.linking import assign_pair_splits
+from audiotok.settings.splits import choose_split
 from tests.corpus import DMEL, computed, dmel_of, plan, run
 
 DPO = [{"format": "dpo", "to": "out"}]
@@ -144,7 +144,7 @@ def linked(pairs):
     with open_database() as db:
         schema = pa.schema(dict.fromkeys(names, pa.string()) | {"number": pa.int64()})
         db.load_rows("standing", schema, ((at, it[0], it[1], *it[1:]) for at, it in enumerate(pairs)))
-        link(db, {"a": 0.5, "b": 0.5})
+        assign_pair_splits(db, {"a": 0.5, "b": 0.5})
         return db.rows("SELECT split, linked_group, verdict.reason FROM linked ORDER BY number")
 
 
@@ -176,7 +176,7 @@ def test_linking_gives_what_plain_sets_would(seed):
             expected.append((None, None, "links_splits"))
             continue
         members, bound = groups[0, prompt]
-        dealt = split or min(bound, default=None) or split_of(min(members)[1], {"a": 0.5, "b": 0.5})
+        dealt = split or min(bound, default=None) or choose_split(min(members)[1], {"a": 0.5, "b": 0.5})
         expected.append((dealt, numbers.setdefault(min(members), len(numbers)), None))
     assert refused
     assert linked(pairs) == expected

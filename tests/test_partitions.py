@@ -17,9 +17,9 @@ from audiotok.ingest.step import ingest
 from audiotok.io import files
 from audiotok.io.tables import Table
 from audiotok.merge import records
-from audiotok.pipeline.direct import through_stages
+from audiotok.pipeline.direct import process_partition
 from audiotok.pipeline.run import Run
-from audiotok.store.index import Index
+from audiotok.store.index import ResultIndex
 from audiotok.store.shards import index_schema
 from tests.corpus import DMEL, computed, contents, run, sound, whole
 
@@ -27,7 +27,7 @@ from tests.corpus import DMEL, computed, contents, run, sound, whole
 @pytest.fixture
 def small_partitions(monkeypatch):
     monkeypatch.setattr(partitions, "FIRST_RECORDS", 2)
-    monkeypatch.setattr(partitions, "MOST_RECORDS", 6)
+    monkeypatch.setattr(partitions, "MAX_RECORDS", 6)
 
 
 def tangled(corpus):
@@ -49,7 +49,7 @@ def test_dataset_does_not_depend_on_its_partitions(corpus, request):
     one = corpus.run(**keys)
     request.getfixturevalue("small_partitions")
     with Run(corpus.recipe(**keys)) as opened:
-        paths = [it.read(["path"])["path"].drop_null().to_pylist() for it in ingest(opened.sources).partitions]
+        paths = [it.read(["path"])["path"].drop_null().to_pylist() for it in ingest(opened.ingest_config).partitions]
     assert len(paths) > 3
     assert sum(len(set(it)) for it in paths) == len(set().union(*paths))  # no file is in two
     assert not corpus.run(**keys)["changed"]
@@ -67,7 +67,7 @@ def test_records_sorted_a_few_at_a_time_are_as_those_sorted_at_once(corpus, monk
 
     def ingested():
         with Run(corpus.recipe(**keys)) as opened:
-            return [it.read().to_pylist() for it in ingest(opened.sources).partitions]
+            return [it.read().to_pylist() for it in ingest(opened.ingest_config).partitions]
 
     at_once = ingested()
     monkeypatch.setattr(ingest_step, "SORTED_ROWS", at_a_time)
@@ -90,8 +90,8 @@ def test_flow_gives_what_the_steps_give_alone(corpus, server, small_partitions):
 def test_copies_in_partitions_that_are_in_flight_together_are_computed_once(corpus, small_partitions):
     corpus.name_clips([corpus.clip(f"{at}.wav", samples=sound(at % 5, 0.1)).name for at in range(30)])
     with Run(corpus.recipe(workers=2)) as opened, ThreadPoolExecutor(8) as threads:
-        list(threads.map(lambda clips: through_stages(opened, clips), ingest(opened.sources).partitions))
-    assert opened.computer.computed == {"digest": 30, "probe": 5, "codec": 5}
+        list(threads.map(lambda clips: process_partition(opened, clips), ingest(opened.ingest_config).partitions))
+    assert opened.runner.computed == {"digest": 30, "probe": 5, "codec": 5}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -100,7 +100,7 @@ def test_partitions_keep_every_record_and_their_bounds(small_partitions, seed):
     firsts = np.repeat(np.arange(40), rng.choice([1, 1, 2, 5, 30], 40))
     sizes = rng.integers(1, 60, 40)[firsts]
     table = pa.table({"first": firsts, "size": sizes, "path": [f"s3://b/{it}" for it in firsts]})
-    parts = list(partitions.cut(table.to_batches(int(rng.integers(1, 20))), most_remote_bytes=100))
+    parts = list(partitions.cut_into_partitions(table.to_batches(int(rng.integers(1, 20))), most_remote_bytes=100))
     assert pa.concat_tables(parts) == table
     assert all(0 < len(part) <= 12 for part in parts)
     seen = set()
@@ -112,10 +112,10 @@ def test_partitions_keep_every_record_and_their_bounds(small_partitions, seed):
 
 def test_partition_looks_up_a_stage_twice_at_most_however_many_batches_it_has(corpus, monkeypatch):
     corpus.name_clips([corpus.clip(f"{at}.wav", 0.05).name for at in range(40)])
-    monkeypatch.setattr("audiotok.compute.inputs.SMALL_BATCH", 2)
-    lookups, listings, find, names = [], [], Index.find, files.names
-    monkeypatch.setattr(Index, "find", lambda index, keys: lookups.append(index.folder) or find(index, keys))
-    monkeypatch.setattr(files, "names", lambda folder: listings.append(folder) or names(folder))
+    monkeypatch.setattr("audiotok.compute.inputs.MIN_BATCH_SIZE", 2)
+    lookups, listings, find, names = [], [], ResultIndex.find, files.list_names
+    monkeypatch.setattr(ResultIndex, "find", lambda index, keys: lookups.append(index.folder) or find(index, keys))
+    monkeypatch.setattr(files, "list_names", lambda folder: listings.append(folder) or names(folder))
     corpus.run()
     [folder] = map(str, corpus.store.glob("results/codec-*"))
     assert len(names(folder)) > 4
@@ -126,7 +126,7 @@ def test_index_gives_what_a_dict_would(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.store.index.SORTED_ROWS", 200)
     rng, schema, plain = np.random.default_rng(0), pa.schema({"value": pa.int64()}), {}
     keys = [hashlib.md5(bytes(at)).hexdigest() for at in range(500)]
-    index = Index(str(tmp_path / "results"), str(tmp_path / "saved"), schema, str(tmp_path))
+    index = ResultIndex(str(tmp_path / "results"), str(tmp_path / "saved"), schema, str(tmp_path))
     for shard in rng.permutation(40):
         rows = [
             {"key": it, "value": int(shard), "shard": f"{shard:02d}"} for it in rng.choice(keys, rng.integers(1, 40))
@@ -158,8 +158,8 @@ def test_lost_row_stops_publishing(corpus, monkeypatch, where, row):
 
 def test_accepted_clip_with_no_result_stops_publishing(corpus, monkeypatch):
     corpus.captioned(2)
-    places = compute_step.places
-    monkeypatch.setattr(compute_step, "places", lambda found: places(found).take([0, None]))
+    places = compute_step.result_locations
+    monkeypatch.setattr(compute_step, "result_locations", lambda found: places(found).take([0, None]))
     with pytest.raises(AudiotokError, match=r"clips/1\.wav was accepted, but has no result of codec"):
         corpus.run()
 
@@ -179,6 +179,6 @@ def test_work_that_is_left_is_told_in_a_stages_own_inputs(corpus, small_partitio
     names = corpus.captioned(5)
     corpus.table("clips.csv", "file_name,text,start,end", [[it, "a", at, at + 0.1] for it in names for at in (0, 0.1)])
     with Run(corpus.recipe()) as opened:
-        through_stages(opened, ingest(opened.sources).partitions[0])
+        process_partition(opened, ingest(opened.ingest_config).partitions[0])
         told = [it.partition(" at ")[0] for it in opened.progress.describe().split("; ")]
     assert told == ["digest 1 of 5", "probe 2 of 10", "codec 2 of 10"]

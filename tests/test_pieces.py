@@ -14,8 +14,8 @@ from tests.corpus import run, whole
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "LEAST_ITEMS", 2)
-    monkeypatch.setattr(blocks, "USUAL_ITEMS", 3)
+    monkeypatch.setattr(blocks, "MIN_BLOCK_ITEMS", 2)
+    monkeypatch.setattr(blocks, "BOUNDARY_INTERVAL", 3)
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_blocks_give_the_rows_of_the_whole_table(tmp_path, small_blocks, seed):
     lines = [f"{rng.choice([at, f'{at}.wav'])},{rng.choice(cells)},{rng.choice(cells)}\n" for at in range(80)]
     (tmp_path / "a.csv").write_text("path,note,text\n" + "".join(lines))
     reader = open_reader("a", Source(table=str(tmp_path / "a.csv")))
-    by_block = [list(map(astuple, block.records())) for block in reader.pieces()[0].blocks()]
+    by_block = [list(map(astuple, block.records())) for block in reader.chunks()[0].blocks()]
     assert len(by_block) > 3
     assert [record for block in by_block for record in block] == list(map(astuple, reader.records()))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from audiotok import AudiotokError
-from audiotok.errors import is_lasting
+from audiotok.errors import is_permanent
 from tests.corpus import plan, run
 
 CLASS_STAGE = """
@@ -116,7 +116,7 @@ def test_transient_error_in_a_class_stage_is_still_retried(corpus, error):
     corpus.captioned(2)
     with pytest.raises((ConnectionError, RuntimeError)) as raised:
         run_with(corpus, CLASS_STAGE.format(second="self.fail()", more=f"def fail(self): raise {error}"))
-    assert not is_lasting(raised.value)
+    assert not is_permanent(raised.value)
 
 
 LEVELS = """

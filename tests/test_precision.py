@@ -71,16 +71,16 @@ def test_torch_s_newer_setting_is_turned_off_and_put_back_too(tf32):
 
 
 def test_kernels_are_checked_with_tf32_off(tf32, monkeypatch):
-    monkeypatch.setattr(choosing, "wants_kernels", lambda device: True)
+    monkeypatch.setattr(choosing, "should_use_kernels", lambda device: True)
     allowed = []
-    choosing.fastest("model", "cpu", str, lambda *_: allowed.append(torch.backends.cuda.matmul.allow_tf32))
+    choosing.build_fastest("model", "cpu", str, lambda *_: allowed.append(torch.backends.cuda.matmul.allow_tf32))
     assert allowed == [False]
 
 
 @pytest.mark.parametrize(("capability", "wanted"), [((7, 5), False), ((8, 0), True), ((12, 0), True)])
 def test_kernels_are_for_sm_80_and_later(monkeypatch, capability, wanted):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert choosing.wants_kernels("cuda:1") == wanted
+    assert choosing.should_use_kernels("cuda:1") == wanted
 
 
 @pytest.mark.parametrize("kernels_agree", [True, False])
@@ -92,8 +92,8 @@ def test_large_model_has_one_copy_of_its_weights_at_a_time(monkeypatch, kernels_
             self.fused = fused
 
     alive = weakref.WeakSet()
-    monkeypatch.setattr(choosing, "wants_kernels", lambda device: True)
-    model, warnings = choosing.fastest_of_large(
+    monkeypatch.setattr(choosing, "should_use_kernels", lambda device: True)
+    model, warnings = choosing.build_fastest_with_one_copy(
         "model", "cpu", Model, lambda model: torch.ones(2) + (model.fused and not kernels_agree)
     )
     assert (model.fused, ["off by" in warning for warning in warnings]) == (kernels_agree, [True] * (not kernels_agree))

@@ -23,8 +23,8 @@ from prefect.workers.process import ProcessWorker
 
 import audiotok
 from audiotok.io.database import open_database
-from audiotok.pipeline.summary import facts
-from audiotok.workers.pool import Pool
+from audiotok.pipeline.summary import summary_lines
+from audiotok.workers.pool import WorkerPool
 from tests import servers
 from tests.corpus import DATA, DMEL, Corpus, cli, computed, needs_data, spoken
 from tests.corpus import run as run_here
@@ -117,14 +117,14 @@ def test_raw_recordings_go_through_cut_and_each_round_of_measures(corpus, server
 
 def test_passing_fault_is_retried_and_a_lasting_one_is_not(corpus, server, monkeypatch):
     corpus.captioned(1)
-    faults, run = [OSError("the disk hiccuped")], Pool.run
+    faults, run = [OSError("the disk hiccuped")], WorkerPool.run
 
     def flaky(pool, job, advance):
         if job.stage.name == "codec" and faults:
             raise faults.pop()
         return run(pool, job, advance)
 
-    monkeypatch.setattr(Pool, "run", flaky)
+    monkeypatch.setattr(WorkerPool, "run", flaky)
     assert corpus.run()["rows"]["accepted"] == 1
     assert server.tasks(server.last_run(), "publish")["codec"]["run_count"] == 2
     with pytest.raises(audiotok.AudiotokError):
@@ -317,7 +317,7 @@ def test_real_corpus_runs_through_all_five_stages_by_deployment(corpus, server, 
     table.write_text(table.read_text() + "new.wav,A new sound,,\n")
     summary = run_here(recipe)
     assert computed(summary) == {"mel": 1, "codec": 1, "clap": 1}
-    assert dict(facts(summary))["codec"].startswith("1 computed, 242 cached;")
+    assert dict(summary_lines(summary))["codec"].startswith("1 computed, 242 cached;")
 
 
 def test_gate_s_message_reaches_a_webhook(corpus, server):

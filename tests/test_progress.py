@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from audiotok.compute.progress import Progress
-from audiotok.pipeline.run import step_names
+from audiotok.pipeline.run import parse_step_names
 from tests.corpus import spoken
 
 
@@ -17,7 +17,7 @@ def shares(monkeypatch):
     def recording(progress, stage, **counts):
         add(progress, stage, **counts)
         if stage == "codec" and (counts.get("seen") or counts.get("finished")):
-            seen.append(progress.share())
+            seen.append(progress.fraction_done())
 
     monkeypatch.setattr(Progress, "add", recording)
     return seen
@@ -51,4 +51,8 @@ def test_progress_climbs_through_the_clips_of_recordings(corpus, tiny_mimi, shar
 
 
 def test_recompute_is_read_as_people_type_it():
-    assert step_names([" codec, mel", "", "probe "]) == step_names("codec mel,probe") == ["codec", "mel", "probe"]
+    assert (
+        parse_step_names([" codec, mel", "", "probe "])
+        == parse_step_names("codec mel,probe")
+        == ["codec", "mel", "probe"]
+    )

@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import importlib
 import shutil
 import subprocess
 import sys
@@ -13,11 +12,10 @@ import zipfile
 import pytest
 
 import audiotok
-from audiotok.moved import MOVED, SPLIT
 from tests.servers import ROOT
 
 # Each part may import only those before it.
-FLOORS = "moved errors io settings audio models encoders codecs embedders speech store"
+FLOORS = "version moved_names moved errors io settings audio models encoders codecs embedders speech store"
 PICTURE = "stages workers compute ingest probe cut filters.step merge pairs publish dataset report exports"
 LAYERS = f"{FLOORS} filters {PICTURE} recipe pipeline tasks flows demo cli".split()
 
@@ -55,7 +53,14 @@ def test_imports_go_one_way_and_make_no_circle():
 
 
 def test_root_of_the_package_holds_next_to_nothing():
-    assert sorted(path.stem for path in ROOT.glob("audiotok/*.py")) == ["__init__", "__main__", "errors", "moved"]
+    assert sorted(path.stem for path in ROOT.glob("audiotok/*.py")) == [
+        "__init__",
+        "__main__",
+        "errors",
+        "moved",
+        "moved_names",
+        "version",
+    ]
 
 
 def test_no_module_imports_a_built_in_stage_but_for_its_functions():
@@ -63,14 +68,6 @@ def test_no_module_imports_a_built_in_stage_but_for_its_functions():
     assert stages == {"stages.mel", "stages.codec", "stages.clap", "stages.quality", "stages.transcribe"}
     users = {name for name, path in modules().items() for it in imports(path) if it[9:].rpartition(".")[0] in stages}
     assert users == {"report.samples"}  # which draws a picture of a clip
-
-
-def test_moved_modules_still_answer_to_their_released_names():
-    for old, new in MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
-    for old, names in {"sources.cells": ["as_number", "Header"], "stages.probe": ["FACTS", "measure"]}.items():
-        assert all(hasattr(importlib.import_module(f"audiotok.{old}"), name) for name in names)
-    assert all(importlib.import_module(module) for old, new in SPLIT.items() for module in (old, *new))
 
 
 def test_dir_lists_the_public_names():

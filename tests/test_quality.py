@@ -8,7 +8,7 @@ import soxr
 import audiotok
 from audiotok.audio.loudness import loudness_and_peak
 from audiotok.speech import dnsmos
-from audiotok.stages.quality import Bandwidth, Dnsmos
+from audiotok.stages.quality import BandwidthStage, DnsmosStage
 from tests.corpus import DMEL, computed, plan, sound, spoken, voice, whole
 
 EAR = "import audiotok\naudiotok.register_stage('ear', rate_hz={})(lambda samples: {{'heard': samples}})"
@@ -20,7 +20,7 @@ def test_dnsmos_equals_microsoft_s_script(seconds, monkeypatch):
 
     monkeypatch.setattr(dnsmos, "WINDOWS_AT_ONCE", 4)
     samples = voice(seconds, seconds) + np.linspace(0, 0.1, round(seconds * 16_000), dtype="f") * sound("", seconds)
-    (stage := Dnsmos()).load("cpu")
+    (stage := DnsmosStage()).load("cpu")
     assert stage.process_clip(iter([samples]))["dnsmos"] == pytest.approx(
         script.run(samples, 16_000)["ovrl_mos"], abs=2e-4
     )
@@ -35,7 +35,7 @@ def test_bandwidth_shows_the_rate_that_a_clip_once_had(corpus):
     corpus.run(sources=[{"audio": "raw"}], stages={"quality": {}}, filters={"where": {"bandwidth_hz": {"min": 4500}}})
     assert corpus.reasons() == {1: "where"}
     assert [it["bandwidth_hz"] for it in corpus.data()] == pytest.approx([8000, 22_050], rel=0.03)
-    assert Bandwidth().process_clip(iter([np.ones(3, "f")])) == {"bandwidth_hz": 0}
+    assert BandwidthStage().process_clip(iter([np.ones(3, "f")])) == {"bandwidth_hz": 0}
 
 
 @pytest.mark.parametrize("seconds", [0.4, 0.77, 23.44])

@@ -43,7 +43,7 @@ def test_whisper_says_what_transformers_does_and_not_what_it_invents(whisper):
     [said, *invented] = ours.transcribe([it] for it in (full, NOISE, np.zeros(16_000, "f")))
     assert (said.text, said.language) == (theirs(full), "en")
     assert theirs(NOISE)
-    assert [(it.text, it.doubt) for it in invented] == [("", "no_speech")] * 2
+    assert [(it.text, it.reject_reason) for it in invented] == [("", "no_speech")] * 2
 
 
 @needs_data

@@ -7,10 +7,10 @@ import pytest
 
 from audiotok import AudiotokError
 from audiotok.ingest.sources import name_sources
-from audiotok.models.checkpoints import Pins, find_checkpoint
+from audiotok.models.checkpoints import ModelPins, find_checkpoint
 from audiotok.pipeline.run import Run
 from audiotok.recipe import load_recipe
-from audiotok.workers.base import ThisProcess
+from audiotok.workers.base import InProcessWorkers
 from tests.corpus import Corpus, from_hub, plan
 from tests.servers import ROOT, command
 
@@ -102,7 +102,7 @@ def test_model_that_is_wrong_or_damaged_is_refused_before_any_work(corpus, tiny_
         ({"codec": {"model": damaged}}, "damaged"),
     ):
         with pytest.raises(AudiotokError, match=message):
-            Run(corpus.recipe(stages=stages), workers=ThisProcess())
+            Run(corpus.recipe(stages=stages), workers=InProcessWorkers())
     assert not corpus.store.exists()
 
 
@@ -116,14 +116,14 @@ def test_model_that_the_hub_cannot_give_never_falls_back(corpus, monkeypatch):
 def test_store_stays_on_its_first_commit_and_then_needs_no_hub(tmp_path, monkeypatch):
     name = "google-t5/t5-small"
     commit = from_hub(name).name
-    pins = Pins(str(tmp_path))
+    pins = ModelPins(str(tmp_path))
     first = pins.find("clap", name, None, find_checkpoint)
     pins.save()
     assert [json.loads(pin.read_text())["commit"] for pin in tmp_path.iterdir()] == [commit]
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, revision: 1 / 0)
-    assert Pins(str(tmp_path)).find("clap", name, None, find_checkpoint) == first
+    assert ModelPins(str(tmp_path)).find("clap", name, None, find_checkpoint) == first
     with pytest.raises(ZeroDivisionError):
-        Pins(str(tmp_path)).find("clap", name, "another", find_checkpoint)
+        ModelPins(str(tmp_path)).find("clap", name, "another", find_checkpoint)
 
 
 def test_changed_weights_in_a_folder_are_another_model(tiny_mimi, tmp_path):
@@ -131,7 +131,7 @@ def test_changed_weights_in_a_folder_are_another_model(tiny_mimi, tmp_path):
     digests = set()
     for last_byte in (b"\0", b"\1"):
         weights.write_bytes(weights.read_bytes()[:-1] + last_byte)
-        pins = Pins(str(tmp_path / "pins"))
+        pins = ModelPins(str(tmp_path / "pins"))
         digests.add(pins.find("codec", str(weights.parent), None, find_checkpoint).digest)
         pins.save()
     assert len(digests) == 2

@@ -12,7 +12,7 @@ from scipy.signal import correlate
 import audiotok
 from audiotok.audio.decode import decode_file
 from audiotok.errors import BadInput
-from audiotok.probe.stages import measure
+from audiotok.probe.stages import measure_audio
 from tests.corpus import computed, sound
 from tests.test_audio import saved
 
@@ -40,7 +40,7 @@ def mp3(seconds, rate=48_000, xing=True, **options):
 
 
 def facts(content):
-    return measure(decode_file(io.BytesIO(content)))
+    return measure_audio(decode_file(io.BytesIO(content)))
 
 
 def samples_of(content):

@@ -8,10 +8,10 @@ import pytest
 import soundfile
 
 import audiotok
-from audiotok.exports.step import export_line
+from audiotok.exports.step import format_export_line
 from audiotok.io import files
-from audiotok.report.page import render
-from audiotok.report.wording import length
+from audiotok.report.page import render_report
+from audiotok.report.wording import format_duration
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, Corpus, run, sound
 from tests.servers import command
@@ -77,7 +77,7 @@ def test_page_s_totals_are_the_summary_s_and_its_text_is_legible_on_a_phone(repo
     rows = summary["rows"]
     assert page.locator(".totals b").all_inner_texts() == [
         str(summary["clips"]),
-        length(summary["hours"]),
+        format_duration(summary["hours"]),
         str(summary["pairs"]["kept"]),
         f"{rows['accepted'] / rows['read']:.1%}",
         str(summary["duplicates"]["leaks"]),
@@ -92,20 +92,20 @@ def test_page_s_totals_are_the_summary_s_and_its_text_is_legible_on_a_phone(repo
 def test_command_and_export_give_one_page_which_the_summary_names(reported, tmp_path):
     assert command("audiotok", "report", reported.store, "--to", tmp_path / "r.html").returncode == 0
     assert (tmp_path / "r.html").read_bytes() == (reported.root / "out" / "report.html").read_bytes()
-    assert f"{reported.root}/out/report.html (written)" in map(export_line, reported.summary["exports"])
+    assert f"{reported.root}/out/report.html (written)" in map(format_export_line, reported.summary["exports"])
     assert [it["written"] for it in run(reported.recipe_path)["exports"]] == [False, False]
 
 
 def test_page_reads_no_table_as_long_as_the_corpus_and_plays_no_replaced_file(corpus, monkeypatch):
     corpus.captioned(30)
     corpus.run()
-    opened, reading = [], files.reading
-    monkeypatch.setattr(files, "reading", lambda uri: opened.append(uri) or reading(uri))
-    assert render(Store(corpus.store).version()).count(b"<audio") == 12
+    opened, reading = [], files.open_read
+    monkeypatch.setattr(files, "open_read", lambda uri: opened.append(uri) or reading(uri))
+    assert render_report(Store(corpus.store).version()).count(b"<audio") == 12
     assert [uri.rpartition("/")[2] for uri in opened if "/tables/" in uri] == ["figures.parquet"]
     for at in range(30):
         corpus.clip(f"{at}.wav", samples=sound("other")) if at % 2 else (corpus.root / f"{at}.wav").unlink()
-    assert render(Store(corpus.store).version()).count(b"The original is gone or has changed") == 6
+    assert render_report(Store(corpus.store).version()).count(b"The original is gone or has changed") == 6
 
 
 def test_ready_made_pairs_have_a_page_with_no_audio(corpus):
@@ -115,5 +115,5 @@ def test_ready_made_pairs_have_a_page_with_no_audio(corpus):
     corpus.run(
         sources=[], stages={}, pairs={"table": "votes.csv", "tokens": {"frame_rate": 25, "codebook_sizes": [9, 9]}}
     )
-    page = render(Store(corpus.store).version()).decode()
+    page = render_report(Store(corpus.store).version()).decode()
     assert (page.count("Ready-made tokens have no audio"), page.count("5 of 9"), "<audio" in page) == (2, 2, False)

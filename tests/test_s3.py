@@ -14,12 +14,12 @@ from botocore.exceptions import BotoCoreError
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.exports.folder import FEW_FILES
+from audiotok.exports.folder import LOOKUPS_BEFORE_LISTING
 from audiotok.io import downloads, files
-from audiotok.store.diff import diff
-from audiotok.store.garbage import collect
+from audiotok.store.diff import diff_versions
+from audiotok.store.garbage import collect_garbage
 from audiotok.store.history import roll_back
-from audiotok.store.verify import verify
+from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, computed, contents, sound, whole
 
@@ -75,11 +75,11 @@ def test_replaced_file_rollback_gc_and_verify_on_s3(corpus, bucket, server):
     before, store = whole(f"{bucket.uri}/store"), Store(f"{bucket.uri}/store")
     bucket.fs.pipe_file(f"{bucket.uri}/0.wav", corpus.clip("0.wav", samples=sound("other", 0.3)).read_bytes())
     assert computed(audiotok.run(f"{bucket.uri}/recipe.yaml")) == {"codec": 1}
-    assert diff(store.version(1), store.version(2))["clips"]["changed"] == 1
+    assert diff_versions(store.version(1), store.version(2))["clips"]["changed"] == 1
     roll_back(store, 1)
-    removed = collect(store, keep=1)
+    removed = collect_garbage(store, keep=1)
     assert (removed["versions"], sum("results/codec" in uri for uri in removed["files"])) == ([1, 2], 1)
-    assert (whole(store.uri), verify(store)["problems"]) == (before, [])
+    assert (whole(store.uri), verify_store(store)["problems"]) == (before, [])
 
 
 @pytest.mark.parametrize("moment", ["list-type=2&prefix=clips/", "3.wav", "results/codec", "versions/000002"])
@@ -147,18 +147,18 @@ def test_download_cache_stays_within_its_limit_and_fetches_once_for_all_who_ask(
     bucket.door.requests.clear()
 
     def read(listed):
-        with downloads.opened(*listed) as file:
+        with downloads.open_cached(*listed) as file:
             return file.read()
 
     with ThreadPoolExecutor(3) as threads, downloads.local_copy(f"{bucket.uri}/0") as first:
-        for uri, stamp in files.listing(f"{bucket.uri}/"):
+        for uri, stamp in files.list_s3(f"{bucket.uri}/"):
             assert set(threads.map(read, [(uri, stamp)] * 3)) == {bytes([int(uri.rpartition("/")[2])]) * 100_000}
             assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) <= 1e6
         with open(first, "rb") as file:  # long since dropped from the cache
             assert file.read() == bytes(100_000)
     assert sum(method == "GET" and "list-type" not in path for method, path in bucket.door.requests) == 16
 
-    listed = next(files.listing(f"{bucket.uri}/0"))
+    listed = next(files.list_s3(f"{bucket.uri}/0"))
     bucket.fs.pipe_file(listed[0], b"replaced")
     with pytest.raises(AudiotokError, match="changed during the run"):
         read(listed)
@@ -186,4 +186,4 @@ def test_recordings_are_cut_by_their_subtitles_and_written_back_with_no_request_
     bucket.door.requests.clear()
     assert not corpus.runner(f"{bucket.uri}/recipe.yaml")["exports"][0]["written"]
     assert not [path for method, path in bucket.door.requests if method == "GET" and "/raw/talk" in path]
-    assert len({path for _, path in bucket.door.requests if path.endswith(".wav")}) < FEW_FILES
+    assert len({path for _, path in bucket.door.requests if path.endswith(".wav")}) < LOOKUPS_BEFORE_LISTING

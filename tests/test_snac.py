@@ -35,7 +35,7 @@ def test_full_size_tokens_equal_the_makers_to_the_last_frame(tmp_path, khz, slot
 
 @pytest.mark.parametrize("khz", [24, 44])
 def test_pieces_and_packs_change_no_token(tmp_path, monkeypatch, khz):
-    monkeypatch.setattr(encoder, "PIECE_FRAMES", 8)
+    monkeypatch.setattr(encoder, "CHUNK_FRAMES", 8)
     plain, codec = save_snac(tmp_path, khz, **NARROW), audiotok.load_codec(tmp_path)
     clips = clips_of(24_000, 5, 8 * 2048, 8 * 3072 + 1, 100_000, 30_000)
     assert agreement(codec.encode(clips), theirs := snac_tokens(plain, clips)) >= 0.999

@@ -14,7 +14,7 @@ import audiotok
 from audiotok import AudiotokError
 from audiotok.merge.step import CLIP_FIELDS
 from audiotok.pipeline.direct import run_directly
-from audiotok.store.garbage import collect
+from audiotok.store.garbage import collect_garbage
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, computed, dmel_of, plan, run
 from tests.servers import ROOT
@@ -110,7 +110,7 @@ def test_stage_that_a_filter_reads_runs_first_so_a_rejected_clip_is_not_encoded(
     assert computed(tones.run(**KEYS, filters=filters)) == {"codec": 1, "pitch": 3}
     assert [clip["name"] for clip in tones.data()] == ["200.wav"]
     assert plan(tones.recipe_path)["rows"] == {"read": 4, "accepted": 1, "rejected": 3}
-    collect(Store(tones.store), keep=1)
+    collect_garbage(Store(tones.store), keep=1)
     assert computed(tones.run(**KEYS)) == {"codec": 3, "pitch": 1}
 
 
@@ -230,7 +230,7 @@ def test_fewer_codebooks_than_are_stored_encode_nothing(tones, tiny_mimi, monkey
         patch.setattr("audiotok.stages.codec.CodecStage.process", None)
         assert computed(plan(tones.recipe(stages={"codec": {"model": tiny_mimi, "codebooks": 2}}))) == {"codec": 0}
         assert night(2) == 0
-    collect(Store(tones.store), keep=1)
+    collect_garbage(Store(tones.store), keep=1)
     cut = [clip["tokens"] for clip in tones.data()]
     assert all(np.array_equal(it, whole[:, :2]) for it, whole in zip(cut, wide, strict=True))
     tones.name_clips([*(f"{hz}.wav" for hz in HZ), tones.clip("new.wav").name])

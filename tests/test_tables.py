@@ -13,7 +13,7 @@ import pytest
 
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
-from audiotok.ingest.locator import Locator
+from audiotok.ingest.locator import FileLocator
 from audiotok.ingest.sources import open_reader
 from audiotok.settings.sources import Source
 from tests.corpus import DATA, needs_data
@@ -237,7 +237,7 @@ def test_names_are_found_however_their_accents_spaces_and_slashes_are_spelled(tm
 
     def find(name):
         try:
-            return Locator().find(f"{tmp_path}/{name}")[0].removeprefix(f"{tmp_path}/")
+            return FileLocator().find(f"{tmp_path}/{name}")[0].removeprefix(f"{tmp_path}/")
         except BadInput as fault:
             return fault.reason
 

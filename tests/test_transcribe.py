@@ -14,12 +14,12 @@ from audiotok.audio.whisper_features import whisper_features
 from audiotok.encoders import whisper
 from audiotok.encoders.layers import Weights
 from audiotok.models.checkpoints import Checkpoint, find_checkpoint
-from audiotok.pipeline.summary import facts
+from audiotok.pipeline.summary import summary_lines
 from audiotok.speech.error_rates import ErrorRates
-from audiotok.speech.transcriber import WINDOW_SAMPLES, Transcriber, in_windows, is_loop
-from audiotok.stages.transcribe import Transcribe
-from audiotok.workers.jobs import PackedStage
-from audiotok.workers.pool import Pool
+from audiotok.speech.transcriber import WINDOW_SAMPLES, Transcriber, ends_in_loop, split_into_windows
+from audiotok.stages.transcribe import TranscribeStage
+from audiotok.workers.jobs import PickledStage
+from audiotok.workers.pool import WorkerPool
 from tests.corpus import DMEL, computed, plan, spoken, voice
 from tests.seeded import save_whisper
 
@@ -45,7 +45,7 @@ def talks(corpus, tiny_whisper):
 @torch.inference_mode()
 @pytest.mark.parametrize(("seconds", "step"), [(29.5, 10), (3, 1)])
 def test_networks_equal_transformers_where_no_padding_is_thinned(tiny_whisper, monkeypatch, seconds, step):
-    monkeypatch.setattr(whisper, "PADDING_STEP", step)
+    monkeypatch.setattr(whisper, "PADDING_STRIDE", step)
     model, samples = transformers.WhisperForConditionalGeneration.from_pretrained(tiny_whisper), voice("a", seconds)
     features = transformers.WhisperFeatureExtractor()(samples, sampling_rate=16_000, return_tensors="pt").input_features
     with whisper_features([np.pad(samples, (0, WINDOW_SAMPLES - len(samples)))], 80) as ours:
@@ -54,7 +54,7 @@ def test_networks_equal_transformers_where_no_padding_is_thinned(tiny_whisper, m
     network = whisper.Whisper(
         Weights("", {n: lambda t=t: t for n, t in model.state_dict().items()}, "cpu"), model.config
     )
-    heard = network.hear(features[0].T, len(samples) // 160)
+    heard = network.encode(features[0].T, len(samples) // 160)
     logits = torch.cat([network.step([heard], [token]) for token in tokens])
     torch.testing.assert_close(
         logits, model(features, decoder_input_ids=torch.tensor([tokens])).logits[0], atol=1e-3, rtol=0
@@ -80,7 +80,7 @@ def test_no_bit_of_a_clip_s_logits_depends_on_its_batch(tiny_whisper, monkeypatc
 
 def test_long_clip_is_heard_whole_in_windows_that_end_in_its_pauses(tiny_whisper):
     samples = spoken(24, 0.5, 27, 0.5, 12)
-    windows = list(in_windows(np.array_split(samples, 7)))
+    windows = list(split_into_windows(np.array_split(samples, 7)))
     np.testing.assert_array_equal(np.concatenate(windows), samples)
     np.testing.assert_allclose(np.cumsum(list(map(len, windows))) / 16_000, [24.25, 51.75, 64], atol=0.25)
     whole, *parts = transcriber(tiny_whisper).transcribe([it] for it in (samples, *windows))
@@ -88,17 +88,24 @@ def test_long_clip_is_heard_whole_in_windows_that_end_in_its_pauses(tiny_whisper
 
 
 def test_loop_is_a_phrase_many_times_over_and_not_a_word_said_a_few_times():
-    assert all(is_loop([1, 2, *[*range(period)] * repeats]) for period, repeats in ((1, 32), (3, 11), (12, 4)))
-    assert not any(is_loop([1, 2, *[*range(period)] * repeats]) for period, repeats in ((1, 20), (2, 8), (12, 3)))
+    assert all(ends_in_loop([1, 2, *[*range(period)] * repeats]) for period, repeats in ((1, 32), (3, 11), (12, 4)))
+    assert not any(ends_in_loop([1, 2, *[*range(period)] * repeats]) for period, repeats in ((1, 20), (2, 8), (12, 3)))
 
 
 def test_error_rates_forgive_case_punctuation_and_spelled_numbers_and_nothing_else():
     rates = ErrorRates({"colour": "color"})
-    assert rates.of("Mr. Lee\u2019s 21 (red) colour [laughs]!", "mister lee's twenty one red color", "en") == (0, 0)
+    assert rates.cer_and_wer("Mr. Lee\u2019s 21 (red) colour [laughs]!", "mister lee's twenty one red color", "en") == (
+        0,
+        0,
+    )
     meant, heard = "the cat sat on the mat", "a cat sat the mats"
-    assert rates.of(meant, heard, "en") == pytest.approx((jiwer.cer(meant, heard), jiwer.wer(meant, heard)), abs=1e-6)
-    assert rates.of("காலை, வணக்கம்.", "கோலை வணக்கம்", "ta")[1] == 0.5  # only a vowel sign differs
-    assert [rates.of(*it, "en")[0] for it in (("...", ""), ("...", "a"), ("a", ""), ("9" * 5000, "9" * 5000))] == [
+    assert rates.cer_and_wer(meant, heard, "en") == pytest.approx(
+        (jiwer.cer(meant, heard), jiwer.wer(meant, heard)), abs=1e-6
+    )
+    assert rates.cer_and_wer("காலை, வணக்கம்.", "கோலை வணக்கம்", "ta")[1] == 0.5  # only a vowel sign differs
+    assert [
+        rates.cer_and_wer(*it, "en")[0] for it in (("...", ""), ("...", "a"), ("a", ""), ("9" * 5000, "9" * 5000))
+    ] == [
         0,
         1,
         1,
@@ -178,7 +185,7 @@ def test_plan_tells_what_a_threshold_would_keep_before_any_encoding(talks):
     measured = plan(recipe(0.1), measure=True)
     assert (measured["hours"] * 3600, measured["lost_hours"]["where cer"] * 3600) == pytest.approx((9, 1), abs=0.01)
     assert measured["thresholds"]["cer"]["keeps"][-1] == {"value": 0, "share": 0.9}
-    assert ("would keep", "9.0 s; where cer costs 1.0 s") in facts(json.loads(json.dumps(measured)))
+    assert ("would keep", "9.0 s; where cer costs 1.0 s") in summary_lines(json.loads(json.dumps(measured)))
     assert not [*talks.store.glob("results/codec*"), *talks.store.glob("versions/*")]
     assert plan(recipe(100))["rows"]["accepted"] == 4
     assert computed(talks.run(stages=talks.stages)) == {"codec": 4, "transcribe": 0, "transcribe_errors": 0}
@@ -210,13 +217,13 @@ def test_report_has_the_costs_and_the_worst_clips_with_caption_beside_transcript
 def test_large_whisper_runs_in_only_as_many_workers_as_memory_holds(monkeypatch):
     monkeypatch.setattr("audiotok.workers.pool.memory_bytes", lambda: 16 << 30)
     monkeypatch.setattr("joblib.cpu_count", lambda: 8)
-    monkeypatch.setattr(Pool, "gpus", lambda _pool: [])
+    monkeypatch.setattr(WorkerPool, "usable_gpus", lambda _pool: [])
 
     def slots(width, encoder_layers, decoder_layers, workers=None):
         config = {"d_model": width, "encoder_layers": encoder_layers, "decoder_layers": decoder_layers}
-        stage = PackedStage.of(Transcribe(Checkpoint("", None, [], "", config), "", None))
-        with closing(Pool("auto", workers)) as pool:
-            return pool.slots(stage), pool.is_on_gpu(stage)
+        stage = PickledStage.from_stage(TranscribeStage(Checkpoint("", None, [], "", config), "", None))
+        with closing(WorkerPool("auto", workers)) as pool:
+            return pool.max_parallel_jobs(stage), pool.is_on_gpu(stage)
 
     assert [slots(384, 4, 4), slots(1280, 32, 4), slots(1280, 32, 4, workers=5)] == [(8, False), (2, False), (5, False)]
 

@@ -12,8 +12,8 @@ from audiotok import AudiotokError
 from audiotok.io import files
 from audiotok.publish import step as publish
 from audiotok.store import leases
-from audiotok.store.garbage import collect
-from audiotok.store.verify import verify
+from audiotok.store.garbage import collect_garbage
+from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests import servers
 from tests.corpus import DMEL, Corpus, cli, computed, contents, plan, run, sound, whole
@@ -79,44 +79,48 @@ def test_rollback_holds_the_store_until_it_is_overridden(nights):
 def test_verify_finds_a_flipped_bit_in_any_file_and_a_run_mends_it(nights):
     assert "as they were written" in cli("verify", nights.store)
     checked = [path for name in ("results", "tables", "versions") for path in (nights.store / name).rglob("*.*")]
-    assert verify(Store(nights.store))["files"] == len(checked)
+    assert verify_store(Store(nights.store))["files"] == len(checked)
     for path in checked:
         good = path.read_bytes()
         at = good.index(b"created") + 12 if path.suffix == ".json" else len(good) // 2
         path.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
-        assert [(it["file"], it["problem"]) for it in verify(Store(nights.store))["problems"]] == [
+        assert [(it["file"], it["problem"]) for it in verify_store(Store(nights.store))["problems"]] == [
             (str(path), "damaged")
         ]
         path.write_bytes(good)
     shard = min(Store(nights.store).version(2).shards())
     files.remove(shard)
-    assert verify(Store(nights.store))["problems"] == [{"file": shard, "problem": "missing", "versions": [2]}]
+    assert verify_store(Store(nights.store))["problems"] == [{"file": shard, "problem": "missing", "versions": [2]}]
     for command in (["verify"], ["rollback", 2]):
         with pytest.raises(AudiotokError, match=r"missing or damaged|is gone"):
             cli(command[0], nights.store, *command[1:])
     assert run(nights.recipe_path)["version"] == 3
-    assert verify(Store(nights.store), 3)["problems"] == []
+    assert verify_store(Store(nights.store), 3)["problems"] == []
 
 
 def test_gc_removes_leftovers_and_only_when_asked_what_no_kept_version_needs(nights):
     now = whole(nights.store)
     [codec] = {uri.rpartition("/")[0] for uri in Store(nights.store).version(2).shards()}
-    leftovers = [f"{codec}/.draft-1", f"{nights.store}/tables/{leases.new_id()}/clips.parquet"]
+    leftovers = [f"{codec}/.draft-1", f"{nights.store}/tables/{leases.new_run_id()}/clips.parquet"]
     for uri in (*leftovers, mine := f"{nights.store}/tables/notes.txt"):
         files.write_json(uri, 0)
     before = contents(nights.store)
     assert set(leftovers) < set(cli("gc", nights.store, "--keep", 1, "--dry-run").splitlines())
     assert contents(nights.store) == before
-    assert {uri for uri in collect(Store(nights.store))["files"] if "/cache/" not in uri} == set(leftovers)
+    assert {uri for uri in collect_garbage(Store(nights.store))["files"] if "/cache/" not in uri} == set(leftovers)
 
     cli("pin", nights.store, 1)
-    assert collect(Store(nights.store), keep=1)["files"] == []
+    assert collect_garbage(Store(nights.store), keep=1)["files"] == []
     cli("pin", nights.store, 1, "--remove")
     nights.clip("3.wav", samples=sound("work towards the next version"))
     assert computed(run(nights.recipe_path, limit=9)) == {"codec": 1}
     assert "Versions removed: 1." in cli("gc", nights.store, "--keep", 1)
     assert {str(path.parent) for path in nights.store.glob("results/codec-*/*")} == {codec}
-    assert (whole(nights.store), verify(Store(nights.store))["problems"], files.kind(mine)) == (now, [], "file")
+    assert (whole(nights.store), verify_store(Store(nights.store))["problems"], files.path_type(mine)) == (
+        now,
+        [],
+        "file",
+    )
     summary = run(nights.recipe_path)
     assert (summary["version"], computed(summary), summary["files"]["digested"]) == (3, {"codec": 0}, 0)
 
@@ -126,26 +130,28 @@ def test_gc_beside_a_run_takes_nothing_that_the_run_is_about_to_publish(nights, 
 
     def collect_meanwhile(*arguments):
         write_tables(*arguments)
-        seen.append(collect(Store(nights.store), keep=1))
+        seen.append(collect_garbage(Store(nights.store), keep=1))
 
     monkeypatch.setattr(publish, "write_tables", collect_meanwhile)
     assert nights.run(**KEYS, stages=DMEL)["stages"]["codec"]["cached"] > 0  # from shards that only version 1 needs
     assert [(it["busy"], it["versions"]) for it in seen] == [(True, [])]
-    assert verify(Store(nights.store))["problems"] == []
+    assert verify_store(Store(nights.store))["problems"] == []
 
 
 @pytest.mark.slow
 def test_run_waits_for_a_gc_but_not_for_a_dead_or_lapsed_one(tmp_path):
     store, started = str(tmp_path), threading.Event()
-    script = "import os, sys; from audiotok.store.leases import *; it = leased(sys.argv[1], 'a', collecting=True)"
-    subprocess.run([sys.executable, "-c", f"{script}; it.__enter__(); os._exit(0)", store], check=True)
+    script = (
+        "import os, sys; from audiotok.store.leases import *; lease = hold_lease(sys.argv[1], 'a', collecting=True)"
+    )
+    subprocess.run([sys.executable, "-c", f"{script}; lease.__enter__(); os._exit(0)", store], check=True)
     lease = files.read_json(f"{store}/leases/a") | {"machine": "another"}
-    files.write_json(f"{store}/leases/b", lease | {"renewed": time.time() - leases.LAPSE_SECONDS})
+    files.write_json(f"{store}/leases/b", lease | {"renewed": time.time() - leases.EXPIRY_SECONDS})
     assert leases.live_leases(store) == {}
     files.write_json(f"{store}/leases/b", lease)
 
     def start():
-        with leases.leased(store, "run"):
+        with leases.hold_lease(store, "run"):
             started.set()
 
     threading.Thread(target=start, daemon=True).start()
@@ -156,9 +162,9 @@ def test_run_waits_for_a_gc_but_not_for_a_dead_or_lapsed_one(tmp_path):
 
 def test_a_year_of_versions_opens_no_more_files(nights, monkeypatch):
     def opened():
-        uris, reading = [], files.reading
+        uris, reading = [], files.open_read
         with monkeypatch.context() as patch:
-            patch.setattr(files, "reading", lambda uri: uris.append(uri) or reading(uri))
+            patch.setattr(files, "open_read", lambda uri: uris.append(uri) or reading(uri))
             nights.data()[0], plan(nights.recipe_path)
         return len(uris)
 
@@ -174,7 +180,7 @@ def test_store_of_format_1_opens_whole(tmp_path):
     data = audiotok.open_dataset(tmp_path / "store")
     plain = [{key: getattr(clip[key], "tolist", lambda it=clip[key]: it)() for key in expected[0]} for clip in data]
     assert (data.version, plain, list(data.rejects()["reason"])) == (2, expected, ["missing_audio"])
-    assert verify(Store(tmp_path / "store"))["problems"] == []
+    assert verify_store(Store(tmp_path / "store"))["problems"] == []
     assert "1 added" in cli("diff", tmp_path / "store")
     for name in ("dpo", "npy", "jsonl", "parquet", "report"):
         assert "written" in cli("export", tmp_path / "store", "--format", name, "--to", tmp_path / name)

@@ -7,10 +7,10 @@ import soundfile
 import torch
 
 from audiotok import AudiotokError
-from audiotok.compute.rates import Rates
+from audiotok.compute.rates import StageRates
 from audiotok.probe.stages import Digest
-from audiotok.workers.jobs import PackedStage
-from audiotok.workers.pool import Pool
+from audiotok.workers.jobs import PickledStage
+from audiotok.workers.pool import WorkerPool
 from audiotok.workers.process import WorkerDied
 from tests import stages
 from tests.corpus import sound
@@ -30,26 +30,26 @@ def witnessed(pool, folder):
 
 
 def test_each_core_has_one_worker_of_one_thread_that_loads_its_model_once(tmp_path):
-    assert 1 <= Pool().cpu_workers <= joblib.cpu_count()
-    seen = witnessed(Pool("cpu", 2), tmp_path)
+    assert 1 <= WorkerPool().cpu_workers <= joblib.cpu_count()
+    seen = witnessed(WorkerPool("cpu", 2), tmp_path)
     assert len({row["pid"] for row in seen}) == 2
     assert {(row["device"], row["loads"], row["threads"]) for row in seen} == {("cpu", 1, 1)}
 
 
 def test_each_gpu_has_one_worker(tmp_path, monkeypatch):
     monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.two_gpus)
-    workers = {(row["device"], row["pid"], row["loads"]) for row in witnessed(Pool(cpu_workers=4), tmp_path)}
+    workers = {(row["device"], row["pid"], row["loads"]) for row in witnessed(WorkerPool(cpu_workers=4), tmp_path)}
     assert sorted((device, loads) for device, _, loads in workers) == [("cuda:0", 1), ("cuda:1", 1)]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_cuda_without_a_gpu_is_an_error():
-    with closing(Pool("cuda")) as pool, pytest.raises(AudiotokError, match="no GPU"):
-        pool.check([PackedStage.of(stages.Witness())])
+    with closing(WorkerPool("cuda")) as pool, pytest.raises(AudiotokError, match="no GPU"):
+        pool.preload([PickledStage.from_stage(stages.Witness())])
 
 
 def test_file_that_crashes_or_hangs_the_decoder_costs_that_clip_alone(tmp_path):
-    with closing(Pool("cpu", 1)) as pool:
+    with closing(WorkerPool("cpu", 1)) as pool:
         results = rows(pool.run(job_on_clips(tmp_path, stages.FragileProbe(), "a", "crash", "b", "hang", "c")))
     assert [(row["key"], row["seconds"], row["detail"]) for row in results] == [
         ("a", 0.5, None),
@@ -61,7 +61,7 @@ def test_file_that_crashes_or_hangs_the_decoder_costs_that_clip_alone(tmp_path):
 
 
 def test_killed_worker_is_never_the_clip_s_fault_and_is_replaced(tmp_path):
-    with closing(Pool("cpu", 1)) as pool:
+    with closing(WorkerPool("cpu", 1)) as pool:
         with pytest.raises(WorkerDied, match="signal 9"):
             pool.run(job_on_clips(tmp_path, stages.FragileProbe(), "a", "kill"))
         assert not list(tmp_path.glob("*.parquet"))
@@ -87,10 +87,12 @@ def test_file_replaced_after_it_was_listed_is_not_stored_under_its_old_key(tmp_p
 
 @pytest.mark.parametrize("slow", ["decoding", "model"])
 def test_rates_name_the_limit_and_give_the_next_estimate(tmp_path, slow):
-    stage, rates = stages.Slow(slow), Rates(str(tmp_path))
+    stage, rates = stages.Slow(slow), StageRates(str(tmp_path))
     job = job_on_clips(tmp_path, stage, *"abcd")
     rates.add(stage, done := job.run("cpu", print), audio_seconds=2, workers=2)
     assert rates.summary()["slow"]["limit"] == slow
     assert rates.summary()["slow"]["audio_hours_an_hour"] == pytest.approx(2 / done.seconds, abs=0.06)
     rates.save()
-    assert Rates(str(tmp_path)).estimate({stage: (1, 200)})["seconds"] == pytest.approx(50 * done.seconds, abs=0.01)
+    assert StageRates(str(tmp_path)).estimate({stage: (1, 200)})["seconds"] == pytest.approx(
+        50 * done.seconds, abs=0.01
+    )

@@ -16,10 +16,10 @@ from audiotok.errors import BadInput
 from audiotok.pipeline import direct
 from audiotok.probe.stages import Digest, Probe
 from audiotok.stages.codec import CodecStage
-from audiotok.store.garbage import collect
-from audiotok.store.verify import verify
+from audiotok.store.garbage import collect_garbage
+from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
-from audiotok.workers.base import ThisProcess
+from audiotok.workers.base import InProcessWorkers
 from tests.corpus import DMEL, Corpus, computed, contents, dmel_of, plan, run, sound, whole
 
 
@@ -56,7 +56,7 @@ def test_run_that_read_the_older_table_never_becomes_current(corpus, monkeypatch
     corpus.captioned(5)
     corpus.run(exports=exports)
     corpus.captioned(6)
-    publish, clips = direct.publish, 7 if later_run == "publishes" else 5
+    publish, clips = direct.publish_version, 7 if later_run == "publishes" else 5
 
     def overtaken(*arguments):
         monkeypatch.undo()
@@ -64,7 +64,7 @@ def test_run_that_read_the_older_table_never_becomes_current(corpus, monkeypatch
         corpus.run(exports=exports)
         return publish(*arguments)
 
-    monkeypatch.setattr(direct, "publish", overtaken)
+    monkeypatch.setattr(direct, "publish_version", overtaken)
     slower = run(corpus.recipe_path)
     assert (slower["changed"], len(corpus.data()), slower["exports"][0]["lines"]) == (False, clips, clips)
     assert "Another run read the sources after this one" in slower["warnings"][0]
@@ -128,12 +128,12 @@ def test_damaged_shard_is_healed(corpus, monkeypatch, how):
     with pytest.raises(AudiotokError, match="is damaged"):
         whole(corpus.store)
     if "large" in how:
-        assert len(verify(Store(corpus.store))["problems"]) == 1
+        assert len(verify_store(Store(corpus.store))["problems"]) == 1
     assert (computed(plan(corpus.recipe_path)), shard.exists()) == ({"codec": 3}, True)
     summary = corpus.run()
     assert (summary["version"], computed(summary), whole(corpus.store)) == (2, {"codec": 3}, before)
     assert shard.name in summary["warnings"][0]
-    assert verify(Store(corpus.store), 2)["problems"] == []
+    assert verify_store(Store(corpus.store), 2)["problems"] == []
 
 
 @pytest.mark.parametrize("how", ["cut", "flip"])
@@ -153,7 +153,7 @@ def test_next_run_mends_any_one_damaged_file_of_the_store(corpus, how):
         for name in names:
             spoil(corpus.store / name, how)
         version = run(corpus.recipe_path)["version"]
-        assert (whole(corpus.store), verify(Store(corpus.store), version)["problems"]) == (before, []), names
+        assert (whole(corpus.store), verify_store(Store(corpus.store), version)["problems"]) == (before, []), names
 
 
 @pytest.mark.parametrize("step", ["codec", "probe", "ingest"])
@@ -172,7 +172,7 @@ def test_number_is_never_used_twice(corpus):
     for clips in (1, 2):
         corpus.captioned(clips)
         corpus.run()
-    collect(Store(corpus.store), keep=1)
+    collect_garbage(Store(corpus.store), keep=1)
     (corpus.store / "versions" / "000002.json").unlink()
     assert corpus.run()["version"] == 3
 
@@ -218,7 +218,7 @@ def failing_decodes(monkeypatch, *turns):
 
 def test_failed_read_is_never_stored_as_the_clip_s_fault(corpus, monkeypatch):
     corpus.captioned(1)
-    monkeypatch.setattr(ThisProcess, "stash_bytes", 0)
+    monkeypatch.setattr(InProcessWorkers, "audio_cache_bytes", 0)
     failing_decodes(monkeypatch, 1, 3)  # in the probe, which tries again, and then in the codec
     with pytest.raises(OSError, match=r"Reading .*0\.wav failed"):
         corpus.run()
@@ -256,7 +256,7 @@ def test_failed_read_that_the_first_release_stored_is_tried_again(corpus, monkey
 @pytest.mark.parametrize("stage", [Digest, Probe, CodecStage])
 def test_file_that_is_still_being_written_costs_its_row_for_one_run(corpus, monkeypatch, stage):
     corpus.captioned(3)
-    monkeypatch.setattr(ThisProcess, "stash_bytes", 0)  # so that each stage reads the file itself
+    monkeypatch.setattr(InProcessWorkers, "audio_cache_bytes", 0)  # so that each stage reads the file itself
     process = stage.process
     monkeypatch.setattr(stage, "process", lambda *it: corpus.clip("1.wav", 2) and process(*it))
     assert (corpus.run()["clips"], corpus.reasons()) == (2, {2: "still_changing"})

@@ -14,7 +14,7 @@ def _next(stream: Iterator[T]) -> T | None:
 
 
 def read_ahead(
-    streams: Iterable[Iterator[T]], threads: int, waited: Callable[[float], object] = lambda _seconds: None
+    streams: Iterable[Iterator[T]], threads: int, on_wait: Callable[[float], object] = lambda _seconds: None
 ) -> Iterator[Iterator[T]]:
     """Give the same streams in order. The one in use and the next `2 * threads` each keep one block ready."""
 
@@ -22,7 +22,7 @@ def read_ahead(
         while True:
             asked = time.perf_counter()
             block = coming.result()
-            waited(time.perf_counter() - asked)
+            on_wait(time.perf_counter() - asked)
             if block is None:
                 return
             coming = pool.submit(_next, stream)

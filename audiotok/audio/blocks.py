@@ -8,13 +8,13 @@ from itertools import groupby
 import numpy as np
 import soxr
 
-from audiotok.audio.pieces import Samples, in_pieces
+from audiotok.audio.pieces import Samples, rechunk
 
 BLOCK_SAMPLES = 1 << 20  # over all channels
 
 
 @dataclass(frozen=True)
-class Block:
+class AudioBlock:
     samples: Samples  # [time, channels]
     rate_hz: int
     repair: str | None = None  # what had to be done to the file, here or before, for this to be its sound
@@ -31,7 +31,7 @@ class Block:
         return np.asarray(sum(channels[1:], channels[0]) / np.float32(len(channels)))
 
 
-class Resampler:
+class MonoResampler:
     """Takes a clip's blocks in turn, and gives the channels' mean at `rate_hz`: at least one sample in all."""
 
     def __init__(self, rate_hz: int, max_seconds: float | None = None) -> None:
@@ -39,18 +39,18 @@ class Resampler:
         self._stream: soxr.ResampleStream | None = None
         self._taken = self._given = 0
 
-    def take(self, block: Block) -> Iterator[Samples]:
+    def take(self, block: AudioBlock) -> Iterator[Samples]:
         if self._max_seconds is not None:
             if (left := int(self._max_seconds * block.rate_hz) + 1 - self._taken) <= 0:
                 return
-            block = block if left >= len(block.samples) else Block(block.samples[:left], block.rate_hz)
+            block = block if left >= len(block.samples) else AudioBlock(block.samples[:left], block.rate_hz)
         self._taken += len(block.samples)
         if block.rate_hz == self._rate_hz:
             yield block.mono()
             return
         self._stream = self._stream or soxr.ResampleStream(block.rate_hz, self._rate_hz, 1, quality="HQ")
         # Cut so that even a very low rate grows into blocks of the usual size.
-        for piece in in_pieces([block.mono()], max(BLOCK_SAMPLES * block.rate_hz // self._rate_hz, 1)):
+        for piece in rechunk([block.mono()], max(BLOCK_SAMPLES * block.rate_hz // self._rate_hz, 1)):
             samples = self._stream.resample_chunk(piece)
             self._given += len(samples)
             yield samples
@@ -61,14 +61,14 @@ class Resampler:
             yield rest if self._given + len(rest) else np.zeros(1, np.float32)
 
 
-def resampled(blocks: Iterable[Block], rate_hz: int, max_seconds: float | None = None) -> Iterator[Samples]:
-    resampler = Resampler(rate_hz, max_seconds)
+def resample_to_mono(blocks: Iterable[AudioBlock], rate_hz: int, max_seconds: float | None = None) -> Iterator[Samples]:
+    resampler = MonoResampler(rate_hz, max_seconds)
     for block in blocks:
         yield from resampler.take(block)
     yield from resampler.end()
 
 
-def conformed(blocks: Iterable[Block]) -> Iterator[Block]:
+def conform_to_first_block(blocks: Iterable[AudioBlock]) -> Iterator[AudioBlock]:
     """All at the first one's rate and channels. Once one has a repair, all that follow have."""
     first = repair = None
     for form, alike in groupby(blocks, lambda block: (block.rate_hz, block.samples.shape[1])):
@@ -76,21 +76,21 @@ def conformed(blocks: Iterable[Block]) -> Iterator[Block]:
         if form == first:
             for block in alike:
                 repair = repair or block.repair
-                yield Block(block.samples, rate_hz, repair)
+                yield AudioBlock(block.samples, rate_hz, repair)
             continue
         repair = repair or "its rate or channels change midway, and were brought to those of its start"
-        for mono in filter(len, resampled(alike, rate_hz)):
-            yield Block(np.repeat(mono[:, None], channels, axis=1), rate_hz, repair)
+        for mono in filter(len, resample_to_mono(alike, rate_hz)):
+            yield AudioBlock(np.repeat(mono[:, None], channels, axis=1), rate_hz, repair)
 
 
-def gathered(blocks: Iterable[Block]) -> Iterator[Block]:
+def join_short_blocks(blocks: Iterable[AudioBlock]) -> Iterator[AudioBlock]:
     """Short blocks that are alike, joined to the usual size."""
     for (rate_hz, repair, _), alike in groupby(blocks, lambda it: (it.rate_hz, it.repair, it.samples.shape[1])):
         waiting, count = [], 0
         for block in alike:
             waiting.append(block.samples)
             if (count := count + block.samples.size) >= BLOCK_SAMPLES:
-                yield Block(np.concatenate(waiting), rate_hz, repair)
+                yield AudioBlock(np.concatenate(waiting), rate_hz, repair)
                 waiting, count = [], 0
         if waiting:
-            yield Block(np.concatenate(waiting), rate_hz, repair)
+            yield AudioBlock(np.concatenate(waiting), rate_hz, repair)

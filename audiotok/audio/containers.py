@@ -18,12 +18,12 @@ _SCAN_BYTES = 1 << 20
 _JUNK_BYTES = 1024  # so much after a sound chunk is taken for junk, not for more sound
 
 
-def size_of(file: BinaryIO) -> int:
+def file_size(file: BinaryIO) -> int:
     return file.seek(0, os.SEEK_END)
 
 
 def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
-    if (left := size_of(file) - offset) <= 0:  # a damaged size may point further than the system can seek
+    if (left := file_size(file) - offset) <= 0:  # a damaged size may point further than the system can seek
         return b""
     file.seek(offset)
     return file.read(min(count, left))
@@ -66,7 +66,7 @@ def _sound_chunk(file: BinaryIO) -> _SoundChunk:
 
 def size_counts_header(file: BinaryIO) -> bool:
     """Return True if a WAV or AIFF gives the whole file's size as that of its sound, as some writers do."""
-    chunk, size = _sound_chunk(file), size_of(file)
+    chunk, size = _sound_chunk(file), file_size(file)
     return chunk.end > size and chunk.size in (size, size - 8)
 
 
@@ -148,7 +148,7 @@ def _ogg_end(file: BinaryIO, size: int) -> int:
 
 def missing_bytes(file: BinaryIO) -> int:
     """How many bytes, at least, the file lacks by its own account. An MP3 gives no account that can be trusted."""
-    size = size_of(file)
+    size = file_size(file)
     head = read_at(file, 0, 8)
     match head[:4]:
         case b"RIFF" | b"RIFX" | b"FORM" | b"RF64" | b"BW64":
@@ -171,12 +171,12 @@ def missing_bytes(file: BinaryIO) -> int:
     return max(end - size, 0)
 
 
-def sound_goes_on(file: BinaryIO) -> bool:
+def has_audio_past_stated_size(file: BinaryIO) -> bool:
     """Past the size that a WAV or AIFF gives it, as when a recorder dies before it can write that."""
     end = _sound_chunk(file).end
     if read_at(file, 0, 4) in (b"RF64", b"BW64"):
         return False
-    if not end or (left := size_of(file) - end) <= _JUNK_BYTES:
+    if not end or (left := file_size(file) - end) <= _JUNK_BYTES:
         return False
     after = read_at(file, end, _SCAN_BYTES)
     chunk = re.match(rb"\0?[\w ]{4}(.{4})", after, re.DOTALL)
@@ -185,12 +185,12 @@ def sound_goes_on(file: BinaryIO) -> bool:
     return not re.match(rb"\0?(ID3|TAG|APETAGEX|LIST|id3 )", after) and bool(left > len(after) or after.strip(b"\0"))
 
 
-def is_tagged_at_its_end(file: BinaryIO) -> bool:
-    tail = read_at(file, max(size_of(file) - 128, 0), 128)
+def has_trailing_tag(file: BinaryIO) -> bool:
+    tail = read_at(file, max(file_size(file) - 128, 0), 128)
     return tail.startswith(b"TAG") or tail[-32:].startswith(b"APETAGEX")
 
 
-def joints(file: BinaryIO) -> Iterator[int]:
+def joined_stream_offsets(file: BinaryIO) -> Iterator[int]:
     """Where a further WAV, AIFF, FLAC or Ogg stream begins. Decoders stop at the first such place."""
     kind, offset = read_at(file, 0, 4), 0
     if kind == b"fLaC":

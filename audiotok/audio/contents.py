@@ -19,7 +19,7 @@ from audiotok.io import archives, files
 from audiotok.io.row_groups import open_row_groups
 
 
-class Contents:
+class EmbeddedAudioReader:
     """For one batch, from any thread. A row group is read once, and a compressed tar forwards only."""
 
     def __init__(self, wanted: Iterable[tuple[str, str]]) -> None:
@@ -28,31 +28,31 @@ class Contents:
             if archives.is_compressed_tar(uri):
                 self._coming[uri].append(cell)
         for cells in self._coming.values():
-            cells.sort(key=archives.offset_of, reverse=True)
+            cells.sort(key=archives.member_offset, reverse=True)
         self._early: dict[tuple[str, str], BinaryIO] = {}  # members that were passed on the way to another
         self._archive: tuple[str, BinaryIO] | None = None
         self._groups: dict[str, tuple[str, range, pa.ChunkedArray]] = {}  # each column's last row group
         self._lock, self._open = threading.Lock(), ExitStack()
         weakref.finalize(self, self._open.close)
 
-    def read(self, uri: str, stamp: files.Stamp, cell: str) -> BinaryIO:
+    def read(self, uri: str, stamp: files.FileStat, cell: str) -> BinaryIO:
         with self._lock:
             return (
                 self._member(uri, stamp, cell) if archives.is_archive(uri) else _as_file(self._cell(uri, stamp, cell))
             )
 
-    def _member(self, uri: str, stamp: files.Stamp, cell: str) -> BinaryIO:
+    def _member(self, uri: str, stamp: files.FileStat, cell: str) -> BinaryIO:
         if not self._archive or self._archive[0] != uri:
             self._archive = None
             self._open.close()
-            self._archive = uri, self._open.enter_context(archives.opened(uri, stamp))
+            self._archive = uri, self._open.enter_context(archives.open_archive(uri, stamp))
         coming = self._coming[uri]
-        while coming and archives.offset_of(coming[-1]) <= archives.offset_of(cell):
+        while coming and archives.member_offset(coming[-1]) <= archives.member_offset(cell):
             passed = coming.pop()
             self._early[uri, passed] = archives.read_member(self._archive[1], passed)
         return self._early.pop((uri, cell), None) or archives.read_member(self._archive[1], cell)
 
-    def _cell(self, uri: str, stamp: files.Stamp, cell: str) -> Any:
+    def _cell(self, uri: str, stamp: files.FileStat, cell: str) -> Any:
         column, _, number = cell.rpartition(":")
         row, held = int(number), self._groups.get(column)
         if held is None or held[0] != uri or row not in held[1]:

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-FACTS = {
+AUDIO_STAT_TYPES = {
     "seconds": pa.float64(),
     "sample_rate": pa.int32(),
     "channels": pa.int32(),

@@ -6,22 +6,22 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from audiotok.audio.blocks import Block, gathered
+from audiotok.audio.blocks import AudioBlock, join_short_blocks
 from audiotok.audio.pieces import Samples
 from audiotok.errors import BadInput
 
 # In these, a frame has a time of its own, which is what a player shows and what a table's spans mean.
 _TIMED = {"matroska", "mp4", "mpegts", "flv"}
-LEAST_GAP_SECONDS, MOST_GAP_SECONDS = 0.06, 600  # less is an encoder's delay or a rounded time, and more is damage
-DAMAGED_PACKETS, DAMAGED_SHARE = 4, 0.05  # so many may be skipped, and that share more
+MIN_GAP_SECONDS, MAX_GAP_SECONDS = 0.06, 600  # less is an encoder's delay or a rounded time, and more is damage
+MAX_DAMAGED_PACKETS, MAX_DAMAGED_FRACTION = 4, 0.05  # so many may be skipped, and that share more
 
 
-def blocks(file: BinaryIO, repair: str | None = None, **options: str) -> Iterator[Block]:
+def decode_blocks(file: BinaryIO, repair: str | None = None, **options: str) -> Iterator[AudioBlock]:
     """Their rate and channels may differ."""
-    return gathered(_frames(file, repair, options))
+    return join_short_blocks(_frames(file, repair, options))
 
 
-def _frames(file: BinaryIO, repair: str | None, options: dict[str, str]) -> Iterator[Block]:
+def _frames(file: BinaryIO, repair: str | None, options: dict[str, str]) -> Iterator[AudioBlock]:
     import av  # slow to import, and most corpora never need it
 
     file.seek(0)
@@ -37,11 +37,11 @@ def _frames(file: BinaryIO, repair: str | None, options: dict[str, str]) -> Iter
             for frame, samples, skipped in _decoded(container):
                 if skipped:
                     repair = repair or "a damaged packet was skipped"
-                if is_timed and frame.time is not None and (gap_s := frame.time - due_s) > LEAST_GAP_SECONDS:
+                if is_timed and frame.time is not None and (gap_s := frame.time - due_s) > MIN_GAP_SECONDS:
                     yield from _silence(gap_s, frame.sample_rate, samples.shape[1])
                     due_s = frame.time
                 due_s += len(samples) / frame.sample_rate
-                yield Block(samples, frame.sample_rate, repair)
+                yield AudioBlock(samples, frame.sample_rate, repair)
     except (av.FFmpegError, IndexError, ValueError) as error:
         raise BadInput("undecodable", getattr(error, "strerror", None) or str(error)) from error
 
@@ -70,13 +70,13 @@ def _decoded(container: Any) -> Iterator[tuple[Any, Samples, int]]:
                 converters[form] = av.AudioResampler(format="flt")
             for packed in converters[form].resample(frame):
                 yield frame, np.asarray(packed.to_ndarray(), np.float32).reshape(packed.samples, -1), skipped
-    if skipped > DAMAGED_PACKETS * bool(good) + DAMAGED_SHARE * good:
+    if skipped > MAX_DAMAGED_PACKETS * bool(good) + MAX_DAMAGED_FRACTION * good:
         raise BadInput("undecodable", f"{skipped} of its {skipped + good} packets are damaged")
 
 
-def _silence(seconds: float, rate_hz: int, channels: int) -> Iterator[Block]:
-    if seconds > MOST_GAP_SECONDS:
-        raise BadInput("undecodable", f"its sound has a gap of {seconds:,.0f} s; the limit is {MOST_GAP_SECONDS} s")
+def _silence(seconds: float, rate_hz: int, channels: int) -> Iterator[AudioBlock]:
+    if seconds > MAX_GAP_SECONDS:
+        raise BadInput("undecodable", f"its sound has a gap of {seconds:,.0f} s; the limit is {MAX_GAP_SECONDS} s")
     repair = "its sound starts late or has a gap, which was filled with silence"
     for left in range(round(seconds * rate_hz), 0, -rate_hz):
-        yield Block(np.zeros((min(left, rate_hz), channels), np.float32), rate_hz, repair)
+        yield AudioBlock(np.zeros((min(left, rate_hz), channels), np.float32), rate_hz, repair)

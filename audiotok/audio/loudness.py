@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import soxr
 
-from audiotok.audio.pieces import Samples, in_pieces
+from audiotok.audio.pieces import Samples, rechunk
 
 RATE_HZ = 48_000
 STEP_SAMPLES = RATE_HZ // 10  # a gating block is four steps
@@ -24,7 +24,7 @@ def loudness_and_peak(blocks: Iterable[Samples]) -> tuple[float | None, float]:
 
     state, energies, count, peak = np.zeros((2, 2)), [], 0, 0.0
     lower = soxr.ResampleStream(RATE_HZ, _PEAK_RATE_HZ, 1)
-    for piece in in_pieces(blocks, 100 * STEP_SAMPLES):
+    for piece in rechunk(blocks, 100 * STEP_SAMPLES):
         weighted, state = sosfilt(_K_WEIGHTING, piece, zi=state)
         energies.append(np.add.reduceat(np.square(weighted), np.arange(0, len(piece), STEP_SAMPLES)))
         peak = max(peak, np.abs(piece).max(), np.abs(lower.resample_chunk(piece)).max(initial=0))
@@ -40,5 +40,5 @@ def loudness_and_peak(blocks: Iterable[Samples]) -> tuple[float | None, float]:
     return _OFFSET_DB + 10 * float(np.log10(powers[powers > powers.mean() / 10].mean())), float(peak)
 
 
-def amplified(samples: Samples, gain_db: float | None) -> Samples:
+def apply_gain(samples: Samples, gain_db: float | None) -> Samples:
     return samples if gain_db is None else samples * np.float32(10 ** (gain_db / 20))

@@ -12,7 +12,7 @@ from audiotok.errors import BadInput
 Samples = NDArray[np.float32]
 
 
-def in_pieces(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
+def rechunk(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
     """Cut a stream into pieces of `size` rows, and a shorter last one, wherever its blocks happen to end."""
     rest = np.zeros(0, np.float32)
     for block in blocks:
@@ -25,31 +25,33 @@ def in_pieces(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
         yield rest
 
 
-def windows(blocks: Iterable[Samples], hop: int, frames: int, reach: int) -> Iterator[tuple[Samples, slice]]:
+def context_windows(
+    blocks: Iterable[Samples], hop: int, frames: int, context_frames: int
+) -> Iterator[tuple[Samples, slice]]:
     """Cut a stream for a model that makes a frame of each `hop` rows, and sees `reach` frames either way.
 
     With each window comes the part of the model's output that is as it would be for the whole stream.
     """
-    frames = max(frames, reach)
-    pieces = in_pieces(blocks, frames * hop)
+    frames = max(frames, context_frames)
+    pieces = rechunk(blocks, frames * hop)
     current = next(pieces)
     before = current[:0]
     for following in chain(pieces, [current[:0]]):
-        window, first = np.concatenate([before, current, following[: reach * hop]]), len(before) // hop
-        if len(following) <= reach * hop and len(following) < frames * hop:  # this window takes in the end
+        window, first = np.concatenate([before, current, following[: context_frames * hop]]), len(before) // hop
+        if len(following) <= context_frames * hop and len(following) < frames * hop:  # this window takes in the end
             yield window, slice(first, None)
             return
         yield window, slice(first, first + frames)
-        before, current = current[-reach * hop :], following
+        before, current = current[-context_frames * hop :], following
 
 
-def overlapping(
-    blocks: Iterable[Samples], run: Callable[[Samples], NDArray[Any]], hop: int, frames: int, reach: int
+def run_in_windows(
+    blocks: Iterable[Samples], run: Callable[[Samples], NDArray[Any]], hop: int, frames: int, context_frames: int
 ) -> Iterator[NDArray[Any]]:
-    return (run(window)[kept] for window, kept in windows(blocks, hop, frames, reach))
+    return (run(window)[kept] for window, kept in context_windows(blocks, hop, frames, context_frames))
 
 
-def whole(blocks: Iterable[Samples], rate_hz: int, max_seconds: int, what: str) -> Samples:
+def read_whole_clip(blocks: Iterable[Samples], rate_hz: int, max_seconds: int, what: str) -> Samples:
     """For a model that must see all of a clip at once."""
     held, count = [], 0
     for block in blocks:

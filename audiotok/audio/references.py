@@ -11,10 +11,10 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from audiotok.audio.blocks import BLOCK_SAMPLES, Block
-from audiotok.audio.contents import Contents
+from audiotok.audio.blocks import BLOCK_SAMPLES, AudioBlock
+from audiotok.audio.contents import EmbeddedAudioReader
 from audiotok.audio.decode import decode_file
-from audiotok.audio.stash import FILES, Stash
+from audiotok.audio.stash import FILE_BYTES_SUBFOLDER, DecodedAudioCache
 from audiotok.errors import BadInput
 from audiotok.io import downloads, files
 
@@ -24,7 +24,7 @@ SPAN_SLACK_SECONDS = 0.5  # tables round their times, so a span may end this far
 @dataclass(frozen=True)
 class AudioRef:
     uri: str
-    stamp: files.Stamp  # the file's, when the run listed it
+    stat: files.FileStat  # the file's, when the run listed it
     cell: str | None = None  # "column:row" where the file is a table, and a member's place where it is an archive
     start_s: float | None = None  # None for the whole recording
     end_s: float | None = None  # None for up to its end
@@ -34,7 +34,7 @@ class AudioRef:
     digest: str | None = field(default=None, compare=False)
     content: str | None = field(default=None, compare=False)
     gain_db: float | None = field(default=None, compare=False)  # for whoever takes its samples to apply
-    stash: Stash | None = field(default=None, compare=False)
+    cache: DecodedAudioCache | None = field(default=None, compare=False)
 
     @property
     def recording(self) -> "AudioRef":
@@ -47,7 +47,7 @@ class _Spool:
     Decoding always starts at the beginning: a seek in a lossy format gives samples that depend on where it landed.
     """
 
-    def __init__(self, blocks: Iterator[Block], spans: Sequence[AudioRef]) -> None:
+    def __init__(self, blocks: Iterator[AudioBlock], spans: Sequence[AudioRef]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._frames = 0
         self._fault: BadInput | None = None
@@ -69,7 +69,7 @@ class _Spool:
             self._fault = fault
         self._lock = threading.Lock()
 
-    def blocks(self, span: AudioRef, max_seconds: float | None) -> Iterator[Block]:
+    def blocks(self, span: AudioRef, max_seconds: float | None) -> Iterator[AudioBlock]:
         if self._fault is not None:
             raise self._fault
         start = round((span.start_s or 0) * self._rate_hz)
@@ -87,7 +87,7 @@ class _Spool:
             with self._lock:
                 self._file.seek(first * self._channels * 4)
                 self._file.readinto(samples.data)
-            yield Block(samples, self._rate_hz, repair)
+            yield AudioBlock(samples, self._rate_hz, repair)
 
     def _advice(self, span: AudioRef) -> str:
         first, last, seconds = span.start_s or 0, span.end_s or span.start_s or 0, self._frames / self._rate_hz
@@ -98,7 +98,7 @@ class _Spool:
         return "If the file is already cut, set `spans: false` on its source."
 
 
-class Opener:
+class AudioOpener:
     """Opens one batch of references, from any thread. What they share, a recording or a row group, is read once."""
 
     def __init__(self, batch: Sequence[AudioRef], on_block: Callable[[], object] = lambda: None) -> None:
@@ -109,10 +109,10 @@ class Opener:
                 self._spans[reference.recording].append(reference)
         self._spans_opened: Counter[AudioRef] = Counter()
         self._spools: dict[AudioRef, _Spool] = {}
-        self._contents = Contents((it.uri, it.cell) for it in batch if it.cell)
+        self._contents = EmbeddedAudioReader((it.uri, it.cell) for it in batch if it.cell)
         self._lock = threading.Lock()
 
-    def blocks(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[Block]:
+    def blocks(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[AudioBlock]:
         if reference.start_s is None:
             blocks = self._decoded(reference, max_seconds)
         else:
@@ -120,7 +120,7 @@ class Opener:
         for block in blocks:
             yield block if reference.channel is None else _one_channel(block, reference.channel)
 
-    def _decoded(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[Block]:
+    def _decoded(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[AudioBlock]:
         with self.file(reference) as file:
             for block in decode_file(file, max_seconds):
                 self._on_block()
@@ -129,22 +129,26 @@ class Opener:
     @contextmanager
     def file(self, reference: AudioRef) -> Iterator[BinaryIO]:
         """In memory, or local and with no buffer."""
-        if reference.stash and reference.digest and (left := reference.stash.opened(FILES, reference.digest)):
+        if (
+            reference.cache
+            and reference.digest
+            and (left := reference.cache.open_entry(FILE_BYTES_SUBFOLDER, reference.digest))
+        ):
             with left:
                 yield left
             return
         try:
             if reference.cell is None:
-                with downloads.local_copy(reference.uri, reference.stamp) as path, open(path, "rb", 0) as file:
+                with downloads.local_copy(reference.uri, reference.stat) as path, open(path, "rb", 0) as file:
                     yield file
             else:
-                with self._contents.read(reference.uri, reference.stamp, reference.cell) as copy:
+                with self._contents.read(reference.uri, reference.stat, reference.cell) as copy:
                     yield copy
         except (BadInput, FileNotFoundError, IndexError, pa.ArrowInvalid):
-            files.check_unchanged(reference.uri, reference.stamp)
+            files.check_unchanged(reference.uri, reference.stat)
             raise
         if not files.is_remote(reference.uri):  # a download is checked as it is made
-            files.check_unchanged(reference.uri, reference.stamp)
+            files.check_unchanged(reference.uri, reference.stat)
 
     def _spool(self, recording: AudioRef) -> _Spool:
         with self._lock:
@@ -157,7 +161,7 @@ class Opener:
             return spool
 
 
-def _one_channel(block: Block, channel: int) -> Block:
+def _one_channel(block: AudioBlock, channel: int) -> AudioBlock:
     if channel >= (count := block.samples.shape[1]):
         raise BadInput("bad_channel", f"there is no channel {channel} among its {count}, which count from 0")
     return replace(block, samples=np.ascontiguousarray(block.samples[:, channel : channel + 1]))

@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from audiotok.audio.pieces import Samples, in_pieces
+from audiotok.audio.pieces import Samples, rechunk
 
 # Slaney's scale is linear up to 1 kHz and logarithmic above.
 _KNEE_HZ = 1000.0
@@ -47,7 +47,7 @@ def magnitudes(samples: Samples, window: Samples, hop_samples: int) -> NDArray[n
 
 def centred_magnitudes(blocks: Iterable[Samples], window: Samples, hop_samples: int) -> Iterator[NDArray[np.float32]]:
     """The spectra of a stream whose ends are mirrored, a piece at a time: 1 + N // hop frames in all."""
-    pieces = in_pieces(blocks, max(256 * hop_samples, len(window)))
+    pieces = rechunk(blocks, max(256 * hop_samples, len(window)))
     waiting = next(pieces)
     before = len(window) // 2
     for piece in pieces:

@@ -15,15 +15,15 @@ from typing import Self
 
 import numpy as np
 
-from audiotok.audio.blocks import BLOCK_SAMPLES, Block, Resampler
+from audiotok.audio.blocks import BLOCK_SAMPLES, AudioBlock, MonoResampler
 from audiotok.audio.pieces import Samples
 
-FILES = "files"  # the shelf for bytes
-SPARE_BYTES = range(64 << 10, 8 << 20)  # the sizes that are worth writing over
+FILE_BYTES_SUBFOLDER = "files"  # the shelf for bytes
+REUSABLE_SIZES = range(64 << 10, 8 << 20)  # the sizes that are worth writing over
 
 
 @dataclass(frozen=True)
-class Want:
+class AudioSpec:
     """The form in which a stage takes its audio."""
 
     stage: str
@@ -31,33 +31,33 @@ class Want:
     max_seconds: float | None = None
 
     @property
-    def shelf(self) -> str:
+    def subfolder(self) -> str:
         return f"{self.stage}-{self.rate_hz}"
 
 
 @dataclass
-class Stash:
+class DecodedAudioCache:
     """One job's access to a partition's."""
 
     folder: str
-    wants: tuple[Want, ...] = ()  # of the stages to come
-    room: int = 0  # bytes that this job may still leave
+    specs: tuple[AudioSpec, ...] = ()  # of the stages to come
+    free_bytes: int = 0  # bytes that this job may still leave
 
-    def opened(self, shelf: str, name: str) -> FileIO | None:
+    def open_entry(self, shelf: str, name: str) -> FileIO | None:
         try:
             return FileIO(f"{self.folder}/{shelf}/{name}")
         except FileNotFoundError:
             return None
 
-    def contents(self, shelf: str) -> list[str]:
+    def list_entries(self, shelf: str) -> list[str]:
         try:
             return os.listdir(f"{self.folder}/{shelf}")
         except FileNotFoundError:
             return []
 
-    def taken(self, want: Want, content: str) -> Iterator[Samples] | None:
+    def take(self, want: AudioSpec, content: str) -> Iterator[Samples] | None:
         """They are the taker's alone, since once they are read their file is written over."""
-        path = f"{self.folder}/{want.shelf}/{content}"
+        path = f"{self.folder}/{want.subfolder}/{content}"
         try:
             os.rename(path, own := f"{path}-{os.urandom(8).hex()}")
         except FileNotFoundError:
@@ -80,19 +80,20 @@ class Stash:
                 os.unlink(file.name)
 
     @property
-    def spares(self) -> str:
+    def spare_folder(self) -> str:
         """Writing over a spare file takes a fifth of the time that fresh pages do. All partitions share them."""
         return f"{os.path.dirname(self.folder)}/spare"
 
     def spares_of(self, size: int) -> str | None:
         """The shelf of those within a tenth or so of a size."""
-        return f"{self.spares}/{round(4 * math.log2(size))}" if size in SPARE_BYTES else None
+        return f"{self.spare_folder}/{round(4 * math.log2(size))}" if size in REUSABLE_SIZES else None
 
-    def passing(self, blocks: Iterable[Block], content: str) -> Iterator[Block]:
+    def tee(self, blocks: Iterable[AudioBlock], content: str) -> Iterator[AudioBlock]:
         """Give the same blocks. If they come to their end, the clip is left for every stage that wants it."""
         with ExitStack() as stack:
             drafts = [
-                (stack.enter_context(Draft(self, it.shelf)), Resampler(it.rate_hz, it.max_seconds)) for it in self.wants
+                (stack.enter_context(CacheEntryWriter(self, it.subfolder)), MonoResampler(it.rate_hz, it.max_seconds))
+                for it in self.specs
             ]
             for block in blocks:
                 for draft, resampler in drafts:
@@ -102,14 +103,14 @@ class Stash:
             for draft, resampler in drafts:
                 for samples in resampler.end():
                     draft.write(samples.data)
-                draft.leave(content)
+                draft.commit(content)
 
 
-class Draft:
+class CacheEntryWriter:
     """A file that is left whole or not at all. Where there is no room, writing to it does nothing."""
 
-    def __init__(self, stash: Stash, shelf: str) -> None:
-        self.has_room = stash.room > 0
+    def __init__(self, stash: DecodedAudioCache, shelf: str) -> None:
+        self.has_room = stash.free_bytes > 0
         self._stash, self._shelf = stash, f"{stash.folder}/{shelf}"
         self._path = f"{self._shelf}/draft-{threading.get_native_id()}"
         self._file: FileIO | None = None
@@ -118,7 +119,7 @@ class Draft:
     def write(self, content: bytes | memoryview) -> None:
         self._size += (size := memoryview(content).nbytes)
         with suppress(OSError):
-            if self.has_room and self._size <= self._stash.room:
+            if self.has_room and self._size <= self._stash.free_bytes:
                 self._file = self._file or self._opened(size)
                 if self._file.write(content) == size:
                     return
@@ -130,12 +131,12 @@ class Draft:
                 os.rename(next(spares), self._path)
         return FileIO(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "w")
 
-    def leave(self, name: str) -> None:
+    def commit(self, name: str) -> None:
         if self._file:
             with suppress(OSError):
                 self._file.truncate()
                 os.rename(self._path, f"{self._shelf}/{name}")
-                self._stash.room -= self._size
+                self._stash.free_bytes -= self._size
                 self._file.close()
                 self._file = None
 

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from audiotok.audio.pieces import Samples, in_pieces
+from audiotok.audio.pieces import Samples, rechunk
 from audiotok.audio.spectra import centred_magnitudes, hann_window, mel_bands
 
 WHISPER_RATE_HZ, WHISPER_N_FFT, WHISPER_HOP = 16_000, 400, 160
@@ -20,7 +20,7 @@ class WhisperFeatures:
     def __init__(self, file: tempfile.SpooledTemporaryFile[bytes], blocks: Iterable[Samples], bands: int) -> None:
         self._file, self._bands = file, bands
         filters = mel_bands(WHISPER_RATE_HZ, WHISPER_N_FFT, bands, 0, WHISPER_RATE_HZ / 2)
-        pieces = in_pieces(blocks, 256 * WHISPER_HOP)
+        pieces = rechunk(blocks, 256 * WHISPER_HOP)
         first = next(pieces)
         a_frame_at_least = chain([np.pad(first, (0, max(WHISPER_HOP - len(first), 0)))], pieces)
         peaks = []

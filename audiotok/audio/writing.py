@@ -45,7 +45,7 @@ class _GuardedFile:
             raise self._error
 
 
-def write_sound(file: BinaryIO, blocks: Iterable[Samples], rate_hz: int, format: str) -> None:
+def write_pcm16(file: BinaryIO, blocks: Iterable[Samples], rate_hz: int, format: str) -> None:
     """Samples that came from 16 bits go back to the very same."""
     guarded = _GuardedFile(file)
     try:
@@ -58,5 +58,5 @@ def write_sound(file: BinaryIO, blocks: Iterable[Samples], rate_hz: int, format:
 
 
 def write_wav(path: str | os.PathLike[str], samples: Samples, rate_hz: int) -> None:
-    with files.writing(files.absolute(path)) as file:
-        write_sound(file, [samples], rate_hz, "wav")
+    with files.atomic_write(files.absolute(path)) as file:
+        write_pcm16(file, [samples], rate_hz, "wav")

@@ -10,16 +10,16 @@ import typer
 from audiotok.cli.stores import VersionNumber
 from audiotok.errors import AudiotokError, BadInput
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder, a file, or dmel.")]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder, a file, or dmel.")]
+RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 
 
 def encode(
-    model: Model,
+    model: ModelArgument,
     audio: Annotated[list[str], typer.Argument(metavar="AUDIO...", help="The files to encode.")],
     codebooks: Annotated[int | None, typer.Option(help="Keep the first so many. [default: all]")] = None,
     to: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write STEM.npy files instead.")] = None,
-    revision: Revision = None,
+    revision: RevisionOption = None,
     frontend: Annotated[str | None, typer.Option(help="For an ONNX tokenizer: whisper or htk.")] = None,
     codebook_size: Annotated[int | None, typer.Option(help="For an ONNX tokenizer: its vocabulary.")] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
@@ -44,7 +44,7 @@ def encode(
             failed = True
             continue
         if to:
-            with files.writing(files.absolute(to / f"{Path(name).stem}.npy")) as file:
+            with files.atomic_write(files.absolute(to / f"{Path(name).stem}.npy")) as file:
                 file.write(npy_bytes(tokens))
         else:
             print(json.dumps({"audio": name, "frames": len(tokens), "tokens": tokens.tolist()}))
@@ -80,9 +80,9 @@ def decode(
 
 
 def inspect(
-    model: Model,
+    model: ModelArgument,
     tensor: Annotated[str | None, typer.Argument(metavar="[TENSOR]", help="Show this tensor's values.")] = None,
-    revision: Revision = None,
+    revision: RevisionOption = None,
 ) -> None:
     """Print a model's geometry, and its tensors' names, shapes and types."""
     from audiotok.codecs import find_codec
@@ -90,9 +90,11 @@ def inspect(
     from audiotok.models.checkpoints import find_checkpoint
     from audiotok.models.inspection import pick_tensor
     from audiotok.models.tensors import open_tensors
-    from audiotok.settings.hub_names import BUILT_IN_NAME, path_or_name
+    from audiotok.settings.hub_names import BUILT_IN_CODEC, resolve_path_or_name
 
-    tensors = {} if model == BUILT_IN_NAME else open_tensors(find_checkpoint(path_or_name(model), revision).paths())
+    tensors = (
+        {} if model == BUILT_IN_CODEC else open_tensors(find_checkpoint(resolve_path_or_name(model), revision).paths())
+    )
     if tensor is not None:
         picked = pick_tensor(tensors, tensor)
         print(f"{tensor}\t{list(picked.shape)}\t{picked.dtype}\n{picked.read()}")

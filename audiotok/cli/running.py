@@ -22,12 +22,12 @@ Limit = Annotated[int | None, typer.Option(metavar="N", help="A trial: read N ro
 
 
 def _show(summary: dict[str, Any], as_json: bool) -> None:
-    from audiotok.pipeline.summary import facts, headline
+    from audiotok.pipeline.summary import headline, summary_lines
 
     if as_json:
         print(json.dumps(summary))
     else:
-        lines = facts(summary)
+        lines = summary_lines(summary)
         width = max(10, *(len(label) for label, _ in lines))
         print(headline(summary), *(f"  {label:<{width}} {line}" for label, line in lines), sep="\n")
 

@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from audiotok.cli.stores import for_terminal
+from audiotok.cli.stores import escape_unprintable
 
 Encoding = Annotated[str, typer.Option(help="The table's encoding, such as cp1252.")]
 
 
 def _say(lines: list[str]) -> None:
     for line in lines:
-        print(for_terminal(line), file=sys.stderr)
+        print(escape_unprintable(line), file=sys.stderr)
 
 
 def peek(
@@ -22,10 +22,10 @@ def peek(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Print each row as ingest reads it, one JSON object a line. Opens no audio."""
-    from audiotok.recipe.starter import open_guessed, peek_rows, what_it_took
+    from audiotok.recipe.starter import explain_layout, open_guessed, peek_rows
 
     reader = open_guessed(table, encoding)[1]
-    _say(what_it_took(reader))
+    _say(explain_layout(reader))
     for row in peek_rows(reader):
         sys.stdout.buffer.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
     _say(reader.read_warnings)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from audiotok.errors import AudiotokError, explain
+from audiotok.errors import AudiotokError, format_validation_error
 
 StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
 VersionNumber = Annotated[int | None, typer.Option(metavar="N", help="The version. [default: the current one]")]
@@ -22,7 +22,7 @@ def _for_spreadsheet(cell: object) -> object:
     return f"'{cell}" if is_live else cell
 
 
-def for_terminal(cell: object) -> str:
+def escape_unprintable(cell: object) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(cell))
 
 
@@ -35,25 +35,31 @@ def rejects(
 ) -> None:
     """List a version's rejected rows: source, row, audio, reason and detail."""
     from audiotok.io import files
-    from audiotok.store.rejects import REJECT_COLUMNS, listing_command, rejects_in, saved_rejects, unpublished_run
+    from audiotok.store.rejects import (
+        REJECT_COLUMNS,
+        find_unpublished_run,
+        format_rejects_command,
+        read_rejects,
+        read_saved_rejects,
+    )
     from audiotok.store.versions import Store
 
     opened = Store(store)
     if run and version is not None:
         raise AudiotokError("Give --run or --version, not both.")
-    if not run and version is None and (later := unpublished_run(opened, opened.current())):
-        command = listing_command(opened, "--run", later)
+    if not run and version is None and (later := find_unpublished_run(opened, opened.current())):
+        command = format_rejects_command(opened, "--run", later)
         print(f"A later run published nothing. For its rejects: {command}", file=sys.stderr)
-    batches = saved_rejects(opened, run) if run else rejects_in(opened.version(version).table("ledger"))
+    batches = read_saved_rejects(opened, run) if run else read_rejects(opened.version(version).table("ledger"))
     rows: Iterator[Any] = (
         row.values() for batch in batches for row in batch.to_pylist() if reason in (None, row["reason"])
     )
     if to is None:
         print(*REJECT_COLUMNS, sep="\t")
         for row in rows:
-            print(*map(for_terminal, row), sep="\t")
+            print(*map(escape_unprintable, row), sep="\t")
         return
-    with files.writing(files.absolute(to)) as file, io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+    with files.atomic_write(files.absolute(to)) as file, io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
         # Every cell quoted, so that a spreadsheet set to another delimiter finds no formula inside one.
         writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(REJECT_COLUMNS)
@@ -70,7 +76,7 @@ def report(
     from audiotok.io import files
     from audiotok.store.versions import Store
 
-    if files.kind(uri := files.absolute(to)) == "directory":
+    if files.path_type(uri := files.absolute(to)) == "directory":
         raise AudiotokError(f"{uri} is a folder. Name a file, such as report.html.")
     write_page(Store(store).version(version), uri)
     print(uri)
@@ -98,6 +104,8 @@ def export(
     try:
         target = export_type(given).model_validate(given)
     except ValueError as error:
-        raise AudiotokError(explain(error) if isinstance(error, ValidationError) else str(error)) from None
-    summary = step.export(Store(store).version(version), target).summary
-    print(step.export_line(summary), *filter(None, [summary.get("warning")]), sep="\n")
+        raise AudiotokError(
+            format_validation_error(error) if isinstance(error, ValidationError) else str(error)
+        ) from None
+    summary = step.export_if_changed(Store(store).version(version), target).summary
+    print(step.format_export_line(summary), *filter(None, [summary.get("warning")]), sep="\n")

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from audiotok.cli.running import AsJson
-from audiotok.cli.stores import StorePath, for_terminal
+from audiotok.cli.stores import StorePath, escape_unprintable
 from audiotok.errors import AudiotokError
 
-Number = Annotated[int, typer.Argument(metavar="N", help="The version's number.")]
+VersionArgument = Annotated[int, typer.Argument(metavar="N", help="The version's number.")]
 
 
 def versions(store: StorePath, as_json: AsJson = False) -> None:
@@ -38,38 +38,40 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Show the clips, pairs and settings that differ between two versions."""
-    from audiotok.store.diff import KINDS, diff
+    from audiotok.store.diff import CHANGE_KINDS, diff_versions
     from audiotok.store.versions import Store
 
     opened = Store(store)
     after = opened.version(new)
     if not (before := opened.before(after) if old is None else opened.version(old)):
         raise AudiotokError(f"{opened.uri} has no version before {after.number} to compare it with.")
-    found = diff(before, after, examples)
+    found = diff_versions(before, after, examples)
     if as_json:
         print(json.dumps(found))
         return
     print(f"Version {before.number} to {after.number}")
     for table in ("clips", "pairs"):
         if before.manifest[table] or after.manifest[table]:
-            print(f"{table}: " + ", ".join(f"{found[table][kind]:,} {kind}" for kind in KINDS))
+            print(f"{table}: " + ", ".join(f"{found[table][kind]:,} {kind}" for kind in CHANGE_KINDS))
         for it in found[table]["examples"]:
-            print(for_terminal(f"  {it['change']:<8} {it['id']} ({it['detail']})"))
+            print(escape_unprintable(f"  {it['change']:<8} {it['id']} ({it['detail']})"))
     print(f"settings: {len(found['settings'])} changed")
     for it in found["settings"]:
-        print(for_terminal(f"  {it['key']}: {json.dumps(it['from'])} to {json.dumps(it['to'])}"))
+        print(escape_unprintable(f"  {it['key']}: {json.dumps(it['from'])} to {json.dumps(it['to'])}"))
 
 
-def rollback(store: StorePath, number: Number) -> None:
+def rollback(store: StorePath, number: VersionArgument) -> None:
     """Publish an old version again, and hold the store there."""
-    from audiotok.store.history import hold_warning, roll_back
+    from audiotok.store.history import roll_back, rollback_warning
     from audiotok.store.versions import Store
 
-    print(hold_warning(roll_back(Store.existing(store), number)))
+    print(rollback_warning(roll_back(Store.existing(store), number)))
 
 
 def pin(
-    store: StorePath, number: Number, remove: Annotated[bool, typer.Option("--remove", help="Unpin it.")] = False
+    store: StorePath,
+    number: VersionArgument,
+    remove: Annotated[bool, typer.Option("--remove", help="Unpin it.")] = False,
 ) -> None:
     """Keep a version from gc."""
     from audiotok.store import history
@@ -85,10 +87,10 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every file of a store against its recorded digest."""
-    from audiotok.store.verify import verify
+    from audiotok.store.verify import verify_store
     from audiotok.store.versions import Store
 
-    found = verify(Store.existing(store), version)
+    found = verify_store(Store.existing(store), version)
     if as_json:
         print(json.dumps(found))
     for it in () if as_json else found["problems"]:
@@ -112,10 +114,10 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """Remove crash leftovers and, with --keep, old versions and their shards."""
-    from audiotok.store.garbage import collect
+    from audiotok.store.garbage import collect_garbage
     from audiotok.store.versions import Store
 
-    found = collect(Store.existing(store), keep, dry_run=dry_run)
+    found = collect_garbage(Store.existing(store), keep, dry_run=dry_run)
     if as_json:
         print(json.dumps(found))
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from audiotok.codecs.base import Codec, CodecSettings, OwnCodec
+from audiotok.codecs.base import Codec, CodecSettings, FastEncoderCodec
 from audiotok.codecs.dmel import DMel
 from audiotok.codecs.mimi import Mimi
 from audiotok.codecs.nano import NanoCodec
@@ -15,9 +15,9 @@ from audiotok.codecs.onnx import OnnxTokenizer, measure_graph
 from audiotok.codecs.pretrained import Dac, Encodec, Xcodec
 from audiotok.codecs.qwen3 import Qwen3Tokenizer
 from audiotok.codecs.snac import Snac
-from audiotok.errors import AudiotokError, explain, parsing
-from audiotok.models.checkpoints import Checkpoint, Config, Pins, find_checkpoint
-from audiotok.settings.hub_names import BUILT_IN_NAME, path_or_name
+from audiotok.errors import AudiotokError, format_validation_error, wrap_parser_errors
+from audiotok.models.checkpoints import Checkpoint, ModelConfig, ModelPins, find_checkpoint
+from audiotok.settings.hub_names import BUILT_IN_CODEC, resolve_path_or_name
 
 BY_MODEL_TYPE: dict[str, Callable[[Checkpoint, CodecSettings], Codec]] = {
     "dac": Dac,
@@ -31,10 +31,10 @@ BY_MODEL_TYPE: dict[str, Callable[[Checkpoint, CodecSettings], Codec]] = {
 }
 
 
-def _check(model: str, config: Config) -> None:
+def _check(model: str, config: ModelConfig) -> None:
     if (model_type := config.get("model_type")) not in BY_MODEL_TYPE:
         what = f"is a {model_type} model, which is not" if model_type else "has no config to say that it is"
-        raise AudiotokError(f"{model} {what} one of audiotok's codecs ({', '.join(BY_MODEL_TYPE)}, {BUILT_IN_NAME}).")
+        raise AudiotokError(f"{model} {what} one of audiotok's codecs ({', '.join(BY_MODEL_TYPE)}, {BUILT_IN_CODEC}).")
 
 
 def find_codec_files(model: str, revision: str | None) -> Checkpoint:
@@ -42,20 +42,20 @@ def find_codec_files(model: str, revision: str | None) -> Checkpoint:
     return measure_graph(checkpoint) if checkpoint.config["model_type"] == "onnx" else checkpoint
 
 
-def find_codec(settings: CodecSettings, pins: Pins | None = None) -> Codec:
+def find_codec(settings: CodecSettings, pins: ModelPins | None = None) -> Codec:
     """Give the codec with its weights not yet loaded."""
     model, revision = settings.model, settings.revision
-    if model == BUILT_IN_NAME:
+    if model == BUILT_IN_CODEC:
         codec: Codec = DMel(settings)
     else:
         checkpoint = (
             pins.find("codec", model, revision, find_codec_files) if pins else find_codec_files(model, revision)
         )
-        with parsing(f"The config of {model}", "a codec's"):
+        with wrap_parser_errors(f"The config of {model}", "a codec's"):
             codec = BY_MODEL_TYPE[checkpoint.config["model_type"]](checkpoint, settings)
     if (settings.frontend or settings.codebook_size) and not isinstance(codec, OnnxTokenizer):
         raise AudiotokError(f"frontend and codebook_size are for ONNX tokenizers, and {model} is {codec.kind}.")
-    if settings.precision != "float32" and not isinstance(codec, OwnCodec):
+    if settings.precision != "float32" and not isinstance(codec, FastEncoderCodec):
         raise AudiotokError(f"precision is for Mimi, NanoCodec, SNAC and Qwen3, and {model} is {codec.kind}.")
     codec.precision = settings.precision
     return codec
@@ -73,9 +73,9 @@ def load_codec(
     The codecs on our own encoders also take `precision`. An ONNX tokenizer takes `frontend` and `codebook_size`.
     """
     try:
-        settings = CodecSettings(model=path_or_name(model), codebooks=codebooks, revision=revision, **options)
+        settings = CodecSettings(model=resolve_path_or_name(model), codebooks=codebooks, revision=revision, **options)
     except ValidationError as error:
-        raise AudiotokError(explain(error)) from None
+        raise AudiotokError(format_validation_error(error)) from None
     codec = find_codec(settings)
     codec.load(str(device))
     for warning in codec.warnings:
@@ -83,7 +83,7 @@ def load_codec(
     return codec
 
 
-def recorded_codec(made_by: dict[str, Any]) -> Codec:
+def load_recorded_codec(made_by: dict[str, Any]) -> Codec:
     if not made_by.get("model"):
         raise AudiotokError("These tokens were made elsewhere. Name their codec with --model.")
     codec = load_codec(made_by["model"], len(made_by["codebook_sizes"]), revision=made_by["commit"])

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from audiotok.audio.blocks import Block, resampled
+from audiotok.audio.blocks import AudioBlock, resample_to_mono
 from audiotok.audio.pieces import Samples
-from audiotok.errors import AudiotokError, BadInput, explain
+from audiotok.errors import AudiotokError, BadInput, format_validation_error
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.tensors import open_tensors
 from audiotok.settings import Settings
@@ -19,10 +19,10 @@ from audiotok.settings.hub_names import PathOrName
 
 if TYPE_CHECKING:
     from audiotok.encoders.layers import Weights
-    from audiotok.encoders.packs import Encoder
+    from audiotok.encoders.packs import ChunkedEncoder
 
 Tokens = NDArray[np.int32]  # [frames, codebooks]
-Codebooks = Annotated[int, Field(ge=1, le=1024)]
+CodebookCount = Annotated[int, Field(ge=1, le=1024)]
 ConfigModel = TypeVar("ConfigModel", bound=BaseModel)
 
 
@@ -88,11 +88,11 @@ class Codec(ABC):
     def resamples_plainly(self) -> bool:
         return type(self).resample is Codec.resample
 
-    def resample(self, blocks: Iterable[Block]) -> Iterator[Samples]:
+    def resample(self, blocks: Iterable[AudioBlock]) -> Iterator[Samples]:
         """Bring decoded audio to mono at the codec's rate."""
-        return resampled(blocks, self.geometry.sample_rate_hz)
+        return resample_to_mono(blocks, self.geometry.sample_rate_hz)
 
-    def hear(self, blocks: Iterable[Block]) -> Iterator[Samples]:
+    def hear(self, blocks: Iterable[AudioBlock]) -> Iterator[Samples]:
         """The name that `resample` was released under."""
         return self.resample(blocks)
 
@@ -112,9 +112,9 @@ class Codec(ABC):
     def encode(self, clips: Iterable[ArrayLike], rate: int | None = None) -> list[Tokens]:
         """Give one array [frames, codebooks] for each mono clip. Clips are at the codec's own rate, or at `rate`."""
         rate = rate or self.geometry.sample_rate_hz
-        given = list(map(checked, clips))
+        given = list(map(validate_mono_clip, clips))
         order = sorted(range(len(given)), key=lambda at: -len(given[at]))  # so that no thread ends on a long one alone
-        tokens = _or_raise(self._encode_all([self.resample([Block(given[at][:, None], rate)]) for at in order]))
+        tokens = _or_raise(self._encode_all([self.resample([AudioBlock(given[at][:, None], rate)]) for at in order]))
         return [tokens[at] for at in np.argsort(order)]
 
     def decode(self, tokens: ArrayLike) -> Samples:
@@ -151,14 +151,14 @@ class TorchCodec(Codec):
     checkpoint: Checkpoint
 
     def _encode_all(self, clips: Sequence[Iterable[Samples]]) -> Iterable[Tokens | BadInput]:
-        from audiotok.encoders.layers import one_thread_each
+        from audiotok.encoders.layers import map_with_one_thread_each
 
         if self.device != "cpu":
             return self.encode_each(clips)
-        return one_thread_each(lambda clip: next(self.encode_each([clip])), clips)
+        return map_with_one_thread_each(lambda clip: next(self.encode_each([clip])), clips)
 
 
-class OwnCodec(TorchCodec):
+class FastEncoderCodec(TorchCodec):
     """Runs on one of `audiotok.encoders`, which packs clips together on a GPU and can lower the precision."""
 
     tensor_prefix = ""  # where the checkpoint holds more than this codec
@@ -168,38 +168,41 @@ class OwnCodec(TorchCodec):
         return {name.removeprefix(prefix): it.read for name, it in tensors.items() if name.startswith(prefix)}
 
     @abstractmethod
-    def _build(self, weights: "Weights") -> "Encoder": ...
+    def _build(self, weights: "Weights") -> "ChunkedEncoder": ...
 
     def load(self, device: str) -> None:
-        from audiotok.encoders.choosing import fastest
+        from audiotok.encoders.choosing import build_fastest
         from audiotok.encoders.layers import Weights
-        from audiotok.encoders.packs import check_alike
+        from audiotok.encoders.packs import check_fused_encoder
 
         super().load(device)
         model, readers = self.checkpoint.model, self._readers()
 
-        def build(fused: bool) -> "Encoder":
+        def build(fused: bool) -> "ChunkedEncoder":
             return self._build(Weights(model, readers, device, self.precision, fused=fused))
 
         is_exact = self.precision == "float32"
-        self._encoder, self.warnings = fastest(model, device, build, check_alike) if is_exact else (build(False), [])
+        self._encoder, self.warnings = (
+            build_fastest(model, device, build, check_fused_encoder) if is_exact else (build(False), [])
+        )
 
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
         return self._encoder.encode(clips)
 
 
-def supported(kind: type[ConfigModel], checkpoint: Checkpoint) -> ConfigModel:
+def parse_codec_config(kind: type[ConfigModel], checkpoint: Checkpoint) -> ConfigModel:
     """Read a checkpoint's config. In `kind`, a Literal marks a setting whose other values we would get wrong."""
     try:
         return kind.model_validate(checkpoint.config)
     except ValidationError as error:
         found = ", ".join(str(it["input"]) for it in error.errors() if not isinstance(it["input"], dict))
         raise AudiotokError(
-            f"audiotok cannot run {checkpoint.model} as it is configured. {explain(error)} (found: {found or 'none'})"
+            f"audiotok cannot run {checkpoint.model} as it is configured. "
+            f"{format_validation_error(error)} (found: {found or 'none'})"
         ) from None
 
 
-def checked(clip: ArrayLike) -> Samples:
+def validate_mono_clip(clip: ArrayLike) -> Samples:
     samples = np.asarray(clip, dtype=np.float32)
     if samples.ndim != 1 or not len(samples):
         raise AudiotokError(f"encode takes a list of mono clips, each of shape [samples]; one has {samples.shape}.")

@@ -13,8 +13,8 @@ N_FFT = 1024
 WINDOW_SAMPLES = 800
 HOP_SAMPLES = 400
 BANDS, LOW_HZ, HIGH_HZ = 80, 80, 7600
-LEVELS, LOWEST, HIGHEST = 16, -7, 2  # of log10(band)
-STEP = (HIGHEST - LOWEST) / (LEVELS - 1)
+LEVELS, MIN_LOG_MEL, MAX_LOG_MEL = 16, -7, 2  # of log10(band)
+LEVEL_STEP = (MAX_LOG_MEL - MIN_LOG_MEL) / (LEVELS - 1)
 MAGNITUDE_FLOOR = 1e-5
 
 
@@ -32,10 +32,10 @@ class DMel(ClipByClip):
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
         tokens = []
         for spectra in centred_magnitudes(blocks, self._window, HOP_SAMPLES):
-            levels = (np.log10(self._bands @ spectra.clip(min=MAGNITUDE_FLOOR).T) - LOWEST) / STEP
+            levels = (np.log10(self._bands @ spectra.clip(min=MAGNITUDE_FLOOR).T) - MIN_LOG_MEL) / LEVEL_STEP
             tokens.append(np.ascontiguousarray(levels.T.round().clip(0, LEVELS - 1), np.int32))
         return np.concatenate(tokens)
 
     def _decode(self, tokens: Tokens) -> Samples:
-        spectra = 10 ** (tokens * STEP + LOWEST) @ np.linalg.pinv(self._bands.toarray()).T
+        spectra = 10 ** (tokens * LEVEL_STEP + MIN_LOG_MEL) @ np.linalg.pinv(self._bands.toarray()).T
         return griffin_lim(spectra.clip(min=0), self._window, HOP_SAMPLES)

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import BaseModel, model_validator
 
 from audiotok.audio.pieces import Samples
-from audiotok.codecs.base import Codebooks, CodecSettings, Geometry, OwnCodec, Tokens, supported
+from audiotok.codecs.base import CodebookCount, CodecSettings, FastEncoderCodec, Geometry, Tokens, parse_codec_config
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.pretrained import load_pretrained
 
 if TYPE_CHECKING:
     from audiotok.encoders.layers import Weights
-    from audiotok.encoders.packs import Encoder
+    from audiotok.encoders.packs import ChunkedEncoder
 
 
-class Rope(BaseModel):
+class RopeConfig(BaseModel):
     rope_type: Literal["default"] = "default"
     rope_theta: float = 10_000.0
 
@@ -28,9 +28,9 @@ class MimiConfig(BaseModel):
     num_key_value_heads: int = 8
     sliding_window: int = 250
     norm_eps: float = 1e-5
-    rope_parameters: Rope = Rope()
+    rope_parameters: RopeConfig = RopeConfig()
     codebook_size: int = 2048
-    num_quantizers: Codebooks = 32
+    num_quantizers: CodebookCount = 32
     num_semantic_quantizers: int = 1
 
     attention_bias: Literal[False] = False
@@ -57,7 +57,7 @@ class MimiConfig(BaseModel):
         return self
 
 
-class Mimi(OwnCodec):
+class Mimi(FastEncoderCodec):
     """N samples give ceil(N / 1920) frames. The encoder is ours; the decoder is transformers'."""
 
     kind = "mimi"
@@ -65,16 +65,16 @@ class Mimi(OwnCodec):
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        self._config = config = supported(MimiConfig, checkpoint)
+        self._config = config = parse_codec_config(MimiConfig, checkpoint)
         frame_samples = 2 * math.prod(config.upsampling_ratios)
         sizes = (config.codebook_size,) * config.num_quantizers
         self.geometry = Geometry(config.sampling_rate, frame_samples, sizes).first(settings.codebooks)
         self._reference = None
 
-    def _build(self, weights: "Weights") -> "Encoder":
+    def _build(self, weights: "Weights") -> "ChunkedEncoder":
         from audiotok.encoders.mimi import encoder
 
-        return encoder.Encoder(weights, self._config, self.geometry.codebooks)
+        return encoder.MimiEncoder(weights, self._config, self.geometry.codebooks)
 
     def _decode(self, tokens: Tokens) -> Samples:
         import torch

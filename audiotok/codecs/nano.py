@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from audiotok.audio.pieces import Samples
-from audiotok.codecs.base import Codebooks, CodecSettings, Geometry, OwnCodec, Tokens, supported
+from audiotok.codecs.base import CodebookCount, CodecSettings, FastEncoderCodec, Geometry, Tokens, parse_codec_config
 from audiotok.models.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
     from audiotok.encoders.layers import Weights
-    from audiotok.encoders.packs import Encoder
+    from audiotok.encoders.packs import ChunkedEncoder
 
 
 def _odd(size: int) -> int:
@@ -21,33 +21,33 @@ def _odd(size: int) -> int:
     return size
 
 
-Kernel = Annotated[int, Field(ge=1), AfterValidator(_odd)]
+KernelSize = Annotated[int, Field(ge=1), AfterValidator(_odd)]
 _Activation = Annotated[Literal["lrelu", "elu", "snake", "half_snake"], BeforeValidator(str.lower)]
 _CLASS_NAME = BeforeValidator(lambda target: str(target).rpartition(".")[2])
 
 
-class EncoderConfig(BaseModel):
+class NanoEncoderConfig(BaseModel):
     model_config = ConfigDict(extra="forbid")  # a setting that we do not know may change the tokens
 
     target: Annotated[Literal["HiFiGANEncoder"], _CLASS_NAME] = Field(alias="_target_")
     encoded_dim: int
     down_sample_rates: list[Annotated[int, Field(ge=2)]] = [2, 2, 8, 8]
     base_channels: int = 32
-    in_kernel_size: Kernel = 7
-    out_kernel_size: Kernel = 7
-    resblock_kernel_sizes: list[Kernel] = [3, 7, 11]
+    in_kernel_size: KernelSize = 7
+    out_kernel_size: KernelSize = 7
+    resblock_kernel_sizes: list[KernelSize] = [3, 7, 11]
     resblock_dilation_sizes: list[int] = [1, 3, 5]
     activation: _Activation = "lrelu"
     pad_mode: Literal["reflect", "replicate", "zeros"] = "reflect"
 
 
-class QuantizerConfig(BaseModel):
+class NanoQuantizerConfig(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     target: Annotated[Literal["GroupFiniteScalarQuantizer", "FiniteScalarQuantizer"], _CLASS_NAME] = Field(
         alias="_target_"
     )
-    num_groups: Codebooks = 1
+    num_groups: CodebookCount = 1
     levels: list[int] = Field(validation_alias=AliasChoices("num_levels_per_group", "num_levels"))
     eps: float = 1e-3
 
@@ -55,8 +55,8 @@ class QuantizerConfig(BaseModel):
 class NanoConfig(BaseModel):
     sample_rate: int
     samples_per_frame: int
-    audio_encoder: EncoderConfig
-    vector_quantizer: QuantizerConfig
+    audio_encoder: NanoEncoderConfig
+    vector_quantizer: NanoQuantizerConfig
     semantic_codec: None = None
     semantic_codec_path: None = None
 
@@ -69,7 +69,7 @@ class NanoConfig(BaseModel):
         return self
 
 
-class DecoderConfig(BaseModel):
+class NanoDecoderConfig(BaseModel):
     """The sizes of its layers are those of their weights."""
 
     target: Annotated[Literal["CausalHiFiGANDecoder"], _CLASS_NAME] = Field(alias="_target_")
@@ -82,10 +82,10 @@ class DecoderConfig(BaseModel):
 
 
 class _WithDecoder(BaseModel):
-    audio_decoder: DecoderConfig
+    audio_decoder: NanoDecoderConfig
 
 
-class NanoCodec(OwnCodec):
+class NanoCodec(FastEncoderCodec):
     """N samples give ceil(N / samples_per_frame) frames."""
 
     kind = "nanocodec"
@@ -93,22 +93,24 @@ class NanoCodec(OwnCodec):
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        self._config = config = supported(NanoConfig, checkpoint)
+        self._config = config = parse_codec_config(NanoConfig, checkpoint)
         sizes = (math.prod(config.vector_quantizer.levels),) * config.vector_quantizer.num_groups
         self.geometry = Geometry(config.sample_rate, config.samples_per_frame, sizes).first(settings.codebooks)
         self._decoder: Callable[[Tokens], Samples] | None = None
 
-    def _build(self, weights: "Weights") -> "Encoder":
+    def _build(self, weights: "Weights") -> "ChunkedEncoder":
         from audiotok.encoders import nano
 
-        return nano.Encoder(weights, self._config.audio_encoder, self._config.vector_quantizer, self.geometry.codebooks)
+        return nano.NanoEncoder(
+            weights, self._config.audio_encoder, self._config.vector_quantizer, self.geometry.codebooks
+        )
 
     def _decode(self, tokens: Tokens) -> Samples:
-        from audiotok.codecs.nano_decoder import Decoder
+        from audiotok.codecs.nano_decoder import NanoDecoder
         from audiotok.encoders.layers import Weights
 
         if self._decoder is None:
-            config = supported(_WithDecoder, self.checkpoint).audio_decoder
+            config = parse_codec_config(_WithDecoder, self.checkpoint).audio_decoder
             weights = Weights(self.checkpoint.model, self._readers(), "cpu")
-            self._decoder = Decoder(weights, config, self._config.vector_quantizer.levels)
+            self._decoder = NanoDecoder(weights, config, self._config.vector_quantizer.levels)
         return self._decoder(tokens)

@@ -11,10 +11,10 @@ from torch.nn import functional
 from audiotok.audio.pieces import Samples
 from audiotok.codecs.base import Tokens
 from audiotok.encoders.layers import Weights
-from audiotok.encoders.nano import activation
+from audiotok.encoders.nano import build_activation
 
 
-class Decoder:
+class NanoDecoder:
     def __init__(self, weights: Weights, config: Any, levels: Sequence[int]) -> None:
         """`config` has the arguments of NeMo's CausalHiFiGANDecoder."""
         self._weights, self._config, self._levels = weights, config, np.array(levels)
@@ -52,4 +52,4 @@ class Decoder:
         return functional.conv1d(functional.pad(x, ((weight.shape[2] - 1) * dilation, 0)), weight, bias, 1, 0, dilation)
 
     def _activated(self, x: Tensor, name: str) -> Tensor:
-        return activation(self._weights, self._config.activation, name, "audio_decoder")(x.T).T
+        return build_activation(self._weights, self._config.activation, name, "audio_decoder")(x.T).T

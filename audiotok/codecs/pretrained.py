@@ -8,13 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from audiotok.audio.pieces import Samples, overlapping, whole
-from audiotok.codecs.base import ClipByClip, Codebooks, CodecSettings, Geometry, Tokens, TorchCodec, supported
+from audiotok.audio.pieces import Samples, read_whole_clip, run_in_windows
+from audiotok.codecs.base import (
+    ClipByClip,
+    CodebookCount,
+    CodecSettings,
+    Geometry,
+    Tokens,
+    TorchCodec,
+    parse_codec_config,
+)
 from audiotok.errors import BadInput
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.pretrained import load_pretrained
 
-PIECE_SECONDS = 20
+CHUNK_SECONDS = 20
 
 
 def _by_bandwidth(rate_hz: int, hop: int, size: int, kilobits: list[float]) -> Geometry:
@@ -42,7 +50,7 @@ class _Pretrained(TorchCodec, ClipByClip):
     def load(self, device: str) -> None:
         super().load(device)
         self._model = load_pretrained(self.checkpoint, self.class_name, device)
-        self._piece_frames = round(PIECE_SECONDS * self.geometry.frame_rate_hz)
+        self._piece_frames = round(CHUNK_SECONDS * self.geometry.frame_rate_hz)
 
     def _batch(self, array: NDArray[Any]) -> Any:
         """[time] or [time, channels] as a batch of one: [1, channels, time]."""
@@ -88,7 +96,7 @@ class Encodec(_Pretrained):
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        it = supported(_EncodecConfig, checkpoint)
+        it = parse_codec_config(_EncodecConfig, checkpoint)
         geometry = _by_bandwidth(
             it.sampling_rate, math.prod(it.upsampling_ratios), it.codebook_size, it.target_bandwidths
         )
@@ -116,9 +124,9 @@ class Encodec(_Pretrained):
             return self._tokens(self._model.quantizer.encode(back(self._batch(steps)))[:, 0])
 
         steps = remembered(
-            overlapping(blocks, convolved, self.geometry.frame_samples, self._piece_frames, _reach(front))
+            run_in_windows(blocks, convolved, self.geometry.frame_samples, self._piece_frames, _reach(front))
         )
-        return np.concatenate(list(overlapping(steps, quantized, 1, self._piece_frames, _reach(back))))
+        return np.concatenate(list(run_in_windows(steps, quantized, 1, self._piece_frames, _reach(back))))
 
     def _decode(self, tokens: Tokens) -> Samples:
         return np.asarray(self._model.decode(self._batch(tokens)[None], [None])[0].flatten().cpu())
@@ -128,7 +136,7 @@ class _DacConfig(BaseModel):
     sampling_rate: int = 16_000
     downsampling_ratios: list[int] = [2, 4, 8, 8]
     codebook_size: int = 1024
-    n_codebooks: Codebooks = 9
+    n_codebooks: CodebookCount = 9
 
 
 class Dac(_Pretrained):
@@ -140,7 +148,7 @@ class Dac(_Pretrained):
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        it = supported(_DacConfig, checkpoint)
+        it = parse_codec_config(_DacConfig, checkpoint)
         geometry = Geometry(it.sampling_rate, math.prod(it.downsampling_ratios), (it.codebook_size,) * it.n_codebooks)
         self.geometry = geometry.first(settings.codebooks)
 
@@ -151,7 +159,7 @@ class Dac(_Pretrained):
             return self._tokens(output.audio_codes[0])
 
         hop, reach = self.geometry.frame_samples, _reach(self._model.encoder)
-        return np.concatenate(list(overlapping(blocks, encoded, hop, self._piece_frames, reach)))
+        return np.concatenate(list(run_in_windows(blocks, encoded, hop, self._piece_frames, reach)))
 
     def _decode(self, tokens: Tokens) -> Samples:
         return np.asarray(self._model.decode(audio_codes=self._batch(tokens)).audio_values.flatten().cpu())
@@ -173,14 +181,14 @@ class Xcodec(_Pretrained):
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        it = supported(_XcodecConfig, checkpoint)
+        it = parse_codec_config(_XcodecConfig, checkpoint)
         hop = math.prod(it.acoustic_model_config.downsampling_ratios)
         self.geometry = _by_bandwidth(it.sample_rate, hop, it.codebook_size, it.target_bandwidths).first(
             settings.codebooks
         )
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
-        samples = whole(blocks, self.geometry.sample_rate_hz, self.max_seconds, "X-Codec")
+        samples = read_whole_clip(blocks, self.geometry.sample_rate_hz, self.max_seconds, "X-Codec")
         return self._tokens(self._model.encode(self._a_frame_at_least(samples)).audio_codes[0])
 
     def _decode(self, tokens: Tokens) -> Samples:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from audiotok.audio.pieces import Samples
-from audiotok.codecs.base import CodecSettings, Geometry, OwnCodec, Tokens, supported
+from audiotok.codecs.base import CodecSettings, FastEncoderCodec, Geometry, Tokens, parse_codec_config
 from audiotok.models.checkpoints import Checkpoint
-from audiotok.models.pretrained import loading
+from audiotok.models.pretrained import quiet_loading
 
 if TYPE_CHECKING:
     from audiotok.encoders.layers import Weights
-    from audiotok.encoders.packs import Encoder
+    from audiotok.encoders.packs import ChunkedEncoder
 
 _Strides = Annotated[list[Annotated[int, Field(ge=1, le=64)]], Field(min_length=1, max_length=8)]
 
@@ -33,7 +33,7 @@ class SnacConfig(BaseModel):
         return self
 
 
-class Snac(OwnCodec):
+class Snac(FastEncoderCodec):
     """The encoder is ours, and the decoder is the makers'."""
 
     kind = "snac"
@@ -41,7 +41,7 @@ class Snac(OwnCodec):
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        self._config = config = supported(SnacConfig, checkpoint)
+        self._config = config = parse_codec_config(SnacConfig, checkpoint)
         strides = config.vq_strides
         # Each code comes before those under it, which is Orpheus's order.
         slots = sorted((step, level) for level, stride in enumerate(strides) for step in range(0, strides[0], stride))
@@ -50,16 +50,16 @@ class Snac(OwnCodec):
         self._slots = [(level, step // strides[level]) for step, level in slots[: self.geometry.codebooks]]
         self._reference: Any = None
 
-    def _build(self, weights: "Weights") -> "Encoder":
-        from audiotok.encoders.snac.encoder import Encoder
+    def _build(self, weights: "Weights") -> "ChunkedEncoder":
+        from audiotok.encoders.snac.encoder import SnacEncoder
 
-        return Encoder(weights, self._config, self._slots)
+        return SnacEncoder(weights, self._config, self._slots)
 
     def _load_reference(self) -> Any:
         import snac
         import torch
 
-        with loading(self.checkpoint.model):
+        with quiet_loading(self.checkpoint.model):
             model = snac.SNAC(**{key: it for key, it in self.checkpoint.config.items() if key != "model_type"})
             model.load_state_dict({name: torch.tensor(read()) for name, read in self._readers().items()})
         return model.eval().requires_grad_(False)

@@ -13,19 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audiotok.audio.decode import DECODER_REASONS
-from audiotok.audio.stash import Stash
-from audiotok.compute.inputs import batches, copied, first_of_each, gpu_batches, keys_of
+from audiotok.audio.stash import DecodedAudioCache
+from audiotok.compute.inputs import copy_rows, cpu_batches, drop_duplicate_keys, gpu_batches, result_keys
 from audiotok.compute.progress import Progress
-from audiotok.compute.rates import Rates
-from audiotok.compute.stashing import Stashing, feeds, shares
-from audiotok.errors import Changed, is_lasting
+from audiotok.compute.rates import StageRates
+from audiotok.compute.stashing import AudioCacheSpace, divide_among_batches, plan_decode_jobs
+from audiotok.errors import FileChanged, is_permanent
 from audiotok.io import files
 from audiotok.io.arrays import is_array
 from audiotok.io.tables import with_columns
-from audiotok.stages.base import Output, Stage
-from audiotok.store.index import Index
+from audiotok.stages.base import Stage, StageOutput
+from audiotok.store.index import ResultIndex
 from audiotok.workers.base import Workers
-from audiotok.workers.jobs import AUDIO_COLUMNS, STASH_COLUMNS, Done, Job, PackedStage
+from audiotok.workers.jobs import AUDIO_CACHE_COLUMNS, AUDIO_COLUMNS, Job, JobResult, PickledStage
 
 _FAILED_READS = ["System error.", "Input/output error"]  # in the decoders' words
 # Earlier releases said this, too, of a whole WAV file whose header counts its own bytes.
@@ -36,7 +36,7 @@ def results_folder(stage: Stage[Any]) -> str:
     return f"results/{stage.kind}-{stage.fingerprint}"
 
 
-def index_name(stage: Stage[Any]) -> str:
+def index_file_name(stage: Stage[Any]) -> str:
     return f"index-{stage.kind}-{stage.fingerprint}.parquet"
 
 
@@ -53,12 +53,12 @@ class _Folder:
     """The state of one folder of results. All of it is under `lock`."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    index: Index | None = None
+    index: ResultIndex | None = None
     is_stale: bool = False  # a failed job may have left shards that the index lacks
     claims: list[_Claim] = field(default_factory=list)
 
 
-class Computer:
+class StageRunner:
     """Any thread may use it. A table of inputs has a `key`, `wanted`, `seconds`, and the columns that a job needs."""
 
     def __init__(
@@ -69,11 +69,11 @@ class Computer:
         run_id: str,
         workers: Workers,
         progress: Progress,
-        stashing: Stashing,
+        stashing: AudioCacheSpace,
     ) -> None:
         """New shards go under `output`, which is the store unless the run is dry."""
-        self.progress, self.stashing = progress, stashing
-        self.rates = Rates(store)
+        self.progress, self.audio_cache_space = progress, stashing
+        self.rates = StageRates(store)
         self.computed: Counter[str] = Counter()  # inputs, by stage
         self._store, self._output, self._scratch = store, output, scratch
         self._run_id = run_id
@@ -87,7 +87,7 @@ class Computer:
 
     @property
     def warnings(self) -> list[str]:
-        damaged = [uri for folder in self._folders.values() if folder.index for uri in folder.index.damaged]
+        damaged = [uri for folder in self._folders.values() if folder.index for uri in folder.index.newly_damaged]
         healed = [
             f"Damaged shards, whose results are computed again: {len(damaged):,}, such as {it}." for it in damaged[:1]
         ]
@@ -105,9 +105,9 @@ class Computer:
 
     @cached_property
     def _stored(self) -> set[str]:
-        return {f"results/{name}" for name in files.names(f"{self._store}/results")}
+        return {f"results/{name}" for name in files.list_names(f"{self._store}/results")}
 
-    def has_used(self, stage: Stage[Any]) -> bool:
+    def has_stored_results(self, stage: Stage[Any]) -> bool:
         """Whether the store had results of this stage, or of one that they can be cut from, when first asked."""
         return results_folder(stage) in self._stored or bool(self._shortcuts(stage))
 
@@ -123,10 +123,10 @@ class Computer:
         with self._lock:
             return self._folders[results_folder(stage)]
 
-    def _index(self, stage: Stage[Any], folder: _Folder) -> Index:
+    def _index(self, stage: Stage[Any], folder: _Folder) -> ResultIndex:
         if folder.index is None:
-            shards, saved = f"{self._store}/{results_folder(stage)}", f"{self._store}/cache/{index_name(stage)}"
-            folder.index = Index(shards, saved, stage.schema, self._scratch, heal=self._output == self._store)
+            shards, saved = f"{self._store}/{results_folder(stage)}", f"{self._store}/cache/{index_file_name(stage)}"
+            folder.index = ResultIndex(shards, saved, stage.schema, self._scratch, heal=self._output == self._store)
         elif folder.is_stale:
             folder.index.refresh()
         folder.is_stale = False
@@ -137,7 +137,7 @@ class Computer:
         with (folder := self._folder(stage)).lock:
             return self._index(stage, folder).find(keys)
 
-    def foresee(self, stage: Stage[Any], inputs: pa.Table, forced: bool) -> tuple[pa.Table, pa.ChunkedArray]:
+    def find_missing(self, stage: Stage[Any], inputs: pa.Table, forced: bool) -> tuple[pa.Table, pa.ChunkedArray]:
         """Give what is stored, and for each input whether `supply` would compute it."""
         found = self.find(stage, inputs["key"])
         lacking = self._lacking(stage, inputs, found, forced)
@@ -145,23 +145,30 @@ class Computer:
             lacking = pc.and_not(lacking, self._with_outputs(shortcut, inputs)["wanted"])
         return found, lacking
 
-    def supply(
-        self, stage: Stage[Any], inputs: pa.Table, forced: bool, stash: Stash | None = None, records: int = 0
+    def get_or_compute(
+        self,
+        stage: Stage[Any],
+        inputs: pa.Table,
+        recompute: bool,
+        stash: DecodedAudioCache | None = None,
+        records: int = 0,
     ) -> tuple[pa.Table, int]:
         """As `find`, but with a result for every wanted input. Also gives how many it computed.
 
         With `forced`, results from before this run do not count. The progress bar learns that so many `records` have
         reached the stage, but only once it is known how much work they bring.
         """
-        for shortcut in () if forced else self._shortcuts(stage):
-            self._fill(shortcut, self._with_outputs(shortcut, inputs), forced, counts=False)
-        return self._fill(stage, self._with_outputs(stage, inputs), forced, counts=True, stash=stash, records=records)
+        for shortcut in () if recompute else self._shortcuts(stage):
+            self._fill(shortcut, self._with_outputs(shortcut, inputs), recompute, counts=False)
+        return self._fill(
+            stage, self._with_outputs(stage, inputs), recompute, counts=True, stash=stash, records=records
+        )
 
     def _with_outputs(self, stage: Stage[Any], inputs: pa.Table) -> pa.Table:
         """Add the outputs that a stage reads, or of arrays, where they lie. An input that lacks one is not wanted."""
         for nth, output in enumerate(stage.reads):
-            if isinstance(output, Output):
-                found = self.find(output.stage, keys_of(output.stage, inputs))
+            if isinstance(output, StageOutput):
+                found = self.find(output.stage, result_keys(output.stage, inputs))
                 homes = pc.if_else(pc.starts_with(found["shard"], self._run_id), self._output, self._store)
                 shards = pc.binary_join_element_wise(homes, results_folder(output.stage), found["shard"], "/")
                 wanted = pc.and_(inputs["wanted"], pc.and_(shards.is_valid(), found["reason"].is_null()))
@@ -173,7 +180,7 @@ class Computer:
 
     def _lacking(self, stage: Stage[Any], inputs: pa.Table, found: pa.Table, forced: bool) -> pa.ChunkedArray:
         """An earlier run's fault does not count if it was of the moment. The first release stored some such."""
-        passing = pa.array([Changed.REASON, *(() if stage.guards_decoder else DECODER_REASONS)])
+        passing = pa.array([FileChanged.REASON, *(() if stage.guards_decoder else DECODER_REASONS)])
         doubted = pc.or_(pc.is_in(found["reason"], passing), pc.is_in(found["detail"], pa.array(_FAILED_READS)))
         doubted = pc.or_(doubted, pc.match_substring_regex(found["detail"], _PERHAPS_WHOLE).fill_null(False))
         stands = pc.or_(pc.greater(found["shard"], self._run_id), pc.invert(pc.or_(doubted, forced)))
@@ -185,7 +192,7 @@ class Computer:
         inputs: pa.Table,
         forced: bool,
         counts: bool,
-        stash: Stash | None = None,
+        stash: DecodedAudioCache | None = None,
         records: int = 0,
     ) -> tuple[pa.Table, int]:
         folder, computed = self._folder(stage), 0
@@ -196,7 +203,7 @@ class Computer:
                 if not len(lacking := inputs.filter(self._lacking(stage, inputs, found, forced))):
                     self.progress.add(stage.name, **arrived)
                     return found, computed
-                lacking, awaited = first_of_each(lacking), []
+                lacking, awaited = drop_duplicate_keys(lacking), []
                 for other in folder.claims:
                     if pc.any(theirs := pc.is_in(lacking["key"], other.keys)).as_py():
                         lacking = lacking.filter(pc.invert(theirs))
@@ -218,37 +225,47 @@ class Computer:
             for other in awaited:  # if it failed, the next round claims its keys
                 other.ended.wait()
 
-    def _jobs(self, stage: Stage[Any], inputs: pa.Table, stash: Stash | None) -> Iterator[tuple[int, Job, float]]:
+    def _jobs(
+        self, stage: Stage[Any], inputs: pa.Table, stash: DecodedAudioCache | None
+    ) -> Iterator[tuple[int, Job, float]]:
         """Each with its number, and its seconds of audio."""
-        packed = PackedStage.of(stage)
+        packed = PickledStage.from_stage(stage)
         on_gpu = self._workers.is_on_gpu(packed)
-        slots = self._workers.slots(packed)
-        parts = list(gpu_batches(stage, inputs, slots, self.stashing.room) if on_gpu else batches(stage, inputs, slots))
+        slots = self._workers.max_parallel_jobs(packed)
+        parts = list(
+            gpu_batches(stage, inputs, slots, self.audio_cache_space.bytes_per_partition)
+            if on_gpu
+            else cpu_batches(stage, inputs, slots)
+        )
         sent = ["key", *(name for name in inputs.column_names if name.startswith(("shard_", "row_", "value_")))]
-        asked = [*AUDIO_COLUMNS, "gain_db", *(STASH_COLUMNS if stash else ())] * ("audio" in stage.reads)
+        asked = [*AUDIO_COLUMNS, "gain_db", *(AUDIO_CACHE_COLUMNS if stash else ())] * ("audio" in stage.reads)
         sent += [name for name in (*asked, *stage.reads) if name in inputs.column_names and name != "audio"]
-        for rows, share in zip(parts, shares(stash, inputs, parts) if stash else [None] * len(parts), strict=True):
-            number, batch = next(self._job_numbers), copied(inputs, rows)
+        for rows, share in zip(
+            parts, divide_among_batches(stash, inputs, parts) if stash else [None] * len(parts), strict=True
+        ):
+            number, batch = next(self._job_numbers), copy_rows(inputs, rows)
             prefix = f"{self._output}/{results_folder(stage)}/{self._run_id}-{number:06d}"
-            ahead = feeds(stash, batch.select([*sent, "seconds"])) if stash and on_gpu else []
+            ahead = plan_decode_jobs(stash, batch.select([*sent, "seconds"])) if stash and on_gpu else []
             yield number, Job(packed, prefix, batch.select(sent), share, ahead), pc.sum(batch["seconds"]).as_py() or 0
 
-    def _run(self, stage: Stage[Any], folder: _Folder, inputs: pa.Table, counts: bool, stash: Stash | None) -> None:
+    def _run(
+        self, stage: Stage[Any], folder: _Folder, inputs: pa.Table, counts: bool, stash: DecodedAudioCache | None
+    ) -> None:
         """A fault that may pass is raised once the other jobs have ended, so that the next attempt has less to do."""
-        workers = self._workers.slots(PackedStage.of(stage))
+        workers = self._workers.max_parallel_jobs(PickledStage.from_stage(stage))
         finished: dict[int, int] = {}  # by job
 
         def report(job: int, count: int) -> None:
             self.progress.add(stage.name, finished=count - finished.get(job, 0))
             finished[job] = count
 
-        running: dict[Future[Done], tuple[int, float]] = {}
+        running: dict[Future[JobResult], tuple[int, float]] = {}
         indexes: list[pa.Table] = []
         faults: list[BaseException] = []
         try:
             for number, job, seconds in self._jobs(stage, inputs, stash):
                 running[self._workers.submit(job, partial(report, number))] = number, seconds
-            while running and not any(map(is_lasting, faults)):
+            while running and not any(map(is_permanent, faults)):
                 for future in wait(running, 0.5, FIRST_COMPLETED).done:
                     number, seconds = running.pop(future)
                     if fault := InterruptedError("The run has ended.") if future.cancelled() else future.exception():
@@ -270,8 +287,8 @@ class Computer:
         with folder.lock:
             self._index(stage, folder).add(indexes)
         if faults:
-            raise next(filter(is_lasting, faults), faults[0])
+            raise next(filter(is_permanent, faults), faults[0])
 
 
-def _outputs(stage: Stage[Any]) -> list[Output]:
-    return [it for it in stage.reads if isinstance(it, Output)]
+def _outputs(stage: Stage[Any]) -> list[StageOutput]:
+    return [it for it in stage.reads if isinstance(it, StageOutput)]

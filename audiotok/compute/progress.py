@@ -15,7 +15,7 @@ from rich.text import Text
 
 from audiotok.stages.base import Stage
 
-LOG_SECONDS = 30
+LOG_INTERVAL_SECONDS = 30
 MODEL_WEIGHT = 20  # roughly what a clip costs in a model, against any other input
 
 log = logging.getLogger("audiotok")
@@ -60,7 +60,7 @@ class Progress:
         self._counts = {
             stage.name: _Count(MODEL_WEIGHT if stage.has_model and "audio" in stage.reads else 1) for stage in stages
         }
-        self.records = 0  # of the whole corpus, once ingest has counted them
+        self.total_records = 0  # of the whole corpus, once ingest has counted them
         self._share = 0.0
         self._lock = threading.Lock()
         self._logged_at = time.monotonic()
@@ -73,8 +73,8 @@ class Progress:
         if not self._bars.disable:
             self._bars.stop()
 
-    def expect(self, records: int) -> None:
-        self.records = records
+    def set_total_records(self, records: int) -> None:
+        self.total_records = records
 
     def add(self, stage: str, *, seen: int = 0, inputs: int = 0, started: int = 0, finished: int = 0) -> None:
         with self._lock:
@@ -87,12 +87,12 @@ class Progress:
                 it.bar = self._bars.add_task(stage)
             if it.bar is not None:
                 self._bars.update(it.bar, total=self._total(it), completed=it.finished)
-            if finished and self._bars.disable and time.monotonic() - self._logged_at > LOG_SECONDS:
+            if finished and self._bars.disable and time.monotonic() - self._logged_at > LOG_INTERVAL_SECONDS:
                 self._logged_at = time.monotonic()
                 log.info(self.describe())
 
     def _total(self, count: _Count) -> int:
-        unseen = max(self.records - count.seen, 0)
+        unseen = max(self.total_records - count.seen, 0)
         return count.started + (unseen * count.inputs // count.seen if count.seen else unseen)
 
     def _advance(self, work: int) -> None:
@@ -103,7 +103,7 @@ class Progress:
         left = sum(count.weight * max(self._total(count) - count.finished, 0) for count in self._counts.values())
         self._share += (1 - self._share) * work / (work + left)
 
-    def share(self) -> float:
+    def fraction_done(self) -> float:
         """Return how far the stages are, from 0 to 1. It never falls."""
         return self._share
 

@@ -5,21 +5,21 @@ from typing import Any
 
 from audiotok.io import files
 from audiotok.stages.base import AudioStage, Stage
-from audiotok.workers.jobs import Done
+from audiotok.workers.jobs import JobResult
 
 # A stage that waits for audio longer than this share of its time is held up by decoding. A GPU works through some of
 # its worker's waiting.
-STARVED = {"cpu": 0.2, "cuda": 0.7}
-IDLE = 0.2  # as is a GPU that stands idle between jobs for this share of the time, while the cores decode
+MAX_WAIT_FRACTION = {"cpu": 0.2, "cuda": 0.7}
+MAX_IDLE_FRACTION = 0.2  # as is a GPU that stands idle between jobs for this share of the time, while the cores decode
 
 
-class Rates:
+class StageRates:
     def __init__(self, store: str) -> None:
         self._uri = f"{store}/rates.json"
         self._totals: dict[Stage[Any], Counter[str]] = defaultdict(Counter)
         self._devices: dict[Stage[Any], str] = {}
 
-    def add(self, stage: Stage[Any], done: Done, audio_seconds: float, workers: int) -> None:
+    def add(self, stage: Stage[Any], done: JobResult, audio_seconds: float, workers: int) -> None:
         """`workers` is how many could run this stage side by side."""
         figures: dict[str, Any] = {
             "items": len(done.index),
@@ -40,15 +40,17 @@ class Rates:
             rate["items_a_second"] = round(it["items"] / it["busy"], 1)
             if isinstance(stage, AudioStage):
                 rate["audio_hours_an_hour"] = round(it["audio"] / it["busy"], 1)
-                starved = it["waited"] > STARVED[self._devices[stage]] * it["busy"]
-                rate["limit"] = "decoding" if starved or it["idle"] > IDLE * (it["idle"] + it["busy"]) else "model"
+                starved = it["waited"] > MAX_WAIT_FRACTION[self._devices[stage]] * it["busy"]
+                rate["limit"] = (
+                    "decoding" if starved or it["idle"] > MAX_IDLE_FRACTION * (it["idle"] + it["busy"]) else "model"
+                )
         return rates
 
     def save(self) -> None:
         """Earlier runs count for half each time, so that a small night does not undo what a large one showed."""
         if not self._totals:
             return
-        past = files.read_note(self._uri)
+        past = files.read_json_or_empty(self._uri)
         for stage, totals in self._totals.items():
             device = self._devices[stage]
             before = it if (it := past.get(stage.fingerprint, {})).get("device") == device else {}
@@ -58,7 +60,7 @@ class Rates:
 
     def estimate(self, work: dict[Stage[Any], tuple[int, float]]) -> dict[str, Any]:
         """`work` is each stage's items and seconds of audio. CPUs and GPUs work side by side."""
-        past = files.read_note(self._uri)
+        past = files.read_json_or_empty(self._uri)
         stages: dict[str, float | None] = {}
         by_device: dict[str, float] = defaultdict(float)
         for stage, (items, audio) in work.items():

@@ -9,36 +9,40 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from attrs import frozen
 
-from audiotok.compute.computer import Computer
-from audiotok.compute.inputs import keys_of
-from audiotok.compute.stashing import clear
+from audiotok.compute.computer import StageRunner
+from audiotok.compute.inputs import result_keys
+from audiotok.compute.stashing import clear_cache_subfolder
 from audiotok.io.arrays import is_array
-from audiotok.io.database import select
-from audiotok.io.tables import PLACE, VERDICT, Partition, with_columns, write_columns
+from audiotok.io.database import select_in_memory
+from audiotok.io.tables import REJECTION_TYPE, RESULT_LOCATION_TYPE, Partition, with_columns, write_columns
 from audiotok.stages.base import Stage
-from audiotok.store.columns import Column, columns_of
+from audiotok.store.columns import Column, columns_from_schema
 from audiotok.workers.jobs import AUDIO_COLUMNS
 
 
 @dataclass(frozen=True)
-class Entry:
+class StageGroup:
     """One entry of a recipe's `stages`."""
 
     name: str
     kind: str
     stages: Sequence[Stage[Any]]
     sources: Sequence[str] = ()  # whose records it serves
-    forced: bool = False
+    recompute: bool = False
     amends: str | None = None  # the records' column that one of its stages sets
 
     @property
     def columns(self) -> list[Column]:
         prefix = "" if self.name == self.kind else f"{self.name}_"
-        return [it for stage in self.stages for it in columns_of(stage.name, stage.schema, prefix, per_caption(stage))]
+        return [
+            it
+            for stage in self.stages
+            for it in columns_from_schema(stage.name, stage.schema, prefix, runs_per_caption(stage))
+        ]
 
 
 @frozen
-class Results(Partition):
+class StageGroupResults(Partition):
     """An entry's results for a partition. Where a stage reads captions, a cell is a list.
 
     `STAGE_wanted` marks the records that a stage serves, and `ENTRY_fault` is the verdict on one that it refused.
@@ -46,72 +50,78 @@ class Results(Partition):
     no array is under its column's `in_records`, or if it is hidden, `STAGE_FIELD`.
     """
 
-    entry: str
-    lacking: tuple[str, ...]  # those `STAGE_lacking` columns
+    group_name: str
+    missing_columns: tuple[str, ...]  # those `STAGE_lacking` columns
     reused: bool  # nothing had to be computed
     empty_caption_at: dict[str, dict[str, Any] | None]  # for each stage that reads captions alone
 
 
-def per_caption(stage: Stage[Any]) -> bool:
+def runs_per_caption(stage: Stage[Any]) -> bool:
     return stage.depends_on("caption")
 
 
-def places(found: pa.Table) -> pa.Array:
+def result_locations(found: pa.Table) -> pa.Array:
     shards, rows = found["shard"].combine_chunks(), found["shard_row"].combine_chunks()
-    return pa.StructArray.from_arrays([shards, rows], type=PLACE, mask=shards.is_null())
+    return pa.StructArray.from_arrays([shards, rows], type=RESULT_LOCATION_TYPE, mask=shards.is_null())
 
 
-def faults(found: pa.Table) -> pa.Array:
+def result_rejections(found: pa.Table) -> pa.Array:
     reasons, details = found["reason"].combine_chunks(), found["detail"].combine_chunks()
     return pa.StructArray.from_arrays(
-        [reasons, details, pa.repeat(True, len(found))], type=VERDICT, mask=reasons.is_null()
+        [reasons, details, pa.repeat(True, len(found))], type=REJECTION_TYPE, mask=reasons.is_null()
     )
 
 
-def compute(kept: Partition, entry: Entry, computer: Computer, dry: bool = False) -> Results:
+def run_stage_group(kept: Partition, group: StageGroup, runner: StageRunner, dry: bool = False) -> StageGroupResults:
     """Results that are stored are given for rejected records too, so that `gc` spares them."""
     records = kept.read(["source", "verdict", "role", "content", "seconds", "captions", "gain_db", *AUDIO_COLUMNS])
-    wanted = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(entry.sources, pa.string())))
+    wanted = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(group.sources, pa.string())))
     records = with_columns(records, {"wanted": wanted})
     ingested = pc.count_distinct(kept.read(["position"])["position"]).as_py()  # a recording's clips share one
-    names = {(column.stage, column.field): column.in_records for column in entry.columns}
-    columns, verdicts, empty_caption_at, computed = {f"{it.name}_wanted": wanted for it in entry.stages}, [], {}, 0
-    for stage in entry.stages:
-        inputs = _each_caption(records, stage) if per_caption(stage) else records
+    names = {(column.stage, column.field): column.in_records for column in group.columns}
+    columns, verdicts, empty_caption_at, computed = {f"{it.name}_wanted": wanted for it in group.stages}, [], {}, 0
+    for stage in group.stages:
+        inputs = _each_caption(records, stage) if runs_per_caption(stage) else records
         too_long = pc.and_(inputs["wanted"], pc.greater(inputs["seconds"], stage.longest_seconds).fill_null(False))
-        inputs = with_columns(inputs, {"key": keys_of(stage, inputs), "wanted": pc.and_not(inputs["wanted"], too_long)})
+        inputs = with_columns(
+            inputs, {"key": result_keys(stage, inputs), "wanted": pc.and_not(inputs["wanted"], too_long)}
+        )
         if dry:
-            found, lacking = computer.foresee(stage, inputs, entry.forced)
+            found, lacking = runner.find_missing(stage, inputs, group.recompute)
         else:
             stash = (
-                replace(computer.stashing.of_partition(kept.number), wants=(want,)) if (want := stage.want) else None
+                replace(runner.audio_cache_space.for_partition(kept.number), specs=(want,))
+                if (want := stage.want)
+                else None
             )
-            found, count = computer.supply(stage, inputs, entry.forced, stash, ingested)
+            found, count = runner.get_or_compute(stage, inputs, group.recompute, stash, ingested)
             if stash and want:
-                clear(stash, want.shelf)
+                clear_cache_subfolder(stash, want.subfolder)
             computed += count
-        cells = {f"{stage.name}_at": places(found)} | ({f"{stage.name}_lacking": lacking} if dry else {})
+        cells = {f"{stage.name}_at": result_locations(found)} | ({f"{stage.name}_lacking": lacking} if dry else {})
         for field in (field for field in stage.schema if not is_array(field)):
             cells[names.get((stage.name, field.name), f"{stage.name}_{field.name}")] = found[field.name]
-        if stage.amends and stage.amends == entry.amends:
+        if stage.amends and stage.amends == group.amends:
             cells[stage.amends] = _amended(records, stage.amends, found[stage.amends], lacking if dry else None)
         limit = (
             "too_long",
             f"{stage.name} takes up to {stage.longest_seconds:,.0f} s. Cut it into spans or windows.",
             True,
         )
-        fault = pc.if_else(pc.or_(inputs["wanted"], too_long), faults(found), None)
-        fault = pc.if_else(pc.and_(too_long, found["shard"].is_null()), pa.scalar(limit, VERDICT), fault)
-        if per_caption(stage):
+        fault = pc.if_else(pc.or_(inputs["wanted"], too_long), result_rejections(found), None)
+        fault = pc.if_else(pc.and_(too_long, found["shard"].is_null()), pa.scalar(limit, REJECTION_TYPE), fault)
+        if runs_per_caption(stage):
             if not stage.depends_on("audio"):
-                empty_caption_at[stage.name] = None if dry and lacking[-1].as_py() else places(found)[-1].as_py()
+                empty_caption_at[stage.name] = (
+                    None if dry and lacking[-1].as_py() else result_locations(found)[-1].as_py()
+                )
             cells, fault = _by_record(records, cells, fault)
         columns |= cells
         verdicts.append(fault)
-    columns[f"{entry.name}_fault"] = pc.coalesce(*verdicts)
+    columns[f"{group.name}_fault"] = pc.coalesce(*verdicts)
     file = write_columns(kept.scratch, pa.table(columns))
-    marks = tuple(f"{stage.name}_lacking" for stage in entry.stages if dry)
-    return Results(kept.number, (file,), entry.name, marks, not computed, empty_caption_at)
+    marks = tuple(f"{stage.name}_lacking" for stage in group.stages if dry)
+    return StageGroupResults(kept.number, (file,), group.name, marks, not computed, empty_caption_at)
 
 
 def _amended(
@@ -123,7 +133,9 @@ def _amended(
     if lacking is not None:
         found = pc.if_else(lacking, records["content"], found)
     given = with_columns(records.select(["wanted", "role", "captions"]), {"made": found})
-    made = select("if(wanted AND role = 'clip' AND captions = [] AND made IS NOT NULL, [made], captions)", given)[0]
+    made = select_in_memory(
+        "if(wanted AND role = 'clip' AND captions = [] AND made IS NOT NULL, [made], captions)", given
+    )[0]
     return made.cast(records["captions"].type)
 
 
@@ -150,9 +162,11 @@ def _by_record(
     return lists, fault.take(pa.array(first, mask=first >= offsets[1:]))
 
 
-def with_results(records: Partition, results: Sequence[Results], names: Sequence[str] | None = None) -> pa.Table:
+def read_with_results(
+    records: Partition, results: Sequence[StageGroupResults], names: Sequence[str] | None = None
+) -> pa.Table:
     """A partition's columns and its results' as one table, in which a stage's fault has become the record's verdict."""
-    faults = [f"{it.entry}_fault" for it in results]
+    faults = [f"{it.group_name}_fault" for it in results]
     paths = (*records.files, *(path for it in results for path in it.files))
     table = Partition(records.number, paths).read(names and [*names, *faults])
     return with_columns(table, {"verdict": pc.coalesce(*table.select(["verdict", *faults]).columns)})

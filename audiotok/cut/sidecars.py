@@ -13,25 +13,25 @@ from audiotok.io import archives, files
 _LANGUAGE = re.compile(r"[a-z]{2,3}(?:[-_][a-z0-9]+)*")
 
 
-class Sidecar(NamedTuple):
+class SubtitleFile(NamedTuple):
     name: str
     path: str
     cell: str | None
-    stamp: files.Stamp
+    stamp: files.FileStat
 
 
 class _Folder:
     def __init__(self, names: list[str]) -> None:
         self._found: dict[str, dict[str, str]] = defaultdict(dict)  # by a recording's stem or name, then by language
-        stems = {paths.loose(posixpath.splitext(it)[0]) for it in names if it.lower().endswith(MEDIA_SUFFIXES)}
+        stems = {paths.fold_name(posixpath.splitext(it)[0]) for it in names if it.lower().endswith(MEDIA_SUFFIXES)}
         for name in sorted((it for it in names if it.lower().endswith(SUBTITLE_SUFFIXES)), key=str.lower):
-            self._found[stem := paths.loose(name[:-4])].setdefault("", name)
+            self._found[stem := paths.fold_name(name[:-4])].setdefault("", name)
             of, _, language = stem.rpartition(".")
             if stem not in stems and _LANGUAGE.fullmatch(language):
                 self._found[of].setdefault(language, name)
 
     def of(self, recording: str, wanted: str | bool) -> str | None:
-        name = paths.loose(recording)
+        name = paths.fold_name(recording)
         found = self._found.get(name) or self._found.get(posixpath.splitext(name)[0], {})
         if isinstance(wanted, str):
             alike = (it for language, it in sorted(found.items()) if re.split("[-_]", language)[0] == wanted.lower())
@@ -45,29 +45,29 @@ class _Folder:
         return found[min(found)] if found else None
 
 
-class Sidecars:
+class SubtitleFinder:
     """Each folder and archive is listed once."""
 
     def __init__(self) -> None:
         self._folders: dict[str, _Folder] = {}
         self._members: dict[str, dict[str, str]] = {}  # of each archive, by their cells
 
-    def of(self, path: str, cell: str | None, wanted: str | bool) -> Sidecar | None:
+    def of(self, path: str, cell: str | None, wanted: str | bool) -> SubtitleFile | None:
         """`wanted` is a language, or whether any will do."""
         if not wanted or (cell and (archives.is_compressed_tar(path) or not archives.is_archive(path))):
             return None
-        if cell and (archive := paths.archive_at(path)):
+        if cell and (archive := paths.find_archive(path)):
             if path not in self._members:
                 self._members[path] = {member.cell: uri for uri, member in archive.members.items()}
                 self._folders[path] = _Folder(list(archive.members))
             name = self._folders[path].of(self._members[path].get(cell, ""), wanted)
-            return Sidecar(posixpath.basename(name), path, archive.cell_of(name), archive.stamp) if name else None
+            return SubtitleFile(posixpath.basename(name), path, archive.cell_of(name), archive.stamp) if name else None
         folder, own = posixpath.split(path)
         if folder not in self._folders:
-            self._folders[folder] = _Folder(files.names(folder))
+            self._folders[folder] = _Folder(files.list_names(folder))
         if not (name := self._folders[folder].of(own, wanted)):
             return None
         try:
-            return Sidecar(name, f"{folder}/{name}", None, files.stamp(f"{folder}/{name}"))
+            return SubtitleFile(name, f"{folder}/{name}", None, files.stat(f"{folder}/{name}"))
         except FileNotFoundError:
             raise BadInput("bad_subtitles", f"{name} is a link to nothing") from None

@@ -11,59 +11,63 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from attrs import evolve
 
-from audiotok.compute.computer import Computer
-from audiotok.cut.sidecars import Sidecars
-from audiotok.cut.stages import AtPauses, BySubtitles, FindSpeech
+from audiotok.compute.computer import StageRunner
+from audiotok.cut.sidecars import SubtitleFinder
+from audiotok.cut.stages import CutAtPauses, CutBySubtitles, FindSpeech
 from audiotok.errors import BadInput
-from audiotok.io.database import select
-from audiotok.io.tables import VERDICT, Table, with_columns, write_columns
-from audiotok.probe.step import FILE_KEY, Probed, Prober, Probing, in_spans
-from audiotok.settings.sources import Cut, Source
+from audiotok.io.database import select_in_memory
+from audiotok.io.tables import REJECTION_TYPE, Table, with_columns, write_columns
+from audiotok.probe.step import FILE_KEY_SQL, PartitionProber, ProbeConfig, ProbedPartition, expand_to_spans
+from audiotok.settings.sources import CutSettings, Source
 from audiotok.speech import cutting
 from audiotok.stages.base import Stage
 
-BY_VAD = "Silero VAD"
-SECONDS = ("seconds", "kept", "silent", "too_short", "too_long")  # the first is the sum of the others
-ACCOUNT = pa.schema(
+CUT_BY_VAD = "Silero VAD"
+DURATION_COLUMNS = ("seconds", "kept", "silent", "too_short", "too_long")  # the first is the sum of the others
+RECORDING_SCHEMA = pa.schema(
     {"position": pa.int64(), "id": pa.string()}
     | dict.fromkeys(("source", "audio", "cut_by"), pa.string())
     | {"clips": pa.int64()}
-    | dict.fromkeys(SECONDS, pa.float64())
+    | dict.fromkeys(DURATION_COLUMNS, pa.float64())
 )
 _PIECES = pa.schema(
     {
         "of": pa.int64(),  # the record's row in its partition
         **dict.fromkeys(("start_s", "end_s"), pa.float64()),
         "captions": pa.list_(pa.string()),
-        "verdict": VERDICT,
+        "verdict": REJECTION_TYPE,
     }
 )
 _FILES = pa.schema({"path": pa.string(), "cell": pa.string(), "size": pa.int64(), "mark": pa.string()})
 
-Plan = tuple[str, list[cutting.Excerpt] | BadInput]  # what a recording is cut by, and how
+CutPlan = tuple[str, list[cutting.Excerpt] | BadInput]  # what a recording is cut by, and how
 
 
 @dataclass(frozen=True)
-class Cutting:
+class CutConfig:
     speech: FindSpeech
-    sources: Mapping[str, tuple[Cut, AtPauses, BySubtitles]]
-    forced: bool
+    sources: Mapping[str, tuple[CutSettings, CutAtPauses, CutBySubtitles]]
+    recompute: bool
 
     @classmethod
-    def of(cls, sources: Mapping[str, Source], forced: bool) -> "Cutting | None":
+    def from_sources(cls, sources: Mapping[str, Source], recompute: bool) -> "CutConfig | None":
         if not (wanted := {name: (it.cut, it.encoding) for name, it in sources.items() if it.cut}):
             return None
         speech = FindSpeech()
-        each = {name: (it, AtPauses(it, speech), BySubtitles(it, encoding)) for name, (it, encoding) in wanted.items()}
-        return cls(speech, each, forced)
+        each = {
+            name: (it, CutAtPauses(it, speech), CutBySubtitles(it, encoding)) for name, (it, encoding) in wanted.items()
+        }
+        return cls(speech, each, recompute)
 
     @property
     def stages(self) -> list[Stage[Any]]:
         return [self.speech, *(stage for _, *stages in self.sources.values() for stage in stages)]
 
 
-def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer) -> Probed:
-    prober, records = Prober(probing, computer, probed.number), probed.read()
+def cut_recordings(
+    probed: ProbedPartition, settings: CutConfig, probing: ProbeConfig, computer: StageRunner
+) -> ProbedPartition:
+    prober, records = PartitionProber(probing, computer, probed.number), probed.read()
     for stage in {stage.name: stage for stage in settings.stages}.values():
         computer.progress.add(stage.name, seen=pc.count_distinct(records["position"]).as_py())
     plans = {row: plan for source in settings.sources for row, plan in _plans(records, source, settings, prober)}
@@ -84,31 +88,33 @@ def cut(probed: Probed, settings: Cutting, probing: Probing, computer: Computer)
             silent = _verdict("no_speech", f"{by} found no speech in it", broken=False)
             pieces.append({"of": row, "verdict": record["verdict"] if cuts is None else silent})
     new = pa.Table.from_pylist(pieces, _PIECES)
-    clips, added_rows = in_spans(
+    clips, added_rows = expand_to_spans(
         records, new["of"].to_numpy(), new["start_s"], new["end_s"], probing.shares_long_columns
     )
     captions = pc.coalesce(new["captions"].cast(clips["captions"].type), clips["captions"])
     clips = with_columns(clips, {"verdict": new["verdict"], "captions": captions})
-    columns = prober.measured(clips, is_last=True)
+    columns = prober.measure(clips, cache_audio=True)
     # What is left out is not decoded, and yet the report counts its hours.
     unheard = pc.coalesce(pc.subtract(new["end_s"], new["start_s"]), clips["seconds"])
     columns["seconds"] = pc.if_else(new["verdict"].is_valid(), unheard, columns["seconds"])
     prober.close()
-    return Probed(
+    return ProbedPartition(
         probed.number,
         (write_columns(probed.scratch, with_columns(clips, columns)),),
         probed.reading,
         {source: rows + probed.added_rows.get(source, 0) for source, rows in added_rows.items()},
-        Table.write(probed.scratch, [pa.Table.from_pylist(accounts, ACCOUNT)]),
+        Table.write(probed.scratch, [pa.Table.from_pylist(accounts, RECORDING_SCHEMA)]),
         reused=not prober.computed,
     )
 
 
-def _plans(records: pa.Table, source: str, settings: Cutting, prober: Prober) -> Iterator[tuple[int, Plan]]:
+def _plans(
+    records: pa.Table, source: str, settings: CutConfig, prober: PartitionProber
+) -> Iterator[tuple[int, CutPlan]]:
     """For each of a source's sound recordings, by its row."""
     bounds, at_pauses, by_subtitles = settings.sources[source]
     rows = np.flatnonzero(pc.and_(pc.equal(records["source"], source), records["verdict"].is_null()))
-    sidecars, subtitled, bare = Sidecars(), {}, []
+    sidecars, subtitled, bare = SubtitleFinder(), {}, []
     for row, place in zip(rows.tolist(), records.select(["path", "cell"]).take(rows).to_pylist(), strict=True):
         try:
             if sidecar := sidecars.of(place["path"], place["cell"], bounds.subtitles):
@@ -120,14 +126,18 @@ def _plans(records: pa.Table, source: str, settings: Cutting, prober: Prober) ->
     if bare:
         inputs = records.take(bare)
         inputs = with_columns(inputs, {"key": inputs["content"], "wanted": pa.repeat(True, len(inputs))})
-        speech, found = (prober.supply(stage, inputs, settings.forced) for stage in (settings.speech, at_pauses))
+        speech, found = (
+            prober.get_or_compute(stage, inputs, settings.recompute) for stage in (settings.speech, at_pauses)
+        )
         found = with_columns(found, {name: speech[name] for name in ("reason", "detail")})
-        yield from ((row, (BY_VAD, cuts)) for row, cuts in zip(bare, _cuts(found), strict=True))
+        yield from ((row, (CUT_BY_VAD, cuts)) for row, cuts in zip(bare, _cuts(found), strict=True))
     if subtitled:
         inputs = pa.table(list(zip(*((it.path, it.cell, *it.stamp) for it in subtitled.values()), strict=True)), _FILES)
         more = {"wanted": pa.repeat(True, len(inputs)), "seconds": pa.nulls(len(inputs), pa.float64())}
-        found = prober.supply(
-            by_subtitles, with_columns(inputs, more | {"key": select(FILE_KEY, inputs)[0]}), settings.forced
+        found = prober.get_or_compute(
+            by_subtitles,
+            with_columns(inputs, more | {"key": select_in_memory(FILE_KEY_SQL, inputs)[0]}),
+            settings.recompute,
         )
         yield from ((row, (it.name, cuts)) for (row, it), cuts in zip(subtitled.items(), _cuts(found), strict=True))
 
@@ -141,13 +151,13 @@ def _cuts(found: pa.Table) -> Iterator[list[cutting.Excerpt] | BadInput]:
         )
 
 
-def _within(it: cutting.Excerpt, seconds: float, bounds: Cut) -> cutting.Excerpt:
+def _within(it: cutting.Excerpt, seconds: float, bounds: CutSettings) -> cutting.Excerpt:
     """A last cue often stays on the screen past the recording's end."""
     if it.end <= (end := math.ceil(seconds * 1000)):
         return it
     if it.start >= end:
         return it._replace(reason="bad_span")
-    return it._replace(end=end, reason=cutting.misfit(end - it.start, *bounds.milliseconds))
+    return it._replace(end=end, reason=cutting.length_reject_reason(end - it.start, *bounds.bounds_ms))
 
 
 def _verdict(reason: str, detail: str, *, broken: bool) -> dict[str, Any]:
@@ -155,7 +165,7 @@ def _verdict(reason: str, detail: str, *, broken: bool) -> dict[str, Any]:
     return {"reason": reason, "detail": detail, "broken": broken}
 
 
-def _piece(row: int, it: cutting.Excerpt, bounds: Cut) -> dict[str, Any]:
+def _piece(row: int, it: cutting.Excerpt, bounds: CutSettings) -> dict[str, Any]:
     start_s, end_s = it.start / 1000, it.end / 1000
     why = {
         "too_short": f"is under {bounds.min_seconds:g} s, and cannot be joined to its neighbours",

@@ -17,17 +17,17 @@ RUN_CLIPS, WINDOW_CLIPS = 32, 8192
 _RAGGED = ("tokens", "chosen", "rejected", "text_seq", "text_pool")  # in their first dimension, under any prefix
 
 
-class Clips(Protocol):
+class ClipSource(Protocol):
     def __len__(self) -> int: ...
 
     def take(self, indexes: Iterable[int]) -> Iterator[dict[str, Any]]: ...
 
 
 @dataclass(eq=False)
-class Stream(IterableDataset[dict[str, Any]]):
+class ClipStream(IterableDataset[dict[str, Any]]):
     """One rank's share of an epoch. See `Dataset.stream`."""
 
-    data: Clips
+    data: ClipSource
     rank: int
     world_size: int
     seed: int

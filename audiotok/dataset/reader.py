@@ -15,19 +15,19 @@ from numpy.typing import NDArray
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.parquet import BATCH_ROWS, read_batches
-from audiotok.store.arrays import ARRAYS as ARRAYS  # it was released under this module
-from audiotok.store.arrays import Arrays
+from audiotok.store.arrays import LEGACY_ARRAY_STAGES as LEGACY_ARRAY_STAGES  # it was released under this module
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.arrays import Results as Results  # it was released under this module
 from audiotok.store.rejects import REJECT_COLUMNS as REJECT_COLUMNS
-from audiotok.store.rejects import rejects_in
+from audiotok.store.rejects import read_rejects
 from audiotok.store.shards import RowReader
-from audiotok.store.table_columns import TAKEN_FROM_TABLE, adds_nothing, renamed_columns
+from audiotok.store.table_columns import TAKEN_FROM_TABLE, is_redundant_cell, rename_clashing_columns
 from audiotok.store.versions import Store, Version
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from audiotok.dataset.loader import Stream
+    from audiotok.dataset.loader import ClipStream
 
 Clip = dict[str, Any]
 
@@ -35,7 +35,7 @@ CACHE_BYTES = 128 << 20  # of rows, and again of arrays, in each process that re
 
 
 def rejected_rows(version: Version) -> Iterator[pa.RecordBatch]:
-    return rejects_in(version.table("ledger"))
+    return read_rejects(version.table("ledger"))
 
 
 class Dataset:
@@ -45,7 +45,7 @@ class Dataset:
         self.version = version.number
         self.splits: dict[str, int] = version.manifest["clips"]
         self._version = version
-        self._stored = Arrays(version, CACHE_BYTES)
+        self._stored = ArrayReader(version, CACHE_BYTES)
         self._reader = RowReader(CACHE_BYTES)
         self._rows: range | NDArray[np.int64] = range(sum(self.splits.values()))
         if split is not None:
@@ -62,7 +62,7 @@ class Dataset:
         self._columns = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
         self._arrays = [name for name in self._stored.columns if self._columns is None or name in self._columns]
         ours, of_tables = [*self._fields, *self._stored.columns], version.manifest["columns"]
-        self._renamed = renamed_columns(of_tables, set(ours).__contains__)
+        self._renamed = rename_clashing_columns(of_tables, set(ours).__contains__)
         known = [*ours, *(self._renamed.get(name, name) for name in of_tables)]
         if unknown := [name for name in self._columns or () if name not in known]:
             raise AudiotokError(f"Version {self.version} has no column '{unknown[0]}' (found: {', '.join(known)}).")
@@ -94,7 +94,7 @@ class Dataset:
         cells: Clip = json.loads(row["extras"])
         for name, new_name in self._renamed.items():
             is_redundant = (
-                self._columns is None and name in TAKEN_FROM_TABLE and adds_nothing(cells.get(name), row[name])
+                self._columns is None and name in TAKEN_FROM_TABLE and is_redundant_cell(cells.get(name), row[name])
             )
             if name in cells and not is_redundant:
                 cells[new_name] = cells[name]
@@ -111,15 +111,15 @@ class Dataset:
         even: bool = False,
         start: int = 0,
         batch_size: int = 1,
-    ) -> "Stream":
+    ) -> "ClipStream":
         """An `IterableDataset` of one rank's clips. Over all ranks and DataLoader workers, each clip comes once.
 
         `even` leaves out the few clips that would make some ranks longer. To resume, `start` is how many clips this
         rank has had. With the DataLoader's `batch_size`, the order is the same for any number of workers.
         """
-        from audiotok.dataset.loader import Stream
+        from audiotok.dataset.loader import ClipStream
 
-        return Stream(self, rank, world_size, seed, epoch, shuffle, even, start, batch_size)
+        return ClipStream(self, rank, world_size, seed, epoch, shuffle, even, start, batch_size)
 
     def __repr__(self) -> str:
         return f"<audiotok dataset: version {self.version} of {self._version.store}, {len(self)} clips>"
@@ -140,7 +140,7 @@ class Dataset:
         """Each recording that `cut` took: its `seconds`, and how many were kept, silent, too short and too long."""
         if "recordings" not in self._version.manifest["digests"]:
             raise AudiotokError(f"Version {self.version} has no recording that was cut.")
-        with files.reading(self._version.table("recordings")) as file:
+        with files.open_read(self._version.table("recordings")) as file:
             frame: pd.DataFrame = pq.read_table(file).to_pandas()
         return frame
 

@@ -8,7 +8,7 @@ import huggingface_hub.constants
 import numpy as np
 import soundfile
 
-from audiotok.demo.sounds import RATE_HZ, SOUNDS, Wave, band
+from audiotok.demo.sounds import RATE_HZ, SOUNDS, Wave, band_pass
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.hub import ModelUnavailable
@@ -54,7 +54,7 @@ def write_corpus(folder: Path) -> None:
             _save(folder / "clips" / name, wave)
             captions.append([name, sentence.format(f"{word}-pitched"), phrase.format(f"{word.title()}-pitched")])
             if word != "medium":
-                hiss = band(noise.normal(size=len(wave)), 2000, 10_000) * wave.std()
+                hiss = band_pass(noise.normal(size=len(wave)), 2000, 10_000) * wave.std()
                 _save(folder / "spoiled" / name, wave + hiss if word == "low" else np.tanh(20 * wave / wave.std()))
                 votes.append([captions[-1][1], f"clips/{name}", f"spoiled/{name}"])
     captions.append(["thunder.wav", "Thunder rolls in the distance", "This file is left out on purpose"])

@@ -21,7 +21,7 @@ def _partials(time: Wave, pitch_hz: float, ratios: list[float], decay: float) ->
     return np.asarray(np.sum(waves, axis=0))
 
 
-def band(wave: Wave, low_hz: float, high_hz: float) -> Wave:
+def band_pass(wave: Wave, low_hz: float, high_hz: float) -> Wave:
     hz = np.fft.rfftfreq(len(wave), 1 / RATE_HZ)
     return np.fft.irfft(np.fft.rfft(wave) * ((hz >= low_hz) & (hz <= high_hz)), len(wave))
 
@@ -46,17 +46,17 @@ def bird(time: Wave, pitch: float, _noise: Generator) -> Wave:
 
 def drum(time: Wave, pitch: float, noise: Generator) -> Wave:
     beat = time % 0.5
-    snare = band(noise.normal(size=len(time)), 1500, 8000) * np.exp(-30 * ((time + 0.5) % 1))
+    snare = band_pass(noise.normal(size=len(time)), 1500, 8000) * np.exp(-30 * ((time + 0.5) % 1))
     return _glide(pitch * (55 + 140 * np.exp(-35 * beat))) * np.exp(-9 * beat) + 0.5 * snare
 
 
 def wind(time: Wave, pitch: float, noise: Generator) -> Wave:
-    return band(noise.normal(size=len(time)), 150 * pitch, 700 * pitch) * (1.2 + np.sin(2 * np.pi * 0.5 * time))
+    return band_pass(noise.normal(size=len(time)), 150 * pitch, 700 * pitch) * (1.2 + np.sin(2 * np.pi * 0.5 * time))
 
 
 def rain(time: Wave, pitch: float, noise: Generator) -> Wave:
     drops = noise.normal(size=len(time)) * (noise.random(len(time)) < 0.004)
-    return band(drops + 0.02 * noise.normal(size=len(time)), 900 * pitch, 7000 * pitch)
+    return band_pass(drops + 0.02 * noise.normal(size=len(time)), 900 * pitch, 7000 * pitch)
 
 
 def telephone(time: Wave, pitch: float, _noise: Generator) -> Wave:

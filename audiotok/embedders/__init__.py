@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from audiotok.audio.pieces import Samples, in_pieces
-from audiotok.codecs.base import checked
+from audiotok.audio.pieces import Samples, rechunk
+from audiotok.codecs.base import validate_mono_clip
 from audiotok.errors import AudiotokError
-from audiotok.models.checkpoints import Checkpoint, Config, find_checkpoint
-from audiotok.models.pretrained import load_pretrained, loading
-from audiotok.settings.hub_names import path_or_name
+from audiotok.models.checkpoints import Checkpoint, ModelConfig, find_checkpoint
+from audiotok.models.pretrained import load_pretrained, quiet_loading
+from audiotok.settings.hub_names import resolve_path_or_name
 
-Half = NDArray[np.float16]
+Float16Array = NDArray[np.float16]
 
 MAX_TOKENS = 32
 TEXT_ENCODERS = ("albert", "bert", "distilbert", "electra", "mt5", "roberta", "t5", "umt5", "xlm-roberta")
@@ -25,7 +25,7 @@ CPU_BATCH, GPU_BATCH = 8, 128
 CPU_ROBERTA_BATCH, GPU_ROBERTA_BATCH = 512, 1024
 
 
-def _check(model: str, config: Config) -> None:
+def _check(model: str, config: ModelConfig) -> None:
     if (model_type := config.get("model_type")) not in ("clap", *TEXT_ENCODERS):
         raise AudiotokError(
             f"{model} is a {model_type} model, not CLAP or a text encoder that audiotok knows "
@@ -41,8 +41,8 @@ class Embedder:
     def __init__(self, checkpoint: Checkpoint, device: str, max_tokens: int = MAX_TOKENS) -> None:
         import transformers
 
-        from audiotok.encoders.choosing import fastest
-        from audiotok.encoders.roberta import Roberta, linear
+        from audiotok.encoders.choosing import build_fastest
+        from audiotok.encoders.roberta import Roberta, build_linear
 
         self._name = checkpoint.model
         self._is_clap = checkpoint.config["model_type"] == "clap"
@@ -50,7 +50,7 @@ class Embedder:
         self._max_tokens = max_tokens
         folder = checkpoint.folder()
         self._model = load_pretrained(checkpoint, "ClapModel" if self._is_clap else "AutoModelForTextEncoding", device)
-        with loading(self._name):
+        with quiet_loading(self._name):
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._front_end = None
             if self._is_clap and {"preprocessor_config.json", "processor_config.json"} & set(checkpoint.file_names):
@@ -64,13 +64,13 @@ class Embedder:
         self.warnings: list[str] = []
         if Roberta.can_run(self._tower.config):
             build = partial(Roberta, self._tower.state_dict(), self._tower.config)
-            self._roberta, self.warnings = fastest(self._name, device, build, Roberta.check_against)
+            self._roberta, self.warnings = build_fastest(self._name, device, build, Roberta.check_against)
             del self._tower.encoder
         if self._is_clap:
             layers = "text_model.pooler.dense", "text_projection.linear1", "text_projection.linear2"
-            self._head = [linear(self._model.state_dict(), name, tiled=True) for name in layers]
+            self._head = [build_linear(self._model.state_dict(), name, tiled=True) for name in layers]
 
-    def encode_text(self, captions: Sequence[str]) -> tuple[Half, Half]:
+    def encode_text(self, captions: Sequence[str]) -> tuple[Float16Array, Float16Array]:
         """Give the last hidden states [captions, max_tokens, width] and the pooled vectors [captions, width].
 
         CLAP's pooled vector is its text projection, not normalised. A plain encoder's is the masked mean.
@@ -90,7 +90,7 @@ class Embedder:
         """How many of a caption's positions are not padding."""
         return len(self._tokenizer(caption, max_length=self._max_tokens, truncation=True).input_ids)
 
-    def _text_batch(self, captions: list[str], size: int) -> tuple[Half, Half]:
+    def _text_batch(self, captions: list[str], size: int) -> tuple[Float16Array, Float16Array]:
         tokens = self._tokenizer(
             captions if self._roberta else captions + [""] * (size - len(captions)),
             max_length=self._max_tokens,
@@ -118,16 +118,16 @@ class Embedder:
     def sample_rate_hz(self) -> int:
         return int(self._extractor.sampling_rate)
 
-    def encode_audio(self, clips: Iterable[ArrayLike]) -> Half:
+    def encode_audio(self, clips: Iterable[ArrayLike]) -> Float16Array:
         """Give a unit vector for each mono clip at `sample_rate_hz`: [clips, width]."""
-        return np.stack([self.encode_audio_stream([checked(clip)]) for clip in clips])
+        return np.stack([self.encode_audio_stream([validate_mono_clip(clip)]) for clip in clips])
 
-    def encode_audio_stream(self, blocks: Iterable[Samples]) -> Half:
+    def encode_audio_stream(self, blocks: Iterable[Samples]) -> Float16Array:
         """CLAP crops a long clip at random. So embed fixed windows, and weigh each by its length."""
         from audiotok.encoders.precision import exact_float32
 
         total = np.zeros((), np.float32)
-        for window in in_pieces(blocks, self._extractor.nb_max_samples):
+        for window in rechunk(blocks, self._extractor.nb_max_samples):
             features = self._extractor(window, sampling_rate=self.sample_rate_hz, return_tensors="pt").to(self._device)
             with exact_float32():
                 output = self._model.audio_model(features.input_features.float(), is_longer=features.is_longer)
@@ -143,7 +143,7 @@ def load_embedder(
     max_tokens: int = MAX_TOKENS,
 ) -> Embedder:
     """Load CLAP or a plain text encoder, by hub name or from a folder."""
-    embedder = Embedder(find_embedder_files(path_or_name(model), revision), device, max_tokens)
+    embedder = Embedder(find_embedder_files(resolve_path_or_name(model), revision), device, max_tokens)
     for warning in embedder.warnings:
         logging.getLogger("audiotok").warning(warning)
     return embedder

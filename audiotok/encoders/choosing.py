@@ -11,23 +11,23 @@ from audiotok.encoders.precision import exact_float32
 
 T = TypeVar("T")
 
-LEAST_CAPABILITY = 8, 0  # on an older card, such as a T4, Triton does not use the tensor cores
-MOST_ERROR = 1e-4  # relative. Float32's rounding gives under a tenth of it, and float16's ten times as much.
+MIN_COMPUTE_CAPABILITY = 8, 0  # on an older card, such as a T4, Triton does not use the tensor cores
+MAX_RELATIVE_ERROR = 1e-4  # relative. Float32's rounding gives under a tenth of it, and float16's ten times as much.
 
 
-class Mismatch(Exception):
+class KernelMismatchError(Exception):
     pass
 
 
 def check_close(ours: Tensor, plain: Tensor) -> None:
-    if not (error := float((ours - plain).norm() / plain.norm().clamp(min=1e-30))) <= MOST_ERROR:
-        raise Mismatch(f"their result is off by {error:.1e}")
+    if not (error := float((ours - plain).norm() / plain.norm().clamp(min=1e-30))) <= MAX_RELATIVE_ERROR:
+        raise KernelMismatchError(f"their result is off by {error:.1e}")
 
 
-def wants_kernels(device: str) -> bool:
+def should_use_kernels(device: str) -> bool:
     if torch.device(device).type != "cuda" or os.environ.get("AUDIOTOK_KERNELS") == "0":
         return False
-    return torch.cuda.get_device_capability(device) >= LEAST_CAPABILITY
+    return torch.cuda.get_device_capability(device) >= MIN_COMPUTE_CAPABILITY
 
 
 def _checked_or_warning(model: str, build_and_check: Callable[[], T]) -> tuple[T | None, list[str]]:
@@ -38,7 +38,7 @@ def _checked_or_warning(model: str, build_and_check: Callable[[], T]) -> tuple[T
         raise
     except ModuleNotFoundError as error:
         why = f"{error.name} is not installed"
-    except Mismatch as error:
+    except KernelMismatchError as error:
         why = f"our kernels failed their check: {error}"
     except Exception as error:  # noqa: BLE001  Triton passes on whatever its compilers and the driver raise
         why = f"our kernels did not build: {type(error).__name__}: {str(error).strip()[-200:]}"
@@ -46,10 +46,12 @@ def _checked_or_warning(model: str, build_and_check: Callable[[], T]) -> tuple[T
 
 
 @exact_float32()
-def fastest(model: str, device: str, build: Callable[[bool], T], check: Callable[[T, T], None]) -> tuple[T, list[str]]:
+def build_fastest(
+    model: str, device: str, build: Callable[[bool], T], check: Callable[[T, T], None]
+) -> tuple[T, list[str]]:
     """Give an encoder and any warning. `build` is told whether to fuse. `check` gets the fused and the plain one."""
     plain = build(False)
-    if not wants_kernels(device):
+    if not should_use_kernels(device):
         return plain, []
 
     def build_and_check() -> T:
@@ -61,11 +63,11 @@ def fastest(model: str, device: str, build: Callable[[bool], T], check: Callable
 
 
 @exact_float32()
-def fastest_of_large(
+def build_fastest_with_one_copy(
     model: str, device: str, build: Callable[[bool], T], trial: Callable[[T], Tensor]
 ) -> tuple[T, list[str]]:
     """As `fastest`, but with one copy of the weights at a time. The two paths must give the same result of `trial`."""
-    if not wants_kernels(device):
+    if not should_use_kernels(device):
         return build(False), []
     with torch.inference_mode():
         expected = trial(build(False))

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
-Rows = NDArray[np.float32]
+FloatArray = NDArray[np.float32]
 f32 = np.float32
 
 
-def compiled(function: F) -> F:
+def numba_compiled(function: F) -> F:
     options: dict[str, Any] = {"nogil": True, "fastmath": {"contract", "nnan", "nsz"}, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)  # type: ignore[no-any-return]

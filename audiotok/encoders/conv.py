@@ -9,7 +9,7 @@ from torch.nn import functional
 
 Activation = Callable[[Tensor], Tensor]  # of each value by itself, and 0 at 0
 
-USUAL_ROWS = 128  # a hint from which oneDNN picks the packed layout
+TYPICAL_ROWS = 128  # a hint from which oneDNN picks the packed layout
 CPU_TILE_CELLS, GPU_TILE_CELLS = 1 << 19, 1 << 24  # the most that one product's input and output hold
 
 
@@ -61,7 +61,7 @@ class Conv(ABC):
         """
 
 
-def ended(y: Tensor, add: Sequence[Tensor], divisor: int, after: Activation | None) -> Tensor:
+def apply_epilogue(y: Tensor, add: Sequence[Tensor], divisor: int, after: Activation | None) -> Tensor:
     for other in add:
         y += other
     y = y if divisor == 1 else y.div_(divisor)
@@ -77,9 +77,9 @@ class PlainConv(Conv):
     def _prepare(self, weight: Tensor, bias: Tensor | None, gain: Tensor | None, tiled: bool) -> None:
         self._weight, self._bias, self._gain = weight, bias, gain
         fit = (CPU_TILE_CELLS if weight.is_cpu else GPU_TILE_CELLS) // sum(weight.shape)
-        self._tile_rows = max(1 << fit.bit_length() >> 1, USUAL_ROWS) if tiled else None
+        self._tile_rows = max(1 << fit.bit_length() >> 1, TYPICAL_ROWS) if tiled else None
         if has_onednn(weight):
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
 
     def __call__(
         self,
@@ -103,12 +103,12 @@ class PlainConv(Conv):
                 None,
             )
         else:
-            y = self.product(windows.flatten(1).contiguous())
+            y = self.matmul(windows.flatten(1).contiguous())
         if self._gain is not None:
             y, add = add[0].addcmul(y, self._gain) if add else y * self._gain, add[1:]
-        return ended(y, add, divisor, after)
+        return apply_epilogue(y, add, divisor, after)
 
-    def product(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         """Of rows that each hold a whole window."""
         if not self._weight.is_mkldnn:
             return functional.linear(x.to(self._weight.dtype), self._weight, self._bias).float()
@@ -120,5 +120,5 @@ class PlainConv(Conv):
         for start in range(0, len(y), rows):
             part = windows[start : start + rows].flatten(1)
             tile = part.contiguous() if len(part) == rows else functional.pad(part, (0, 0, 0, rows - len(part)))
-            y[start : start + rows] = self.product(tile)[: len(part)]
+            y[start : start + rows] = self.matmul(tile)[: len(part)]
         return y

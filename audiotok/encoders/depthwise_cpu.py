@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from audiotok.encoders.compiling import Rows, compiled, f32
+from audiotok.encoders.compiling import FloatArray, f32, numba_compiled
 from audiotok.encoders.depthwise import Depthwise
 
 TAPS = 7
 
 
-@compiled
+@numba_compiled
 def _snake(x: np.float32, alpha: np.float32, reciprocal: np.float32) -> np.float32:
     """sin² has the period π, and within π/2 of zero its Taylor series is exact to float32. π comes in two parts."""
     angle = alpha * x
@@ -22,16 +22,24 @@ def _snake(x: np.float32, alpha: np.float32, reciprocal: np.float32) -> np.float
     return f32(x + reciprocal * (sine * sine))
 
 
-@compiled
-def _snakes(x: Rows, alpha: Rows, reciprocal: Rows, out: Rows) -> None:
+@numba_compiled
+def _snakes(x: FloatArray, alpha: FloatArray, reciprocal: FloatArray, out: FloatArray) -> None:
     for start in range(0, len(x), len(alpha)):
         some, result = x[start : start + len(alpha)], out[start : start + len(alpha)]
         for at in range(len(some)):
             result[at] = _snake(some[at], alpha[at], reciprocal[at])
 
 
-@compiled
-def _convolve(x: Rows, step: int, w: Rows, bias: Rows, alpha: Rows, reciprocal: Rows, out: Rows) -> None:
+@numba_compiled
+def _convolve(
+    x: FloatArray,
+    step: int,
+    w: FloatArray,
+    bias: FloatArray,
+    alpha: FloatArray,
+    reciprocal: FloatArray,
+    out: FloatArray,
+) -> None:
     w0, w1, w2, w3, w4, w5, w6 = w[0], w[1], w[2], w[3], w[4], w[5], w[6]
     for start in range(0, len(out), len(bias)):
         result = out[start : start + len(bias)]

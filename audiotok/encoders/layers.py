@@ -9,15 +9,15 @@ from torch import Tensor
 
 from audiotok.encoders.conv import Conv, PlainConv
 from audiotok.encoders.precision import exact_float32
-from audiotok.encoders.transfers import fetched as fetched  # it was released under this module
-from audiotok.encoders.transfers import sent as sent  # it was released under this module
+from audiotok.encoders.transfers import copy_to_device as copy_to_device  # it was released under this module
+from audiotok.encoders.transfers import start_copy_to_host as start_copy_to_host  # it was released under this module
 from audiotok.errors import AudiotokError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def conv_class(fused: bool) -> type[Conv]:
+def choose_conv_class(fused: bool) -> type[Conv]:
     if not fused:
         return PlainConv
     from audiotok.encoders.kernels.product import SplitConv  # which needs Triton
@@ -65,13 +65,13 @@ class Weights:
         self, weight: Tensor, bias: Tensor | None = None, stride: int = 1, dilation: int = 1, gain: Tensor | None = None
     ) -> Conv:
         bias = None if bias is None else bias.to(self._dtype)
-        return conv_class(self.fused)(weight.to(self._dtype), bias, stride, dilation, gain, tiled=self._tiled)
+        return choose_conv_class(self.fused)(weight.to(self._dtype), bias, stride, dilation, gain, tiled=self._tiled)
 
 
 exact_convolutions = exact_float32  # the name that it was released under
 
 
-def one_thread_each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def map_with_one_thread_each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Give each item one of torch's threads: sums that threads share round differently for each count."""
     threads = torch.get_num_threads()
     if threads == 1:

@@ -15,28 +15,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from audiotok.audio.pieces import Samples, windows
+from audiotok.audio.pieces import Samples, context_windows
 from audiotok.encoders import packs
-from audiotok.encoders.conv import Activation, ended, has_onednn
+from audiotok.encoders.conv import Activation, apply_epilogue, has_onednn
 from audiotok.encoders.depthwise import snake
 from audiotok.encoders.layers import Weights
-from audiotok.encoders.packs import Piece, State
-from audiotok.encoders.transfers import sent, staging
+from audiotok.encoders.packs import CausalState, PackChunk
+from audiotok.encoders.transfers import allocate_host_buffer, copy_to_device
 from audiotok.errors import AudiotokError
 
-PIECE_FRAMES = 256
+CHUNK_FRAMES = 256
 TILE_CELLS = 1 << 17  # on CPU a stage runs on overlapping tiles of about this size, which stay in the cache
 
 
-def reach_rows(config: Any) -> int:
+def stage_context_rows(config: Any) -> int:
     """How far a stage's widest branch sees, either way."""
     return int(max(config.resblock_kernel_sizes) // 2 * sum(it + 1 for it in config.resblock_dilation_sizes))
 
 
-def reach_frames(config: Any) -> int:
+def encoder_context_frames(config: Any) -> int:
     samples, stride = config.in_kernel_size // 2, 1
     for rate in config.down_sample_rates:
-        samples += (reach_rows(config) + rate) * stride
+        samples += (stage_context_rows(config) + rate) * stride
         stride *= rate
     return int(math.ceil(samples / stride) + config.out_kernel_size // 2)
 
@@ -63,7 +63,7 @@ class _Line:
             # NeMo raises on a clip of a few frames, which is too short to mirror. We repeat its edge.
             inside, last = np.where((self._mode == "reflect") & (length > rows), out, 0), first + length - 1
             places = [np.hstack([first - out, last + out]), np.hstack([first + inside, last - inside])]
-            self._mirrors[rows] = sent(np.reshape(places, (2, -1)), x.device)
+            self._mirrors[rows] = copy_to_device(np.reshape(places, (2, -1)), x.device)
         margins, sources = self._mirrors[rows]
         return x.index_fill_(0, margins, 0) if self._mode == "zeros" else x.index_copy_(0, margins, x[sources])
 
@@ -109,10 +109,10 @@ class _Conv:
         fused = ("leaky_relu", [0.01], "") if is_fused else ("none", [], "")
         image = (before(x) if before else x)[None, None].permute(0, 3, 1, 2)  # oneDNN's channels-last layout is ours
         y = torch.ops.mkldnn._convolution_pointwise.default(image, self._weight, self._bias, *self._geometry, *fused)
-        return ended(y[0, :, 0].T, add, divisor, None if is_fused else after)
+        return apply_epilogue(y[0, :, 0].T, add, divisor, None if is_fused else after)
 
 
-def activation(weights: Weights, kind: str, name: str, part: str = "audio_encoder") -> Activation:
+def build_activation(weights: Weights, kind: str, name: str, part: str = "audio_encoder") -> Activation:
     if kind in ("lrelu", "elu"):
         return functional.leaky_relu if kind == "lrelu" else functional.elu
     alpha = "alpha" if kind == "snake" else "snake_act.alpha"
@@ -124,7 +124,7 @@ class _Stage:
 
     def __init__(self, weights: Weights, config: Any, index: int) -> None:
         width, stride = config.base_channels << index, config.down_sample_rates[index]
-        named = partial(activation, weights, config.activation)
+        named = partial(build_activation, weights, config.activation)
 
         def unit(name: str, taps: int, dilation: int) -> tuple[Activation, _Conv, Activation, _Conv]:
             return (
@@ -145,7 +145,7 @@ class _Stage:
         self._down = _Conv(weights, f"down_sample_conv_layers.{index}", (2 * width, width, 2 * stride), stride)
         widest = max(self._down.padding, *(unit[1].padding for branch in self._branches for unit in branch))
         self._margin, self._mode = math.ceil(widest / stride) * stride, config.pad_mode
-        self._halo = math.ceil(reach_rows(config) / stride + 1)  # in rows of the output, as is the tile
+        self._halo = math.ceil(stage_context_rows(config) / stride + 1)  # in rows of the output, as is the tile
         self._tile = max(TILE_CELLS // width // stride, 32 * self._halo)
 
     def __call__(self, pieces: list[Tensor]) -> list[Tensor]:
@@ -170,7 +170,7 @@ class _Stage:
         return torch.cat(tiles)
 
 
-class Encoder(packs.Encoder):
+class NanoEncoder(packs.ChunkedEncoder):
     def __init__(self, weights: Weights, config: Any, quantizer: Any, codebooks: int) -> None:
         """`config` has the arguments of NeMo's HiFiGANEncoder, and `quantizer` has `levels` and `eps`."""
         super().__init__(weights)
@@ -179,20 +179,20 @@ class Encoder(packs.Encoder):
         self.hop = math.prod(config.down_sample_rates)
         self._first = _Conv(weights, "pre_conv", (config.base_channels, 1, config.in_kernel_size))
         self._stages = [_Stage(weights, config, index) for index in range(len(config.down_sample_rates))]
-        self._activation = activation(weights, config.activation, "post_activation")
+        self._activation = build_activation(weights, config.activation, "post_activation")
         width = config.base_channels << len(self._stages)
         self._last = _Conv(weights, "post_conv", (config.encoded_dim, width, config.out_kernel_size))
 
-    def cut(self, blocks: Iterable[Samples]) -> Iterator[Piece]:
-        for window, kept in windows(blocks, self.hop, PIECE_FRAMES, reach_frames(self._config)):
-            yield Piece(window, math.ceil(len(window) / self.hop), kept)
+    def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]:
+        for window, kept in context_windows(blocks, self.hop, CHUNK_FRAMES, encoder_context_frames(self._config)):
+            yield PackChunk(window, math.ceil(len(window) / self.hop), kept)
 
-    def latents(self, pack: list[Piece], state: State) -> Tensor:
+    def latents(self, pack: list[PackChunk], state: CausalState) -> Tensor:
         sizes = [piece.frames * self.hop for piece in pack]
-        room = staging(sum(sizes), self.device)
+        room = allocate_host_buffer(sum(sizes), self.device)
         for piece, audio in zip(pack, np.split(room.numpy(), list(accumulate(sizes[:-1]))), strict=True):
             audio[: len(piece.samples)], audio[len(piece.samples) :] = piece.samples, 0
-        pieces = self._alone(self._first, list(sent(room, self.device)[:, None].split(sizes)))
+        pieces = self._alone(self._first, list(copy_to_device(room, self.device)[:, None].split(sizes)))
         for stage in self._stages:
             pieces = stage(pieces) if self.packed else list(map(stage.in_tiles, pieces))
         return torch.cat(self._alone(self._last, pieces, self._activation))

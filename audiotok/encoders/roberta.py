@@ -13,18 +13,18 @@ from torch.nn import functional
 
 from audiotok.encoders.choosing import check_close
 from audiotok.encoders.conv import Conv
-from audiotok.encoders.layers import conv_class
+from audiotok.encoders.layers import choose_conv_class
 
 # Products are taken in tiles of one shape, so that a caption's sums never depend on the captions beside it.
 CPU_TILE_ROWS, GPU_TILE_ROWS = 256, 4096
-CPU_GROUP = 4  # captions that attend at once, which stay in the cache
+CPU_ATTENTION_BATCH = 4  # captions that attend at once, which stay in the cache
 
 _Group = tuple[Tensor, Tensor, Tensor, slice]  # each position's row, the positions that are kept, the mask, their rows
 
 
-def linear(tensors: dict[str, Tensor], *names: str, tiled: bool = False, fused: bool = False) -> Conv:
+def build_linear(tensors: dict[str, Tensor], *names: str, tiled: bool = False, fused: bool = False) -> Conv:
     weight, bias = (torch.cat([tensors[f"{name}.{part}"] for name in names]) for part in ("weight", "bias"))
-    return conv_class(fused)(weight, bias, tiled=tiled)
+    return choose_conv_class(fused)(weight, bias, tiled=tiled)
 
 
 def _norm(tensors: dict[str, Tensor], name: str, eps: float) -> partial[Tensor]:
@@ -34,7 +34,7 @@ def _norm(tensors: dict[str, Tensor], name: str, eps: float) -> partial[Tensor]:
 
 class _Layer:
     def __init__(self, tensors: dict[str, Tensor], name: str, config: Any, fused: bool) -> None:
-        self._heads, dense = config.num_attention_heads, partial(linear, tensors, fused=fused)
+        self._heads, dense = config.num_attention_heads, partial(build_linear, tensors, fused=fused)
         self._qkv = dense(*(f"{name}.attention.self.{part}" for part in ("query", "key", "value")))
         self._out = dense(f"{name}.attention.output.dense")
         self._attention_norm = _norm(tensors, f"{name}.attention.output", config.layer_norm_eps)
@@ -83,7 +83,7 @@ class Roberta:
         mask = mask.bool()
         is_kept = torch.arange(ids.shape[1], device=ids.device) <= mask.sum(dim=1, keepdim=True)
         rows = is_kept.flatten().cumsum(0).view_as(ids) - 1  # of each position, among those that are kept
-        tile, together = (CPU_TILE_ROWS, CPU_GROUP) if ids.is_cpu else (GPU_TILE_ROWS, len(ids))
+        tile, together = (CPU_TILE_ROWS, CPU_ATTENTION_BATCH) if ids.is_cpu else (GPU_TILE_ROWS, len(ids))
         groups = [
             (at.flatten(), kept.flatten().nonzero()[:, 0], real, slice(int(at[0, 0]), int(at[-1, -1]) + 1))
             for at, kept, real in zip(*(it.split(together) for it in (rows, is_kept, mask)), strict=True)

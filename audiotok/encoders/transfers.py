@@ -14,7 +14,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def staging(samples: int, device: torch.device) -> Tensor:
+def allocate_host_buffer(samples: int, device: torch.device) -> Tensor:
     """Room on the host, not cleared, from which `sent` needs no further copy."""
     if device.type != "cuda":
         return torch.empty(samples)
@@ -22,7 +22,7 @@ def staging(samples: int, device: torch.device) -> Tensor:
         return torch.empty(samples, pin_memory=True)
 
 
-def sent(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+def copy_to_device(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """Copy to a GPU on a stream of its own, so that neither the host nor the GPU's present work waits for the copy."""
     tensor = torch.as_tensor(array)
     if device.type != "cuda":
@@ -35,7 +35,7 @@ def sent(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     return tensor
 
 
-def fetched(tensor: Tensor) -> Callable[[], NDArray[Any]]:
+def start_copy_to_host(tensor: Tensor) -> Callable[[], NDArray[Any]]:
     """Start the copy back to the host. The function waits for that copy alone, and not for work queued after it."""
     if not tensor.is_cuda:
         return tensor.cpu().numpy

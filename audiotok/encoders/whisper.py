@@ -18,9 +18,11 @@ from torch.nn import functional
 from audiotok.encoders.conv import Conv
 from audiotok.encoders.layers import Weights
 
-PADDING_STEP = 10
-WHOLE_PADDING = 50  # positions after the sound that are all kept: one second
-SLOTS = 8  # clips that are decoded side by side. Every product has this many rows, so none depends on its neighbours.
+PADDING_STRIDE = 10
+DENSE_PADDING_POSITIONS = 50  # positions after the sound that are all kept: one second
+DECODER_BATCH_SIZE = (
+    8  # clips that are decoded side by side. Every product has this many rows, so none depends on its neighbours.
+)
 
 
 def _linear(weights: Weights, *names: str) -> Conv:
@@ -69,7 +71,7 @@ class _DecoderLayer(_Layer):
 
 
 @dataclass
-class Heard:
+class KVCache:
     """One window's state in the decoder. Each list has the keys and values of every layer."""
 
     audio: list[Tensor]
@@ -94,31 +96,31 @@ class Whisper:
         self._text_norm = _norm(weights, "model.decoder.layer_norm")
         self._logits = _linear(weights, "proj_out") if "proj_out.weight" in weights else weights.conv(self._words)
 
-    def hear(self, features: Tensor, frames: int) -> Heard:
+    def encode(self, features: Tensor, frames: int) -> KVCache:
         """`features` is a padded window, [3000, bands], whose first `frames` are the sound."""
         x = features.to(self.device)
         for conv in self._convs:
             x = conv(x, padding=(1, 1), after=functional.gelu)
-        thinned = max(len(x) - math.ceil(frames / 2) - WHOLE_PADDING, 0) // PADDING_STEP
-        whole = len(x) - thinned * PADDING_STEP
-        kept = [*range(whole), *range(whole + PADDING_STEP // 2, len(x), PADDING_STEP)]
+        thinned = max(len(x) - math.ceil(frames / 2) - DENSE_PADDING_POSITIONS, 0) // PADDING_STRIDE
+        whole = len(x) - thinned * PADDING_STRIDE
+        kept = [*range(whole), *range(whole + PADDING_STRIDE // 2, len(x), PADDING_STRIDE)]
         bias = x.new_zeros(1, len(kept))
-        bias[:, whole:] = math.log(PADDING_STEP)
+        bias[:, whole:] = math.log(PADDING_STRIDE)
         x = (x + self._audio_places)[kept]
         for layer in self._encoder:
             qkv = _heads(layer.qkv(layer.self_norm(x)), 3, self._config.encoder_attention_heads)
             x = layer.mlp(layer.self_out(_attend(qkv[0], qkv[1:], bias), add=[x]))
         x, heads = self._audio_norm(x), self._config.decoder_attention_heads
         audio = [_heads(layer.keys_and_values(x), 2, heads).contiguous() for layer in self._decoder]
-        return Heard(
+        return KVCache(
             audio, bias, [x.new_empty(2, 1, heads, len(self._text_places), x.shape[1] // heads) for _ in audio]
         )
 
-    def step(self, windows: Sequence[Heard], tokens: Sequence[int]) -> Tensor:
+    def step(self, windows: Sequence[KVCache], tokens: Sequence[int]) -> Tensor:
         """Give each of up to `SLOTS` windows its next token. Returns the logits of what follows, [windows, words]."""
 
         def tile(rows: Tensor) -> Tensor:
-            return functional.pad(rows, (0, 0, 0, SLOTS - len(rows)))
+            return functional.pad(rows, (0, 0, 0, DECODER_BATCH_SIZE - len(rows)))
 
         heads = self._config.decoder_attention_heads
         x = tile(self._words[list(tokens)] + self._text_places[[it.length for it in windows]])
@@ -139,4 +141,4 @@ class Whisper:
         """Return its answer to a fixed noise, by which the kernels are checked against the plain path."""
         shape = 2 * len(self._audio_places), self._convs[0].inputs
         features = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        return self.step([self.hear(features, 100)], [0])
+        return self.step([self.encode(features, 100)], [0])

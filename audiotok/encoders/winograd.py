@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from audiotok.encoders.compiling import Rows, compiled, f32
+from audiotok.encoders.compiling import FloatArray, f32, numba_compiled
 from audiotok.encoders.conv import PlainConv
-from audiotok.encoders.packs import State
+from audiotok.encoders.packs import CausalState
 
-SMALL_WEIGHTS = 1 << 20
+MAX_BMM_WEIGHTS = 1 << 20
 
 
-@compiled
+@numba_compiled
 def _elu(x: np.float32) -> np.float32:
     """exp(x) - 1 is 2^n (exp(r) - 1) + 2^n - 1, with |r| < 0.35 and a Taylor series that a compiler can vectorise."""
     t = max(min(x, f32(0)), f32(-20))
@@ -31,21 +31,21 @@ def _elu(x: np.float32) -> np.float32:
     return max(x, power * (r + r * r * (f32(0.5) + r * series)) + (power - f32(1)))
 
 
-@compiled
-def elu(x: Rows, out: Rows) -> None:
+@numba_compiled
+def elu(x: FloatArray, out: FloatArray) -> None:
     for at in range(len(x)):
         out[at] = _elu(x[at])
 
 
-@compiled
-def add_elu(x: Rows, y: Rows, bias: Rows, out: Rows) -> None:
+@numba_compiled
+def add_elu(x: FloatArray, y: FloatArray, bias: FloatArray, out: FloatArray) -> None:
     for row in range(len(x)):
         for at in range(len(bias)):
             out[row, at] = _elu(x[row, at] + (y[row, at] + bias[at]))
 
 
-@compiled
-def _spread(x: Rows, step: int, out: Rows) -> None:
+@numba_compiled
+def _spread(x: FloatArray, step: int, out: FloatArray) -> None:
     for tile in range(out.shape[1]):
         a, b, c, d = x[tile * step], x[tile * step + 1], x[tile * step + 2], x[tile * step + 3]
         for at in range(len(a)):
@@ -58,8 +58,10 @@ def _spread(x: Rows, step: int, out: Rows) -> None:
             out[3, tile, at] = b[at] - d[at]
 
 
-@compiled
-def _gather(a: Rows, b: Rows, c: Rows, d: Rows, bias: Rows, step: int, out: Rows) -> None:
+@numba_compiled
+def _gather(
+    a: FloatArray, b: FloatArray, c: FloatArray, d: FloatArray, bias: FloatArray, step: int, out: FloatArray
+) -> None:
     for tile in range(len(a)):
         for at in range(len(bias)):
             out[tile * step, at] = a[tile, at] + (b[tile, at] + c[tile, at]) + bias[at]
@@ -77,17 +79,17 @@ def _mkl_is_tuned() -> bool:
     return platform.system() == "Linux" and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 
 
-class Products:
+class BatchedMatmul:
     """Several matrix products side by side: [count, rows, in] by weights [count, out, in].
 
     A call to oneDNN costs 20 µs, which small tiles feel. torch's own costs 2, but is as fast only on Intel's chips.
     """
 
     def __init__(self, weights: Tensor) -> None:
-        self._plain = weights.mT.contiguous() if weights.numel() <= SMALL_WEIGHTS and _mkl_is_tuned() else None
-        self._packed = [PlainConv(it).product for it in weights] if self._plain is None else []
+        self._plain = weights.mT.contiguous() if weights.numel() <= MAX_BMM_WEIGHTS and _mkl_is_tuned() else None
+        self._packed = [PlainConv(it).matmul for it in weights] if self._plain is None else []
 
-    def __call__(self, x: Rows) -> Any:
+    def __call__(self, x: FloatArray) -> Any:
         if self._plain is not None:
             return torch.bmm(torch.from_numpy(x), self._plain).numpy()
         return [product(torch.from_numpy(part)).numpy() for product, part in zip(self._packed, x, strict=True)]
@@ -102,15 +104,15 @@ class WinogradConv:
         self._step = 5 - taps // stride  # outputs from four rows
         g = weight.double().mT.reshape(self.width, taps // stride, -1).unbind(1)
         transformed = [g[0], (sum(g[::2]) + g[1]) / 2, (sum(g[::2]) - g[1]) / 2, g[-1]]
-        self._products, self._bias = Products(torch.stack(transformed).float()), bias.numpy()
+        self._products, self._bias = BatchedMatmul(torch.stack(transformed).float()), bias.numpy()
 
-    def room(self, rows: int, state: State) -> tuple[Rows, Rows]:
+    def allocate_input(self, rows: int, state: CausalState) -> tuple[FloatArray, FloatArray]:
         """A buffer that starts with the end of the last input, and the part of it for the caller to fill."""
         padded = np.empty((self._overlap + rows, self._channels), f32)
         padded[: self._overlap] = state.get(self, 0)
         return padded, padded[self._overlap :]
 
-    def __call__(self, padded: Rows, out: Rows, state: State) -> Rows:
+    def __call__(self, padded: FloatArray, out: FloatArray, state: CausalState) -> FloatArray:
         state[self] = padded[-self._overlap :].copy()
         spread = np.empty((4, len(out) // self._step, self.stride * self._channels), f32)
         _spread(padded.reshape(-1, spread.shape[2]), self._step, spread)

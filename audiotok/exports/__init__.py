@@ -4,23 +4,23 @@ from typing import Any
 
 from pydantic import ValidationInfo
 
-from audiotok.exports.audio.export import Audio
+from audiotok.exports.audio.export import AudioExport
 from audiotok.exports.base import Export
-from audiotok.exports.dpo import Dpo
-from audiotok.exports.jsonl import Jsonl
-from audiotok.exports.lm.export import Lm
-from audiotok.exports.npy import Npy
-from audiotok.exports.parquet import Parquet
-from audiotok.exports.report import Report
+from audiotok.exports.dpo import DpoExport
+from audiotok.exports.jsonl import JsonlExport
+from audiotok.exports.lm.export import LmExport
+from audiotok.exports.npy import NpyExport
+from audiotok.exports.parquet import ParquetExport
+from audiotok.exports.report import ReportExport
 
 EXPORTS: dict[str, type[Export]] = {
-    "audio": Audio,
-    "dpo": Dpo,
-    "lm": Lm,
-    "npy": Npy,
-    "jsonl": Jsonl,
-    "parquet": Parquet,
-    "report": Report,
+    "audio": AudioExport,
+    "dpo": DpoExport,
+    "lm": LmExport,
+    "npy": NpyExport,
+    "jsonl": JsonlExport,
+    "parquet": ParquetExport,
+    "report": ReportExport,
 }
 
 

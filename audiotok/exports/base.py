@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from audiotok.errors import AudiotokError
-from audiotok.exports.folder import Folder, open_folder, read_layout, whole_layout
-from audiotok.exports.inputs import check_inputs
+from audiotok.exports.folder import OutputFolder, open_output_folder, read_layout, read_layout_if_complete
+from audiotok.exports.inputs import check_no_input_overlap
 from audiotok.io.overlap import ExportFolder
 from audiotok.io.parquet import read_batches
-from audiotok.models.checkpoints import Pins
+from audiotok.models.checkpoints import ModelPins
 from audiotok.settings import Location, Settings
 from audiotok.store.versions import Version
 
-Stages = Mapping[str, dict[str, Any]]  # what a version records of each, by its name
+StageDescriptions = Mapping[str, dict[str, Any]]  # what a version records of each, by its name
 
 
 def with_warnings(summary: dict[str, Any], *warnings: str | None) -> dict[str, Any]:
@@ -37,16 +37,16 @@ class Export(Settings, ABC):
     def lack(self, contents: set[str]) -> str | None:
         """Say what this format needs that a recipe with these contents does not make."""
 
-    def check(self, stages: Stages) -> None:
+    def check(self, stages: StageDescriptions) -> None:
         """Raise if it could not be written from these stages. A run asks before it encodes anything."""
         return None
 
-    def prepare(self, stages: Stages, pins: Pins) -> None:
+    def prepare(self, stages: StageDescriptions, pins: ModelPins) -> None:
         """Check it, and pin whatever it takes from the hub. A run calls this."""
         self.check(stages)
 
     @abstractmethod
-    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         """Write the files, and give what layout.json should say of them."""
 
     def sample_files(self) -> tuple[str, ...]:
@@ -59,7 +59,7 @@ class Export(Settings, ABC):
     def _check_sources_are_spared(self, version: Version) -> None:
         """A run has checked its own recipe. But any version may be exported, and to any folder."""
         folder = self.export_folder(is_project_folder=True)
-        check_inputs(folder, version.manifest["recipe"] | {"exports": [self.model_dump()]})
+        check_no_input_overlap(folder, version.manifest["recipe"] | {"exports": [self.model_dump()]})
         if read_layout(self.destination(version)):
             batches = read_batches(version.table("clips"), ["audio"])
             folder.check_files(uri for batch in batches for uri in batch["audio"].unique().to_pylist())
@@ -78,7 +78,7 @@ class Export(Settings, ABC):
 
     def already_there(self, version: Version) -> dict[str, Any] | None:
         """The summary of this very export, if its folder holds it whole."""
-        layout = whole_layout(self.destination(version), self.identity(version))
+        layout = read_layout_if_complete(self.destination(version), self.identity(version))
         return layout and layout["summary"]
 
     def run(self, version: Version) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class Export(Settings, ABC):
             name: {key: value for key, value in stage.items() if key != "folder" and not key.endswith("_at")}
             for name, stage in version.stages.items()
         }
-        with open_folder(self.destination(version), self.format) as folder:
+        with open_output_folder(self.destination(version), self.format) as folder:
             details = self.write(version, folder)
             folder.commit({**self.identity(version), "models": models, **details})
         return dict(details["summary"])

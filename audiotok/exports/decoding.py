@@ -3,27 +3,27 @@
 from typing import Any
 
 from audiotok.audio.pieces import Samples
-from audiotok.codecs import load_codec, recorded_codec
+from audiotok.codecs import load_codec, load_recorded_codec
 from audiotok.errors import AudiotokError
 from audiotok.exports.dpo_reader import open_pairs
 from audiotok.io import files
-from audiotok.store.arrays import Arrays
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.versions import Store
 
-Found = tuple[Any, dict[str, Any]]  # the tokens, and what was recorded of their codec
+TokensAndCodec = tuple[Any, dict[str, Any]]  # the tokens, and what was recorded of their codec
 
 
-def _in_store(store: str, which: str, number: int | None) -> Found:
+def _in_store(store: str, which: str, number: int | None) -> TokensAndCodec:
     version = Store(store).version(number)
     if not (tokens := version.column("tokens")):
         raise AudiotokError(f"Version {version.number} of {store} was made without the codec stage.")
     for index, clip in enumerate(version.rows("clips", ["id", "name", f"{tokens.stage}_at"])):
         if which in (clip["id"], clip["name"], str(index)):
-            return Arrays(version).of(clip, tokens.name), version.stages[tokens.stage]
+            return ArrayReader(version).of(clip, tokens.name), version.stages[tokens.stage]
     raise AudiotokError(f"Version {version.number} of {store} has no clip with the id, name or index '{which}'.")
 
 
-def _in_dpo(folder: str, which: str, split: str | None) -> Found:
+def _in_dpo(folder: str, which: str, split: str | None) -> TokensAndCodec:
     pairs = open_pairs(folder, split)
     if not which.isdecimal() or int(which) >= 2 * len(pairs):
         raise AudiotokError(f"{folder} has the rows 0 to {2 * len(pairs) - 1}, and no row '{which}'.")
@@ -37,7 +37,7 @@ def decode_stored(
     source: str, which: str, model: str | None, version: int | None, split: str | None
 ) -> tuple[Samples, int]:
     """Decode a clip of a store, or a row of a `dpo` export. Gives the samples and their rate."""
-    is_export = files.kind(f"{files.absolute(source)}/layout.json")
+    is_export = files.path_type(f"{files.absolute(source)}/layout.json")
     tokens, made_by = _in_dpo(source, which, split or "train") if is_export else _in_store(source, which, version)
-    codec = load_codec(model, tokens.shape[1]) if model else recorded_codec(made_by)
+    codec = load_codec(model, tokens.shape[1]) if model else load_recorded_codec(made_by)
     return codec.decode(tokens), codec.geometry.sample_rate_hz

@@ -9,30 +9,30 @@ import numpy as np
 from pydantic import PositiveInt
 
 from audiotok.errors import AudiotokError
-from audiotok.exports.folder import Folder, file_name
-from audiotok.exports.tokens import TokenExport, pairs_in
-from audiotok.io.values import as_number
-from audiotok.settings.splits import usual_name
-from audiotok.store.arrays import Arrays
+from audiotok.exports.folder import OutputFolder, safe_file_name
+from audiotok.exports.tokens import TokenExport, read_pairs_with_tokens
+from audiotok.io.values import parse_number
+from audiotok.settings.splits import canonical_split_name
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.versions import Version
 
-DATASETS = {"rejected": "perference_0", "chosen": "perference_1"}  # the trainers spell it so
-TOKEN_TYPE = "<u2"
+DATASET_NAME_BY_SIDE = {"rejected": "perference_0", "chosen": "perference_1"}  # the trainers spell it so
+TOKEN_DTYPE = "<u2"
 
 
-def short_name(split: str) -> str:
-    return "tr" if split == "train" else file_name(usual_name(split))
+def short_split_name(split: str) -> str:
+    return "tr" if split == "train" else safe_file_name(canonical_split_name(split))
 
 
 def _meta(side: str, clip: dict[str, Any], frame_rate_hz: float) -> dict[str, Any]:
     columns = json.loads(clip["extras"])
 
     def time(key: str) -> float | None:
-        seconds = as_number(columns.get(key, clip.get(key)))
+        seconds = parse_number(columns.get(key, clip.get(key)))
         return None if seconds is None or seconds < 0 else seconds
 
     return {
-        "dataset": DATASETS[side],
+        "dataset": DATASET_NAME_BY_SIDE[side],
         "id": str(columns.get("id") or clip["name"]),
         "start_s": time("start_s"),
         "end_s": time("end_s"),
@@ -44,7 +44,7 @@ def _meta(side: str, clip: dict[str, Any], frame_rate_hz: float) -> dict[str, An
     }
 
 
-class Dpo(TokenExport):
+class DpoExport(TokenExport):
     layout: Literal["padded", "ragged"] = "padded"
     frames: PositiveInt | None = None
     truncate: bool = False
@@ -60,18 +60,18 @@ class Dpo(TokenExport):
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["pairs"] else "no pair was kept"
 
-    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         stage = self.codec_of_pairs(version)
         sizes, frame_rate_hz = (version.stages[stage][key] for key in ("codebook_sizes", "frame_rate_hz"))
-        if max(sizes) > np.iinfo(TOKEN_TYPE).max:
+        if max(sizes) > np.iinfo(TOKEN_DTYPE).max:
             raise AudiotokError(f"The dpo export holds 16 bits a token, too few for a codebook of {max(sizes)}.")
         frames = self._frames(version, stage)
-        padding = np.tile(np.array(sizes, TOKEN_TYPE), (frames, 1))
-        stored = Arrays(version)
+        padding = np.tile(np.array(sizes, TOKEN_DTYPE), (frames, 1))
+        stored = ArrayReader(version)
         pair_counts: Counter[str] = Counter()
         for split, count in version.manifest["pairs"].items():
-            pair_counts[short_name(split)] += count
-        seconds = dict.fromkeys(DATASETS, 0.0)
+            pair_counts[short_split_name(split)] += count
+        seconds = dict.fromkeys(DATASET_NAME_BY_SIDE, 0.0)
         real_frames = 0
         for name, count in pair_counts.items():
             shape = [2 * count, frames, len(sizes)]
@@ -84,7 +84,7 @@ class Dpo(TokenExport):
                     ]
                     if (tokens > padding[: len(tokens)]).any():
                         raise AudiotokError(f"The stored tokens of {clip['name']} lie outside their codebooks.")
-                    data.write(tokens.astype(TOKEN_TYPE, copy=False).data)
+                    data.write(tokens.astype(TOKEN_DTYPE, copy=False).data)
                     if self.layout == "padded":
                         data.write(padding[len(tokens) :].data)
                     meta.write(json.dumps(_meta(side, clip, frame_rate_hz)) + "\n")
@@ -94,7 +94,10 @@ class Dpo(TokenExport):
             if self.layout == "ragged":
                 shape[:2] = [int(offsets[-1])]
                 folder.draft(f"offsets_{name}.bin", dtype="int64", shape=[len(offsets)]).write_bytes(offsets.data)
-            rows = {key: {"idx_list": list(range(first, 2 * count, 2))} for first, key in enumerate(DATASETS.values())}
+            rows = {
+                key: {"idx_list": list(range(first, 2 * count, 2))}
+                for first, key in enumerate(DATASET_NAME_BY_SIDE.values())
+            }
             folder.draft(f"info_{name}.json").write_text(json.dumps(rows))
         cells = 2 * pair_counts.total() * frames if self.layout == "padded" else real_frames
         summary = {
@@ -107,7 +110,11 @@ class Dpo(TokenExport):
         return named | {"frames": frames, "frame_rate_hz": frame_rate_hz, "pad_values": sizes, "summary": summary}
 
     def _frames(self, version: Version, stage: str) -> int:
-        clips = (pair[side] for pair in pairs_in(version, stage, ["frames", "name"]) for side in DATASETS)
+        clips = (
+            pair[side]
+            for pair in read_pairs_with_tokens(version, stage, ["frames", "name"])
+            for side in DATASET_NAME_BY_SIDE
+        )
         lengths = ((clip["frames"] - self.drop_last_frame, clip["name"]) for clip in clips)
         longest, name = max(lengths, default=(1, ""))
         if self.frames and longest > self.frames and not self.truncate:
@@ -119,5 +126,10 @@ class Dpo(TokenExport):
 
 
 def _clips(version: Version, stage: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    splits = {split for split in version.manifest["pairs"] if short_name(split) == name}
-    return ((side, pair[side]) for pair in pairs_in(version, stage) if pair["split"] in splits for side in DATASETS)
+    splits = {split for split in version.manifest["pairs"] if short_split_name(split) == name}
+    return (
+        (side, pair[side])
+        for pair in read_pairs_with_tokens(version, stage)
+        if pair["split"] in splits
+        for side in DATASET_NAME_BY_SIDE
+    )

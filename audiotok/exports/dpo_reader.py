@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from audiotok.errors import AudiotokError
-from audiotok.exports.dpo import TOKEN_TYPE, short_name
+from audiotok.exports.dpo import TOKEN_DTYPE, short_split_name
 from audiotok.exports.folder import read_layout
 from audiotok.io import files
 
@@ -19,7 +19,7 @@ from audiotok.io import files
 class _Split:
     def __init__(self, folder: str, name: str, layout: dict[str, Any]) -> None:
         shape = layout["files"][f"data_{name}.bin"]["shape"]
-        self._tokens = np.memmap(f"{folder}/data_{name}.bin", TOKEN_TYPE, "r").reshape(-1, shape[-1])
+        self._tokens = np.memmap(f"{folder}/data_{name}.bin", TOKEN_DTYPE, "r").reshape(-1, shape[-1])
         self.prompts, lengths = [], []
         with open(f"{folder}/meta_{name}.jsonl", "rb") as lines:
             for meta in map(json.loads, lines):
@@ -36,7 +36,7 @@ class _Split:
         return self._tokens[self._starts[row] : self._ends[row]]
 
 
-class Pairs:
+class DpoPairs:
     """Each item has `prompt`, and `chosen` and `rejected` as unpadded views [frames, codebooks] of the memory map."""
 
     def __init__(self, folder: str, split: str | None) -> None:
@@ -46,13 +46,15 @@ class Pairs:
             raise AudiotokError(f"{folder} is not a local folder with a finished dpo export.")
         self.layout = layout
         names = [name[len("data_") : -len(".bin")] for name in layout["files"] if name.startswith("data_")]
-        if split is not None and short_name(split) not in names:
+        if split is not None and short_split_name(split) not in names:
             raise AudiotokError(f"{folder} has no pairs in '{split}' (found: {', '.join(names)}).")
-        self._splits = [_Split(folder, name, layout) for name in (names if split is None else [short_name(split)])]
+        self._splits = [
+            _Split(folder, name, layout) for name in (names if split is None else [short_split_name(split)])
+        ]
         self._firsts = [0, *accumulate(len(it.prompts) // 2 for it in self._splits)]
 
-    def __reduce__(self) -> tuple[type["Pairs"], tuple[str, str | None]]:
-        return Pairs, self._opened_as  # a pickled memory map would be a copy of the whole file
+    def __reduce__(self) -> tuple[type["DpoPairs"], tuple[str, str | None]]:
+        return DpoPairs, self._opened_as  # a pickled memory map would be a copy of the whole file
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -67,6 +69,6 @@ class Pairs:
         return map(self.__getitem__, range(len(self)))
 
 
-def open_pairs(folder: str | os.PathLike[str], split: str | None = None) -> Pairs:
+def open_pairs(folder: str | os.PathLike[str], split: str | None = None) -> DpoPairs:
     """Memory-map one split of a `dpo` export, or all of them one after another."""
-    return Pairs(files.absolute(folder), split)
+    return DpoPairs(files.absolute(folder), split)

@@ -17,16 +17,16 @@ from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_of
 from audiotok.io.scratch import scratch_folder
-from audiotok.io.threads import in_threads
+from audiotok.io.threads import bounded_thread_pool
 
-CARD = "README.md"
-FEW_FILES, UPLOADS = 32, 8
+DATASET_CARD_FILE = "README.md"
+LOOKUPS_BEFORE_LISTING, TRANSFER_THREADS = 32, 8
 _DRAFTS = ".audiotok-drafts"
 _SWAPPING = ".audiotok-swapping.json"  # holds our files' digests while layout.json is away
 _S3_DIGEST_KEY = "audiotok-xxh3"
 
 
-def file_name(text: str) -> str:
+def safe_file_name(text: str) -> str:
     """Make a user's text safe as part of a file's name, keeping different texts different."""
     name = re.sub(r'[\x00-\x1f/\\%:*?"<>|]|^\.', lambda match: f"%{ord(match[0]):02X}", text)
     return name if len(name.encode()) <= 120 else f"{name[:24]}-{digest_of(text)[:12]}"
@@ -42,20 +42,20 @@ def read_layout(uri: str) -> dict[str, Any] | None:
     return layout
 
 
-class ForeignFile(AudiotokError):
+class ForeignFileError(AudiotokError):
     """An export would replace or remove a file that is not as audiotok wrote it."""
 
 
-def not_ours(uri: str, verb: str = "replace") -> ForeignFile:
-    return ForeignFile(
+def foreign_file_error(uri: str, verb: str = "replace") -> ForeignFileError:
+    return ForeignFileError(
         f"The export would {verb} {uri}, which it did not write, or which has been edited since. Nothing was written. "
         "Export to another place, or move that file away."
     )
 
 
-def content_digest(uri: str) -> str:
+def xxh3_of_file(uri: str) -> str:
     """Return the XXH3 digest of a file. SHA-256 would take longer than the fastest exports take to write it."""
-    with files.reading(uri) as file:
+    with files.open_read(uri) as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
@@ -68,15 +68,15 @@ class _Sizes:
 
     def __getitem__(self, name: str) -> int | None:
         self._asked += 1
-        if self._asked == FEW_FILES and self._uri.startswith("s3://"):
-            self._listed = {uri: size for uri, (size, _) in files.listing(f"{self._uri}/")}
+        if self._asked == LOOKUPS_BEFORE_LISTING and self._uri.startswith("s3://"):
+            self._listed = {uri: size for uri, (size, _) in files.list_s3(f"{self._uri}/")}
         if self._listed is not None:
             return self._listed.get(f"{self._uri}/{name}")
-        kind = files.kind(uri := f"{self._uri}/{name}")
-        return None if kind is None else files.stamp(uri)[0] if kind == "file" else -1
+        kind = files.path_type(uri := f"{self._uri}/{name}")
+        return None if kind is None else files.stat(uri)[0] if kind == "file" else -1
 
 
-def whole_layout(uri: str, identity: dict[str, Any]) -> dict[str, Any] | None:
+def read_layout_if_complete(uri: str, identity: dict[str, Any]) -> dict[str, Any] | None:
     layout = read_layout(uri)
     if layout is None or any(layout.get(key) != value for key, value in identity.items()):
         return None
@@ -89,7 +89,7 @@ def _folders_of(name: str) -> list[str]:
     return list(map(str, PurePosixPath(name).parents))[:-1]
 
 
-class Folder:
+class OutputFolder:
     def __init__(self, uri: str, format: str, drafts: Path) -> None:
         self._uri, self._format, self._drafts = uri, format, drafts
         self._files: dict[str, dict[str, Any]] = {}
@@ -104,7 +104,7 @@ class Folder:
             swapping = {}
         layout, self._sizes = read_layout(self._uri) or {}, _Sizes(self._uri)
         if layout.get("format", self._format) != self._format:
-            raise ForeignFile(
+            raise ForeignFileError(
                 f"{self._uri}/layout.json is that of a {layout['format']} export, which a {self._format} export would "
                 "remove. Give each export a folder of its own."
             )
@@ -123,7 +123,7 @@ class Folder:
         if self._old.keys() <= self._old_digests.keys():
             return math.inf
         try:
-            return files.modified(f"{self._uri}/layout.json")
+            return files.modified_time(f"{self._uri}/layout.json")
         except FileNotFoundError:  # another run is swapping its files in
             return math.inf
 
@@ -132,7 +132,7 @@ class Folder:
         if name not in self._old:
             return True
         uri = f"{self._uri}/{name}"
-        return files.stamp(uri)[0] == self._old[name]["bytes"] and files.modified(uri) <= self._old_time
+        return files.stat(uri)[0] == self._old[name]["bytes"] and files.modified_time(uri) <= self._old_time
 
     def draft(self, name: str, **about: Any) -> Path:
         """Give the path at which to write a file. `about` goes into layout.json."""
@@ -141,11 +141,11 @@ class Folder:
         if name not in self._ours and self._sizes[name] is not None:
             self._look()  # S3 has no locks, so another run may have just put it there
             if name not in self._ours:
-                raise not_ours(f"{self._uri}/{name}")
+                raise foreign_file_error(f"{self._uri}/{name}")
         if not (self._drafts / name).parent.exists():
             for inner in _folders_of(name):
                 if self._sizes[inner] not in (None, -1):
-                    raise not_ours(f"{self._uri}/{inner}")
+                    raise foreign_file_error(f"{self._uri}/{inner}")
             (self._drafts / name).parent.mkdir(parents=True)
         self._files[name] = about
         return self._drafts / name
@@ -181,9 +181,9 @@ class Folder:
         files.write_json(f"{self._uri}/{_SWAPPING}", {name: sorted(during_swap[name]) for name in sorted(during_swap)})
         files.remove(f"{self._uri}/layout.json")
 
-        with in_threads(UPLOADS) as start:
+        with bounded_thread_pool(TRANSFER_THREADS) as start:
             for name in drafted:
-                start(self._place, name)
+                start(self._move_into_place, name)
         for name in self._stale():
             self._remove(name)
         listing = {"files": dict(sorted(self._files.items())), "xxh3": dict(sorted(self._digests.items()))}
@@ -197,11 +197,11 @@ class Folder:
         """Record the size and digest of each new file, and the digest of each kept one that lacks it."""
 
         def describe(name: str, uri: str) -> None:
-            self._files[name]["bytes"] = files.stamp(uri)[0]
-            self._digests[name] = content_digest(uri)
+            self._files[name]["bytes"] = files.stat(uri)[0]
+            self._digests[name] = xxh3_of_file(uri)
 
         kept = [name for name, about in self._files.items() if "bytes" in about and name not in self._digests]
-        with in_threads() as start:
+        with bounded_thread_pool() as start:
             for name in drafted:
                 start(describe, name, str(self._drafts / name))
             for name in kept:
@@ -213,17 +213,17 @@ class Folder:
 
         def read(name: str) -> None:
             with suppress(FileNotFoundError, NotADirectoryError):
-                present[name] = content_digest(f"{self._uri}/{name}")
+                present[name] = xxh3_of_file(f"{self._uri}/{name}")
 
-        with in_threads(UPLOADS) as start:
+        with bounded_thread_pool(TRANSFER_THREADS) as start:
             for name in names:
                 if name in self._ours and self._sizes[name] == -1:
-                    raise not_ours(f"{self._uri}/{name}")
+                    raise foreign_file_error(f"{self._uri}/{name}")
                 if name in self._ours:
                     start(read, name)
         for name, digest in sorted(present.items()):
             if not self._is_ours(name, digest):
-                raise not_ours(f"{self._uri}/{name}", "replace" if name in self._files else "remove")
+                raise foreign_file_error(f"{self._uri}/{name}", "replace" if name in self._files else "remove")
         return present
 
     def _is_ours(self, name: str, digest: str) -> bool:
@@ -234,8 +234,10 @@ class Folder:
             return True
         return not self._ours[name] and self._looks_unedited(name)
 
-    def _place(self, name: str) -> None:
-        files.place(self._drafts / name, f"{self._uri}/{name}", s3_metadata={_S3_DIGEST_KEY: self._digests[name]})
+    def _move_into_place(self, name: str) -> None:
+        files.put_atomically(
+            self._drafts / name, f"{self._uri}/{name}", s3_metadata={_S3_DIGEST_KEY: self._digests[name]}
+        )
 
     def _remove(self, name: str) -> None:
         files.remove(f"{self._uri}/{name}")
@@ -245,12 +247,12 @@ class Folder:
 
 
 @contextmanager
-def open_folder(uri: str, format: str) -> Iterator[Folder]:
+def open_output_folder(uri: str, format: str) -> Iterator[OutputFolder]:
     with ExitStack() as stack:
         if files.is_remote(uri):
             drafts = Path(stack.enter_context(scratch_folder()))
         else:
-            if files.kind(uri) == "file":
+            if files.path_type(uri) == "file":
                 raise AudiotokError(f"{uri} is a file; an export's `to` should name a folder.")
             os.makedirs(uri, exist_ok=True)
             descriptor = os.open(uri, os.O_RDONLY)
@@ -261,4 +263,4 @@ def open_folder(uri: str, format: str) -> Iterator[Folder]:
             shutil.rmtree(drafts, ignore_errors=True)  # a killed export's
             drafts.mkdir()
             stack.callback(shutil.rmtree, drafts, ignore_errors=True)
-        yield Folder(uri, format, drafts)
+        yield OutputFolder(uri, format, drafts)

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from audiotok.exports.folder import Folder, file_name
+from audiotok.exports.folder import OutputFolder, safe_file_name
 from audiotok.exports.parts import write_parts
 from audiotok.exports.tokens import TokenExport
 from audiotok.settings import Name
 from audiotok.store.shards import RowReader
 from audiotok.store.versions import Version
 
-Line = tuple[str, str | None, str, str, int]  # caption, speaker, source, and the shard and row of its tokens
+LineSpec = tuple[str, str | None, str, str, int]  # caption, speaker, source, and the shard and row of its tokens
 
 # A codebook becomes Python's numbers only as its turn comes, since all of a long clip's would take gigabytes.
 _encode = json.JSONEncoder(ensure_ascii=False, default=np.ndarray.tolist).encode
 
 
-class Jsonl(TokenExport):
+class JsonlExport(TokenExport):
     prefix: Name | None = None
     lines_per_file: PositiveInt = 50_000
     gzip_level: int = Field(6, ge=0, le=9)
@@ -33,11 +33,11 @@ class Jsonl(TokenExport):
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["lines"] else "it has a line for each caption, and no clip has one"
 
-    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         constants, stage = version.manifest["constants"], self.codec_among(version.stages)
         at = f"{stage}_at"
 
-        def write_part(path: Path, lines: Iterator[Line]) -> None:
+        def write_part(path: Path, lines: Iterator[LineSpec]) -> None:
             reader = RowReader()
             with path.open("wb") as raw, gzip.GzipFile("", "wb", self.gzip_level, raw, mtime=0) as file:
                 for caption, speaker, source, shard, row in lines:
@@ -50,7 +50,7 @@ class Jsonl(TokenExport):
 
         lines = (
             (
-                f"{file_name(clip['split'])}/{file_name(self.prefix or clip['source'])}-worker00",
+                f"{safe_file_name(clip['split'])}/{safe_file_name(self.prefix or clip['source'])}-worker00",
                 (caption, clip["speaker"], clip["source"], clip[at]["shard"], clip[at]["row"]),
             )
             for clip in version.rows("clips", ["source", "split", "captions", "speaker", at])

@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 
 from audiotok.dataset.reader import Clip
 from audiotok.exports.base import Export
-from audiotok.exports.folder import Folder, file_name
-from audiotok.store.arrays import Arrays
+from audiotok.exports.folder import OutputFolder, safe_file_name
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.columns import Column
 from audiotok.store.versions import Version
 
 _MEL_KEYS = ("x_res", "y_res", "hop_length", "n_fft", "sample_rate", "top_db")
 
 
-def _write_array(folder: Folder, name: str, dtype: str, shape: tuple[int, ...], rows: Iterable[NDArray[Any]]) -> None:
+def _write_array(
+    folder: OutputFolder, name: str, dtype: str, shape: tuple[int, ...], rows: Iterable[NDArray[Any]]
+) -> None:
     with folder.draft(name, dtype=dtype, shape=shape).open("wb") as file:
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
@@ -36,15 +38,15 @@ def _write_meta(path: Path, lists: dict[str, Iterable[Any]], values: dict[str, A
         file.write(json.dumps(values)[1:])
 
 
-class Npy(Export):
+class NpyExport(Export):
     def lack(self, contents: set[str]) -> str | None:
         return None if "clips" in contents and {"mel", "clap"} & contents else "`sources` and the mel or clap stage"
 
     def sample_files(self) -> tuple[str, ...]:
         return ("train_meta.json",)
 
-    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
-        stored = Arrays(version)
+    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
+        stored = ArrayReader(version)
         texts = {name: column for name in ("seq", "pool") if (column := version.column(f"text_{name}"))}
         for name, column in texts.items():
             array = stored.of_empty_caption(column.name)
@@ -53,11 +55,11 @@ class Npy(Export):
         return {"summary": {"clips": sum(version.manifest["clips"].values()), "captions": pairs}}
 
     @staticmethod
-    def _write_split(version: Version, folder: Folder, split: str, texts: dict[str, Column]) -> int:
+    def _write_split(version: Version, folder: OutputFolder, split: str, texts: dict[str, Column]) -> int:
         def clips(column: str) -> Iterator[Clip]:
             return (clip for clip in version.rows("clips", ["split", column]) if clip["split"] == split)
 
-        stored, stem, count = Arrays(version), file_name(split), version.manifest["clips"][split]
+        stored, stem, count = ArrayReader(version), safe_file_name(split), version.manifest["clips"][split]
         pairs = sum(len(clip["captions"]) for clip in clips("captions"))
         empty = {name: stored.of_empty_caption(column.name) for name, column in texts.items()}
         mel = {}

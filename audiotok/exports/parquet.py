@@ -12,16 +12,16 @@ from pydantic import PositiveInt
 
 from audiotok.dataset.reader import Clip
 from audiotok.exports.base import Export, with_warnings
-from audiotok.exports.card import renaming_warning, split_names, write_card
-from audiotok.exports.card import split_name as split_name  # it was released under this module
-from audiotok.exports.extras import Extras
-from audiotok.exports.folder import Folder
+from audiotok.exports.card import hf_split_name as hf_split_name  # it was released under this module
+from audiotok.exports.card import renaming_warning, unique_hf_split_names, write_parquet_card
+from audiotok.exports.extras import ExtraColumns
+from audiotok.exports.folder import OutputFolder
 from audiotok.exports.parts import write_parts
-from audiotok.store.arrays import Arrays
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.columns import Column
 from audiotok.store.versions import Version
 
-GROUP_CLIPS, GROUP_BYTES = 100, 64 << 20
+ROW_GROUP_CLIPS, ROW_GROUP_BYTES = 100, 64 << 20
 _FIELDS = {
     "id": pa.string(),
     "audio": pa.string(),
@@ -46,20 +46,20 @@ def _nested(arrays: list[NDArray[Any]]) -> pa.Array:
     return column
 
 
-def _groups(clips: Iterator[Clip], stored: Arrays) -> Iterator[list[tuple[Clip, dict[str, NDArray[Any]]]]]:
+def _groups(clips: Iterator[Clip], stored: ArrayReader) -> Iterator[list[tuple[Clip, dict[str, NDArray[Any]]]]]:
     """Row groups of clips and their arrays."""
     group, size = [], 0
     for clip in clips:
         group.append((clip, arrays := {name: stored.of(clip, name) for name in stored.columns}))
         size += sum(array.nbytes for array in arrays.values())
-        if len(group) == GROUP_CLIPS or size >= GROUP_BYTES:
+        if len(group) == ROW_GROUP_CLIPS or size >= ROW_GROUP_BYTES:
             yield group
             group, size = [], 0
     if group:
         yield group
 
 
-class Parquet(Export):
+class ParquetExport(Export):
     rows_per_file: PositiveInt = 5000
     tensors: Literal["lists", "bytes"] = "lists"
 
@@ -69,14 +69,14 @@ class Parquet(Export):
     def sample_files(self) -> tuple[str, ...]:
         return ("train-00000.parquet",)
 
-    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         fields = _FIELDS | {it.name: it.arrow_type for it in version.columns if not it.is_array}
         suffixes = ("", "_bytes", "_shape", "_dtype") if self.tensors == "bytes" else ("",)
-        taken = {*fields, *(name + suffix for name in Arrays(version).columns for suffix in suffixes)}
-        extras = Extras(version, taken.__contains__)
+        taken = {*fields, *(name + suffix for name in ArrayReader(version).columns for suffix in suffixes)}
+        extras = ExtraColumns(version, taken.__contains__)
 
         def write_part(path: Path, clips: Iterator[Clip]) -> None:
-            stored = Arrays(version)
+            stored = ArrayReader(version)
             tables = (table(*zip(*group, strict=True)) for group in _groups(clips, stored))
             first = next(tables)
             with path.open("wb") as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
@@ -98,7 +98,7 @@ class Parquet(Export):
             "extras",
             *dict.fromkeys(f"{it.stage}_at" for it in version.columns if it.is_array),
         ]
-        names = split_names(version.manifest["clips"])
+        names = unique_hf_split_names(version.manifest["clips"])
         clips = ((names[clip["split"]], clip) for clip in version.rows("clips", wanted))
         settings = (
             self.tensors,
@@ -109,13 +109,13 @@ class Parquet(Export):
         about = (
             "`layout.json` gives each array's type and shape.\nThe `audio` column holds each clip's URI, not its sound."
         )
-        write_card(folder, version, version.manifest["clips"], "clips", about, names)
+        write_parquet_card(folder, version, version.manifest["clips"], "clips", about, names)
         summary = with_warnings({"clips": count}, renaming_warning(names))
         return {"arrays": self._describe_arrays(version), "summary": summary}
 
     def _describe_arrays(self, version: Version) -> dict[str, Any]:
         """A length that varies from clip to clip is None."""
-        stored, clip = Arrays(version), next(version.rows("clips"), None)
+        stored, clip = ArrayReader(version), next(version.rows("clips"), None)
         described = {}
         for name, array in ((name, stored.of(clip, name)) for name in stored.columns) if clip else ():
             column = stored.columns[name]

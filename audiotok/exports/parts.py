@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from audiotok.exports.folder import Folder
+from audiotok.exports.folder import OutputFolder
 from audiotok.io.digests import digest_of
-from audiotok.io.threads import in_threads
+from audiotok.io.threads import bounded_thread_pool
 
-Write = Callable[[Path, Iterator[Any]], None]
+PartWriter = Callable[[Path, Iterator[Any]], None]
 
 SPOOL_BYTES = 1 << 20
 
@@ -33,7 +33,7 @@ class _Part:
         self.rows += 1
         self.weight += weight
 
-    def write(self, write: Write, path: Path) -> None:
+    def write(self, write: PartWriter, path: Path) -> None:
         with self.spool:
             self.spool.seek(0)
             write(path, map(json.loads, self.spool))
@@ -54,12 +54,12 @@ def _parts(rows: Iterable[tuple[str, Any]], size: float, weigh: Callable[[Any], 
 
 
 def write_parts(
-    folder: Folder,
+    folder: OutputFolder,
     rows: Iterable[tuple[str, Any]],
     size: float,
     suffix: str,
     settings: Any,
-    write: Write,
+    write: PartWriter,
     weigh: Callable[[Any], float] = lambda _row: 1,
     digits: int = 5,
 ) -> int:
@@ -68,7 +68,7 @@ def write_parts(
     A part's rows weigh up to `size` together, unless one alone weighs more.
     """
     count = 0
-    with in_threads() as start:
+    with bounded_thread_pool() as start:
         for part in _parts(rows, size, weigh, digits):
             count += part.rows
             name, signature = part.stem + suffix, digest_of(settings, part.hash.hexdigest())

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from audiotok.errors import AudiotokError
-from audiotok.exports.base import Export, Stages
+from audiotok.exports.base import Export, StageDescriptions
 from audiotok.settings import Name
 from audiotok.store.versions import Version
 
@@ -23,7 +23,7 @@ class TokenExport(Export):
             return None if "pairs" in contents and {"codec", "tokens"} & contents else "`pairs` and the codec stage"
         return None if {"clips", "codec"} <= contents else "`sources` and the codec stage"
 
-    def codec_among(self, stages: Stages) -> str:
+    def codec_among(self, stages: StageDescriptions) -> str:
         """The stage that it names, or else the one that is named for its kind, or else the first."""
         codecs = [name for name, stage in stages.items() if "codec" in stage and "codebook_sizes" in stage]
         if not codecs or self.codec not in (None, *codecs):
@@ -33,7 +33,7 @@ class TokenExport(Export):
             )
         return self.codec or min(codecs, key=lambda name: (name != "codec", name))
 
-    def check(self, stages: Stages) -> None:
+    def check(self, stages: StageDescriptions) -> None:
         if self.codec:
             self.codec_among(stages)
 
@@ -53,7 +53,7 @@ class TokenExport(Export):
         return self.codec or pairing["tokens"]
 
 
-def pairs_in(version: Version, codec: str, fields: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+def read_pairs_with_tokens(version: Version, codec: str, fields: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     """Each has its `split` and its two sides. A side has the `frames` of that codec, and `at`, where its tokens lie.
 
     With `fields`, a side has only those of its others.

@@ -5,10 +5,10 @@ import math
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from audiotok.filters.registry import Clip, register_filter
-from audiotok.io.digests import share_of
-from audiotok.io.values import as_number, shown
+from audiotok.io.digests import hash_to_fraction
+from audiotok.io.values import parse_number, short_repr
 from audiotok.settings import Settings, Share
-from audiotok.settings.conditions import Where, first_unmet
+from audiotok.settings.conditions import Where, describe_failed_condition
 
 
 @register_filter("require_caption", bool, "no_caption", "ingest")
@@ -16,7 +16,7 @@ def _require_caption(clip: Clip, _on: bool) -> str | None:
     return None if clip["captions"] else "the row has no caption"
 
 
-register_filter("where", Where, after="ingest")(first_unmet)
+register_filter("where", Where, after="ingest")(describe_failed_condition)
 
 
 @register_filter("require_resolution", bool, "no_resolution", "ingest")
@@ -24,12 +24,12 @@ def _require_resolution(clip: Clip, _on: bool) -> str | None:
     resolution = clip.get("resolution") or {side: clip.get(side) for side in ("width", "height")}
     sides = resolution.values() if isinstance(resolution, dict) else resolution
     sides = sides.lower().split("x") if isinstance(sides, str) else sides
-    known = not isinstance(sides, int | float) and len(sides) >= 2 and all((as_number(n) or 0) > 0 for n in sides)
-    return None if known else f"resolution is {shown(clip.get('resolution'))}"
+    known = not isinstance(sides, int | float) and len(sides) >= 2 and all((parse_number(n) or 0) > 0 for n in sides)
+    return None if known else f"resolution is {short_repr(clip.get('resolution'))}"
 
 
 def _video_seconds(clip: Clip) -> float | None:
-    fps, frames = as_number(clip.get("fps")) or 0, as_number(clip.get("num_frames")) or 0
+    fps, frames = parse_number(clip.get("fps")) or 0, parse_number(clip.get("num_frames")) or 0
     return frames / fps if fps > 0 and frames > 0 else None
 
 
@@ -40,7 +40,7 @@ def _require_frames(clip: Clip, _on: bool) -> str | None:
 
 @register_filter("max_video_seconds", PositiveFloat, "video_too_long", "ingest")
 def _max_video_seconds(clip: Clip, most: float) -> str | None:
-    seconds = _video_seconds(clip) or as_number(clip.get("duration")) or 0
+    seconds = _video_seconds(clip) or parse_number(clip.get("duration")) or 0
     return f"{seconds:g} s is over {most:g} s" if seconds > most else None
 
 
@@ -77,5 +77,5 @@ class DropShort(Settings):
 
 @register_filter("drop_short", DropShort, "dropped_short")
 def _drop_short(clip: Clip, drop: DropShort) -> str | None:
-    drawn = clip["seconds"] < drop.under_seconds and share_of("drop_short", clip["content"]) < drop.share
+    drawn = clip["seconds"] < drop.under_seconds and hash_to_fraction("drop_short", clip["content"]) < drop.share
     return f"{clip['seconds']:g} s, and among the {drop.share:.0%} drawn" if drawn else None

@@ -11,11 +11,11 @@ def recording_id(clip_id: str) -> str:
     return SPAN_SUFFIX.sub("", clip_id)
 
 
-def ids_in(condition: Condition) -> list[str]:
+def ids_in_condition(condition: Condition) -> list[str]:
     return [value for value in (*(condition.one_of or ()), *condition.none_of) if isinstance(value, str)]
 
 
-def before_cutting(condition: Condition) -> Condition:
+def widen_to_recordings(condition: Condition) -> Condition:
     """Return a condition that lets a recording through if one of its clips could meet the given one."""
     if condition.one_of is None:
         return condition

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from audiotok.settings.plugins import is_ours
+from audiotok.settings.plugins import is_audiotok_code
 from audiotok.settings.user_code import UserCode
 
 Clip = Mapping[str, Any]
@@ -23,13 +23,13 @@ class Filter:
 
     @property
     def is_built_in(self) -> bool:
-        return is_ours(self.check)
+        return is_audiotok_code(self.check)
 
     def names_used(self, setting: object) -> set[str]:
         """Return every string that a user's filter can reach, among which are the columns that it reads."""
         if self.is_built_in:
             return set()
-        return UserCode(self.check).texts() | UserCode(setting).texts()
+        return UserCode(self.check).strings() | UserCode(setting).strings()
 
 
 FILTERS: dict[str, Filter] = {}

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from audiotok.filters.ids import recording_id
-from audiotok.io.values import plain
-from audiotok.settings.conditions import AnyOf
+from audiotok.io.values import normalize_name
+from audiotok.settings.conditions import Aliases
 
 
 class ClipView(dict[str, Any]):
@@ -33,8 +33,8 @@ class ClipView(dict[str, Any]):
     def for_conditions(self) -> dict[str, Any]:
         """Return the cells for a `where`. There, `id` and `source` match the table's value as well as audiotok's."""
         clip_id = self._ours["id"]
-        known_by = {"id": AnyOf([clip_id, recording_id(clip_id)]), "source": AnyOf([self._ours["source"]])}
+        known_by = {"id": Aliases([clip_id, recording_id(clip_id)]), "source": Aliases([self._ours["source"]])}
         for column, cell in self._cells.items():
-            if plain(column) in known_by:
-                known_by[plain(column)][:0] = cell if isinstance(cell, list) else [cell]
+            if normalize_name(column) in known_by:
+                known_by[normalize_name(column)][:0] = cell if isinstance(cell, list) else [cell]
         return {**self, **known_by}

@@ -10,12 +10,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audiotok.ingest.reader import Piece, Reader
+from audiotok.ingest.reader import SourceChunk, SourceReader
 from audiotok.ingest.records import SCHEMA, Record
 from audiotok.io import files
 from audiotok.io.digests import digest_of
 from audiotok.io.parquet import read_batches
-from audiotok.store.cache import Cache, seal
+from audiotok.store.cache import TableCache, write_checksum
 
 REVISION = 5  # raise it when the same table would give other records
 GROUP_RECORDS, GROUP_BYTES = 16_384, 8 << 20
@@ -24,59 +24,61 @@ BATCH_RECORDS, BATCH_CHARACTERS = 256, 4 << 20
 
 
 @dataclass(frozen=True)
-class Cached:
+class CachedRecords:
     """A table of records, whose rows count from 1."""
 
     uri: str
     is_new: bool
 
-    def account(self) -> tuple[int, list[str]]:
+    def row_count_and_warnings(self) -> tuple[int, list[str]]:
         """How many rows were read for it, and what reading them warned of."""
-        with files.reading(self.uri) as file:
+        with files.open_read(self.uri) as file:
             rows, warnings = json.loads(pq.read_metadata(file).metadata[b"account"])
         return rows, warnings
 
     def records(self) -> Iterator[pa.Table]:
-        with files.reading(self.uri) as file:
+        with files.open_read(self.uri) as file:
             parquet = pq.ParquetFile(file)
             for group in range(parquet.num_row_groups):
                 yield parquet.read_row_group(group, use_threads=False)
 
 
-def first_rows(reader: Reader, limit: int) -> Piece:
+def first_rows_chunk(reader: SourceReader, limit: int) -> SourceChunk:
     def records() -> Iterator[Record]:
         yield from takewhile(lambda record: record.row <= limit, reader.records())
         reader.rows_read = min(reader.rows_read, limit)
 
-    return Piece(([piece.inputs for piece in reader.pieces()], limit), records)
+    return SourceChunk(([piece.cache_inputs for piece in reader.chunks()], limit), records)
 
 
-def cached(reader: Reader, piece: Piece, cache: Cache, forced: bool) -> list[Cached]:
-    def table(piece: Piece) -> tuple[str, Cached]:
-        uri, there = cache.locate("ingest", key := digest_of(REVISION, piece.inputs), forced)
+def get_or_read_records(
+    reader: SourceReader, piece: SourceChunk, cache: TableCache, forced: bool
+) -> list[CachedRecords]:
+    def table(piece: SourceChunk) -> tuple[str, CachedRecords]:
+        uri, there = cache.locate("ingest", key := digest_of(REVISION, piece.cache_inputs), forced)
         if not there:
             write_records(reader, piece, uri)
-            seal(uri)
-        return key, Cached(uri, not there)
+            write_checksum(uri)
+        return key, CachedRecords(uri, not there)
 
     if not piece.blocks:
         return [table(piece)[1]]
-    listing, there = cache.locate("blocks", digest_of(REVISION, piece.inputs), forced)
+    listing, there = cache.locate("blocks", digest_of(REVISION, piece.cache_inputs), forced)
     if there:
         found = [cache.locate("ingest", key, forced) for it in read_batches(listing) for key in it[0].to_pylist()]
         if all(is_whole for _, is_whole in found):
-            return [Cached(uri, False) for uri, _ in found]
+            return [CachedRecords(uri, False) for uri, _ in found]
     blocks = list(map(table, piece.blocks()))
-    with files.writing(listing) as file:
+    with files.atomic_write(listing) as file:
         pq.write_table(pa.table({"key": pa.array([key for key, _ in blocks], pa.string())}), file)
-    seal(listing)
+    write_checksum(listing)
     return [it for _, it in blocks]
 
 
-def write_records(reader: Reader, piece: Piece, uri: str) -> None:
+def write_records(reader: SourceReader, piece: SourceChunk, uri: str) -> None:
     reader.rows_read, reader.read_warnings = 0, []
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
-    with files.writing(uri) as file, pq.ParquetWriter(file, SCHEMA, **options) as writer:
+    with files.atomic_write(uri) as file, pq.ParquetWriter(file, SCHEMA, **options) as writer:
         group: list[pa.RecordBatch] = []
         count = size = 0
         for batch in filter(len, _batches(piece.records())):

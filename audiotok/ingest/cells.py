@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any
 
 from audiotok.errors import AudiotokError, BadInput, UnknownLayout
-from audiotok.io.values import as_number, plain, shown
+from audiotok.io.values import normalize_name, parse_number, short_repr
 
 Row = dict[str, Any]
 
@@ -25,7 +25,7 @@ AUDIO_NAMES = (
 TEXT_NAMES = ("caption", "captions", "text", "sentence", "transcript", "transcription", "label", "cap", "prompt")
 
 
-class Kind(Enum):
+class TableKind(Enum):
     """Of table, where that bears on how its columns are taken."""
 
     PLAIN = "a table"
@@ -37,18 +37,18 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Embedded:
+class EmbeddedAudio:
     """Audio that lies in a table's cell, or in a shard beside its text."""
 
     name: str
     cell: str  # as an `AudioRef` has it
 
 
-def names_audio(cell: str) -> bool:
+def has_media_suffix(cell: str) -> bool:
     return cell.strip('" \n').lower().endswith(MEDIA_SUFFIXES)
 
 
-def malformed(detail: str) -> BadInput:
+def malformed_row(detail: str) -> BadInput:
     return BadInput("malformed_row", detail)
 
 
@@ -58,7 +58,7 @@ class Header:
         table: str,
         names: Iterable[str],
         embedded: Iterable[str] = (),
-        kind: Kind = Kind.PLAIN,
+        kind: TableKind = TableKind.PLAIN,
         sample: Sequence[Row] = (),
     ) -> None:
         self.table, self.kind = table, kind
@@ -69,7 +69,7 @@ class Header:
         self.warnings: list[str] = []
 
     def all_of(self, *usual: str) -> list[str]:
-        return [name for wanted in usual for name in self.names if plain(name) == plain(wanted)]
+        return [name for wanted in usual for name in self.names if normalize_name(name) == normalize_name(wanted)]
 
     def pick(self, role: str, given: str | None, *usual: str) -> str | None:
         """Give the column that the recipe names, or else the first of the usual names that the table has."""
@@ -77,11 +77,11 @@ class Header:
         if given in found:
             found = [name for name in found if name == given]
         if given and not found:
-            raise self.lacks(f"column {shown(given)}", f"Correct columns.{role} in the recipe.")
-        if len(found) > 1 and plain(found[0]) == plain(found[1]):
-            raise AudiotokError(f"{self.table} has two columns named {shown(found[0])}. Rename one of them.")
+            raise self.lacks(f"column {short_repr(given)}", f"Correct columns.{role} in the recipe.")
+        if len(found) > 1 and normalize_name(found[0]) == normalize_name(found[1]):
+            raise AudiotokError(f"{self.table} has two columns named {short_repr(found[0])}. Rename one of them.")
         if len(found) > 1:
-            self.notes.append(f"{self.table}: took {shown(found[0])} for {role}, not {shown(found[1])}.")
+            self.notes.append(f"{self.table}: took {short_repr(found[0])} for {role}, not {short_repr(found[1])}.")
         return found[0] if found else None
 
     def lacks(self, what: str, way_out: str) -> UnknownLayout:
@@ -89,7 +89,7 @@ class Header:
         return UnknownLayout(f"{self.table} has no {what} (found: {found}). {way_out}")
 
 
-class Template:
+class PathTemplate:
     """A path made from cells, such as `Y{youtube_id}.wav`, or just one column."""
 
     def __init__(self, header: Header, role: str, pattern: str) -> None:
@@ -98,19 +98,19 @@ class Template:
         self.columns = [str(header.pick(role, name)) for name in parts[1::2]]
         self.is_one_column = self._texts == ["", ""]
 
-    def fill(self, row: Row) -> str | Embedded:
+    def fill(self, row: Row) -> str | EmbeddedAudio:
         value = row.get(self.columns[0]) if self.columns else None
-        if isinstance(value, Embedded):
+        if isinstance(value, EmbeddedAudio):
             return value
         path = self._texts[0]
         for column, after in zip(self.columns, self._texts[1:], strict=True):
-            if not (cell := text_of(row, column)).strip():
-                raise malformed(f"{column} is empty")
+            if not (cell := cell_text(row, column)).strip():
+                raise malformed_row(f"{column} is empty")
             path += cell + after
         return path
 
 
-def text_of(row: Row, column: str | None) -> str:
+def cell_text(row: Row, column: str | None) -> str:
     """A cell as text, exactly as written."""
     value = row.get(column) if column else None
     if isinstance(value, str):
@@ -118,26 +118,28 @@ def text_of(row: Row, column: str | None) -> str:
     if isinstance(value, BadInput):  # which costs the row only if the cell is used
         raise value
     if isinstance(value, dict) and "path" in value:  # Hugging Face's audio column, with no bytes
-        return text_of(value, "path")
-    if isinstance(value, dict | list | Embedded):
-        raise malformed(f"{column} should be text, not {shown(value)}")
+        return cell_text(value, "path")
+    if isinstance(value, dict | list | EmbeddedAudio):
+        raise malformed_row(f"{column} should be text, not {short_repr(value)}")
     return "" if value is None or value != value else str(value)
 
 
-def texts_of(row: Row, column: str) -> list[str]:
+def cell_texts(row: Row, column: str) -> list[str]:
     """The filled texts in a cell that holds one or a list."""
     if isinstance(value := row.get(column), str):
         return [value] if value.strip() else []
-    texts = [text_of({column: item}, column) for item in value] if isinstance(value, list) else [text_of(row, column)]
+    texts = (
+        [cell_text({column: item}, column) for item in value] if isinstance(value, list) else [cell_text(row, column)]
+    )
     return [text for text in texts if text.strip()]
 
 
-def number_of(row: Row, column: str | None, decimal_comma: bool = False) -> float | None:
+def cell_number(row: Row, column: str | None, decimal_comma: bool = False) -> float | None:
     """A cell as a number, or None if it is empty."""
-    if not (text := text_of(row, column).strip()):
+    if not (text := cell_text(row, column).strip()):
         return None
-    if (number := as_number(text)) is None and decimal_comma:
-        number = as_number(text.replace(",", "."))
+    if (number := parse_number(text)) is None and decimal_comma:
+        number = parse_number(text.replace(",", "."))
     if number is None:
-        raise malformed(f"{column} should be a number such as 1.5, not {shown(text)}")
+        raise malformed_row(f"{column} should be a number such as 1.5, not {short_repr(text)}")
     return number

@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.ingest.cells import Header, Kind
+from audiotok.ingest.cells import Header, TableKind
 from audiotok.ingest.layout import ClipLayout
-from audiotok.ingest.parts import Part
+from audiotok.ingest.parts import TableFile
 from audiotok.ingest.records import Record
-from audiotok.ingest.table import NumberedRow, Remember, TableReader
+from audiotok.ingest.table import Memoize, NumberedRow, TableReader
 from audiotok.settings.sources import Source
 
 
 class ClipReader(TableReader[ClipLayout]):
-    def __init__(self, name: str, source: Source, parts: list[Part], remember: Remember) -> None:
+    def __init__(self, name: str, source: Source, parts: list[TableFile], remember: Memoize) -> None:
         self._source = source
         super().__init__(name, source, parts, remember)
         self.columns, self.aliases = [*self.layout.others, *source.constants], self.layout.aliases
         self.taken = {"layout": self.kind.value, **self.layout.roles()}
         if splits := list(dict.fromkeys(part.usual_split for part in parts if part.usual_split and not source.split)):
             self.taken.setdefault("split", f"the tables' paths ({', '.join(splits)})")
-        if splits or (self.kind is Kind.PIPES and source.columns.text is None):
-            self.notes.append(f"{name}: {self.says_what_it_took()}")
+        if splits or (self.kind is TableKind.PIPES and source.columns.text is None):
+            self.notes.append(f"{name}: {self.describe_roles()}")
         if not self.layout.text and source.columns.text is None and not source.cut:
             self.notes.append(f"{parts[0].uri} has no caption column. If it should, set columns.text in the recipe.")
         if source.cut_by and (self.layout.text or self.layout.spans.start):

@@ -7,51 +7,58 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 
-from audiotok.errors import AudiotokError, BadInput, Damaged
+from audiotok.errors import AudiotokError, BadInput, DamagedFile
 from audiotok.ingest import transcripts
-from audiotok.ingest.blocks import in_blocks
-from audiotok.ingest.cells import MAX_CELL_CHARACTERS, MEDIA_SUFFIXES, SUBTITLE_SUFFIXES, Header, Kind, malformed
-from audiotok.ingest.formats.text import keyed_lines, open_text
+from audiotok.ingest.blocks import split_into_blocks
+from audiotok.ingest.cells import (
+    MAX_CELL_CHARACTERS,
+    MEDIA_SUFFIXES,
+    SUBTITLE_SUFFIXES,
+    Header,
+    TableKind,
+    malformed_row,
+)
+from audiotok.ingest.formats.text import open_text, read_keyed_lines
 from audiotok.ingest.layout import ClipLayout
-from audiotok.ingest.parts import usual_table
-from audiotok.ingest.reader import Piece, Reader
+from audiotok.ingest.parts import guess_table
+from audiotok.ingest.reader import SourceChunk, SourceReader
 from audiotok.ingest.records import Record, to_json
-from audiotok.ingest.split_names import splits_of
-from audiotok.ingest.transcripts import Transcript, Transcripts
-from audiotok.ingest.tree import Tree
+from audiotok.ingest.split_names import infer_splits
+from audiotok.ingest.transcripts import TranscriptFinder, TranscriptRef
+from audiotok.ingest.tree import FileTree
 from audiotok.io import files
 from audiotok.settings.sources import Source
 
 
-class FolderReader(Reader):
+class FolderReader(SourceReader):
     """It reads the folder as it was when the reader was made, however it changes after that."""
 
     def __init__(self, name: str, source: Source) -> None:
         assert source.audio
         super().__init__(name)
         self.listed_at, self.columns = time.time(), list(source.constants)
-        self._source, self._tree = source, (tree := Tree(source.audio))
+        self._source, self._tree = source, (tree := FileTree(source.audio))
         self._audio = sorted(uri for uri in tree.chosen if uri.lower().endswith(MEDIA_SUFFIXES))
-        known = (*transcripts.SUFFIXES, *(SUBTITLE_SUFFIXES if source.cut else ()))
+        known = (*transcripts.TRANSCRIPT_SUFFIXES, *(SUBTITLE_SUFFIXES if source.cut else ()))
         others = sorted(uri for uri in tree.chosen.difference(self._audio) if not uri.lower().endswith(known))
-        table = usual_table(list(map(tree.relative, others)))
+        table = guess_table(list(map(tree.relative, others)))
         if not self._audio:
             why = "".join(f" {uri}: {fault.detail}." for uri, fault in list(tree.lost.items())[:1])
             raise AudiotokError(
                 f"There are no audio files at {source.audio}.{why}" + f" Try {table} as `table`." * bool(table)
             )
         self.taken = {"layout": f"a tree of {len(self._audio):,} audio files"}
-        self._texts: dict[str, tuple[Transcript, files.Stamp]] = {}  # by their audio
+        self._texts: dict[str, tuple[TranscriptRef, files.FileStat]] = {}  # by their audio
         self._list = lru_cache(2)(self._read_list)
         if not source.cut_by:
             self._find_transcripts()
-        splits = None if source.split else splits_of(list(map(tree.relative, self._audio)))
+        splits = None if source.split else infer_splits(list(map(tree.relative, self._audio)))
         self._splits = dict(zip(self._audio, splits or (), strict=False))
         if splits:
             self.taken["split"] = f"folders ({', '.join(dict.fromkeys(splits))})"
         self._layout = self._pattern_layout() if source.pattern else None
         if "speaker" in self.taken or "split" in self.taken:
-            self.notes.append(f"{name}: {self.says_what_it_took()}")
+            self.notes.append(f"{name}: {self.describe_roles()}")
         if table and "captions" not in self.taken and not source.cut_by:
             self.warnings.append(f"{name}: its clips have no captions. If {table} holds them, give that as `table`.")
         if others:
@@ -63,9 +70,9 @@ class FolderReader(Reader):
 
     def _find_transcripts(self) -> None:
         tree = self._tree
-        known = Transcripts(tree.root, tree.everything)
+        known = TranscriptFinder(tree.root, tree.all_files)
         self._found = {
-            uri: it for uri in tree.everything if uri.lower().endswith(MEDIA_SUFFIXES) and (it := known.of(uri))
+            uri: it for uri in tree.all_files if uri.lower().endswith(MEDIA_SUFFIXES) and (it := known.of(uri))
         }
         stamp = lru_cache(16)(tree.stamp)
         for audio in (audio for audio in self._audio if audio in self._found):
@@ -84,7 +91,7 @@ class FolderReader(Reader):
             self.notes.append(f"{self.name}: clips with no transcript: {len(bare):,}, such as {bare[0]}.")
 
     def _pattern_layout(self) -> ClipLayout:
-        header = Header(f"The pattern of {self.name}", ["file_name"], kind=Kind.PATHS)
+        header = Header(f"The pattern of {self.name}", ["file_name"], kind=TableKind.PATHS)
         layout = ClipLayout(header, self._source)
         if layout.text and self._source.cut_by:
             raise AudiotokError(f"{header.table} gives captions, which would not fit the clips that are cut from it.")
@@ -93,18 +100,21 @@ class FolderReader(Reader):
         self.taken |= {role: f"the pattern's {it}" for role, it in layout.roles().items() if role != "audio"}
         return layout
 
-    def pieces(self) -> list[Piece]:
+    def chunks(self) -> list[SourceChunk]:
         tree, settings = self._tree, to_json(self._source.model_dump())
 
         def inputs(uri: str) -> object:
             member = tree.archives[uri].members[uri] if uri in tree.archives else None
-            return uri, self._texts.get(uri), self._splits.get(uri), member and (member.cell, str(member.fault))
+            return uri, self._texts.get(uri), self._splits.get(uri), member and (member.cell, str(member.error))
 
-        pieces = [Piece((settings, list(map(inputs, it))), partial(self._records, it)) for it in in_blocks(self._audio)]
+        pieces = [
+            SourceChunk((settings, list(map(inputs, it))), partial(self._records, it))
+            for it in split_into_blocks(self._audio)
+        ]
         lists = sorted({(it.uri, stamp) for it, stamp in self._texts.values() if it.key})
         if tree.lost or lists:
             listed = sorted(self._found) if lists else None
-            pieces.append(Piece((settings, to_json(tree.lost), lists, listed), partial(self._rest, lists)))
+            pieces.append(SourceChunk((settings, to_json(tree.lost), lists, listed), partial(self._rest, lists)))
         return pieces
 
     def _spelled(self, uri: str) -> str:
@@ -120,7 +130,7 @@ class FolderReader(Reader):
             record.window_s, record.channel = source.window_seconds, source.channel
             try:
                 if not uri.endswith(record.audio):
-                    raise malformed("the file's name is not UTF-8: rename it")
+                    raise malformed_row("the file's name is not UTF-8: rename it")
                 archive = self._tree.archives.get(uri)
                 record.uri, record.cell = (archive.uri, archive.cell_of(uri)) if archive else (uri, None)
                 if uri in self._texts:
@@ -132,7 +142,7 @@ class FolderReader(Reader):
                 record.refuse(fault)
             yield record
 
-    def _rest(self, lists: list[tuple[str, files.Stamp]]) -> Iterator[Record]:
+    def _rest(self, lists: list[tuple[str, files.FileStat]]) -> Iterator[Record]:
         """A row for each part that could not be listed, and a warning of lines that match no clip."""
         keys = defaultdict(set)
         for transcript in self._found.values() if lists else ():
@@ -152,15 +162,15 @@ class FolderReader(Reader):
             self.rows_read += 1
             yield Record(self.rows_read, audio=self._spelled(uri)).refuse(fault)
 
-    def _read_list(self, uri: str, stamp: files.Stamp) -> dict[str, str | BadInput] | BadInput:
+    def _read_list(self, uri: str, stamp: files.FileStat) -> dict[str, str | BadInput] | BadInput:
         try:
-            return keyed_lines(uri, self._source.encoding, stamp)
-        except Damaged as error:
-            return malformed(str(error))
+            return read_keyed_lines(uri, self._source.encoding, stamp)
+        except DamagedFile as error:
+            return malformed_row(str(error))
         finally:
             self._check_unchanged(uri, stamp)
 
-    def _captions(self, transcript: Transcript, stamp: files.Stamp) -> list[str]:
+    def _captions(self, transcript: TranscriptRef, stamp: files.FileStat) -> list[str]:
         if transcript.key:
             listed = self._list(transcript.uri, stamp)
             caption = listed.get(transcript.key, "") if isinstance(listed, dict) else listed
@@ -168,16 +178,16 @@ class FolderReader(Reader):
             try:
                 with open_text(transcript.uri, self._source.encoding, stamp) as text:
                     caption = text.read(MAX_CELL_CHARACTERS + 1)
-            except Damaged as error:
-                caption = malformed(str(error))
+            except DamagedFile as error:
+                caption = malformed_row(str(error))
             finally:
                 self._check_unchanged(transcript.uri, stamp)
         if isinstance(caption, BadInput):
             raise caption
         if len(caption) > MAX_CELL_CHARACTERS:
-            raise malformed(f"{transcript.uri} is past the limit of {MAX_CELL_CHARACTERS:,} characters")
+            raise malformed_row(f"{transcript.uri} is past the limit of {MAX_CELL_CHARACTERS:,} characters")
         return [caption.strip()] if caption.strip() else []
 
-    def _check_unchanged(self, uri: str, stamp: files.Stamp) -> None:
+    def _check_unchanged(self, uri: str, stamp: files.FileStat) -> None:
         if not files.is_remote(uri):  # a download is checked as it is made
             files.check_unchanged(self._tree.archives[uri].uri if uri in self._tree.archives else uri, stamp)

@@ -7,11 +7,11 @@ from unittest.mock import patch
 
 import pyarrow.compute as pc
 
-from audiotok.errors import AudiotokError, optional
-from audiotok.ingest.parts import Part
+from audiotok.errors import AudiotokError, import_optional
+from audiotok.ingest.parts import TableFile
 from audiotok.settings.sources import Source
 
-REWRITE_ROWS = 64
+REWRITE_BATCH_ROWS = 64
 
 
 def _as_it_is(_feature: Any, audio: Any) -> dict[str, Any]:
@@ -30,14 +30,14 @@ def _is_in_an_archive(dataset: Any) -> bool:
 def _whole_files(dataset: Any, is_sliced: bool) -> list[str]:
     """Files that hold just these rows, with all that is needed to read their audio."""
     if (in_archive := _is_in_an_archive(dataset)) or is_sliced:
-        embed = optional("datasets.table", "A `dataset` source").embed_table_storage
+        embed = import_optional("datasets.table", "A `dataset` source").embed_table_storage
         rewrite = embed if in_archive else lambda table: table
-        dataset = dataset.with_format("arrow").map(rewrite, batched=True, batch_size=REWRITE_ROWS)
+        dataset = dataset.with_format("arrow").map(rewrite, batched=True, batch_size=REWRITE_BATCH_ROWS)
     return [file["filename"] for file in dataset.cache_files] if len(dataset) else []
 
 
-def dataset_parts(source: Source) -> list[Part]:
-    datasets = optional("datasets", "A `dataset` source")
+def load_dataset_files(source: Source) -> list[TableFile]:
+    datasets = import_optional("datasets", "A `dataset` source")
     name = str(source.dataset)
     saved = any(os.path.isfile(f"{name}/{marker}") for marker in ("state.json", "dataset_dict.json"))
     try:
@@ -55,7 +55,7 @@ def dataset_parts(source: Source) -> list[Part]:
         found = ", ".join(map(str, loaded)) if isinstance(loaded, dict) else "a saved dataset cannot be sliced"
         raise AudiotokError(f"{name} has no split '{source.split}' (found: {found}).")
     parts = [
-        Part(uri, unsliced or (split and str(split)))
+        TableFile(uri, unsliced or (split and str(split)))
         for split, dataset in splits.items()
         if source.split in (None, split)
         for uri in _whole_files(dataset, unsliced != source.split)

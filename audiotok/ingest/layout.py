@@ -7,20 +7,20 @@ from audiotok.errors import AudiotokError
 from audiotok.ingest.cells import (
     AUDIO_NAMES,
     TEXT_NAMES,
-    Embedded,
+    EmbeddedAudio,
     Header,
-    Kind,
+    PathTemplate,
     Row,
-    Template,
-    names_audio,
-    text_of,
-    texts_of,
+    TableKind,
+    cell_text,
+    cell_texts,
+    has_media_suffix,
 )
-from audiotok.ingest.formats.pipes import LJSPEECH_NAMES, by_place
-from audiotok.ingest.patterns import Pattern
+from audiotok.ingest.formats.pipes import LJSPEECH_NAMES, positional_names
+from audiotok.ingest.patterns import PathPattern
 from audiotok.ingest.records import Record, to_json
-from audiotok.ingest.spans import Spans, places_a_span
-from audiotok.io.values import plain, shown
+from audiotok.ingest.spans import SpanColumns, is_span_column
+from audiotok.io.values import normalize_name, short_repr
 from audiotok.settings.sources import Source
 
 YOUTUBE_NAMES = ("youtube_id", "ytid")
@@ -28,10 +28,14 @@ SPEAKER_NAMES = ("speaker", "speaker_id", "client_id", "speaker_name", "spk")
 _NUMBERED_CAPTION = re.compile(r"caption_?(\d+)")
 
 
-def has_role(column: str) -> bool:
+def is_recognized_column(column: str) -> bool:
     """Whether a table's column of this name would be taken for more than a cell to carry along."""
     usual = (*AUDIO_NAMES, *TEXT_NAMES, *YOUTUBE_NAMES, *SPEAKER_NAMES, "group", "split")
-    return plain(column) in usual or bool(_NUMBERED_CAPTION.fullmatch(plain(column))) or places_a_span(column)
+    return (
+        normalize_name(column) in usual
+        or bool(_NUMBERED_CAPTION.fullmatch(normalize_name(column)))
+        or is_span_column(column)
+    )
 
 
 class ClipLayout:
@@ -39,29 +43,29 @@ class ClipLayout:
         given, own_names = source.columns, list(header.names)
         self._source, self._kind = source, header.kind
         self._is_ljspeech = own_names == LJSPEECH_NAMES
-        self._is_list = self._is_ljspeech or header.kind is Kind.PIPES
-        if self._is_list and own_names == by_place(len(own_names)) and given.text is None:
+        self._is_list = self._is_ljspeech or header.kind is TableKind.PIPES
+        if self._is_list and own_names == positional_names(len(own_names)) and given.text is None:
             raise _which_is_the_text(header)
         youtube_id = header.pick("audio", None, *YOUTUBE_NAMES)
         # Beside audio that the table holds, a `file` or `path` column is a path on its maker's machine.
         embedded = [name for name in header.all_of(*AUDIO_NAMES) if name in header.embedded]
-        own = ["audio"] if header.kind in (Kind.CUTS, Kind.KALDI) else embedded
+        own = ["audio"] if header.kind in (TableKind.CUTS, TableKind.KALDI) else embedded
         template = given.audio or next(iter(own), None) or header.pick("audio", None, *AUDIO_NAMES)
         self._bare_id, first = not template and self._is_list, "id" if "id" in own_names else next(iter(own_names), "")
         template = template or (first if self._bare_id else youtube_id and f"{{{youtube_id}}}.wav")
         if not template:
             raise header.lacks("audio column", _how_to_name_audio(header))
-        self.audio = Template(header, "audio", template)
+        self.audio = PathTemplate(header, "audio", template)
 
-        self._pattern = Pattern(source.pattern) if source.pattern else None
+        self._pattern = PathPattern(source.pattern) if source.pattern else None
         header.names += self._pattern.names if self._pattern else []
         self.text = self._text_columns(header, given.text)
         self._last_filled = self._is_ljspeech and given.text is None
         self.speaker = header.pick("speaker", given.speaker, *SPEAKER_NAMES)
         self.group = header.pick("group", given.group, "group")
         self.split = header.pick("split", given.split, "split")
-        is_cut = bool(youtube_id) or header.kind in (Kind.SHARD, Kind.PATHS)
-        self.spans = Spans.of(header, source, is_cut and header.kind is not Kind.CUTS, self.audio.fill)
+        is_cut = bool(youtube_id) or header.kind in (TableKind.SHARD, TableKind.PATHS)
+        self.spans = SpanColumns.of(header, source, is_cut and header.kind is not TableKind.CUTS, self.audio.fill)
 
         self.media_folders: tuple[str, ...] = ()
         if self._is_list:
@@ -73,7 +77,7 @@ class ClipLayout:
 
         self.aliases = dict.fromkeys([] if self._last_filled else self.text, "captions")
         self.aliases |= dict.fromkeys(self.audio.columns if self.audio.is_one_column else [], "audio")
-        self.aliases |= dict.fromkeys(["audio", *header.embedded] if header.kind is Kind.SHARD else [], "audio")
+        self.aliases |= dict.fromkeys(["audio", *header.embedded] if header.kind is TableKind.SHARD else [], "audio")
         self.others = [name for name in header.names if name not in self.aliases]
         self.roles_found = 1 + bool(self.text) + bool(self.others)
         self.choices = astuple(self.spans), self.others
@@ -83,7 +87,9 @@ class ClipLayout:
             return [str(header.pick("text", name)) for name in given]
         if self._is_ljspeech:
             return LJSPEECH_NAMES[1:]
-        numbered = {name: match for name in header.names if (match := _NUMBERED_CAPTION.fullmatch(plain(name)))}
+        numbered = {
+            name: match for name in header.names if (match := _NUMBERED_CAPTION.fullmatch(normalize_name(name)))
+        }
         if numbered and not header.all_of("caption", "captions"):
             return [str(header.pick("text", name)) for name in sorted(numbered, key=lambda at: int(numbered[at][1]))]
         return [name] if (name := header.pick("text", None, *TEXT_NAMES)) else []
@@ -103,9 +109,9 @@ class ClipLayout:
         }
         return {role: column for role, column in roles.items() if column}
 
-    def audio_of(self, row: Row, media_folder: str | None) -> str | Embedded:
+    def audio_of(self, row: Row, media_folder: str | None) -> str | EmbeddedAudio:
         audio = self.audio.fill(row)
-        if self._bare_id and isinstance(audio, str) and not names_audio(audio):
+        if self._bare_id and isinstance(audio, str) and not has_media_suffix(audio):
             return f"{media_folder or 'wavs'}/{audio}.wav"
         return audio
 
@@ -114,16 +120,18 @@ class ClipLayout:
         source = self._source
         if self._pattern:
             row = row | self._pattern.cells(record.audio)
-        captions = [text for column in self.text for text in texts_of(row, column)]
+        captions = [text for column in self.text for text in cell_texts(row, column)]
         if self.text:
             record.captioned, record.captions = True, captions[-1:] if self._last_filled else captions
         self.spans.read(row, record)
-        record.speaker = text_of(row, self.speaker).strip() or record.speaker
-        record.group_name = text_of(row, self.group).strip() or None
-        record.split = source.split or text_of(row, self.split).strip() or record.split
+        record.speaker = cell_text(row, self.speaker).strip() or record.speaker
+        record.group_name = cell_text(row, self.group).strip() or None
+        record.split = source.split or cell_text(row, self.split).strip() or record.split
         cells = {name: row.get(name) for name in self.others}
-        if self._kind in (Kind.SHARD, Kind.CUTS):  # whose columns are known from their first rows alone
-            cells |= {name: it for name, it in row.items() if name not in self.aliases and not isinstance(it, Embedded)}
+        if self._kind in (TableKind.SHARD, TableKind.CUTS):  # whose columns are known from their first rows alone
+            cells |= {
+                name: it for name, it in row.items() if name not in self.aliases and not isinstance(it, EmbeddedAudio)
+            }
         if cells or source.constants:
             record.extras = to_json(cells | source.constants)
 
@@ -139,7 +147,7 @@ def _how_to_name_audio(header: Header) -> str:
 
 
 def _which_is_the_text(header: Header) -> AudiotokError:
-    cells = ", ".join(f"{name} is {shown(cell)}" for row in header.sample[:1] for name, cell in row.items())
+    cells = ", ".join(f"{name} is {short_repr(cell)}" for row in header.sample[:1] for name, cell in row.items())
     return AudiotokError(
         f"{header.table} has no header, and it is not plain which column is the text ({cells}). "
         "Say so in the recipe, as in `columns: {text: column_3, speaker: column_2}`."

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 import pyarrow as pa
 
 from audiotok.errors import BadInput
-from audiotok.ingest.locator import Locator
+from audiotok.ingest.locator import FileLocator
 from audiotok.io import files
 from audiotok.io.database import Database
 
@@ -24,12 +24,12 @@ def _listed(db: Database, wanted: str) -> Iterator[tuple[object, ...]]:
         WHERE starts_with(uri, 's3://') GROUP BY source, split_part(uri, '/', 3)"""):
         if folders > 1:  # where most of what lies there is not ours, give up once a listing a folder would be cheaper
             prefix = first[: len(list(takewhile(bool, map(operator.eq, first, last))))]
-            listing = islice(files.listing(prefix), 1000 * folders + 2 * count)
+            listing = islice(files.list_s3(prefix), 1000 * folders + 2 * count)
             yield from ((uri, uri, *stamp, None, None) for uri, stamp in listing)
 
 
 def _found(uris: Iterator[tuple[str, ...]]) -> Iterator[tuple[object, ...]]:
-    locator = Locator()
+    locator = FileLocator()
     for (uri,) in uris:
         try:
             path, stamp = locator.find(uri)
@@ -39,7 +39,7 @@ def _found(uris: Iterator[tuple[str, ...]]) -> Iterator[tuple[object, ...]]:
             yield uri, path, *stamp, None, None
 
 
-def locate(db: Database, wanted: str, into: str) -> None:
+def locate_files(db: Database, wanted: str, into: str) -> None:
     """For each `uri` of a query that also has `source`: its `path`, `size` and `mark`, or a `reason` and `detail`."""
     db.load_rows("listed", _FOUND, _listed(db, wanted))
     # In order, so that a remote folder is listed once.

@@ -11,19 +11,19 @@ from fnmatch import fnmatchcase
 from audiotok.errors import AudiotokError
 from audiotok.ingest import paths
 from audiotok.ingest.formats import READERS
-from audiotok.ingest.formats.kaldi import RECORDINGS
-from audiotok.ingest.split_names import splits_of
+from audiotok.ingest.formats.kaldi import WAV_SCP
+from audiotok.ingest.split_names import infer_splits
 from audiotok.io import archives, files
 
-_USUAL = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "validated.tsv", "videos2caption.json", RECORDINGS)
+_USUAL = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "validated.tsv", "videos2caption.json", WAV_SCP)
 _CUTS = ("cuts.json", "*cuts*.jsonl", "*cuts*.jsonl.gz")
 _SHARDS = ("*.tar", "*.tar.gz", "*.tgz")
 _TABLE = re.compile(r"(.*\.(csv|tsv|jsonl|list|xlsx)|(metadata|manifest|filelist|train)[^/.]*\.(txt|json))(\.gz)?")
-DEEPEST = 3
+MAX_TABLE_DEPTH = 3
 
 
 @dataclass(frozen=True)
-class Part:
+class TableFile:
     """One file of a table."""
 
     uri: str
@@ -32,14 +32,14 @@ class Part:
     name: str = ""  # its path below the pattern's fixed part
 
 
-def fixed_part(pattern: str) -> str:
+def glob_root(pattern: str) -> str:
     """The folder above a pattern's first wildcard."""
-    return pattern if files.kind(pattern) == "directory" else posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+    return pattern if files.path_type(pattern) == "directory" else posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
 
 
-def usual_table(names: Collection[str]) -> str | None:
+def guess_table(names: Collection[str]) -> str | None:
     """Among the relative paths in a folder or zip: the table's, or a pattern for its parts."""
-    levels = [[name for name in names if name.count("/") == depth] for depth in range(DEEPEST + 1)]
+    levels = [[name for name in names if name.count("/") == depth] for depth in range(MAX_TABLE_DEPTH + 1)]
     for depth, level in enumerate(levels):
         for usual in (*_USUAL, *_CUTS, *_SHARDS):
             if found := [name for name in level if fnmatchcase(posixpath.basename(name), usual)]:
@@ -50,10 +50,10 @@ def usual_table(names: Collection[str]) -> str | None:
 
 
 def _in_zip(uri: str) -> list[str]:
-    archive = paths.archive_at(uri)
+    archive = paths.find_archive(uri)
     assert archive
-    if table := usual_table([member.name for member in archive.members.values()]):
-        return [path] if (path := f"{uri}/{table}") in archive.members else paths.matching(path)
+    if table := guess_table([member.name for member in archive.members.values()]):
+        return [path] if (path := f"{uri}/{table}") in archive.members else paths.glob_paths(path)
     raise AudiotokError(
         f"{uri} holds no table of a usual name{f', and {archive.cut}' if archive.cut else ''}. "
         f"Name one, as in `table: {posixpath.basename(uri)}/train.csv`, or give the zip as `audio`."
@@ -62,22 +62,22 @@ def _in_zip(uri: str) -> list[str]:
 
 def _tables_at(uri: str) -> list[str]:
     is_table = archives.is_archive(uri) or posixpath.splitext(uri)[1] in READERS  # which spares S3 a request for each
-    if not is_table and paths.kind(uri) == "directory":
-        if paths.kind(kaldi := f"{uri}/{RECORDINGS}") != "file":
+    if not is_table and paths.path_kind(uri) == "directory":
+        if paths.path_kind(kaldi := f"{uri}/{WAV_SCP}") != "file":
             raise AudiotokError(f"{uri} is a folder, not a table. `audiotok init` writes a recipe for a folder.")
         return [kaldi]
     return _in_zip(uri) if archives.is_zip(uri) else [uri]
 
 
-def table_parts(table: str) -> list[Part]:
+def find_table_files(table: str) -> list[TableFile]:
     """The file, or those that match a pattern."""
-    kind = files.kind(table) if archives.is_archive(table) else paths.kind(table)
+    kind = files.path_type(table) if archives.is_archive(table) else paths.path_kind(table)
     for folder in () if kind or files.is_remote(table) else glob.glob(posixpath.dirname(table) + "/"):
         if not (os.access(folder, os.R_OK | os.X_OK) or folder.endswith("/lost+found/")):
             raise AudiotokError(f"There is no permission to read {folder}, which may hold a part of {table}.")
-    if not (found := [uri for it in ([table] if kind else paths.matching(table)) for uri in _tables_at(it)]):
+    if not (found := [uri for it in ([table] if kind else paths.glob_paths(table)) for uri in _tables_at(it)]):
         raise AudiotokError(f"There is no table at {table}.")
-    root = posixpath.dirname(table) if kind else fixed_part(table)
+    root = posixpath.dirname(table) if kind else glob_root(table)
     names = [uri.removeprefix(root).lstrip("/") for uri in found]
-    splits = splits_of(names, shards=True) if len(found) > 1 else None
-    return [Part(uri, None, splits[at] if splits else None, names[at]) for at, uri in enumerate(found)]
+    splits = infer_splits(names, shards=True) if len(found) > 1 else None
+    return [TableFile(uri, None, splits[at] if splits else None, names[at]) for at, uri in enumerate(found)]

@@ -2,19 +2,19 @@
 
 import re
 
-from audiotok.ingest.cells import malformed
-from audiotok.io.values import shown
-from audiotok.settings.sources import FIELD
+from audiotok.ingest.cells import malformed_row
+from audiotok.io.values import short_repr
+from audiotok.settings.sources import PATTERN_PLACEHOLDER
 
 
-class Pattern:
+class PathPattern:
     """A field lies within one name of the path. `*` stands for a part that is not wanted."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
-        self.names = [name for name in re.findall(FIELD, pattern) if name]
+        self.names = [name for name in re.findall(PATTERN_PLACEHOLDER, pattern) if name]
         # For each name of the path: its fields, and the texts around them.
-        self._levels = [re.split(FIELD, level) for level in pattern.split("/")]
+        self._levels = [re.split(PATTERN_PLACEHOLDER, level) for level in pattern.split("/")]
 
     def cells(self, path: str) -> dict[str, str]:
         names = path.replace("\\", "/").split("/")[-len(self._levels) :]
@@ -23,11 +23,13 @@ class Pattern:
             fields, texts = level[1::2], level[::2]
             earliest = _values(name, texts)
             if earliest is None or len(names) < len(self._levels):
-                raise malformed(f"the path does not end as the pattern {self._pattern} does")
+                raise malformed_row(f"the path does not end as the pattern {self._pattern} does")
             latest = [it[::-1] for it in reversed(_values(name[::-1], [it[::-1] for it in reversed(texts)]) or [])]
             for field, one, other in zip(fields, earliest, latest, strict=True):
                 if field and one != other:
-                    raise malformed(f"by the pattern {self._pattern}, {field} could be {shown(one)} or {shown(other)}")
+                    raise malformed_row(
+                        f"by the pattern {self._pattern}, {field} could be {short_repr(one)} or {short_repr(other)}"
+                    )
                 cells |= {field: one} if field else {}
         return cells
 

@@ -9,16 +9,16 @@ from audiotok.ingest.records import Record
 
 
 @dataclass(frozen=True)
-class Piece:
+class SourceChunk:
     """A stretch of a source that is read, and cached, by itself."""
 
-    inputs: Any  # JSON that changes whenever its records would
+    cache_inputs: Any  # JSON that changes whenever its records would
     records: Callable[[], Iterator[Record]]
-    blocks: Callable[[], Iterator["Piece"]] | None = None  # the same records, in parts that outlast most edits
+    blocks: Callable[[], Iterator["SourceChunk"]] | None = None  # the same records, in parts that outlast most edits
     audio_bytes: int = 0  # where it holds its own audio, and shares no clip with another piece
 
 
-class Reader(ABC):
+class SourceReader(ABC):
     """Of one source or pair table. Making it checks that it can be read, and raises AudiotokError if not."""
 
     listed_at: float | None = None  # when it saw its inputs, if that was before they are read
@@ -34,14 +34,14 @@ class Reader(ABC):
         self.rows_read = 0
         self.read_warnings: list[str] = []
 
-    def says_what_it_took(self) -> str:
+    def describe_roles(self) -> str:
         return "; ".join(f"{role}: {what}" for role, what in self.taken.items()) + "."
 
     @abstractmethod
-    def pieces(self) -> list[Piece]:
+    def chunks(self) -> list[SourceChunk]:
         """Reading one numbers its rows on from `rows_read`."""
 
     def records(self) -> Iterator[Record]:
         self.rows_read, self.read_warnings = 0, []
-        for piece in self.pieces():
+        for piece in self.chunks():
             yield from piece.records()

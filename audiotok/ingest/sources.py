@@ -7,11 +7,11 @@ from itertools import chain, count
 from audiotok.errors import AudiotokError
 from audiotok.ingest.clips import ClipReader
 from audiotok.ingest.folder import FolderReader
-from audiotok.ingest.formats.kaldi import RECORDINGS
-from audiotok.ingest.hub import dataset_parts
-from audiotok.ingest.parts import fixed_part, table_parts
-from audiotok.ingest.reader import Reader
-from audiotok.ingest.table import Remember
+from audiotok.ingest.formats.kaldi import WAV_SCP
+from audiotok.ingest.hub import load_dataset_files
+from audiotok.ingest.parts import find_table_files, glob_root
+from audiotok.ingest.reader import SourceReader
+from audiotok.ingest.table import Memoize
 from audiotok.ingest.votes import VoteReader
 from audiotok.io import archives, files
 from audiotok.settings.pairs import PairTable
@@ -22,10 +22,10 @@ def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
     if isinstance(origin, PairTable) and not origin.table:
         return "", "mined"
     location = origin.table or getattr(origin, "dataset", None) or str(origin.audio)
-    if set(location) & set("*?[") and not files.kind(location):  # a pattern
-        location = fixed_part(location)
-    elif origin.table or (archives.is_archive(location) and files.kind(location) == "file"):
-        location = posixpath.splitext(location.removesuffix(".gz").removesuffix(f"/{RECORDINGS}"))[0]
+    if set(location) & set("*?[") and not files.path_type(location):  # a pattern
+        location = glob_root(location)
+    elif origin.table or (archives.is_archive(location) and files.path_type(location) == "file"):
+        location = posixpath.splitext(location.removesuffix(".gz").removesuffix(f"/{WAV_SCP}"))[0]
     folder, stem = posixpath.split(location)
     return posixpath.basename(folder), stem
 
@@ -44,12 +44,12 @@ def name_sources(origins: list[Source | PairTable]) -> dict[str, Source | PairTa
 
 
 def open_reader(
-    name: str, origin: Source | PairTable, scored: Collection[str] = (), remember: Remember = lambda _name, find: find()
-) -> Reader:
+    name: str, origin: Source | PairTable, scored: Collection[str] = (), remember: Memoize = lambda _name, find: find()
+) -> SourceReader:
     if isinstance(origin, PairTable):
-        return VoteReader(name, origin, table_parts(str(origin.table)), scored, remember)
+        return VoteReader(name, origin, find_table_files(str(origin.table)), scored, remember)
     if origin.dataset:
-        return ClipReader(name, origin, dataset_parts(origin), remember)
+        return ClipReader(name, origin, load_dataset_files(origin), remember)
     if origin.table:
-        return ClipReader(name, origin, table_parts(origin.table), remember)
+        return ClipReader(name, origin, find_table_files(origin.table), remember)
     return FolderReader(name, origin)

@@ -9,9 +9,9 @@ from itertools import pairwise, permutations
 from typing import Self
 
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.ingest.cells import Header, Kind, Row, malformed, number_of, text_of
+from audiotok.ingest.cells import Header, Row, TableKind, cell_number, cell_text, malformed_row
 from audiotok.ingest.records import Record
-from audiotok.io.values import as_number, plain
+from audiotok.io.values import normalize_name, parse_number
 from audiotok.settings.sources import Source
 
 _UNITS = {
@@ -27,21 +27,21 @@ _SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 
 def _named(header: Header, *words: str) -> list[str]:
     """The columns that are one of these words, perhaps with `time` and a unit."""
-    parts = {name: found[1] for name in header.names if (found := _TIME.fullmatch(plain(name)))}
+    parts = {name: found[1] for name in header.names if (found := _TIME.fullmatch(normalize_name(name)))}
     return [name for word in words for name, its_word in parts.items() if its_word == word]
 
 
-def places_a_span(column: str) -> bool:
-    word = found[1] if (found := _TIME.fullmatch(plain(column))) else plain(column)
+def is_span_column(column: str) -> bool:
+    word = found[1] if (found := _TIME.fullmatch(normalize_name(column))) else normalize_name(column)
     return word in ("start", "begin", "onset", "offset", "end", "stop", "finish", "channel", "channel_selector")
 
 
 def _pick(header: Header, role: str, given: str | None, first: tuple[str, ...], *words: str) -> str | None:
-    return header.pick(role, given, *dict.fromkeys([*first, *map(plain, _named(header, *words))]))
+    return header.pick(role, given, *dict.fromkeys([*first, *map(normalize_name, _named(header, *words))]))
 
 
 def _unit(column: str | None) -> str | None:
-    found = re.search(r"[^a-z]([a-z]+)\)?$|(ms)$", plain(column or ""))
+    found = re.search(r"[^a-z]([a-z]+)\)?$|(ms)$", normalize_name(column or ""))
     return _UNITS.get(found[1] or found[2]) if found else None
 
 
@@ -50,7 +50,7 @@ def _channel_name(cell: str) -> str:
 
 
 @dataclass
-class Spans:
+class SpanColumns:
     start: str | None = None
     end: str | None = None
     duration: str | None = None
@@ -101,7 +101,7 @@ class Spans:
     def _find_unknown_times(self, header: Header, file_of: Callable[[Row], object]) -> None:
         """Two columns of numbers in which each of a file's rows starts where the last has ended, or later."""
         names = [name for name in header.names[:50] if not name.startswith("table_")]  # as our exports set aside
-        numbers = {name: [as_number(row.get(name)) for row in header.sample] for name in names}
+        numbers = {name: [parse_number(row.get(name)) for row in header.sample] for name in names}
         times = {name: [it or 0.0 for it in cells] for name, cells in numbers.items() if cells and None not in cells}
         by_file = defaultdict(list)
         for at, row in enumerate(header.sample if times else ()):
@@ -115,7 +115,7 @@ class Spans:
                 self.start, self.end = start, end
                 header.warnings.append(f"{header.table}: took {start} and {end} for each row's span. {way_out}")
                 return
-        like = [name for name in times if _TIME_LIKE.search(plain(name))]
+        like = [name for name in times if _TIME_LIKE.search(normalize_name(name))]
         if any(_ordered_pairs({name: times[name] for name in like})) or any(
             len({times[name][at] for at in rows}) > 1 for name in like for rows in repeated
         ):
@@ -129,14 +129,19 @@ class Spans:
         cells -= {""}
         if given or all(cell in _SIDES or (cell.isdecimal() and len(cell) < 3) for cell in cells):  # or else a brand
             self.channel = column
-        if header.kind in (Kind.PLAIN, Kind.PIPES) and self.channel and "0" not in cells and cells & {"1", "2"}:
+        if (
+            header.kind in (TableKind.PLAIN, TableKind.PIPES)
+            and self.channel
+            and "0" not in cells
+            and cells & {"1", "2"}
+        ):
             self.first_channel = int("2" in cells and "1" in cells)
             header.notes.append(f"{header.table}: took {column} to count from {self.first_channel}.")
 
     def read(self, row: Row, record: Record) -> None:
-        if self.channel and (channel := _channel_name(text_of(row, self.channel))):
+        if self.channel and (channel := _channel_name(cell_text(row, self.channel))):
             if not (channel in _SIDES or (channel.isdecimal() and self.first_channel <= int(channel[:9]) < 1000)):
-                raise malformed(f"{self.channel} should be a number from {self.first_channel}, or A or B")
+                raise malformed_row(f"{self.channel} should be a number from {self.first_channel}, or A or B")
             record.channel = _SIDES[channel] if channel in _SIDES else int(channel) - self.first_channel
         if not self.start:
             return
@@ -145,16 +150,16 @@ class Spans:
             self._time(row, self.end or self.duration, self.units[1]),
         )
         if start is None and other is not None and self.end:
-            raise malformed(f"{self.end} is filled, but {self.start} is empty")
+            raise malformed_row(f"{self.end} is filled, but {self.start} is empty")
         if start is None:  # a duration alone describes the whole file
             return
         end = other if self.end or other is None else round(start + other, 9)
         if start < 0 or (end is not None and end <= start):
-            raise malformed(f"the span from {start:g} s to {end} s holds no audio")
+            raise malformed_row(f"the span from {start:g} s to {end} s holds no audio")
         record.start_s, record.end_s, record.in_samples = start, end, self.units[0] == "samples"
 
     def _time(self, row: Row, column: str | None, unit: str) -> float | None:
-        time = number_of(row, column, self.decimal_comma)
+        time = cell_number(row, column, self.decimal_comma)
         return round(time / 1000, 9) if time and unit == "milliseconds" else time
 
 

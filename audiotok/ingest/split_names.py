@@ -8,7 +8,7 @@ _FOLDER = re.compile(rf"{_SPLIT}(?:[-_](?:clean|other|\d+))*", re.IGNORECASE)
 _SHARD = re.compile(rf"{_SPLIT}-\d{{5}}.*", re.IGNORECASE)  # as in train-00000-of-00002.parquet
 
 
-def splits_of(paths: Sequence[str], shards: bool = False) -> list[str] | None:
+def infer_splits(paths: Sequence[str], shards: bool = False) -> list[str] | None:
     """Each relative path's, if at one depth all of them are named for a split: `train` alone may be a class of sound.
 
     Where all are for training there are none, so that the recipe's `splits` still apply.

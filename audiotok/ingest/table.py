@@ -9,20 +9,20 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.ingest import paths
-from audiotok.ingest.cells import MAX_CELL_CHARACTERS, Embedded, Header, Kind, Row, malformed
-from audiotok.ingest.formats import is_shard, open_table, stamp_of
-from audiotok.ingest.formats.base import Hints, Rows, Table
-from audiotok.ingest.parts import Part
-from audiotok.ingest.reader import Piece, Reader
+from audiotok.ingest.cells import MAX_CELL_CHARACTERS, EmbeddedAudio, Header, Row, TableKind, malformed_row
+from audiotok.ingest.formats import is_webdataset_shard, open_table, stat_table
+from audiotok.ingest.formats.base import ReadOptions, Rows, RowStream
+from audiotok.ingest.parts import TableFile
+from audiotok.ingest.reader import SourceChunk, SourceReader
 from audiotok.ingest.records import Record, to_json
 from audiotok.io import files
 from audiotok.io.digests import digest_of
-from audiotok.settings.sources import Origin
+from audiotok.settings.sources import TableSettings
 
-FOLDERS_ABOVE = 4  # how far up a list's paths may start
+MAX_PARENT_FOLDERS = 4  # how far up a list's paths may start
 
 
-class Layout(Protocol):
+class TableLayout(Protocol):
     @property
     def media_folders(self) -> Sequence[str]:
         """Those beside the table in which this layout may keep its audio."""
@@ -34,34 +34,34 @@ class Layout(Protocol):
     def choices(self) -> Any:
         """JSON of what it has made of the first rows."""
 
-    def audio_of(self, row: Row, media_folder: str | None) -> str | Embedded: ...
+    def audio_of(self, row: Row, media_folder: str | None) -> str | EmbeddedAudio: ...
 
 
-class Place(NamedTuple):
+class AudioRoot(NamedTuple):
     """Where a part's paths start."""
 
     root: str
     media_folder: str | None  # the last name in `root`, which a path may spell or leave out
 
 
-L = TypeVar("L", bound=Layout)
-NumberedRow = tuple[int, Part, L, Row | BadInput]
+LayoutT = TypeVar("LayoutT", bound=TableLayout)
+NumberedRow = tuple[int, TableFile, LayoutT, Row | BadInput]
 # Gives what the function gave in an earlier run, under the same name.
-Remember = Callable[[str, Callable[[], dict[str, Any]]], dict[str, Any]]
+Memoize = Callable[[str, Callable[[], dict[str, Any]]], dict[str, Any]]
 
 
-class TableReader(Reader, Generic[L]):
-    def __init__(self, name: str, origin: Origin, parts: list[Part], remember: Remember) -> None:
+class TableReader(SourceReader, Generic[LayoutT]):
+    def __init__(self, name: str, origin: TableSettings, parts: list[TableFile], remember: Memoize) -> None:
         super().__init__(name)
         self._origin, self._parts = origin, parts
-        self._hints = Hints(origin.encoding, self._fit, self._named_columns())
-        if origin.audio and not paths.kind(origin.audio):
+        self._hints = ReadOptions(origin.encoding, self._fit, self._named_columns())
+        if origin.audio and not paths.path_kind(origin.audio):
             raise AudiotokError(f"There is no folder of audio at {origin.audio}. Correct `audio` in the recipe.")
         self._shard_columns: dict[str, Any] = {}
-        if is_shard(uri := parts[0].uri):  # so that a night with nothing new opens none
-            key = digest_of(uri, stamp_of(uri), origin.encoding)
+        if is_webdataset_shard(uri := parts[0].uri):  # so that a night with nothing new opens none
+            key = digest_of(uri, stat_table(uri), origin.encoding)
             self._shard_columns = remember(f"columns-{key}", lambda: self._columns_of(self._first_header()))
-            header = Header(uri, **self._shard_columns, kind=Kind.SHARD)
+            header = Header(uri, **self._shard_columns, kind=TableKind.SHARD)
         else:
             header = self._first_header()
         self.kind, self.layout = header.kind, self._recognise(header)
@@ -69,18 +69,18 @@ class TableReader(Reader, Generic[L]):
         bases = {part: origin.audio or posixpath.dirname(part.uri) for part in parts}
         places = {base: self._place(base, header.sample) for base in dict.fromkeys(bases.values())}
         self._places = {part: places[base] for part, base in bases.items()}
-        self._archives = {place.root: paths.archive_at(place.root) for place in places.values()}
+        self._archives = {place.root: paths.find_archive(place.root) for place in places.values()}
         self._folders: dict[str, str] = {}
-        if len(self._archives) > 1 and self.kind is not Kind.SHARD:
+        if len(self._archives) > 1 and self.kind is not TableKind.SHARD:
             shared = posixpath.commonpath([posixpath.dirname(part.uri) for part in parts])
             self._folders = {it.uri: posixpath.relpath(posixpath.dirname(it.uri), shared) for it in parts}
 
     @abstractmethod
-    def _recognise(self, header: Header) -> L:
+    def _recognise(self, header: Header) -> LayoutT:
         """Give the layout, or raise AudiotokError."""
 
     @abstractmethod
-    def _records(self, rows: Iterator[NumberedRow[L]]) -> Iterator[Record]: ...
+    def _records(self, rows: Iterator[NumberedRow[LayoutT]]) -> Iterator[Record]: ...
 
     def _named_columns(self) -> list[str]:
         return []
@@ -104,61 +104,61 @@ class TableReader(Reader, Generic[L]):
     def _columns_of(header: Header) -> dict[str, Any]:
         return {"names": header.names, "embedded": header.embedded}
 
-    def _header(self, uri: str, table: Table) -> Header:
+    def _header(self, uri: str, table: RowStream) -> Header:
         """A shard has the first one's columns, and any more of its own."""
         known = self._shard_columns
         names = [*known["names"], *(it for it in table.names if it not in known["names"])] if known else table.names
         return Header(uri, names, [*known.get("embedded", ()), *table.embedded], table.kind, table.sample or ())
 
-    def _place(self, base: str, sample: Sequence[Row]) -> Place:
+    def _place(self, base: str, sample: Sequence[Row]) -> AudioRoot:
         usual = self.layout.media_folders
-        inner = next((it for it in usual if paths.kind(f"{base}/{it}") == "directory"), None)
-        place = Place(f"{base}/{inner}", inner) if inner else Place(base, next(iter(usual), None))
-        if self.kind not in (Kind.PIPES, Kind.CUTS, Kind.KALDI) or self._has_audio(place, sample):
+        inner = next((it for it in usual if paths.path_kind(f"{base}/{it}") == "directory"), None)
+        place = AudioRoot(f"{base}/{inner}", inner) if inner else AudioRoot(base, next(iter(usual), None))
+        if self.kind not in (TableKind.PIPES, TableKind.CUTS, TableKind.KALDI) or self._has_audio(place, sample):
             return place
         # Their paths start wherever their maker stood, which is most often above them.
-        for _ in range(1 if self._origin.audio else FOLDERS_ABOVE + 1):
-            if self._has_audio(Place(base, None), sample):
+        for _ in range(1 if self._origin.audio else MAX_PARENT_FOLDERS + 1):
+            if self._has_audio(AudioRoot(base, None), sample):
                 note = f"{self.name}: took its paths to start at {base}."
                 self.notes += [note] * (note not in self.notes)
-                return Place(base, None)
+                return AudioRoot(base, None)
             if (base := posixpath.dirname(base)).endswith(":"):  # above a bucket
                 break
         return place
 
-    def _has_audio(self, place: Place, sample: Sequence[Row]) -> bool:
+    def _has_audio(self, place: AudioRoot, sample: Sequence[Row]) -> bool:
         for row in sample[:5]:
             with suppress(BadInput, PermissionError, ValueError):
                 path = self._resolved(str(self.layout.audio_of(row, place.media_folder)).strip(), place)
                 is_near = not files.is_remote(path) or path.startswith(f"{place.root}/")  # ask no other host
-                if not is_near or (len(path) < 1000 and paths.kind(path) == "file"):
+                if not is_near or (len(path) < 1000 and paths.path_kind(path) == "file"):
                     return True
         return False
 
-    def pieces(self) -> list[Piece]:
-        return [self._piece(part, stamp_of(part.uri)) for part in self._parts]
+    def chunks(self) -> list[SourceChunk]:
+        return [self._piece(part, stat_table(part.uri)) for part in self._parts]
 
-    def _piece(self, part: Part, stamp: files.Stamp) -> Piece:
+    def _piece(self, part: TableFile, stamp: files.FileStat) -> SourceChunk:
         def records() -> Iterator[Record]:
             return self._records(self._rows(part, stamp))
 
         blocks = None if self._holds_audio else partial(self._blocks, part, stamp)
         audio_bytes = stamp[0] if self._holds_audio and not self._folders else 0
-        return Piece((self._choices(part), part.uri, stamp), records, blocks, audio_bytes)
+        return SourceChunk((self._choices(part), part.uri, stamp), records, blocks, audio_bytes)
 
-    def _choices(self, part: Part) -> Any:
+    def _choices(self, part: TableFile) -> Any:
         """All that a part's records depend on, beside its own content."""
         settings, place = to_json(self._origin.model_dump(exclude={"mine"})), self._places[part]
         archive = self._archives[place.root]
         about = part.split, part.usual_split, part.name
         return settings, about, place, archive and archive.stamp, self._folders.get(part.uri), self._shard_columns
 
-    def _rows(self, part: Part, stamp: files.Stamp) -> Iterator[NumberedRow[L]]:
+    def _rows(self, part: TableFile, stamp: files.FileStat) -> Iterator[NumberedRow[LayoutT]]:
         with open_table(part.uri, self._hints) as table:
             yield from self._numbered(part, self._recognise(self._header(part.uri, table)), table.rows)
         self._check_unchanged(part, stamp)
 
-    def _blocks(self, part: Part, stamp: files.Stamp) -> Iterator[Piece]:
+    def _blocks(self, part: TableFile, stamp: files.FileStat) -> Iterator[SourceChunk]:
         def records(rows: Callable[[], Rows]) -> Iterator[Record]:
             yield from self._records(self._numbered(part, layout, rows()))
             self._check_unchanged(part, stamp)
@@ -166,19 +166,19 @@ class TableReader(Reader, Generic[L]):
         with open_table(part.uri, self._hints) as table:
             layout = self._recognise(self._header(part.uri, table))
             for digest, rows in table.blocks or [(to_json([part.uri, stamp]), lambda: table.rows)]:
-                yield Piece((self._choices(part), layout.choices, digest), partial(records, rows))
+                yield SourceChunk((self._choices(part), layout.choices, digest), partial(records, rows))
         self._check_unchanged(part, stamp)
 
-    def _numbered(self, part: Part, layout: L, rows: Rows) -> Iterator[NumberedRow[L]]:
+    def _numbered(self, part: TableFile, layout: LayoutT, rows: Rows) -> Iterator[NumberedRow[LayoutT]]:
         for row in rows:
             self.rows_read += 1
             yield self.rows_read, part, layout, row if isinstance(row, BadInput) else _within_limits(row)
 
-    def _check_unchanged(self, part: Part, stamp: files.Stamp) -> None:
-        if stamp_of(part.uri) != stamp:  # a fault that may pass, so it is read again
+    def _check_unchanged(self, part: TableFile, stamp: files.FileStat) -> None:
+        if stat_table(part.uri) != stamp:  # a fault that may pass, so it is read again
             raise BlockingIOError(f"{self.name} changed while it was being read. Run again when it is whole.")
 
-    def _resolved(self, path: str, place: Place) -> str:
+    def _resolved(self, path: str, place: AudioRoot) -> str:
         if prefix := self._origin.strip_prefix:
             prefix = prefix.replace("\\", "/").rstrip("/") + "/"
             path = path[len(prefix) :] if path.replace("\\", "/").startswith(prefix) else path
@@ -186,8 +186,8 @@ class TableReader(Reader, Generic[L]):
             path = path.removeprefix(f"{place.media_folder}/")
         return files.resolve(path, place.root)
 
-    def _locate(self, record: Record, part: Part, audio: str | Embedded) -> None:
-        if isinstance(audio, Embedded):
+    def _locate(self, record: Record, part: TableFile, audio: str | EmbeddedAudio) -> None:
+        if isinstance(audio, EmbeddedAudio):
             record.audio = f"{part.name}/{audio.name}" if self._shard_columns else audio.name
             record.uri, record.cell = part.uri, audio.cell
             return
@@ -203,5 +203,5 @@ def _within_limits(row: Row) -> Row | BadInput:
             continue
         for text in value if isinstance(value, list) else (value,):
             if isinstance(text, str) and len(text) > MAX_CELL_CHARACTERS:
-                return malformed(f"{column} has {len(text):,} characters; the limit is {MAX_CELL_CHARACTERS:,}")
+                return malformed_row(f"{column} has {len(text):,} characters; the limit is {MAX_CELL_CHARACTERS:,}")
     return row

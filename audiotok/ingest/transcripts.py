@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-SUFFIXES = (".txt", ".lab")
+TRANSCRIPT_SUFFIXES = (".txt", ".lab")
 # What corpora hold beside their transcripts.
 _ABOUT = re.compile(
     r"(readme|licen[cs]e|copying|notes?|speakers?(.info)?|chapters|books|metainfo|segments|handles|update)\.txt", re.I
@@ -16,17 +16,17 @@ _MLS = re.compile(r"(.*)/audio/([^/]+)/[^/]+/[^/]+")
 _NO_SPEAKER = re.compile(r"(wav|audio|clip|data|train|dev|val|test|eval).*", re.IGNORECASE)
 
 
-class Transcript(NamedTuple):
+class TranscriptRef(NamedTuple):
     layout: str
     uri: str
     key: str | None = None  # of its line, where the file is a list
     speaker: str | None = None
 
 
-class Transcripts:
+class TranscriptFinder:
     def __init__(self, root: str, uris: Iterable[str]) -> None:
         self._root = root
-        self._files = {uri[:-4] + uri[-4:].lower(): uri for uri in uris if uri.lower().endswith(SUFFIXES)}
+        self._files = {uri[:-4] + uri[-4:].lower(): uri for uri in uris if uri.lower().endswith(TRANSCRIPT_SUFFIXES)}
         self._composed = {_composed(path): uri for path, uri in sorted(self._files.items())}
         self._lists = {
             posixpath.dirname(uri): uri for uri in sorted(self._files.values()) if uri.endswith(".trans.txt")
@@ -36,27 +36,27 @@ class Transcripts:
         """Find a file whichever way its accents are encoded. A Mac and Linux differ in that."""
         return self._files.get(path) or self._composed.get(_composed(path))
 
-    def of(self, audio: str) -> Transcript | None:
+    def of(self, audio: str) -> TranscriptRef | None:
         if not self._files:
             return None
         stem = posixpath.splitext(audio)[0]
         folder, _, name = stem.rpartition("/")
         if uri := self._file(f"{stem}.txt"):
-            return Transcript(".txt files", uri)
+            return TranscriptRef(".txt files", uri)
         if uri := self._file(f"{stem}.normalized.txt") or self._file(f"{stem}.original.txt"):
-            return Transcript("LibriTTS", uri, speaker=_first_number(name, "_"))
+            return TranscriptRef("LibriTTS", uri, speaker=_first_number(name, "_"))
         if uri := self._file(f"{stem}.lab"):  # aligners keep each speaker in a folder
             is_speaker = folder != self._root and not _NO_SPEAKER.fullmatch(speaker := posixpath.basename(folder))
-            return Transcript(".lab files", uri, speaker=speaker if is_speaker else None)
+            return TranscriptRef(".lab files", uri, speaker=speaker if is_speaker else None)
         if uri := self._file(f"{folder}/{name.rpartition('-')[0]}.trans.txt") or self._lists.get(folder):
-            return Transcript("LibriSpeech", uri, name, _first_number(name, "-"))
+            return TranscriptRef("LibriSpeech", uri, name, _first_number(name, "-"))
         if (found := _MLS.fullmatch(stem)) and (uri := self._file(f"{found[1]}/transcripts.txt")):
-            return Transcript("MLS", uri, name, found[2])
+            return TranscriptRef("MLS", uri, name, found[2])
         if (found := _VCTK.fullmatch(stem)) and (uri := self._file(f"{found[1]}/txt/{found[2]}/{found[3]}.txt")):
-            return Transcript("VCTK", uri, speaker=found[2])
+            return TranscriptRef("VCTK", uri, speaker=found[2])
         return None
 
-    def unused(self, used: Iterable[Transcript]) -> list[str]:
+    def unused(self, used: Iterable[TranscriptRef]) -> list[str]:
         uris = {it.uri for it in used}
         uris |= {uri.replace(".normalized.txt", ".original.txt") for uri in uris}
         return sorted(

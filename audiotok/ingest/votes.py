@@ -3,14 +3,23 @@
 from collections.abc import Collection, Iterator
 
 from audiotok.errors import AudiotokError, BadInput, UnknownLayout
-from audiotok.ingest.cells import AUDIO_NAMES, Embedded, Header, Row, Template, number_of, text_of, texts_of
-from audiotok.ingest.formats import stamp_of
-from audiotok.ingest.parts import Part
-from audiotok.ingest.reader import Piece
+from audiotok.ingest.cells import (
+    AUDIO_NAMES,
+    EmbeddedAudio,
+    Header,
+    PathTemplate,
+    Row,
+    cell_number,
+    cell_text,
+    cell_texts,
+)
+from audiotok.ingest.formats import stat_table
+from audiotok.ingest.parts import TableFile
+from audiotok.ingest.reader import SourceChunk
 from audiotok.ingest.records import Record, Role, to_json
-from audiotok.ingest.table import NumberedRow, Remember, TableReader
-from audiotok.io.values import as_truth, plain, shown
-from audiotok.settings.conditions import first_unmet
+from audiotok.ingest.table import Memoize, NumberedRow, TableReader
+from audiotok.io.values import normalize_name, parse_bool, short_repr
+from audiotok.settings.conditions import describe_failed_condition
 from audiotok.settings.pairs import PairTable
 
 _PREFERENCE_NAMES = ("preference", "vote", "winner")
@@ -28,9 +37,9 @@ def score_key(nth: int) -> str:
     return f"score_{nth + 1}" if nth else "score"
 
 
-class LacksScore(UnknownLayout):
+class MissingScoreColumn(UnknownLayout):
     def __init__(self, header: Header, column: str) -> None:
-        super().__init__(str(header.lacks(f"column {shown(column)}", "Correct mine.by in the recipe.")))
+        super().__init__(str(header.lacks(f"column {short_repr(column)}", "Correct mine.by in the recipe.")))
         self.column = column
 
 
@@ -47,7 +56,7 @@ class VoteLayout:
         self.tags = header.pick("tags", given.tags, "tags")
         self.times = {key: header.pick(key, getattr(given, key), *usual) for key, usual in _TIMES.items()}
         self.token_files = [
-            (entry, Template(header, "tokens.files", entry.path))
+            (entry, PathTemplate(header, "tokens.files", entry.path))
             for entry in (table.tokens.files if table.tokens else [])
         ]
         for column in (column for entry, _ in self.token_files for column in entry.where):
@@ -63,10 +72,10 @@ class VoteLayout:
             if not (clip and self.prompt):
                 raise header.lacks("audio and prompt columns", "Set columns.audio and columns.prompt in the recipe.")
             sides = {"audio": clip}
-            for nth, name in enumerate(table.mine.names):
+            for nth, name in enumerate(table.mine.score_names):
                 if name not in scored:
                     if not header.all_of(name):
-                        raise LacksScore(header, name)
+                        raise MissingScoreColumn(header, name)
                     self.scores[score_key(nth)] = str(header.pick("mine.by", name))
         elif chosen and rejected and not (given.audio_a or given.audio):
             sides = {"chosen": chosen, "rejected": rejected}
@@ -79,36 +88,36 @@ class VoteLayout:
                     "Set `columns` in the recipe, or `mine` to rank takes by a score.",
                 )
             self.pair_id = header.pick("pair_id", given.pair_id, "pair_id")
-        self.sides = [Template(header, role, pattern) for role, pattern in sides.items()]
+        self.sides = [PathTemplate(header, role, pattern) for role, pattern in sides.items()]
         if self.token_files and len(self.sides) == 2:
             raise AudiotokError(f"{header.table} has two clips a row, so its cells name the files: drop tokens.files.")
         self.roles_found = 1 + bool(self.prompt)
 
-    def audio_of(self, row: Row, _media_folder: str | None) -> str | Embedded:
+    def audio_of(self, row: Row, _media_folder: str | None) -> str | EmbeddedAudio:
         return self.file_of(row, 0)[0]
 
-    def file_of(self, row: Row, side: int) -> tuple[str | Embedded, str | None]:
+    def file_of(self, row: Row, side: int) -> tuple[str | EmbeddedAudio, str | None]:
         """The audio or token file, and the key inside a token archive."""
         if not self.token_files:
             return self.sides[side].fill(row), None
         for entry, template in self.token_files:
-            if first_unmet(row, entry.where) is None:
+            if describe_failed_condition(row, entry.where) is None:
                 return template.fill(row), entry.key
         raise BadInput("missing_tokens", "no entry of tokens.files matches the row")
 
     def details_of(self, row: Row) -> Row:
         """What the `dpo` export says of a clip, and the score that mining ranks it by."""
-        details: Row = {key: number_of(row, column) for key, column in self.times.items() if column}
+        details: Row = {key: cell_number(row, column) for key, column in self.times.items() if column}
         if self.id and len(self.sides) == 1:
-            details["id"] = text_of(row, self.id)
+            details["id"] = cell_text(row, self.id)
         if self.tags:
-            details["tags"] = ", ".join(texts_of(row, self.tags))
-        return details | {key: number_of(row, column) for key, column in self.scores.items()}
+            details["tags"] = ", ".join(cell_texts(row, self.tags))
+        return details | {key: cell_number(row, column) for key, column in self.scores.items()}
 
 
 class VoteReader(TableReader[VoteLayout]):
     def __init__(
-        self, name: str, table: PairTable, parts: list[Part], scored: Collection[str], remember: Remember
+        self, name: str, table: PairTable, parts: list[TableFile], scored: Collection[str], remember: Memoize
     ) -> None:
         """`scored` are the scores that stages give, and so that the table need not have."""
         self._table, self._scored = table, scored
@@ -122,15 +131,15 @@ class VoteReader(TableReader[VoteLayout]):
     def _recognise(self, header: Header) -> VoteLayout:
         return VoteLayout(header, self._table, self._scored)
 
-    def pieces(self) -> list[Piece]:
+    def chunks(self) -> list[SourceChunk]:
         """One for all, since a row's neighbour may be its partner."""
-        stamps = {part: stamp_of(part.uri) for part in self._parts}
+        stamps = {part: stat_table(part.uri) for part in self._parts}
         inputs = [(self._choices(part), part.uri, stamp) for part, stamp in stamps.items()]
 
         def records() -> Iterator[Record]:
             return self._records(row for part, stamp in stamps.items() for row in self._rows(part, stamp))
 
-        return [Piece((inputs, self._role, self.layout.scores), records)]  # but no threshold
+        return [SourceChunk((inputs, self._role, self.layout.scores), records)]  # but no threshold
 
     def _records(self, rows: Iterator[NumberedRow[VoteLayout]]) -> Iterator[Record]:
         odd_rows_win = None
@@ -141,7 +150,7 @@ class VoteReader(TableReader[VoteLayout]):
             try:
                 if isinstance(row, BadInput):
                     raise row
-                if layout.pair_id and len(records) == 1 and (pair_id := text_of(row, layout.pair_id).strip()):
+                if layout.pair_id and len(records) == 1 and (pair_id := cell_text(row, layout.pair_id).strip()):
                     records[0].vote = f"pair_id {pair_id}" + (f" in {self._folders[part.uri]}" if self._folders else "")
                 for side, record in enumerate(records):
                     self._describe(record, part, layout, row, side)
@@ -160,26 +169,26 @@ class VoteReader(TableReader[VoteLayout]):
                 odd_rows_win = wins
             yield from records
 
-    def _describe(self, record: Record, part: Part, layout: VoteLayout, row: Row, side: int) -> None:
+    def _describe(self, record: Record, part: TableFile, layout: VoteLayout, row: Row, side: int) -> None:
         file, record.archive_key = layout.file_of(row, side)
         self._locate(record, part, file)
         record.ready_made = self._table.tokens is not None
-        record.captions = texts_of(row, layout.prompt)[:1] if layout.prompt else []
-        record.split = self._table.split or text_of(row, layout.split).strip() or None
+        record.captions = cell_texts(row, layout.prompt)[:1] if layout.prompt else []
+        record.split = self._table.split or cell_text(row, layout.split).strip() or None
         record.extras = to_json(layout.details_of(row))
 
 
 def _read_vote(records: list[Record], layout: VoteLayout, row: Row) -> None:
-    vote = text_of(row, layout.preference)
+    vote = cell_text(row, layout.preference)
     if not layout.preference:
         records[0].won, records[1].won = True, False
-    elif plain(vote) in _TIES:
-        raise BadInput("tie", f"{layout.preference} is {shown(vote)}")
-    elif len(records) == 1 and as_truth(vote) is not None:
-        records[0].won = as_truth(vote)
-    elif len(records) == 2 and plain(vote) in _WINNERS:
+    elif normalize_name(vote) in _TIES:
+        raise BadInput("tie", f"{layout.preference} is {short_repr(vote)}")
+    elif len(records) == 1 and parse_bool(vote) is not None:
+        records[0].won = parse_bool(vote)
+    elif len(records) == 2 and normalize_name(vote) in _WINNERS:
         for record, shown_as in zip(records, "AB", strict=True):
-            record.shown_as, record.won = shown_as, shown_as == _WINNERS[plain(vote)]
+            record.shown_as, record.won = shown_as, shown_as == _WINNERS[normalize_name(vote)]
     else:
         expected = "true or false" if len(records) == 1 else "A, B, TIE or BOTH_BAD"
-        raise BadInput("unknown_vote", f"{layout.preference} is {shown(vote)}, not {expected}")
+        raise BadInput("unknown_vote", f"{layout.preference} is {short_repr(vote)}, not {expected}")

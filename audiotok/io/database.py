@@ -19,11 +19,11 @@ from audiotok.io import files
 from audiotok.io.checksums import Checksum
 from audiotok.io.parquet import BATCH_ROWS, read_batches
 from audiotok.io.scratch import scratch_folder
-from audiotok.io.tables import Finished, Table, fresh_path
+from audiotok.io.tables import OrderedTable, Table, new_scratch_path
 
 # DuckDB keeps what fits, needed or not. So it starts with less, and gets more once it holds `LARGE_BYTES` of tables.
-MEMORY, LARGE_MEMORY, LARGE_BYTES = 256_000_000, 512_000_000, 96 << 20
-COPIES, MOST_MEMORY = 24, 4_000_000_000  # for rows with very long text
+MEMORY_BYTES, LARGE_MEMORY_BYTES, LARGE_INPUT_BYTES = 256_000_000, 512_000_000, 96 << 20
+BATCH_COPIES, MAX_MEMORY_BYTES = 24, 4_000_000_000  # for rows with very long text
 THREADS = 2  # each needs its own share of that memory
 PART_ROWS = 100_000
 INSERT_BYTES = 32 << 20
@@ -31,20 +31,20 @@ _WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _SELF_CONTAINED = {"autoinstall_known_extensions": False, "python_enable_replacements": False}
 
 
-def literal(text: str) -> str:
+def sql_literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def quoted(column: str) -> str:
+def sql_identifier(column: str) -> str:
     return '"' + column.replace('"', '""') + '"'
 
 
-def stripped(text: str) -> str:
+def sql_strip(text: str) -> str:
     """As Python's `strip`."""
-    return f"trim({text}, {literal(_WHITESPACE)})"
+    return f"trim({text}, {sql_literal(_WHITESPACE)})"
 
 
-def verdict(reason: str, detail: str, broken: str = "true") -> str:
+def sql_rejection(reason: str, detail: str, broken: str = "true") -> str:
     return f"CASE WHEN {reason} IS NOT NULL THEN {{reason: {reason}, detail: {detail}, broken: {broken}}} END"
 
 
@@ -82,7 +82,7 @@ def _in_memory() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(config={"threads": 1, **_SELF_CONTAINED})
 
 
-def select(columns: str, table: pa.Table) -> pa.Table:
+def select_in_memory(columns: str, table: pa.Table) -> pa.Table:
     """Work out expressions for each row of a table that is in memory, in order. Any thread may call it."""
     with _in_memory().cursor() as cursor, _interruptible(cursor):
         cursor.register("given", table)
@@ -94,9 +94,9 @@ class Database:
 
     def __init__(self, scratch: str) -> None:
         self.scratch = scratch
-        self._bytes, self._limit = 0, MEMORY
+        self._bytes, self._limit = 0, MEMORY_BYTES
         limits: dict[str, Any] = {
-            "memory_limit": f"{MEMORY}B",
+            "memory_limit": f"{MEMORY_BYTES}B",
             "threads": THREADS,
             "temp_directory": f"{scratch}/spill",
         }
@@ -122,10 +122,11 @@ class Database:
         about = pq.read_metadata(table.path)
         groups = map(about.row_group, range(about.num_row_groups))
         at_once = max((it.total_byte_size * min(BATCH_ROWS / (it.num_rows or 1), 1) for it in groups), default=0)
-        self._hold(files.stamp(table.path)[0], at_once)
-        columns = "file_row_number AS position, *" if isinstance(table, Finished) else "*"
+        self._hold(files.stat(table.path)[0], at_once)
+        columns = "file_row_number AS position, *" if isinstance(table, OrderedTable) else "*"
         self.view(
-            name, f"SELECT {columns} FROM read_parquet({literal(glob.escape(table.path))}, hive_partitioning = false)"
+            name,
+            f"SELECT {columns} FROM read_parquet({sql_literal(glob.escape(table.path))}, hive_partitioning = false)",
         )
 
     def create_in_parts(self, table: str, query: str, rows: int, key: str) -> None:
@@ -157,14 +158,17 @@ class Database:
         self.load(table, schema, batches(iter(rows)))
 
     def load_file(self, table: str, uri: str, columns: Sequence[str] | None = None) -> None:
-        with files.reading(uri) as file:
+        with files.open_read(uri) as file:
             schema = pq.ParquetFile(file).read_row_groups([], columns).schema
         self.load(table, schema, read_batches(uri, columns))
 
     def _hold(self, size: int, at_once: float) -> None:
         """`at_once` is the size of the rows that DuckDB takes together, which cannot spill however long they are."""
         self._bytes += size
-        limit = min(max(LARGE_MEMORY if self._bytes > LARGE_BYTES else MEMORY, int(COPIES * at_once)), MOST_MEMORY)
+        limit = min(
+            max(LARGE_MEMORY_BYTES if self._bytes > LARGE_INPUT_BYTES else MEMORY_BYTES, int(BATCH_COPIES * at_once)),
+            MAX_MEMORY_BYTES,
+        )
         if limit > self._limit:
             self._limit = limit
             self.connection.execute("SET memory_limit = ?", [f"{limit}B"])
@@ -186,35 +190,35 @@ class Database:
         for batch in self.batches(query):
             yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
-    def hand_on(self, query: str, scratch: str) -> Table:
+    def to_parquet(self, query: str, scratch: str) -> Table:
         """Write a result where it outlasts this database, for a later step."""
-        table = Table(fresh_path(scratch))
+        table = Table(new_scratch_path(scratch))
         options = f"FORMAT parquet, ROW_GROUP_SIZE {8 * BATCH_ROWS}, ROW_GROUP_SIZE_BYTES '32MB'"
-        self.rows(f"COPY ({query}) TO {literal(table.path)} ({options})")
+        self.rows(f"COPY ({query}) TO {sql_literal(table.path)} ({options})")
         return table
 
-    def finish(
+    def to_ordered_parquet(
         self,
         query: str,
         scratch: str,
         transform: Callable[[Iterable[pa.RecordBatch]], Iterable[pa.RecordBatch]] = iter,
-        without: Collection[str] = (),
-    ) -> Finished:
+        dropped_columns: Collection[str] = (),
+    ) -> OrderedTable:
         """As `hand_on`, in the order of `position`, and in groups small enough for random access.
 
         `transform` may change the batches on their way to the file, and removes the columns named in `without`.
         """
-        path, checksum = fresh_path(scratch), Checksum()
+        path, checksum = new_scratch_path(scratch), Checksum()
         with self.connection.cursor() as cursor:
             in_order = cursor.sql(f"SELECT * EXCLUDE (position) FROM ({query}) ORDER BY position")
             reader = in_order.to_arrow_reader(BATCH_ROWS)
-            schema = pa.schema([field for field in reader.schema if field.name not in without])
+            schema = pa.schema([field for field in reader.schema if field.name not in dropped_columns])
             options = {"compression": "zstd", "write_statistics": False, "use_dictionary": False}
             with pq.ParquetWriter(path, schema, **options) as writer:
                 for batch in transform(reader):
                     writer.write_batch(batch)
                     checksum.add(batch)
-        return Finished(path, str(checksum))
+        return OrderedTable(path, str(checksum))
 
     def checksum(self, query: str) -> str:
         """Name a result's rows, whatever their order."""
@@ -232,6 +236,7 @@ def open_database(**tables: Table) -> Iterator[Database]:
             if "Out of Memory" not in str(error) or "max_temp_directory_size" in str(error):
                 raise
             raise AudiotokError(
-                f"The rows' text is too long to handle in {MOST_MEMORY / 1e9:.0f} GB of memory. Keep any 2,048 rows "
-                f"together under {MOST_MEMORY // COPIES / 1e6:.0f} MB, by leaving out long columns."
+                f"The rows' text is too long to handle in {MAX_MEMORY_BYTES / 1e9:.0f} GB of memory. "
+                "Keep any 2,048 rows "
+                f"together under {MAX_MEMORY_BYTES // BATCH_COPIES / 1e6:.0f} MB, by leaving out long columns."
             ) from error

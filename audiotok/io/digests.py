@@ -9,7 +9,7 @@ from typing import BinaryIO
 from audiotok.io import files
 
 HEX_DIGITS = 32
-STEP_BYTES = 512 << 10  # each read asks the system for that much memory, however short the file
+READ_BYTES = 512 << 10  # each read asks the system for that much memory, however short the file
 
 
 def digest_of(*parts: object) -> str:
@@ -18,18 +18,18 @@ def digest_of(*parts: object) -> str:
 
 
 def digest_file(uri: str) -> str:
-    with files.reading(uri) as file:
+    with files.open_read(uri) as file:
         return digest_stream(file)
 
 
-def digest_stream(file: BinaryIO, copy: Callable[[bytes], object] = len) -> str:
+def digest_stream(file: BinaryIO, on_block: Callable[[bytes], object] = len) -> str:
     digest = hashlib.sha256()
-    for block in iter(partial(file.read, STEP_BYTES), b""):
+    for block in iter(partial(file.read, READ_BYTES), b""):
         digest.update(block)
-        copy(block)
+        on_block(block)
     return digest.hexdigest()[:HEX_DIGITS]
 
 
-def share_of(purpose: str, name: str) -> float:
+def hash_to_fraction(purpose: str, name: str) -> float:
     """Draw a number in [0, 1) from a name, the same on every run and machine."""
     return int(hashlib.md5(f"{purpose}:{name}".encode(), usedforsecurity=False).hexdigest()[:13], 16) / 16**13

@@ -17,11 +17,11 @@ from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_of
 
-DEFAULT_GB = 20
+DEFAULT_CACHE_GB = 20
 
 
-def limit_bytes() -> int:
-    given = os.environ.get("AUDIOTOK_CACHE_GB") or DEFAULT_GB
+def cache_limit_bytes() -> int:
+    given = os.environ.get("AUDIOTOK_CACHE_GB") or DEFAULT_CACHE_GB
     try:
         return int(float(given) * 1e9)
     except (OverflowError, ValueError):
@@ -45,7 +45,7 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
 def _admit(folder: Path, path: Path, key: str) -> None:
     with _locked(folder / "used") as used:  # a sparse file, whose length counts the new half's KiB
         kib = os.path.getsize(path) // 1024 + 4
-        if (total := os.fstat(used.fileno()).st_size + kib) * 1024 > limit_bytes() / 2:
+        if (total := os.fstat(used.fileno()).st_size + kib) * 1024 > cache_limit_bytes() / 2:
             shutil.rmtree(folder / "old", ignore_errors=True)
             with suppress(FileNotFoundError):
                 (folder / "new").rename(folder / "old")
@@ -55,11 +55,11 @@ def _admit(folder: Path, path: Path, key: str) -> None:
         path.rename(folder / "new" / key)
 
 
-def opened(uri: str, stamp: files.Stamp | None = None) -> BufferedReader:
+def open_cached(uri: str, stamp: files.FileStat | None = None) -> BufferedReader:
     """Open a file, local or not. With its stamp from a listing, a file that is in the cache costs no request."""
     if not files.is_remote(uri):
         return open(uri, "rb")
-    stamp = stamp or files.stamp(uri)
+    stamp = stamp or files.stat(uri)
     folder, key = _folder(), digest_of(uri, stamp)
     with _locked(folder / f"lock-{key[:2]}"):  # whoever wants the same file waits for this download
         for half in ("new", "old"):
@@ -81,9 +81,9 @@ def opened(uri: str, stamp: files.Stamp | None = None) -> BufferedReader:
 
 
 @contextmanager
-def local_copy(uri: str, stamp: files.Stamp | None = None) -> Iterator[str]:
+def local_copy(uri: str, stamp: files.FileStat | None = None) -> Iterator[str]:
     if not files.is_remote(uri):
         yield uri
         return
-    with opened(uri, stamp) as file:
+    with open_cached(uri, stamp) as file:
         yield f"/dev/fd/{file.fileno()}"  # good even after the cache has dropped the file

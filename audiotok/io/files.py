@@ -19,9 +19,9 @@ from typing import Any, BinaryIO
 
 import fsspec
 
-from audiotok.errors import AudiotokError, Changed
+from audiotok.errors import AudiotokError, FileChanged
 
-Stamp = tuple[int, str]  # a file's size, and a mark that changes when the file is rewritten
+FileStat = tuple[int, str]  # a file's size, and a mark that changes when the file is rewritten
 
 BLOCK_BYTES = 4 << 20  # what one request reads ahead
 LOCK_SECONDS = 30.0
@@ -29,7 +29,7 @@ _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.E
 _URL = re.compile(r"[a-z][a-z0-9]+://")
 _UNTIDY = re.compile(r"/(?:[/.]|\Z)")
 _SECRET = re.compile(r"^\w+://[^/]*:.*@|[?&](X-Amz-Signature|AWSAccessKeyId)=", re.IGNORECASE)
-ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # any other error may be an outage
+NOT_FOUND_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # any other error may be an outage
 
 
 def is_remote(uri: str) -> bool:
@@ -68,14 +68,14 @@ def filesystem(uri: str) -> fsspec.AbstractFileSystem:
         raise AudiotokError(f"Cannot open {uri}: {error}") from error
 
 
-def outages() -> tuple[type[Exception], ...]:
+def storage_errors() -> tuple[type[Exception], ...]:
     """What storage raises when it is out. botocore's errors are not OSErrors."""
     from botocore.exceptions import BotoCoreError
 
     return OSError, BotoCoreError
 
 
-def kind(uri: str) -> str | None:
+def path_type(uri: str) -> str | None:
     """Give "file", "directory" or None. fsspec's own `exists` and `isfile` take an outage for absence."""
     try:
         with _absent_if_unlisted(uri):
@@ -94,22 +94,22 @@ def _absent_if_unlisted(uri: str) -> Iterator[None]:
     except PermissionError as refusal:
         if not is_remote(uri):
             raise
-        if next(listing(f"{uri}/"), None):
+        if next(list_s3(f"{uri}/"), None):
             raise IsADirectoryError(uri) from refusal
         first = None
         with suppress(PermissionError):  # it is the prefix itself
-            first = next(listing(uri), None)
+            first = next(list_s3(uri), None)
         if first and first[0] == uri:
             raise PermissionError(f"S3 refuses to let {uri} be read") from refusal
         raise FileNotFoundError(uri) from refusal
 
 
-def names(folder: str) -> list[str]:
+def list_names(folder: str) -> list[str]:
     """List a folder's finished entries in order. A folder that is not there has none."""
     try:
         found = filesystem(folder).ls(folder, detail=False) if is_remote(folder) else os.listdir(folder)
     except OSError as error:
-        if isinstance(error, FileNotFoundError) or error.errno in ABSENT:
+        if isinstance(error, FileNotFoundError) or error.errno in NOT_FOUND_ERRNOS:
             return []
         raise
     return sorted(name for name in map(posixpath.basename, found) if not name.startswith("."))
@@ -119,14 +119,14 @@ def _as_uri(path: str, like: str) -> str:
     return f"{like.split('://')[0]}://{path}" if is_remote(like) else path
 
 
-def starting_with(prefix: str) -> list[str]:
+def list_with_prefix(prefix: str) -> list[str]:
     folder, start = posixpath.split(prefix)
     if is_remote(prefix):
-        return [uri for uri, _ in listing(prefix)]
-    return [f"{folder}/{name}" for name in names(folder) if name.startswith(start)]
+        return [uri for uri, _ in list_s3(prefix)]
+    return [f"{folder}/{name}" for name in list_names(folder) if name.startswith(start)]
 
 
-def listing(prefix: str) -> Iterator[tuple[str, Stamp]]:
+def list_s3(prefix: str) -> Iterator[tuple[str, FileStat]]:
     """The files on S3 whose URIs start so, at any depth. It takes a request for each thousand, as they are wanted."""
     bucket, _, start = prefix.removeprefix("s3://").partition("/")
     more: dict[str, str] | None = {}
@@ -141,9 +141,9 @@ def listing(prefix: str) -> Iterator[tuple[str, Stamp]]:
         more = {"ContinuationToken": page["NextContinuationToken"]} if page["IsTruncated"] else None
 
 
-def matching(pattern: str) -> list[str]:
+def expand_glob(pattern: str) -> list[str]:
     if not set(pattern) & set("*?["):
-        return [pattern] if kind(pattern) else []
+        return [pattern] if path_type(pattern) else []
     return sorted(_as_uri(path, pattern) for path in filesystem(pattern).glob(pattern))
 
 
@@ -152,7 +152,7 @@ def remove(uri: str) -> None:
         filesystem(uri).rm_file(uri)
 
 
-def reading(uri: str) -> BufferedReader:
+def open_read(uri: str) -> BufferedReader:
     if not is_remote(uri):
         return open(uri, "rb")
     with _absent_if_unlisted(uri):
@@ -161,7 +161,7 @@ def reading(uri: str) -> BufferedReader:
 
 
 @contextmanager
-def drafting(uri: str) -> Iterator[Path]:
+def staging_path(uri: str) -> Iterator[Path]:
     """Give a fresh hidden path from which `place` can put a file at `uri` in one step."""
     folder = Path(tempfile.gettempdir()) if is_remote(uri) else Path(uri).parent
     folder.mkdir(parents=True, exist_ok=True)
@@ -172,7 +172,9 @@ def drafting(uri: str) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def place(draft: Path, uri: str, *, create_only: bool = False, s3_metadata: dict[str, str] | None = None) -> None:
+def put_atomically(
+    draft: Path, uri: str, *, create_only: bool = False, s3_metadata: dict[str, str] | None = None
+) -> None:
     """Put a finished local file at `uri`. With `create_only`, raise FileExistsError if one is there."""
     if is_remote(uri):
         options = {"Metadata": s3_metadata} if s3_metadata and uri.startswith("s3://") else {}
@@ -217,23 +219,23 @@ def _turn_at(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(uri: str, *, create_only: bool = False) -> Iterator[BinaryIO]:
-    with drafting(uri) as draft:
+def atomic_write(uri: str, *, create_only: bool = False) -> Iterator[BinaryIO]:
+    with staging_path(uri) as draft:
         with draft.open("wb") as file:
             yield file
-        place(draft, uri, create_only=create_only)
+        put_atomically(draft, uri, create_only=create_only)
 
 
 def read_json(uri: str) -> Any:
     """Give None where there is no such file."""
     try:
-        with reading(uri) as file:
+        with open_read(uri) as file:
             return json.load(file)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def read_note(uri: str) -> dict[str, Any]:
+def read_json_or_empty(uri: str) -> dict[str, Any]:
     """For a JSON object that a run can do without. One that is gone or damaged is empty."""
     try:
         found = read_json(uri)
@@ -243,16 +245,16 @@ def read_note(uri: str) -> dict[str, Any]:
 
 
 def write_json(uri: str, value: object, *, create_only: bool = False) -> None:
-    with writing(uri, create_only=create_only) as file:
+    with atomic_write(uri, create_only=create_only) as file:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
 
 
-def stamp(uri: str) -> Stamp:
+def stat(uri: str) -> FileStat:
     with _absent_if_unlisted(uri):
-        return _listed_stamp(filesystem(uri).info(uri)) if is_remote(uri) else status_stamp(os.stat(uri))
+        return _listed_stamp(filesystem(uri).info(uri)) if is_remote(uri) else to_file_stat(os.stat(uri))
 
 
-def modified(uri: str) -> float:
+def modified_time(uri: str) -> float:
     """In seconds since the epoch."""
     return float(filesystem(uri).modified(uri).timestamp())
 
@@ -262,27 +264,27 @@ def s3_metadata(uri: str) -> dict[str, str]:
     return dict(filesystem(uri).metadata(uri)) if uri.startswith("s3://") else {}
 
 
-def check_unchanged(uri: str, listed: Stamp) -> None:
+def check_unchanged(uri: str, listed: FileStat) -> None:
     """A result is stored under the digest that the run took, so it must come from those same bytes."""
     try:
-        unchanged = stamp(uri) == listed
+        unchanged = stat(uri) == listed
     except FileNotFoundError:
         unchanged = False
     if not unchanged:
-        raise Changed(Changed.REASON, f"{uri} changed during the run. The next run takes it as it is then.")
+        raise FileChanged(FileChanged.REASON, f"{uri} changed during the run. The next run takes it as it is then.")
 
 
-def status_stamp(status: os.stat_result) -> Stamp:
+def to_file_stat(status: os.stat_result) -> FileStat:
     return status.st_size, str(status.st_mtime_ns)  # fsspec would round the time to a float
 
 
-def stamps_in(folder: str) -> dict[str, Stamp]:
+def stat_folder(folder: str) -> dict[str, FileStat]:
     """The stamps of a folder's files by name, from one listing."""
     if not is_remote(folder):
         stamps = {}
-        for name in names(folder):
+        for name in list_names(folder):
             with suppress(FileNotFoundError):
-                stamps[name] = stamp(f"{folder}/{name}")
+                stamps[name] = stat(f"{folder}/{name}")
         return stamps
     try:
         entries = filesystem(folder).ls(folder, detail=True)
@@ -291,5 +293,5 @@ def stamps_in(folder: str) -> dict[str, Stamp]:
     return {posixpath.basename(entry["name"]): _listed_stamp(entry) for entry in entries if entry["type"] == "file"}
 
 
-def _listed_stamp(entry: dict[str, Any]) -> Stamp:
+def _listed_stamp(entry: dict[str, Any]) -> FileStat:
     return entry["size"], str(entry.get("ETag") or entry.get("mtime"))

@@ -16,7 +16,7 @@ from audiotok.errors import AudiotokError
 from audiotok.io import files
 
 
-class Overlap(AudiotokError):
+class ExportOverlapError(AudiotokError):
     """An export's folder holds something that the run reads."""
 
 
@@ -24,7 +24,7 @@ def _real_path(uri: str) -> str:
     return uri if files.is_remote(uri) else os.path.realpath(uri)
 
 
-def holds(folder: str, uri: str) -> bool:
+def folder_contains(folder: str, uri: str) -> bool:
     """Return True if `uri` is this folder, or lies anywhere inside it."""
     return f"{_real_path(uri)}/".startswith(_real_path(folder).rstrip("/") + "/")
 
@@ -50,7 +50,7 @@ class ExportFolder:
         for name in self.sample_files:
             written = f"{self.location.replace('{version}', '1')}/{name}"
             if matches(_real_path(written)):
-                raise Overlap(
+                raise ExportOverlapError(
                     f"The {self.format} export would write files like {written}, which is read as a source, by the "
                     f"pattern {pattern}. Export to a folder that the recipe does not read."
                 )
@@ -66,7 +66,7 @@ class ExportFolder:
                 real = os.path.realpath(real)
             inside = self._inside.fullmatch(real)
             if inside and (not self.is_project_folder or inside[2] in exported_files(inside[1])):
-                raise Overlap(
+                raise ExportOverlapError(
                     f"The folder of the {self.format} export, {self.location}, holds {uri}, which the run reads. "
                     "Export to a folder that the recipe does not read."
                 )
@@ -74,5 +74,5 @@ class ExportFolder:
 
 def _exported_files(folder: str) -> set[str]:
     """Return the names of the files that an export has written there, and of the folders that hold them."""
-    names = set(files.read_note(f"{folder}/layout.json").get("files", ()))
+    names = set(files.read_json_or_empty(f"{folder}/layout.json").get("files", ()))
     return names | {posixpath.dirname(name) for name in names if "/" in name}

@@ -28,11 +28,11 @@ class RowGroups:
 
 
 @contextmanager
-def open_row_groups(uri: str, stamp: files.Stamp | None = None) -> Iterator[RowGroups]:
+def open_row_groups(uri: str, stamp: files.FileStat | None = None) -> Iterator[RowGroups]:
     if uri.lower().endswith(".arrow"):
         with downloads.local_copy(uri, stamp) as path, pa.memory_map(path) as mapped:
             (table := pa.ipc.open_stream(mapped).read_all()).validate(full=True)  # or a wrong offset would be a crash
             yield RowGroups(table)
     else:
-        with downloads.opened(uri, stamp) as file:
+        with downloads.open_cached(uri, stamp) as file:
             yield RowGroups(pq.ParquetFile(file))

@@ -17,7 +17,7 @@ _PREFIX = "audiotok-scratch-"
 _SECONDS_TO_LOCK = 60  # a younger, empty folder's maker may not have locked it yet
 
 
-def spooled(source: BinaryIO, size: int) -> BinaryIO:
+def copy_to_temporary(source: BinaryIO, size: int) -> BinaryIO:
     """A copy of the next `size` bytes: in memory, or if they are many, in a file with no name and no buffer."""
     copy: Any = BytesIO() if size <= IN_MEMORY_BYTES else tempfile.TemporaryFile()  # noqa: SIM115
     while (left := size - copy.tell()) and (step := source.read(min(left, _STEP_BYTES))):

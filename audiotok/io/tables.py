@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from attrs import frozen
 
-VERDICT = pa.struct({"reason": pa.string(), "detail": pa.string(), "broken": pa.bool_()})  # null while a record stands
-PLACE = pa.struct({"shard": pa.string(), "row": pa.int32()})  # of a stored result
+REJECTION_TYPE = pa.struct(
+    {"reason": pa.string(), "detail": pa.string(), "broken": pa.bool_()}
+)  # null while a record stands
+RESULT_LOCATION_TYPE = pa.struct({"shard": pa.string(), "row": pa.int32()})  # of a stored result
 
 
-def fresh_path(scratch: str) -> str:
+def new_scratch_path(scratch: str) -> str:
     return f"{scratch}/{uuid.uuid4().hex}"
 
 
@@ -30,7 +32,7 @@ class Table:
     @classmethod
     def write(cls, scratch: str, parts: Iterable[pa.Table]) -> "Table":
         """There must be a part at least, and all of one schema."""
-        path, writer = fresh_path(scratch), None
+        path, writer = new_scratch_path(scratch), None
         for part in parts:
             writer = writer or pq.ParquetWriter(path, part.schema, use_dictionary=False, write_statistics=False)
             writer.write_table(part)
@@ -40,7 +42,7 @@ class Table:
 
 
 @frozen
-class Finished(Table):
+class OrderedTable(Table):
     """One in the form that a version holds. It is in order, and a query gets each row's number as its `position`."""
 
     checksum: str
@@ -48,7 +50,7 @@ class Finished(Table):
 
 def write_columns(scratch: str, columns: pa.Table) -> str:
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-    with pa.ipc.new_file(path := fresh_path(scratch), columns.schema, options=options) as writer:
+    with pa.ipc.new_file(path := new_scratch_path(scratch), columns.schema, options=options) as writer:
         writer.write_table(columns.combine_chunks())
     return path
 
@@ -84,7 +86,7 @@ class Partition:
                 columns.update(zip(table.column_names, table.columns, strict=True))
         return pa.table(columns)
 
-    def adding(self, columns: pa.Table) -> tuple[str, ...]:
+    def add_columns(self, columns: pa.Table) -> tuple[str, ...]:
         """The files of a partition that has these columns as well."""
         return *self.files, write_columns(self.scratch, columns)
 

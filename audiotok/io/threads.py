@@ -12,7 +12,7 @@ MAX_THREADS = 8
 
 
 @contextmanager
-def in_threads(threads: int | None = None) -> Iterator[Callable[..., None]]:
+def bounded_thread_pool(threads: int | None = None) -> Iterator[Callable[..., None]]:
     """Give a function that starts `work(*arguments)`, and waits while every thread is busy. Any fault is raised."""
     most = threads or min(joblib.cpu_count(), MAX_THREADS)
     running: deque[Future[Any]] = deque()

@@ -10,19 +10,19 @@ _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.from
 )
 
 
-def shown(value: object) -> str:
+def short_repr(value: object) -> str:
     """Quote a user's value, shortened, for a message."""
     quoted = repr(value)
     return quoted if len(quoted) <= 80 else f"{quoted[:77]}..."
 
 
 @lru_cache(4096)
-def plain(name: str) -> str:
+def normalize_name(name: str) -> str:
     """A column's name without regard to case or spacing."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def as_number(value: object) -> float | None:
+def parse_number(value: object) -> float | None:
     """Read `1.5`, `1,5`, `1,250.5` or `0:01.5`. Gives None for anything else, `1,500` among them: it may be either."""
     try:
         number = float(text := str(value))
@@ -31,11 +31,11 @@ def as_number(value: object) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def as_exact_number(value: object) -> int | float | None:
+def parse_exact_number(value: object) -> int | float | None:
     """Read a number as `as_number` does, but keep every digit of a whole one, such as an id of 19 digits."""
     text = str(value).strip()
     whole = re.fullmatch(r"([+-]?\d{16,100})(\.0*)?", text)
-    return int(whole[1]) if whole else as_number(text)
+    return int(whole[1]) if whole else parse_number(text)
 
 
 def _as_typed(text: str) -> float | None:
@@ -51,5 +51,5 @@ def _as_typed(text: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def as_truth(value: object) -> bool | None:
+def parse_bool(value: object) -> bool | None:
     return _TRUTHS.get(str(value).strip().lower())

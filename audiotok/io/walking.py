@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from audiotok.io import files
 
 
-class Walk:
+class FolderWalk:
     """Hidden files are left out. Once it has been gone through, it says what it could not go into."""
 
     def __init__(self, folder: str) -> None:
         self.unreadable: list[str] = []
         self.repeated: list[str] = []  # links to folders that it had been in already
-        self.stamps: dict[str, files.Stamp] = {}  # on S3, where a listing gives them
+        self.file_stats: dict[str, files.FileStat] = {}  # on S3, where a listing gives them
         self._folder = folder
 
     def __iter__(self) -> Iterator[str]:
         if files.is_remote(self._folder):
-            for uri, stamp in files.listing(f"{self._folder}/"):
+            for uri, stamp in files.list_s3(f"{self._folder}/"):
                 if "/." not in uri[len(self._folder) :]:
-                    self.stamps[uri] = stamp
+                    self.file_stats[uri] = stamp
                     yield uri
             return
         seen: set[str] = set()
@@ -45,6 +45,6 @@ class Walk:
         except PermissionError:
             self.unreadable.append(folder)
         except OSError as error:
-            if error.errno not in files.ABSENT:
+            if error.errno not in files.NOT_FOUND_ERRNOS:
                 raise
         return []

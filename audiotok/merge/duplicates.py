@@ -8,32 +8,38 @@ import pyarrow.parquet as pq
 from audiotok.io import files
 from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
-from audiotok.merge.near import GROUPS, REVISION, Search, near_groups, search
+from audiotok.merge.near import (
+    GROUPS_SCHEMA,
+    REVISION,
+    NearDuplicateSearch,
+    group_near_duplicates,
+    search_near_duplicates,
+)
 from audiotok.merge.overlaps import find_overlaps
-from audiotok.store.cache import Cache, seal
+from audiotok.store.cache import TableCache, write_checksum
 
-Policy = Literal["keep", "drop", "drop_leaks"]
+DuplicatePolicy = Literal["keep", "drop", "drop_leaks"]
 
 # The copy to keep is the one that is most held out.
 _HELD_OUT = "regexp_matches(split, '^(test|eval)', 'i') DESC, regexp_matches(split, '^(train|development)', 'i')"
 _SPLIT = "if(split = 'validation', 'val', split)"
 
 
-def _read(uri: str) -> Search:
-    with files.reading(uri) as file:
+def _read(uri: str) -> NearDuplicateSearch:
+    with files.open_read(uri) as file:
         hashes, pairs = (it[0].values.to_numpy() for it in pq.ParquetFile(file).read().columns)
-    return Search(hashes, pairs.reshape(2, -1))
+    return NearDuplicateSearch(hashes, pairs.reshape(2, -1))
 
 
-def _write(found: Search, uri: str) -> None:
-    with files.writing(uri) as file:
+def _write(found: NearDuplicateSearch, uri: str) -> None:
+    with files.atomic_write(uri) as file:
         table = pa.table({name: [it.ravel()] for name, it in found._asdict().items()})
         pq.write_table(table, file, compression="none", use_dictionary=False)
-    seal(uri)
+    write_checksum(uri)
 
 
 def find_duplicates(
-    db: Database, clips: str, into: str, policy: Policy, cache: Cache, prints_key: str, forced: bool
+    db: Database, clips: str, into: str, policy: DuplicatePolicy, cache: TableCache, prints_key: str, forced: bool
 ) -> None:
     """List each of the `clips` that has a copy which is more held out or comes earlier.
 
@@ -42,9 +48,9 @@ def find_duplicates(
     prints = f"SELECT content, seconds, soundprint FROM {clips} WHERE soundprint IS NOT NULL"
     uri, there = cache.locate("near", digest_of(REVISION, prints_key), forced)
     earlier = _read(uri) if there else None
-    if (found := search(db, prints, earlier)) is not earlier:
+    if (found := search_near_duplicates(db, prints, earlier)) is not earlier:
         _write(found, uri)
-    db.load("near", GROUPS, near_groups(db, prints, found).to_batches())
+    db.load("near", GROUPS_SCHEMA, group_near_duplicates(db, prints, found).to_batches())
     drops = {"keep": "false", "drop": "true", "drop_leaks": "leaks"}[policy]
     db.create(
         into,
@@ -64,7 +70,7 @@ def find_duplicates(
     )
 
 
-def add_partial_copies(db: Database, clips: str, records: str, into: str, policy: Policy) -> None:
+def add_partial_copies(db: Database, clips: str, records: str, into: str, policy: DuplicatePolicy) -> None:
     """Add to the duplicates each clip that overlaps a span of the same recording in a split that is more held out."""
     db.view(
         "spans",

@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from audiotok.filters.asking import Filters
-from audiotok.io.values import plain
-from audiotok.settings.conditions import Where, first_unmet
+from audiotok.filters.asking import FilterSet
+from audiotok.io.values import normalize_name
+from audiotok.settings.conditions import Where, describe_failed_condition
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class HeldOutRules:
     conditions: Mapping[str, Where]  # by split
-    sight: Filters  # what they see of a record: all that the last filters would
+    sight: FilterSet  # what they see of a record: all that the last filters would
 
     def splits(self, records: pa.Table) -> pa.Array:
         """For each clip's record, the first split whose conditions all hold. One on a column that it lacks does not."""
         splits: list[str | None] = [None] * len(records)
-        for row, _, clip in self.sight.clips(records, list(self.sight.settings)) if self.conditions else ():
-            known, cells = set(map(plain, clip)), clip.for_conditions()
+        for row, _, clip in self.sight.clip_views(records, list(self.sight.settings)) if self.conditions else ():
+            known, cells = set(map(normalize_name, clip)), clip.for_conditions()
             for split, where in self.conditions.items():
-                if known.issuperset(map(plain, where)) and first_unmet(cells, where) is None:
+                if known.issuperset(map(normalize_name, where)) and describe_failed_condition(cells, where) is None:
                     splits[row] = split
                     break
         return pa.array(splits, pa.string())

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from audiotok.io.database import Database, quoted
-from audiotok.io.tables import Finished
+from audiotok.io.database import Database, sql_identifier
+from audiotok.io.tables import OrderedTable
 
-RECORDING = "recording position"  # no stage can give a column of this name
+RECORDING_POSITION = "recording position"  # no stage can give a column of this name
 GROUP_BYTES = 8 << 20
 _FETCHED_ROWS = 64
 
 
-def finish_clips(db: Database, clips: str, scratch: str) -> Finished:
+def write_cut_clips(db: Database, clips: str, scratch: str) -> OrderedTable:
     """`clips` is a query over the database's `records`."""
-    recording = quoted(RECORDING)
+    recording = sql_identifier(RECORDING_POSITION)
     if not db.value("SELECT count(*) - count(extras) FROM records"):
-        return db.finish(clips, scratch)
+        return db.to_ordered_parquet(clips, scratch)
 
     shared = f"""
         SELECT {recording}, extras FROM records
@@ -28,16 +28,20 @@ def finish_clips(db: Database, clips: str, scratch: str) -> Finished:
     in_order = db.batches(f"FROM shared_extras ORDER BY {recording}", _FETCHED_ROWS)
     extras = (pair for batch in in_order for pair in zip(*batch.to_pydict().values(), strict=True))
     keyed = f"FROM ({clips}) JOIN (SELECT position, {recording} FROM records) USING (position)"
-    return db.finish(keyed, scratch, lambda batches: _filled_in(batches, extras), without=[RECORDING])
+    return db.to_ordered_parquet(
+        keyed, scratch, lambda batches: _filled_in(batches, extras), dropped_columns=[RECORDING_POSITION]
+    )
 
 
 def _filled_in(batches: Iterable[pa.RecordBatch], extras: Iterator[tuple[int, str]]) -> Iterator[pa.RecordBatch]:
     """Both the clips and the `extras` come in the order of their recordings. Each batch is of bounded size."""
     current, shared = -1, ""
     for batch in batches:
-        clips, start, size = batch.drop_columns([RECORDING]), 0, 0
+        clips, start, size = batch.drop_columns([RECORDING_POSITION]), 0, 0
         texts: list[str] = []
-        for end, (recording, own) in enumerate(zip(batch[RECORDING].to_pylist(), clips["extras"], strict=True), 1):
+        for end, (recording, own) in enumerate(
+            zip(batch[RECORDING_POSITION].to_pylist(), clips["extras"], strict=True), 1
+        ):
             while not own.is_valid and current < recording:
                 current, shared = next(extras)
             texts.append(own.as_py() or shared)

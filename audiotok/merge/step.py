@@ -10,26 +10,38 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from attrs import frozen
 
-from audiotok.audio.facts import FACTS
-from audiotok.compute.computer import Computer
+from audiotok.audio.facts import AUDIO_STAT_TYPES
+from audiotok.compute.computer import StageRunner
 from audiotok.filters.ids import SPAN_SUFFIX
-from audiotok.ingest.step import Reading
-from audiotok.io.database import Database, open_database, quoted
-from audiotok.io.tables import Finished, Table, with_columns
-from audiotok.merge.duplicates import Policy, add_partial_copies, count_duplicates, describe_leaks, find_duplicates
-from audiotok.merge.holding import HeldOut
-from audiotok.merge.long_columns import RECORDING, finish_clips
-from audiotok.merge.recordings import Recordings, account_for
-from audiotok.merge.records import Done, count_served, empty_caption_at, gather, rows_read
-from audiotok.settings.splits import Splits, split_of
+from audiotok.ingest.step import IngestTotals
+from audiotok.io.database import Database, open_database, sql_identifier
+from audiotok.io.tables import OrderedTable, Table, with_columns
+from audiotok.merge.duplicates import (
+    DuplicatePolicy,
+    add_partial_copies,
+    count_duplicates,
+    describe_leaks,
+    find_duplicates,
+)
+from audiotok.merge.holding import HeldOutRules
+from audiotok.merge.long_columns import RECORDING_POSITION, write_cut_clips
+from audiotok.merge.recordings import RecordingTotals, total_recordings
+from audiotok.merge.records import (
+    ProcessedPartition,
+    count_rows_read,
+    count_stage_inputs,
+    empty_caption_locations,
+    gather_records,
+)
+from audiotok.settings.splits import Splits, choose_split
 from audiotok.stages.base import Stage
-from audiotok.store.cache import Cache
+from audiotok.store.cache import TableCache
 from audiotok.store.columns import Column
 
 # Every clip has these, so no stage can give a column of the same name.
 CLIP_FIELDS = (
     *("position", "id", "source", "row", "name", "audio", "cell", "start_s", "end_s", "speaker", "group", "split"),
-    *("extras", "content", *FACTS, "captions", "soundprint"),
+    *("extras", "content", *AUDIO_STAT_TYPES, "captions", "soundprint"),
 )
 
 _REPEATED_CAPTIONS = """
@@ -41,36 +53,36 @@ _REPEATED_CAPTIONS = """
 
 
 @dataclass(frozen=True)
-class Merging:
+class MergeConfig:
     stages: Sequence[Stage[Any]]
     columns: list[Column]
     splits: Splits
-    held_out: HeldOut
-    duplicates: Policy
-    has_spans_cut: bool  # from recordings
-    prints_key: str  # names the stage that makes the prints
-    forced: bool  # to seek near copies again
-    cache: Cache
+    held_out: HeldOutRules
+    duplicates: DuplicatePolicy
+    has_cut_sources: bool  # from recordings
+    probe_folder: str  # names the stage that makes the prints
+    recompute: bool  # to seek near copies again
+    cache: TableCache
     named_ids: Sequence[str] = ()  # in conditions, each of which should match a row
 
 
 @frozen
-class Merged:
+class MergedCorpus:
     gathered: Table  # every record, with its results
     rejections: Table  # `position` and `verdict`, for the records that this step rejected
-    clips: Finished
-    duplicates: Finished
+    clips: OrderedTable
+    duplicates: OrderedTable
     duplicate_counts: dict[str, int]
-    leaks: str | None  # a warning
+    leak_warning: str | None  # a warning
     warnings: list[str]  # of repairs, and the stages' own
-    recordings: Recordings | None
-    served: dict[str, int]  # by stage
+    recordings: RecordingTotals | None
+    input_counts: dict[str, int]  # by stage
     rows_read: dict[str, int]  # by source, as ingest counted them
-    reading: Reading
+    reading: IngestTotals
     empty_caption_at: dict[str, Any]  # by stage
 
     @contextmanager
-    def opened(self, **more: Table) -> Iterator[Database]:
+    def open_database(self, **more: Table) -> Iterator[Database]:
         """A database of `clips`, `duplicates` and `records`, the last with every verdict so far."""
         own = {"gathered": self.gathered, "rejections": self.rejections, "clips": self.clips}
         with open_database(**own, duplicates=self.duplicates, **more) as db:
@@ -82,21 +94,23 @@ class Merged:
             yield db
 
 
-def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> Merged:
+def merge_partitions(
+    partitions: Sequence[ProcessedPartition], merging: MergeConfig, computer: StageRunner
+) -> MergedCorpus:
     computer.save()
     scratch = partitions[0][0].scratch
-    gathered = gather(partitions, partial(_dealt, merging.splits, merging.held_out))
-    if merging.has_spans_cut:  # which so far share their recording's position
+    gathered = gather_records(partitions, partial(_dealt, merging.splits, merging.held_out))
+    if merging.has_cut_sources:  # which so far share their recording's position
         with open_database(records=gathered) as db:
             numbered = f"""
                 SELECT * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position),
-                    position AS {quoted(RECORDING)}
+                    position AS {sql_identifier(RECORDING_POSITION)}
                 FROM records"""
-            gathered = db.hand_on(numbered, scratch)
+            gathered = db.to_parquet(numbered, scratch)
     with open_database(records=gathered) as db:
         _merge_rows(db, merging.columns)
         find_duplicates(
-            db, "clips", "duplicates", merging.duplicates, merging.cache, merging.prints_key, merging.forced
+            db, "clips", "duplicates", merging.duplicates, merging.cache, merging.probe_folder, merging.recompute
         )
         if db.value("SELECT bool_or(start_s IS NOT NULL OR channel IS NOT NULL) FROM records"):
             add_partial_copies(db, "clips", "records", "duplicates", merging.duplicates)
@@ -106,19 +120,21 @@ def merge(partitions: Sequence[Done], merging: Merging, computer: Computer) -> M
                 reason: 'duplicate', detail: printf('%s copy of %s in %s', kind, copy_of, copy_of_split), broken: false}
             FROM accepted JOIN duplicates USING (id) WHERE dropped"""
         kept = "SELECT * EXCLUDE (soundprint) FROM clips ANTI JOIN (FROM duplicates WHERE dropped) USING (position)"
-        return Merged(
+        return MergedCorpus(
             gathered,
-            rejections=db.hand_on(rejections, scratch),
-            clips=finish_clips(db, kept, scratch) if merging.has_spans_cut else db.finish(kept, scratch),
-            duplicates=db.finish("FROM duplicates", scratch),
+            rejections=db.to_parquet(rejections, scratch),
+            clips=write_cut_clips(db, kept, scratch)
+            if merging.has_cut_sources
+            else db.to_ordered_parquet(kept, scratch),
+            duplicates=db.to_ordered_parquet("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db, "duplicates"),
-            leaks=describe_leaks(db, "duplicates"),
+            leak_warning=describe_leaks(db, "duplicates"),
             warnings=[*_warnings(db, merging.stages), *_repeated_captions(db), *_unmatched_ids(db, merging.named_ids)],
-            recordings=account_for(db, partitions),
-            served=count_served(db, merging.stages),
-            rows_read=rows_read(partitions),
+            recordings=total_recordings(db, partitions),
+            input_counts=count_stage_inputs(db, merging.stages),
+            rows_read=count_rows_read(partitions),
             reading=partitions[-1][0].reading,
-            empty_caption_at=empty_caption_at(partitions),
+            empty_caption_at=empty_caption_locations(partitions),
         )
 
 
@@ -157,14 +173,14 @@ def _unmatched_ids(db: Database, named_ids: Sequence[str]) -> Iterator[str]:
         )
 
 
-def _dealt(splits: Splits, held_out: HeldOut, records: pa.Table) -> pa.Table:
+def _dealt(splits: Splits, held_out: HeldOutRules, records: pa.Table) -> pa.Table:
     """Add the split that each record is held out in, and the one that it would get if nothing else named one."""
     records = with_columns(records, {"held_split": held_out.splits(records)})
     groups = pc.coalesce(records["group_name"], records["digest"]).fill_null("")
     if len(splits) == 1:
         return with_columns(records, {"dealt_split": pa.repeat(next(iter(splits)), len(records))})
     distinct = groups.unique()
-    dealt = pa.array([split_of(group, splits) for group in distinct.to_pylist()])
+    dealt = pa.array([choose_split(group, splits) for group in distinct.to_pylist()])
     return with_columns(records, {"dealt_split": dealt.take(pc.index_in(groups, distinct))})
 
 
@@ -214,13 +230,13 @@ def _merge_rows(db: Database, columns: list[Column]) -> None:
     )
     # Before the join, which would otherwise give each of a clip's rows all of its captions.
     firsts = "FROM accepted ANTI JOIN merged ON accepted.id = merged.id AND accepted.position <> merged.position"
-    of_clip = [f"first.{it} AS {quoted(name)}" for name, it in carried(per_caption=False).items()]
-    of_captions = [f"coalesce(merged.{it}, first.{it}) AS {quoted(name)}" for name, it in lists.items()]
+    of_clip = [f"first.{it} AS {sql_identifier(name)}" for name, it in carried(per_caption=False).items()]
+    of_captions = [f"coalesce(merged.{it}, first.{it}) AS {sql_identifier(name)}" for name, it in lists.items()]
     db.view(
         "clips",
         f"""
         SELECT position, first.id, source, row, first.audio AS name, path AS audio, cell, start_s, end_s, speaker,
             group_name AS "group", coalesce(merged.split, held_split, first.split, dealt_split) AS split,
-            extras, content, {", ".join([*FACTS, *of_clip, *of_captions])}, soundprint
+            extras, content, {", ".join([*AUDIO_STAT_TYPES, *of_clip, *of_captions])}, soundprint
         FROM ({firsts}) AS first LEFT JOIN merged USING (position)""",
     )

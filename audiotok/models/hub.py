@@ -8,7 +8,9 @@ from cachetools import TTLCache, cached
 
 from audiotok.errors import AudiotokError
 from audiotok.settings.hub_names import PathOrName as PathOrName  # it was released under this module
-from audiotok.settings.hub_names import path_or_name as path_or_name  # it was released under this module
+from audiotok.settings.hub_names import (
+    resolve_path_or_name as resolve_path_or_name,  # it was released under this module
+)
 
 
 class ModelUnavailable(AudiotokError):
@@ -35,7 +37,7 @@ def _hub_answers(model: str) -> bool:
     return True
 
 
-def fetch(model: str, name: str, revision: str | None) -> Path | None:
+def fetch_model_file(model: str, name: str, revision: str | None) -> Path | None:
     """Give the local path of one of a model's files, or None if the model has no such file."""
     if os.path.isabs(model):
         return Path(model, name) if Path(model, name).is_file() else None
@@ -65,7 +67,7 @@ def fetch(model: str, name: str, revision: str | None) -> Path | None:
         raise ConnectionError(f"Cannot reach the Hugging Face hub for {model}: {answer or error}") from error
 
 
-def unavailable(model: str, name: str) -> ModelUnavailable:
+def missing_file_error(model: str, name: str) -> ModelUnavailable:
     if os.path.isabs(model):
         return ModelUnavailable(f"{model} is not a model's folder: it has no {name}.")
     return ModelUnavailable(
@@ -74,7 +76,7 @@ def unavailable(model: str, name: str) -> ModelUnavailable:
     )
 
 
-def require(model: str, name: str, revision: str | None) -> Path:
-    if path := fetch(model, name, revision):
+def require_model_file(model: str, name: str, revision: str | None) -> Path:
+    if path := fetch_model_file(model, name, revision):
         return path
-    raise unavailable(model, name)
+    raise missing_file_error(model, name)

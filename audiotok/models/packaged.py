@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from audiotok.errors import AudiotokError, optional
+from audiotok.errors import AudiotokError, import_optional
 
 
 def packaged_file(package: str, name: str, extra: str) -> Path:
@@ -18,7 +18,7 @@ def packaged_file(package: str, name: str, extra: str) -> Path:
 
 
 def onnx_session(path: Path, device: str = "cpu") -> Any:
-    runtime = optional("onnxruntime", "An ONNX model")
+    runtime = import_optional("onnxruntime", "An ONNX model")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1  # so that no sum depends on the core count

@@ -11,7 +11,7 @@ from audiotok.models.checkpoints import Checkpoint
 
 
 @contextmanager
-def loading(model: str) -> Iterator[None]:
+def quiet_loading(model: str) -> Iterator[None]:
     """Name the model in any fault, and hush transformers: we check for ourselves what it would report."""
     from safetensors import SafetensorError
     from transformers.utils import logging
@@ -22,7 +22,7 @@ def loading(model: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, OSError, RuntimeError, SafetensorError, ValueError, pickle.UnpicklingError) as error:
-        if getattr(error, "errno", None) not in (None, *files.ABSENT) or "CUDA" in str(error):  # it may pass
+        if getattr(error, "errno", None) not in (None, *files.NOT_FOUND_ERRNOS) or "CUDA" in str(error):  # it may pass
             raise
         raise AudiotokError(f"Cannot load {model}: {error}") from error
     finally:
@@ -35,7 +35,7 @@ def load_pretrained(checkpoint: Checkpoint, class_name: str, device: str) -> Any
     import transformers
 
     folder = checkpoint.folder()
-    with loading(checkpoint.model):
+    with quiet_loading(checkpoint.model):
         model, loaded = getattr(transformers, class_name).from_pretrained(
             folder, dtype="float32", output_loading_info=True, trust_remote_code=False, weights_only=True
         )

@@ -14,11 +14,11 @@ from typing import IO, Any
 from numpy.typing import NDArray
 from ruamel.yaml import YAML
 
-from audiotok.errors import AudiotokError, optional, parsing
+from audiotok.errors import AudiotokError, import_optional, wrap_parser_errors
 
 
 @dataclass(frozen=True)
-class Tensor:
+class LazyTensor:
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], NDArray[Any]]
@@ -27,15 +27,15 @@ class Tensor:
 @contextmanager
 def _in_archive(path: Path, name: str) -> Iterator[IO[bytes]]:
     """Nothing is extracted, so no name in the archive can reach the disk."""
-    with parsing(path, "a tar archive"), tarfile.open(path) as archive:
+    with wrap_parser_errors(path, "a tar archive"), tarfile.open(path) as archive:
         member = next((it for it in archive if it.isfile() and Path(it.name).name == name), None)
         if member is None or (file := archive.extractfile(member)) is None:
             raise AudiotokError(f"{path} has no {name}.")
         yield file
 
 
-def nemo_config(path: Path) -> dict[str, Any]:
-    with _in_archive(path, "model_config.yaml") as file, parsing(path, "a NeMo model"):
+def read_nemo_config(path: Path) -> dict[str, Any]:
+    with _in_archive(path, "model_config.yaml") as file, wrap_parser_errors(path, "a NeMo model"):
         return dict(json.loads(json.dumps(YAML(typ="safe", pure=True).load(file), default=str)))
 
 
@@ -44,39 +44,39 @@ def _as_numpy(tensor: Any) -> NDArray[Any]:
     return array
 
 
-def _of_torch(tensors: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
+def _of_torch(tensors: Iterable[tuple[str, Any]]) -> dict[str, LazyTensor]:
     return {
-        name: Tensor(tuple(it.shape), str(it.dtype).removeprefix("torch."), partial(_as_numpy, it))
+        name: LazyTensor(tuple(it.shape), str(it.dtype).removeprefix("torch."), partial(_as_numpy, it))
         for name, it in tensors
         if hasattr(it, "shape")
     }
 
 
-def _safetensors(path: Path) -> dict[str, Tensor]:
+def _safetensors(path: Path) -> dict[str, LazyTensor]:
     from safetensors.torch import load_file
 
-    with parsing(path, "safetensors"):
+    with wrap_parser_errors(path, "safetensors"):
         return _of_torch(load_file(path).items())  # mapped, not read
 
 
-def _pickled(path: Path, content: IO[bytes] | None = None) -> dict[str, Tensor]:
+def _pickled(path: Path, content: IO[bytes] | None = None) -> dict[str, LazyTensor]:
     import torch
 
-    with parsing(path, "a checkpoint of torch's"):
+    with wrap_parser_errors(path, "a checkpoint of torch's"):
         try:
             return _of_torch(torch.load(content or path, map_location="cpu", weights_only=True).items())
         except pickle.UnpicklingError as error:
             raise AudiotokError(f"{path} holds more than tensors, and audiotok runs no code from a file.") from error
 
 
-def _nemo(path: Path) -> dict[str, Tensor]:
+def _nemo(path: Path) -> dict[str, LazyTensor]:
     with _in_archive(path, "model_weights.ckpt") as file:
         return _pickled(path, io.BytesIO(file.read()))
 
 
 def _onnx_tensors(path: Path) -> dict[str, Any]:
-    onnx = optional("onnx", "An ONNX model")
-    with parsing(path, "an ONNX graph"):
+    onnx = import_optional("onnx", "An ONNX model")
+    with wrap_parser_errors(path, "an ONNX graph"):
         graph = onnx.load(path, load_external_data=False).graph
     constants = (node for node in graph.node if node.op_type == "Constant")
     tensors = {node.output[0]: it.t for node in constants for it in node.attribute if it.name == "value"}
@@ -92,28 +92,28 @@ def onnx_data_files(path: Path) -> list[str]:
     return names
 
 
-def _onnx(path: Path) -> dict[str, Tensor]:
-    onnx = optional("onnx", "An ONNX model")
+def _onnx(path: Path) -> dict[str, LazyTensor]:
+    onnx = import_optional("onnx", "An ONNX model")
 
     def read(tensor: Any) -> Any:
-        with parsing(path, "an ONNX graph"):
+        with wrap_parser_errors(path, "an ONNX graph"):
             return onnx.numpy_helper.to_array(tensor, str(path.parent))
 
-    with parsing(path, "an ONNX graph"):
+    with wrap_parser_errors(path, "an ONNX graph"):
         return {
-            name: Tensor(tuple(it.dims), onnx.helper.tensor_dtype_to_np_dtype(it.data_type).name, partial(read, it))
+            name: LazyTensor(tuple(it.dims), onnx.helper.tensor_dtype_to_np_dtype(it.data_type).name, partial(read, it))
             for name, it in _onnx_tensors(path).items()
         }
 
 
-_READERS: dict[str, Callable[[Path], dict[str, Tensor]]] = {
+_READERS: dict[str, Callable[[Path], dict[str, LazyTensor]]] = {
     ".bin": _pickled,
     ".nemo": _nemo,
     ".safetensors": _safetensors,
 }
 
 
-def open_tensors(paths: list[Path]) -> dict[str, Tensor]:
+def open_tensors(paths: list[Path]) -> dict[str, LazyTensor]:
     """The tensors of a checkpoint's files."""
     if paths[0].suffix == ".onnx":  # the others are its data
         return _onnx(paths[0])

@@ -10,15 +10,15 @@ from operator import itemgetter
 import numpy as np
 import pyarrow as pa
 
-from audiotok.io.database import Database, stripped, verdict
-from audiotok.io.tables import fresh_path
-from audiotok.settings.splits import Splits, split_of, usual_name
+from audiotok.io.database import Database, sql_rejection, sql_strip
+from audiotok.io.tables import new_scratch_path
+from audiotok.settings.splits import Splits, canonical_split_name, choose_split
 
 # A group is dealt by its least node, and prompts sort first.
 _USES = f"""
     SELECT number, split, name, (dense_rank() OVER (ORDER BY is_clip, name) - 1)::INT AS node FROM (
         SELECT DISTINCT number, split, unnest([false, false, true, true]) AS is_clip,
-            unnest([{stripped("chosen_prompt")}, {stripped("rejected_prompt")}, chosen_content, rejected_content])
+            unnest([{sql_strip("chosen_prompt")}, {sql_strip("rejected_prompt")}, chosen_content, rejected_content])
                 AS name
         FROM standing
     ) WHERE name <> ''"""
@@ -31,7 +31,7 @@ class _Groups:
     """A group's root is its least node. Each knows the splits that its pairs are bound to."""
 
     def __init__(self, scratch: str, nodes: int) -> None:
-        arrays = np.memmap(fresh_path(scratch), np.int32, "w+", shape=(2, nodes + 1))
+        arrays = np.memmap(new_scratch_path(scratch), np.int32, "w+", shape=(2, nodes + 1))
         self._below, self._bound = arrays[0].data, arrays[1].data  # how far below a node its parent is; a place in:
         self._sets: list[frozenset[str]] = [frozenset()]
 
@@ -54,7 +54,7 @@ class _Groups:
         self._bound[least] = self._sets.index(bound)
 
 
-def link(db: Database, splits: Splits) -> None:
+def assign_pair_splits(db: Database, splits: Splits) -> None:
     """Make `linked`: for each pair's `number`, its `split` and `linked_group`, or a `verdict` if it joins two splits.
 
     `standing` has each pair's `number`, any `split` that it is bound to, and each side's prompt and content.
@@ -67,7 +67,7 @@ def link(db: Database, splits: Splits) -> None:
         for (number, split), own in groupby(uses, itemgetter(0, 1)):
             roots = {groups.root(node) for *_, node in own}
             bound = frozenset([split] if split else ()).union(*map(groups.bound, roots))
-            if not split and len(set(map(usual_name, bound))) > 1:
+            if not split and len(set(map(canonical_split_name, bound))) > 1:
                 yield number, f"it shares a prompt or a clip with {' and '.join(sorted(bound))}"
             else:
                 groups.join(roots, bound)
@@ -82,12 +82,12 @@ def link(db: Database, splits: Splits) -> None:
         FROM uses JOIN roots USING (node) ANTI JOIN refused USING (number) GROUP BY number""",
     )
     each = db.stream("SELECT root, any_value(bound), any_value(name) FROM members GROUP BY root ORDER BY min(number)")
-    dealt = ((root, bound or split_of(name, splits), nth) for nth, (root, bound, name) in enumerate(each))
+    dealt = ((root, bound or choose_split(name, splits), nth) for nth, (root, bound, name) in enumerate(each))
     db.load_rows("groups", _DEALT, dealt)
     db.view(
         "linked",
         f"""
         SELECT number, coalesce(split, dealt) AS split, linked_group, NULL AS verdict
         FROM members JOIN groups USING (root)
-        UNION ALL SELECT number, NULL, NULL, {verdict("'links_splits'", "detail", "false")} FROM refused""",
+        UNION ALL SELECT number, NULL, NULL, {sql_rejection("'links_splits'", "detail", "false")} FROM refused""",
     )

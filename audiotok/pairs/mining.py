@@ -5,52 +5,52 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from audiotok.pairs.model import Pair, Side, Verdict
-from audiotok.settings.pairs import Criterion, Mine
+from audiotok.pairs.model import Pair, PairRejection, PairSide
+from audiotok.settings.pairs import Criterion, MiningSettings
 
 
-def mine_pairs(takes: Iterable[Side], mine: Mine) -> Iterator[Pair]:
+def mine_pairs(takes: Iterable[PairSide], mine: MiningSettings) -> Iterator[Pair]:
     """Every take's position ends up in a pair, kept or rejected. A best take is in several, and one kept is enough."""
     by_prompt = defaultdict(list)
     for take in takes:
         if take.verdict:
             yield Pair([take.position], verdict=take.verdict)
         elif not take.prompt.strip():
-            yield Pair([take.position], verdict=Verdict("no_caption", "a take needs a prompt", broken=True))
+            yield Pair([take.position], verdict=PairRejection("no_caption", "a take needs a prompt", broken=True))
         elif None in take.scores:
-            name = mine.names[take.scores.index(None)]
-            yield Pair([take.position], verdict=Verdict("no_score", f"{name} is not a number", broken=True))
+            name = mine.score_names[take.scores.index(None)]
+            yield Pair([take.position], verdict=PairRejection("no_score", f"{name} is not a number", broken=True))
         else:
             by_prompt[take.prompt.strip(), take.split].append(take)
     criteria = mine.criteria
     for rivals in by_prompt.values():
         best, *others = _ranked(rivals, criteria)
         if not others:
-            yield Pair([best.position], verdict=Verdict("unpaired", "the only take of its prompt"))
+            yield Pair([best.position], verdict=PairRejection("unpaired", "the only take of its prompt"))
         seen: set[str] = set()
         for other in reversed(others):
             if seen and mine.against == "worst":
-                yield Pair([other.position], verdict=Verdict("unpaired", "neither the best take nor the worst"))
+                yield Pair([other.position], verdict=PairRejection("unpaired", "neither the best take nor the worst"))
             elif other.content in seen:
-                yield Pair([other.position], verdict=Verdict("identical_audio", "a copy of another take"))
+                yield Pair([other.position], verdict=PairRejection("identical_audio", "a copy of another take"))
             elif min(leads := _leads(best, other, criteria)) < 0:
-                yield Pair([best.position, other.position], verdict=Verdict("mixed_scores", _scores(best, other)))
+                yield Pair([best.position, other.position], verdict=PairRejection("mixed_scores", _scores(best, other)))
                 continue
             else:
                 yield _pair_of(best, other, criteria, leads)
             seen.add(other.content)
 
 
-def _merits(take: Side, criteria: Sequence[Criterion]) -> list[float]:
+def _merits(take: PairSide, criteria: Sequence[Criterion]) -> list[float]:
     return [it.sign * (score or 0) for it, score in zip(criteria, take.scores, strict=True)]
 
 
-def _leads(best: Side, other: Side, criteria: Sequence[Criterion]) -> list[float]:
+def _leads(best: PairSide, other: PairSide, criteria: Sequence[Criterion]) -> list[float]:
     # Rounded, so that 0.45 - 0.40 meets a least margin of 0.05.
     return [round(a - b, 9) for a, b in zip(_merits(best, criteria), _merits(other, criteria), strict=True)]
 
 
-def _ranked(rivals: list[Side], criteria: Sequence[Criterion]) -> list[Side]:
+def _ranked(rivals: list[PairSide], criteria: Sequence[Criterion]) -> list[PairSide]:
     """Best first. Content breaks ties, so the order of the rows never matters.
 
     Of several scores, as in Koel-TTS: by Pareto fronts, and within a front by the scores in their order. The best is
@@ -68,18 +68,18 @@ def _ranked(rivals: list[Side], criteria: Sequence[Criterion]) -> list[Side]:
     return [best, *(take for take in rivals if take is not best)]
 
 
-def _is_poor(take: Side, criteria: Sequence[Criterion], side: str) -> bool:
+def _is_poor(take: PairSide, criteria: Sequence[Criterion], side: str) -> bool:
     bounds = [getattr(it, f"{side}_no_worse_than") for it in criteria]
     each = zip(criteria, _merits(take, criteria), bounds, strict=True)
     return any(bound is not None and merit < it.sign * bound for it, merit, bound in each)
 
 
-def _scores(best: Side, other: Side) -> str:
+def _scores(best: PairSide, other: PairSide) -> str:
     winning, losing = ("/".join(f"{score:g}" for score in take.scores) for take in (best, other))
     return f"{best.audio} scores {winning} and {other.audio} {losing}"
 
 
-def _pair_of(best: Side, other: Side, criteria: Sequence[Criterion], margins: list[float]) -> Pair:
+def _pair_of(best: PairSide, other: PairSide, criteria: Sequence[Criterion], margins: list[float]) -> Pair:
     reason = None
     if best.content == other.content:
         reason = "identical_audio"
@@ -95,5 +95,5 @@ def _pair_of(best: Side, other: Side, criteria: Sequence[Criterion], margins: li
         it.max_margin is not None and margin > it.max_margin for it, margin in zip(criteria, margins, strict=True)
     ):
         reason = "large_margin"
-    verdict = Verdict(reason, _scores(best, other)) if reason else None
+    verdict = PairRejection(reason, _scores(best, other)) if reason else None
     return Pair([best.position, other.position], best, other, verdict, margin=margins[0])

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Verdict(NamedTuple):
+class PairRejection(NamedTuple):
     reason: str
     detail: str
     broken: bool = False  # the input is at fault, rather than turned down by a rule
 
 
 @dataclass(slots=True)
-class Side:
+class PairSide:
     """A record that may go into a pair."""
 
     position: int
@@ -23,21 +23,21 @@ class Side:
     prompt: str
     split: str | None
     scores: list[float | None]  # of a take, in the order of `mine.by`
-    verdict: Verdict | None
+    verdict: PairRejection | None
 
 
 @dataclass(slots=True)
 class Pair:
     positions: list[int]  # the records that share this pair's verdict
-    chosen: Side | None = None
-    rejected: Side | None = None
-    verdict: Verdict | None = None
+    chosen: PairSide | None = None
+    rejected: PairSide | None = None
+    verdict: PairRejection | None = None
     votes_for: int = 0
     votes_against: int = 0
     margin: float | None = None
 
     @property
-    def sides(self) -> tuple[Side, Side]:
+    def sides(self) -> tuple[PairSide, PairSide]:
         assert self.chosen
         assert self.rejected
         return self.chosen, self.rejected

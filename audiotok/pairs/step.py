@@ -11,33 +11,33 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from attrs import frozen
 
-from audiotok.audio.facts import FACTS
+from audiotok.audio.facts import AUDIO_STAT_TYPES
 from audiotok.ingest.votes import score_key
 from audiotok.io import files
-from audiotok.io.database import Database, literal, stripped
+from audiotok.io.database import Database, sql_literal, sql_strip
 from audiotok.io.digests import digest_of
 from audiotok.io.parquet import read_batches
-from audiotok.io.tables import VERDICT, Finished, Table
-from audiotok.io.values import as_number, plain
-from audiotok.merge.step import Merged
+from audiotok.io.tables import REJECTION_TYPE, OrderedTable, Table
+from audiotok.io.values import normalize_name, parse_number
+from audiotok.merge.step import MergedCorpus
 from audiotok.pairs.audit import audit_pairs
-from audiotok.pairs.linking import link
+from audiotok.pairs.linking import assign_pair_splits
 from audiotok.pairs.mining import mine_pairs
-from audiotok.pairs.model import Pair, Side, Verdict
+from audiotok.pairs.model import Pair, PairRejection, PairSide
 from audiotok.pairs.voting import count_votes
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.splits import Splits
-from audiotok.store.cache import Cache, seal
+from audiotok.store.cache import TableCache, write_checksum
 from audiotok.store.columns import Column
 from audiotok.store.versions import Store, Version
 
 REVISION = 2
-_SIDE_FIELDS = len(Side.__dataclass_fields__)
+_SIDE_FIELDS = len(PairSide.__dataclass_fields__)
 
 _OUTCOMES = pa.schema(
     {
         "positions": pa.list_(pa.int64()),
-        "verdict": VERDICT,
+        "verdict": REJECTION_TYPE,
         **dict.fromkeys(("chosen", "rejected", "votes_for", "votes_against", "linked_group"), pa.int64()),
         **dict.fromkeys(("chosen_prompt", "rejected_prompt", "split"), pa.string()),
         "margin": pa.float64(),
@@ -61,21 +61,21 @@ _VERDICTS = """
 
 
 @dataclass(frozen=True)
-class Pairing:
+class PairsConfig:
     tables: Mapping[str, PairTable]
-    scores: Mapping[str, Mapping[str, Column]]  # for each table: those of its scores that are stages' columns
-    tokens: str | None  # the stage whose tokens pairs are made of
-    more_tokens: Sequence[str]  # the other codecs that exports of pairs name
+    score_columns: Mapping[str, Mapping[str, Column]]  # for each table: those of its scores that are stages' columns
+    token_stage: str | None  # the stage whose tokens pairs are made of
+    extra_token_stages: Sequence[str]  # the other codecs that exports of pairs name
     splits: Splits
-    forced: bool
+    recompute: bool
     store: Store
-    cache: Cache
+    cache: TableCache
     scratch: str
 
 
 @frozen
-class Pairs:
-    pairs: Finished
+class PairsResult:
+    pairs: OrderedTable
     verdicts: Table  # `position` and `verdict`, for each record that was in a vote or was a take
     description: dict[str, Any] | None  # what a version records of them; None for a recipe that has no pairs
     audit: dict[str, Any] | None
@@ -83,34 +83,40 @@ class Pairs:
     reused: bool  # nothing had to be decided again
 
 
-def pair(merged: Merged, pairing: Pairing) -> Pairs:
-    with merged.opened() as db:
+def build_pairs(merged: MergedCorpus, pairing: PairsConfig) -> PairsResult:
+    with merged.open_database() as db:
         uri, description, reused = _outcomes(db, pairing) if pairing.tables else (None, None, False)
         db.load("outcomes", _OUTCOMES, read_batches(uri) if uri else [])
-        pairs = db.finish(_kept_pairs(pairing.tokens, pairing.more_tokens), pairing.scratch)
+        pairs = db.to_ordered_parquet(_kept_pairs(pairing.token_stage, pairing.extra_token_stages), pairing.scratch)
         db.attach("pairs", pairs)
         audit, warnings = audit_pairs(db) if pairing.tables else (None, [])
-        return Pairs(pairs, db.hand_on(_VERDICTS, pairing.scratch), description, audit, warnings, reused)
+        return PairsResult(pairs, db.to_parquet(_VERDICTS, pairing.scratch), description, audit, warnings, reused)
 
 
-def _candidates(name: str, pairing: Pairing) -> str:
+def _candidates(name: str, pairing: PairsConfig) -> str:
     """A pair table's records, or for mining with no table, each caption of each accepted clip.
 
     The scores follow the verdict. Where one is among a clip's `extras`, it is all of those.
     """
-    table, columns = pairing.tables[name], pairing.scores[name]
+    table, columns = pairing.tables[name], pairing.score_columns[name]
     prompt, which = "unnest(captions)", "role = 'clip' AND verdict IS NULL"
     if table.table:
-        prompt, which = "coalesce(captions[1], '')", f"source = {literal(name)}"
+        prompt, which = "coalesce(captions[1], '')", f"source = {sql_literal(name)}"
 
     def score(nth: int, by: str) -> str:
         if not (column := columns.get(by)):
-            return f"extras ->> '{score_key(nth)}'" if table.table else plain(by) if plain(by) in FACTS else "extras"
+            return (
+                f"extras ->> '{score_key(nth)}'"
+                if table.table
+                else normalize_name(by)
+                if normalize_name(by) in AUDIO_STAT_TYPES
+                else "extras"
+            )
         if column.per_caption:
             return f"{column.in_records}[1]" if table.table else f"unnest({column.in_records})"
         return column.in_records
 
-    first, *more = starmap(score, enumerate(table.mine.names if table.mine else [""]))
+    first, *more = starmap(score, enumerate(table.mine.score_names if table.mine else [""]))
     return f"""
         SELECT position, source, vote, won, audio, content, {prompt} AS prompt,
             coalesce(held_split, split) AS split, {first} AS score, verdict,
@@ -118,29 +124,33 @@ def _candidates(name: str, pairing: Pairing) -> str:
         FROM records WHERE {which}"""
 
 
-def _rivals(db: Database, name: str, pairing: Pairing) -> Iterator[Iterator[Side]]:
+def _rivals(db: Database, name: str, pairing: PairsConfig) -> Iterator[Iterator[PairSide]]:
     """A mined table's takes, a prompt at a time."""
     table = pairing.tables[name]
-    names = table.mine.names if table.mine else []
-    in_extras = [not (table.table or by in pairing.scores[name] or plain(by) in FACTS) for by in names]
-    prompt = stripped("prompt")
+    names = table.mine.score_names if table.mine else []
+    in_extras = [
+        not (table.table or by in pairing.score_columns[name] or normalize_name(by) in AUDIO_STAT_TYPES) for by in names
+    ]
+    prompt = sql_strip("prompt")
     alone = f"if(verdict IS NULL AND {prompt} <> '', NULL, position)"
     query = f"""
         SELECT min(position) OVER (PARTITION BY {prompt}, split, {alone}), {prompt}, *
         FROM ({_candidates(name, pairing)}) ORDER BY 1, 2, position, prompt"""
 
     def cell(extras: str, by: str) -> Any:
-        return next((cell for column, cell in json.loads(extras).items() if plain(column) == plain(by)), None)
+        return next(
+            (cell for column, cell in json.loads(extras).items() if normalize_name(column) == normalize_name(by)), None
+        )
 
-    def side(*fields: Any) -> Side:
+    def side(*fields: Any) -> PairSide:
         *rest, first, verdict = fields[:_SIDE_FIELDS]
         each = zip((first, *fields[_SIDE_FIELDS:]), names, in_extras, strict=True)
-        return _side(*rest, [as_number(cell(it, by) if is_in else it) for it, by, is_in in each], verdict)
+        return _side(*rest, [parse_number(cell(it, by) if is_in else it) for it, by, is_in in each], verdict)
 
     return ((side(*row[2:]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0, 1)))
 
 
-def _contests(db: Database, pairing: Pairing) -> Iterator[Iterator[Side]]:
+def _contests(db: Database, pairing: PairsConfig) -> Iterator[Iterator[PairSide]]:
     """The sides of all the votes, those on the same two clips at a time."""
     if not (voted := [_candidates(name, pairing) for name, table in pairing.tables.items() if not table.mine]):
         return iter(())
@@ -150,12 +160,12 @@ def _contests(db: Database, pairing: Pairing) -> Iterator[Iterator[Side]]:
     return ((_side(*row[1:-2], [], row[-1]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0)))
 
 
-def _side(*fields: Any) -> Side:
+def _side(*fields: Any) -> PairSide:
     *rest, verdict = fields
-    return Side(*rest, verdict and Verdict(**verdict))  # type: ignore[call-arg]
+    return PairSide(*rest, verdict and PairRejection(**verdict))  # type: ignore[call-arg]
 
 
-def _outcomes(db: Database, pairing: Pairing) -> tuple[str, dict[str, Any], bool]:
+def _outcomes(db: Database, pairing: PairsConfig) -> tuple[str, dict[str, Any], bool]:
     """Give the table of every pair, kept or rejected; its description; and whether the store had it."""
     each = [
         (db.checksum(_candidates(name, pairing)), it.mine and it.mine.model_dump())
@@ -168,15 +178,15 @@ def _outcomes(db: Database, pairing: Pairing) -> tuple[str, dict[str, Any], bool
     published = last if same_shares else None
     earlier = published.manifest["pairing"] if published else {}
     key = earlier["key"] if earlier.get("inputs") == inputs else digest_of(inputs, earlier)
-    uri, reused = pairing.cache.locate("pairs", key, pairing.forced)
+    uri, reused = pairing.cache.locate("pairs", key, pairing.recompute)
     if not reused:
         _decide(db, pairing, published, uri)
-        seal(uri)
-    more = {"more_tokens": list(pairing.more_tokens)} if pairing.more_tokens else {}
-    return uri, {"inputs": inputs, "key": key, "splits": pairing.splits, "tokens": pairing.tokens, **more}, reused
+        write_checksum(uri)
+    more = {"more_tokens": list(pairing.extra_token_stages)} if pairing.extra_token_stages else {}
+    return uri, {"inputs": inputs, "key": key, "splits": pairing.splits, "tokens": pairing.token_stage, **more}, reused
 
 
-def _decided(db: Database, pairing: Pairing) -> Iterator[Pair]:
+def _decided(db: Database, pairing: PairsConfig) -> Iterator[Pair]:
     for sides in _contests(db, pairing):
         yield from count_votes(sides)
     for name, table in pairing.tables.items():
@@ -192,7 +202,7 @@ def _as_row(nth: int, pair: Pair) -> tuple[Any, ...]:
     return nth, pair.positions, pair.verdict, pair.votes_for, pair.votes_against, pair.margin, split, *chain(*sides)
 
 
-def _decide(db: Database, pairing: Pairing, published: Version | None, uri: str) -> None:
+def _decide(db: Database, pairing: PairsConfig, published: Version | None, uri: str) -> None:
     """Memory holds only the votes on one pair of clips, or the takes of one prompt."""
     db.load_rows("unsorted", _DECIDED, starmap(_as_row, enumerate(_decided(db, pairing))))
     db.create("decided", "SELECT row_number() OVER (ORDER BY list_sort(positions), nth) AS number, * FROM unsorted")
@@ -209,12 +219,12 @@ def _decide(db: Database, pairing: Pairing, published: Version | None, uri: str)
             SELECT {contents} AS contents, arg_max(split, nth) AS earlier FROM published GROUP BY 1
         ) ON contents = {contents} WHERE verdict IS NULL""",
     )
-    link(db, pairing.splits)
+    assign_pair_splits(db, pairing.splits)
     outcomes = f"""
         SELECT {", ".join(_OUTCOMES.names)} FROM (
             SELECT decided.* REPLACE (linked.split AS split, coalesce(decided.verdict, linked.verdict) AS verdict),
                 linked_group FROM decided LEFT JOIN linked USING (number))"""
-    with files.writing(uri) as file, pq.ParquetWriter(file, _OUTCOMES, compression="zstd") as writer:
+    with files.atomic_write(uri) as file, pq.ParquetWriter(file, _OUTCOMES, compression="zstd") as writer:
         for batch in db.batches(outcomes):
             writer.write_batch(batch.cast(_OUTCOMES))
 

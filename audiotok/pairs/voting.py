@@ -3,27 +3,27 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from audiotok.io.values import plain
-from audiotok.pairs.model import Pair, Side, Verdict
+from audiotok.io.values import normalize_name
+from audiotok.pairs.model import Pair, PairRejection, PairSide
 
 
-def _verdict(sides: list[Side]) -> Verdict | None:
+def _verdict(sides: list[PairSide]) -> PairRejection | None:
     if faulty := next((side for side in sides if side.verdict), None):
         assert faulty.verdict
         blamed = all(side.verdict == faulty.verdict for side in sides) or not faulty.audio
         return faulty.verdict if blamed else faulty.verdict._replace(detail=f"{faulty.audio}: {faulty.verdict.detail}")
     if len(sides) != 2:
-        return Verdict("incomplete_pair", f"{sides[0].vote} has {len(sides)} clips, not 2", broken=True)
+        return PairRejection("incomplete_pair", f"{sides[0].vote} has {len(sides)} clips, not 2", broken=True)
     if sides[0].won == sides[1].won:
-        return Verdict("tie", f"both clips of {sides[0].vote} are marked {sides[0].won}")
+        return PairRejection("tie", f"both clips of {sides[0].vote} are marked {sides[0].won}")
     if sides[0].content == sides[1].content:
-        return Verdict("identical_audio", f"{sides[0].audio} and {sides[1].audio} have the same content")
+        return PairRejection("identical_audio", f"{sides[0].audio} and {sides[1].audio} have the same content")
     if sides[0].split != sides[1].split:
-        return Verdict("links_splits", f"its clips are in {sides[0].split} and {sides[1].split}")
+        return PairRejection("links_splits", f"its clips are in {sides[0].split} and {sides[1].split}")
     return None
 
 
-def count_votes(sides: Iterable[Side]) -> Iterator[Pair]:
+def count_votes(sides: Iterable[PairSide]) -> Iterator[Pair]:
     ballots = defaultdict(list)
     for side in sides:
         ballots[side.source, side.vote].append(side)
@@ -33,7 +33,7 @@ def count_votes(sides: Iterable[Side]) -> Iterator[Pair]:
         vote = Pair([side.position for side in ballot], verdict=_verdict(ballot))
         if vote.verdict:
             if vote.verdict.reason == "tie":
-                ties[frozenset(side.content for side in ballot)]["both_bad" in plain(vote.verdict.detail)] += 1
+                ties[frozenset(side.content for side in ballot)]["both_bad" in normalize_name(vote.verdict.detail)] += 1
             yield vote
         else:
             vote.rejected, vote.chosen = sorted(ballot, key=lambda side: bool(side.won))
@@ -52,8 +52,8 @@ def _majority(votes: list[Pair], ties: Counter[bool]) -> Pair:
     pair.votes_for, pair.votes_against = len(majority), len(votes) - len(majority)
     if pair.votes_for == pair.votes_against:
         names = " and ".join(side.audio for side in pair.sides)
-        pair.verdict = Verdict("contradiction", f"{names} have {pair.votes_for} of {len(votes)} votes each")
+        pair.verdict = PairRejection("contradiction", f"{names} have {pair.votes_for} of {len(votes)} votes each")
     elif pair.votes_for <= max(ties.values(), default=0) or pair.votes_for < ties.total():
         counts = f"{pair.votes_for} of {len(votes) + ties.total()} votes, and {ties.total()} say that neither wins"
-        pair.verdict = Verdict("contradiction", f"{pair.sides[0].audio} has {counts}")
+        pair.verdict = PairRejection("contradiction", f"{pair.sides[0].audio} has {counts}")
     return pair

@@ -2,30 +2,30 @@
 
 from collections.abc import Collection, Sequence
 
-from audiotok.compute.step import Entry
+from audiotok.compute.step import StageGroup
 from audiotok.errors import AudiotokError
-from audiotok.ingest.reader import Reader
-from audiotok.io.values import plain
+from audiotok.ingest.reader import SourceReader
+from audiotok.io.values import normalize_name
 from audiotok.merge.step import CLIP_FIELDS
-from audiotok.stages.registry import kinds
+from audiotok.stages.registry import stage_kinds
 from audiotok.store.columns import Column
-from audiotok.store.table_columns import TAKEN_FROM_TABLE, renamed_columns
+from audiotok.store.table_columns import TAKEN_FROM_TABLE, rename_clashing_columns
 
 _ROW_COLUMNS = ("id", "source", "audio", "captions", "speaker", "group", "split")
 
 
-def stage_values(entries: Sequence[Entry]) -> dict[str, Column]:
+def scalar_stage_columns(entries: Sequence[StageGroup]) -> dict[str, Column]:
     """The stages' columns that are no arrays, by their plain names."""
-    return {plain(column.name): column for entry in entries for column in entry.columns if not column.is_array}
+    return {normalize_name(column.name): column for entry in entries for column in entry.columns if not column.is_array}
 
 
-def hint_for(column: str) -> str | None:
+def hint_for_column(column: str) -> str | None:
     """What to write in the recipe, if some kind of stage gives this column only when asked."""
-    return next(filter(None, (settings.hints.get(plain(column)) for settings in kinds().values())), None)
+    return next(filter(None, (settings.hints.get(normalize_name(column)) for settings in stage_kinds().values())), None)
 
 
-def unknown_column(key: str, column: str, known: Collection[str]) -> AudiotokError:
-    if hint := hint_for(column):
+def unknown_column_error(key: str, column: str, known: Collection[str]) -> AudiotokError:
+    if hint := hint_for_column(column):
         return AudiotokError(f"{key}: a {column} needs `{hint}`.")
     found = ", ".join(dict.fromkeys(known)) or "none"
     return AudiotokError(
@@ -36,14 +36,16 @@ def unknown_column(key: str, column: str, known: Collection[str]) -> AudiotokErr
 class RecipeColumns:
     """The columns of a recipe's tables and stages, and which one a name means."""
 
-    def __init__(self, readers: Sequence[Reader], entries: Sequence[Entry]) -> None:
-        self.stage_values = stage_values(entries)
+    def __init__(self, readers: Sequence[SourceReader], entries: Sequence[StageGroup]) -> None:
+        self.stage_values = scalar_stage_columns(entries)
         self.entry_of = {column: entry.name for entry in entries for column in entry.columns}
         self.aliases = {reader.name: reader.aliases for reader in readers}
         self._of_tables = {reader.name: [*reader.columns, *reader.aliases] for reader in readers}
 
         ours = {*CLIP_FIELDS, *(column.name for column in self.entry_of)} - {"position", "extras", "soundprint"}
-        self.renamed = renamed_columns({name for reader in readers for name in reader.columns}, ours.__contains__)
+        self.renamed = rename_clashing_columns(
+            {name for reader in readers for name in reader.columns}, ours.__contains__
+        )
 
     @property
     def of_rows(self) -> list[str]:
@@ -51,13 +53,13 @@ class RecipeColumns:
         return [*(name for names in self._of_tables.values() for name in names), *self.renamed.values(), *_ROW_COLUMNS]
 
     def table_has(self, source: str, column: str) -> bool:
-        return plain(column) in map(plain, self._of_tables[source])
+        return normalize_name(column) in map(normalize_name, self._of_tables[source])
 
     def check(self, key: str, column: str, more: Collection[str] = ()) -> None:
         """Raise if a condition names a column that is in no table, no stage and not among `more`."""
         known = [*self.of_rows, *more, *(value.name for value in self.stage_values.values())]
-        if plain(column) not in map(plain, known):
-            raise unknown_column(key, column, known)
+        if normalize_name(column) not in map(normalize_name, known):
+            raise unknown_column_error(key, column, known)
 
     def ambiguity(self, key: str, column: str) -> str | None:
         """Return a warning if a condition reads a table's column that a dataset gives under another name."""

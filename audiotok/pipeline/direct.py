@@ -2,46 +2,48 @@
 
 from collections.abc import Collection, Sequence
 
-from audiotok.compute.step import compute
-from audiotok.cut.step import cut
+from audiotok.compute.step import run_stage_group
+from audiotok.cut.step import cut_recordings
 from audiotok.exports.step import export_current
-from audiotok.filters.step import keep
-from audiotok.ingest.step import Clips, each_partition
-from audiotok.merge.records import Done
-from audiotok.merge.step import merge
-from audiotok.pairs.step import pair
+from audiotok.filters.step import filter_records
+from audiotok.ingest.step import IngestedPartition, each_partition
+from audiotok.merge.records import ProcessedPartition
+from audiotok.merge.step import merge_partitions
+from audiotok.pairs.step import build_pairs
 from audiotok.pipeline.run import Run
-from audiotok.pipeline.summary import Outcome, Summary, summarise
-from audiotok.probe.step import probe
-from audiotok.publish.ledger import draw_up
-from audiotok.publish.step import publish
-from audiotok.recipe import GivenRecipe
+from audiotok.pipeline.summary import RunOutcome, Summary, summarise
+from audiotok.probe.step import probe_records
+from audiotok.publish.ledger import build_ledger
+from audiotok.publish.step import publish_version
+from audiotok.recipe import RecipeLike
 from audiotok.workers.base import Workers
 
 
-def through_stages(run: Run, clips: Clips, dry: Collection[str] = ()) -> Done:
+def process_partition(run: Run, clips: IngestedPartition, dry: Collection[str] = ()) -> ProcessedPartition:
     """The entries named in `dry` are only looked up."""
-    probed = probe(clips, run.probing, run.computer)
-    if run.cutting:
-        probed = cut(probed, run.cutting, run.probing, run.computer)
-    kept = keep(probed, run.filters.after_probe)
+    probed = probe_records(clips, run.probe_config, run.runner)
+    if run.cut_config:
+        probed = cut_recordings(probed, run.cut_config, run.probe_config, run.runner)
+    kept = filter_records(probed, run.filters.after_probe)
     for entries, filters in run.rounds:
-        kept = keep(kept, filters, [compute(kept, it, run.computer, it.name in dry) for it in entries])
-    return kept, [compute(kept, it, run.computer, it.name in dry) for it in run.others]
+        kept = filter_records(kept, filters, [run_stage_group(kept, it, run.runner, it.name in dry) for it in entries])
+    return kept, [run_stage_group(kept, it, run.runner, it.name in dry) for it in run.main_groups]
 
 
 def run_directly(
-    recipe: GivenRecipe,
+    recipe: RecipeLike,
     recompute: Sequence[str] = (),
     limit: int | None = None,
     override_gates: bool = False,
     workers: Workers | None = None,
 ) -> Summary:
     with Run(recipe, recompute, limit, workers=workers) as run:
-        merged = merge([through_stages(run, clips) for clips in each_partition(run.sources)], run.merging, run.computer)
+        merged = merge_partitions(
+            [process_partition(run, clips) for clips in each_partition(run.ingest_config)], run.merge_config, run.runner
+        )
         run.finish()
-        outcome = Outcome(draft := draw_up(merged, pair(merged, run.pairing)))
+        outcome = RunOutcome(draft := build_ledger(merged, build_pairs(merged, run.pairs_config)))
         if limit is None:
-            outcome.published = publish(draft, run.publishing, override_gates)
+            outcome.published = publish_version(draft, run.publish_config, override_gates)
             outcome.exports += (export_current(outcome.published.version, target) for target in run.recipe.exports)
         return summarise(run, outcome)

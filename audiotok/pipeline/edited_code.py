@@ -6,9 +6,9 @@ Such an edit may or may not change the results, and computing them again may tak
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from audiotok.compute.step import Entry
+from audiotok.compute.step import StageGroup
 from audiotok.io import files
-from audiotok.settings.plugins import is_ours
+from audiotok.settings.plugins import is_audiotok_code
 from audiotok.settings.user_code import UserCode
 from audiotok.stages.base import Stage
 from audiotok.stages.function import FunctionStage
@@ -16,25 +16,25 @@ from audiotok.stages.function import FunctionStage
 _NAMES_SHOWN = 5
 
 
-class EditedCode:
+class EditedCodeCheck:
     """Compares each plug-in stage's code and constants with those that its stored results were computed by."""
 
-    def __init__(self, folder: str, entries: Sequence[Entry], has_results: Callable[[Stage[Any]], bool]) -> None:
+    def __init__(self, folder: str, entries: Sequence[StageGroup], has_results: Callable[[Stage[Any]], bool]) -> None:
         self.warnings: list[str] = []
         self._first_use: dict[str, dict[str, str]] = {}  # digests, by the URI of their record
         self._recomputed: dict[str, dict[str, str]] = {}
         stages = [(entry, stage) for entry in entries for stage in entry.stages]
         for entry, stage in stages:
             definition = stage.function if isinstance(stage, FunctionStage) else type(stage)
-            if is_ours(definition):
+            if is_audiotok_code(definition):
                 continue
 
             uri, digests = f"{folder}/{stage.kind}-{stage.fingerprint}-code.json", UserCode(definition).digests()
-            recorded = files.read_note(uri) if has_results(stage) else {}
+            recorded = files.read_json_or_empty(uri) if has_results(stage) else {}
             edited = [name for name in sorted(digests) if recorded.get(name, digests[name]) != digests[name]]
             if not recorded:
                 self._first_use[uri] = digests
-            elif entry.forced:
+            elif entry.recompute:
                 self._recomputed[uri] = digests
             elif edited:
                 self.warnings.append(

@@ -5,29 +5,29 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from audiotok.audio.facts import FACTS
-from audiotok.compute.step import Entry
+from audiotok.audio.facts import AUDIO_STAT_TYPES
+from audiotok.compute.step import StageGroup
 from audiotok.errors import AudiotokError
 from audiotok.filters import Filter
-from audiotok.filters.asking import Filters
-from audiotok.filters.ids import before_cutting, ids_in
-from audiotok.io.values import plain
-from audiotok.merge.holding import HeldOut
-from audiotok.pipeline.columns import RecipeColumns, hint_for, unknown_column
+from audiotok.filters.asking import FilterSet
+from audiotok.filters.ids import ids_in_condition, widen_to_recordings
+from audiotok.io.values import normalize_name
+from audiotok.merge.holding import HeldOutRules
+from audiotok.pipeline.columns import RecipeColumns, hint_for_column, unknown_column_error
 from audiotok.recipe import Recipe
-from audiotok.settings.conditions import Condition, IfKnown, Where
+from audiotok.settings.conditions import Condition, OptionalCondition, Where
 from audiotok.settings.sources import Source
 
-Settings = dict[str, dict[str, Any]]  # for each source: each filter's setting, in the order of asking
+FilterSettingsBySource = dict[str, dict[str, Any]]  # for each source: each filter's setting, in the order of asking
 
-_PROBED = ("content", *FACTS)
+_PROBED = ("content", *AUDIO_STAT_TYPES)
 
 
 @dataclass(frozen=True)
-class Filtering:
-    after_ingest: Filters
-    after_probe: Filters
-    after_measures: Filters
+class FilterPlacement:
+    after_ingest: FilterSet
+    after_probe: FilterSet
+    after_measures: FilterSet
     notes: list[str]
     ambiguities: list[str]
     named_ids: list[str]  # the clips and recordings that conditions name by audiotok's id
@@ -36,35 +36,39 @@ class Filtering:
     def warnings(self) -> Iterator[str]:
         """Yield the warnings so far. What a user's filter reads is known only once it has been asked."""
         yield from self.ambiguities
-        missed = self.after_ingest.missed | self.after_probe.missed | self.after_measures.missed
+        missed = self.after_ingest.absent_reads | self.after_probe.absent_reads | self.after_measures.absent_reads
         for name, column in sorted(missed, key=str):
             if column not in self.known_columns:
-                advice = f" It needs `{hint}`." if (hint := hint_for(str(column))) else ""
+                advice = f" It needs `{hint}`." if (hint := hint_for_column(str(column))) else ""
                 yield f"The filter {name} read {column!r}, which no table has and no stage gives.{advice}"
 
 
-def hold_out(conditions: Mapping[str, Where], columns: RecipeColumns, sources: Collection[str]) -> HeldOut:
+def build_held_out(conditions: Mapping[str, Where], columns: RecipeColumns, sources: Collection[str]) -> HeldOutRules:
     """A table's own column goes before a stage's of the same name."""
     for split, where in conditions.items():
         for column in where:
-            columns.check(f"held_out.{split}", column, FACTS)
-    shown = {name: name for name in FACTS} | {value.name: value.in_records for value in columns.stage_values.values()}
+            columns.check(f"held_out.{split}", column, AUDIO_STAT_TYPES)
+    shown = {name: name for name in AUDIO_STAT_TYPES} | {
+        value.name: value.in_records for value in columns.stage_values.values()
+    }
     shadowed = {source: [name for name in shown if columns.table_has(source, name)] for source in sources}
-    settings: Settings = {source: {} for source in sources}
-    return HeldOut(conditions, Filters(settings, columns.aliases, shown, renamed=columns.renamed, shadowed=shadowed))
+    settings: FilterSettingsBySource = {source: {} for source in sources}
+    return HeldOutRules(
+        conditions, FilterSet(settings, columns.aliases, shown, renamed=columns.renamed, shadowed=shadowed)
+    )
 
 
 class _Placer:
     """Puts each filter, for each source, at the earliest point where what it reads is known."""
 
     def __init__(
-        self, columns: RecipeColumns, entries: Sequence[Entry], sources: Mapping[str, Source], pairs: Sequence[str]
+        self, columns: RecipeColumns, entries: Sequence[StageGroup], sources: Mapping[str, Source], pairs: Sequence[str]
     ) -> None:
         self._columns, self._entries, self._sources = columns, entries, sources
         self.transcriber = next((entry.name for entry in entries if entry.amends == "captions"), None)
-        self.early: Settings = {source: {} for source in sources}
-        self.probed: Settings = {source: {} for source in (*sources, *pairs)}
-        self.late: Settings = {source: {} for source in sources}
+        self.early: FilterSettingsBySource = {source: {} for source in sources}
+        self.probed: FilterSettingsBySource = {source: {} for source in (*sources, *pairs)}
+        self.late: FilterSettingsBySource = {source: {} for source in sources}
         self.measures: set[str] = set()  # the entries that run before the late filters
         self.asked_for: set[str] = (
             set()
@@ -74,15 +78,15 @@ class _Placer:
     def _entries_needed(self, name: str, definition: Filter) -> set[str]:
         """Return the entries that a filter's `reads` and `after` name."""
         values = self._columns.stage_values
-        if unknown := [column for column in definition.reads if plain(column) not in values]:
-            raise unknown_column(f"filters.{name}", unknown[0], [value.name for value in values.values()])
+        if unknown := [column for column in definition.reads if normalize_name(column) not in values]:
+            raise unknown_column_error(f"filters.{name}", unknown[0], [value.name for value in values.values()])
         named = {entry.name for entry in self._entries if definition.after == entry.name}
         named = named or {entry.name for entry in self._entries if definition.after == entry.kind}
         if definition.after not in ("ingest", "probe") and not named:
             raise AudiotokError(
                 f"filters.{name} runs after the stage {definition.after}, which the recipe does not have."
             )
-        return named | {self._columns.entry_of[values[plain(column)]] for column in definition.reads}
+        return named | {self._columns.entry_of[values[normalize_name(column)]] for column in definition.reads}
 
     def place(self, name: str, definition: Filter, setting: Any) -> None:
         asked_for, names_used = self._entries_needed(name, definition), definition.names_used(setting)
@@ -109,19 +113,19 @@ class _Placer:
 
     def place_condition(self, column: str, condition: Condition) -> None:
         self._columns.check("filters.where", column)
-        value = self._columns.stage_values.get(plain(column))
+        value = self._columns.stage_values.get(normalize_name(column))
         for source, origin in self._sources.items():
             add = partial(self._add_condition, source, column)
             if value and not self._columns.table_has(source, column):
                 self.measures.add(self._columns.entry_of[value])
-                add(self.late, IfKnown(**dict(condition)) if value.optional else condition)
-            elif plain(column) == "captions" and self.transcriber:
+                add(self.late, OptionalCondition(**dict(condition)) if value.optional else condition)
+            elif normalize_name(column) == "captions" and self.transcriber:
                 self.measures.add(self.transcriber)
                 add(self.late, condition)
-            elif plain(column) == "captions" and origin.cut:
+            elif normalize_name(column) == "captions" and origin.cut:
                 add(self.probed, condition)
-            elif plain(column) == "id" and origin.cut_by:
-                add(self.early, before_cutting(condition))
+            elif normalize_name(column) == "id" and origin.cut_by:
+                add(self.early, widen_to_recordings(condition))
                 add(self.probed, condition)
             else:
                 add(self.early, condition)
@@ -131,7 +135,7 @@ class _Placer:
                     self.notes.append(note)
 
     @staticmethod
-    def _add_condition(source: str, column: str, point: Settings, condition: Condition) -> None:
+    def _add_condition(source: str, column: str, point: FilterSettingsBySource, condition: Condition) -> None:
         point[source].setdefault("where", {})[column] = condition
 
 
@@ -149,7 +153,11 @@ def _withheld(columns: RecipeColumns, shown: Collection[str]) -> dict[str, str]:
 def _named_ids(conditions: Sequence[Where], columns: RecipeColumns, sources: Collection[str]) -> list[str]:
     """Where a table has ids of its own, only a value that starts with a source's name is taken for one of ours."""
     values = [
-        value for where in conditions for column in where if plain(column) == "id" for value in ids_in(where[column])
+        value
+        for where in conditions
+        for column in where
+        if normalize_name(column) == "id"
+        for value in ids_in_condition(where[column])
     ]
     if any(columns.table_has(source, "id") for source in sources):
         return [value for value in values if value.startswith(tuple(f"{source}/" for source in sources))]
@@ -159,10 +167,10 @@ def _named_ids(conditions: Sequence[Where], columns: RecipeColumns, sources: Col
 def place_filters(
     recipe: Recipe,
     columns: RecipeColumns,
-    entries: Sequence[Entry],
+    entries: Sequence[StageGroup],
     sources: Mapping[str, Source],
     pairs: Sequence[str],
-) -> Filtering:
+) -> FilterPlacement:
     """Ask each filter as soon as what it reads is known. Only those after the probe apply to `pairs` as well."""
     placer, definitions = _Placer(columns, entries, sources, pairs), recipe.filter_definitions
     conditions = {f"held_out.{split}": where for split, where in recipe.held_out.items()}
@@ -181,13 +189,13 @@ def place_filters(
     yielding = [value.name for value in measured if columns.entry_of[value] not in placer.asked_for]
     shadowed = {source: [name for name in yielding if columns.table_has(source, name)] for source in sources}
 
-    def asked(settings: Settings, shown: dict[str, str], measures: Collection[str] = ()) -> Filters:
+    def asked(settings: FilterSettingsBySource, shown: dict[str, str], measures: Collection[str] = ()) -> FilterSet:
         withheld = _withheld(columns, shown)
-        return Filters(settings, columns.aliases, shown, measures, definitions, columns.renamed, shadowed, withheld)
+        return FilterSet(settings, columns.aliases, shown, measures, definitions, columns.renamed, shadowed, withheld)
 
     facts = {name: name for name in _PROBED}
     ambiguities = [columns.ambiguity(key, column) for key, where in conditions.items() for column in where]
-    return Filtering(
+    return FilterPlacement(
         asked(placer.early, {}),
         asked(placer.probed, facts),
         asked(placer.late, facts | {value.name: value.in_records for value in measured}, frozenset(placer.measures)),

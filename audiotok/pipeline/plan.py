@@ -5,15 +5,22 @@ from typing import Any
 
 from audiotok.ingest.step import each_partition
 from audiotok.io.database import Database, open_database
-from audiotok.merge.recordings import account_for
-from audiotok.merge.records import count_served, empty_caption_at, gather, hours_lost, inputs_of, rows_read
-from audiotok.pipeline.direct import through_stages
+from audiotok.merge.recordings import total_recordings
+from audiotok.merge.records import (
+    count_rows_read,
+    count_stage_inputs,
+    empty_caption_locations,
+    gather_records,
+    rejected_hours_by_reason,
+    stage_inputs_sql,
+)
+from audiotok.pipeline.direct import process_partition
 from audiotok.pipeline.run import Run
-from audiotok.pipeline.summary import Summary, tally
-from audiotok.recipe import GivenRecipe
+from audiotok.pipeline.summary import Summary, summary_counts
+from audiotok.recipe import RecipeLike
 from audiotok.stages.base import Stage
 from audiotok.store.columns import Column
-from audiotok.store.history import hold_warning
+from audiotok.store.history import rollback_warning
 from audiotok.workers.base import Workers
 
 # A vote's row has two records, and is rejected if either is.
@@ -22,11 +29,11 @@ _REASONS = """
         SELECT verdict.reason FROM records WHERE role = 'clip'
         UNION ALL SELECT min(verdict.reason) FROM records WHERE role <> 'clip' GROUP BY source, row
     ) GROUP BY reason ORDER BY reason"""
-SHARES = (0.95, 0.9, 0.75, 0.5)  # of the hours, for which a threshold is sought
+KEPT_FRACTIONS = (0.95, 0.9, 0.75, 0.5)  # of the hours, for which a threshold is sought
 
 
 def plan(
-    recipe: GivenRecipe,
+    recipe: RecipeLike,
     recompute: Sequence[str] = (),
     limit: int | None = None,
     *,
@@ -39,29 +46,32 @@ def plan(
     read or that give scores are run, and their results are stored for the run to come.
     """
     with Run(recipe, recompute, limit, dry=not measure, workers=workers) as run:
-        entries = [*run.measures, *run.others]
+        entries = [*run.measures, *run.main_groups]
         scoring = [it for it in entries if it in run.measures or any(column.better for column in it.columns)]
         dry = [it for it in entries if not (measure and it in scoring)]
-        partitions = [through_stages(run, clips, [it.name for it in dry]) for clips in each_partition(run.sources)]
-        computed = run.computer.computed.copy()
-        first = [*run.probing.stages, *([run.cutting.speech] if run.cutting else [])]
+        partitions = [
+            process_partition(run, clips, [it.name for it in dry]) for clips in each_partition(run.ingest_config)
+        ]
+        computed = run.runner.computed.copy()
+        first = [*run.probe_config.stages, *([run.cut_config.speech] if run.cut_config else [])]
         work: dict[Stage[Any], tuple[int, float]] = {} if measure else {it: (computed[it.name], 0) for it in first}
-        with open_database(records=gather(partitions)) as db:
+        with open_database(records=gather_records(partitions)) as db:
             for stage in (stage for entry in dry for stage in entry.stages):
                 lacking = f"{stage.name}_lacking"
-                each = f"SELECT max(seconds) AS seconds FROM ({inputs_of(stage, lacking)}) WHERE {lacking} GROUP BY key"
+                inputs = stage_inputs_sql(stage, lacking)
+                each = f"SELECT max(seconds) AS seconds FROM ({inputs}) WHERE {lacking} GROUP BY key"
                 [(count, seconds)] = db.rows(f"SELECT count(*), coalesce(sum(seconds), 0) FROM ({each})")
-                computed[stage.name] = count + (empty_caption_at(partitions).get(stage.name, True) is None)
+                computed[stage.name] = count + (empty_caption_locations(partitions).get(stage.name, True) is None)
                 work[stage] = computed[stage.name], seconds
-            reasons, served = dict(db.rows(_REASONS)), count_served(db, run.publishing.stages)
-            recordings, keeping = account_for(db, partitions), _keeping(db, run.publishing.columns)
+            reasons, served = dict(db.rows(_REASONS)), count_stage_inputs(db, run.publish_config.stages)
+            recordings, keeping = total_recordings(db, partitions), _keeping(db, run.publish_config.columns)
         if measure:
-            run.computer.save()
-        read = sum(rows_read(partitions).values())
+            run.runner.save()
+        read = sum(count_rows_read(partitions).values())
         rows = {"read": read, "accepted": reasons.pop(None, 0), "rejected": sum(reasons.values())}
         current = run.store.current()
-        warnings = [current and hold_warning(current), *run.warnings(), *partitions[-1][0].reading.warnings]
-        for entry in (it for it in dry if it.name in run.filters.after_measures.entries):
+        warnings = [current and rollback_warning(current), *run.warnings(), *partitions[-1][0].reading.warnings]
+        for entry in (it for it in dry if it.name in run.filters.after_measures.stage_groups):
             if count := max(computed[stage.name] for stage in entry.stages):
                 warnings.append(
                     f"Clips that count as kept, since {entry.name} has yet to see them: {count:,}. "
@@ -69,10 +79,10 @@ def plan(
                 )
         return {
             "version": current and current.number,
-            **tally(run, rows, reasons, computed, served, recordings),
+            **summary_counts(run, rows, reasons, computed, served, recordings),
             **keeping,
             "measured": [it.name for it in (*first, *(s for e in scoring for s in e.stages)) if measure],
-            "estimate": run.computer.rates.estimate(work),
+            "estimate": run.runner.rates.estimate(work),
             "warnings": list(filter(None, warnings)),
         }
 
@@ -90,8 +100,11 @@ def _keeping(db: Database, columns: Sequence[Column]) -> Summary:
         db.create("shares", f"{shares}, seconds FROM ({scored})")
         if seconds := db.value("SELECT sum(seconds) FROM shares"):
             least = "SELECT arg_min(score, share), round(min(share), 4) FROM shares WHERE share >= ?"
-            keeps = [{"value": value, "share": it} for value, it in dict(db.rows(least, s)[0] for s in SHARES).items()]
+            keeps = [
+                {"value": value, "share": it}
+                for value, it in dict(db.rows(least, s)[0] for s in KEPT_FRACTIONS).items()
+            ]
             bound = "min" if column.better == "higher" else "max"
             thresholds[column.name] = {"bound": bound, "hours": round(seconds / 3600, 6), "keeps": keeps}
     hours = round(db.value(f"SELECT coalesce(sum(seconds), 0) FROM ({kept})") / 3600, 6)
-    return {"hours": hours, "lost_hours": hours_lost(db), "thresholds": thresholds}
+    return {"hours": hours, "lost_hours": rejected_hours_by_reason(db), "thresholds": thresholds}

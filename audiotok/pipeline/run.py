@@ -6,36 +6,36 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Self
 
-from audiotok.compute.computer import Computer, index_name, results_folder
+from audiotok.compute.computer import StageRunner, index_file_name, results_folder
 from audiotok.compute.progress import Progress
-from audiotok.compute.stashing import open_stashing
+from audiotok.compute.stashing import open_audio_cache_space
 from audiotok.errors import AudiotokError
-from audiotok.ingest.partitions import IN_FLIGHT
-from audiotok.ingest.step import Sources
+from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
+from audiotok.ingest.step import IngestConfig
 from audiotok.io import downloads
 from audiotok.io.scratch import scratch_folder
-from audiotok.merge.step import Merging
-from audiotok.models.checkpoints import Pins
-from audiotok.pairs.step import Pairing
-from audiotok.pipeline.edited_code import EditedCode
-from audiotok.pipeline.wiring import Wiring, wire
+from audiotok.merge.step import MergeConfig
+from audiotok.models.checkpoints import ModelPins
+from audiotok.pairs.step import PairsConfig
+from audiotok.pipeline.edited_code import EditedCodeCheck
+from audiotok.pipeline.wiring import Wiring, wire_recipe
 from audiotok.probe.slicing import in_slices
-from audiotok.probe.stages import Digest, Form, Probe
-from audiotok.probe.step import Probing
-from audiotok.publish.contents import Publishing
-from audiotok.recipe import GivenRecipe, Recipe, load_recipe
-from audiotok.settings.plugins import guarding
+from audiotok.probe.stages import Digest, HeaderProbe, Probe
+from audiotok.probe.step import ProbeConfig
+from audiotok.publish.contents import PublishConfig
+from audiotok.recipe import Recipe, RecipeLike, load_recipe
+from audiotok.settings.plugins import catching_plugin_errors
 from audiotok.store import rivals
-from audiotok.store.cache import Cache
-from audiotok.store.leases import later_than_stored, leased, new_id
+from audiotok.store.cache import TableCache
+from audiotok.store.leases import hold_lease, new_run_id, order_after_stored_runs
 from audiotok.store.versions import Store
 from audiotok.workers.base import Workers
-from audiotok.workers.cluster import Cluster
-from audiotok.workers.jobs import PackedStage
-from audiotok.workers.pool import Pool
+from audiotok.workers.cluster import DaskWorkers
+from audiotok.workers.jobs import PickledStage
+from audiotok.workers.pool import WorkerPool
 
 
-def step_names(recompute: Sequence[str]) -> list[str]:
+def parse_step_names(recompute: Sequence[str]) -> list[str]:
     """Read `recompute` as people type it: an item may hold several names, with commas or spaces between them."""
     return " ".join([recompute] if isinstance(recompute, str) else recompute).replace(",", " ").split()
 
@@ -58,7 +58,7 @@ class Run:
 
     def __init__(
         self,
-        recipe: GivenRecipe,
+        recipe: RecipeLike,
         recompute: Sequence[str] = (),
         limit: int | None = None,
         *,
@@ -66,24 +66,32 @@ class Run:
         workers: Workers | None = None,
     ) -> None:
         self.recipe = it = load_recipe(recipe)
-        recompute = step_names(recompute)
+        recompute = parse_step_names(recompute)
         check_options(it, recompute, limit)
         self._export_folders = it.export_folders()
         self.store = Store(it.store)
-        self.id = later_than_stored(new_id(), self.store.uri)
-        self._at_start = rivals.state_of(self.store)
-        wiring = wire(it, pins := Pins(f"{self.store.uri}/models"), recompute)
+        self.id = order_after_stored_runs(new_run_id(), self.store.uri)
+        self._at_start = rivals.take_snapshot(self.store)
+        wiring = wire_recipe(it, pins := ModelPins(f"{self.store.uri}/models"), recompute)
         for export in it.exports:
-            with guarding(type(export), f"The {export.format} export failed its check"):
+            with catching_plugin_errors(type(export), f"The {export.format} export failed its check"):
                 export.prepare({stage.name: stage.description() for stage in wiring.stages}, pins)
         self.filters, self.notes = wiring.filters, wiring.notes
-        self.cutting, self.rounds = wiring.cutting, wiring.rounds
+        self.cut_config, self.rounds = wiring.cutting, wiring.rounds
         self.measures = [entry for entries, _ in self.rounds for entry in entries]
-        self.others = [entry for entry in wiring.entries if entry not in self.measures]
-        cut_sources, cutters = (self.cutting.sources, self.cutting.stages) if self.cutting else ((), [])
+        self.main_groups = [entry for entry in wiring.entries if entry not in self.measures]
+        cut_sources, cutters = (self.cut_config.sources, self.cut_config.stages) if self.cut_config else ((), [])
         mines_clips = any(not table.table for table in it.pairs)  # and so reads each one's columns
-        self.probing = Probing(Digest(), Form(), Probe(), wiring.ready_made, recompute, cut_sources, not mines_clips)
-        stages = [self.probing.digest, self.probing.form, self.probing.probe, *cutters, *wiring.stages]
+        self.probe_config = ProbeConfig(
+            Digest(), HeaderProbe(), Probe(), wiring.ready_made, recompute, cut_sources, not mines_clips
+        )
+        stages = [
+            self.probe_config.digest,
+            self.probe_config.header_probe,
+            self.probe_config.probe,
+            *cutters,
+            *wiring.stages,
+        ]
 
         with ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder())
@@ -92,27 +100,29 @@ class Run:
             stashes = stack.enter_context(ExitStack())  # as does this
             if workers is None:
                 workers = (
-                    Cluster(it.cluster, it.device, it.workers)
+                    DaskWorkers(it.cluster, it.device, it.workers)
                     if it.cluster and not dry
-                    else Pool(it.device, it.workers)
+                    else WorkerPool(it.device, it.workers)
                 )
             stack.callback(workers.close)
             wants = [stage.want for stage in wiring.stages if stage.want and not dry]
-            stashing = stashes.enter_context(open_stashing(wants, workers.stash_bytes, scratch))
-            self.computer = Computer(
+            stashing = stashes.enter_context(open_audio_cache_space(wants, workers.audio_cache_bytes, scratch))
+            self.runner = StageRunner(
                 self.store.uri, scratch if dry else self.store.uri, scratch, self.id, workers, self.progress, stashing
             )
-            stack.callback(self.computer.close)
-            cache = Cache(self.store.uri, scratch if dry else None)
-            cache.used.update(map(index_name, stages))
+            stack.callback(self.runner.close)
+            cache = TableCache(self.store.uri, scratch if dry else None)
+            cache.used.update(map(index_file_name, stages))
             self._share_out(wiring, recompute, limit, cache, scratch)
-            self._edited_code = EditedCode(f"{self.store.uri}/models", wiring.entries, self.computer.has_used)
+            self._edited_code = EditedCodeCheck(
+                f"{self.store.uri}/models", wiring.entries, self.runner.has_stored_results
+            )
             self._is_whole_run = limit is None and not dry
             if not dry:
-                unknown = [stage for stage in stages if stage.has_model and not self.computer.has_used(stage)]
-                workers.check(list(map(PackedStage.of, unknown)))
+                unknown = [stage for stage in stages if stage.has_model and not self.runner.has_stored_results(stage)]
+                workers.preload(list(map(PickledStage.from_stage, unknown)))
                 self.store.create()
-                lease.enter_context(leased(self.store.uri, self.id))
+                lease.enter_context(hold_lease(self.store.uri, self.id))
                 pins.save()
                 self._edited_code.record_first_use()
             self._stack = stack.pop_all()
@@ -133,10 +143,10 @@ class Run:
             self._edited_code.record_recomputed()
 
     def _share_out(
-        self, wiring: Wiring, recompute: Sequence[str], limit: int | None, cache: Cache, scratch: str
+        self, wiring: Wiring, recompute: Sequence[str], limit: int | None, cache: TableCache, scratch: str
     ) -> None:
         recipe = self.recipe
-        self.sources = Sources(
+        self.ingest_config = IngestConfig(
             readers=wiring.readers,
             filters=wiring.filters.after_ingest,
             empty_captions=recipe.filters.get("require_caption") is False
@@ -144,45 +154,48 @@ class Run:
             limit=limit,
             forced="ingest" in recompute,
             # All that is in flight must stay in the half of the download cache that is sure to be there.
-            most_remote_bytes=math.inf if recipe.cluster else downloads.limit_bytes() / 2 / (IN_FLIGHT + 1),
-            in_slices=partial(in_slices, self.probing, self.computer),
+            most_remote_bytes=math.inf
+            if recipe.cluster
+            else downloads.cache_limit_bytes() / 2 / (PARTITIONS_IN_FLIGHT + 1),
+            in_slices=partial(in_slices, self.probe_config, self.runner),
             cache=cache,
             scratch=scratch,
-            counted=self.progress.expect,
+            counted=self.progress.set_total_records,
             export_folders=self._export_folders,
         )
-        self.merging = Merging(
+        self.merge_config = MergeConfig(
             stages=wiring.stages,
             columns=wiring.columns,
             splits=recipe.splits,
             held_out=wiring.held_out,
             named_ids=() if limit else wiring.filters.named_ids,
             duplicates=recipe.duplicates,
-            has_spans_cut=any(source.cut_by for source in recipe.sources),
-            prints_key=results_folder(self.probing.probe),
-            forced="probe" in recompute,
+            has_cut_sources=any(source.cut_by for source in recipe.sources),
+            probe_folder=results_folder(self.probe_config.probe),
+            recompute="probe" in recompute,
             cache=cache,
         )
-        self.pairing = Pairing(
+        self.pairs_config = PairsConfig(
             tables=wiring.pair_tables,
-            scores=wiring.scores,
-            tokens=wiring.pair_tokens,
-            more_tokens=wiring.more_pair_tokens,
+            score_columns=wiring.scores,
+            token_stage=wiring.pair_tokens,
+            extra_token_stages=wiring.more_pair_tokens,
             splits=recipe.splits,
-            forced="pairs" in recompute,
+            recompute="pairs" in recompute,
             store=self.store,
             cache=cache,
             scratch=scratch,
         )
         as_run = recipe.model_copy(update={"pairs": list(wiring.pair_tables.values())}).model_dump()
-        self.publishing = Publishing(
+        self.publish_config = PublishConfig(
             store=self.store,
             run_id=self.id,
             stages=wiring.stages,
             columns=wiring.columns,
-            about={"contents": sorted(recipe.contents()), "constants": wiring.constants, "recipe": as_run},
+            manifest_fields={"contents": sorted(recipe.contents()), "constants": wiring.constants, "recipe": as_run},
             gates=recipe.gates,
-            at_start=self._at_start,
-            forced=any(it.forced for it in wiring.entries) or bool(wiring.ready_made and self.pairing.forced),
+            store_at_start=self._at_start,
+            recomputed=any(it.recompute for it in wiring.entries)
+            or bool(wiring.ready_made and self.pairs_config.recompute),
             cache=cache,
         )

@@ -5,44 +5,44 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from audiotok.exports.step import Exported, export_line
-from audiotok.merge.recordings import Recordings
+from audiotok.exports.step import ExportResult, format_export_line
+from audiotok.merge.recordings import RecordingTotals
 from audiotok.pipeline.run import Run
-from audiotok.publish.ledger import Draft
-from audiotok.publish.step import Published
-from audiotok.report.wording import length
-from audiotok.store.history import hold_warning
-from audiotok.store.rejects import listing_command, save_rejects
+from audiotok.publish.ledger import StagedVersion
+from audiotok.publish.step import PublishResult
+from audiotok.report.wording import format_duration
+from audiotok.store.history import rollback_warning
+from audiotok.store.rejects import format_rejects_command, save_rejects
 
 Summary = dict[str, Any]
 
-FEW = 10  # up to so many recordings each get a line
+MAX_RECORDINGS_LISTED = 10  # up to so many recordings each get a line
 
 
 @dataclass
-class Outcome:
+class RunOutcome:
     """As far as a run has got."""
 
-    draft: Draft | None = None
-    published: Published | None = None
-    exports: list[Exported] = field(default_factory=list)
+    draft: StagedVersion | None = None
+    published: PublishResult | None = None
+    exports: list[ExportResult] = field(default_factory=list)
 
 
-def tally(
+def summary_counts(
     run: Run,
     rows: dict[str, int],
     reasons: dict[str, int],
     computed: Counter[str],
     served: dict[str, int],
-    recordings: Recordings | None,
+    recordings: RecordingTotals | None,
 ) -> Summary:
     """What a run's summary and a plan share."""
-    if run.cutting and recordings:
-        served = {run.cutting.speech.name: recordings.searched, **served}
+    if run.cut_config and recordings:
+        served = {run.cut_config.speech.name: recordings.vad_count, **served}
     return {
         "rows": rows,
         "reasons": reasons,
-        "files": {"digested": computed[run.probing.digest.name], "probed": computed[run.probing.probe.name]},
+        "files": {"digested": computed[run.probe_config.digest.name], "probed": computed[run.probe_config.probe.name]},
         "stages": {
             name: {"computed": computed[name], "cached": max(it - computed[name], 0)} for name, it in served.items()
         },
@@ -51,25 +51,25 @@ def tally(
     }
 
 
-def rejects_command(run: Run, outcome: Outcome) -> str:
+def rejects_command(run: Run, outcome: RunOutcome) -> str:
     """Return the command that lists this very run's rejected rows. Where no version holds them, they are saved."""
     assert outcome.draft
     published = outcome.published
-    if published and not (published.outrun or hold_warning(published.version)):
-        return listing_command(run.store, "--version", published.version.number)
+    if published and not (published.superseded or rollback_warning(published.version)):
+        return format_rejects_command(run.store, "--version", published.version.number)
     return save_rejects(run.store, run.id, outcome.draft.ledger.path)
 
 
-def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:
-    if outcome.published and outcome.published.outrun:
+def _warnings(run: Run, draft: StagedVersion, outcome: RunOutcome) -> Iterator[str | None]:
+    if outcome.published and outcome.published.superseded:
         yield "Another run read the sources after this one did, so what it found stands and this one published nothing."
     yield from (
         *run.warnings(),
         *draft.merged.reading.warnings,
         *draft.merged.warnings,
         *draft.pairs.warnings,
-        draft.merged.leaks,
-        *run.computer.warnings,
+        draft.merged.leak_warning,
+        *run.runner.warnings,
     )
     recipe = run.recipe
     shares = [name for name, share in recipe.splits.items() if share and "splits" in recipe.model_fields_set]
@@ -81,19 +81,26 @@ def _warnings(run: Run, draft: Draft, outcome: Outcome) -> Iterator[str | None]:
         yield it.get("warning") and f"The {it['format']} export: {it['warning']}"
 
 
-def summarise(run: Run, outcome: Outcome) -> Summary:
+def summarise(run: Run, outcome: RunOutcome) -> Summary:
     draft, published = outcome.draft, outcome.published
     assert draft
-    hold = published and hold_warning(published.version)
+    hold = published and rollback_warning(published.version)
     return {
         "version": published and published.version.number,
         "changed": bool(published and not published.reused),
         "held": bool(hold),
-        **tally(run, draft.rows, draft.reasons, run.computer.computed, draft.merged.served, draft.merged.recordings),
+        **summary_counts(
+            run,
+            draft.rows,
+            draft.reject_counts,
+            run.runner.computed,
+            draft.merged.input_counts,
+            draft.merged.recordings,
+        ),
         "clips": draft.clips,
         "hours": draft.hours,
         "pairs": draft.pairs.audit,
-        "rates": run.computer.rates.summary(),
+        "rates": run.runner.rates.summary(),
         "duplicates": draft.merged.duplicate_counts,
         "warnings": list(filter(None, [hold, *_warnings(run, draft, outcome)])),
         "exports": [it.summary for it in outcome.exports],
@@ -117,13 +124,13 @@ def _pace(rate: dict[str, Any] | None) -> str:
 
 def _seconds(account: dict[str, Any]) -> str:
     names = ["kept", "silent", "too_short", *["too_long"] * bool(account["too_long"])]
-    parts = (f"{length(account[name] / 3600)} {name.replace('_', ' ')}" for name in names)
-    return f"{length(account['seconds'] / 3600)}: {', '.join(parts)}"
+    parts = (f"{format_duration(account[name] / 3600)} {name.replace('_', ' ')}" for name in names)
+    return f"{format_duration(account['seconds'] / 3600)}: {', '.join(parts)}"
 
 
 def _thresholds(score: dict[str, Any]) -> str:
     each = (f"{it['value']:g} keeps {it['share']:.0%}" for it in score["keeps"])
-    return f"of {length(score['hours'])} measured, a {score['bound']} of {', '.join(each)}"
+    return f"of {format_duration(score['hours'])} measured, a {score['bound']} of {', '.join(each)}"
 
 
 def headline(summary: Summary) -> str:
@@ -139,19 +146,23 @@ def headline(summary: Summary) -> str:
     return f"Nothing changed: version {summary['version']} is current."
 
 
-def facts(summary: Summary) -> list[tuple[str, str]]:
+def summary_lines(summary: Summary) -> list[tuple[str, str]]:
     """A label and a line for each part of a summary or a plan."""
     reasons = f" ({_counts(summary['reasons'])})" if summary["reasons"] else ""
     lines = [("rows", _counts(summary["rows"]) + reasons)]
     if cut := summary.get("cut"):
         lines += [("recordings", f"{cut['recordings']:,}, {_seconds(cut)}")]
-        lines += [("recording", f"{it['audio']}, {_seconds(it)}") for it in cut["each"] if cut["recordings"] <= FEW]
+        lines += [
+            ("recording", f"{it['audio']}, {_seconds(it)}")
+            for it in cut["each"]
+            if cut["recordings"] <= MAX_RECORDINGS_LISTED
+        ]
     if "lost_hours" in summary:
-        lost = "".join(f"; {why} costs {length(hours)}" for why, hours in summary["lost_hours"].items())
-        lines.append(("would keep", length(summary["hours"]) + lost))
+        lost = "".join(f"; {why} costs {format_duration(hours)}" for why, hours in summary["lost_hours"].items())
+        lines.append(("would keep", format_duration(summary["hours"]) + lost))
         lines += [(name, _thresholds(it)) for name, it in summary["thresholds"].items()]
     if summary.get("clips"):
-        lines.append(("clips", f"{summary['clips']:,}, {length(summary['hours'])}"))
+        lines.append(("clips", f"{summary['clips']:,}, {format_duration(summary['hours'])}"))
     if any((copies := summary.get("duplicates", {})).values()):
         lines.append(("duplicates", _counts(copies)))
     for name, it in summary["stages"].items():
@@ -161,16 +172,19 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         )
     if estimate := summary.get("estimate"):
         unknown = ", ".join(name for name, seconds in estimate["stages"].items() if seconds is None)
-        known = f"about {length((estimate['seconds'] or 0) / 3600)} of computing, at this store's past rates"
+        known = f"about {format_duration((estimate['seconds'] or 0) / 3600)} of computing, at this store's past rates"
         lines.append(("time", f"unknown: this store has no past rate for {unknown}" if unknown else known))
     if pairs := summary.get("pairs"):
         rejected = f"; rejected: {_counts(pairs['rejected'])}" if pairs["rejected"] else ""
         lines.append(("pairs", f"{pairs['kept']:,} kept ({_counts(pairs['splits']) or 'none'}){rejected}"))
-        audit = [f"{length(pairs['chosen_hours'])} chosen", f"{length(pairs['rejected_hours'])} rejected"]
+        audit = [
+            f"{format_duration(pairs['chosen_hours'])} chosen",
+            f"{format_duration(pairs['rejected_hours'])} rejected",
+        ]
         shares = {"longer_wins": "longer wins", "a_wins": "A wins", "padding": "padding"}
         audit += [f"{label} {pairs[key]:.0%}" for key, label in shares.items() if pairs[key] is not None]
         audit += [f"{name} margin {margin:.3g}" for name, margin in (pairs["margins"] or {}).items()]
         lines.append(("audit", ", ".join([*audit, f"largest linked group {pairs['largest_group']:,}"])))
-    lines += [(export["format"], export_line(export)) for export in summary.get("exports", [])]
+    lines += [(export["format"], format_export_line(export)) for export in summary.get("exports", [])]
     lines += [("note", note) for note in summary["notes"]]
     return lines + [("warning", warning) for warning in summary.get("warnings", [])]

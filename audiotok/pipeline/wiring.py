@@ -7,25 +7,25 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok.audio.facts import FACTS
-from audiotok.compute.step import Entry, per_caption
-from audiotok.cut.step import Cutting
+from audiotok.audio.facts import AUDIO_STAT_TYPES
+from audiotok.compute.step import StageGroup, runs_per_caption
+from audiotok.cut.step import CutConfig
 from audiotok.errors import AudiotokError
 from audiotok.exports.tokens import TokenExport
-from audiotok.filters.asking import Filters
-from audiotok.ingest.reader import Reader
+from audiotok.filters.asking import FilterSet
+from audiotok.ingest.reader import SourceReader
 from audiotok.ingest.sources import name_sources, open_reader
-from audiotok.ingest.votes import LacksScore
-from audiotok.io.values import plain
-from audiotok.merge.holding import HeldOut
+from audiotok.ingest.votes import MissingScoreColumn
+from audiotok.io.values import normalize_name
+from audiotok.merge.holding import HeldOutRules
 from audiotok.merge.step import CLIP_FIELDS
-from audiotok.models.checkpoints import Pins
-from audiotok.pipeline.columns import RecipeColumns, hint_for, stage_values, unknown_column
-from audiotok.pipeline.filtering import Filtering, hold_out, place_filters
+from audiotok.models.checkpoints import ModelPins
+from audiotok.pipeline.columns import RecipeColumns, hint_for_column, scalar_stage_columns, unknown_column_error
+from audiotok.pipeline.filtering import FilterPlacement, build_held_out, place_filters
 from audiotok.probe.ready_made import ReadyMadeTokens
 from audiotok.recipe import Recipe
 from audiotok.settings.pairs import PairTable
-from audiotok.settings.plugins import guarding
+from audiotok.settings.plugins import catching_plugin_errors
 from audiotok.settings.sources import Source
 from audiotok.stages.base import Stage
 from audiotok.stages.loudness import loudness_stages
@@ -35,11 +35,11 @@ from audiotok.store.shards import index_schema
 
 @dataclass(frozen=True)
 class Wiring:
-    readers: list[Reader]
-    entries: list[Entry]
-    filters: Filtering
-    held_out: HeldOut
-    cutting: Cutting | None
+    readers: list[SourceReader]
+    entries: list[StageGroup]
+    filters: FilterPlacement
+    held_out: HeldOutRules
+    cutting: CutConfig | None
     ready_made: ReadyMadeTokens | None
     pair_tables: dict[str, PairTable]
     scores: dict[str, dict[str, Column]]  # for each mined table: those of its scores that are stages' columns
@@ -57,28 +57,28 @@ class Wiring:
         return [column for entry in self.entries for column in entry.columns]
 
     @property
-    def rounds(self) -> list[tuple[list[Entry], Filters]]:
+    def rounds(self) -> list[tuple[list[StageGroup], FilterSet]]:
         """The entries that run before the rest, side by side in each round, and the filters that follow it.
 
         A gain comes before all that hears it, and a transcript before all that reads captions.
         """
         last, is_labelled = self.filters.after_measures, any(it.amends == "captions" for it in self.entries)
 
-        def turn(entry: Entry) -> int:
+        def turn(entry: StageGroup) -> int:
             if entry.amends:
                 return int(entry.amends == "captions")
-            return 1 + (is_labelled and any(map(per_caption, entry.stages)))
+            return 1 + (is_labelled and any(map(runs_per_caption, entry.stages)))
 
-        early = [it for it in self.entries if it.amends or it.name in last.entries]
+        early = [it for it in self.entries if it.amends or it.name in last.stage_groups]
         rounds = [entries for nth in range(3) if (entries := [it for it in early if turn(it) == nth])]
-        return [(entries, last if entries is rounds[-1] else Filters({}, {})) for entries in rounds]
+        return [(entries, last if entries is rounds[-1] else FilterSet({}, {})) for entries in rounds]
 
     @property
     def notes(self) -> list[str]:
         return [*(note for reader in self.readers for note in reader.notes), *self.filters.notes]
 
 
-def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
+def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> Wiring:
     origins = name_sources([*recipe.sources, *recipe.pairs])
     tables = {name: it for name, it in origins.items() if isinstance(it, PairTable)}
     clips = [name for name in origins if name not in tables]
@@ -99,17 +99,17 @@ def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
     if more_tokens and len(with_audio) < sum(bool(table.table) for table in tables.values()):
         raise AudiotokError(f"Ready-made `tokens` have no audio for `{more_tokens[0]}` to encode. Remove `codec`.")
 
-    def serves(entry: Entry, table: str) -> bool:
+    def serves(entry: StageGroup, table: str) -> bool:
         columns = {tokens, *scores.get(table, {}).values()}
         return entry.amends == "gain_db" or entry.name in more_tokens or not columns.isdisjoint(entry.columns)
 
     entries = [replace(it, sources=[*clips, *(name for name in with_audio if serves(it, name))]) for it in entries]
     sources = {name: origin for name, origin in origins.items() if isinstance(origin, Source)}
-    cutting = Cutting.of(sources, "cut" in recompute)
+    cutting = CutConfig.from_sources(sources, "cut" in recompute)
     columns = RecipeColumns(readers, entries)
     filters = place_filters(recipe, columns, entries, sources, with_audio)
     tables = {name: _directed(table, scores.get(name, {})) for name, table in tables.items()}
-    held_out = hold_out(recipe.held_out, columns, sources)
+    held_out = build_held_out(recipe.held_out, columns, sources)
     ready_made = next((ReadyMadeTokens(table.tokens) for table in tables.values() if table.tokens), None)
     pair_tokens = ready_made.name if ready_made else tokens.stage if tokens else None
     constants = {name: getattr(origin, "constants", {}) for name, origin in origins.items()}
@@ -118,22 +118,22 @@ def wire(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> Wiring:
     )
 
 
-def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> list[Entry]:
+def _build_entries(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> list[StageGroup]:
     entries = []
     if recipe.loudness is not None:
         entries.append(
-            Entry("loudness", "loudness", loudness_stages(recipe.loudness), (), "loudness" in recompute, "gain_db")
+            StageGroup("loudness", "loudness", loudness_stages(recipe.loudness), (), "loudness" in recompute, "gain_db")
         )
     for name, settings in recipe.stages.items():
         kind = settings.kind or name
-        with guarding(type(settings), f"The stage {name} could not be built"):
+        with catching_plugin_errors(type(settings), f"The stage {name} could not be built"):
             stages = list(settings.build(pins))
             for stage in stages:
                 stage.name = name + stage.kind.removeprefix(kind)
                 _ = stage.fingerprint, stage.description(), stage.schema.names  # so that a mistake in one shows here
         amended = {entry.amends for entry in entries}  # of two that would, the first does
         amends = next((stage.amends for stage in stages if stage.amends and stage.amends not in amended), None)
-        entries.append(Entry(name, kind, stages, forced=name in recompute, amends=amends))
+        entries.append(StageGroup(name, kind, stages, recompute=name in recompute, amends=amends))
     names = [stage.name.lower() for entry in entries for stage in entry.stages]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise AudiotokError(f"Two stages would be named {twice}. Give one another name, and its `kind`.")
@@ -161,31 +161,33 @@ def _build_entries(recipe: Recipe, pins: Pins, recompute: Collection[str]) -> li
 
 
 def _mining_scores(
-    tables: Mapping[str, PairTable], entries: Sequence[Entry], columns: Sequence[str]
+    tables: Mapping[str, PairTable], entries: Sequence[StageGroup], columns: Sequence[str]
 ) -> dict[str, dict[str, Column]]:
     """For each mined table, those of its scores that a stage gives. `columns` are the sources' own."""
-    values = stage_values(entries)
+    values = scalar_stage_columns(entries)
     scores: dict[str, dict[str, Column]] = {}
     for name, table in tables.items():
         scores[name] = {}
-        for given in table.mine.names if table.mine else ():
-            if (by := plain(given)) in values and not table.tokens:
+        for given in table.mine.score_names if table.mine else ():
+            if (by := normalize_name(given)) in values and not table.tokens:
                 scores[name][given] = values[by]
-            elif not table.table and by not in map(plain, [*columns, *FACTS]):
-                raise unknown_column("pairs.mine.by", given, [*columns, *FACTS, *(it.name for it in values.values())])
+            elif not table.table and by not in map(normalize_name, [*columns, *AUDIO_STAT_TYPES]):
+                raise unknown_column_error(
+                    "pairs.mine.by", given, [*columns, *AUDIO_STAT_TYPES, *(it.name for it in values.values())]
+                )
     return scores
 
 
-def _open_takes(name: str, table: PairTable, scored: Collection[str]) -> Reader:
+def _open_takes(name: str, table: PairTable, scored: Collection[str]) -> SourceReader:
     try:
         return open_reader(name, table, scored)
-    except LacksScore as error:
-        if not hint_for(error.column):
+    except MissingScoreColumn as error:
+        if not hint_for_column(error.column):
             raise
         if table.tokens:
             why = f"pairs.mine.by: ready-made `tokens` have no {error.column}. Name a column of their table."
             raise AudiotokError(why) from None
-        raise unknown_column("pairs.mine.by", error.column, []) from None
+        raise unknown_column_error("pairs.mine.by", error.column, []) from None
 
 
 def _directed(table: PairTable, scores: Mapping[str, Column]) -> PairTable:

@@ -7,13 +7,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from audiotok.audio.references import AudioRef, Opener
-from audiotok.errors import BadInput, Damaged, parsing
+from audiotok.audio.references import AudioOpener, AudioRef
+from audiotok.errors import BadInput, DamagedFile, wrap_parser_errors
 from audiotok.io.arrays import tokens_field
-from audiotok.settings.pairs import ReadyMade
+from audiotok.settings.pairs import ReadyMadeTokenSettings
 from audiotok.stages.base import Result, Stage
 
-ABSURD_TOKENS = 1 << 32
+MAX_PLAUSIBLE_TOKENS = 1 << 32
 
 
 def _bad(detail: str) -> BadInput:
@@ -22,7 +22,7 @@ def _bad(detail: str) -> BadInput:
 
 def _load(file: BinaryIO, key: str | None) -> Any:
     try:
-        with parsing("it", "a NumPy array of numbers"):
+        with wrap_parser_errors("it", "a NumPy array of numbers"):
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return loaded
@@ -31,10 +31,10 @@ def _load(file: BinaryIO, key: str | None) -> Any:
             if key not in loaded.files:
                 raise _bad(f"set `key` to one of the archive's arrays ({', '.join(loaded.files)}), not {key}")
             return loaded[key]
-    except Damaged as error:
+    except DamagedFile as error:
         if (
             isinstance(cause := error.__cause__, MemoryError)
-            and math.prod(getattr(cause, "shape", [0])) < ABSURD_TOKENS
+            and math.prod(getattr(cause, "shape", [0])) < MAX_PLAUSIBLE_TOKENS
         ):
             raise cause from None  # a fault of the moment, and not of the file's header
         raise _bad(str(error)) from error
@@ -44,7 +44,7 @@ class ReadyMadeTokens(Stage[AudioRef]):
     kind = "tokens"
     revision = 1
 
-    def __init__(self, settings: ReadyMade) -> None:
+    def __init__(self, settings: ReadyMadeTokenSettings) -> None:
         self._frame_rate_hz = settings.frame_rate
         self._sizes = settings.codebook_sizes
         self.schema = pa.schema([("frames", pa.int64()), ("seconds", pa.float64()), tokens_field(self._sizes)])
@@ -53,7 +53,7 @@ class ReadyMadeTokens(Stage[AudioRef]):
         return {"frame_rate_hz": self._frame_rate_hz, "codebook_sizes": self._sizes}
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
-        opener = Opener(batch)
+        opener = AudioOpener(batch)
         for reference in batch:
             try:
                 with opener.file(reference) as file:

@@ -6,26 +6,31 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from audiotok.compute.computer import Computer
-from audiotok.compute.inputs import likely_seconds, recording_ends
-from audiotok.ingest.partitions import LEAST_RECORDINGS
-from audiotok.io.database import select
-from audiotok.probe.step import FILE_KEY, Probing
+from audiotok.compute.computer import StageRunner
+from audiotok.compute.inputs import estimate_seconds, recording_ends
+from audiotok.ingest.partitions import MIN_RECORDINGS
+from audiotok.io.database import select_in_memory
+from audiotok.probe.step import FILE_KEY_SQL, ProbeConfig
 
-FILL = 0.75  # of the room, since the lengths are guesses
+TARGET_FILL_FRACTION = 0.75  # of the room, since the lengths are guesses
 
 
-def in_slices(probing: Probing, computer: Computer, records: pa.Table) -> Iterator[pa.Table]:
-    stashing, bounds = computer.stashing, [0]
-    sizes, room = likely_seconds(records) * stashing.bytes_a_second, FILL * stashing.room
+def in_slices(probing: ProbeConfig, computer: StageRunner, records: pa.Table) -> Iterator[pa.Table]:
+    stashing, bounds = computer.audio_cache_space, [0]
+    sizes, room = (
+        estimate_seconds(records) * stashing.bytes_per_second,
+        TARGET_FILL_FRACTION * stashing.bytes_per_partition,
+    )
     if 0 < room < sizes.sum():
-        if not probing.is_forced(probing.probe):
-            sizes *= np.asarray(computer.find(probing.digest, select(FILE_KEY, records)[0])["shard"].is_null())
+        if not probing.should_recompute(probing.probe):
+            sizes *= np.asarray(
+                computer.find(probing.digest, select_in_memory(FILE_KEY_SQL, records)[0])["shard"].is_null()
+            )
         ends = recording_ends(records)
         sizes_to, last = np.cumsum(sizes)[ends - 1], -1
         while True:
-            last = max(int(sizes_to.searchsorted(room + (last >= 0) * sizes_to[last])), last + LEAST_RECORDINGS)
-            if last + LEAST_RECORDINGS // 2 >= len(ends):
+            last = max(int(sizes_to.searchsorted(room + (last >= 0) * sizes_to[last])), last + MIN_RECORDINGS)
+            if last + MIN_RECORDINGS // 2 >= len(ends):
                 break
             bounds.append(int(ends[last]))
     return (records[start:end] for start, end in pairwise([*bounds, len(records)]))

@@ -8,18 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.audio import soundprint
-from audiotok.audio.blocks import Block, resampled
+from audiotok.audio.blocks import AudioBlock, resample_to_mono
 from audiotok.audio.decode import DECODER_REASONS
-from audiotok.audio.facts import FACTS
-from audiotok.audio.references import AudioRef, Opener
-from audiotok.audio.stash import FILES, Draft
+from audiotok.audio.facts import AUDIO_STAT_TYPES
+from audiotok.audio.references import AudioOpener, AudioRef
+from audiotok.audio.stash import FILE_BYTES_SUBFOLDER, CacheEntryWriter
 from audiotok.errors import BadInput
 from audiotok.io import files
 from audiotok.io.digests import digest_stream
 from audiotok.stages.base import Result, Stage
 
 DOWNLOAD_THREADS = 8
-CANCELLED = 0.01  # of the channels' own power. One sound in 64 channels keeps more.
+MIN_MONO_ENERGY_RATIO = 0.01  # of the channels' own power. One sound in 64 channels keeps more.
 CLIPPED_LEVEL = 0.99  # low enough to take in the largest 8-bit sample
 
 
@@ -31,17 +31,17 @@ class Digest(Stage[AudioRef]):
     schema = pa.schema({"digest": pa.string()})
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
-        opener = Opener(batch)
+        opener = AudioOpener(batch)
 
         def digest(reference: AudioRef) -> Result | BadInput:
             try:
-                if not reference.stash or _is_download(reference):
+                if not reference.cache or _is_download(reference):
                     with opener.file(reference) as file:
                         return {"digest": digest_stream(file)}
-                with Draft(reference.stash, FILES) as copy:
+                with CacheEntryWriter(reference.cache, FILE_BYTES_SUBFOLDER) as copy:
                     with opener.file(reference) as file:
                         found = digest_stream(file, copy.write)
-                    copy.leave(found)
+                    copy.commit(found)
                     return {"digest": found}
             except BadInput as fault:
                 return fault
@@ -62,12 +62,12 @@ class Probe(Stage[AudioRef]):
     kind = "probe"
     revision = 2  # raise it with any change to the decoder, which must then name a `repair` wherever its sound is new
     guards_decoder = True
-    schema = pa.schema(FACTS | {"soundprint": pa.binary(), "repair": pa.string()})
+    schema = pa.schema(AUDIO_STAT_TYPES | {"soundprint": pa.binary(), "repair": pa.string()})
     hang_seconds = 60.0  # of processor time with no block decoded; waiting on a slow disk does not count
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         """A decoder cannot tell a failed read from a broken file. So its fault stands only if it comes twice."""
-        first, second = (Opener(batch, on_block=self._wind_watchdog) for _ in range(2))
+        first, second = (AudioOpener(batch, on_block=self._wind_watchdog) for _ in range(2))
         read_through: set[AudioRef] = set()
         try:
             for reference in batch:
@@ -81,33 +81,33 @@ class Probe(Stage[AudioRef]):
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 
-    def _outcome(self, opener: Opener, reference: AudioRef) -> Result | BadInput:
+    def _outcome(self, opener: AudioOpener, reference: AudioRef) -> Result | BadInput:
         self._wind_watchdog()
         try:
             return self._result(opener, reference)
         except BadInput as fault:
             return fault
 
-    def _result(self, opener: Opener, reference: AudioRef) -> Result:
-        blocks, stash = opener.blocks(reference), reference.stash
-        return measure(stash.passing(blocks, reference.content) if stash and reference.content else blocks)
+    def _result(self, opener: AudioOpener, reference: AudioRef) -> Result:
+        blocks, stash = opener.blocks(reference), reference.cache
+        return measure_audio(stash.tee(blocks, reference.content) if stash and reference.content else blocks)
 
     def _wind_watchdog(self) -> None:
         signal.setitimer(signal.ITIMER_PROF, self.hang_seconds)  # SIGPROF ends the worker, even inside C code
 
 
-class Form(Probe):
+class HeaderProbe(Probe):
     """Of a whole recording, for the rows that count in its samples or name one of its channels."""
 
     kind = "form"
-    schema = pa.schema({name: FACTS[name] for name in ("sample_rate", "channels")})
+    schema = pa.schema({name: AUDIO_STAT_TYPES[name] for name in ("sample_rate", "channels")})
 
-    def _result(self, opener: Opener, reference: AudioRef) -> Result:
+    def _result(self, opener: AudioOpener, reference: AudioRef) -> Result:
         first, *_ = opener.blocks(reference, max_seconds=0)
         return {"sample_rate": first.rate_hz, "channels": first.samples.shape[1]}
 
 
-def measure(blocks: Iterable[Block]) -> Result:
+def measure_audio(blocks: Iterable[AudioBlock]) -> Result:
     """Peak and RMS are of the channels' mean, which is what the stages get. Clipping is over all channels."""
     frames = clipped = 0
     peak = energy = channels_energy = 0.0
@@ -115,14 +115,14 @@ def measure(blocks: Iterable[Block]) -> Result:
     for block in blocks:
         mono = block.mono()
         if (wanted := soundprint.MAX_SECONDS * block.rate_hz - frames) > 0:
-            start.append(Block(mono[:wanted, None], block.rate_hz))
+            start.append(AudioBlock(mono[:wanted, None], block.rate_hz))
         frames += len(mono)
         clipped += int(np.count_nonzero(np.abs(block.samples) >= CLIPPED_LEVEL))
         peak = max(peak, float(np.abs(mono).max()))
         energy += float(np.square(mono).sum(dtype=np.float64))
         if (channels := block.samples.shape[1]) > 1:
             channels_energy += float(np.square(block.samples).sum(dtype=np.float64)) / channels
-    if energy < CANCELLED * channels_energy:
+    if energy < MIN_MONO_ENERGY_RATIO * channels_energy:
         raise BadInput(
             "inverted_channels", "its channels cancel when mixed. Set `channel: 0` on its source to keep one."
         )
@@ -136,5 +136,7 @@ def measure(blocks: Iterable[Block]) -> Result:
         "rms": (energy / frames) ** 0.5,
         "clipped": clipped / (frames * channels),
         "repair": block.repair,
-        "soundprint": soundprint.soundprint(np.concatenate(list(resampled(start, soundprint.RATE_HZ)))),
+        "soundprint": soundprint.acoustic_fingerprint(
+            np.concatenate(list(resample_to_mono(start, soundprint.RATE_HZ)))
+        ),
     }

@@ -10,20 +10,20 @@ import pyarrow.compute as pc
 from attrs import frozen
 from numpy.typing import NDArray
 
-from audiotok.audio.stash import FILES, Stash
-from audiotok.compute.computer import Computer
-from audiotok.compute.stashing import clear
-from audiotok.compute.step import faults, places
-from audiotok.ingest.step import SPAN_IN_ID, Clips
-from audiotok.io.database import select
+from audiotok.audio.stash import FILE_BYTES_SUBFOLDER, DecodedAudioCache
+from audiotok.compute.computer import StageRunner
+from audiotok.compute.stashing import clear_cache_subfolder
+from audiotok.compute.step import result_locations, result_rejections
+from audiotok.ingest.step import SPAN_SUFFIX_SQL, IngestedPartition
+from audiotok.io.database import select_in_memory
 from audiotok.io.tables import Table, with_columns, write_columns
 from audiotok.probe.ready_made import ReadyMadeTokens
-from audiotok.probe.stages import Digest, Form, Probe
+from audiotok.probe.stages import Digest, HeaderProbe, Probe
 from audiotok.stages.base import Stage
 from audiotok.workers.jobs import AUDIO_COLUMNS
 
 LONG_COLUMNS_BYTES = 1000
-FILE_KEY = "CASE WHEN path IS NOT NULL THEN md5(concat_ws(chr(0), path, cell, size, mark)) END"
+FILE_KEY_SQL = "CASE WHEN path IS NOT NULL THEN md5(concat_ws(chr(0), path, cell, size, mark)) END"
 _CONTENT = """CASE
     WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
     WHEN start_s IS NOT NULL THEN md5(digest || printf('@%.9f-%.9f', start_s, coalesce(end_s, 0)))
@@ -38,16 +38,16 @@ _IN_SECONDS = """
 
 
 @dataclass(frozen=True)
-class Probing:
+class ProbeConfig:
     digest: Digest
-    form: Form
+    header_probe: HeaderProbe
     probe: Probe
     ready_made: ReadyMadeTokens | None
     recompute: Collection[str]  # the run's
     cut_sources: Collection[str]  # whose clips are known only after the cut step
     shares_long_columns: bool = False  # among a recording's clips. See `in_spans`.
 
-    def is_forced(self, stage: Stage[Any]) -> bool:
+    def should_recompute(self, stage: Stage[Any]) -> bool:
         """Whatever is computed again, the files are digested again: one may have changed and kept its stamp."""
         if stage is self.digest:
             return bool(self.recompute)
@@ -55,14 +55,14 @@ class Probing:
 
     @property
     def stages(self) -> list[Stage[Any]]:
-        return [self.digest, self.form, self.probe, *filter(None, [self.ready_made])]
+        return [self.digest, self.header_probe, self.probe, *filter(None, [self.ready_made])]
 
 
 @frozen
-class Probed(Clips):
+class ProbedPartition(IngestedPartition):
     """`digest` is of a record's file. `content` is of its own part of that, and is the key of its results."""
 
-    schema = pa.schema([*Clips.schema, ("digest", pa.string()), ("content", pa.string()), *Probe.schema])
+    schema = pa.schema([*IngestedPartition.schema, ("digest", pa.string()), ("content", pa.string()), *Probe.schema])
 
     added_rows: dict[str, int]  # for each source: each span that is cut from a recording counts as a row
     recordings: Table | None  # the cut step's account of their seconds
@@ -70,24 +70,26 @@ class Probed(Clips):
 
 
 def _content(records: pa.Table) -> pa.ChunkedArray:
-    return select(f"{_CONTENT} AS plain, {_OF_CHANNEL}", records)[1]
+    return select_in_memory(f"{_CONTENT} AS plain, {_OF_CHANNEL}", records)[1]
 
 
-def contents_of(records: pa.Table) -> list[tuple[str, str]]:
+def possible_content_keys(records: pa.Table) -> list[tuple[str, str]]:
     """The `content` that each record has, if its file needs no repair and if it does."""
     plain = pa.table({"content": _content(records), "repair": pa.repeat("", len(records))})
-    return list(zip(plain["content"].to_pylist(), select(_REPAIRED, plain)[0].to_pylist(), strict=True))
+    return list(zip(plain["content"].to_pylist(), select_in_memory(_REPAIRED, plain)[0].to_pylist(), strict=True))
 
 
-class Prober:
+class PartitionProber:
     """The look-ups of one partition."""
 
-    def __init__(self, probing: Probing, computer: Computer, number: int) -> None:
+    def __init__(self, probing: ProbeConfig, computer: StageRunner, number: int) -> None:
         self.computed = 0
-        self._probing, self._computer, self._stash = probing, computer, computer.stashing.of_partition(number)
+        self._probing, self._computer, self._stash = probing, computer, computer.audio_cache_space.for_partition(number)
 
-    def supply(self, stage: Stage[Any], inputs: pa.Table, forced: bool, stash: Stash | None = None) -> pa.Table:
-        found, count = self._computer.supply(stage, inputs, forced, stash)
+    def get_or_compute(
+        self, stage: Stage[Any], inputs: pa.Table, forced: bool, stash: DecodedAudioCache | None = None
+    ) -> pa.Table:
+        found, count = self._computer.get_or_compute(stage, inputs, forced, stash)
         self.computed += count
         return found
 
@@ -101,78 +103,84 @@ class Prober:
     ) -> pa.Table:
         """With `is_last`, it decodes the very clips that the stages will want."""
         inputs = {"key": keys, "content": keys, "wanted": wanted, "seconds": pa.nulls(len(records), pa.float64())}
-        stash = self._stash if is_last else replace(self._stash, wants=())
-        return self.supply(stage, with_columns(records, inputs), self._probing.is_forced(stage), stash)
+        stash = self._stash if is_last else replace(self._stash, specs=())
+        return self.get_or_compute(stage, with_columns(records, inputs), self._probing.should_recompute(stage), stash)
 
-    def measured(self, records: pa.Table, is_last: bool) -> dict[str, Any]:
+    def measure(self, records: pa.Table, cache_audio: bool) -> dict[str, Any]:
         """Each record's `content`, facts and verdict."""
         content = _content(records)
         standing, ready_made = records["verdict"].is_null(), records["ready_made"]
-        found = self.keyed(self._probing.probe, records, content, pc.and_not(standing, ready_made), is_last)
+        found = self.keyed(self._probing.probe, records, content, pc.and_not(standing, ready_made), cache_audio)
         columns = {name: found[name] for name in Probe.schema.names}
         columns["content"] = content
         if found["repair"].null_count < len(found):
-            [columns["content"]] = select(_REPAIRED, pa.table({"content": content, "repair": found["repair"]})).columns
-        columns["verdict"] = pc.coalesce(records["verdict"], faults(found))
+            [columns["content"]] = select_in_memory(
+                _REPAIRED, pa.table({"content": content, "repair": found["repair"]})
+            ).columns
+        columns["verdict"] = pc.coalesce(records["verdict"], result_rejections(found))
         if stage := self._probing.ready_made:
             found = self.keyed(stage, records, content, wanted := pc.and_(standing, ready_made))
             columns[f"{stage.name}_wanted"] = wanted
-            columns |= {f"{stage.name}_at": places(found), f"{stage.name}_frames": found["frames"]}
+            columns |= {f"{stage.name}_at": result_locations(found), f"{stage.name}_frames": found["frames"]}
             columns["seconds"] = pc.coalesce(columns["seconds"], found["seconds"])
-            columns["verdict"] = pc.coalesce(columns["verdict"], faults(found))
+            columns["verdict"] = pc.coalesce(columns["verdict"], result_rejections(found))
         return columns
 
     def close(self) -> None:
-        clear(self._stash, FILES)
+        clear_cache_subfolder(self._stash, FILE_BYTES_SUBFOLDER)
 
 
-def probe(clips: Clips, probing: Probing, computer: Computer) -> Probed:
-    prober = Prober(probing, computer, clips.number)
+def probe_records(clips: IngestedPartition, probing: ProbeConfig, computer: StageRunner) -> ProbedPartition:
+    prober = PartitionProber(probing, computer, clips.number)
     records = clips.read(["verdict", "ready_made", "window_s", "in_samples", *AUDIO_COLUMNS])
-    [keys] = select(FILE_KEY, records).columns
+    [keys] = select_in_memory(FILE_KEY_SQL, records).columns
     file_count = pc.count_distinct(keys).as_py()
     computer.progress.add(probing.digest.name, seen=len(records), inputs=file_count)
     found = prober.keyed(probing.digest, records, keys, records["verdict"].is_null())
     for stage in probing.stages[1:]:
-        inputs = file_count if stage is probing.form else len(records)
+        inputs = file_count if stage is probing.header_probe else len(records)
         computer.progress.add(stage.name, seen=len(records), inputs=inputs)
-    columns = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], faults(found))}
+    columns = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], result_rejections(found))}
     if pc.any(wanted := pc.or_(records["in_samples"], records["channel"].is_valid())).as_py():
         whole = {name: pa.nulls(len(records), records[name].type) for name in ("start_s", "end_s", "channel")}
         wanted = pc.and_(wanted, columns["verdict"].is_null())
-        found = prober.keyed(probing.form, with_columns(records, whole), columns["digest"], wanted)
-        form = select(_IN_SECONDS, with_columns(records, {name: found[name] for name in probing.form.schema.names}))
+        found = prober.keyed(probing.header_probe, with_columns(records, whole), columns["digest"], wanted)
+        form = select_in_memory(
+            _IN_SECONDS, with_columns(records, {name: found[name] for name in probing.header_probe.schema.names})
+        )
         columns |= {name: form[name] for name in whole}
-        columns["verdict"] = pc.coalesce(columns["verdict"], pc.if_else(wanted, faults(found), None))
+        columns["verdict"] = pc.coalesce(columns["verdict"], pc.if_else(wanted, result_rejections(found), None))
     has_windows = records["window_s"].null_count < len(records)
     sources = clips.read(["source"])["source"].unique().to_pylist() if probing.cut_sources else []
     will_cut = any(source in probing.cut_sources for source in sources)
-    columns |= prober.measured(with_columns(records, columns), not (has_windows or will_cut))
+    columns |= prober.measure(with_columns(records, columns), not (has_windows or will_cut))
     files: tuple[str, ...]
     if has_windows:
         windows, added_rows = _cut_windows(with_columns(clips.read(), columns), probing.shares_long_columns)
-        files = (write_columns(clips.scratch, with_columns(windows, prober.measured(windows, is_last=not will_cut))),)
+        files = (
+            write_columns(clips.scratch, with_columns(windows, prober.measure(windows, cache_audio=not will_cut))),
+        )
     else:
-        files, added_rows = clips.adding(pa.table(columns)), {}
+        files, added_rows = clips.add_columns(pa.table(columns)), {}
     prober.close()
-    return Probed(clips.number, files, clips.reading, added_rows, None, not prober.computed)
+    return ProbedPartition(clips.number, files, clips.reading, added_rows, None, not prober.computed)
 
 
 def _cut_windows(records: pa.Table, shares_long_columns: bool) -> tuple[pa.Table, dict[str, int]]:
     """Replace each sound recording that is to be cut with a record for each window."""
     counts = "CASE WHEN verdict IS NULL THEN greatest(ceil(seconds / window_s - 1e-9), 1) * (window_s > 0)::INT END"
-    cuts = select(f"{counts}::BIGINT", records)[0].fill_null(0).to_numpy()  # 0 for a record that stays whole
+    cuts = select_in_memory(f"{counts}::BIGINT", records)[0].fill_null(0).to_numpy()  # 0 for a record that stays whole
     repeats = cuts.clip(min=1)
     rows = np.repeat(np.arange(len(records)), repeats)
     nth = pa.array(np.arange(len(rows)) - (np.cumsum(repeats) - repeats)[rows], mask=cuts[rows] == 0)
-    times = select(
+    times = select_in_memory(
         "round(nth * window_s, 9), least(round((nth + 1) * window_s, 9), seconds)",
         with_columns(records.select(["window_s", "seconds"]).take(rows), {"nth": nth}),
     )
-    return in_spans(records, rows, times[0], times[1], shares_long_columns)
+    return expand_to_spans(records, rows, times[0], times[1], shares_long_columns)
 
 
-def in_spans(
+def expand_to_spans(
     records: pa.Table,
     rows: NDArray[np.int64],
     starts: pa.ChunkedArray,
@@ -190,11 +198,13 @@ def in_spans(
 
     gained = pa.table({"source": records["source"], "rows": np.bincount(rows, minlength=len(records)) - 1})
     added = gained.group_by("source").aggregate([("rows", "sum")])
-    spans = select(
+    spans = select_in_memory(
         "* REPLACE (coalesce(first, start_s) AS start_s, if(first IS NULL, end_s, last) AS end_s)",
         with_columns(records.drop_columns("extras").take(rows), {"first": starts, "last": ends}),
     )
-    spans = select(f"* EXCLUDE (first, last) REPLACE (if(first IS NULL, id, id || {SPAN_IN_ID}) AS id)", spans)
+    spans = select_in_memory(
+        f"* EXCLUDE (first, last) REPLACE (if(first IS NULL, id, id || {SPAN_SUFFIX_SQL}) AS id)", spans
+    )
     spans = with_columns(spans, {"extras": extras}).select(records.column_names)
     return spans.cast(records.schema), dict(
         zip(added["source"].to_pylist(), added["rows_sum"].to_pylist(), strict=True)

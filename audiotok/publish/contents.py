@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from audiotok.compute.computer import results_folder
-from audiotok.compute.step import per_caption
+from audiotok.compute.step import runs_per_caption
 from audiotok.errors import AudiotokError
 from audiotok.ingest.records import to_json
 from audiotok.io import files
@@ -16,12 +16,12 @@ from audiotok.io.checksums import Checksum
 from audiotok.io.database import Database
 from audiotok.io.digests import digest_file, digest_of
 from audiotok.io.parquet import read_batches
-from audiotok.publish.figures import gather_figures
+from audiotok.publish.figures import compute_report_figures
 from audiotok.publish.gates import Gates
-from audiotok.publish.ledger import Draft, fault_of_ours
+from audiotok.publish.ledger import StagedVersion, internal_error
 from audiotok.stages.base import Stage
 from audiotok.store import rivals
-from audiotok.store.cache import Cache
+from audiotok.store.cache import TableCache
 from audiotok.store.columns import Column
 from audiotok.store.versions import FORMAT, Store, Version
 
@@ -29,28 +29,28 @@ CHECKSUM_REVISION = 2
 
 
 @dataclass(frozen=True)
-class Publishing:
+class PublishConfig:
     store: Store
     run_id: str
     stages: Sequence[Stage[Any]]  # whose results a version has
     columns: list[Column]
-    about: dict[str, Any]  # the manifest's `contents`, `constants` and `recipe`
+    manifest_fields: dict[str, Any]  # the manifest's `contents`, `constants` and `recipe`
     gates: Gates
-    at_start: rivals.State
-    forced: bool  # results were computed again, so the same rows make a new version
-    cache: Cache
+    store_at_start: rivals.StoreSnapshot
+    recomputed: bool  # results were computed again, so the same rows make a new version
+    cache: TableCache
 
 
-def check_results(db: Database, publishing: Publishing) -> None:
+def check_results(db: Database, publishing: PublishConfig) -> None:
     """Every accepted clip has every result."""
     for stage in (stage for stage in publishing.stages if any(it.stage == stage.name for it in publishing.columns)):
         at = f"{stage.name}_at"
-        lacks = f"list_count({at}) <> len(captions)" if per_caption(stage) else f"{at} IS NULL"
+        lacks = f"list_count({at}) <> len(captions)" if runs_per_caption(stage) else f"{at} IS NULL"
         if clip := db.value(f"SELECT min(id) FROM gathered WHERE role = 'clip' AND verdict IS NULL AND {lacks}"):
-            raise fault_of_ours(f"{clip} was accepted, but has no result of {stage.name}")
+            raise internal_error(f"{clip} was accepted, but has no result of {stage.name}")
 
 
-def manifest_of(db: Database, draft: Draft, publishing: Publishing) -> dict[str, Any]:
+def build_manifest(db: Database, draft: StagedVersion, publishing: PublishConfig) -> dict[str, Any]:
     stages = {stage.name: {"folder": results_folder(stage), **stage.description()} for stage in publishing.stages}
     for name, place in draft.merged.empty_caption_at.items():
         stages[name]["empty_caption_at"] = place
@@ -64,14 +64,14 @@ def manifest_of(db: Database, draft: Draft, publishing: Publishing) -> dict[str,
             it: dict(db.rows(f"SELECT split, count(*) FROM {it} GROUP BY split ORDER BY split"))
             for it in ("clips", "pairs")
         },
-        "read_at": draft.merged.reading.at,
+        "read_at": draft.merged.reading.started_at,
         "rows": draft.rows,
         "hours": draft.hours,
         "columns": [name for (name,) in db.rows(cells)],
         "stages": stages,
         "stage_columns": list(map(asdict, publishing.columns)),
         "pairing": draft.pairs.description,
-        **publishing.about,
+        **publishing.manifest_fields,
     }
     return dict(json.loads(to_json(manifest)))
 
@@ -80,7 +80,7 @@ def _checksum(of_tables: dict[str, str], stages: dict[str, Any]) -> str:
     return digest_of(of_tables, {name: stage["folder"] for name, stage in stages.items()})
 
 
-def checksum_of(version: Version) -> str:
+def version_checksum(version: Version) -> str:
     """The first release took it another way, so for its versions it is taken again."""
     if version.manifest.get("checksum_revision") == CHECKSUM_REVISION:
         return str(version.manifest["checksum"])
@@ -91,11 +91,11 @@ def checksum_of(version: Version) -> str:
     return _checksum({name: str(it) for name, it in of_tables.items()}, version.stages)
 
 
-def shards_of(db: Database, draft: Draft, stages: Sequence[Stage[Any]]) -> set[str]:
+def referenced_shards(db: Database, draft: StagedVersion, stages: Sequence[Stage[Any]]) -> set[str]:
     """Those that hold any record's arrays or faults, by their paths in the store."""
     paths: set[str] = set()
     for stage in (stage for stage in stages if any(map(is_array, stage.schema))):
-        places = f"unnest({stage.name}_at)" if per_caption(stage) else f"{stage.name}_at"
+        places = f"unnest({stage.name}_at)" if runs_per_caption(stage) else f"{stage.name}_at"
         names = {
             name for (name,) in db.rows(f"SELECT DISTINCT place.shard FROM (SELECT {places} AS place FROM gathered)")
         }
@@ -104,14 +104,16 @@ def shards_of(db: Database, draft: Draft, stages: Sequence[Stage[Any]]) -> set[s
     return paths
 
 
-def write_tables(db: Database, draft: Draft, publishing: Publishing, new: Version, shards: set[str]) -> None:
+def write_tables(db: Database, draft: StagedVersion, publishing: PublishConfig, new: Version, shards: set[str]) -> None:
     db.create("shards", "SELECT shard, shard AS position FROM (SELECT unnest(?::VARCHAR[]) AS shard)", list(shards))
-    db.create("figures", "SELECT 0 AS position, ? AS json", to_json(gather_figures(db, draft, publishing.columns)))
-    tables = draft.tables | {name: db.finish(f"FROM {name}", db.scratch) for name in ("figures", "shards")}
+    db.create(
+        "figures", "SELECT 0 AS position, ? AS json", to_json(compute_report_figures(db, draft, publishing.columns))
+    )
+    tables = draft.tables | {name: db.to_ordered_parquet(f"FROM {name}", db.scratch) for name in ("figures", "shards")}
     if draft.merged.recordings:
         tables["recordings"] = draft.merged.recordings.table
     for name, table in tables.items():
-        with open(table.path, "rb") as finished, files.writing(new.table(name)) as file:
+        with open(table.path, "rb") as finished, files.atomic_write(new.table(name)) as file:
             shutil.copyfileobj(finished, file, files.BLOCK_BYTES)
     new.manifest["digests"] = {name: digest_file(table.path) for name, table in tables.items()}
     if missing := new.missing():

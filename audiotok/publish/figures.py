@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from audiotok.io.database import Database, quoted
-from audiotok.merge.records import hours_lost
-from audiotok.publish.ledger import Draft
+from audiotok.io.database import Database, sql_identifier
+from audiotok.merge.records import rejected_hours_by_reason
+from audiotok.publish.ledger import StagedVersion
 from audiotok.store.columns import Column, find_column
 
 BINS = 24
@@ -60,7 +60,7 @@ def _worst(db: Database, columns: list[Column]) -> list[dict[str, Any]]:
     """By each stage's first score: the worst of the clips that were kept, and of those that were not."""
     scores = {it.stage: it for it in reversed(columns) if it.better and not it.per_caption}
     values = [it for it in columns if not (it.is_array or it.per_caption)]
-    cells = ", ".join(f"if({it.stage}_wanted, {it.in_records}, NULL) AS {quoted(it.name)}" for it in values)
+    cells = ", ".join(f"if({it.stage}_wanted, {it.in_records}, NULL) AS {sql_identifier(it.name)}" for it in values)
     found = []
     for score in reversed(scores.values()):
         clips = [
@@ -75,7 +75,7 @@ def _worst(db: Database, columns: list[Column]) -> list[dict[str, Any]]:
     return found
 
 
-def gather_figures(db: Database, draft: Draft, columns: list[Column]) -> dict[str, Any]:
+def compute_report_figures(db: Database, draft: StagedVersion, columns: list[Column]) -> dict[str, Any]:
     """`db` is the draft's."""
     clips = _samples(db, "clips", "id", SAMPLE_CLIPS, "* EXCLUDE (extras)")
     pairs = _samples(db, "pairs", "chosen.content || rejected.content", SAMPLE_PAIRS)
@@ -90,7 +90,9 @@ def gather_figures(db: Database, draft: Draft, columns: list[Column]) -> dict[st
         tokens = _samples(db, "pairs", "chosen.content", CODEBOOK_CLIPS, "chosen_at AS place")
     built_in = {"seconds": "seconds", "level": "20 * log10(rms + 1e-12)"}
     measured = {
-        it.name: f"unnest({quoted(it.name)})" if it.per_caption else quoted(it.name) for it in columns if it.is_number
+        it.name: f"unnest({sql_identifier(it.name)})" if it.per_caption else sql_identifier(it.name)
+        for it in columns
+        if it.is_number
     }
     copies = db.dicts(f"FROM duplicates ORDER BY leaks DESC, position LIMIT {2 * EXAMPLES}")
 
@@ -105,7 +107,7 @@ def gather_figures(db: Database, draft: Draft, columns: list[Column]) -> dict[st
         "histograms": histograms(built_in),
         "stage_histograms": histograms(measured),
         "rejects": _rejects(db),
-        "lost_hours": hours_lost(db),
+        "lost_hours": rejected_hours_by_reason(db),
         "cut": draft.merged.recordings and draft.merged.recordings.summary | {"each": None},
         "worst": worst,
         "duplicates": draft.merged.duplicate_counts | {"examples": copies},

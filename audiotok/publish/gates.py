@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt
 from audiotok.errors import AudiotokError
 from audiotok.io.database import Database
 from audiotok.io.parquet import read_batches
-from audiotok.publish.ledger import Draft
+from audiotok.publish.ledger import StagedVersion
 from audiotok.settings import Settings, Share
 from audiotok.store.versions import Version
 
@@ -39,12 +39,14 @@ def refuse_empty(db: Database) -> None:
         raise GateTripped(f"Every row was rejected, so nothing was published.{_why_rejected(db, 'ledger')}")
 
 
-def check_gates(db: Database, draft: Draft, gates: Gates, last: Version | None, *, same_recipe: bool) -> None:
+def check_gates(db: Database, draft: StagedVersion, gates: Gates, last: Version | None, *, same_recipe: bool) -> None:
     """`db` is the draft's."""
     if db.value("SELECT bool_or(broken) FROM ledger"):
         _check_rejected(db, gates.max_rejected, last)
     if gates.max_leaks is not None and draft.merged.duplicate_counts["leaks"] > gates.max_leaks:
-        raise GateTripped(f"Gate max_leaks: over the limit of {gates.max_leaks:,}. {draft.merged.leaks} {_WAY_OUT}")
+        raise GateTripped(
+            f"Gate max_leaks: over the limit of {gates.max_leaks:,}. {draft.merged.leak_warning} {_WAY_OUT}"
+        )
     for table in ("clips", "pairs") if last and same_recipe else ():
         assert last
         before, now = sum(last.manifest[table].values()), db.value(f"SELECT count(*) FROM {table}")

@@ -8,9 +8,9 @@ from attrs import frozen
 
 from audiotok.errors import AudiotokError
 from audiotok.io.database import Database
-from audiotok.io.tables import Finished
-from audiotok.merge.step import Merged
-from audiotok.pairs.step import Pairs
+from audiotok.io.tables import OrderedTable
+from audiotok.merge.step import MergedCorpus
+from audiotok.pairs.step import PairsResult
 
 SAMPLE_REJECTS = 200
 
@@ -39,28 +39,28 @@ _SAMPLE = f"""
 
 
 @frozen
-class Draft:
-    merged: Merged
-    pairs: Pairs
-    ledger: Finished
-    entered: dict[str, int]  # rows by source, as the ledger has them
-    reasons: dict[str, int]  # rejected rows
-    some_rejects: list[dict[str, Any]]
+class StagedVersion:
+    merged: MergedCorpus
+    pairs: PairsResult
+    ledger: OrderedTable
+    ledger_rows: dict[str, int]  # rows by source, as the ledger has them
+    reject_counts: dict[str, int]  # rejected rows
+    sample_rejects: list[dict[str, Any]]
     clips: int
     hours: float
     splits: set[str]  # that have a clip or a pair
 
     @property
     def rows(self) -> dict[str, int]:
-        rejected = sum(self.reasons.values())
+        rejected = sum(self.reject_counts.values())
         return {
             "read": sum(self.merged.rows_read.values()),
-            "accepted": sum(self.entered.values()) - rejected,
+            "accepted": sum(self.ledger_rows.values()) - rejected,
             "rejected": rejected,
         }
 
     @property
-    def tables(self) -> dict[str, Finished]:
+    def tables(self) -> dict[str, OrderedTable]:
         merged = self.merged
         return {
             "clips": merged.clips,
@@ -69,37 +69,39 @@ class Draft:
             "duplicates": merged.duplicates,
         }
 
-    def opened(self) -> AbstractContextManager[Database]:
+    def open_database(self) -> AbstractContextManager[Database]:
         """A database of `records`, and of the version's `clips`, `pairs`, `ledger` and `duplicates`."""
-        return self.merged.opened(pairs=self.pairs.pairs, ledger=self.ledger)
+        return self.merged.open_database(pairs=self.pairs.pairs, ledger=self.ledger)
 
 
-def draw_up(merged: Merged, pairs: Pairs) -> Draft:
-    with merged.opened(pair_verdicts=pairs.verdicts, pairs=pairs.pairs) as db:
+def build_ledger(merged: MergedCorpus, pairs: PairsResult) -> StagedVersion:
+    with merged.open_database(pair_verdicts=pairs.verdicts, pairs=pairs.pairs) as db:
         # A recording's clips share its row, so each is named with its span.
         db.create("cut_sources", "SELECT unnest(?::VARCHAR[])", merged.recordings.sources if merged.recordings else [])
-        db.attach("ledger", ledger := db.finish(_LEDGER, os.path.dirname(merged.clips.path)))
+        db.attach("ledger", ledger := db.to_ordered_parquet(_LEDGER, os.path.dirname(merged.clips.path)))
         [(clips, seconds)] = db.rows("SELECT count(*), coalesce(sum(seconds), 0) FROM clips")
-        return Draft(
+        return StagedVersion(
             merged,
             pairs,
             ledger,
-            entered=dict(db.rows("SELECT source, count(*) FROM ledger GROUP BY source")),
-            reasons=dict(db.rows("SELECT reason, count(*) FROM ledger WHERE reason IS NOT NULL GROUP BY 1 ORDER BY 1")),
-            some_rejects=db.dicts(_SAMPLE),
+            ledger_rows=dict(db.rows("SELECT source, count(*) FROM ledger GROUP BY source")),
+            reject_counts=dict(
+                db.rows("SELECT reason, count(*) FROM ledger WHERE reason IS NOT NULL GROUP BY 1 ORDER BY 1")
+            ),
+            sample_rejects=db.dicts(_SAMPLE),
             clips=clips,
             splits={it for (it,) in db.rows("SELECT split FROM clips UNION SELECT split FROM pairs")},
             hours=round(seconds / 3600, 6),
         )
 
 
-def check_account(draft: Draft) -> None:
-    for source in sorted(draft.merged.rows_read.keys() | draft.entered.keys()):
-        if (read := draft.merged.rows_read.get(source, 0)) != (entered := draft.entered.get(source, 0)):
-            raise fault_of_ours(f"{read:,} rows were read from {source}, but {entered:,} were accepted or rejected")
+def check_row_counts(draft: StagedVersion) -> None:
+    for source in sorted(draft.merged.rows_read.keys() | draft.ledger_rows.keys()):
+        if (read := draft.merged.rows_read.get(source, 0)) != (entered := draft.ledger_rows.get(source, 0)):
+            raise internal_error(f"{read:,} rows were read from {source}, but {entered:,} were accepted or rejected")
 
 
-def fault_of_ours(what: str) -> AudiotokError:
+def internal_error(what: str) -> AudiotokError:
     return AudiotokError(
         f"Nothing was published: {what}. This is a fault in audiotok or in the store's cache, not in your data. "
         "Run with --recompute ingest, and if it stays, report it."

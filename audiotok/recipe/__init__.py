@@ -24,17 +24,17 @@ from pydantic import (
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from audiotok.errors import AudiotokError, explain
+from audiotok.errors import AudiotokError, format_validation_error
 from audiotok.exports import parse_export
 from audiotok.exports.base import Export
-from audiotok.exports.inputs import check_inputs
+from audiotok.exports.inputs import check_no_input_overlap
 from audiotok.filters import FILTERS, Filter
 from audiotok.io import files
-from audiotok.io.overlap import ExportFolder, holds
-from audiotok.merge.duplicates import Policy
+from audiotok.io.overlap import ExportFolder, folder_contains
+from audiotok.merge.duplicates import DuplicatePolicy
 from audiotok.publish.gates import Gates
-from audiotok.recipe.registrations import register_plugin, registrations_undone
-from audiotok.recipe.stages import Stages, parse_stages
+from audiotok.recipe.registrations import isolated_registrations, register_plugin
+from audiotok.recipe.stages import RecipeStages, parse_stages
 from audiotok.settings import Location, Name, Settings, Share, check_key
 from audiotok.settings.conditions import Where
 from audiotok.settings.pairs import PairTable
@@ -61,9 +61,9 @@ class Recipe(Settings):
         default_factory=list
     )  # before what they register
     filters: dict[str, Any] = Field(default_factory=dict)
-    duplicates: Policy = "keep"
+    duplicates: DuplicatePolicy = "keep"
     gates: Gates = Gates()
-    stages: Annotated[dict[str, Any], AfterValidator(parse_stages)] = Field(default_factory=Stages)
+    stages: Annotated[dict[str, Any], AfterValidator(parse_stages)] = Field(default_factory=RecipeStages)
     pairs: OneOrMore[PairTable] = Field(default_factory=list)
     exports: OneOrMore[Annotated[SerializeAsAny[Export], BeforeValidator(parse_export)]] = Field(default_factory=list)
     device: Device = "auto"
@@ -75,7 +75,7 @@ class Recipe(Settings):
     @model_validator(mode="wrap")
     @classmethod
     def _with_own_plugins(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        with registrations_undone():
+        with isolated_registrations():
             return validate(given)
 
     def model_post_init(self, context: Any) -> None:
@@ -107,7 +107,7 @@ class Recipe(Settings):
                     None if setting is None else TypeAdapter(FILTERS[name].setting).validate_python(setting)
                 )
             except ValidationError as error:
-                raise ValueError(explain(error, name)) from None
+                raise ValueError(format_validation_error(error, name)) from None
         return {name: settings[name] for name in FILTERS if settings.get(name) is not None}
 
     @model_validator(mode="after")
@@ -134,8 +134,8 @@ class Recipe(Settings):
         project, keys = (self.store, self._folder or os.getcwd()), self.model_dump()
         folders = []
         for export in self.exports:
-            folder = export.export_folder(is_project_folder=any(holds(export.to, uri) for uri in project))
-            check_inputs(folder, keys)
+            folder = export.export_folder(is_project_folder=any(folder_contains(export.to, uri) for uri in project))
+            check_no_input_overlap(folder, keys)
             folders.append(folder)
         return folders
 
@@ -150,22 +150,22 @@ class Recipe(Settings):
         return {name for name, there in present.items() if there}
 
 
-GivenRecipe = str | os.PathLike[str] | Mapping[str, Any]
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def as_typed(given: Any) -> Any:
+def to_yaml_types(given: Any) -> Any:
     """A dict as YAML would have given it. A `Path` stays a path, even if it is spelled like a name on the hub."""
     if isinstance(given, Mapping):
-        return {key: as_typed(value) for key, value in given.items()}
+        return {key: to_yaml_types(value) for key, value in given.items()}
     if isinstance(given, list | tuple):
-        return list(map(as_typed, given))
+        return list(map(to_yaml_types, given))
     return files.absolute(given) if isinstance(given, os.PathLike) else given
 
 
 def _read(uri: str) -> Any:
-    if files.kind(uri) != "file":
+    if files.path_type(uri) != "file":
         raise AudiotokError(f"There is no recipe at {uri}.")
-    with files.reading(uri) as file:
+    with files.open_read(uri) as file:
         content = file.read(MAX_RECIPE_BYTES + 1)
     if len(content) > MAX_RECIPE_BYTES:
         raise AudiotokError(f"{uri} is over 1 MiB, so it is no recipe. `audiotok init` writes one for a table.")
@@ -193,10 +193,10 @@ def _check_size(given: Any, name: str) -> None:
     raise AudiotokError(f"{name} is past the limit of {MAX_VALUES:,} values, or of {MAX_DEPTH} levels.")
 
 
-def load_recipe(recipe: GivenRecipe) -> Recipe:
+def load_recipe(recipe: RecipeLike) -> Recipe:
     """A file's relative paths start at its folder, and a dict's at the working folder."""
     if isinstance(recipe, Mapping):
-        given, name, folder = as_typed(recipe), "The recipe", os.getcwd()
+        given, name, folder = to_yaml_types(recipe), "The recipe", os.getcwd()
     else:
         name = files.absolute(recipe)
         given, folder = _read(name), posixpath.dirname(name)
@@ -206,4 +206,4 @@ def load_recipe(recipe: GivenRecipe) -> Recipe:
     try:
         return Recipe.model_validate(given, context={"folder": folder})
     except ValidationError as error:
-        raise AudiotokError(f"{name}: {explain(error)}") from None
+        raise AudiotokError(f"{name}: {format_validation_error(error)}") from None

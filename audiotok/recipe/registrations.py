@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from audiotok.exports import EXPORTS
 from audiotok.filters import FILTERS, Filter
-from audiotok.settings.plugins import LOADED, load_plugin
-from audiotok.stages.registry import kinds
+from audiotok.settings.plugins import LOADED_PLUGINS, load_plugin
+from audiotok.stages.registry import stage_kinds
 
 Registry = dict[str, Any]
 
@@ -18,16 +18,16 @@ _replaced_by_imports: dict[str, list[Registry]] = {}
 
 
 def _registries() -> list[Registry]:
-    return [cast(Registry, kinds()), FILTERS, EXPORTS]
+    return [cast(Registry, stage_kinds()), FILTERS, EXPORTS]
 
 
 def _is_from_plugin_file(entry: object) -> bool:
     definition = entry.check if isinstance(entry, Filter) else entry
-    return getattr(definition, "__module__", None) in LOADED
+    return getattr(definition, "__module__", None) in LOADED_PLUGINS
 
 
 @contextmanager
-def registrations_undone() -> Iterator[None]:
+def isolated_registrations() -> Iterator[None]:
     """On leaving, remove what plug-in files registered, and put back whatever was replaced.
 
     A new name that an imported module registered stays, as it would if the program had imported that module.

@@ -11,13 +11,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from audiotok.errors import AudiotokError, UnknownLayout, explain
+from audiotok.errors import AudiotokError, UnknownLayout, format_validation_error
 from audiotok.ingest.cells import MEDIA_SUFFIXES
-from audiotok.ingest.formats.kaldi import RECORDINGS
-from audiotok.ingest.parts import usual_table
-from audiotok.ingest.reader import Reader
+from audiotok.ingest.formats.kaldi import WAV_SCP
+from audiotok.ingest.parts import guess_table
+from audiotok.ingest.reader import SourceReader
 from audiotok.ingest.sources import open_reader
-from audiotok.ingest.tree import Tree
+from audiotok.ingest.tree import FileTree
 from audiotok.io import archives, files
 from audiotok.settings.pairs import PairTable
 from audiotok.settings.sources import Source
@@ -47,11 +47,11 @@ _FOLDER_HINTS = """
 
 def _origins_of(uri: str) -> list[dict[str, str]]:
     """The likeliest first."""
-    if not (archives.is_zip(uri) and files.kind(uri) == "file") and files.kind(uri) != "directory":
+    if not (archives.is_zip(uri) and files.path_type(uri) == "file") and files.path_type(uri) != "directory":
         return [{"table": uri}]
-    tree = Tree(uri)
-    names = list(map(tree.relative, tree.everything))
-    table = usual_table(names)
+    tree = FileTree(uri)
+    names = list(map(tree.relative, tree.all_files))
+    table = guess_table(names)
     is_dataset = {"state.json", "dataset_dict.json"} & set(names) or any(it.endswith(".parquet") for it in names)
     if is_dataset and not tree.archives and not (table and table.startswith("metadata.")):
         return [{"dataset": uri}]
@@ -62,22 +62,22 @@ def _origins_of(uri: str) -> list[dict[str, str]]:
             _origins_of(f"{uri}/{zips[0]}") if len(zips) == 1 and not (has_audio or tree.archives) else [{"audio": uri}]
         )
     whole = f"{glob.escape(uri)}/{table}" if table not in names else f"{uri}/{table}"
-    return [{"table": uri if tree.archives else whole.removesuffix(f"/{RECORDINGS}")}, {"audio": uri}]
+    return [{"table": uri if tree.archives else whole.removesuffix(f"/{WAV_SCP}")}, {"audio": uri}]
 
 
-def _open(keys: dict[str, str]) -> Reader:
+def _open(keys: dict[str, str]) -> SourceReader:
     """As votes if it can be, or else as clips."""
     try:
         source = Source.model_validate(keys)
     except ValidationError as error:
-        raise AudiotokError(explain(error)) from None
+        raise AudiotokError(format_validation_error(error)) from None
     if source.table:
         with suppress(UnknownLayout):
             return open_reader("votes", PairTable.model_validate(keys))
     return open_reader("clips", source)
 
 
-def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], Reader]:
+def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], SourceReader]:
     """Give the keys that a recipe would need for it, and its reader."""
     *likelier, last = (
         keys | ({} if encoding == "utf-8" else {"encoding": encoding}) for keys in _origins_of(files.absolute(location))
@@ -88,8 +88,8 @@ def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], Reader]:
     return last, _open(last)
 
 
-def what_it_took(reader: Reader) -> list[str]:
-    taken = reader.says_what_it_took()
+def explain_layout(reader: SourceReader) -> list[str]:
+    taken = reader.describe_roles()
     return [
         f"Read as {taken.removeprefix('layout: ')}",
         *(it for it in reader.notes if not it.endswith(taken)),
@@ -97,7 +97,7 @@ def what_it_took(reader: Reader) -> list[str]:
     ]
 
 
-def peek_rows(reader: Reader) -> Iterator[dict[str, Any]]:
+def peek_rows(reader: SourceReader) -> Iterator[dict[str, Any]]:
     for number, group in groupby(reader.records(), lambda record: record.row):
         first, *other = sorted(group, key=lambda record: not record.won)
         row = {"row": number, "audio": first.audio, "captions": first.captions}
@@ -134,6 +134,6 @@ def write_recipe(location: str, path: Path, encoding: str) -> list[str]:
         origin="  - " + "\n    ".join(lines) + (_TABLE_HINTS if "table" in keys else _FOLDER_HINTS * ("audio" in keys)),
         format="dpo" if is_votes else "parquet",
     )
-    with files.writing(str(path.absolute())) as file:
+    with files.atomic_write(str(path.absolute())) as file:
         file.write(text.encode())
-    return what_it_took(reader)
+    return explain_layout(reader)

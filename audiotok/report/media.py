@@ -19,7 +19,7 @@ def _url(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def sound_url(samples: Samples) -> str:
+def mp3_data_url(samples: Samples) -> str:
     """MP3, which every browser plays, at its highest rate so that what one hears is the codec's loss."""
     file = io.BytesIO()
     padded = np.pad(samples.clip(-1, 1), (0, max(RATE_HZ // 10 - len(samples), 0)))
@@ -27,7 +27,7 @@ def sound_url(samples: Samples) -> str:
     return _url("audio/mpeg", file.getvalue())
 
 
-def mel_url(image: NDArray[np.uint8]) -> str:
+def mel_data_url(image: NDArray[np.uint8]) -> str:
     """A PNG with a palette, and the lowest band at the bottom."""
 
     def chunk(name: bytes, content: bytes) -> bytes:

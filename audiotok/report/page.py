@@ -5,11 +5,11 @@ import posixpath
 
 import jinja2
 
-from audiotok.report.samples import SECONDS, Sampler
-from audiotok.report.wording import length
+from audiotok.report.samples import SAMPLE_SECONDS, ReportSampler
+from audiotok.report.wording import format_duration
 from audiotok.store.versions import Version
 
-MOST_LETTERS = 400
+MAX_TEXT_CHARACTERS = 400
 
 
 def _text(value: object) -> str:
@@ -17,7 +17,7 @@ def _text(value: object) -> str:
     if value is None:
         return "not set"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= MOST_LETTERS else f"{text[:MOST_LETTERS]}…"
+    return text if len(text) <= MAX_TEXT_CHARACTERS else f"{text[:MAX_TEXT_CHARACTERS]}…"
 
 
 def _name(store: str) -> str:
@@ -25,10 +25,10 @@ def _name(store: str) -> str:
     return posixpath.basename(folder) or name if name == "store" else name
 
 
-def render(version: Version, identity: str = "") -> bytes:
+def render_report(version: Version, identity: str = "") -> bytes:
     [row] = version.rows("figures")
     figures = json.loads(row["json"])
-    sampler = Sampler(version, figures["recordings"])
+    sampler = ReportSampler(version, figures["recordings"])
     tokens = version.column("tokens")
     clips = [sampler.sample(clip, clip[f"{tokens.stage}_at"] if tokens else None) for clip in figures["clips"]]
     pairs = [
@@ -43,7 +43,7 @@ def render(version: Version, identity: str = "") -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(text=_text, count="{:,}".format, share="{:.0%}".format, span=length)
+    templates.filters.update(text=_text, count="{:,}".format, share="{:.0%}".format, span=format_duration)
     lengths = {column.lengths for column in version.columns}  # of arrays, which say nothing of the sound
     page = templates.get_template("page.html").render(
         {"lost_hours": {}, "cut": None} | figures | {"clips": clips, "pairs": pairs, "worst": worst},
@@ -55,6 +55,6 @@ def render(version: Version, identity: str = "") -> bytes:
         manifest=version.manifest,
         codebooks=sampler.codebooks(figures["token_places"]),
         no_decoder=sampler.no_decoder,
-        sample_seconds=SECONDS,
+        sample_seconds=SAMPLE_SECONDS,
     )
     return page.encode(errors="replace")

@@ -6,29 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from audiotok.audio.blocks import Block, resampled
-from audiotok.audio.loudness import amplified
+from audiotok.audio.blocks import AudioBlock, resample_to_mono
+from audiotok.audio.loudness import apply_gain
 from audiotok.audio.pieces import Samples
-from audiotok.audio.references import AudioRef, Opener
-from audiotok.codecs import recorded_codec
+from audiotok.audio.references import AudioOpener, AudioRef
+from audiotok.codecs import load_recorded_codec
 from audiotok.codecs.base import Codec
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_stream
-from audiotok.report.media import RATE_HZ, mel_url, sound_url
-from audiotok.stages.mel import Mel, MelSettings
-from audiotok.store.arrays import Arrays
+from audiotok.report.media import RATE_HZ, mel_data_url, mp3_data_url
+from audiotok.stages.mel import MelSettings, MelStage
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.versions import Version
 
-SECONDS = 10  # of each sample
-MOST_FRAMES = 2000  # of each clip that the codebooks' use is counted over
-_PICTURE = MelSettings(sample_rate=RATE_HZ, x_res=SECONDS * RATE_HZ // 512, y_res=128, n_fft=1024, hop_length=512)
+SAMPLE_SECONDS = 10  # of each sample
+MAX_FRAMES_PER_CLIP = 2000  # of each clip that the codebooks' use is counted over
+_PICTURE = MelSettings(
+    sample_rate=RATE_HZ, x_res=SAMPLE_SECONDS * RATE_HZ // 512, y_res=128, n_fft=1024, hop_length=512
+)
 
 
-class Sampler:
+class ReportSampler:
     def __init__(self, version: Version, recordings: dict[str, dict[str, Any]]) -> None:
         self._version, self._recordings = version, recordings
-        self._stored = Arrays(version)
+        self._stored = ArrayReader(version)
         self._tokens, self._mel = version.column("tokens"), version.column("mel")
         self._gain = version.gain
         self.no_decoder: str | None = None
@@ -39,7 +41,7 @@ class Sampler:
             return None
         manifest = self._version.manifest
         stage = self._tokens.stage if manifest["clips"] and self._tokens else manifest["pairing"]["tokens"]
-        tokens = np.concatenate([self._stored.at(stage, at, "tokens")[:MOST_FRAMES] for at in places])
+        tokens = np.concatenate([self._stored.at(stage, at, "tokens")[:MAX_FRAMES_PER_CLIP] for at in places])
         books = []
         for codes, size in zip(tokens.T, self._version.stages[stage]["codebook_sizes"], strict=True):
             counts = np.bincount(codes, minlength=size)[:size]
@@ -51,21 +53,23 @@ class Sampler:
     def sample(self, clip: dict[str, Any], tokens_at: dict[str, Any] | None) -> dict[str, Any]:
         original = self._original(self._recordings[clip["content"]])
         if original is not None and self._gain:
-            original = amplified(original, clip.get(self._gain.name))
+            original = apply_gain(original, clip.get(self._gain.name))
         decoded = (
             self._decoded(tokens_at) if tokens_at and not self._recordings[clip["content"]]["ready_made"] else None
         )
         image = None
         if self._mel and clip.get(f"{self._mel.stage}_at"):
             it = self._version.stages[self._mel.stage]
-            frames = min(clip["seconds"], SECONDS) * it["sample_rate"] / it["hop_length"]
+            frames = min(clip["seconds"], SAMPLE_SECONDS) * it["sample_rate"] / it["hop_length"]
             image = self._stored.of(clip, self._mel.name)[:, : math.ceil(frames)]
         elif original is not None:
-            image = Mel(_PICTURE).process_clip(iter([original]))["mel"][:, : len(original) // _PICTURE.hop_length + 1]
+            image = MelStage(_PICTURE).process_clip(iter([original]))["mel"][
+                :, : len(original) // _PICTURE.hop_length + 1
+            ]
         return clip | {
-            "mel": None if image is None else mel_url(image),
-            "original": None if original is None else sound_url(original),
-            "decoded": None if decoded is None else sound_url(decoded),
+            "mel": None if image is None else mel_data_url(image),
+            "original": None if original is None else mp3_data_url(original),
+            "decoded": None if decoded is None else mp3_data_url(decoded),
             "ready_made": self._recordings[clip["content"]]["ready_made"],
         }
 
@@ -76,28 +80,32 @@ class Sampler:
             return None
         try:
             place = (recording.get(key) for key in ("cell", "start_s", "end_s", "archive_key", "channel"))
-            reference = AudioRef(recording["uri"], files.stamp(recording["uri"]), *place)
-            opener = Opener([reference])
+            reference = AudioRef(recording["uri"], files.stat(recording["uri"]), *place)
+            opener = AudioOpener([reference])
             with opener.file(reference) as file:
                 if digest_stream(file) != recording["digest"]:
                     return None
-            return np.concatenate(list(resampled(opener.blocks(reference, SECONDS), RATE_HZ)))[: SECONDS * RATE_HZ]
+            return np.concatenate(list(resample_to_mono(opener.blocks(reference, SAMPLE_SECONDS), RATE_HZ)))[
+                : SAMPLE_SECONDS * RATE_HZ
+            ]
         except (AudiotokError, FileNotFoundError, IndexError, NotADirectoryError, PermissionError):
             return None
 
     @cached_property
     def _codec(self) -> Codec:
         assert self._tokens
-        return recorded_codec(self._version.stages[self._tokens.stage])
+        return load_recorded_codec(self._version.stages[self._tokens.stage])
 
     def _decoded(self, at: dict[str, Any]) -> Samples | None:
         if self.no_decoder or not self._tokens:
             return None
-        frames = math.ceil(SECONDS * self._version.stages[self._tokens.stage]["frame_rate_hz"])
+        frames = math.ceil(SAMPLE_SECONDS * self._version.stages[self._tokens.stage]["frame_rate_hz"])
         tokens = self._stored.at(self._tokens.stage, at, "tokens")[:frames]
         try:
             samples = self._codec.decode(tokens)
         except (AudiotokError, ConnectionError) as error:
             self.no_decoder = str(error)
             return None
-        return np.concatenate(list(resampled([Block(samples[:, None], self._codec.geometry.sample_rate_hz)], RATE_HZ)))
+        return np.concatenate(
+            list(resample_to_mono([AudioBlock(samples[:, None], self._codec.geometry.sample_rate_hz)], RATE_HZ))
+        )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from audiotok.io.values import as_exact_number, as_truth, plain, shown
+from audiotok.io.values import normalize_name, parse_bool, parse_exact_number, short_repr
 from audiotok.settings import Settings
 from audiotok.settings.sources import OneOrMore
 
@@ -20,7 +20,7 @@ Number = Annotated[int | float, AfterValidator(_float_if_exact)]
 Value = bool | Number | str | None
 
 
-class AnyOf(list[Any]):
+class Aliases(list[Any]):
     """Several values by which one cell is known. A condition may name any of them, and a message shows the first."""
 
     def __repr__(self) -> str:
@@ -30,9 +30,9 @@ class AnyOf(list[Any]):
 def _equals(cell: object, value: Value) -> bool:
     """A table may hold any cell as text, so the recipe's value says how to read it."""
     if isinstance(value, bool):
-        return as_truth(cell) is value
+        return parse_bool(cell) is value
     if isinstance(value, int | float):
-        return as_exact_number(cell) == value
+        return parse_exact_number(cell) == value
     return ("" if cell is None else str(cell).strip()) == (value or "")
 
 
@@ -52,10 +52,10 @@ class Condition(Settings):
         if self.min is None and self.max is None:
             return True
         least, most = -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
-        return any(number is not None and least <= number <= most for number in map(as_exact_number, items))
+        return any(number is not None and least <= number <= most for number in map(parse_exact_number, items))
 
 
-class IfKnown(Condition):
+class OptionalCondition(Condition):
     """On a column that some clips have no need of."""
 
     def holds(self, cell: object) -> bool:
@@ -65,13 +65,13 @@ class IfKnown(Condition):
 Where = dict[str, Annotated[Condition, BeforeValidator(lambda it: it if isinstance(it, dict) else {"one_of": it})]]
 
 
-def first_unmet(row: Mapping[str, Any], where: Where) -> str | None:
+def describe_failed_condition(row: Mapping[str, Any], where: Where) -> str | None:
     """Say which cell fails its condition. A condition on a column that the row's table lacks does not apply."""
-    cells = {plain(column): cell for column, cell in row.items()}
+    cells = {normalize_name(column): cell for column, cell in row.items()}
     for column, condition in where.items():
-        if plain(column) not in cells:
+        if normalize_name(column) not in cells:
             continue
-        cell = row[column] if column in row else cells[plain(column)]  # the exact spelling goes first
+        cell = row[column] if column in row else cells[normalize_name(column)]  # the exact spelling goes first
         if not condition.holds(cell):
-            return f"{column} is {shown(cell)}"
+            return f"{column} is {short_repr(cell)}"
     return None

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from audiotok.settings import Name, Settings
 from audiotok.settings.conditions import Where
-from audiotok.settings.sources import OneOrMore, Origin
+from audiotok.settings.sources import OneOrMore, TableSettings
 
 
 class PairColumns(Settings):
@@ -41,7 +41,7 @@ class Criterion(NamedTuple):
     max_margin: float | None
 
 
-class Mine(Settings):
+class MiningSettings(Settings):
     """With several scores in `by`, each other key holds a value for any of them, by its name."""
 
     by: Name | Annotated[list[Name], Field(min_length=1)] = "clap_score"
@@ -53,7 +53,7 @@ class Mine(Settings):
     max_margin: NonNegativeFloat | dict[Name, NonNegativeFloat] | None = None
 
     @property
-    def names(self) -> list[str]:
+    def score_names(self) -> list[str]:
         return [self.by] if isinstance(self.by, str) else self.by
 
     @property
@@ -63,19 +63,19 @@ class Mine(Settings):
 
         return [
             Criterion(name, -1 if of(name, "better") == "lower" else 1, *(of(name, it) for it in Criterion._fields[2:]))
-            for name in self.names
+            for name in self.score_names
         ]
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if len(set(self.names)) < len(self.names):
+        if len(set(self.score_names)) < len(self.score_names):
             raise ValueError("`by` names a score twice")
         for key in self.model_fields_set.intersection(["better", *Criterion._fields[2:]]):
             if isinstance(given := getattr(self, key), dict):
-                if stray := sorted(given.keys() - set(self.names)):
+                if stray := sorted(given.keys() - set(self.score_names)):
                     raise ValueError(f"{key} names {stray[0]}, which is not in `by`")
-            elif given is not None and len(self.names) > 1:
-                raise ValueError(f"say which score {key} is of, as in `{key}: {{{self.names[0]}: {given}}}`")
+            elif given is not None and len(self.score_names) > 1:
+                raise ValueError(f"say which score {key} is of, as in `{key}: {{{self.score_names[0]}: {given}}}`")
         if any(it.max_margin is not None and it.max_margin < (it.min_margin or 0) for it in self.criteria):
             raise ValueError("max_margin is under min_margin")
         return self
@@ -87,16 +87,16 @@ class TokenFiles(Settings):
     key: Name | None = None
 
 
-class ReadyMade(Settings):
+class ReadyMadeTokenSettings(Settings):
     frame_rate: PositiveFloat
     codebook_sizes: Annotated[list[Annotated[int, Field(ge=1, le=65_535)]], Field(min_length=1)]
     files: OneOrMore[TokenFiles] = Field(default_factory=list)
 
 
-class PairTable(Origin):
+class PairTable(TableSettings):
     columns: PairColumns = PairColumns()
-    mine: Mine | None = None
-    tokens: ReadyMade | None = None
+    mine: MiningSettings | None = None
+    tokens: ReadyMadeTokenSettings | None = None
 
     @model_validator(mode="after")
     def _has_an_origin(self) -> Self:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.util import decode_source
 from types import ModuleType
 
-from audiotok.errors import running_user_code
+from audiotok.errors import wrap_plugin_errors
 from audiotok.io import files
 from audiotok.io.digests import digest_of
 
@@ -27,26 +27,26 @@ class Plugin:
         module = sys.modules[self.module_name] = ModuleType(self.module_name)
         module.__file__ = self.uri
         linecache.cache[self.uri] = (len(self.source), None, self.source.splitlines(keepends=True), self.uri)
-        LOADED[self.module_name] = self
+        LOADED_PLUGINS[self.module_name] = self
         exec(compile(self.source, self.uri, "exec"), module.__dict__)
 
 
-LOADED: dict[str, Plugin] = {}
+LOADED_PLUGINS: dict[str, Plugin] = {}
 
 
-def is_ours(definition: object) -> bool:
+def is_audiotok_code(definition: object) -> bool:
     """Return True for a class or function that is built into audiotok."""
     return str(getattr(definition, "__module__", "")).startswith("audiotok.")
 
 
-def guarding(definition: object, failure: str) -> AbstractContextManager[None]:
+def catching_plugin_errors(definition: object, failure: str) -> AbstractContextManager[None]:
     """Return `running_user_code` for a plug-in's class, and a context that does nothing for a built-in one."""
-    return nullcontext() if is_ours(definition) else running_user_code(failure)
+    return nullcontext() if is_audiotok_code(definition) else wrap_plugin_errors(failure)
 
 
 def load_plugin(uri: str) -> str:
     try:
-        with files.reading(uri) as file:
+        with files.open_read(uri) as file:
             source = decode_source(file.read())
         Plugin(uri, source).run()
     except Exception as error:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from audiotok.settings import Location, Name, Settings
 from audiotok.settings.hub_names import PathOrName
 
-FIELD = r"\{([^{}/]+)\}|\*"  # in a `pattern`
+PATTERN_PLACEHOLDER = r"\{([^{}/]+)\}|\*"  # in a `pattern`
 
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
@@ -24,13 +24,16 @@ def _known_encoding(name: str) -> str:
 
 
 def _sound_pattern(pattern: str) -> str:
-    names, texts = [name for name in re.findall(FIELD, pattern) if name], re.split(FIELD, pattern)[::2]
+    names, texts = (
+        [name for name in re.findall(PATTERN_PLACEHOLDER, pattern) if name],
+        re.split(PATTERN_PLACEHOLDER, pattern)[::2],
+    )
     if not names or len(set(names)) < len(names) or not all(texts[1:-1]) or set("".join(texts)) & set("{}"):
         raise ValueError("should be like {text}_{speaker}.wav: columns in braces, each once, with something between")
     return pattern
 
 
-class Origin(Settings):
+class TableSettings(Settings):
     """Where a table and its audio are. Clip sources and pair tables share these keys."""
 
     name: Name | None = None
@@ -41,7 +44,7 @@ class Origin(Settings):
     strip_prefix: Name | None = None
 
 
-class Columns(Settings):
+class SourceColumns(Settings):
     audio: Name | None = None
     text: OneOrMore[Name] | None = None
     speaker: Name | None = None
@@ -53,13 +56,13 @@ class Columns(Settings):
     channel: Name | None = None
 
 
-class Cut(Settings):
+class CutSettings(Settings):
     min_seconds: float = Field(3, ge=0.1)
     max_seconds: float = Field(20, ge=1, le=3600)
     subtitles: bool | Name = True  # or the language of those to take
 
     @property
-    def milliseconds(self) -> tuple[int, int]:
+    def bounds_ms(self) -> tuple[int, int]:
         return round(1000 * self.min_seconds), round(1000 * self.max_seconds)
 
     @model_validator(mode="after")
@@ -69,18 +72,18 @@ class Cut(Settings):
         return self
 
 
-class Source(Origin):
+class Source(TableSettings):
     dataset: PathOrName | None = None
     configuration: Name | None = None
     revision: Name | None = None
-    columns: Columns = Columns()
+    columns: SourceColumns = SourceColumns()
     constants: dict[str, Any] = Field(default_factory=dict)
     spans: bool = True
     time_unit: Literal["seconds", "milliseconds", "samples"] | None = None
     channel: int | None = Field(None, ge=0, lt=1000)
     pattern: Annotated[str, AfterValidator(_sound_pattern)] | None = None
     window_seconds: float | None = Field(None, ge=0.1)
-    cut: Cut | None = None
+    cut: CutSettings | None = None
 
     @field_validator("cut", mode="before")
     @classmethod

@@ -27,7 +27,7 @@ _CONTAINERS = (tuple, list, set, frozenset)
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
 
-def source_of(function: Any) -> str:
+def function_source(function: Any) -> str:
     try:
         return inspect.getsource(function)
     except OSError:  # typed at a prompt
@@ -55,14 +55,14 @@ class UserCode:
         self._visited: dict[int, object] = {}
         self._visit(getattr(root, "__name__", "self"), root, (), 0)
 
-    def texts(self) -> set[str]:
+    def strings(self) -> set[str]:
         """Return every string among its constants and literals."""
         values = [*self._literals, *self._constants.values()]
         return {value.value if isinstance(value, Enum) else value for value in values if _is_text(value)}
 
     def digests(self) -> dict[str, str]:
         """Return a digest of each function's source and each constant's value, by its name."""
-        parts: dict[str, list[str]] = {name: [source_of(function)] for name, function in self._functions.items()}
+        parts: dict[str, list[str]] = {name: [function_source(function)] for name, function in self._functions.items()}
         for path, value in self._constants.items():
             name = path.partition("[")[0]
             if name not in self._reassigned:

@@ -14,13 +14,13 @@ FRAME_MS = 1000 * FRAME_SAMPLES // RATE_HZ
 MARGIN_MS = 200  # of a pause goes to the speech on each side, since a VAD is late for soft starts and ends
 GOOD_PAUSE_MS = 450  # a longer one is worth a cut for its own sake, as it mostly ends a sentence
 LONGEST_SILENCE_MS = 2000  # inside a clip
-LOSS_COST = 100  # of leaving out a stretch, and again of each second of it. A cut costs from -1 to 5.
+DROP_COST = 100  # of leaving out a stretch, and again of each second of it. A cut costs from -1 to 5.
 
 
-class Stretch(NamedTuple):
+class SpeechSegment(NamedTuple):
     start: int
     end: int
-    cost: float = -1  # of a cut after it
+    cut_cost: float = -1  # of a cut after it
     text: str = ""
 
 
@@ -31,33 +31,35 @@ class Excerpt(NamedTuple):
     reason: str | None  # why it is no clip
 
 
-def misfit(length: int, least: int, most: int) -> str | None:
-    return "too_short" if length < least else "too_long" if length > most else None
+def length_reject_reason(length: int, min_ms: int, max_ms: int) -> str | None:
+    return "too_short" if length < min_ms else "too_long" if length > max_ms else None
 
 
-def into_clips(stretches: Sequence[Stretch], least: int, most: int) -> list[Excerpt]:
+def join_into_clips(segments: Sequence[SpeechSegment], min_ms: int, max_ms: int) -> list[Excerpt]:
     """The cheapest way to cut. Every stretch ends up in one clip, or in one piece that is too short or too long."""
     costs, firsts = [0.0], [0]  # for each count of stretches: of the best way, and where its last clip starts
-    for count, last in enumerate(stretches, 1):
+    for count, last in enumerate(segments, 1):
         best = math.inf, 0
         for first in range(count - 1, -1, -1):
-            length = last.end - stretches[first].start
+            length = last.end - segments[first].start
             is_joined = first < count - 1
-            if is_joined and (length > most or stretches[first + 1].start - stretches[first].end > LONGEST_SILENCE_MS):
+            if is_joined and (length > max_ms or segments[first + 1].start - segments[first].end > LONGEST_SILENCE_MS):
                 break
-            best = min(best, (costs[first] + (not least <= length <= most) * LOSS_COST * (1 + length / 1000), first))
-        costs.append(best[0] + last.cost)
+            best = min(best, (costs[first] + (not min_ms <= length <= max_ms) * DROP_COST * (1 + length / 1000), first))
+        costs.append(best[0] + last.cut_cost)
         firsts.append(best[1])
-    cuts, count = [], len(stretches)
+    cuts, count = [], len(segments)
     while count:
-        joined = stretches[firsts[count] : count]
-        reason = misfit(joined[-1].end - joined[0].start, least, most)
+        joined = segments[firsts[count] : count]
+        reason = length_reject_reason(joined[-1].end - joined[0].start, min_ms, max_ms)
         cuts.append(Excerpt(joined[0].start, joined[-1].end, " ".join(it.text for it in joined if it.text), reason))
         count = firsts[count]
     return cuts[::-1]
 
 
-def between_pauses(segments: NDArray[np.int64], strengths: NDArray[np.uint8], most: int) -> Iterator[Stretch]:
+def segments_from_vad(
+    segments: NDArray[np.int64], strengths: NDArray[np.uint8], max_ms: int
+) -> Iterator[SpeechSegment]:
     """From what `Vad.find` gives."""
     times = (segments * 1000 // RATE_HZ).tolist()
     pauses = [math.inf, *(after[0] - before[1] for before, after in pairwise(times)), math.inf]
@@ -65,10 +67,10 @@ def between_pauses(segments: NDArray[np.int64], strengths: NDArray[np.uint8], mo
     for (start, end), (before, after) in zip(times, pairwise(pauses), strict=False):
         start = max(start - int(min(MARGIN_MS, (before + 1) / 2)), 0)
         end = max(min(end + int(min(MARGIN_MS, after / 2)), last_ms), end)
-        for dip, strength in _dips(strengths, start, end, most) if end - start > most else ():
-            yield Stretch(start, dip, 1 + strength / 40)
+        for dip, strength in _dips(strengths, start, end, max_ms) if end - start > max_ms else ():
+            yield SpeechSegment(start, dip, 1 + strength / 40)
             start = dip
-        yield Stretch(start, end, max(1 - after / GOOD_PAUSE_MS, -1))
+        yield SpeechSegment(start, end, max(1 - after / GOOD_PAUSE_MS, -1))
 
 
 def _dips(strengths: NDArray[np.uint8], start: int, end: int, most: int) -> Iterator[tuple[int, float]]:

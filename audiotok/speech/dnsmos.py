@@ -19,7 +19,7 @@ from audiotok.models.tensors import open_tensors
 
 RATE_HZ, HOP = 16_000, 160
 WINDOW_SECONDS, WINDOW_FRAMES = 9.01, 900
-REACH = 4  # frames
+CONTEXT_FRAMES = 4  # frames
 TILE_FRAMES = 100  # a second, and the step from one window to the next
 WINDOWS_AT_ONCE = 32
 _CALIBRATION = (-0.06766283, 1.11546468, 0.04602535)
@@ -75,8 +75,8 @@ class Dnsmos:
                 if at not in tiles:
                     tiles[at] = self._trunk(logs, at, at + TILE_FRAMES)
             x = torch.cat([tiles[at] for at in range(first, end, TILE_FRAMES)], dim=2)
-            x[:, :, : REACH // 2] = self._trunk(logs[first:], 0, REACH)
-            x[:, :, -REACH // 2 :] = self._trunk(logs[:end], end - REACH, end)
+            x[:, :, : CONTEXT_FRAMES // 2] = self._trunk(logs[first:], 0, CONTEXT_FRAMES)
+            x[:, :, -CONTEXT_FRAMES // 2 :] = self._trunk(logs[:end], end - CONTEXT_FRAMES, end)
             scores.append(self._head(x))
         return scores
 
@@ -85,8 +85,8 @@ class Dnsmos:
 
     def _trunk(self, logs: Tensor, start: int, end: int) -> Tensor:
         """The first four layers and their pooling, for some of the frames: [1, channels, frames / 2, bins / 2]."""
-        before = min(start, REACH)
-        x = logs[None, start - before : end + REACH, :, None].permute(0, 3, 1, 2)
+        before = min(start, CONTEXT_FRAMES)
+        x = logs[None, start - before : end + CONTEXT_FRAMES, :, None].permute(0, 3, 1, 2)
         for nth in range(4):
             x = self._layer(x, nth)
         return functional.max_pool2d(x[:, :, before : before + end - start], 2)

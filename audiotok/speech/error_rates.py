@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-from audiotok.errors import optional
+from audiotok.errors import import_optional
 
 _BRACKETS = re.compile(r"[()<>]")  # Whisper's rules drop what they hold, but a reader says it
 _NOTES = re.compile(r"\[[^][]*\]")  # as in [laughs]
@@ -16,7 +16,7 @@ class ErrorRates:
         from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
         self._english = EnglishTextNormalizer(spellings)
-        self._distance = optional("rapidfuzz.distance", "The transcribe stage").Levenshtein.distance
+        self._distance = import_optional("rapidfuzz.distance", "The transcribe stage").Levenshtein.distance
 
     def words(self, text: str, language: str | None) -> list[str]:
         """Whisper's rules for other languages split words at every vowel sign, as in Tamil, so they are not used."""
@@ -25,7 +25,7 @@ class ErrorRates:
             return [word for word in self._english(text).split() if any(map(str.isalnum, word))]
         return "".join(" " if unicodedata.category(it)[0] in "PS" else it for it in text.casefold()).split()
 
-    def of(self, caption: str, transcript: str, language: str | None) -> tuple[float, float]:
+    def cer_and_wer(self, caption: str, transcript: str, language: str | None) -> tuple[float, float]:
         """The character and the word error rate."""
         meant, heard = self.words(caption, language), self.words(transcript, language)
         return self._rate(" ".join(meant), " ".join(heard)), self._rate(meant, heard)

@@ -7,10 +7,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from audiotok.errors import BadInput
-from audiotok.io.values import shown
-from audiotok.speech.cutting import Stretch
+from audiotok.io.values import short_repr
+from audiotok.speech.cutting import SpeechSegment
 
-SLOPPY_MS = 250  # cues that overlap by less are meant to follow each other
+TIMING_TOLERANCE_MS = 250  # cues that overlap by less are meant to follow each other
 
 _TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[.,](\d{1,3}))?"
 _TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(?:\s.*)?")
@@ -48,7 +48,7 @@ def _cues(text: str) -> Iterator[_Cue]:
     timings = [at for at, line in enumerate(lines) if _MEANT_AS_TIMING.match(line[:100])]
     for at, following in pairwise([*timings, len(lines)]):
         if not (found := _TIMING.fullmatch(lines[at])):
-            raise _bad(f"line {at + 1} is no timing like 00:01:02,500 --> 00:01:04,000: {shown(lines[at])}")
+            raise _bad(f"line {at + 1} is no timing like 00:01:02,500 --> 00:01:04,000: {short_repr(lines[at])}")
         start, end = _milliseconds(*found.groups()[:4]), _milliseconds(*found.groups()[4:])
         if end < start:
             raise _bad(f"the cue at line {at + 1} ends before it starts")
@@ -66,25 +66,25 @@ def _unrolled(cues: list[_Cue]) -> list[_Cue]:
     for cue, is_repeat in zip(cues, repeats, strict=True):
         if lines := cue.lines[is_repeat:]:
             once.append(cue._replace(lines=lines))
-        elif cue.start <= once[-1].end + SLOPPY_MS:
+        elif cue.start <= once[-1].end + TIMING_TOLERANCE_MS:
             once[-1] = once[-1]._replace(end=cue.end)
     return once
 
 
-def stretches_of(text: str) -> list[Stretch]:
+def parse_subtitles(text: str) -> list[SpeechSegment]:
     """Cues that are said at once become one. Where most overlap, they only linger on the screen."""
     if not (cues := sorted(_cues(text), key=lambda cue: cue.start)):
         raise _bad("it has no timed text")
     cues = _unrolled(cues)
     linger = sum(cue.start < before.end for before, cue in pairwise(cues)) > len(cues) / 2
-    stretches: list[Stretch] = []
+    stretches: list[SpeechSegment] = []
     for start, end, lines in cues:
         if _NOT_SPEECH.fullmatch(said := " ".join(lines)):
             continue
         if stretches and start < (before := stretches[-1]).end:
-            if not linger and before.end - start > SLOPPY_MS:
+            if not linger and before.end - start > TIMING_TOLERANCE_MS:
                 stretches[-1] = before._replace(end=max(before.end, end), text=f"{before.text} {said}")
                 continue
             stretches[-1] = before._replace(end=start)
-        stretches.append(Stretch(start, end, text=said))
+        stretches.append(SpeechSegment(start, end, text=said))
     return stretches

@@ -8,41 +8,41 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from audiotok.audio.pieces import Samples, in_pieces
+from audiotok.audio.pieces import Samples, rechunk
 from audiotok.audio.whisper_features import WHISPER_HOP, WHISPER_RATE_HZ, whisper_features
-from audiotok.encoders.choosing import fastest_of_large
+from audiotok.encoders.choosing import build_fastest_with_one_copy
 from audiotok.encoders.layers import Weights
 from audiotok.encoders.precision import exact_float32
-from audiotok.encoders.whisper import SLOTS, Heard, Whisper
+from audiotok.encoders.whisper import DECODER_BATCH_SIZE, KVCache, Whisper
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.models.checkpoints import Checkpoint
-from audiotok.models.pretrained import loading
+from audiotok.models.pretrained import quiet_loading
 from audiotok.models.tensors import open_tensors
 from audiotok.speech.vad import Vad
 
 WINDOW_SAMPLES = 30 * WHISPER_RATE_HZ
-PAUSE_SAMPLES, PAUSE_SEARCH = 3200, 50  # a longer clip is parted in the quietest 0.2 s of each window's last 10 s
-SPEECH_CHANCE, SPEECH_FRAMES = 0.9, 3  # what the VAD must find in a window, or Whisper is not asked
+PAUSE_SAMPLES, PAUSE_CANDIDATES = 3200, 50  # a longer clip is parted in the quietest 0.2 s of each window's last 10 s
+MIN_SPEECH_PROB, MIN_SPEECH_FRAMES = 0.9, 3  # what the VAD must find in a window, or Whisper is not asked
 LOOP_REPEATS, LOOP_TOKENS = 4, 32  # both must be reached
-MULTILINGUAL_WORDS = 51_865  # an English model has fewer
+MULTILINGUAL_VOCAB_SIZE = 51_865  # an English model has fewer
 
 
 class Transcript(NamedTuple):
     text: str
     language: str | None
-    doubt: str | None  # why there is no text: "no_speech" or "transcript_loops"
+    reject_reason: str | None  # why there is no text: "no_speech" or "transcript_loops"
 
 
 @dataclass(eq=False)
 class _Window:
-    heard: Heard | None  # until it is done
+    heard: KVCache | None  # until it is done
     prompt: list[int]
     language: str | None
     said: list[int] = field(default_factory=list)
     loops: bool = False
 
 
-def is_loop(tokens: list[int]) -> bool:
+def ends_in_loop(tokens: list[int]) -> bool:
     """Whether they end in one phrase, over and over."""
     for period in range(1, len(tokens) // LOOP_REPEATS + 1):
         span = max(LOOP_REPEATS * period, LOOP_TOKENS)
@@ -51,13 +51,13 @@ def is_loop(tokens: list[int]) -> bool:
     return False
 
 
-def in_windows(blocks: Iterable[Samples]) -> Iterator[Samples]:
+def split_into_windows(blocks: Iterable[Samples]) -> Iterator[Samples]:
     held = np.zeros(0, np.float32)
-    for piece in in_pieces(blocks, WINDOW_SAMPLES):
+    for piece in rechunk(blocks, WINDOW_SAMPLES):
         held = np.concatenate([held, piece])
         while len(held) > WINDOW_SAMPLES:
-            first = WINDOW_SAMPLES - PAUSE_SEARCH * PAUSE_SAMPLES
-            power = np.square(held[first:WINDOW_SAMPLES]).reshape(PAUSE_SEARCH, -1).sum(axis=1)
+            first = WINDOW_SAMPLES - PAUSE_CANDIDATES * PAUSE_SAMPLES
+            power = np.square(held[first:WINDOW_SAMPLES]).reshape(PAUSE_CANDIDATES, -1).sum(axis=1)
             yield held[: (end := first + int(power.argmin()) * PAUSE_SAMPLES + PAUSE_SAMPLES // 2)]
             held = held[end:]
     yield held
@@ -67,7 +67,7 @@ class Transcriber:
     def __init__(self, checkpoint: Checkpoint, language: str | None, device: str) -> None:
         from transformers import WhisperConfig, WhisperTokenizer
 
-        with loading(checkpoint.model):
+        with quiet_loading(checkpoint.model):
             config = WhisperConfig.from_pretrained(folder := checkpoint.folder())
             self._tokenizer = WhisperTokenizer.from_pretrained(folder)
             rules = checkpoint.config | checkpoint.read_json("generation_config.json")
@@ -80,7 +80,7 @@ class Transcriber:
         self._end, self._start, translate, transcribe, untimed = (ids[mark] for mark in marks)
         self._languages = {at: mark[2:-2] for mark, at in ids.items() if self._start < at < translate}
         self._task = [transcribe, untimed]
-        if not rules.get("is_multilingual", config.vocab_size >= MULTILINGUAL_WORDS):
+        if not rules.get("is_multilingual", config.vocab_size >= MULTILINGUAL_VOCAB_SIZE):
             self._languages, self._task = {untimed: "en"}, []
         self._choose(checkpoint.model, language)
         self._never, self._not_first = (
@@ -93,7 +93,7 @@ class Transcriber:
         def build(fused: bool) -> Whisper:
             return Whisper(Weights(checkpoint.model, readers, device, tiled=False, fused=fused), config)
 
-        self._model, self.warnings = fastest_of_large(checkpoint.model, device, build, Whisper.trial_logits)
+        self._model, self.warnings = build_fastest_with_one_copy(checkpoint.model, device, build, Whisper.trial_logits)
 
     def _choose(self, model: str, language: str | None) -> None:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
@@ -111,10 +111,10 @@ class Transcriber:
         for blocks in clips:
             windows: list[_Window] = []
             try:
-                for samples in filter(self._has_speech, in_windows(blocks)):
+                for samples in filter(self._has_speech, split_into_windows(blocks)):
                     windows.append(self._window(samples))
                     live.append(windows[-1])
-                    while len(live) == SLOTS:
+                    while len(live) == DECODER_BATCH_SIZE:
                         live = self._step(live)
                 waiting.append(windows)
             except BadInput as fault:
@@ -127,14 +127,16 @@ class Transcriber:
 
     def _has_speech(self, samples: Samples) -> bool:
         """Whisper's own word on this is no use: it says "you" to noise, and large-v3 is sure of it."""
-        return sum(int((it >= SPEECH_CHANCE).sum()) for _, it in self._vad.frames([samples])) >= SPEECH_FRAMES
+        return (
+            sum(int((it >= MIN_SPEECH_PROB).sum()) for _, it in self._vad.speech_probs([samples])) >= MIN_SPEECH_FRAMES
+        )
 
     @torch.inference_mode()
     @exact_float32()
     def _window(self, samples: Samples) -> _Window:
         with whisper_features([np.pad(samples, (0, WINDOW_SAMPLES - len(samples)))], self._bands) as features:
             padded = torch.from_numpy(features.between(0, features.frames))
-        return _Window(self._model.hear(padded, len(samples) // WHISPER_HOP), [self._start], None)
+        return _Window(self._model.encode(padded, len(samples) // WHISPER_HOP), [self._start], None)
 
     @torch.inference_mode()
     @exact_float32()
@@ -149,7 +151,7 @@ class Transcriber:
             elif state.length >= len(it.prompt):
                 logits[self._never if it.said else self._never + self._not_first] = -np.inf
                 it.said.append(int(logits[: self._end + 1].argmax()))  # all that follow the end are marks
-                it.loops = state.length == self._most_tokens or is_loop(it.said)
+                it.loops = state.length == self._most_tokens or ends_in_loop(it.said)
                 if it.loops or it.said[-1] == self._end:
                     it.heard = None
         return [it for it in live if it.heard]

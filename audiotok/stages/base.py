@@ -10,39 +10,39 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 import pyarrow as pa
 
 from audiotok.audio.ahead import read_ahead
-from audiotok.audio.blocks import Block, resampled
+from audiotok.audio.blocks import AudioBlock, resample_to_mono
 from audiotok.audio.decode import DECODER_REASONS
-from audiotok.audio.loudness import amplified
+from audiotok.audio.loudness import apply_gain
 from audiotok.audio.pieces import Samples
-from audiotok.audio.references import AudioRef, Opener
-from audiotok.audio.stash import Want
+from audiotok.audio.references import AudioOpener, AudioRef
+from audiotok.audio.stash import AudioSpec
 from audiotok.errors import BadInput
 from audiotok.io.digests import digest_of
-from audiotok.models.checkpoints import Pins
+from audiotok.models.checkpoints import ModelPins
 from audiotok.settings import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]
-Read = Literal["audio", "caption", "captions"]
+InputKind = Literal["audio", "caption", "captions"]
 
-DECODE_THREADS_A_GPU = 4
+DECODE_THREADS_PER_GPU = 4
 
 
 @dataclass(frozen=True)
-class Output:
+class StageOutput:
     """A field of another stage's result, as an input."""
 
     stage: "Stage[Any]"
     field: str
 
 
-def hidden(field: pa.Field) -> pa.Field:
+def mark_hidden(field: pa.Field) -> pa.Field:
     """A part of a result that is for the run's own use, and is no column of the dataset."""
     return field.with_metadata({**(field.metadata or {}), b"hidden": b""})
 
 
 def hidden_field(name: str, type: pa.DataType) -> pa.Field:
-    return hidden(pa.field(name, type))
+    return mark_hidden(pa.field(name, type))
 
 
 def score_field(name: str, better: Literal["higher", "lower"], title: str, *, optional: bool = False) -> pa.Field:
@@ -61,7 +61,7 @@ class Stage(ABC, Generic[Input]):
     revision: int | str  # change it when the same input would give another result
     # An input is an `AudioRef`, a caption, a list of captions or another stage's field; of several, a tuple.
     # With "caption", each gets its own result.
-    reads: tuple[Read | Output, ...] = ("audio",)
+    reads: tuple[InputKind | StageOutput, ...] = ("audio",)
     # A field of its result that later stages go by: the caption of a clip that has none, or the gain that they hear.
     amends: Literal["captions", "gain_db"] | None = None
     warns = False  # it has a hidden field `warning`, whose texts the summary counts
@@ -91,15 +91,15 @@ class Stage(ABC, Generic[Input]):
     def fingerprint(self) -> str:
         return digest_of(self.kind, self.revision, self.identity())
 
-    def depends_on(self, input: Read) -> bool:
-        return any(it.stage.depends_on(input) if isinstance(it, Output) else it == input for it in self.reads)
+    def depends_on(self, input: InputKind) -> bool:
+        return any(it.stage.depends_on(input) if isinstance(it, StageOutput) else it == input for it in self.reads)
 
     def shortcuts(self) -> Sequence["Stage[Any]"]:
         """Stages of this same fingerprint that read only another's stored output. They are tried first."""
         return ()
 
     @property
-    def want(self) -> Want | None:
+    def want(self) -> AudioSpec | None:
         """The form of its audio, if another process can bring a clip to it."""
         return None
 
@@ -116,19 +116,19 @@ class AudioStage(Stage[AudioRef]):
 
     rate_hz: int
 
-    def resample(self, blocks: Iterator[Block]) -> Iterator[Samples]:
-        return resampled(blocks, self.rate_hz, self.max_seconds)
+    def resample(self, blocks: Iterator[AudioBlock]) -> Iterator[Samples]:
+        return resample_to_mono(blocks, self.rate_hz, self.max_seconds)
 
     @property
-    def want(self) -> Want | None:
+    def want(self) -> AudioSpec | None:
         is_plain = type(self).resample is AudioStage.resample and hasattr(self, "rate_hz")
-        return Want(self.name, self.rate_hz, self.max_seconds) if is_plain else None
+        return AudioSpec(self.name, self.rate_hz, self.max_seconds) if is_plain else None
 
     def clips(self, batch: Sequence[AudioRef]) -> Iterator[Iterator[Samples]]:
         def waited(seconds: float) -> None:
             self.waited_seconds += seconds
 
-        def decoded(opener: Opener, reference: AudioRef) -> Iterator[Samples]:
+        def decoded(opener: AudioOpener, reference: AudioRef) -> Iterator[Samples]:
             try:
                 yield from self.resample(opener.blocks(reference, self.max_seconds))
             except BadInput as fault:
@@ -136,17 +136,17 @@ class AudioStage(Stage[AudioRef]):
                     raise OSError(f"Reading {reference.uri} failed: {fault.detail}") from fault
                 raise
 
-        stash, want = batch[0].stash if batch else None, self.want
-        left = set(stash.contents(want.shelf) if stash and want else ())
-        opener = Opener(others := [reference for reference in batch if reference.content not in left])
-        threads = 1 if self.device == "cpu" else DECODE_THREADS_A_GPU
+        stash, want = batch[0].cache if batch else None, self.want
+        left = set(stash.list_entries(want.subfolder) if stash and want else ())
+        opener = AudioOpener(others := [reference for reference in batch if reference.content not in left])
+        threads = 1 if self.device == "cpu" else DECODE_THREADS_PER_GPU
         ahead = read_ahead((decoded(opener, reference) for reference in others), threads, waited)
         for reference in batch:
             if stash and want and reference.content and reference.content in left:
-                blocks = stash.taken(want, reference.content) or decoded(Opener([reference]), reference)
+                blocks = stash.take(want, reference.content) or decoded(AudioOpener([reference]), reference)
             else:
                 blocks = next(ahead)
-            yield map(partial(amplified, gain_db=reference.gain_db), blocks)
+            yield map(partial(apply_gain, gain_db=reference.gain_db), blocks)
 
 
 class ClipStage(AudioStage):
@@ -172,5 +172,5 @@ class StageSettings(Settings, ABC):
     kind: str | None = None  # where it is not the entry's own key
 
     @abstractmethod
-    def build(self, pins: Pins) -> list[Stage[Any]]:
+    def build(self, pins: ModelPins) -> list[Stage[Any]]:
         """Its stage, or several that are keyed apart, each after those it reads. Their kinds start with its own."""

@@ -16,9 +16,9 @@ from audiotok.embedders import GPU_ROBERTA_BATCH, MAX_TOKENS, Embedder, find_emb
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.filters import Clip, register_filter
 from audiotok.io.arrays import array_field
-from audiotok.models.checkpoints import Checkpoint, Pins
+from audiotok.models.checkpoints import Checkpoint, ModelPins
 from audiotok.settings.hub_names import PathOrName
-from audiotok.stages.base import ClipStage, Output, Result, Stage, StageSettings
+from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, StageSettings
 from audiotok.stages.registry import register_stage
 
 
@@ -32,15 +32,15 @@ class ClapSettings(StageSettings):
     max_tokens: int = Field(MAX_TOKENS, ge=3, le=512)
     audio: bool = False
 
-    def build(self, pins: Pins) -> list[Stage[Any]]:
+    def build(self, pins: ModelPins) -> list[Stage[Any]]:
         model = _Model(pins.find("clap", self.model, self.revision, find_embedder_files), self.max_tokens)
-        text = ClapText(model)
+        text = ClapTextStage(model)
         if not self.audio:
             return [text]
         if model.checkpoint.config["model_type"] != "clap":
             raise AudiotokError(f"{self.model} is a text encoder, so it cannot embed audio. Remove `audio: true`.")
-        audio = ClapAudio(model)
-        return [text, audio, ClapScore(text, audio)]
+        audio = ClapAudioStage(model)
+        return [text, audio, ClapScoreStage(text, audio)]
 
 
 @dataclass
@@ -69,7 +69,7 @@ def _finite(result: Result) -> Result | BadInput:
     return result if finite else BadInput("not_finite", "the embedding does not fit in float16")
 
 
-class ClapText(Stage[str]):
+class ClapTextStage(Stage[str]):
     kind = "clap"
     revision = 1
     reads = ("caption",)
@@ -98,7 +98,7 @@ class ClapText(Stage[str]):
                 yield _finite({"text_tokens": tokens, "text_seq": sequence, "text_pool": pooled})
 
 
-class ClapAudio(ClipStage):
+class ClapAudioStage(ClipStage):
     kind = "clap_audio"
     revision = 1
     has_model = True
@@ -120,15 +120,15 @@ class ClapAudio(ClipStage):
         return _finite({"audio_embedding": self._embedder.encode_audio_stream(blocks)})
 
 
-class ClapScore(Stage[tuple[Any, Any]]):
+class ClapScoreStage(Stage[tuple[Any, Any]]):
     """The cosine of a caption's pooled vector and its clip's. Stored, so that filtering on it reads no vectors."""
 
     kind = "clap_score"
     revision = 1
     schema = pa.schema([pa.field("clap_score", pa.float64(), metadata={"title": "CLAP score"})])
 
-    def __init__(self, text: ClapText, audio: ClapAudio) -> None:
-        self.reads = Output(text, "text_pool"), Output(audio, "audio_embedding")
+    def __init__(self, text: ClapTextStage, audio: ClapAudioStage) -> None:
+        self.reads = StageOutput(text, "text_pool"), StageOutput(audio, "audio_embedding")
         self._towers = {"text": text.fingerprint, "audio": audio.fingerprint}
 
     def identity(self) -> dict[str, Any]:

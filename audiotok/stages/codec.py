@@ -7,26 +7,26 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok.audio.blocks import Block
+from audiotok.audio.blocks import AudioBlock
 from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef
-from audiotok.audio.stash import Want
+from audiotok.audio.stash import AudioSpec
 from audiotok.codecs import find_codec
 from audiotok.codecs.base import Codec, CodecSettings, Geometry, Tokens
 from audiotok.errors import BadInput
 from audiotok.io.arrays import tokens_field
-from audiotok.models.checkpoints import Pins
-from audiotok.stages.base import AudioStage, Output, Result, Stage, StageSettings, hidden_field
+from audiotok.models.checkpoints import ModelPins
+from audiotok.stages.base import AudioStage, Result, Stage, StageOutput, StageSettings, hidden_field
 from audiotok.stages.registry import register_stage
 
-MAX_TOKENS = 1 << 24  # of one clip, since whatever reads them holds them whole
+MAX_TOKENS_PER_CLIP = 1 << 24  # of one clip, since whatever reads them holds them whole
 
 
 @register_stage("codec")
 class CodecStageSettings(CodecSettings, StageSettings):
     order = 2
 
-    def build(self, pins: Pins) -> list[Stage[Any]]:
+    def build(self, pins: ModelPins) -> list[Stage[Any]]:
         widest = find_codec(self.model_copy(update={"codebooks": None}), pins).geometry
         return [CodecStage(self.model, find_codec(self, pins), widest)]
 
@@ -37,7 +37,7 @@ class CodecStage(AudioStage):
 
     def __init__(self, model: str, codec: Codec, widest: Geometry) -> None:
         self._model, self._codec, self._widest = model, codec, widest
-        self.longest_seconds = MAX_TOKENS // codec.geometry.codebooks / codec.geometry.frame_rate_hz
+        self.longest_seconds = MAX_TOKENS_PER_CLIP // codec.geometry.codebooks / codec.geometry.frame_rate_hz
         self.has_model = codec.checkpoint is not None
         self.schema = pa.schema([hidden_field("frames", pa.int64()), tokens_field(codec.geometry.codebook_sizes)])
 
@@ -62,7 +62,7 @@ class CodecStage(AudioStage):
         for more in range(codebooks + 1, self._widest.codebooks + 1):
             wider = copy.copy(self._codec)
             wider.geometry = self._widest.first(more)
-            shortcuts.append(FirstCodebooks(self, codebooks, CodecStage(self._model, wider, self._widest)))
+            shortcuts.append(FirstCodebooksStage(self, codebooks, CodecStage(self._model, wider, self._widest)))
         return shortcuts
 
     def load(self, device: str) -> None:
@@ -71,10 +71,10 @@ class CodecStage(AudioStage):
         self.warnings = self._codec.warnings
 
     @property
-    def want(self) -> Want | None:
-        return Want(self.name, self._codec.geometry.sample_rate_hz) if self._codec.resamples_plainly else None
+    def want(self) -> AudioSpec | None:
+        return AudioSpec(self.name, self._codec.geometry.sample_rate_hz) if self._codec.resamples_plainly else None
 
-    def resample(self, blocks: Iterator[Block]) -> Iterator[Samples]:
+    def resample(self, blocks: Iterator[AudioBlock]) -> Iterator[Samples]:
         return self._codec.resample(blocks)
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
@@ -82,14 +82,14 @@ class CodecStage(AudioStage):
             yield tokens if isinstance(tokens, BadInput) else {"frames": len(tokens), "tokens": tokens}
 
 
-class FirstCodebooks(Stage[Tokens]):
+class FirstCodebooksStage(Stage[Tokens]):
     """No codebook depends on a later one, so fewer can be cut from tokens that are stored with more."""
 
     kind = CodecStage.kind
 
     def __init__(self, stage: CodecStage, codebooks: int, wider: CodecStage) -> None:
         self.name, self.fingerprint, self.schema = stage.name, stage.fingerprint, stage.schema
-        self.reads = (Output(wider, "tokens"),)
+        self.reads = (StageOutput(wider, "tokens"),)
         self._codebooks = codebooks
 
     def process(self, batch: Sequence[Tokens]) -> Iterator[Result]:

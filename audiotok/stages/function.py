@@ -15,12 +15,12 @@ from audiotok.audio.pieces import Samples
 from audiotok.audio.references import AudioRef
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.io.arrays import array_field
-from audiotok.models.checkpoints import Pins
-from audiotok.settings.user_code import source_of
+from audiotok.models.checkpoints import ModelPins
+from audiotok.settings.user_code import function_source
 from audiotok.stages.base import AudioStage, Result, Stage, StageSettings
 from audiotok.stages.results import cast_without_loss
 
-USUAL_RATE_HZ = 16_000
+DEFAULT_RATE_HZ = 16_000
 MAX_SECONDS = 3600  # the function gets a clip whole
 TRIAL_SECONDS = 3
 
@@ -162,7 +162,7 @@ class FunctionStage(AudioStage):
         return result
 
 
-def settings_for(
+def make_settings_class(
     name: str, function: Callable[..., Any], rate_hz: int, revision: int | str, columns: Mapping[str, type] | None
 ) -> type[StageSettings]:
     """The function's keywords become the recipe's keys, checked against their annotations where they have any."""
@@ -171,7 +171,7 @@ def settings_for(
     declared = {column: getattr(kind, "__name__", "") for column, kind in (columns or {}).items()}
     if not _TYPES.keys() >= set(declared.values()):
         raise AudiotokError(f"The types in `columns` should be among {', '.join(_TYPES)}.")
-    source = source_of(function)  # now, while the file is as it was run
+    source = function_source(function)  # now, while the file is as it was run
     keywords = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
     if any(it.name == "kind" for it in keywords):
         raise AudiotokError(f"The stage {name} has a keyword `kind`, which a recipe uses for itself. Rename it.")
@@ -182,7 +182,7 @@ def settings_for(
             extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True, serialize_by_alias=True
         )
 
-        def build(self, pins: Pins) -> list[Stage[Any]]:
+        def build(self, pins: ModelPins) -> list[Stage[Any]]:
             fields = type(self).model_fields
             given = {
                 it.alias: getattr(self, key) for key, it in fields.items() if it.alias and key in self.model_fields_set

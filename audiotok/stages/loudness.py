@@ -9,12 +9,12 @@ import pyarrow as pa
 from audiotok.audio.loudness import RATE_HZ, SILENT_LUFS, loudness_and_peak
 from audiotok.audio.pieces import Samples
 from audiotok.errors import BadInput
-from audiotok.stages.base import ClipStage, Output, Result, Stage, hidden_field
+from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, hidden_field
 
-CEILING_DB = -1.0  # which leaves room for the peaks that resampling makes
+PEAK_CEILING_DB = -1.0  # which leaves room for the peaks that resampling makes
 
 
-class Loudness(ClipStage):
+class LoudnessStage(ClipStage):
     kind = "loudness"
     revision = 1
     rate_hz = RATE_HZ
@@ -29,7 +29,7 @@ class Loudness(ClipStage):
         return {"lufs": round(lufs, 3), "peak": peak}
 
 
-class Gain(Stage[tuple[float, float]]):
+class GainStage(Stage[tuple[float, float]]):
     kind = "loudness_gain"
     revision = 1
     amends = "gain_db"
@@ -38,8 +38,8 @@ class Gain(Stage[tuple[float, float]]):
         [pa.field("gain_db", pa.float64(), metadata={"title": "Gain in dB"}), hidden_field("warning", pa.string())]
     )
 
-    def __init__(self, measured: Loudness, target: float) -> None:
-        self.reads = Output(measured, "lufs"), Output(measured, "peak")
+    def __init__(self, measured: LoudnessStage, target: float) -> None:
+        self.reads = StageOutput(measured, "lufs"), StageOutput(measured, "peak")
         self._measured, self._target = measured, target
 
     def identity(self) -> dict[str, Any]:
@@ -47,10 +47,10 @@ class Gain(Stage[tuple[float, float]]):
 
     def process(self, batch: Sequence[tuple[float, float]]) -> Iterator[Result]:
         for lufs, peak in batch:
-            wanted, most = self._target - lufs, CEILING_DB - 20 * log10(peak)
+            wanted, most = self._target - lufs, PEAK_CEILING_DB - 20 * log10(peak)
             warning = f"Clips that stay under {self._target:g} LUFS, since their peaks would clip"
             yield {"gain_db": round(min(wanted, most), 2) + 0.0, "warning": warning if most < wanted else None}
 
 
 def loudness_stages(target: float) -> list[Stage[Any]]:
-    return [measured := Loudness(), Gain(measured, target)]
+    return [measured := LoudnessStage(), GainStage(measured, target)]

@@ -9,12 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from audiotok.audio.blocks import resampled
-from audiotok.audio.decode import decode_named
+from audiotok.audio.blocks import resample_to_mono
+from audiotok.audio.decode import decode_user_path
 from audiotok.audio.pieces import Samples
 from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
 from audiotok.io.arrays import array_field
-from audiotok.models.checkpoints import Pins
+from audiotok.models.checkpoints import ModelPins
 from audiotok.stages.base import ClipStage, Result, Stage, StageSettings
 from audiotok.stages.registry import register_stage
 
@@ -33,11 +33,11 @@ class MelSettings(StageSettings):
     hop_length: int = Field(1024, ge=1, le=32_768)
     top_db: int = Field(80, ge=1)
 
-    def build(self, pins: Pins) -> list[Stage[Any]]:
-        return [Mel(self)]
+    def build(self, pins: ModelPins) -> list[Stage[Any]]:
+        return [MelStage(self)]
 
 
-class Mel(ClipStage):
+class MelStage(ClipStage):
     kind = "mel"
     revision = 1
 
@@ -67,6 +67,8 @@ class Mel(ClipStage):
 
 def mel_image(path: str | os.PathLike[str], **settings: int) -> NDArray[np.uint8]:
     """The image of a file's start, [y_res, x_res], with the lowest band in row 0. Takes the mel stage's settings."""
-    mel = Mel(MelSettings(**settings))
-    image: NDArray[np.uint8] = mel.process_clip(resampled(decode_named(path, mel.max_seconds), mel.rate_hz))["mel"]
+    mel = MelStage(MelSettings(**settings))
+    image: NDArray[np.uint8] = mel.process_clip(resample_to_mono(decode_user_path(path, mel.max_seconds), mel.rate_hz))[
+        "mel"
+    ]
     return image

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from audiotok.audio.pieces import Samples, in_pieces
+from audiotok.audio.pieces import Samples, rechunk
 from audiotok.audio.spectra import hann_window, magnitudes
 from audiotok.io.digests import digest_file
-from audiotok.models.checkpoints import Pins
+from audiotok.models.checkpoints import ModelPins
 from audiotok.models.packaged import packaged_file
 from audiotok.stages.base import ClipStage, Result, Stage, StageSettings, score_field
 from audiotok.stages.registry import register_stage
@@ -23,11 +23,11 @@ class QualitySettings(StageSettings):
     order = 5
     hints: ClassVar[dict[str, str]] = dict.fromkeys(("dnsmos", "bandwidth_hz"), "stages: {quality: {}}")
 
-    def build(self, pins: Pins) -> list[Stage[Any]]:
-        return [Dnsmos(), Bandwidth()]
+    def build(self, pins: ModelPins) -> list[Stage[Any]]:
+        return [DnsmosStage(), BandwidthStage()]
 
 
-class Dnsmos(ClipStage):
+class DnsmosStage(ClipStage):
     kind = "quality"
     revision = 1
     has_model = True
@@ -51,7 +51,7 @@ class Dnsmos(ClipStage):
         return {"dnsmos": round(self._model.score(np.concatenate(list(blocks))), 4)}
 
 
-class Bandwidth(ClipStage):
+class BandwidthStage(ClipStage):
     """The highest frequency whose mean power is within 50 dB of the strongest one's, as in NeMo Curator."""
 
     kind = "quality_bandwidth"
@@ -61,7 +61,7 @@ class Bandwidth(ClipStage):
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
         power, window = np.zeros(BANDWIDTH_FFT // 2 + 1), hann_window(BANDWIDTH_FFT, BANDWIDTH_FFT)
-        for piece in in_pieces(blocks, 1024 * BANDWIDTH_FFT):
+        for piece in rechunk(blocks, 1024 * BANDWIDTH_FFT):
             if len(piece) >= BANDWIDTH_FFT:  # a padded end would be a click, which has every frequency
                 power += np.square(magnitudes(piece, window, BANDWIDTH_FFT // 2)).sum(axis=0)
         heard = np.flatnonzero(power > power.max() / 10 ** (BANDWIDTH_DB / 10))

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from audiotok import stages
 from audiotok.errors import AudiotokError
 from audiotok.stages.base import StageSettings
-from audiotok.stages.function import USUAL_RATE_HZ, settings_for
+from audiotok.stages.function import DEFAULT_RATE_HZ, make_settings_class
 
 T = TypeVar("T", bound=Callable[..., Any])
 
 # The run's own steps, and the stages that they store results under.
-RESERVED = (
+RESERVED_NAMES = (
     "clips",
     "cut",
     "digest",
@@ -35,22 +35,22 @@ _BUILT_IN: set[str] = set()
 
 
 @cache
-def kinds() -> Mapping[str, type[StageSettings]]:
+def stage_kinds() -> Mapping[str, type[StageSettings]]:
     for module in pkgutil.iter_modules(stages.__path__, f"{stages.__name__}."):
         importlib.import_module(module.name)
     return _KINDS
 
 
-def check_name(name: str) -> None:
+def check_stage_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise AudiotokError(f"A stage cannot be named {name!r}. Use up to 64 letters, digits and _, from a letter on.")
-    if name.lower() in RESERVED:
+    if name.lower() in RESERVED_NAMES:
         raise AudiotokError(f"A stage cannot be named '{name}', which audiotok uses itself. Choose another name.")
 
 
 def register_stage(
     name: str,
-    rate_hz: int = USUAL_RATE_HZ,
+    rate_hz: int = DEFAULT_RATE_HZ,
     revision: int | str = 1,
     columns: Mapping[str, type] | None = None,
 ) -> Callable[[T], T]:
@@ -65,15 +65,15 @@ def register_stage(
     """
 
     def register(given: T) -> T:
-        check_name(name)
+        check_stage_name(name)
         if (given.__module__ or "").startswith(f"{stages.__name__}."):
             _BUILT_IN.add(name)
-        elif name in kinds() and name in _BUILT_IN:
+        elif name in stage_kinds() and name in _BUILT_IN:
             raise AudiotokError(f"There is a built-in stage named '{name}'. Choose another name.")
         if isinstance(given, type) and issubclass(given, StageSettings):
             _KINDS[name] = given
         else:
-            _KINDS[name] = settings_for(name, given, rate_hz, revision, columns)
+            _KINDS[name] = make_settings_class(name, given, rate_hz, revision, columns)
         return given
 
     return register

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from audiotok.io.arrays import is_array
-from audiotok.io.values import shown
+from audiotok.io.values import short_repr
 
 
 def cast_without_loss(value: Any, dtype: str) -> NDArray[Any]:
@@ -51,10 +51,10 @@ def _check_scalar(field: pa.Field, value: Any) -> None:
         raise ValueError(f"it would be stored as {stored}")
 
 
-def checked_result(schema: pa.Schema, result: object) -> dict[str, Any]:
+def validate_result(schema: pa.Schema, result: object) -> dict[str, Any]:
     """Return the result with its arrays in their declared types. Otherwise raise ValueError, to say what was given."""
     if not isinstance(result, Mapping):
-        raise ValueError(f"{shown(result)}, which is not a dict of its columns")
+        raise ValueError(f"{short_repr(result)}, which is not a dict of its columns")
 
     checked = dict(result)
     for field in schema:
@@ -67,5 +67,5 @@ def checked_result(schema: pa.Schema, result: object) -> dict[str, Any]:
             else:
                 _check_scalar(field, value)
         except (TypeError, ValueError, OverflowError) as error:
-            raise ValueError(f"{shown(value)} as {field.name}, which cannot be stored: {error}") from error
+            raise ValueError(f"{short_repr(value)} as {field.name}, which cannot be stored: {error}") from error
     return checked

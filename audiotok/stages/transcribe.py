@@ -9,12 +9,12 @@ import pyarrow as pa
 from audiotok.audio.references import AudioRef
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.io.digests import digest_file
-from audiotok.models.checkpoints import Checkpoint, Config, Pins, find_checkpoint
+from audiotok.models.checkpoints import Checkpoint, ModelConfig, ModelPins, find_checkpoint
 from audiotok.settings import Name
 from audiotok.settings.hub_names import PathOrName
 from audiotok.speech.error_rates import ErrorRates
 from audiotok.speech.vad import RATE_HZ, vad_file
-from audiotok.stages.base import AudioStage, Output, Result, Stage, StageSettings, hidden_field, score_field
+from audiotok.stages.base import AudioStage, Result, Stage, StageOutput, StageSettings, hidden_field, score_field
 from audiotok.stages.registry import register_stage
 
 RUNTIME_BYTES = 700 << 20
@@ -25,7 +25,7 @@ _DOUBTS = {
 }
 
 
-def _check(model: str, config: Config) -> None:
+def _check(model: str, config: ModelConfig) -> None:
     if config.get("model_type") != "whisper":
         raise AudiotokError(
             f"{model} is not Whisper in transformers' format (its model_type is {config.get('model_type')}). "
@@ -42,14 +42,17 @@ class TranscribeSettings(StageSettings):
     revision: str | None = None
     language: Name | None = None
 
-    def build(self, pins: Pins) -> list[Stage[Any]]:
+    def build(self, pins: ModelPins) -> list[Stage[Any]]:
         vad = digest_file(str(vad_file()))  # first, so that a missing extra is said before a long download
         find = partial(find_checkpoint, check=_check, more=("generation_config.json", _SPELLINGS))
         checkpoint = pins.find("transcribe", self.model, self.revision, find)
-        return [heard := Transcribe(checkpoint, vad, self.language and self.language.lower()), Compare(heard)]
+        return [
+            heard := TranscribeStage(checkpoint, vad, self.language and self.language.lower()),
+            CompareCaptionsStage(heard),
+        ]
 
 
-class Transcribe(AudioStage):
+class TranscribeStage(AudioStage):
     kind = "transcribe"
     revision = 1
     has_model = True
@@ -83,7 +86,7 @@ class Transcribe(AudioStage):
             yield it if isinstance(it, BadInput) else dict(zip(self.schema.names, it, strict=True))
 
 
-class Compare(Stage[tuple[str, str | None, str | None, list[str]]]):
+class CompareCaptionsStage(Stage[tuple[str, str | None, str | None, list[str]]]):
     """Of several captions, the nearest counts. A clip that has none takes the transcript."""
 
     kind = "transcribe_errors"
@@ -98,8 +101,8 @@ class Compare(Stage[tuple[str, str | None, str | None, list[str]]]):
         ]
     )
 
-    def __init__(self, heard: Transcribe) -> None:
-        self.reads = (*(Output(heard, name) for name in heard.schema.names), "captions")
+    def __init__(self, heard: TranscribeStage) -> None:
+        self.reads = (*(StageOutput(heard, name) for name in heard.schema.names), "captions")
         self._heard = heard
 
     def identity(self) -> dict[str, Any]:
@@ -111,7 +114,7 @@ class Compare(Stage[tuple[str, str | None, str | None, list[str]]]):
     def process(self, batch: Sequence[tuple[str, str | None, str | None, list[str]]]) -> Iterator[Result | BadInput]:
         for transcript, language, doubt, captions in batch:
             if captions:
-                cer, wer = min(self._rates.of(caption, transcript, language) for caption in captions)
+                cer, wer = min(self._rates.cer_and_wer(caption, transcript, language) for caption in captions)
                 yield {"cer": cer, "wer": wer, "model_labelled": False, "captions": None}
             elif doubt:
                 yield BadInput(doubt, _DOUBTS[doubt])

@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from audiotok.store.columns import FIRST_COLUMNS
+from audiotok.store.columns import LEGACY_COLUMNS
 from audiotok.store.shards import RowReader
 from audiotok.store.versions import Version
 
-ARRAYS = {column.name: column.stage for column in FIRST_COLUMNS if column.is_array}  # those that `Results` knows
+LEGACY_ARRAY_STAGES = {
+    column.name: column.stage for column in LEGACY_COLUMNS if column.is_array
+}  # those that `Results` knows
 
 
-class Arrays:
+class ArrayReader:
     def __init__(self, version: Version, cache_bytes: int = 8 << 20) -> None:
         self.columns = {column.name: column for column in version.columns if column.is_array}
         self._version = version
@@ -37,9 +39,9 @@ class Arrays:
         return self.at(column.stage, self._version.stages[column.stage]["empty_caption_at"], column.field)
 
 
-class Results(Arrays):
+class Results(ArrayReader):
     """`Arrays` as it was first released, for the exports that users wrote then."""
 
     @property
     def names(self) -> list[str]:
-        return [name for name in ARRAYS if name in self.columns]
+        return [name for name in LEGACY_ARRAY_STAGES if name in self.columns]

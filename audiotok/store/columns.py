@@ -38,7 +38,7 @@ class Column:
         return f"stage_{self.name}"
 
 
-def columns_of(stage: str, schema: pa.Schema, prefix: str, per_caption: bool) -> list[Column]:
+def columns_from_schema(stage: str, schema: pa.Schema, prefix: str, per_caption: bool) -> list[Column]:
     columns = []
     for field in schema:
         about = {key.decode(): value.decode() for key, value in (field.metadata or {}).items()}
@@ -53,7 +53,7 @@ def columns_of(stage: str, schema: pa.Schema, prefix: str, per_caption: bool) ->
 
 
 # The first release recorded none, since these were the only ones.
-FIRST_COLUMNS = (
+LEGACY_COLUMNS = (
     Column("mel", "mel", "mel", "array"),
     Column("tokens", "codec", "tokens", "array", varying=1),
     Column("text_tokens", "clap", "text_tokens", "int32", per_caption=True),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from audiotok.io import files
 from audiotok.io.digests import digest_file
-from audiotok.store.shards import recorded_digest
+from audiotok.store.shards import digest_in_name
 from audiotok.store.versions import Store, Version
 
 SAMPLE_BYTES = 64 << 20  # of a local folder's shards that look unchanged, drawn anew for each run
@@ -29,38 +29,42 @@ def report_damage(shard: str) -> None:
     files.write_json(f"{_store_of(shard)}/{_SUSPECTS}/{shard.rpartition('/')[2]}", {})
 
 
-def problem_of(uri: str, digest: str) -> str | None:
+def check_file(uri: str, digest: str) -> str | None:
     try:
         return None if digest_file(uri) == digest else "damaged"
     except FileNotFoundError:
         return "missing"
 
 
-class Damage(NamedTuple):
+class DamagedShards(NamedTuple):
     """The names of a folder's damaged shards."""
 
     all: set[str]
     new: set[str]  # those that no earlier run had found
 
 
-def find_damaged(
-    folder: str, listed: Mapping[str, files.Stamp], checked: Mapping[str, files.Stamp], *, heal: bool
-) -> Damage:
+def find_damaged_shards(
+    folder: str, listed: Mapping[str, files.FileStat], checked: Mapping[str, files.FileStat], *, heal: bool
+) -> DamagedShards:
     """Read those that are new or rewritten since they were `checked`, those that were reported, and a sample.
 
     With `heal`, note what was found in the store, and remove the damaged shards that no version needs.
     """
     store = _store_of(folder)
-    reported = listed.keys() & set(files.names(f"{store}/{_SUSPECTS}"))
-    noted = listed.keys() & set(files.names(f"{store}/{_KNOWN}"))
-    known = {name for name in noted if files.read_note(f"{store}/{_KNOWN}/{name}").get("stamp") == list(listed[name])}
+    reported = listed.keys() & set(files.list_names(f"{store}/{_SUSPECTS}"))
+    noted = listed.keys() & set(files.list_names(f"{store}/{_KNOWN}"))
+    known = {
+        name
+        for name in noted
+        if files.read_json_or_empty(f"{store}/{_KNOWN}/{name}").get("stamp") == list(listed[name])
+    }
     changed = {name for name, stamp in listed.items() if checked.get(name) != stamp}
     suspects = reported | ((changed | noted) - known)
     if not files.is_remote(folder):
         suspects |= _sample({name: listed[name] for name in listed.keys() - suspects - known})
 
     with ThreadPoolExecutor(THREADS) as threads:
-        problems = threads.map(lambda name: problem_of(f"{folder}/{name}", recorded_digest(name)), suspects)
+        problems = threads.map(lambda name: check_file(f"{folder}/{name}", digest_in_name(name)), suspects)
         found = {name for name, problem in zip(suspects, problems, strict=True) if problem}
     if heal:
         _set_aside(folder, {name: listed[name] for name in found})
@@ -68,16 +72,16 @@ def find_damaged(
             files.remove(f"{store}/{_KNOWN}/{name}")
         for name in reported:
             files.remove(f"{store}/{_SUSPECTS}/{name}")
-    return Damage(found | (known - suspects), found - known)
+    return DamagedShards(found | (known - suspects), found - known)
 
 
-def _sample(stamps: Mapping[str, files.Stamp]) -> set[str]:
+def _sample(stamps: Mapping[str, files.FileStat]) -> set[str]:
     names = random.sample(sorted(stamps), len(stamps))
     totals = accumulate(stamps[name][0] for name in names)
     return {name for name, total in zip(names, totals, strict=True) if total - stamps[name][0] < SAMPLE_BYTES}
 
 
-def _set_aside(folder: str, damaged: Mapping[str, files.Stamp]) -> None:
+def _set_aside(folder: str, damaged: Mapping[str, files.FileStat]) -> None:
     if not damaged:
         return
     store = Store(_store_of(folder))
@@ -92,7 +96,7 @@ def _set_aside(folder: str, damaged: Mapping[str, files.Stamp]) -> None:
 
 def _needed_by_a_version(store: Store, shards: set[str]) -> set[str]:
     needed: set[str] = set()
-    for version in map(store.if_whole, store.numbers()):
+    for version in map(store.version_if_intact, store.numbers()):
         if version and version.is_readable("shards"):
             needed |= shards & version.shards()
         else:  # a backup may yet mend this version, and nothing says which shards it has
@@ -100,8 +104,8 @@ def _needed_by_a_version(store: Store, shards: set[str]) -> set[str]:
     return needed
 
 
-def damaged_shards(version: Version) -> list[str]:
+def known_damaged_shards(version: Version) -> list[str]:
     """Return those of a version's shards that a run found damaged, and that still are."""
-    noted = set(files.names(f"{version.store}/{_KNOWN}"))
+    noted = set(files.list_names(f"{version.store}/{_KNOWN}"))
     suspects = sorted(uri for uri in version.shards() if uri.rpartition("/")[2] in noted) if noted else []
-    return [uri for uri in suspects if problem_of(uri, recorded_digest(uri))]
+    return [uri for uri in suspects if check_file(uri, digest_in_name(uri))]

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from audiotok.io.database import Database, open_database, select
-from audiotok.io.parquet import group_digests, read_batches
+from audiotok.io.database import Database, open_database, select_in_memory
+from audiotok.io.parquet import read_batches, row_group_digests
 from audiotok.store.versions import Version
 
 _CLIP_PARTS = {
@@ -22,7 +22,7 @@ _CLIPS = pa.schema(
 )
 _PAIRS = ["split", *(f"{side}.{field}" for side in ("chosen", "rejected") for field in ("content", "prompt", "name"))]
 _LONG_BYTES = 1000
-KINDS = ("added", "removed", "changed", "moved")
+CHANGE_KINDS = ("added", "removed", "changed", "moved")
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -66,10 +66,10 @@ def _compare(db: Database, rows: str, parts: dict[str, str], examples: int) -> d
         "changed": "SELECT name, what FROM differing WHERE before IS NOT NULL AND after IS NOT NULL AND what <> ''",
         "moved": "SELECT name, before || ' to ' || after FROM differing WHERE before <> after",
     }
-    found: dict[str, Any] = {kind: db.value(f"SELECT count(*) FROM ({queries[kind]})") for kind in KINDS}
+    found: dict[str, Any] = {kind: db.value(f"SELECT count(*) FROM ({queries[kind]})") for kind in CHANGE_KINDS}
     found["examples"] = [
         {"change": kind, "id": name, "detail": detail}
-        for kind in KINDS
+        for kind in CHANGE_KINDS
         for name, detail in db.rows(f"{queries[kind]} ORDER BY ALL LIMIT {examples}")
     ]
     return found
@@ -77,7 +77,7 @@ def _compare(db: Database, rows: str, parts: dict[str, str], examples: int) -> d
 
 def _groups_alike(old: str, new: str) -> set[int]:
     """Row groups that are the same bytes in both hold nothing that differs, so they need not be read."""
-    return {at for at, (a, b) in enumerate(zip(group_digests(old), group_digests(new), strict=False)) if a == b}
+    return {at for at, (a, b) in enumerate(zip(row_group_digests(old), row_group_digests(new), strict=False)) if a == b}
 
 
 def _with_long_columns_digested(clips: pa.RecordBatch) -> pa.RecordBatch:
@@ -85,7 +85,7 @@ def _with_long_columns_digested(clips: pa.RecordBatch) -> pa.RecordBatch:
     if (pc.max(pc.binary_length(clips["extras"])).as_py() or 0) <= _LONG_BYTES:
         return clips
     distinct = clips["extras"].dictionary_encode()
-    digested = select(
+    digested = select_in_memory(
         f"""json_merge_patch(extras, json_object('split', NULL)) AS compared,
         if(strlen(compared) > {_LONG_BYTES}, json_object('digest', md5(compared))::VARCHAR, extras)""",
         pa.table({"extras": distinct.dictionary}),
@@ -97,7 +97,7 @@ def _with_long_columns_digested(clips: pa.RecordBatch) -> pa.RecordBatch:
 def _diff(db: Database, old: Version, new: Version, examples: int) -> dict[str, Any]:
     alike = _groups_alike(old.table("clips"), new.table("clips"))
     for version, which in ((old, "a"), (new, "b")):
-        batches = read_batches(version.table("clips"), _CLIPS.names, without=alike)
+        batches = read_batches(version.table("clips"), _CLIPS.names, skip_groups=alike)
         db.load(f"listed_{which}", _CLIPS, map(_with_long_columns_digested, batches))
         db.view(f"clips_{which}", f"SELECT *, id AS name FROM listed_{which}")
         db.load_file("compared", version.table("pairs"), _PAIRS)
@@ -116,7 +116,7 @@ def _diff(db: Database, old: Version, new: Version, examples: int) -> dict[str, 
     }
 
 
-def diff(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
+def diff_versions(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
     """A clip is known by its id, and a pair by its prompt and its two sides' audio, whichever won."""
     with open_database() as db:
         return _diff(db, old, new, examples)
@@ -124,4 +124,4 @@ def diff(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
 
 def changes_since(last: Version | None, new: Version) -> dict[str, Any] | None:
     """For the new version's manifest. A last version that is damaged must not keep a whole one from being published."""
-    return diff(last, new, 2) if last and last.is_readable("clips", "pairs") else None
+    return diff_versions(last, new, 2) if last and last.is_readable("clips", "pairs") else None

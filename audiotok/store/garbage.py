@@ -12,15 +12,15 @@ from typing import Any
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
-from audiotok.io.walking import Walk
-from audiotok.store.cache import SEAL, WANTED
-from audiotok.store.history import PINNED
-from audiotok.store.leases import leased, live_leases, new_id
-from audiotok.store.shards import holds_arrays, stored_shards
-from audiotok.store.versions import TAKEN, Store, Version
+from audiotok.io.walking import FolderWalk
+from audiotok.store.cache import CHECKSUM_SUFFIX, WANTED_SHARDS_FILE
+from audiotok.store.history import PINNED_FOLDER
+from audiotok.store.leases import hold_lease, live_leases, new_run_id
+from audiotok.store.shards import holds_arrays, list_shards
+from audiotok.store.versions import TAKEN_FOLDER, Store, Version
 
-_OURS = ("cache", "leases", "models", PINNED, TAKEN, "results", "tables", "versions")
-_CACHED = re.compile(rf"(index-\w+|blocks|ingest|near|pairs)-[0-9a-f]{{32}}\.parquet({re.escape(SEAL)})?")
+_OURS = ("cache", "leases", "models", PINNED_FOLDER, TAKEN_FOLDER, "results", "tables", "versions")
+_CACHED = re.compile(rf"(index-\w+|blocks|ingest|near|pairs)-[0-9a-f]{{32}}\.parquet({re.escape(CHECKSUM_SUFFIX)})?")
 _KINDS = {"cache": "cached", "leases": "dead leases", "results": "shards", "tables": "tables", "versions": "manifests"}
 _RUN_ID = re.compile(r"\d{20}-[0-9a-f]{8}")
 
@@ -46,15 +46,15 @@ def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
             f"{damaged.table('shards')} is missing or damaged, so it is not known what version {damaged.number} needs, "
             "and nothing was removed. Run the recipe, and then gc with a --keep that leaves that version out."
         )
-    wanted = files.read_note(f"{store.uri}/{WANTED}").get("shards", [])
+    wanted = files.read_json_or_empty(f"{store.uri}/{WANTED_SHARDS_FILE}").get("shards", [])
     needed = {f"{store.uri}/{path}" for path in wanted}.union(*(version.shards() for version in kept))
     current = kept[-1].manifest
     begun = _time_of(current["tables"].removeprefix("tables/"))
     since = datetime.fromisoformat(current["created"]).timestamp() if "rolled_back_to" in current else begun
     unneeded = defaultdict(list)
-    for uri in stored_shards(store.uri):
+    for uri in list_shards(store.uri):
         folder, _, name = uri.rpartition("/")
-        if uri not in needed and _time_of(name) < since and files.modified(uri) < since:
+        if uri not in needed and _time_of(name) < since and files.modified_time(uri) < since:
             unneeded[folder].append(uri)
     # No version points at results that have no array, but they are small, and spare a run from computing them again.
     return [uri for uris in unneeded.values() if any(map(holds_arrays, uris[:3])) for uri in uris]
@@ -66,30 +66,30 @@ def _time_of(name: str) -> float:
 
 
 def _stale_cache(store: Store) -> list[str]:
-    used = files.read_note(f"{store.uri}/last-run.json").get("cache")
-    names = filter(_CACHED.fullmatch, files.names(f"{store.uri}/cache"))
-    return [f"{store.uri}/cache/{name}" for name in names if used and name.removesuffix(SEAL) not in used]
+    used = files.read_json_or_empty(f"{store.uri}/last-run.json").get("cache")
+    names = filter(_CACHED.fullmatch, files.list_names(f"{store.uri}/cache"))
+    return [f"{store.uri}/cache/{name}" for name in names if used and name.removesuffix(CHECKSUM_SUFFIX) not in used]
 
 
-def collect(store: Store, keep: int | None = None, *, dry_run: bool = False) -> dict[str, Any]:
+def collect_garbage(store: Store, keep: int | None = None, *, dry_run: bool = False) -> dict[str, Any]:
     """`keep` is how many of the newest versions stay, beside the pinned ones. With None, all do."""
-    own = new_id()
-    with nullcontext() if dry_run else leased(store.uri, own, collecting=True):
+    own = new_run_id()
+    with nullcontext() if dry_run else hold_lease(store.uri, own, collecting=True):
         # In this order: a run whose tables are listed either still has its lease, or has its manifest if it ever will.
-        tables = [name for name in files.names(f"{store.uri}/tables") if _RUN_ID.fullmatch(name)]
-        leases = list(filter(_RUN_ID.fullmatch, files.names(f"{store.uri}/leases")))
+        tables = [name for name in files.list_names(f"{store.uri}/tables") if _RUN_ID.fullmatch(name)]
+        leases = list(filter(_RUN_ID.fullmatch, files.list_names(f"{store.uri}/leases")))
         live = live_leases(store.uri)
         busy = bool(live.keys() - {own})
         kept = versions = list(map(store.version, store.numbers()))
         if keep and not busy:
-            pinned = store.numbers(PINNED)
+            pinned = store.numbers(PINNED_FOLDER)
             kept = [version for version in versions[:-keep] if version.number in pinned] + versions[-keep:]
         removed = sorted({version.number for version in versions} - {version.number for version in kept})
         in_use = {version.manifest["tables"].removeprefix("tables/") for version in kept} | live.keys()
         folders = [f"{store.uri}/tables/{name}" for name in tables if name not in in_use]
 
         garbage = list(map(store.manifest_uri, removed))  # first, so that a killed gc leaves no version half there
-        garbage += [uri for folder in folders for uri in Walk(folder)]
+        garbage += [uri for folder in folders for uri in FolderWalk(folder)]
         garbage += [f"{store.uri}/leases/{name}" for name in leases if name not in live]
         garbage += _drafts(store.uri, min(it["started"] - 2 for it in live.values()) if busy else math.inf)
         if not busy:
@@ -97,7 +97,7 @@ def collect(store: Store, keep: int | None = None, *, dry_run: bool = False) -> 
         size = 0
         for uri in garbage:
             with suppress(FileNotFoundError):
-                size += files.stamp(uri)[0]
+                size += files.stat(uri)[0]
             if not dry_run:
                 files.remove(uri)
         for folder in () if dry_run or files.is_remote(store.uri) else folders:

@@ -5,16 +5,16 @@ from typing import Any
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
-from audiotok.store.damage import damaged_shards
+from audiotok.store.damage import known_damaged_shards
 from audiotok.store.diff import changes_since
-from audiotok.store.leases import leased, new_id
+from audiotok.store.leases import hold_lease, new_run_id
 from audiotok.store.versions import Store, Version
 
-PINNED = "pinned"
+PINNED_FOLDER = "pinned"
 
 
 def list_versions(store: Store) -> list[dict[str, Any]]:
-    pinned = store.numbers(PINNED)
+    pinned = store.numbers(PINNED_FOLDER)
     return [
         {
             "version": version.number,
@@ -28,21 +28,21 @@ def list_versions(store: Store) -> list[dict[str, Any]]:
 
 def pin(store: Store, number: int) -> None:
     """Keep a version from `gc`."""
-    with leased(store.uri, new_id()):
-        files.write_json(store.manifest_uri(store.version(number).number, PINNED), {})
+    with hold_lease(store.uri, new_run_id()):
+        files.write_json(store.manifest_uri(store.version(number).number, PINNED_FOLDER), {})
 
 
 def unpin(store: Store, number: int) -> None:
-    files.remove(store.manifest_uri(store.version(number).number, PINNED))
+    files.remove(store.manifest_uri(store.version(number).number, PINNED_FOLDER))
 
 
 def roll_back(store: Store, number: int) -> Version:
     """Publish an old version again under the next number. While that is the current one, the store is held."""
-    with leased(store.uri, new_id()):
+    with hold_lease(store.uri, new_run_id()):
         old = store.version(number)
         if missing := old.missing():
             raise AudiotokError(f"Cannot roll back to version {number}: {missing[0]} is gone.")
-        if damaged := damaged_shards(old):
+        if damaged := known_damaged_shards(old):
             raise AudiotokError(f"Cannot roll back to version {number}: {damaged[0]} is damaged.")
         while True:
             next_number, last = store.next_number(), store.current()
@@ -51,7 +51,7 @@ def roll_back(store: Store, number: int) -> Version:
                 return store.commit(draft.number, draft.manifest | {"changes": changes_since(last, draft)})
 
 
-def hold_warning(version: Version) -> str | None:
+def rollback_warning(version: Version) -> str | None:
     if not (number := version.manifest.get("rolled_back_to")):
         return None
     return (

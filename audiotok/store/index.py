@@ -21,10 +21,10 @@ from audiotok.io import files
 from audiotok.io.arrays import npy_bytes
 from audiotok.io.digests import HEX_DIGITS
 from audiotok.io.parquet import read_batches
-from audiotok.io.tables import fresh_path
-from audiotok.store.cache import is_whole, seal
-from audiotok.store.damage import find_damaged
-from audiotok.store.shards import SHARD_NAME, index_schema, index_shard
+from audiotok.io.tables import new_scratch_path
+from audiotok.store.cache import matches_checksum, write_checksum
+from audiotok.store.damage import find_damaged_shards
+from audiotok.store.shards import SHARD_NAME, index_schema, read_shard_index
 
 CHUNK_ROWS = 1 << 16
 SORTED_ROWS = 1 << 20  # lists of sorted hashes are merged up to this length
@@ -39,7 +39,7 @@ def _hashes(keys: pa.Array) -> NDArray[np.uint64]:
     return np.asarray(words.reshape(-1, 4) @ _MIXERS)
 
 
-class Index:
+class ResultIndex:
     """Use it from one thread at a time."""
 
     def __init__(self, folder: str, saved_uri: str, schema: pa.Schema, scratch: str, *, heal: bool = True) -> None:
@@ -52,8 +52,8 @@ class Index:
         self._starts = [0]  # each chunk's first entry, and then the count of all
         self._sorted: list[tuple[str, int]] = []  # files of [2, length]: hashes in order, and their entries
         listed, saved = self._listed(), self._saved_stamps()
-        damaged, newly_damaged = find_damaged(folder, listed, saved, heal=heal)
-        self.damaged = [f"{folder}/{name}" for name in sorted(newly_damaged)]
+        damaged, newly_damaged = find_damaged_shards(folder, listed, saved, heal=heal)
+        self.newly_damaged = [f"{folder}/{name}" for name in sorted(newly_damaged)]
         self._left_out = damaged
         self._stamps = {name: stamp for name, stamp in listed.items() if name not in damaged}  # as they were checked
         self._saved = saved
@@ -64,13 +64,13 @@ class Index:
             self.add(pa.table(it if whole else it.filter(pc.is_in(it["shard"], good))) for it in batches)
         self._add_shards(set(self._stamps))
 
-    def _listed(self) -> dict[str, files.Stamp]:
-        return {name: stamp for name, stamp in files.stamps_in(self.folder).items() if SHARD_NAME.fullmatch(name)}
+    def _listed(self) -> dict[str, files.FileStat]:
+        return {name: stamp for name, stamp in files.stat_folder(self.folder).items() if SHARD_NAME.fullmatch(name)}
 
-    def _saved_stamps(self) -> dict[str, files.Stamp]:
-        if not is_whole(self._saved_uri):
+    def _saved_stamps(self) -> dict[str, files.FileStat]:
+        if not matches_checksum(self._saved_uri):
             return {}
-        with files.reading(self._saved_uri) as file:
+        with files.open_read(self._saved_uri) as file:
             stamps = json.loads(pq.read_metadata(file).metadata[b"stamps"])
         return {name: (size, mark) for name, (size, mark) in stamps.items()}
 
@@ -83,7 +83,7 @@ class Index:
             with ThreadPoolExecutor(READ_THREADS) as threads:
                 for start in range(0, len(uris), 8 * READ_THREADS):
                     group = uris[start : start + 8 * READ_THREADS]
-                    yield from threads.map(lambda uri: index_shard(uri, self._result_schema), group)
+                    yield from threads.map(lambda uri: read_shard_index(uri, self._result_schema), group)
 
         self.add(indexes([f"{self.folder}/{name}" for name in sorted(listed - self.shards)]))
 
@@ -99,13 +99,13 @@ class Index:
 
     def _add_chunk(self, table: pa.Table) -> None:
         [entries] = table.combine_chunks().to_batches()
-        with pa.ipc.new_file(chunk := fresh_path(self._scratch), self._schema) as writer:
+        with pa.ipc.new_file(chunk := new_scratch_path(self._scratch), self._schema) as writer:
             writer.write_batch(entries)
         first, kept = self._starts[-1], list(self._sorted)
         pairs = np.stack([_hashes(entries["key"]), np.arange(first, first + len(entries), dtype=np.uint64)])
         while kept and kept[-1][1] <= 2 * pairs.shape[1] and kept[-1][1] + pairs.shape[1] <= SORTED_ROWS:
             pairs = np.concatenate([np.load(kept.pop()[0]), pairs], axis=1)
-        path = f"{fresh_path(self._scratch)}.npy"
+        path = f"{new_scratch_path(self._scratch)}.npy"
         Path(path).write_bytes(npy_bytes(pairs.take(pairs[0].argsort(), axis=1)))
         # Only now, so that a full disk leaves the index as it was.
         merged, self._sorted = self._sorted[len(kept) :], [*kept, (path, pairs.shape[1])]
@@ -153,7 +153,7 @@ class Index:
         if stamps == self._saved or (is_large and len(unsaved) < UNSAVED_SHARDS and sum(unsaved) < UNSAVED_BYTES):
             return
         with (
-            files.writing(self._saved_uri) as file,
+            files.atomic_write(self._saved_uri) as file,
             pq.ParquetWriter(
                 file, self._schema, compression="zstd", use_dictionary=["shard"], write_statistics=False
             ) as writer,
@@ -162,5 +162,5 @@ class Index:
                 with pa.memory_map(chunk) as entries:
                     writer.write_table(pa.ipc.open_file(entries).read_all())
             writer.add_key_value_metadata({"stamps": json.dumps(dict.fromkeys(sorted(self.shards), (0, "")) | stamps)})
-        seal(self._saved_uri)
+        write_checksum(self._saved_uri)
         self._saved = stamps

@@ -20,28 +20,28 @@ from typing import Any
 import psutil
 
 from audiotok.io import files
-from audiotok.io.walking import Walk
+from audiotok.io.walking import FolderWalk
 
 RENEW_SECONDS = 60
-LAPSE_SECONDS = 900  # for a lease from another machine; on this one, the process itself is looked for
+EXPIRY_SECONDS = 900  # for a lease from another machine; on this one, the process itself is looked for
 
 _STARTS_WITH_ID = re.compile(r"(\d{20})-[0-9a-f]{8}")
 
 log = logging.getLogger("audiotok")
 
 
-def new_id() -> str:
+def new_run_id() -> str:
     """Names a run, its lease, its shards and its tables. Ids sort by time."""
     return f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
 
 
-def later_than_stored(run_id: str, store: str) -> str:
+def order_after_stored_runs(run_id: str, store: str) -> str:
     """Return this id, moved past that of every run whose results or tables are stored.
 
     Of two results for one input, the one whose run has the later id counts. So a run on a clock that was ahead would
     otherwise outrank all later ones.
     """
-    names = [*files.names(f"{store}/tables"), *(uri.rpartition("/")[2] for uri in Walk(f"{store}/results"))]
+    names = [*files.list_names(f"{store}/tables"), *(uri.rpartition("/")[2] for uri in FolderWalk(f"{store}/results"))]
     latest = max((int(found[1]) for found in map(_STARTS_WITH_ID.match, names) if found), default=0)
     started, _, random_part = run_id.partition("-")
     return f"{max(int(started), latest + 1):020d}-{random_part}"
@@ -62,15 +62,15 @@ def _is_live(lease: dict[str, Any]) -> bool:
                 return True
         except psutil.NoSuchProcess:
             return False
-    return bool(time.time() - lease["renewed"] < LAPSE_SECONDS)
+    return bool(time.time() - lease["renewed"] < EXPIRY_SECONDS)
 
 
 def _read(uri: str) -> dict[str, Any] | None:
     """An empty file is the lease of a `gc` on a full disk."""
-    if lease := files.read_note(uri):
+    if lease := files.read_json_or_empty(uri):
         return lease
     try:
-        renewed = files.modified(uri)
+        renewed = files.modified_time(uri)
     except FileNotFoundError:
         return None
     is_fresh = time.time() - renewed < 2 * RENEW_SECONDS
@@ -78,12 +78,12 @@ def _read(uri: str) -> dict[str, Any] | None:
 
 
 def live_leases(store: str) -> dict[str, dict[str, Any]]:
-    leases = {name: _read(f"{store}/leases/{name}") for name in files.names(f"{store}/leases")}
+    leases = {name: _read(f"{store}/leases/{name}") for name in files.list_names(f"{store}/leases")}
     return {name: lease for name, lease in leases.items() if lease and _is_live(lease)}
 
 
 @contextmanager
-def leased(store: str, name: str, *, collecting: bool = False) -> Iterator[None]:
+def hold_lease(store: str, name: str, *, collecting: bool = False) -> Iterator[None]:
     uri, ended = f"{store}/leases/{name}", threading.Event()
     lease = {"machine": _machine(), "pid": os.getpid(), "collecting": collecting, "started": time.time()}
 
@@ -97,7 +97,7 @@ def leased(store: str, name: str, *, collecting: bool = False) -> Iterator[None]
 
     def keep_renewing() -> None:
         while not ended.wait(RENEW_SECONDS):
-            with suppress(*files.outages()):
+            with suppress(*files.storage_errors()):
                 renew()
 
     renew()
@@ -111,5 +111,5 @@ def leased(store: str, name: str, *, collecting: bool = False) -> Iterator[None]
     finally:
         ended.set()
         renewing.join()
-        with suppress(*files.outages()):  # it lapses by itself
+        with suppress(*files.storage_errors()):  # it lapses by itself
             files.remove(uri)

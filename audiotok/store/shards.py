@@ -20,27 +20,27 @@ from audiotok.errors import AudiotokError, BadInput
 from audiotok.io import files
 from audiotok.io.arrays import from_cell, is_array, to_cell
 from audiotok.io.digests import digest_file
-from audiotok.io.walking import Walk
+from audiotok.io.walking import FolderWalk
 
 # A shard closes at either limit, which bounds what a crash can lose.
 SHARD_BYTES = 256 << 20
 SHARD_SECONDS = 120.0
-GROUP_BYTES = 256 << 10  # what a reader of one clip has to fetch
+ROW_GROUP_BYTES = 256 << 10  # what a reader of one clip has to fetch
 SHARD_NAME = re.compile(r"\d{20}-.*-[0-9a-f]{32}\.parquet")  # the run, the job and the digest
 KEY_FIELDS = [pa.field("key", pa.string()), pa.field("reason", pa.string()), pa.field("detail", pa.string())]
 
 
-def recorded_digest(uri: str) -> str:
+def digest_in_name(uri: str) -> str:
     return uri.removesuffix(".parquet").rpartition("-")[2]
 
 
-def stored_shards(store: str) -> Iterator[str]:
-    return (uri for uri in Walk(f"{store}/results") if SHARD_NAME.fullmatch(uri.rpartition("/")[2]))
+def list_shards(store: str) -> Iterator[str]:
+    return (uri for uri in FolderWalk(f"{store}/results") if SHARD_NAME.fullmatch(uri.rpartition("/")[2]))
 
 
 def holds_arrays(uri: str) -> bool:
     """That a version may point at. False too for a shard that is too damaged to tell."""
-    with suppress(pa.ArrowInvalid), files.reading(uri) as file:
+    with suppress(pa.ArrowInvalid), files.open_read(uri) as file:
         return any(is_array(field) and b"hidden" not in field.metadata for field in pq.read_schema(file))
     return False
 
@@ -52,7 +52,7 @@ def write_shard(prefix: str, schema: pa.Schema, outcomes: Iterator[tuple[str, di
     deadline = time.monotonic() + SHARD_SECONDS
     group: list[dict[str, Any]] = []
     group_bytes = 0
-    with files.drafting(prefix) as draft:
+    with files.staging_path(prefix) as draft:
         with (
             draft.open("wb") as file,
             pq.ParquetWriter(
@@ -70,7 +70,7 @@ def write_shard(prefix: str, schema: pa.Schema, outcomes: Iterator[tuple[str, di
                 else:
                     group.append({"key": key} | {field.name: to_cell(field, outcome[field.name]) for field in schema})
                 group_bytes += sum(len(cell) for cell in group[-1].values() if isinstance(cell, bytes))
-                if group_bytes >= GROUP_BYTES:
+                if group_bytes >= ROW_GROUP_BYTES:
                     writer.write_table(pa.Table.from_pylist(group, full_schema))
                     group, group_bytes = [], 0
                 if file.tell() >= SHARD_BYTES or time.monotonic() >= deadline:
@@ -78,8 +78,8 @@ def write_shard(prefix: str, schema: pa.Schema, outcomes: Iterator[tuple[str, di
             if group:
                 writer.write_table(pa.Table.from_pylist(group, full_schema))
         uri = f"{prefix}-{digest_file(str(draft))}.parquet"
-        index = index_shard(uri, schema, str(draft))
-        files.place(draft, uri)
+        index = read_shard_index(uri, schema, str(draft))
+        files.put_atomically(draft, uri)
     return index
 
 
@@ -89,10 +89,10 @@ def index_schema(schema: pa.Schema) -> pa.Schema:
     return pa.schema([*KEY_FIELDS, *scalars, ("shard", pa.string()), ("shard_row", pa.int32())])
 
 
-def index_shard(uri: str, schema: pa.Schema, copy: str | None = None) -> pa.Table:
+def read_shard_index(uri: str, schema: pa.Schema, copy: str | None = None) -> pa.Table:
     wanted = index_schema(schema)
     try:
-        with files.reading(copy or uri) as file:
+        with files.open_read(copy or uri) as file:
             table = pq.ParquetFile(file).read(wanted.names[:-2], use_threads=False)
     except pa.ArrowInvalid as error:
         raise AudiotokError(f"{uri} is damaged ({error}). Delete it, and a run computes its results again.") from error

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection
 
-from audiotok.io.values import as_exact_number
+from audiotok.io.values import parse_exact_number
 
 # Ours are taken from the table's, so the two differ only where a recipe overrides the table.
 TAKEN_FROM_TABLE = ("speaker", "split", "group", "start_s", "end_s")
 
 
-def renamed_columns(names: Collection[str], is_taken: Callable[[str], bool]) -> dict[str, str]:
+def rename_clashing_columns(names: Collection[str], is_taken: Callable[[str], bool]) -> dict[str, str]:
     """Return `table_NAME` for each column whose name is taken. The prefix is repeated until it is free."""
     renamed: dict[str, str] = {}
     for name in sorted(filter(is_taken, names)):
@@ -19,8 +19,8 @@ def renamed_columns(names: Collection[str], is_taken: Callable[[str], bool]) -> 
     return renamed
 
 
-def adds_nothing(cell: object, ours: object) -> bool:
+def is_redundant_cell(cell: object, ours: object) -> bool:
     """Return True if a table's cell is empty, or is the value that audiotok took from it."""
     text = "" if cell is None else str(cell).strip()
-    number = as_exact_number(text)
-    return text in ("", str(ours)) or (number is not None and number == as_exact_number(ours))
+    number = parse_exact_number(text)
+    return text in ("", str(ours)) or (number is not None and number == parse_exact_number(ours))

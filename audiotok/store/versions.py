@@ -13,10 +13,10 @@ from audiotok.io import files
 from audiotok.io.digests import digest_file, digest_of
 from audiotok.io.parquet import BATCH_ROWS as BATCH_ROWS  # it was released under this module
 from audiotok.io.parquet import read_batches
-from audiotok.store.columns import FIRST_COLUMNS, Column, find_column
+from audiotok.store.columns import LEGACY_COLUMNS, Column, find_column
 
 FORMAT = 1
-TAKEN = "taken"  # the folder of every number that was ever published
+TAKEN_FOLDER = "taken"  # the folder of every number that was ever published
 
 
 def manifest_digest(manifest: dict[str, Any]) -> str:
@@ -36,7 +36,7 @@ class Version:
     @cached_property
     def columns(self) -> list[Column]:
         if "stage_columns" not in self.manifest:
-            return [column for column in FIRST_COLUMNS if column.stage in self.stages]
+            return [column for column in LEGACY_COLUMNS if column.stage in self.stages]
         return [Column(**column) for column in self.manifest["stage_columns"]]
 
     def column(self, field: str) -> Column | None:
@@ -73,7 +73,7 @@ class Version:
 
         def gone(uris: set[str]) -> list[str]:
             folders = {uri.rpartition("/")[0] for uri in uris}
-            return sorted(uris - {f"{folder}/{name}" for folder in folders for name in files.names(folder)})
+            return sorted(uris - {f"{folder}/{name}" for folder in folders for name in files.list_names(folder)})
 
         return gone(set(map(self.table, self.manifest["digests"]))) or gone(self.shards())
 
@@ -81,9 +81,9 @@ class Version:
 class Store:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.uri = files.absolute(location)
-        if files.kind(self.uri) == "file":
+        if files.path_type(self.uri) == "file":
             raise AudiotokError(f"{self.uri} is a file, so it cannot be a store.")
-        self._marker = files.read_note(f"{self.uri}/audiotok.json")
+        self._marker = files.read_json_or_empty(f"{self.uri}/audiotok.json")
         if self._marker.get("format", 0) > FORMAT:
             raise AudiotokError(
                 f"{self.uri} is a store of format {self._marker['format']}, and this audiotok reads up to {FORMAT}. "
@@ -101,28 +101,28 @@ class Store:
             files.write_json(f"{self.uri}/audiotok.json", {"format": FORMAT})
 
     def numbers(self, folder: str = "versions") -> list[int]:
-        stems = (name.removesuffix(".json") for name in files.names(f"{self.uri}/{folder}"))
+        stems = (name.removesuffix(".json") for name in files.list_names(f"{self.uri}/{folder}"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
     def current(self) -> Version | None:
         """For a run to build on: the newest version whose manifest is whole."""
-        return next(filter(None, map(self.if_whole, reversed(self.numbers()))), None)
+        return next(filter(None, map(self.version_if_intact, reversed(self.numbers()))), None)
 
-    def if_whole(self, number: int) -> Version | None:
-        manifest = files.read_note(self.manifest_uri(number))
+    def version_if_intact(self, number: int) -> Version | None:
+        manifest = files.read_json_or_empty(self.manifest_uri(number))
         return Version(self.uri, number, manifest) if manifest.get("digest") == manifest_digest(manifest) else None
 
     def next_number(self) -> int:
         """Ask before `current`, and again if that is no lower. A number stays taken when its manifest is gone."""
-        return max([0, *self.numbers(), *self.numbers(TAKEN)]) + 1
+        return max([0, *self.numbers(), *self.numbers(TAKEN_FOLDER)]) + 1
 
     def mark_taken(self, number: int) -> None:
-        if not files.kind(uri := self.manifest_uri(number, TAKEN)):
+        if not files.path_type(uri := self.manifest_uri(number, TAKEN_FOLDER)):
             files.write_json(uri, {})
 
     def version(self, number: int | None = None) -> Version:
         """The version of that number, or the current one."""
-        if number is not None and (version := self.if_whole(number)):
+        if number is not None and (version := self.version_if_intact(number)):
             return version
         if number in (numbers := self.numbers()):
             raise AudiotokError(
@@ -145,7 +145,7 @@ class Store:
         manifest = manifest | {"created": datetime.now(UTC).isoformat()}
         manifest["digest"] = manifest_digest(manifest)
         files.write_json(self.manifest_uri(number), manifest, create_only=True)
-        with suppress(*files.outages()):  # it is published, and the next run marks it
+        with suppress(*files.storage_errors()):  # it is published, and the next run marks it
             self.mark_taken(number)
         return Version(self.uri, number, manifest)
 

@@ -13,32 +13,32 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
-from audiotok.errors import AudiotokError, optional
+from audiotok.errors import AudiotokError, import_optional
 from audiotok.io.scratch import scratch_folder
 from audiotok.workers.base import Workers
-from audiotok.workers.jobs import Done, Job, PackedStage
-from audiotok.workers.pool import Device, Pool
-from audiotok.workers.process import Report
+from audiotok.workers.jobs import Job, JobResult, PickledStage
+from audiotok.workers.pool import Device, WorkerPool
+from audiotok.workers.process import ReportProgress
 
 WAIT_SECONDS = 600  # for a cluster's first worker
 
-_pools: dict[int, Pool] = {}
+_pools: dict[int, WorkerPool] = {}
 
 
-def _own_pool() -> Pool:
+def _own_pool() -> WorkerPool:
     from distributed import get_worker
 
     if (thread := threading.get_ident()) not in _pools:
-        _pools[thread] = Pool("cuda" if get_worker().state.total_resources.get("GPU") else "cpu", 1)
+        _pools[thread] = WorkerPool("cuda" if get_worker().state.total_resources.get("GPU") else "cpu", 1)
     return _pools[thread]
 
 
-def run_here(job: Job) -> Done:
+def run_on_dask_worker(job: Job) -> JobResult:
     return _own_pool().run(job)
 
 
-def _check_here(stage: PackedStage) -> None:
-    _own_pool().check([stage])
+def _check_here(stage: PickledStage) -> None:
+    _own_pool().preload([stage])
 
 
 def _local_cluster(cpus: int, gpus: list[int], folder: str) -> Any:
@@ -54,11 +54,11 @@ def _local_cluster(cpus: int, gpus: list[int], folder: str) -> Any:
     return SpecCluster(workers, {"cls": Scheduler, "options": quiet}, silence_logs=logging.CRITICAL)
 
 
-class Cluster(Workers):
+class DaskWorkers(Workers):
     """Connects, or starts, on first use: a night with nothing new needs no cluster."""
 
     def __init__(self, address: str, device: Device, cpu_workers: int | None) -> None:
-        optional("distributed", "`cluster`")
+        import_optional("distributed", "`cluster`")
         self._address = address
         self._device = device
         self._cpu_workers = cpu_workers
@@ -75,13 +75,13 @@ class Cluster(Workers):
     def _connect(self) -> Any:
         target, least = self._address, 1
         if target == "local":
-            pool = Pool(self._device, self._cpu_workers)
+            pool = WorkerPool(self._device, self._cpu_workers)
             self._stack.callback(pool.close)
-            cpus, gpus = pool.cpu_workers, pool.gpus()
+            cpus, gpus = pool.cpu_workers, pool.usable_gpus()
             pool.close()
             target = self._stack.enter_context(_local_cluster(cpus, gpus, self._stack.enter_context(scratch_folder())))
             least, self.warnings = cpus + len(gpus), pool.warnings
-        connect = optional("distributed", "`cluster`").Client
+        connect = import_optional("distributed", "`cluster`").Client
         client = self._stack.enter_context(connect(target, set_as_default=False))
         client.wait_for_workers(least, WAIT_SECONDS)
         return client
@@ -102,24 +102,24 @@ class Cluster(Workers):
             raise AudiotokError("Beside its GPU workers, the cluster needs some started with --resources CPU=1.")
         return bool(gpus)
 
-    def resources(self, stage: PackedStage) -> dict[str, int]:
+    def resources(self, stage: PickledStage) -> dict[str, int]:
         if not self._has_gpus:
             return {}
         return {"GPU": 1} if stage.has_model and self._device != "cpu" else {"CPU": 1}
 
-    def is_on_gpu(self, stage: PackedStage) -> bool:
+    def is_on_gpu(self, stage: PickledStage) -> bool:
         return "GPU" in self.resources(stage)
 
-    def slots(self, stage: PackedStage) -> int:
+    def max_parallel_jobs(self, stage: PickledStage) -> int:
         needed = self.resources(stage)
         return max(self._count(lambda resources: needed.keys() <= resources.keys()), 1)
 
-    def submit(self, job: Job, report: Report) -> Future[Done]:
+    def submit(self, job: Job, report: ReportProgress) -> Future[JobResult]:
         job.resume = True  # Dask gives a dead worker's job to another
         executor = self.client.get_executor(resources=self.resources(job.stage), pure=False)
-        future: Future[Done] = executor.submit(run_here, job)
+        future: Future[JobResult] = executor.submit(run_on_dask_worker, job)
         return future
 
-    def check(self, stages: Sequence[PackedStage]) -> None:
+    def preload(self, stages: Sequence[PickledStage]) -> None:
         for loading in [self.client.submit(_check_here, it, resources=self.resources(it), pure=False) for it in stages]:
             loading.result()

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import psutil
 
-from audiotok.workers.process import Report
+from audiotok.workers.process import ReportProgress
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def memory_bytes() -> int:
+def memory_limit_bytes() -> int:
     """The machine's, or the lowest limit of a container or a Slurm job that this runs in."""
     limits = [psutil.virtual_memory().total]
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
@@ -26,7 +26,7 @@ def memory_bytes() -> int:
     return min(limits)
 
 
-def try_gpus(_device: str, _report: Report) -> list[str | None]:
+def check_gpus(_device: str, _report: ReportProgress) -> list[str | None]:
     """For each card that torch counts: None if it can compute there, or else why not. An old driver or card cannot."""
     import torch
 

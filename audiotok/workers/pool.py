@@ -15,10 +15,10 @@ from typing import Literal, TypeVar
 import joblib
 
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.workers.base import STASH_BYTES_A_WORKER, Workers
-from audiotok.workers.jobs import Done, Feed, Job, PackedStage
-from audiotok.workers.machine import memory_bytes, try_gpus
-from audiotok.workers.process import Report, Work, Worker, WorkerDied
+from audiotok.workers.base import AUDIO_CACHE_BYTES_PER_WORKER, Workers
+from audiotok.workers.jobs import DecodeJob, Job, JobResult, PickledStage
+from audiotok.workers.machine import check_gpus, memory_limit_bytes
+from audiotok.workers.process import ReportProgress, Work, WorkerDied, WorkerProcess
 from audiotok.workers.stopwatch import Stopwatch
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ Device = Literal["auto", "cpu", "cuda"]
 
 WORKER_BYTES = 3 << 29  # torch, Mimi and CLAP in one process
 LARGE_SHARE = 0.6  # of memory, for the copies of one large model
-JOBS_A_GPU = 3  # one on the card, while the cores decode for the next two
+JOBS_PER_GPU = 3  # one on the card, while the cores decode for the next two
 # The ways a decoder brings its process down. SIGKILL is not one: that comes from outside, and may pass.
 _DECODER_DEATHS = {
     -signal.SIGPROF: "the decoder hung",
@@ -38,29 +38,31 @@ def _unheard(_count: int) -> None:
     pass
 
 
-def _load(stage: PackedStage, device: str, _report: Report) -> None:
-    stage.resident(device)
+def _load(stage: PickledStage, device: str, _report: ReportProgress) -> None:
+    stage.get_loaded(device)
 
 
 class _Team:
     """Workers that can stand in for each other, and the queue of their jobs."""
 
     def __init__(self, devices: list[str], jobs_each: int = 1) -> None:
-        self.workers = list(map(Worker, devices))
+        self.workers = list(map(WorkerProcess, devices))
         self.queue = ThreadPoolExecutor(len(devices) * jobs_each)
-        self._idle: LifoQueue[Worker] = LifoQueue()  # last in, first out: a small run starts only the workers it needs
+        self._idle: LifoQueue[WorkerProcess] = (
+            LifoQueue()
+        )  # last in, first out: a small run starts only the workers it needs
         for worker in self.workers:
             self._idle.put(worker)
 
     @contextmanager
-    def worker(self) -> Iterator[Worker]:
+    def worker(self) -> Iterator[WorkerProcess]:
         worker = self._idle.get()
         try:
             yield worker
         finally:
             self._idle.put(worker)
 
-    def call(self, work: Work[T], report: Report = _unheard) -> T:
+    def call(self, work: Work[T], report: ReportProgress = _unheard) -> T:
         with self.worker() as worker:
             return worker.call(work, report)
 
@@ -70,30 +72,30 @@ class _Team:
         self.queue.shutdown(cancel_futures=True)
 
 
-class Pool(Workers):
+class WorkerPool(Workers):
     def __init__(self, device: Device = "auto", cpu_workers: int | None = None) -> None:
-        fit_in_memory = max(memory_bytes() // WORKER_BYTES, 1)
+        fit_in_memory = max(memory_limit_bytes() // WORKER_BYTES, 1)
         self.cpu_workers: int = cpu_workers or min(joblib.cpu_count(), fit_in_memory)
-        self.stash_bytes = min(STASH_BYTES_A_WORKER * self.cpu_workers, memory_bytes() // 16)
+        self.audio_cache_bytes = min(AUDIO_CACHE_BYTES_PER_WORKER * self.cpu_workers, memory_limit_bytes() // 16)
         self._decoding = Stopwatch()
         self._freed_at: dict[str, float] = {}  # by that watch: when each GPU last ended a job
         self._device = device
         self._cpus = _Team(["cpu"] * self.cpu_workers)
         self._for_models: _Team | None = None
         self._for_large: dict[str, _Team] = {}  # by stage: fewer workers, where all of them could not hold its model
-        self._large_bytes = math.inf if cpu_workers else LARGE_SHARE * memory_bytes()
+        self._large_bytes = math.inf if cpu_workers else LARGE_SHARE * memory_limit_bytes()
         self._lock = threading.Lock()
 
-    def slots(self, stage: PackedStage) -> int:
+    def max_parallel_jobs(self, stage: PickledStage) -> int:
         return len(self._team(stage).workers)
 
-    def is_on_gpu(self, stage: PackedStage) -> bool:
+    def is_on_gpu(self, stage: PickledStage) -> bool:
         return self._team(stage).workers[0].device != "cpu"
 
-    def gpus(self) -> list[int]:
+    def usable_gpus(self) -> list[int]:
         """Those that torch can use. A worker tries them, so that the flow never imports torch."""
         with self._cpus.worker() as worker:
-            if faults := [] if self._device == "cpu" else worker.call(try_gpus, _unheard):
+            if faults := [] if self._device == "cpu" else worker.call(check_gpus, _unheard):
                 worker.restart()  # it now holds memory on each card
         usable = [card for card, fault in enumerate(faults) if not fault]
         self.warnings = [
@@ -113,14 +115,14 @@ class Pool(Workers):
             for team in filter(None, [self._for_models, *self._for_large.values()]):
                 team.close()
 
-    def check(self, stages: Sequence[PackedStage]) -> None:
+    def preload(self, stages: Sequence[PickledStage]) -> None:
         for loading in [self._team(it).queue.submit(self._team(it).call, partial(_load, it)) for it in stages]:
             loading.result()
 
-    def submit(self, job: Job, report: Report) -> Future[Done]:
+    def submit(self, job: Job, report: ReportProgress) -> Future[JobResult]:
         return self._team(job.stage).queue.submit(self.run, job, report)
 
-    def run(self, job: Job, report: Report = _unheard) -> Done:
+    def run(self, job: Job, report: ReportProgress = _unheard) -> JobResult:
         """Run a job on the next idle worker. A clip on which the decoder dies twice becomes that clip's fault."""
         if self.is_on_gpu(job.stage):
             return self._run_on_gpu(job, report)
@@ -133,34 +135,34 @@ class Pool(Workers):
                 at = death.finished
                 if not job.stage.guards_decoder or death.status not in _DECODER_DEATHS:
                     raise
-                if at is None or at == len(job.inputs) or at in job.faults:
+                if at is None or at == len(job.inputs) or at in job.crashing_inputs:
                     raise
                 if at in suspects:
-                    job.faults[at] = BadInput("undecodable", _DECODER_DEATHS[death.status])
+                    job.crashing_inputs[at] = BadInput("undecodable", _DECODER_DEATHS[death.status])
                 suspects.add(at)
                 job.resume = True
 
-    def _feed(self, feed: Feed) -> None:
+    def _feed(self, feed: DecodeJob) -> None:
         with self._decoding.running():
             self._cpus.call(feed.run)
 
-    def _run_on_gpu(self, job: Job, report: Report) -> Done:
-        for feeding in [self._cpus.queue.submit(self._feed, it) for it in job.feeds]:
+    def _run_on_gpu(self, job: Job, report: ReportProgress) -> JobResult:
+        for feeding in [self._cpus.queue.submit(self._feed, it) for it in job.decode_jobs]:
             feeding.result()
         with self._team(job.stage).worker() as card:
             started = self._decoding.seconds()
             idle = started - self._freed_at.get(card.device, started)
-            done = card.call(replace(job, feeds=()).run, report)
+            done = card.call(replace(job, decode_jobs=()).run, report)
             self._freed_at[card.device] = self._decoding.seconds()
         return replace(done, idle_seconds=idle)
 
-    def _team(self, stage: PackedStage) -> _Team:
+    def _team(self, stage: PickledStage) -> _Team:
         if not stage.has_model:
             return self._cpus
         with self._lock:
             if self._for_models is None:
-                cards = [f"cuda:{gpu}" for gpu in self.gpus()]
-                self._for_models = _Team(cards, JOBS_A_GPU) if cards else self._cpus
+                cards = [f"cuda:{gpu}" for gpu in self.usable_gpus()]
+                self._for_models = _Team(cards, JOBS_PER_GPU) if cards else self._cpus
             if self._for_models is not self._cpus or stage.memory_bytes * self.cpu_workers <= self._large_bytes:
                 return self._for_models
             if stage.name not in self._for_large:

@@ -19,8 +19,8 @@ from functools import cache
 from typing import IO, Any, NoReturn, TypeVar
 
 T = TypeVar("T")
-Report = Callable[[int], object]
-Work = Callable[[str, Report], T]  # takes the worker's device, and a way to report how many inputs are finished
+ReportProgress = Callable[[int], object]
+Work = Callable[[str, ReportProgress], T]  # takes the worker's device, and a way to report how many inputs are finished
 
 REPORT_SECONDS = 0.25  # a message for each clip would cost the flow more than all else that it does for one
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -41,7 +41,7 @@ def _send(pipe: IO[bytes], message: object) -> None:
     pipe.flush()
 
 
-class Worker:
+class WorkerProcess:
     """Starts its process on first use, and again after a death."""
 
     def __init__(self, device: str) -> None:
@@ -50,7 +50,7 @@ class Worker:
         self._stopped = False
         self._lock = threading.Lock()
 
-    def call(self, work: Work[T], report: Report) -> T:
+    def call(self, work: Work[T], report: ReportProgress) -> T:
         process = self._running()
         assert process.stdin
         assert process.stdout

@@ -7,34 +7,37 @@ from typing import Any
 
 import numpy as np
 
-from audiotok.audio.blocks import Block
-from audiotok.audio.pieces import Samples, whole
+from audiotok.audio.blocks import AudioBlock
+from audiotok.audio.pieces import Samples, read_whole_clip
 from audiotok.audio.whisper_features import WHISPER_HOP, WHISPER_RATE_HZ, whisper_features
-from audiotok.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens, supported
-from audiotok.codecs.onnx.graph import USUAL_BANDS, Graph
-from audiotok.codecs.onnx.htk import Htk
+from audiotok.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens, parse_codec_config
+from audiotok.codecs.onnx.graph import DEFAULT_MEL_BANDS, TokenizerGraph
+from audiotok.codecs.onnx.htk import HtkFrontend
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.tensors import open_tensors
 
 # S3Tokenizer's windows, in feature frames: 30 s, every 26 s, less 2 s at each inner edge.
-WINDOW, EDGE = 3000, 200
+WINDOW_FRAMES, EDGE_FRAMES = 3000, 200
 HTK_MAX_SECONDS = 600
-V1_CODES, LATER_CODES = 4096, 6561  # CosyVoice's. v1 gives 50 or 25 tokens a second, and v2 and v3 give 25.
+V1_CODEBOOK_SIZE, V2_CODEBOOK_SIZE = (
+    4096,
+    6561,
+)  # CosyVoice's. v1 gives 50 or 25 tokens a second, and v2 and v3 give 25.
 
 
 def measure_graph(checkpoint: Checkpoint) -> Checkpoint:
     """A graph does not state its rate, so run it once, and keep the answer with its config."""
     path = checkpoint.paths()[0]
-    graph = Graph(path, "cpu")
-    bands = graph.bands or checkpoint.config.get("n_mels", USUAL_BANDS)
-    tokens = len(graph(np.zeros((2 * EDGE, bands), np.float32)))
-    if not tokens or EDGE % (stride := 2 * EDGE / tokens) or stride % 1:
+    graph = TokenizerGraph(path, "cpu")
+    bands = graph.bands or checkpoint.config.get("n_mels", DEFAULT_MEL_BANDS)
+    tokens = len(graph(np.zeros((2 * EDGE_FRAMES, bands), np.float32)))
+    if not tokens or EDGE_FRAMES % (stride := 2 * EDGE_FRAMES / tokens) or stride % 1:
         raise AudiotokError(
-            f"{path} gave {tokens} tokens for {2 * EDGE} frames, which is not one for every few frames."
+            f"{path} gave {tokens} tokens for {2 * EDGE_FRAMES} frames, which is not one for every few frames."
         )
     # v1 looks its codes up in a table. The later ones round, and have none.
-    has_table = any(len(it.shape) == 2 and V1_CODES in it.shape for it in open_tensors([path]).values())
+    has_table = any(len(it.shape) == 2 and V1_CODEBOOK_SIZE in it.shape for it in open_tensors([path]).values())
     found = {"bands": bands, "frames_a_token": int(stride), "has_v1_table": has_table}
     return replace(checkpoint, config=checkpoint.config | found)
 
@@ -47,10 +50,10 @@ class OnnxTokenizer(ClipByClip):
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
         self._bands, self._stride = checkpoint.config["bands"], checkpoint.config["frames_a_token"]
-        self._htk = supported(Htk, checkpoint) if settings.frontend == "htk" else None
+        self._htk = parse_codec_config(HtkFrontend, checkpoint) if settings.frontend == "htk" else None
         # A store of the first release recorded no `has_v1_table`.
         is_v1 = checkpoint.config.get("has_v1_table", checkpoint.file_names[0].endswith("_v1.onnx"))
-        usual = {2: V1_CODES, 4: V1_CODES if is_v1 else LATER_CODES}  # by feature frames a token
+        usual = {2: V1_CODEBOOK_SIZE, 4: V1_CODEBOOK_SIZE if is_v1 else V2_CODEBOOK_SIZE}  # by feature frames a token
         if not (size := settings.codebook_size or usual.get(self._stride)):
             raise AudiotokError(f"The graph of {settings.model} does not state its vocabulary. Set codebook_size.")
         rate_hz, hop = (
@@ -63,7 +66,7 @@ class OnnxTokenizer(ClipByClip):
 
     def load(self, device: str) -> None:
         super().load(device)
-        self._graph = Graph(self.checkpoint.paths()[0], device)
+        self._graph = TokenizerGraph(self.checkpoint.paths()[0], device)
         if device != "cpu" and not self._graph.is_on_gpu:
             self.warnings = [
                 f"onnxruntime cannot use {device}, so {self.checkpoint.model} runs on one CPU core for each GPU. "
@@ -74,12 +77,14 @@ class OnnxTokenizer(ClipByClip):
     def resamples_plainly(self) -> bool:
         return not self._htk
 
-    def resample(self, blocks: Iterable[Block]) -> Iterator[Samples]:
+    def resample(self, blocks: Iterable[AudioBlock]) -> Iterator[Samples]:
         if not self._htk:
             yield from super().resample(blocks)
             return
         first = next(blocks := iter(blocks))
-        samples = whole(map(Block.mono, chain([first], blocks)), first.rate_hz, HTK_MAX_SECONDS, "The htk front end")
+        samples = read_whole_clip(
+            map(AudioBlock.mono, chain([first], blocks)), first.rate_hz, HTK_MAX_SECONDS, "The htk front end"
+        )
         yield self._htk.resampled(samples, first.rate_hz)
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
@@ -96,9 +101,9 @@ class OnnxTokenizer(ClipByClip):
 
     def _windows(self, blocks: Iterable[Samples]) -> Iterator[Tokens]:
         """The first window to reach the end is the last. One more would be trimmed to less than it took away."""
-        edge = EDGE // self._stride
+        edge = EDGE_FRAMES // self._stride
         with whisper_features(blocks, self._bands) as features:
-            for start in range(0, max(features.frames - 2 * EDGE, 1), WINDOW - 2 * EDGE):
-                end = min(start + WINDOW, features.frames)
+            for start in range(0, max(features.frames - 2 * EDGE_FRAMES, 1), WINDOW_FRAMES - 2 * EDGE_FRAMES):
+                end = min(start + WINDOW_FRAMES, features.frames)
                 tokens = self._graph(features.between(start, end))
                 yield tokens[edge if start else 0 : -edge if end < features.frames else None]

@@ -9,10 +9,10 @@ from audiotok.codecs.base import Tokens
 from audiotok.errors import AudiotokError
 from audiotok.models.packaged import onnx_session
 
-USUAL_BANDS = 128
+DEFAULT_MEL_BANDS = 128
 
 
-class Graph:
+class TokenizerGraph:
     def __init__(self, path: Path, device: str) -> None:
         self._session = onnx_session(path, device)
         self.is_on_gpu = "CUDAExecutionProvider" in self._session.get_providers()

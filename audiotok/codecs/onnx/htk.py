@@ -7,7 +7,7 @@ from audiotok.audio.pieces import Samples
 from audiotok.audio.whisper_features import POWER_FLOOR
 
 
-class Htk(BaseModel):
+class HtkFrontend(BaseModel):
     """The front end of some wrappers on the hub, with the keys of their config.json.
 
     It is not what a CosyVoice model was trained on (21 of 128 bands are empty): it is for matching old tokens.

@@ -14,13 +14,13 @@ from torch.nn import functional
 
 from audiotok.encoders.conv import Activation, Conv
 
-TILE_ROWS, MOST_TILE_OUTPUTS, MOST_TILE_DEPTH = 128, 128, 32
-LEAST_TILE_OUTPUTS = 32  # Triton 3.3 crashes on a narrower tile
+TILE_ROWS, MAX_TILE_OUTPUTS, MAX_TILE_DEPTH = 128, 128, 32
+MIN_TILE_OUTPUTS = 32  # Triton 3.3 crashes on a narrower tile
 WEIGHT_BITS = 14  # each channel's weights are scaled to just under this power of two
 # Inputs are scaled up, so that small ones keep their low half. A row that then overflows float16 is taken again, scaled
 # down, until it fits. Powers of two round nothing.
 FIRST_SCALE, SCALE_STEP, LAST_SCALE = tl.constexpr(2.0**6), tl.constexpr(2.0**-12), tl.constexpr(2.0**-114)
-MOST_SCALES = tl.constexpr(11)  # from the first to the last
+MAX_SCALE_ATTEMPTS = tl.constexpr(11)  # from the first to the last
 
 _FUSED: dict[Activation | None, str] = {
     None: "none",
@@ -78,7 +78,7 @@ def _convolve(
     scale = tl.full((tile_rows, 1), FIRST_SCALE, tl.float32)
     total = tl.zeros((tile_rows, tile_outputs), tl.float32)
     goes_on = top < rows_out
-    for _ in range(MOST_SCALES):  # Triton 3.2 and 3.3 cannot build a `while` around a product
+    for _ in range(MAX_SCALE_ATTEMPTS):  # Triton 3.2 and 3.3 cannot build a `while` around a product
         if goes_on:
             total = tl.zeros((tile_rows, tile_outputs), tl.float32)
             for step in range(depth // tile_depth):
@@ -113,9 +113,9 @@ def _tile(size: int, most: int) -> int:
 
 class SplitConv(Conv):
     def _prepare(self, weight: Tensor, bias: Tensor | None, gain: Tensor | None, tiled: bool) -> None:
-        depth = _tile(weight.shape[1], MOST_TILE_DEPTH)
-        outputs = _tile(self.outputs, MOST_TILE_OUTPUTS if self.inputs > 1 else 32)  # or single loads spill registers
-        outputs = max(outputs, LEAST_TILE_OUTPUTS)
+        depth = _tile(weight.shape[1], MAX_TILE_DEPTH)
+        outputs = _tile(self.outputs, MAX_TILE_OUTPUTS if self.inputs > 1 else 32)  # or single loads spill registers
+        outputs = max(outputs, MIN_TILE_OUTPUTS)
         self._tile = outputs, depth
         largest = weight.abs().amax(dim=1).clamp(min=2.0**-100)
         scale = torch.frexp(largest).mantissa / largest * 2.0**WEIGHT_BITS

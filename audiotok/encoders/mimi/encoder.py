@@ -13,20 +13,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from audiotok.audio.pieces import Samples, in_pieces
+from audiotok.audio.pieces import Samples, rechunk
 from audiotok.encoders import packs
 from audiotok.encoders.layers import Weights
 from audiotok.encoders.mimi.quantizer import ResidualQuantizer
 from audiotok.encoders.mimi.seanet import Seanet
-from audiotok.encoders.mimi.transformer import Transformer
-from audiotok.encoders.packs import Piece, State
-from audiotok.encoders.transfers import sent, staging
+from audiotok.encoders.mimi.transformer import MimiTransformer
+from audiotok.encoders.packs import CausalState, PackChunk
+from audiotok.encoders.transfers import allocate_host_buffer, copy_to_device
 
-ALONE_PIECE_FRAMES = 126  # enough for the late layers, whose weights do not fit the cache, to read them seldom
-PACKED_PIECE_FRAMES = 32
+UNPACKED_CHUNK_FRAMES = 126  # enough for the late layers, whose weights do not fit the cache, to read them seldom
+PACKED_CHUNK_FRAMES = 32
 
 
-class Encoder(packs.Encoder):
+class MimiEncoder(packs.ChunkedEncoder):
     def __init__(self, weights: Weights, config: Any, codebooks: int) -> None:
         """`config` has the attributes of transformers' MimiConfig."""
         super().__init__(weights)
@@ -38,25 +38,25 @@ class Encoder(packs.Encoder):
             from audiotok.encoders.mimi import seanet_cpu  # a GPU needs no Numba
 
             self._seanet = seanet_cpu.CpuSeanet(weights, strides)
-        self._transformer = Transformer(weights, config, 2 * PACKED_PIECE_FRAMES if self.packed else None)
+        self._transformer = MimiTransformer(weights, config, 2 * PACKED_CHUNK_FRAMES if self.packed else None)
         self._downsample = weights.conv(weights["downsample.conv.weight"].mT.flatten(1))
         semantic = min(config.num_semantic_quantizers, codebooks)
         counts = {"semantic": semantic, "acoustic": codebooks - semantic}
         self._quantizers = [ResidualQuantizer(weights, name, count) for name, count in counts.items() if count]
 
-    def cut(self, blocks: Iterable[Samples]) -> Iterator[Piece]:
-        size = PACKED_PIECE_FRAMES if self.packed else ALONE_PIECE_FRAMES
-        for nth, samples in enumerate(in_pieces(blocks, size * self.hop)):
+    def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]:
+        size = PACKED_CHUNK_FRAMES if self.packed else UNPACKED_CHUNK_FRAMES
+        for nth, samples in enumerate(rechunk(blocks, size * self.hop)):
             frames, gap = math.ceil(len(samples) / self.hop), int(self.packed and nth == 0)
             room = gap + frames + -frames % self._seanet.frames_together
-            yield Piece(samples, room, slice(gap, gap + frames), nth * size - gap)
+            yield PackChunk(samples, room, slice(gap, gap + frames), nth * size - gap)
 
-    def latents(self, pack: list[Piece], state: State) -> Tensor:
+    def latents(self, pack: list[PackChunk], state: CausalState) -> Tensor:
         if pack[0].start <= 0:
             state.clear()
         places = np.concatenate([np.arange(piece.frames) + piece.start for piece in pack])  # each frame's, in its clip
         lead = self._seanet.lead_frames
-        room = staging((lead + len(places)) * self.hop, self.device)
+        room = allocate_host_buffer((lead + len(places)) * self.hop, self.device)
         audio = room.numpy()
         real = np.zeros(lead + len(places), np.int64)  # how many of each frame's samples are audio
         audio[: lead * self.hop], real[:lead] = state.get("lead", (0, 0))
@@ -71,18 +71,20 @@ class Encoder(packs.Encoder):
         audio[filled:] = 0
         state["lead"] = audio[len(places) * self.hop :].copy(), real[len(places) :]
 
-        steps = self._seanet(sent(room, self.device).view(-1, self.hop), real, state)  # [2 * frames, width]
+        steps = self._seanet(copy_to_device(room, self.device).view(-1, self.hop), real, state)  # [2 * frames, width]
         steps = self._transformer(steps, 2 * np.array(spans), state)
         return self._halve(steps, places == 0, real[lead:] <= self.hop // 2, state)
 
     def quantize(self, latents: Tensor) -> Tensor:
         return torch.cat([quantizer(latents) for quantizer in self._quantizers], dim=1)
 
-    def _halve(self, steps: Tensor, is_first: NDArray[np.bool_], is_half: NDArray[np.bool_], state: State) -> Tensor:
+    def _halve(
+        self, steps: Tensor, is_first: NDArray[np.bool_], is_half: NDArray[np.bool_], state: CausalState
+    ) -> Tensor:
         """A frame sees its two steps and the two before. This layer alone pads by replication, at a clip's two ends."""
         seen = 2 * np.arange(len(is_first))[:, None] + np.arange(4)
         seen[is_first, :2] = seen[is_first, 2:3]
         seen[is_half, 3] = seen[is_half, 2]
         steps = torch.cat([state.get(self, steps[:2]), steps])
         state[self] = steps[-2:]
-        return self._downsample(steps[sent(seen, self.device)].flatten(1))
+        return self._downsample(steps[copy_to_device(seen, self.device)].flatten(1))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from audiotok.encoders.conv import PlainConv
-from audiotok.encoders.layers import Weights, conv_class
+from audiotok.encoders.layers import Weights, choose_conv_class
 
 
 class ResidualQuantizer:
@@ -14,7 +14,7 @@ class ResidualQuantizer:
         def codes(codebook: str) -> Tensor:
             return weights[f"{codebook}.embed_sum"] / weights[f"{codebook}.cluster_usage"].clamp(min=1e-5)[:, None]
 
-        self._project = conv_class(weights.fused)(weights[f"{prefix}.input_proj.weight"], tiled=weights.packed)
+        self._project = choose_conv_class(weights.fused)(weights[f"{prefix}.input_proj.weight"], tiled=weights.packed)
         self._codes = torch.stack([codes(f"{prefix}.layers.{index}.codebook") for index in range(codebooks)])
         self._norms = self._codes.square().sum(dim=2, keepdim=True)
         self._fused = weights.fused

@@ -10,16 +10,18 @@ from torch.nn.functional import elu
 
 from audiotok.encoders.conv import Conv
 from audiotok.encoders.layers import Weights
-from audiotok.encoders.packs import State
-from audiotok.encoders.transfers import sent
+from audiotok.encoders.packs import CausalState
+from audiotok.encoders.transfers import copy_to_device
 
-Layer = tuple[Tensor, Tensor]  # weight [out, in, taps] and bias
+ConvWeights = tuple[Tensor, Tensor]  # weight [out, in, taps] and bias
 
 
-def read_layers(weights: Weights, stages: int) -> tuple[Layer, list[tuple[Layer, Layer, Layer]], Layer]:
+def read_seanet_weights(
+    weights: Weights, stages: int
+) -> tuple[ConvWeights, list[tuple[ConvWeights, ConvWeights, ConvWeights]], ConvWeights]:
     """The first layer; each stage's two in its residual block, and its strided one; and the last."""
 
-    def layer(name: object) -> Layer:
+    def layer(name: object) -> ConvWeights:
         return weights[f"encoder.layers.{name}.conv.weight"], weights[f"encoder.layers.{name}.conv.bias"]
 
     middle = [(layer(f"{at}.block.1"), layer(f"{at}.block.3"), layer(at + 2)) for at in range(1, 3 * stages, 3)]
@@ -32,7 +34,7 @@ class Seanet:
     frames_together = 1  # a piece's frames are a multiple of this
 
     def __init__(self, weights: Weights, strides: list[int]) -> None:
-        first, stages, last = read_layers(weights, len(strides))
+        first, stages, last = read_seanet_weights(weights, len(strides))
         self._first, self._last = weights.conv(*first), weights.conv(*last)
         self._stages = [
             (weights.conv(*narrow), weights.conv(*widen), weights.conv(*down, stride))
@@ -43,7 +45,7 @@ class Seanet:
             reach, row_samples = reach + _causal(conv)[0] * row_samples, row_samples * conv.stride
         self.lead_frames = math.ceil(reach / (2 * row_samples))
 
-    def __call__(self, audio: Tensor, real: NDArray[np.int64], state: State) -> Tensor:
+    def __call__(self, audio: Tensor, real: NDArray[np.int64], state: CausalState) -> Tensor:
         """`audio` is [frames, samples], of which `real` are a clip's. Gives [steps, width] after the lead."""
         frames, hop = audio.shape
         partial = np.flatnonzero(real < hop)
@@ -52,7 +54,7 @@ class Seanet:
             """The rows outside every clip. The reference pads each layer's own input with zeros, not just the audio."""
             rows = len(x) // frames
             outside = np.arange(rows) * (hop // rows) >= real[partial, None]
-            return sent((partial[:, None] * rows + np.arange(rows))[outside], x.device)
+            return copy_to_device((partial[:, None] * rows + np.arange(rows))[outside], x.device)
 
         x = self._first(audio.view(-1, 1), padding=_causal(self._first))
         for narrow, widen, down in self._stages:

@@ -11,12 +11,12 @@ from torch.nn import functional
 
 from audiotok.encoders.conv import Conv
 from audiotok.encoders.layers import Weights
-from audiotok.encoders.packs import State
-from audiotok.encoders.transfers import sent
+from audiotok.encoders.packs import CausalState
+from audiotok.encoders.transfers import copy_to_device
 
 # From a pack's queries, keys and values, [steps, 3, heads, head width], and those of the steps that were carried over,
 # to [steps, width]. Each piece attends by itself, to its own steps and its clip's last window.
-Attend = Callable[[Tensor, Tensor], Tensor]
+AttentionFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class _Layer:
@@ -35,7 +35,7 @@ class _Layer:
         self._up, self._down = linear("mlp.fc1"), linear("mlp.fc2", gain=tensor("mlp_layer_scale.scale"))
         self.head_width = self._out.inputs // config.num_attention_heads
 
-    def __call__(self, x: Tensor, attend: Attend, state: State) -> Tensor:
+    def __call__(self, x: Tensor, attend: AttentionFunction, state: CausalState) -> Tensor:
         qkv = self._qkv(self._norm(x, self._attention_norm)).view(len(x), 3, -1, self.head_width)
         earlier, window = state.get(self, qkv[:0]), self._config.sliding_window
         x = self._out(attend(qkv, earlier), add=[x])
@@ -50,7 +50,7 @@ def _rows(x: Tensor, index: Tensor) -> Tensor:
     return x.index_select(0, index.flatten()).view(*index.shape, *x.shape[1:])
 
 
-class Transformer:
+class MimiTransformer:
     def __init__(self, weights: Weights, config: Any, piece_steps: int | None) -> None:
         """With `piece_steps`, every piece is padded to that many queries and a whole window, and so to one shape."""
         self._layers = [_Layer(weights, index, config) for index in range(config.num_hidden_layers)]
@@ -60,27 +60,27 @@ class Transformer:
         exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
         self._radians_per_step = (1.0 / dict(config.rope_parameters)["rope_theta"] ** exponents).to(weights.device)
 
-    def __call__(self, x: Tensor, spans: NDArray[np.int64], state: State) -> Tensor:
+    def __call__(self, x: Tensor, spans: NDArray[np.int64], state: CausalState) -> Tensor:
         """Run a pack, [steps, width]. A piece's span is its first row, length and place in its clip."""
         carried = len(state.get(self._layers[0], ()))
         places = np.arange(carried + len(x)) - carried + spans[0, 2]  # of each step in its clip
         for first, length, place in spans:
             places[carried + first :][:length] = np.arange(place, place + length)
-        angles = sent(places.astype(np.float32), self._device)[:, None] * self._radians_per_step
+        angles = copy_to_device(places.astype(np.float32), self._device)[:, None] * self._radians_per_step
         cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], dim=1)
         attend = self._attention(spans, carried, cos, sin)
         for layer in self._layers:
             x = layer(x, attend, state)
         return x
 
-    def _fused(self, spans: NDArray[np.int64], carried: int, cos: Tensor, sin: Tensor) -> Attend:
+    def _fused(self, spans: NDArray[np.int64], carried: int, cos: Tensor, sin: Tensor) -> AttentionFunction:
         from audiotok.encoders.kernels.attention import attend
 
-        where, longest = sent(spans.astype(np.int32), self._device), self._piece_steps
+        where, longest = copy_to_device(spans.astype(np.int32), self._device), self._piece_steps
         assert longest
         return lambda qkv, earlier: attend(qkv, earlier, cos, sin, where, self._window, longest)
 
-    def _plain(self, spans: NDArray[np.int64], carried: int, cos: Tensor, sin: Tensor) -> Attend:
+    def _plain(self, spans: NDArray[np.int64], carried: int, cos: Tensor, sin: Tensor) -> AttentionFunction:
         device, steps = self._device, len(cos) - carried
         first, length, place = spans.T[:, :, None]
         ahead = np.arange(self._piece_steps or steps)
@@ -88,10 +88,12 @@ class Transformer:
         # What lies outside the clip is masked, and reads the clip's own rows, so that no other clip's NaN can reach it.
         queries, keys = first + np.minimum(ahead, length - 1), carried + first + around.clip(-place, length - 1)
         in_window = (around <= ahead[:, None]) & (around > ahead[:, None] - self._window)
-        mask = torch.where(sent(in_window, device) & sent(around >= -place, device)[:, None, None], 0.0, -torch.inf)
+        mask = torch.where(
+            copy_to_device(in_window, device) & copy_to_device(around >= -place, device)[:, None, None], 0.0, -torch.inf
+        )
         back = np.zeros(steps, np.int64)  # each row's place among all the queries
         back[queries[ahead < length]] = np.flatnonzero(ahead < length)
-        query_rows, key_rows, back_rows = (sent(it, device) for it in (queries, keys, back))
+        query_rows, key_rows, back_rows = (copy_to_device(it, device) for it in (queries, keys, back))
 
         def attend(qkv: Tensor, earlier: Tensor) -> Tensor:
             """It rotates in place, so the keys that are carried over are rotated too."""

@@ -13,15 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from audiotok.audio.pieces import Samples, windows
+from audiotok.audio.pieces import Samples, context_windows
 from audiotok.encoders import packs
 from audiotok.encoders.conv import PlainConv
 from audiotok.encoders.layers import Weights
-from audiotok.encoders.packs import Piece, State
-from audiotok.encoders.snac.network import REACH_TAPS, UNITS_REACH, Attention, Block, depthwise
-from audiotok.encoders.transfers import sent, staging
+from audiotok.encoders.packs import CausalState, PackChunk
+from audiotok.encoders.snac.network import (
+    CONV_CONTEXT_ROWS,
+    UNITS_CONTEXT_ROWS,
+    SnacBlock,
+    WindowedAttention,
+    build_depthwise,
+)
+from audiotok.encoders.transfers import allocate_host_buffer, copy_to_device
 
-PIECE_FRAMES = 256
+CHUNK_FRAMES = 256
 
 
 class _Level:
@@ -41,7 +47,7 @@ class _Level:
         return codes, steps - self._back[codes].repeat_interleave(self._stride, dim=0)
 
 
-class Encoder(packs.Encoder):
+class SnacEncoder(packs.ChunkedEncoder):
     def __init__(self, weights: Weights, config: Any, slots: Sequence[tuple[int, int]]) -> None:
         """Each of a frame's `slots` is a level, and a place among that level's codes for the frame."""
         super().__init__(weights)
@@ -50,31 +56,37 @@ class Encoder(packs.Encoder):
         self._slots, self._frame_steps, self._step = slots, config.vq_strides[0], math.prod(rates)
         self.hop = self._frame_steps * self._step
         self._unit = math.lcm(self._frame_steps, window or 1)  # in steps. A clip is padded to a whole number of them.
-        self._blocks = [Block(weights, nth, stride) for nth, stride in enumerate(rates)]
-        self._attention = Attention(weights, f"encoder.block.{len(rates) + 1}", window) if window else None
-        self._last = depthwise(weights, name=f"encoder.block.{len(rates) + 1 + bool(window)}")
+        self._blocks = [SnacBlock(weights, nth, stride) for nth, stride in enumerate(rates)]
+        self._attention = WindowedAttention(weights, f"encoder.block.{len(rates) + 1}", window) if window else None
+        self._last = build_depthwise(weights, name=f"encoder.block.{len(rates) + 1 + bool(window)}")
         self._levels = [_Level(weights, nth, stride) for nth, stride in enumerate(config.vq_strides)]
-        samples = REACH_TAPS + sum((UNITS_REACH + rate) * math.prod(rates[:nth]) for nth, rate in enumerate(rates))
-        self._reach = math.ceil(samples / self._step / self._unit) + math.ceil(REACH_TAPS / self._unit)  # in units
-        self._gap = math.ceil(max(UNITS_REACH / rates[-1], REACH_TAPS) / self._unit) * self._unit  # in steps
+        samples = CONV_CONTEXT_ROWS + sum(
+            (UNITS_CONTEXT_ROWS + rate) * math.prod(rates[:nth]) for nth, rate in enumerate(rates)
+        )
+        self._reach = math.ceil(samples / self._step / self._unit) + math.ceil(
+            CONV_CONTEXT_ROWS / self._unit
+        )  # in units
+        self._gap = (
+            math.ceil(max(UNITS_CONTEXT_ROWS / rates[-1], CONV_CONTEXT_ROWS) / self._unit) * self._unit
+        )  # in steps
 
-    def cut(self, blocks: Iterable[Samples]) -> Iterator[Piece]:
+    def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]:
         frames, samples = self._unit // self._frame_steps, self._unit * self._step  # of a unit
-        for window, kept in windows(blocks, samples, PIECE_FRAMES // frames, self._reach):
+        for window, kept in context_windows(blocks, samples, CHUNK_FRAMES // frames, self._reach):
             own = slice(kept.start * frames, kept.stop and kept.stop * frames)
-            yield Piece(window, math.ceil(len(window) / samples) * frames, own)
+            yield PackChunk(window, math.ceil(len(window) / samples) * frames, own)
 
-    def latents(self, pack: list[Piece], state: State) -> Tensor:
+    def latents(self, pack: list[PackChunk], state: CausalState) -> Tensor:
         lengths = np.array([(piece.frames * self._frame_steps, self._gap * self.packed) for piece in pack])
         is_live = np.repeat(np.tile([True, False], len(pack)), lengths.ravel())  # of each step
-        room = staging(len(is_live) * self._step, self.device)
+        room = allocate_host_buffer(len(is_live) * self._step, self.device)
         for piece, audio in zip(pack, np.split(room.numpy(), lengths.sum(1).cumsum()[:-1] * self._step), strict=True):
             audio[: len(piece.samples)], audio[len(piece.samples) :] = piece.samples, 0
-        x, live = sent(room, self.device)[:, None], sent(is_live, self.device)
+        x, live = copy_to_device(room, self.device)[:, None], copy_to_device(is_live, self.device)
         for block in self._blocks:
             x = block(x, live.repeat_interleave(len(x) // len(live))) if self.packed else block.in_tiles(x)
         x = self._last(self._attention(x) if self._attention else x, live)
-        return x[sent(np.flatnonzero(is_live), self.device)].view(-1, self._frame_steps * x.shape[1])
+        return x[copy_to_device(np.flatnonzero(is_live), self.device)].view(-1, self._frame_steps * x.shape[1])
 
     def quantize(self, latents: Tensor) -> Tensor:
         steps, levels = latents.view(len(latents) * self._frame_steps, -1), []

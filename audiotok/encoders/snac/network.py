@@ -10,17 +10,19 @@ from audiotok.encoders.conv import Conv
 from audiotok.encoders.depthwise import Depthwise
 from audiotok.encoders.layers import Weights
 
-DILATIONS, REACH_TAPS = (1, 3, 9), 3  # each way
-UNITS_REACH = REACH_TAPS * sum(DILATIONS)
+DILATIONS, CONV_CONTEXT_ROWS = (1, 3, 9), 3  # each way
+UNITS_CONTEXT_ROWS = CONV_CONTEXT_ROWS * sum(DILATIONS)
 TILE_CELLS = 1 << 16  # on CPU a block runs on overlapping tiles of about this size, which stay in the cache
 HEAD_WIDTH = 64
 
 
-def conv(weights: Weights, name: str, stride: int = 1) -> Conv:
+def build_conv(weights: Weights, name: str, stride: int = 1) -> Conv:
     return weights.conv(weights.normed(name), weights[f"{name}.bias"], stride)
 
 
-def depthwise(weights: Weights, before: str = "", name: str = "", dilation: int = 1, after: str = "") -> Depthwise:
+def build_depthwise(
+    weights: Weights, before: str = "", name: str = "", dilation: int = 1, after: str = ""
+) -> Depthwise:
     first, last = (weights[f"{it}.alpha"].flatten() if it else None for it in (before, after))
     weight, bias = (weights.normed(name)[:, 0].T.contiguous(), weights[f"{name}.bias"]) if name else (None, None)
     plain = Depthwise(first, weight, bias, dilation, last)
@@ -35,22 +37,27 @@ def depthwise(weights: Weights, before: str = "", name: str = "", dilation: int 
     return CompiledDepthwise(plain)
 
 
-class Block:
+class SnacBlock:
     """Three residual units, then a strided convolution that doubles the width. The first starts from the samples."""
 
     def __init__(self, weights: Weights, nth: int, stride: int) -> None:
         name, self.stride = f"encoder.block.{nth + 1}.block", stride
-        self._first = None if nth else conv(weights, "encoder.block.0")
+        self._first = None if nth else build_conv(weights, "encoder.block.0")
         self._units = [
-            (depthwise(weights, f"{unit}.0", f"{unit}.1", dilation, f"{unit}.2"), conv(weights, f"{unit}.3"))
+            (
+                build_depthwise(weights, f"{unit}.0", f"{unit}.1", dilation, f"{unit}.2"),
+                build_conv(weights, f"{unit}.3"),
+            )
             for unit, dilation in ((f"{name}.{at}.block", dilation) for at, dilation in enumerate(DILATIONS))
         ]
-        self._snake, self._down = depthwise(weights, f"{name}.3"), conv(weights, f"{name}.4", stride)
-        self._halo = math.ceil((UNITS_REACH + REACH_TAPS) / stride + 1)  # in rows of the output, as is the tile
+        self._snake, self._down = build_depthwise(weights, f"{name}.3"), build_conv(weights, f"{name}.4", stride)
+        self._halo = math.ceil(
+            (UNITS_CONTEXT_ROWS + CONV_CONTEXT_ROWS) / stride + 1
+        )  # in rows of the output, as is the tile
         self._tile = max(TILE_CELLS // self._down.inputs // stride, 32 * self._halo)
 
     def __call__(self, x: Tensor, live: Tensor | None = None) -> Tensor:
-        x = self._first(x, padding=(REACH_TAPS, REACH_TAPS)) if self._first else x
+        x = self._first(x, padding=(CONV_CONTEXT_ROWS, CONV_CONTEXT_ROWS)) if self._first else x
         for mix, project in self._units:
             x = project(mix(x, live), add=[x])
         padding = math.ceil(self.stride / 2)
@@ -65,7 +72,7 @@ class Block:
         return y
 
 
-class Attention:
+class WindowedAttention:
     def __init__(self, weights: Weights, name: str, window: int) -> None:
         self._norm = weights[f"{name}.norm.weight"], weights[f"{name}.norm.bias"]
         self._qkv, self._out = (weights.conv(weights[f"{name}.{part}.weight"]) for part in ("to_qkv", "to_out"))

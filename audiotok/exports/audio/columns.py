@@ -6,10 +6,10 @@ from typing import Any
 import pyarrow as pa
 
 from audiotok.dataset.reader import Clip
-from audiotok.exports.extras import Extras
+from audiotok.exports.extras import ExtraColumns
 from audiotok.ingest.cells import TEXT_NAMES
-from audiotok.ingest.layout import SPEAKER_NAMES, has_role
-from audiotok.io.values import plain
+from audiotok.ingest.layout import SPEAKER_NAMES, is_recognized_column
+from audiotok.io.values import normalize_name
 from audiotok.store.versions import Version
 
 _OWN_TYPES = {"speaker": pa.string(), "seconds": pa.float64()}
@@ -18,18 +18,18 @@ _OUTRANKED = (*TEXT_NAMES[TEXT_NAMES.index("text") + 1 :], *SPEAKER_NAMES[1:])
 _AUDIO_TO_DATASETS = re.compile(r"(^|_)file_name(s?)$")
 
 
-class OtherColumns:
+class MetadataColumns:
     """A column is renamed where a reader of the export would take it for the audio, the text or a span."""
 
     def __init__(self, version: Version) -> None:
         self._values = [column for column in version.columns if not column.is_array]
         taken = {"id", *_OWN_TYPES, *(column.name for column in self._values)}
-        self._extras = Extras(version, lambda name: name in taken or has_role(name))
+        self._extras = ExtraColumns(version, lambda name: name in taken or is_recognized_column(name))
 
         self._names: dict[str, str] = {}
         taken |= self._extras.types.keys()
         for name in (*self._extras.types, *(column.name for column in self._values)):
-            is_misread = has_role(name) and plain(name) not in _OUTRANKED
+            is_misread = is_recognized_column(name) and normalize_name(name) not in _OUTRANKED
             new = _AUDIO_TO_DATASETS.sub(r"\1filename\2", f"stage_{name}" if is_misread else name)
             while new != name and new in taken:
                 new += "_"

@@ -9,24 +9,30 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from audiotok.dataset.reader import Clip
 from audiotok.errors import AudiotokError
-from audiotok.exports.audio.for_datasets import DatasetCard
-from audiotok.exports.audio.metadata import FolderMetadata, LjspeechMetadata, Metadata, PiperMetadata, Qwen3Metadata
-from audiotok.exports.audio.rendering import Sound, write_sounds
+from audiotok.exports.audio.for_datasets import AudioCardWriter
+from audiotok.exports.audio.metadata import (
+    FolderMetadata,
+    LayoutMetadata,
+    LjspeechMetadata,
+    PiperMetadata,
+    Qwen3Metadata,
+)
+from audiotok.exports.audio.rendering import ClipAudio, write_clip_files
 from audiotok.exports.audio.webdataset import write_tars
-from audiotok.exports.base import Stages, with_warnings
-from audiotok.exports.folder import Folder
+from audiotok.exports.base import StageDescriptions, with_warnings
+from audiotok.exports.folder import OutputFolder
 from audiotok.exports.tokens import TokenExport, describe_codec
 from audiotok.io.digests import digest_of
-from audiotok.io.threads import in_threads
+from audiotok.io.threads import bounded_thread_pool
 from audiotok.settings import Name
 from audiotok.store.versions import Version
 
-SORTED_CLIPS, JOB_CLIPS = 16_384, 64
+MAX_PENDING_CLIPS, CLIPS_PER_JOB = 16_384, 64
 BUFFERED_CHARACTERS = 4 << 20
 QWEN3_RATE_HZ, QWEN3_CODEBOOKS = 24_000, 16
 
 
-class Audio(TokenExport):
+class AudioExport(TokenExport):
     layout: Literal["folder", "ljspeech", "piper", "webdataset", "qwen3"] = "folder"
     sample_rate: int | None = Field(None, ge=1000, le=384_000)
     audio_format: Literal["wav", "flac"] | None = None
@@ -64,7 +70,7 @@ class Audio(TokenExport):
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["clips"] else f"the {self.layout} layout needs captions, and no clip has one"
 
-    def check(self, stages: Stages) -> None:
+    def check(self, stages: StageDescriptions) -> None:
         super().check(stages)
         if self.layout == "qwen3":
             stage = stages[name := self.codec_among(stages)]
@@ -78,18 +84,18 @@ class Audio(TokenExport):
     def _file_format(self) -> str:
         return self.audio_format or ("flac" if self.layout == "webdataset" else "wav")
 
-    def _sound(self, version: Version, clip: Clip) -> Sound:
+    def _sound(self, version: Version, clip: Clip) -> ClipAudio:
         rate_hz = QWEN3_RATE_HZ if self.layout == "qwen3" else self.sample_rate or clip["sample_rate"]
         gain_db = clip[version.gain.name] if version.gain else None
-        id, audio, cell, start_s, end_s, content = map(clip.__getitem__, Sound._fields[:6])
-        return Sound(id, audio, cell, start_s, end_s, content, gain_db, rate_hz, self._file_format)
+        id, audio, cell, start_s, end_s, content = map(clip.__getitem__, ClipAudio._fields[:6])
+        return ClipAudio(id, audio, cell, start_s, end_s, content, gain_db, rate_hz, self._file_format)
 
-    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         self.check(version.stages)
         format = self._file_format
         codec = self.codec_among(version.stages) if version.column("tokens") else None
         signature = digest_of(version.manifest["checksum"], self.identity(version)["options"])
-        card = DatasetCard(folder, version.manifest["clips"], signature)
+        card = AudioCardWriter(folder, version.manifest["clips"], signature)
         if self.layout == "webdataset":
             tars = write_tars(version, folder, partial(self._sound, version), codec, self.shard_mb * 1e6)
             warning = card.for_tars(tars.members, format, types_are_guessed=tars.types_are_guessed)
@@ -105,21 +111,21 @@ class Audio(TokenExport):
         summary = {"clips": clips, "left_out": {"with no caption": bare} if bare else {}}
         return {"summary": with_warnings(summary, *metadata.warnings(), warning)}
 
-    def _metadata(self, version: Version, codec: str | None) -> Metadata:
+    def _metadata(self, version: Version, codec: str | None) -> LayoutMetadata:
         if self.layout == "qwen3" and codec:
             return Qwen3Metadata(self._file_format, version, codec, self.audio_root)
         if self.layout == "ljspeech":
             return LjspeechMetadata(self._file_format)
         return (PiperMetadata if self.layout == "piper" else FolderMetadata)(self._file_format, version)
 
-    def _write_files(self, version: Version, folder: Folder, metadata: Metadata, lists: "_Lists") -> int:
-        new: list[tuple[Sound, Path]] = []
+    def _write_files(self, version: Version, folder: OutputFolder, metadata: LayoutMetadata, lists: "_Lists") -> int:
+        new: list[tuple[ClipAudio, Path]] = []
         clips = 0
-        with in_threads() as start:
+        with bounded_thread_pool() as start:
 
             def write_new() -> None:
                 for job in _jobs(new):
-                    start(write_sounds, job)
+                    start(write_clip_files, job)
                 new.clear()
 
             for clip in version.rows("clips"):
@@ -128,7 +134,7 @@ class Audio(TokenExport):
                     sound, name, clips = self._sound(version, clip), metadata.path(clip), clips + 1
                     if not folder.keep(name, sound.signature):
                         new.append((sound, folder.draft(name, signature=sound.signature)))
-                if len(new) == SORTED_CLIPS:
+                if len(new) == MAX_PENDING_CLIPS:
                     write_new()
             write_new()
         lists.flush()
@@ -138,7 +144,7 @@ class Audio(TokenExport):
 class _Lists:
     """The files that list the clips. There may be one for each of thousands of speakers, so none is held open."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: OutputFolder) -> None:
         self.paths: dict[str, Path] = {}
         self._folder = folder
         self._waiting: dict[str, list[str]] = {}
@@ -159,11 +165,11 @@ class _Lists:
         self._waiting, self._waiting_characters = {}, 0
 
 
-def _jobs(new: list[tuple[Sound, Path]]) -> Iterator[list[tuple[Sound, Path]]]:
+def _jobs(new: list[tuple[ClipAudio, Path]]) -> Iterator[list[tuple[ClipAudio, Path]]]:
     """A recording's clips stay together, as do a table's or an archive's, so that it is read once."""
-    job: list[tuple[Sound, Path]] = []
+    job: list[tuple[ClipAudio, Path]] = []
     for sound, path in sorted(new, key=lambda it: it[0].audio):
-        if len(job) >= JOB_CLIPS and sound.audio != job[-1][0].audio:
+        if len(job) >= CLIPS_PER_JOB and sound.audio != job[-1][0].audio:
             yield job
             job = []
         job.append((sound, path))

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.json as pj
 import pyarrow.parquet as pq
 
-from audiotok.exports.card import draft_card, renaming_warning, split_names
-from audiotok.exports.folder import CARD, Folder, file_name
+from audiotok.exports.card import renaming_warning, unique_hf_split_names, write_dataset_card
+from audiotok.exports.folder import DATASET_CARD_FILE, OutputFolder, safe_file_name
 
 _JSON_BYTES_SAMPLED = 10 << 20
 _SPLIT_WORDS = {
@@ -64,25 +64,28 @@ def _feature(column_type: pa.DataType) -> dict[str, Any]:
     return {"dtype": {"double": "float64", "float": "float32"}.get(str(column_type), str(column_type))}
 
 
-class DatasetCard:
+class AudioCardWriter:
     """Writes the card of one export, if it needs one. Each method returns a warning, or None."""
 
-    def __init__(self, folder: Folder, splits: Collection[str], signature: str) -> None:
+    def __init__(self, folder: OutputFolder, splits: Collection[str], signature: str) -> None:
         self._folder, self._signature = folder, signature
         guessed = _guessed_splits(splits)
         self._splits_are_guessed = guessed is not None
-        self._names = guessed or (dict.fromkeys(splits, "train") if len(splits) == 1 else split_names(splits))
+        self._names = guessed or (dict.fromkeys(splits, "train") if len(splits) == 1 else unique_hf_split_names(splits))
         self._warning = None if guessed or len(splits) == 1 else renaming_warning(self._names)
 
     def _write(self, patterns: list[str], **more: Any) -> str | None:
         """Each pattern has {} for the split."""
-        if self._folder.holds_foreign(CARD):
-            return f"`datasets` needs a card to read it rightly, but its folder has a {CARD} of yours. Move that away."
+        if self._folder.holds_foreign(DATASET_CARD_FILE):
+            return (
+                "`datasets` needs a card to read it rightly, "
+                f"but its folder has a {DATASET_CARD_FILE} of yours. Move that away."
+            )
         files: dict[str, str | list[str]] = {
-            name: [pattern.format(file_name(split).replace("[", "[[]")) for pattern in patterns]
+            name: [pattern.format(safe_file_name(split).replace("[", "[[]")) for pattern in patterns]
             for split, name in self._names.items()
         }
-        draft_card(self._folder, files, self._signature, ["The clips of an audiotok dataset."], **more)
+        write_dataset_card(self._folder, files, self._signature, ["The clips of an audiotok dataset."], **more)
         return self._warning
 
     def for_folders(self, metadata: Mapping[str, Path], schema: pa.Schema, audio_format: str) -> str | None:
@@ -90,7 +93,7 @@ class DatasetCard:
         if _types_are_guessed_alike(metadata.values()):
             return None if self._splits_are_guessed else self._write(["{}/metadata.jsonl", f"{{}}/*.{audio_format}"])
         for split, path in metadata.items():
-            copy = self._folder.draft(f"{file_name(split)}/metadata.parquet")
+            copy = self._folder.draft(f"{safe_file_name(split)}/metadata.parquet")
             with copy.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
                 for chunk in _json_chunks(path, schema):
                     writer.write_table(chunk)

@@ -11,12 +11,12 @@ from typing import Any
 import pyarrow as pa
 
 from audiotok.dataset.reader import Clip
-from audiotok.exports.audio.columns import OtherColumns
-from audiotok.exports.audio.rendering import key_of
-from audiotok.exports.folder import file_name
+from audiotok.exports.audio.columns import MetadataColumns
+from audiotok.exports.audio.rendering import clip_file_stem
+from audiotok.exports.folder import safe_file_name
 from audiotok.ingest.records import to_json
 from audiotok.io.digests import digest_of
-from audiotok.store.arrays import Arrays
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.versions import Version
 
 REFERENCE_SECONDS = 3, 15
@@ -24,7 +24,7 @@ REFERENCE_SECONDS = 3, 15
 Voice = tuple[str | None, ...]  # a speaker, or None and the source of clips that have none
 
 
-class Metadata(ABC):
+class LayoutMetadata(ABC):
     """Of a layout that has a file for each clip."""
 
     name: str  # with {} for the split
@@ -39,22 +39,22 @@ class Metadata(ABC):
 
     def listed_in(self, clip: Clip) -> str:
         """Return the name of the file that holds the clip's lines."""
-        return self.name.format(file_name(clip["split"]))
+        return self.name.format(safe_file_name(clip["split"]))
 
     def path(self, clip: Clip) -> str:
-        return f"{file_name(clip['split'])}/{self.inner}{key_of(clip['id'])}.{self._format}"
+        return f"{safe_file_name(clip['split'])}/{self.inner}{clip_file_stem(clip['id'])}.{self._format}"
 
     @abstractmethod
     def lines(self, clip: Clip) -> list[str]:
         """With none, the clip is left out."""
 
 
-class FolderMetadata(Metadata):
+class FolderMetadata(LayoutMetadata):
     name = "{}/metadata.jsonl"
 
     def __init__(self, format: str, version: Version) -> None:
         super().__init__(format)
-        self._others = OtherColumns(version)
+        self._others = MetadataColumns(version)
         self._has_text = any(clip["captions"] for clip in version.rows("clips", ["captions"]))
 
     @property
@@ -68,7 +68,7 @@ class FolderMetadata(Metadata):
         return [to_json(start | text | self._others.of(clip, nth)) for nth, text in enumerate(texts)]
 
 
-class LjspeechMetadata(Metadata):
+class LjspeechMetadata(LayoutMetadata):
     name, inner = "{}/metadata.csv", "wavs/"
 
     def lines(self, clip: Clip) -> list[str]:
@@ -77,10 +77,10 @@ class LjspeechMetadata(Metadata):
         quoted = "clips whose text opens with a quote, which a CSV reader misreads. For Piper, set `layout: piper`."
         self._flaws[changed] += texts != clip["captions"]
         self._flaws[quoted] += any(text.startswith('"') for text in texts)
-        return [f"{key_of(clip['id'])}|{text}|{text}" for text in texts]
+        return [f"{clip_file_stem(clip['id'])}|{text}|{text}" for text in texts]
 
 
-class PiperMetadata(Metadata):
+class PiperMetadata(LayoutMetadata):
     """Piper reads `id|text` with a CSV reader, or `id|speaker|text` for a model of several speakers."""
 
     name, inner = "{}/metadata.csv", "wavs/"
@@ -93,21 +93,21 @@ class PiperMetadata(Metadata):
     def lines(self, clip: Clip) -> list[str]:
         texts = list(map(_on_one_line, clip["captions"]))
         self._flaws["clips whose text had a line break, which became a space."] += texts != clip["captions"]
-        start = [key_of(clip["id"])]
+        start = [clip_file_stem(clip["id"])]
         if self._has_speakers and texts:
             self._flaws["clips with no speaker, which have their source's name for one."] += not clip["speaker"]
             start.append(_on_one_line(clip["speaker"] or clip["source"]))
         return [_as_csv([*start, text]) for text in texts]
 
 
-class Qwen3Metadata(Metadata):
+class Qwen3Metadata(LayoutMetadata):
     """Qwen's trainer takes one speaker a run, so where there are several, each has files of its own."""
 
     name = "{}.jsonl"
 
     def __init__(self, format: str, version: Version, codec: str, root: str | None) -> None:
         super().__init__(format)
-        self._codec, self._stored, self._root = codec, Arrays(version), f"{root.rstrip('/')}/" if root else ""
+        self._codec, self._stored, self._root = codec, ArrayReader(version), f"{root.rstrip('/')}/" if root else ""
         self._best: dict[Voice, tuple[Any, ...]] = {}
         self._voices: set[Voice] = set()  # that have a line
         for clip in version.rows("clips", ["id", "source", "speaker", "split", "seconds", "captions"]):
@@ -125,8 +125,8 @@ class Qwen3Metadata(Metadata):
         if len(self._voices) == 1:
             return super().listed_in(clip)
         is_plain = re.fullmatch(r"[a-z0-9_]{1,60}", clip["speaker"] or "")  # on file systems that ignore case too
-        speaker = clip["speaker"] if is_plain else key_of(clip["speaker"] or f"source/{clip['source']}")
-        return f"{file_name(clip['split'])}.{speaker}.jsonl"
+        speaker = clip["speaker"] if is_plain else clip_file_stem(clip["speaker"] or f"source/{clip['source']}")
+        return f"{safe_file_name(clip['split'])}.{speaker}.jsonl"
 
     def lines(self, clip: Clip) -> list[str]:
         """In ASCII, since the trainer opens the file in whatever encoding its machine has."""

@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from audiotok.audio.blocks import resampled
-from audiotok.audio.loudness import amplified
-from audiotok.audio.references import AudioRef, Opener
-from audiotok.audio.writing import write_sound
+from audiotok.audio.blocks import resample_to_mono
+from audiotok.audio.loudness import apply_gain
+from audiotok.audio.references import AudioOpener, AudioRef
+from audiotok.audio.writing import write_pcm16
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.io import files
-from audiotok.io.archives import offset_of
+from audiotok.io.archives import member_offset
 from audiotok.io.digests import digest_of, digest_stream
-from audiotok.probe.step import contents_of
+from audiotok.probe.step import possible_content_keys
 
 REVISION = 1
-MOST_WAV_BYTES = (1 << 32) - 1024
+MAX_WAV_BYTES = (1 << 32) - 1024
 _PARTS = pa.schema(
     {"digest": pa.string(), "start_s": pa.float64(), "end_s": pa.float64(), "channel": pa.int64()}
     | {"ready_made": pa.bool_(), "archive_key": pa.string()}
 )
 
 
-class Sound(NamedTuple):
+class ClipAudio(NamedTuple):
     id: str
     audio: str
     cell: str | None
@@ -48,33 +48,33 @@ class Sound(NamedTuple):
         """An order in which each recording, and each archive, is read once."""
         return (
             self.audio,
-            offset_of(self.cell) if self.cell and re.match(r"(tar|zip):", self.cell) else 0,
+            member_offset(self.cell) if self.cell and re.match(r"(tar|zip):", self.cell) else 0,
             self.cell or "",
         )
 
 
-def key_of(id: str) -> str:
+def clip_file_stem(id: str) -> str:
     """A name that every file system and trainer takes, with no dot. Its digest keeps it apart from any other clip's."""
     name = re.sub(r"\.[A-Za-z][A-Za-z0-9]{1,3}(?=$|[@#])", "", id.rpartition("/")[2])
     return f"{re.sub(r'[^A-Za-z0-9-]+', '_', name)[:60].strip('_-') or 'clip'}-{digest_of(id)[:12]}"
 
 
-def _gone(sound: Sound, why: str) -> AudiotokError:
+def _gone(sound: ClipAudio, why: str) -> AudiotokError:
     return AudiotokError(
         f"The audio export cannot write {sound.id}: {sound.audio} {why} since the version was made. "
         "Put it back, or run the recipe and export the new version."
     )
 
 
-def _references(sounds: Sequence[Sound]) -> list[AudioRef]:
+def _references(sounds: Sequence[ClipAudio]) -> list[AudioRef]:
     """A version names a clip's channel only in its id, and its file's digest only in its content."""
     stamps, digests = {}, {}
     for sound in (it for it in sounds if it.audio not in stamps):
-        if files.kind(sound.audio) != "file":
+        if files.path_type(sound.audio) != "file":
             raise _gone(sound, "has gone")
-        stamps[sound.audio] = files.stamp(sound.audio)
+        stamps[sound.audio] = files.stat(sound.audio)
     references = [AudioRef(it.audio, stamps[it.audio], it.cell, it.start_s, it.end_s) for it in sounds]
-    opener = Opener(references)
+    opener = AudioOpener(references)
     for sound, reference in zip(sounds, references, strict=True):
         if reference.recording not in digests:
             try:
@@ -85,7 +85,7 @@ def _references(sounds: Sequence[Sound]) -> list[AudioRef]:
     named = [int(found[-1]) if (found := re.findall(r"#channel-(\d{1,3})", it.id)) else None for it in sounds]
     tried = [replace(it, channel=channel) for it, own in zip(references, named, strict=True) for channel in (None, own)]
     rows = ((digests[it.recording], it.start_s, it.end_s, it.channel, False, None) for it in tried)
-    contents = contents_of(pa.table(list(zip(*rows, strict=True)), _PARTS))
+    contents = possible_content_keys(pa.table(list(zip(*rows, strict=True)), _PARTS))
     for at, sound in enumerate(sounds):
         if not (fitting := [tried[nth] for nth in (2 * at, 2 * at + 1) if sound.content in contents[nth]]):
             raise _gone(sound, "has changed")
@@ -93,12 +93,14 @@ def _references(sounds: Sequence[Sound]) -> list[AudioRef]:
     return references
 
 
-def write_sounds(wanted: Sequence[tuple[Sound, Path]]) -> None:
+def write_clip_files(wanted: Sequence[tuple[ClipAudio, Path]]) -> None:
     wanted = sorted(wanted, key=lambda it: it[0].place)
-    opener = Opener(references := _references([sound for sound, _ in wanted]))
+    opener = AudioOpener(references := _references([sound for sound, _ in wanted]))
     for (sound, path), reference in zip(wanted, references, strict=True):
-        blocks = map(partial(amplified, gain_db=sound.gain_db), resampled(opener.blocks(reference), sound.rate_hz))
+        blocks = map(
+            partial(apply_gain, gain_db=sound.gain_db), resample_to_mono(opener.blocks(reference), sound.rate_hz)
+        )
         with path.open("wb") as file:
-            write_sound(file, blocks, sound.rate_hz, sound.format)
-        if sound.format == "wav" and path.stat().st_size > MOST_WAV_BYTES:
+            write_pcm16(file, blocks, sound.rate_hz, sound.format)
+        if sound.format == "wav" and path.stat().st_size > MAX_WAV_BYTES:
             raise AudiotokError(f"{sound.id} is over the 4 GiB that a WAV file holds. Set `audio_format: flac`.")

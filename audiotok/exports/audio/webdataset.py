@@ -10,19 +10,19 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.dataset.reader import Clip
-from audiotok.exports.audio.columns import OtherColumns
-from audiotok.exports.audio.rendering import Sound, key_of, write_sounds
-from audiotok.exports.folder import Folder, file_name
+from audiotok.exports.audio.columns import MetadataColumns
+from audiotok.exports.audio.rendering import ClipAudio, clip_file_stem, write_clip_files
+from audiotok.exports.folder import OutputFolder, safe_file_name
 from audiotok.exports.parts import write_parts
 from audiotok.ingest.records import to_json
 from audiotok.io.scratch import scratch_folder
-from audiotok.store.arrays import Arrays
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.versions import Version
 
-FRAMING_BYTES = 4096  # of a clip's members: their headers, and their padding to whole blocks
+TAR_OVERHEAD_BYTES = 4096  # of a clip's members: their headers, and their padding to whole blocks
 
 
-class Tars(NamedTuple):
+class WrittenTars(NamedTuple):
     clips: int
     members: dict[str, pa.DataType]  # the types of a clip's files other than its audio, by their suffixes
     types_are_guessed: bool  # by a reader that looks at a split's first rows alone
@@ -46,13 +46,13 @@ class _FilledColumns:
 
 def write_tars(
     version: Version,
-    folder: Folder,
-    sound_of: Callable[[Clip], Sound],
+    folder: OutputFolder,
+    sound_of: Callable[[Clip], ClipAudio],
     codec: str | None,
     most_bytes: float,
-) -> Tars:
+) -> WrittenTars:
     """A tar is closed by the most that its clips could take, which is known beforehand."""
-    others, stage = OtherColumns(version), version.stages[codec] if codec else {}
+    others, stage = MetadataColumns(version), version.stages[codec] if codec else {}
     token_bytes = 4 * len(stage.get("codebook_sizes", ())) * stage.get("frame_rate_hz", 0)  # a second
     most_captions = max((len(clip["captions"]) for clip in version.rows("clips", ["captions"])), default=0)
     filled = _FilledColumns()
@@ -64,20 +64,24 @@ def write_tars(
             cells = {"id": clip["id"], **text, **others.of(clip)}
             filled.add(clip["split"], cells)
             about = to_json(cells)
-            size = (clip["seconds"] + 0.5) * (2.01 * sound.rate_hz + token_bytes) + len(about.encode()) + FRAMING_BYTES
-            yield file_name(clip["split"]), (sound, about, codec and clip[f"{codec}_at"], size)
+            size = (
+                (clip["seconds"] + 0.5) * (2.01 * sound.rate_hz + token_bytes)
+                + len(about.encode())
+                + TAR_OVERHEAD_BYTES
+            )
+            yield safe_file_name(clip["split"]), (sound, about, codec and clip[f"{codec}_at"], size)
 
     def write_tar(path: Path, rows: Iterator[Any]) -> None:
-        clips, stored = [(Sound(*sound), about, at) for sound, about, at, _ in rows], Arrays(version)
+        clips, stored = [(ClipAudio(*sound), about, at) for sound, about, at, _ in rows], ArrayReader(version)
         with scratch_folder() as scratch, tarfile.open(path, "w") as tar:
-            write_sounds([(sound, Path(scratch, str(nth))) for nth, (sound, _, _) in enumerate(clips)])
+            write_clip_files([(sound, Path(scratch, str(nth))) for nth, (sound, _, _) in enumerate(clips)])
             for nth, (sound, about, at) in enumerate(clips):
                 with Path(scratch, str(nth)).open("rb") as file:
-                    _add(tar, f"{key_of(sound.id)}.{sound.format}", file)
-                _add(tar, f"{key_of(sound.id)}.json", io.BytesIO(about.encode()))
+                    _add(tar, f"{clip_file_stem(sound.id)}.{sound.format}", file)
+                _add(tar, f"{clip_file_stem(sound.id)}.json", io.BytesIO(about.encode()))
                 if codec:
                     np.save(tokens := io.BytesIO(), stored.at(codec, at, "tokens").astype("<i4"))
-                    _add(tar, f"{key_of(sound.id)}.tokens.npy", tokens)
+                    _add(tar, f"{clip_file_stem(sound.id)}.tokens.npy", tokens)
 
     room = most_bytes - tarfile.RECORDSIZE - 2 * tarfile.BLOCKSIZE
     clips = write_parts(folder, rows(), room, ".tar", stage.get("folder"), write_tar, lambda row: row[-1], digits=6)
@@ -85,7 +89,7 @@ def write_tars(
     text_type = {"text": pa.list_(pa.string()) if most_captions > 1 else pa.string()} if most_captions else {}
     members = {"json": pa.struct({"id": pa.string(), **text_type, **others.types(per_caption=False)})}
     members |= {"tokens.npy": pa.list_(pa.list_(pa.int32()))} if codec else {}
-    return Tars(clips, members, filled.are_all_in_first_rows())
+    return WrittenTars(clips, members, filled.are_all_in_first_rows())
 
 
 def _add(tar: tarfile.TarFile, name: str, file: BinaryIO) -> None:

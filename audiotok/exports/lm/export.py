@@ -17,23 +17,23 @@ from cachetools import LRUCache, cached
 from pydantic import Field, NonNegativeInt, PositiveInt, Strict, model_validator
 
 from audiotok.errors import AudiotokError
-from audiotok.exports.base import Stages, with_warnings
-from audiotok.exports.card import renaming_warning, split_names, write_card
-from audiotok.exports.folder import Folder
+from audiotok.exports.base import StageDescriptions, with_warnings
+from audiotok.exports.card import renaming_warning, unique_hf_split_names, write_parquet_card
+from audiotok.exports.folder import OutputFolder
 from audiotok.exports.lm.template import PRESETS, Repeats, Template
 from audiotok.exports.lm.vocabulary import Vocabulary
 from audiotok.exports.parts import write_parts
-from audiotok.exports.tokens import SIDES, TokenExport, describe_codec, pairs_in
+from audiotok.exports.tokens import SIDES, TokenExport, describe_codec, read_pairs_with_tokens
 from audiotok.io.database import open_database
-from audiotok.models.checkpoints import Checkpoint, Pins, find_tokenizer
+from audiotok.models.checkpoints import Checkpoint, ModelPins, find_tokenizer
 from audiotok.settings import Name, Settings, check_key
 from audiotok.settings.hub_names import PathOrName
-from audiotok.store.arrays import Arrays
+from audiotok.store.arrays import ArrayReader
 from audiotok.store.versions import Version
 
-IGNORED = -100  # a label that counts in no loss
-GROUP_ROWS = 200
-FAR_IDS = 256  # between a tokenizer's last id and a model's first marker, past which it is hardly that model's
+IGNORE_INDEX = -100  # a label that counts in no loss
+ROW_GROUP_ROWS = 200
+MAX_ID_GAP = 256  # between a tokenizer's last id and a model's first marker, past which it is hardly that model's
 _IDS = pa.list_(pa.int32())
 _SCHEMAS = {
     "clips": pa.schema({"id": pa.string(), "input_ids": _IDS, "labels": _IDS, "attention_mask": pa.list_(pa.int8())}),
@@ -44,10 +44,10 @@ Markers = list[
     Annotated[int, Field(ge=0, strict=True)] | Annotated[Name, Strict()]
 ]  # each an id, or a token's spelling
 # A split; what the row has before its audio, and how many ids that is; and where the audio lies.
-Row = tuple[str, tuple[Any, int], list[dict[str, Any]]]
+LmRow = tuple[str, tuple[Any, int], list[dict[str, Any]]]
 
 
-class Needs(Settings):
+class CodecRequirements(Settings):
     """Of the codec."""
 
     kind: Name | None = None
@@ -56,7 +56,7 @@ class Needs(Settings):
     codebook_size: PositiveInt | None = None
 
 
-class Lm(TokenExport):
+class LmExport(TokenExport):
     tokenizer: PathOrName
     revision: str | None = None
     preset: str = "generic"
@@ -72,7 +72,7 @@ class Lm(TokenExport):
     stride: NonNegativeInt | None = None
     repeats: Repeats = "keep"
     with_speaker: str = "{text}"
-    needs: Needs = Needs()
+    needs: CodecRequirements = CodecRequirements()
 
     format_revision: ClassVar[int] = 2
 
@@ -103,19 +103,19 @@ class Lm(TokenExport):
         identity["options"]["tokenizer"] = self._tokenizer_files(_pins_of(version)).digest
         return identity
 
-    def _tokenizer_files(self, pins: Pins | None) -> Checkpoint:
+    def _tokenizer_files(self, pins: ModelPins | None) -> Checkpoint:
         """A tokenizer from the hub stays on the commit that the store first used, until `revision` changes."""
         if pins is None or os.path.isabs(self.tokenizer):
             return find_tokenizer(self.tokenizer, self.revision)
         return pins.find("tokenizer", self.tokenizer, self.revision, find_tokenizer)
 
-    def check(self, stages: Stages) -> None:
+    def check(self, stages: StageDescriptions) -> None:
         self._prepared(stages, None)
 
-    def prepare(self, stages: Stages, pins: Pins) -> None:
+    def prepare(self, stages: StageDescriptions, pins: ModelPins) -> None:
         self._prepared(stages, pins)
 
-    def _codec(self, stages: Stages) -> str:
+    def _codec(self, stages: StageDescriptions) -> str:
         return "tokens" if self.takes_pairs and "tokens" in stages and not self.codec else self.codec_among(stages)
 
     def _check_codec(self, name: str, stage: dict[str, Any]) -> None:
@@ -132,7 +132,7 @@ class Lm(TokenExport):
         if 0 < (self.stride or 0) < max(sizes):
             raise AudiotokError(f"The lm export's stride is {self.stride}, less than a codebook of {max(sizes)}.")
 
-    def _prepared(self, stages: Stages, pins: Pins | None) -> tuple[Vocabulary, Template]:
+    def _prepared(self, stages: StageDescriptions, pins: ModelPins | None) -> tuple[Vocabulary, Template]:
         self._check_codec(name := self._codec(stages), stages[name])
         return self._fitted(self._tokenizer_files(pins), list(stages[name]["codebook_sizes"]))
 
@@ -159,18 +159,18 @@ class Lm(TokenExport):
         parts = {"{text}": text, "{speaker}": speaker or "", "{speaker_lower}": (speaker or "").lower()}
         return re.sub("|".join(parts), lambda it: parts[it[0]], self.with_speaker) if speaker else text
 
-    def write(self, version: Version, folder: Folder) -> dict[str, Any]:
+    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         codec = self.codec_of_pairs(version) if self.takes_pairs else self._codec(version.stages)
         vocabulary, template = self._prepared(version.stages, _pins_of(version))
-        names = split_names(version.manifest[self.rows])
+        names = unique_hf_split_names(version.manifest[self.rows])
         counts: Counter[str] = Counter()
         left_out: Counter[str] = Counter()
 
-        def completions(stored: Arrays, places: list[dict[str, Any]]) -> list[list[int]]:
+        def completions(stored: ArrayReader, places: list[dict[str, Any]]) -> list[list[int]]:
             return [template.completion(stored.at(codec, at, "tokens")) for at in places]
 
         def fitting() -> Iterator[tuple[str, Any]]:
-            stored = Arrays(version)
+            stored = ArrayReader(version)
             rows = (self._pairs if self.takes_pairs else self._clips)(version, codec, vocabulary, template, left_out)
             for split, (known, length), places in rows:
                 if self.max_length and length + max(map(len, completions(stored, places))) > self.max_length:
@@ -183,20 +183,20 @@ class Lm(TokenExport):
             if self.takes_pairs:
                 return known, *map(vocabulary.spell, reversed(audio))
             id, prompt = known
-            labels = [IGNORED] * len(prompt) if self.loss == "audio" else prompt
+            labels = [IGNORE_INDEX] * len(prompt) if self.loss == "audio" else prompt
             return id, prompt + audio[0], labels + audio[0], [1] * (len(prompt) + len(audio[0]))
 
         def write_part(path: Path, rows: Iterator[Any]) -> None:
-            stored, schema = Arrays(version), _SCHEMAS[self.rows]
+            stored, schema = ArrayReader(version), _SCHEMAS[self.rows]
             with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
                 while group := [
-                    cells(known, completions(stored, places)) for known, places in islice(rows, GROUP_ROWS)
+                    cells(known, completions(stored, places)) for known, places in islice(rows, ROW_GROUP_ROWS)
                 ]:
                     writer.write_table(pa.table(list(zip(*group, strict=True)), schema))
 
         settings = asdict(template), self.loss, version.stages[codec]["folder"], vocabulary.digest
         rows = write_parts(folder, fitting(), self.rows_per_file, ".parquet", settings, write_part)
-        write_card(folder, version, counts, "rows", "`layout.json` gives the template of its ids.", names)
+        write_parquet_card(folder, version, counts, "rows", "`layout.json` gives the template of its ids.", names)
         if self.takes_pairs or len(vocabulary) > vocabulary.own_size:
             with tempfile.TemporaryDirectory() as saved:
                 vocabulary.save(Path(saved), template.after_audio[-1] if self.takes_pairs else None)
@@ -204,7 +204,7 @@ class Lm(TokenExport):
                     folder.draft(f"tokenizer/{path.name}").write_bytes(path.read_bytes())
         summary = {"rows": rows, "left_out": dict(left_out), "vocabulary": len(vocabulary)}
         beyond = min((it for it in (*template.markers, template.base) if it >= vocabulary.own_size), default=0)
-        is_far = beyond - vocabulary.own_size > FAR_IDS
+        is_far = beyond - vocabulary.own_size > MAX_ID_GAP
         far = f"its tokenizer ends at {vocabulary.own_size - 1}, far below the id {beyond}. Is it the model's own?"
         return {
             "codec": codec,
@@ -215,7 +215,7 @@ class Lm(TokenExport):
 
     def _clips(
         self, version: Version, codec: str, vocabulary: Vocabulary, template: Template, left_out: Counter[str]
-    ) -> Iterator[Row]:
+    ) -> Iterator[LmRow]:
         for clip in version.rows("clips", ["id", "split", "captions", "speaker", at := f"{codec}_at"]):
             if not clip["captions"]:
                 left_out["with no caption"] += 1
@@ -225,17 +225,17 @@ class Lm(TokenExport):
 
     def _pairs(
         self, version: Version, codec: str, vocabulary: Vocabulary, template: Template, left_out: Counter[str]
-    ) -> Iterator[Row]:
-        for pair, speaker in zip(pairs_in(version, codec), _speakers(version), strict=True):
+    ) -> Iterator[LmRow]:
+        for pair, speaker in zip(read_pairs_with_tokens(version, codec), _speakers(version), strict=True):
             if prompt := vocabulary.spell_prompt(template, self._text(pair["chosen"]["prompt"], speaker)):
                 yield pair["split"], prompt, [pair[side]["at"] for side in SIDES]
             else:
                 left_out["whose prompt does not encode back to its ids"] += 1
 
 
-def _pins_of(version: Version) -> Pins:
+def _pins_of(version: Version) -> ModelPins:
     """They are only read, since an export may have no right to write to the store."""
-    return Pins(f"{version.store}/models")
+    return ModelPins(f"{version.store}/models")
 
 
 def _speakers(version: Version) -> Iterator[str | None]:

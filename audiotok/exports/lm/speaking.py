@@ -10,16 +10,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from audiotok.audio.pieces import Samples
 from audiotok.audio.writing import write_wav
-from audiotok.codecs import load_codec, recorded_codec
+from audiotok.codecs import load_codec, load_recorded_codec
 from audiotok.errors import AudiotokError
 from audiotok.exports.folder import read_layout
 from audiotok.exports.lm.template import Template
 from audiotok.io import files
-from audiotok.io.values import shown
+from audiotok.io.values import short_repr
 
 
 @dataclass(frozen=True)
-class Spoken:
+class DecodedSpeech:
     tokens: NDArray[np.int32]  # [frames, codebooks]
     samples: Samples
     rate_hz: int
@@ -40,7 +40,7 @@ def parse_ids(text: str, name: str) -> list[int]:
     """As JSON or as Python prints them, or parted by commas or spaces."""
     words = re.findall(r"[^\s,\[\]]+", re.sub(r"^\s*(tensor|array)\(|(,\s*(device|dtype)=.*)?\)\s*$", "", text))
     if stray := next((word for word in words if not re.fullmatch(r"-?[0-9]{1,18}", word)), None):
-        raise AudiotokError(f"{name} should hold a list of ids, but it has {shown(stray)}.")
+        raise AudiotokError(f"{name} should hold a list of ids, but it has {short_repr(stray)}.")
     if re.search(r"\][\s,]*\[", text):
         raise AudiotokError(f"{name} holds several sequences. Decode one at a time.")
     return list(map(int, words))
@@ -53,7 +53,7 @@ def decode_ids(
     *,
     model: str | os.PathLike[str] | None = None,
     salvage: bool = False,
-) -> Spoken:
+) -> DecodedSpeech:
     """Decode what a model generated, with or without its prompt, by the `lm` export that it was trained on.
 
     `to` is a WAV file to write. `model` is the codec, if not the one on record. A malformed sequence is an error that
@@ -65,8 +65,8 @@ def decode_ids(
     if fault and not (salvage and len(tokens)):
         way_out = f" The whole frames before that, {len(tokens)}, can be decoded with `salvage`." * bool(len(tokens))
         raise AudiotokError(f"The sequence is malformed: {fault}.{way_out}")
-    codec = load_codec(model, tokens.shape[1]) if model else recorded_codec(layout["models"][layout["codec"]])
-    spoken = Spoken(tokens, codec.decode(tokens), codec.geometry.sample_rate_hz, fault)
+    codec = load_codec(model, tokens.shape[1]) if model else load_recorded_codec(layout["models"][layout["codec"]])
+    spoken = DecodedSpeech(tokens, codec.decode(tokens), codec.geometry.sample_rate_hz, fault)
     if to is not None:
         write_wav(to, spoken.samples, spoken.rate_hz)
     return spoken

@@ -10,9 +10,9 @@ from typing import Any
 from audiotok.errors import AudiotokError
 from audiotok.exports.lm.template import Template
 from audiotok.models.checkpoints import Checkpoint
-from audiotok.models.pretrained import loading
+from audiotok.models.pretrained import quiet_loading
 
-MOST_IDS = 1 << 21
+MAX_VOCABULARY_SIZE = 1 << 21
 _CODE = re.compile(r"<custom_token_\d+>")
 _BREAK = "\u200b"  # a space of no width
 
@@ -22,7 +22,7 @@ class Vocabulary:
         from transformers import AutoTokenizer
 
         self.name, self.digest, self.commit = checkpoint.model, checkpoint.digest, checkpoint.commit
-        with loading(self.name):
+        with quiet_loading(self.name):
             self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder(), trust_remote_code=False)
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise AudiotokError(f"{self.name} has no tokenizer.json, nor files from which transformers makes one.")
@@ -53,8 +53,10 @@ class Vocabulary:
         """Give every id of the template a token, and make ready to encode text."""
         from tokenizers import Tokenizer
 
-        if (size := max(*template.markers, template.codes[-1]) + 1) > MOST_IDS:
-            raise AudiotokError(f"The lm export would have ids up to {size - 1:,}; the limit is {MOST_IDS:,}.")
+        if (size := max(*template.markers, template.codes[-1]) + 1) > MAX_VOCABULARY_SIZE:
+            raise AudiotokError(
+                f"The lm export would have ids up to {size - 1:,}; the limit is {MAX_VOCABULARY_SIZE:,}."
+            )
         known = self._tokenizer.get_vocab()
         spellings = (f"<custom_token_{number}>" for number in count(len(self) - self.own_size))  # as Orpheus has them
         self._add(list(islice((spelling for spelling in spellings if spelling not in known), max(size - len(self), 0))))

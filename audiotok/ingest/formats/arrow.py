@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from audiotok.errors import parsing
-from audiotok.ingest.cells import Embedded, Row
-from audiotok.ingest.formats.base import Hints, Table, parsed
+from audiotok.errors import wrap_parser_errors
+from audiotok.ingest.cells import EmbeddedAudio, Row
+from audiotok.ingest.formats.base import ReadOptions, RowStream, with_parse_errors
 from audiotok.io.row_groups import RowGroups, open_row_groups
 
 SLICE_ROWS = 10_000
@@ -39,7 +39,7 @@ def _values(column: pa.ChunkedArray, name: str, first_row: int, classes: list[st
         filled = (pc.struct_field(column, sound) if sound else column).is_valid().to_pylist()
         paths = pc.struct_field(column, "path").to_pylist() if "path" in parts else [None] * len(column)
         return [
-            Embedded(path or name, f"{name}:{row}") if has_bytes else path
+            EmbeddedAudio(path or name, f"{name}:{row}") if has_bytes else path
             for row, (has_bytes, path) in enumerate(zip(filled, paths, strict=True), first_row)
         ]
     values: list[Any] = column.to_pylist()
@@ -61,10 +61,10 @@ def _rows(groups: RowGroups) -> Iterator[Row]:
 
 
 @contextmanager
-def open_arrow(uri: str, _hints: Hints) -> Iterator[Table]:
+def open_arrow(uri: str, _hints: ReadOptions) -> Iterator[RowStream]:
     with ExitStack() as stack:
-        with parsing(uri, _KINDS):
+        with wrap_parser_errors(uri, _KINDS):
             groups = stack.enter_context(open_row_groups(uri))
             embedded = [field.name for field in groups.schema if _sound_part(field.type)]
-            table = Table(groups.schema.names, parsed(_rows(groups), uri, _KINDS), embedded)
+            table = RowStream(groups.schema.names, with_parse_errors(_rows(groups), uri, _KINDS), embedded)
         yield table

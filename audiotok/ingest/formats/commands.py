@@ -6,7 +6,7 @@ import shlex
 
 from audiotok.errors import BadInput
 from audiotok.ingest.cells import MEDIA_SUFFIXES
-from audiotok.io.values import shown
+from audiotok.io.values import short_repr
 
 # The options that leave a file's sound as it is, but for its rate or width; and the one that picks a channel.
 _PLAIN = {
@@ -23,7 +23,7 @@ _PLAIN = {
 }
 
 
-def file_and_channel(command: str) -> tuple[str, int | None]:
+def parse_decode_command(command: str) -> tuple[str, int | None]:
     try:
         program, *words = shlex.split(command)
     except ValueError:
@@ -35,4 +35,6 @@ def file_and_channel(command: str) -> tuple[str, int | None]:
         if not option.sub("", options):
             given = {key: int(it) for found in option.finditer(options) for key, it in found.groupdict().items() if it}
             return named[0], given["from_1"] - 1 if "from_1" in given else given.get("from_0")
-    raise BadInput("shell_command", f"commands are never run, and this does more than decode a file: {shown(command)}")
+    raise BadInput(
+        "shell_command", f"commands are never run, and this does more than decode a file: {short_repr(command)}"
+    )

@@ -4,21 +4,21 @@ from collections.abc import Collection
 from typing import Any
 
 from audiotok.errors import BadInput
-from audiotok.ingest.cells import Row, malformed
+from audiotok.ingest.cells import Row, malformed_row
 from audiotok.ingest.formats.base import Rows
-from audiotok.ingest.formats.commands import file_and_channel
+from audiotok.ingest.formats.commands import parse_decode_command
 
-COLUMNS = ("audio", "start", "end", "channel")
+CUT_COLUMNS = ("audio", "start", "end", "channel")
 _OWN = ("id", "text", "speaker", "language", "gender")
 
 
-def are_cuts(keys: Collection[str]) -> bool:
+def is_cut_manifest(keys: Collection[str]) -> bool:
     """A mixed cut keeps its supervisions inside its tracks, and a padding cut has none."""
     is_mixed = "tracks" in keys and set(keys) <= {"id", "tracks", "transforms", "type"}
     return "type" in keys and (is_mixed or "supervisions" in keys or "feat_value" in keys)
 
 
-def supervisions(cuts: Rows) -> Rows:
+def cuts_to_rows(cuts: Rows) -> Rows:
     for cut in cuts:
         if isinstance(cut, BadInput):
             yield cut
@@ -30,7 +30,7 @@ def supervisions(cuts: Rows) -> Rows:
             except BadInput as fault:
                 yield BadInput(fault.reason, f"cut {cut.get('id')}: {fault.detail}")
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                yield malformed(f"cut {cut.get('id')} is not as Lhotse writes one: {error!r}")
+                yield malformed_row(f"cut {cut.get('id')} is not as Lhotse writes one: {error!r}")
 
 
 def _unread(what: str) -> BadInput:
@@ -53,7 +53,7 @@ def _row(cut: Row, supervision: Row | None) -> Row:
     span = (None, None) if is_whole else (round(first / rate_hz, 9), round((first + count) / rate_hz, 9))
     custom = {key: it for owner in (cut, supervision) for key, it in (owner.get("custom") or {}).items()}
     own = {key: supervision[key] for key in _OWN if key in supervision}
-    return custom | own | dict(zip(COLUMNS, (path, *span, channel), strict=True))
+    return custom | own | dict(zip(CUT_COLUMNS, (path, *span, channel), strict=True))
 
 
 def _source(recording: Row, channels: Any) -> tuple[str, int | None]:
@@ -64,7 +64,7 @@ def _source(recording: Row, channels: Any) -> tuple[str, int | None]:
         raise _unread(f"its channels {sorted(wanted)} are neither one channel nor one whole file")
     channel = source["channels"].index(*wanted) if len(wanted) < len(source["channels"]) else None
     if source["type"] == "command":
-        path, picked = file_and_channel(source["source"])
+        path, picked = parse_decode_command(source["source"])
         return path, channel if picked is None else picked
     if source["type"] not in ("file", "url"):
         raise _unread(f"its source is of the type {source['type']}")

@@ -6,28 +6,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-from audiotok.ingest.cells import AUDIO_NAMES, MAX_ROW_CHARACTERS, TEXT_NAMES, Kind, names_audio
+from audiotok.ingest.cells import AUDIO_NAMES, MAX_ROW_CHARACTERS, TEXT_NAMES, TableKind, has_media_suffix
 from audiotok.ingest.formats import pipes
-from audiotok.ingest.formats.base import TITLE_ROWS, Hints, Line, Table, find_header, header_names, peeked
+from audiotok.ingest.formats.base import (
+    MAX_TITLE_ROWS,
+    Line,
+    ReadOptions,
+    RowStream,
+    find_header,
+    header_names,
+    peek_head,
+)
 from audiotok.ingest.formats.dialects import Dialect
-from audiotok.ingest.formats.text import lines, open_text
-from audiotok.io.values import plain
+from audiotok.ingest.formats.text import open_text, read_lines
+from audiotok.io.values import normalize_name
 
 DELIMITERS = ",;\t|"
 
-Reading = tuple[int, str, str]  # a line's number, the line, and a delimiter to try on it
+LineCandidate = tuple[int, str, str]  # a line's number, the line, and a delimiter to try on it
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _first_listed_row(readings: list[Reading]) -> Reading | None:
+def _first_listed_row(readings: list[LineCandidate]) -> LineCandidate | None:
     """With no header, a list is known by a file or an LJSpeech id in its first cell, or by a `|` in most lines."""
     by_id = (delimiter for _, line, delimiter in readings if re.match(f'"?{pipes.LJSPEECH_ID}"?[{delimiter}]', line))
     # Only in the first row, or a header of unknown names would be taken for a row.
     firsts = {mark: line for _, line, mark in reversed(readings) if not _is_title(line, mark)}
-    by_file = (mark for mark, line in firsts.items() if names_audio(line.partition(mark)[0]))
+    by_file = (mark for mark, line in firsts.items() if has_media_suffix(line.partition(mark)[0]))
     known = next(by_id, None) or next(by_file, None)
     by_it = [reading for reading in readings if reading[2] == (known or "|")]
     rows = [reading for reading in by_it if not _is_title(*reading[1:])]
@@ -40,15 +48,15 @@ def _is_title(line: str, delimiter: str) -> bool:
     return not rest or (not "".join(rest).strip() and (first in ("", "sep=") or " " in first))
 
 
-def _is_listed_row(reading: Reading, readings: list[Reading], hints: Hints) -> bool:
+def _is_listed_row(reading: LineCandidate, readings: list[LineCandidate], hints: ReadOptions) -> bool:
     """Return True for a row of a list with no header, though its caption be a column's name, such as "file"."""
     at, line, delimiter = reading
     cells = _cells(line, delimiter)
-    names = set(map(plain, cells))
+    names = set(map(normalize_name, cells))
     is_usual_header = not (names.isdisjoint(AUDIO_NAMES) or names.isdisjoint(TEXT_NAMES))
-    if len(cells) < 2 or is_usual_header or not names.isdisjoint(map(plain, hints.named)):
+    if len(cells) < 2 or is_usual_header or not names.isdisjoint(map(normalize_name, hints.named)):
         return False
-    if any(map(names_audio, cells)) or re.fullmatch(pipes.LJSPEECH_ID, cells[0]):
+    if any(map(has_media_suffix, cells)) or re.fullmatch(pipes.LJSPEECH_ID, cells[0]):
         return True
     if delimiter != "|":
         return False
@@ -59,12 +67,12 @@ def _is_listed_row(reading: Reading, readings: list[Reading], hints: Hints) -> b
 
 def _headed(line: str, delimiter: str) -> Dialect:
     names = header_names(_cells(line, delimiter))
-    is_common_voice = delimiter == "\t" and "client_id" in map(plain, names) and '"' not in line
+    is_common_voice = delimiter == "\t" and "client_id" in map(normalize_name, names) and '"' not in line
     spaced = len(names) > 1 and line.count(delimiter) == line.count(f"{delimiter} ")
     return Dialect(names, delimiter, quoted=not is_common_voice, spaced=spaced)
 
 
-def _listed(head: list[Line], delimiter: str, hints: Hints) -> Dialect:
+def _listed(head: list[Line], delimiter: str, hints: ReadOptions) -> Dialect:
     """`head` starts at the list's first row."""
     line = str(head[0])
     resaved = delimiter != "|" or line.startswith('"')  # the originals have no quoting
@@ -75,17 +83,17 @@ def _listed(head: list[Line], delimiter: str, hints: Hints) -> Dialect:
         return dialect
     while len(rows[0]) > 3 and not any(row[-1].strip() for row in rows):  # a spreadsheet's padding
         rows = [row[:-1] or row for row in rows]
-    dialect.names = pipes.name_columns(rows, width := pipes.width_of(rows), hints.named)
+    dialect.names = pipes.guess_column_names(rows, width := pipes.guess_column_count(rows), hints.named)
     dialect.width = max(width, 2) if dialect.names == pipes.LJSPEECH_NAMES else None
     return dialect
 
 
 @contextmanager
-def open_delimited(uri: str, hints: Hints) -> Iterator[Table]:
+def open_delimited(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(uri, hints.encoding) as text:
-        head, source = peeked(lines(text))
-        filled = [(at, line) for at, line in enumerate(head[:TITLE_ROWS]) if isinstance(line, str) and line.strip()]
+        head, source = peek_head(read_lines(text))
+        filled = [(at, line) for at, line in enumerate(head[:MAX_TITLE_ROWS]) if isinstance(line, str) and line.strip()]
         readings = [(at, line, delimiter) for at, line in filled for delimiter in DELIMITERS]
         headers = [reading for reading in readings if not _is_listed_row(reading, readings, hints)]
         if (best := find_header([_cells(line, delimiter) for _, line, delimiter in headers], hints.fit)) is not None:
@@ -93,9 +101,9 @@ def open_delimited(uri: str, hints: Hints) -> Iterator[Table]:
             yield _headed(line, delimiter).table(islice(source, at + 1, None))
         elif not (first_row := _first_listed_row(readings)):  # the layout will say what is missing
             line = filled[0][1] if filled else ""
-            yield Table(max((header_names(_cells(line, mark)) for mark in DELIMITERS), key=len), iter(()))
-        elif pipes.is_header(_cells(*first_row[1:])):
-            yield _headed(*first_row[1:]).table(islice(source, first_row[0] + 1, None), Kind.PIPES)
+            yield RowStream(max((header_names(_cells(line, mark)) for mark in DELIMITERS), key=len), iter(()))
+        elif pipes.looks_like_header(_cells(*first_row[1:])):
+            yield _headed(*first_row[1:]).table(islice(source, first_row[0] + 1, None), TableKind.PIPES)
         else:
             at, _, delimiter = first_row
-            yield _listed(head[at:], delimiter, hints).table(islice(source, at, None), Kind.PIPES)
+            yield _listed(head[at:], delimiter, hints).table(islice(source, at, None), TableKind.PIPES)

@@ -9,15 +9,26 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 
 from audiotok.errors import BadInput
-from audiotok.ingest.blocks import in_blocks
-from audiotok.ingest.cells import MAX_ROW_CHARACTERS, TEXT_NAMES, Kind, Row, malformed, names_audio
-from audiotok.ingest.formats.base import Line, Rows, Table, fits, line_blocks, named, peeked, sound_rows
-from audiotok.io.values import plain
+from audiotok.ingest.blocks import split_into_blocks
+from audiotok.ingest.cells import MAX_ROW_CHARACTERS, TEXT_NAMES, Row, TableKind, has_media_suffix, malformed_row
+from audiotok.ingest.formats.base import (
+    Line,
+    Rows,
+    RowStream,
+    cells_to_row,
+    fits_header,
+    peek_head,
+    to_row_blocks,
+    valid_rows,
+)
+from audiotok.io.values import normalize_name
 
 
 def _is_text(cells: list[str]) -> bool:
     """And not the start of a row: it names no audio, and starts with words."""
-    return not any(map(names_audio, cells)) and re.search(r"\S \S|^\s*[^\W\d_][^\d_/]*$", cells[0][:200]) is not None
+    return (
+        not any(map(has_media_suffix, cells)) and re.search(r"\S \S|^\s*[^\W\d_][^\d_/]*$", cells[0][:200]) is not None
+    )
 
 
 @dataclass
@@ -44,10 +55,12 @@ class Dialect:
             return cells if written.getvalue() == line else None
         return None
 
-    def table(self, source: Iterator[Line], kind: Kind = Kind.PLAIN) -> Table:
-        head, source = peeked(source)
-        blocks = line_blocks(in_blocks(source, self._may_end), self.rows, astuple(self))
-        return Table(self.names, self.rows(source), blocks=blocks, kind=kind, sample=sound_rows(self.rows(iter(head))))
+    def table(self, source: Iterator[Line], kind: TableKind = TableKind.PLAIN) -> RowStream:
+        head, source = peek_head(source)
+        blocks = to_row_blocks(split_into_blocks(source, self._may_end), self.rows, astuple(self))
+        return RowStream(
+            self.names, self.rows(source), blocks=blocks, kind=kind, sample=valid_rows(self.rows(iter(head)))
+        )
 
     def _may_end(self, block: list[Line], following: Line) -> bool:
         """Whether no row of it looks past its end, for a closing quote or for more of a caption."""
@@ -70,7 +83,7 @@ class Dialect:
 
     def rows(self, source: Iterator[Line]) -> Rows:
         """Each waits for the next, which may show that its caption was broken in two."""
-        names, last = self.names, plain(self.names[-1])
+        names, last = self.names, normalize_name(self.names[-1])
         ends_in_text = self.has_header and (last in TEXT_NAMES or last.startswith("caption"))
         waiting: Row | BadInput | None = None
         for cells in self.cells(source):
@@ -79,10 +92,10 @@ class Dialect:
             elif self.has_header and cells[0] == names[0] and cells[: len(names)] == names:  # two files were joined
                 continue
             else:
-                row = self._named_with_optional_last(cells) if self.width else named(names, cells)
+                row = self._named_with_optional_last(cells) if self.width else cells_to_row(names, cells)
                 is_short = isinstance(row, BadInput) and len(cells) < len(names) and isinstance(waiting, dict)
                 if is_short and (ends_in_text or (not self.has_header and '"' in cells[-1])) and _is_text(cells):
-                    waiting = malformed(f"its caption seems to go on in the next line, {cells[0][:60]!r}. Quote it")
+                    waiting = malformed_row(f"its caption seems to go on in the next line, {cells[0][:60]!r}. Quote it")
             if waiting is not None:
                 yield waiting
             waiting = row
@@ -92,8 +105,8 @@ class Dialect:
     def _named_with_optional_last(self, cells: list[str]) -> Row | BadInput:
         cells = [*cells, ""] if len(cells) == len(self.names) - 1 else cells
         if len(cells) == len(self.names) != self.width and cells[-1].strip():
-            return malformed(f"{len(cells)} cells where most rows have one less, starting {cells[0][:60]!r}")
-        return named(self.names, cells)
+            return malformed_row(f"{len(cells)} cells where most rows have one less, starting {cells[0][:60]!r}")
+        return cells_to_row(self.names, cells)
 
     def cells(
         self, source: Iterator[Line], ends_in_quote: Callable[[], object] = lambda: None
@@ -126,11 +139,11 @@ class Dialect:
                     cells = next(self._reader(continued(line, taken)))
                 except csv.Error:  # the quote is part of the text, so the row is this line alone
                     unread.extendleft(reversed(taken))
-                    if not fits(self.names, cells):
-                        yield malformed(f"a quote is not closed in {line[:60]!r}")
+                    if not fits_header(self.names, cells):
+                        yield malformed_row(f"a quote is not closed in {line[:60]!r}")
                         continue
             if "".join(cells).strip():
                 yield cells
 
     def _audio_places(self, line: str) -> set[int]:
-        return {at for at, cell in enumerate(self.split(line)) if names_audio(cell)}
+        return {at for at, cell in enumerate(self.split(line)) if has_media_suffix(cell)}

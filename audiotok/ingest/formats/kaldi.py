@@ -7,37 +7,37 @@ from contextlib import contextmanager
 
 from audiotok.errors import BadInput
 from audiotok.ingest import paths
-from audiotok.ingest.cells import Kind, Row, malformed
-from audiotok.ingest.formats.base import Hints, Rows, Table
-from audiotok.ingest.formats.commands import file_and_channel
-from audiotok.ingest.formats.text import keyed_lines
+from audiotok.ingest.cells import Row, TableKind, malformed_row
+from audiotok.ingest.formats.base import ReadOptions, Rows, RowStream
+from audiotok.ingest.formats.commands import parse_decode_command
+from audiotok.ingest.formats.text import read_keyed_lines
 from audiotok.io import files
-from audiotok.io.values import as_number, shown
+from audiotok.io.values import parse_number, short_repr
 
-RECORDINGS = "wav.scp"
+WAV_SCP = "wav.scp"
 _COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
 
-Listed = dict[str, str | BadInput]
+KaldiList = dict[str, str | BadInput]
 
 
 def _lists(uri: str) -> dict[str, str]:
     folder = posixpath.dirname(uri)
-    return {it: path for it in (RECORDINGS, "segments", *_COLUMNS) if paths.kind(path := f"{folder}/{it}") == "file"}
+    return {it: path for it in (WAV_SCP, "segments", *_COLUMNS) if paths.path_kind(path := f"{folder}/{it}") == "file"}
 
 
-def stamp_of(uri: str) -> files.Stamp:
-    return 0, str({name: paths.stamp(path) for name, path in _lists(uri).items()})
+def stat_kaldi_folder(uri: str) -> files.FileStat:
+    return 0, str({name: paths.stat_path(path) for name, path in _lists(uri).items()})
 
 
 @contextmanager
-def open_kaldi(uri: str, hints: Hints) -> Iterator[Table]:
-    lists = {name: keyed_lines(path, hints.encoding) for name, path in _lists(uri).items()}
+def open_kaldi(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
+    lists = {name: read_keyed_lines(path, hints.encoding) for name, path in _lists(uri).items()}
     names = ["id", "audio", "start", "end", "channel", *(column for name, column in _COLUMNS.items() if name in lists)]
-    yield Table(names, _rows(lists), kind=Kind.KALDI)
+    yield RowStream(names, _rows(lists), kind=TableKind.KALDI)
 
 
-def _rows(lists: dict[str, Listed]) -> Rows:
-    utterances = "segments" if "segments" in lists else RECORDINGS
+def _rows(lists: dict[str, KaldiList]) -> Rows:
+    utterances = "segments" if "segments" in lists else WAV_SCP
     for key in lists[utterances] | lists.get("text", {}):
         try:
             if key not in lists[utterances]:
@@ -54,18 +54,18 @@ def _sound(entry: str | BadInput) -> str:
     return entry
 
 
-def _audio(lists: dict[str, Listed], key: str) -> Row:
+def _audio(lists: dict[str, KaldiList], key: str) -> Row:
     start = end = channel = None
     if "segments" in lists:
         if len(cells := _sound(lists["segments"][key]).split()) not in (3, 4):
-            raise malformed(f"a segment is a recording, a start and an end, not {shown(' '.join(cells))}")
+            raise malformed_row(f"a segment is a recording, a start and an end, not {short_repr(' '.join(cells))}")
         key, start, end, channel = *cells[:3], next(iter(cells[3:]), None)
-    if key not in lists[RECORDINGS]:
-        raise BadInput("missing_audio", f"its recording {key} is not in {RECORDINGS}")
-    path, picked = _sound(lists[RECORDINGS][key]), None
+    if key not in lists[WAV_SCP]:
+        raise BadInput("missing_audio", f"its recording {key} is not in {WAV_SCP}")
+    path, picked = _sound(lists[WAV_SCP][key]), None
     if path.endswith("|"):
-        path, picked = file_and_channel(path[:-1])
+        path, picked = parse_decode_command(path[:-1])
     elif re.search(r"\.ark:\d+$", path):
         raise BadInput("missing_audio", f"{path} lies in a Kaldi archive, which is not read")
-    end = None if as_number(end) == -1 else end
+    end = None if parse_number(end) == -1 else end
     return {"audio": path, "start": start, "end": end, "channel": channel if picked is None else picked}

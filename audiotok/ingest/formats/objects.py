@@ -11,13 +11,22 @@ import ijson
 
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.ingest import paths
-from audiotok.ingest.blocks import in_blocks
-from audiotok.ingest.cells import Kind, malformed
-from audiotok.ingest.formats.base import Hints, Line, Rows, Table, keys_in, line_blocks, peeked, sound_rows
-from audiotok.ingest.formats.cuts import COLUMNS, are_cuts, supervisions
-from audiotok.ingest.formats.text import lines, open_text
+from audiotok.ingest.blocks import split_into_blocks
+from audiotok.ingest.cells import TableKind, malformed_row
+from audiotok.ingest.formats.base import (
+    Line,
+    ReadOptions,
+    Rows,
+    RowStream,
+    peek_head,
+    to_row_blocks,
+    unique_keys,
+    valid_rows,
+)
+from audiotok.ingest.formats.cuts import CUT_COLUMNS, cuts_to_rows, is_cut_manifest
+from audiotok.ingest.formats.text import open_text, read_lines
 from audiotok.io import files
-from audiotok.io.values import shown
+from audiotok.io.values import short_repr
 
 MAX_DEPTH = 64
 MAX_KEYS = 1000
@@ -69,7 +78,7 @@ def _is_too_deep(item: Any) -> bool:
     return any(isinstance(it, dict | list) for it in level)
 
 
-def json_value(text: str) -> Any:
+def parse_json(text: str) -> Any:
     """Or the BadInput that it is."""
     try:
         item = _decode(text)
@@ -78,15 +87,15 @@ def json_value(text: str) -> Any:
         if "\\ud" in text or "\\uD" in text:  # half of a surrogate pair cannot be stored
             json.dumps(item, ensure_ascii=False, default=str).encode()
     except RecursionError:
-        return malformed(f"the row is nested past the limit of {MAX_DEPTH} levels")
+        return malformed_row(f"the row is nested past the limit of {MAX_DEPTH} levels")
     except (ArithmeticError, ValueError) as error:
-        return malformed(f"not valid JSON ({error}): {shown(text.strip())}")
+        return malformed_row(f"not valid JSON ({error}): {short_repr(text.strip())}")
     return item
 
 
 def _line_items(source: Iterator[Line]) -> Iterator[Any]:
     return (
-        it if isinstance(it, BadInput) else json_value(it) for it in source if isinstance(it, BadInput) or it.strip()
+        it if isinstance(it, BadInput) else parse_json(it) for it in source if isinstance(it, BadInput) or it.strip()
     )
 
 
@@ -97,14 +106,14 @@ def _is_list(text: TextIO) -> bool:
 
 
 @lru_cache(4096)
-def _keys(uri: str, encoding: str, stamp: files.Stamp) -> list[str]:
+def _keys(uri: str, encoding: str, stamp: files.FileStat) -> list[str]:
     """Of every row, since any may be the first to have one. So a table is passed over once before it is read."""
     found: dict[str, None] = {}
     with open_text(uri, encoding, stamp) as text:
-        by_line = (key for item in _line_items(lines(text)) if isinstance(item, dict) for key in item)
+        by_line = (key for item in _line_items(read_lines(text)) if isinstance(item, dict) for key in item)
         for key in _list_keys(uri, text) if _is_list(text) else by_line:
             found[key] = None
-            if are_cuts(found):  # whose columns are not their keys
+            if is_cut_manifest(found):  # whose columns are not their keys
                 break
             if len(found) > MAX_KEYS:
                 raise AudiotokError(f"The rows of {uri} have over {MAX_KEYS:,} different keys, which is the limit.")
@@ -113,32 +122,32 @@ def _keys(uri: str, encoding: str, stamp: files.Stamp) -> list[str]:
 
 def _rows(items: Iterator[Any]) -> Rows:
     return (
-        item if isinstance(item, dict | BadInput) else malformed(f"not a JSON object: {shown(item)}")
+        item if isinstance(item, dict | BadInput) else malformed_row(f"not a JSON object: {short_repr(item)}")
         for item in items
         if item != {}
     )
 
 
 @contextmanager
-def open_json(uri: str, hints: Hints) -> Iterator[Table]:
-    names = _keys(uri, hints.encoding, stamp := paths.stamp(uri))
+def open_json(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
+    names = _keys(uri, hints.encoding, stamp := paths.stat_path(uri))
 
     def rows(items: Iterator[Any]) -> Rows:
-        return supervisions(_rows(items)) if are_cuts(names) else _rows(items)
+        return cuts_to_rows(_rows(items)) if is_cut_manifest(names) else _rows(items)
 
     def line_rows(source: Iterator[Line]) -> Rows:
         return rows(_line_items(source))
 
     with open_text(uri, hints.encoding, stamp) as text:
         if _is_list(text):
-            first_rows, all_rows = peeked(rows(_list_items(uri, text)))
-            table = Table(names, all_rows, sample=sound_rows(first_rows))
+            first_rows, all_rows = peek_head(rows(_list_items(uri, text)))
+            table = RowStream(names, all_rows, sample=valid_rows(first_rows))
         else:
-            head, source = peeked(lines(text))
-            blocks = line_blocks(in_blocks(source), line_rows, names)
-            table = Table(names, line_rows(source), blocks=blocks, sample=sound_rows(line_rows(iter(head))))
+            head, source = peek_head(read_lines(text))
+            blocks = to_row_blocks(split_into_blocks(source), line_rows, names)
+            table = RowStream(names, line_rows(source), blocks=blocks, sample=valid_rows(line_rows(iter(head))))
         if not names and (first := next(table.rows, None)):
             raise AudiotokError(f"{uri} should hold a list of objects, or one object a line. Row 1 is {first}")
-        if are_cuts(names):
-            table.kind, table.names = Kind.CUTS, keys_in([dict.fromkeys(COLUMNS), *(table.sample or ())])
+        if is_cut_manifest(names):
+            table.kind, table.names = TableKind.CUTS, unique_keys([dict.fromkeys(CUT_COLUMNS), *(table.sample or ())])
         yield table

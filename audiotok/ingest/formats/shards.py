@@ -6,27 +6,27 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from audiotok.errors import BadInput
-from audiotok.ingest.cells import MEDIA_SUFFIXES, Embedded, Kind, Row, malformed
-from audiotok.ingest.formats.base import Hints, Rows, Table, keys_in, peeked, sound_rows
-from audiotok.ingest.formats.objects import json_value
-from audiotok.ingest.formats.text import codec_for
+from audiotok.ingest.cells import MEDIA_SUFFIXES, EmbeddedAudio, Row, TableKind, malformed_row
+from audiotok.ingest.formats.base import ReadOptions, Rows, RowStream, peek_head, unique_keys, valid_rows
+from audiotok.ingest.formats.objects import parse_json
+from audiotok.ingest.formats.text import text_codec_name
 from audiotok.io import archives
 from audiotok.io.archives import tars
-from audiotok.io.archives.members import Cut, Member
+from audiotok.io.archives.members import ArchiveMember, TruncatedArchive
 
 _KEY = re.compile(r"(?:.*/)?[^.]*", re.DOTALL)  # up to the first dot of the base name
 _TEXTS = (".json", ".txt", ".lab", ".cls")
 
-Sample = list[tuple[Member, bytes | None]]
+SampleMembers = list[tuple[ArchiveMember, bytes | None]]
 
 
 @contextmanager
-def open_shard(uri: str, hints: Hints) -> Iterator[Table]:
-    with archives.opened(uri) as tar:
-        head, rows = peeked(_rows(tar, uri, codec_for(hints.encoding)))
-        sample = [{"audio": Embedded("", "")}, *sound_rows(head)]
-        embedded = keys_in({key: it for key, it in row.items() if isinstance(it, Embedded)} for row in sample)
-        yield Table(keys_in(sample), rows, embedded, kind=Kind.SHARD, sample=sample[1:])
+def open_shard(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
+    with archives.open_archive(uri) as tar:
+        head, rows = peek_head(_rows(tar, uri, text_codec_name(hints.encoding)))
+        sample = [{"audio": EmbeddedAudio("", "")}, *valid_rows(head)]
+        embedded = unique_keys({key: it for key, it in row.items() if isinstance(it, EmbeddedAudio)} for row in sample)
+        yield RowStream(unique_keys(sample), rows, embedded, kind=TableKind.SHARD, sample=sample[1:])
 
 
 def _key(name: str) -> str:
@@ -35,7 +35,7 @@ def _key(name: str) -> str:
 
 
 def _rows(tar: BinaryIO, uri: str, encoding: str) -> Rows:
-    key, sample = "", Sample()
+    key, sample = "", SampleMembers()
     try:
         for member, content in tars.walk(tar, lambda name: name.lower().endswith(_TEXTS)):
             if (its_key := _key(member.name)) != key and sample:
@@ -43,15 +43,15 @@ def _rows(tar: BinaryIO, uri: str, encoding: str) -> Rows:
                 sample = []
             key = its_key
             sample.append((member, content))
-    except Cut as cut:
+    except TruncatedArchive as cut:
         if sample and _key(cut.name) != key:
             yield _row(key, sample, uri, encoding)
-        yield BadInput(cut.fault.reason, f"{uri}: {cut.fault.detail}")
+        yield BadInput(cut.error.reason, f"{uri}: {cut.error.detail}")
     else:
         yield from [_row(key, sample, uri, encoding)] if sample else ()
 
 
-def _row(key: str, sample: Sample, uri: str, encoding: str) -> Row | BadInput:
+def _row(key: str, sample: SampleMembers, uri: str, encoding: str) -> Row | BadInput:
     """The keys of its JSON, and each other text under its suffix. Several sounds go by their suffixes too."""
     row: Row = {}
     sounds: Row = {}
@@ -59,9 +59,9 @@ def _row(key: str, sample: Sample, uri: str, encoding: str) -> Row | BadInput:
         name, suffix = member.name, member.name[len(key) + 1 :]
         if name.lower().endswith(MEDIA_SUFFIXES):
             sounds[suffix] = (
-                BadInput(member.fault.reason, f"{name}: {member.fault.detail}")
-                if member.fault
-                else Embedded(name, member.cell)
+                BadInput(member.error.reason, f"{name}: {member.error.detail}")
+                if member.error
+                else EmbeddedAudio(name, member.cell)
             )
         elif name.lower().endswith(_TEXTS):
             if isinstance(value := _value(member, content, encoding), BadInput):
@@ -73,14 +73,18 @@ def _row(key: str, sample: Sample, uri: str, encoding: str) -> Row | BadInput:
         row["text"] = row.pop(text)
     if len(sounds) == 1:
         return row | {"audio": sounds.popitem()[1]}
-    return row | sounds | {"audio": malformed(f"{key} has several sounds. Set columns.audio to one of {list(sounds)}")}
+    return (
+        row | sounds | {"audio": malformed_row(f"{key} has several sounds. Set columns.audio to one of {list(sounds)}")}
+    )
 
 
-def _value(member: Member, content: bytes | None, encoding: str) -> object:
-    if content is None or member.fault:
-        return member.fault or malformed(f"it is past the limit of {tars.MAX_READ_BYTES:,} bytes")
+def _value(member: ArchiveMember, content: bytes | None, encoding: str) -> object:
+    if content is None or member.error:
+        return member.error or malformed_row(f"it is past the limit of {tars.MAX_READ_BYTES:,} bytes")
     try:
         text = content.decode(encoding)
     except UnicodeError:
-        return malformed(f"it is not {encoding.removesuffix('-sig')} text. Set the source's `encoding` in the recipe")
-    return json_value(text) if member.name.lower().endswith(".json") else text.strip()
+        return malformed_row(
+            f"it is not {encoding.removesuffix('-sig')} text. Set the source's `encoding` in the recipe"
+        )
+    return parse_json(text) if member.name.lower().endswith(".json") else text.strip()

@@ -5,8 +5,16 @@ from contextlib import closing, contextmanager
 from itertools import chain, islice
 from typing import Any
 
-from audiotok.errors import parsing
-from audiotok.ingest.formats.base import TITLE_ROWS, Hints, Table, find_header, header_names, named, parsed
+from audiotok.errors import wrap_parser_errors
+from audiotok.ingest.formats.base import (
+    MAX_TITLE_ROWS,
+    ReadOptions,
+    RowStream,
+    cells_to_row,
+    find_header,
+    header_names,
+    with_parse_errors,
+)
 from audiotok.io import downloads
 
 _KIND = "an .xlsx workbook"
@@ -21,22 +29,22 @@ def _filled_rows(sheet: Any) -> Iterator[list[str]]:
 
 
 @contextmanager
-def open_workbook(uri: str, hints: Hints) -> Iterator[Table]:
+def open_workbook(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
     import openpyxl  # slow to import
 
-    with downloads.opened(uri) as file:
-        with parsing(uri, _KIND):
+    with downloads.open_cached(uri) as file:
+        with wrap_parser_errors(uri, _KIND):
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
         with closing(workbook):
             names: list[str] = []
             for sheet in workbook.worksheets:
-                rows = parsed(_filled_rows(sheet), uri, _KIND)
-                head = list(islice(rows, TITLE_ROWS))
+                rows = with_parse_errors(_filled_rows(sheet), uri, _KIND)
+                head = list(islice(rows, MAX_TITLE_ROWS))
                 if (at := find_header(head, hints.fit)) is not None:
                     names = header_names(head[at])
                     # A sheet does not store a row's empty last cells.
                     padded = (cells + [""] * (len(names) - len(cells)) for cells in chain(head[at + 1 :], rows))
-                    yield Table(names, (named(names, cells) for cells in padded))
+                    yield RowStream(names, (cells_to_row(names, cells) for cells in padded))
                     return
                 names = names or header_names(head[0] if head else [])
-            yield Table(names, iter(()))
+            yield RowStream(names, iter(()))

@@ -7,28 +7,28 @@ from audiotok.errors import BadInput
 MAX_MEMBER_BYTES = 2 << 30
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     name: str
     cell: str  # where it lies: "tar" or "zip", its offset, its size, and for a zip how it is packed
-    fault: BadInput | None = None  # why it cannot be read
+    error: BadInput | None = None  # why it cannot be read
 
 
-class Cut(Exception):
+class TruncatedArchive(Exception):
     """The archive goes no further. All members so far were whole."""
 
     def __init__(self, why: str, name: str = "", reason: str = "truncated") -> None:
         super().__init__(why)
         self.name = name  # of the member at fault, if that is known
-        self.fault = BadInput(reason, f"{why}, so all from there on is left out")
+        self.error = BadInput(reason, f"{why}, so all from there on is left out")
 
 
-def too_large(size: int) -> BadInput | None:
+def size_limit_error(size: int) -> BadInput | None:
     if size <= MAX_MEMBER_BYTES:
         return None
     return BadInput("too_large", f"it unpacks to {size:,} bytes; the limit is {MAX_MEMBER_BYTES >> 30} GiB")
 
 
-def tidy(name: str) -> str:
+def normalize_member_name(name: str) -> str:
     name = name.replace("\\", "/")
     while name.startswith(("/", "./")):
         name = name.partition("/")[2]

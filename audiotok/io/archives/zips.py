@@ -8,8 +8,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO, cast
 
-from audiotok.errors import BadInput, Damaged, parsing
-from audiotok.io.archives.members import MAX_MEMBER_BYTES, Cut, Member, is_hidden, tidy, too_large
+from audiotok.errors import BadInput, DamagedFile, wrap_parser_errors
+from audiotok.io.archives.members import (
+    MAX_MEMBER_BYTES,
+    ArchiveMember,
+    TruncatedArchive,
+    is_hidden,
+    normalize_member_name,
+    size_limit_error,
+)
 
 _HEADER, _SIGNATURE = struct.Struct("<4s2xHH4xIIIHH"), b"PK\3\4"
 _ENCRYPTED, _SIZES_FOLLOW, _UTF8 = 1, 8, 0x800  # flags
@@ -17,22 +24,22 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _STEP_BYTES = 16 << 10
 
 
-def walk(archive: BinaryIO) -> Iterator[Member]:
+def walk(archive: BinaryIO) -> Iterator[ArchiveMember]:
     """Raises Cut after the last whole member of a zip that has no directory."""
     try:
-        with parsing("it", "a zip"):
+        with wrap_parser_errors("it", "a zip"):
             entries = iter(zipfile.ZipFile(archive).infolist())
-    except Damaged:
+    except DamagedFile:
         entries = _by_own_headers(archive)
     for it in entries:
         name = it.filename
         with suppress(UnicodeError):  # macOS and Linux write UTF-8 and do not say so
             name = name if it.flag_bits & _UTF8 else name.encode("cp437").decode()
-        fault = too_large(it.file_size)
+        fault = size_limit_error(it.file_size)
         if it.flag_bits & _ENCRYPTED or it.compress_type not in _METHODS or it.header_offset < 0:
             fault = BadInput("undecodable", "it is encrypted, or packed by another method than deflate. Unzip it.")
-        if not ((name := tidy(name)).endswith("/") or is_hidden(name)):
-            yield Member(
+        if not ((name := normalize_member_name(name)).endswith("/") or is_hidden(name)):
+            yield ArchiveMember(
                 name, f"zip:{it.header_offset}:{it.file_size}:{it.compress_size}:{it.compress_type}:{it.CRC}", fault
             )
 
@@ -72,7 +79,7 @@ def _by_own_headers(archive: BinaryIO) -> Iterator[zipfile.ZipInfo]:
         archive.seek(start + entry.compress_size)
         if entry.flag_bits & _SIZES_FOLLOW:
             archive.seek(start + entry.compress_size + max(archive.read(28).find(_SIGNATURE), 0))
-    raise Cut(f"the zip is cut short{f' in {entry.filename}' if entry else ', damaged or no zip'}")
+    raise TruncatedArchive(f"the zip is cut short{f' in {entry.filename}' if entry else ', damaged or no zip'}")
 
 
 def _measure(archive: BinaryIO, entry: zipfile.ZipInfo) -> bool:
