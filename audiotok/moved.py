@@ -3,7 +3,7 @@
 `audiotok/__init__.py` installs `ReleasedPathFinder`, which reads the tables in `moved_names.py` and does two things:
 
 - A released module that no longer exists is imported as a `ForwardingModule`, which stands in for its successor.
-- A released module that still exists gets a module-level `__getattr__`, which answers to the names that it used to have.
+- A released module that still exists gets a module-level `__getattr__`, which answers to its old names.
 
 The type checker sees neither, so audiotok's own code cannot use an old path by accident.
 """

@@ -23,7 +23,7 @@ from unittest.mock import patch
 import psutil
 
 from audiotok.io import files
-from audiotok.store.garbage import collect_garbage
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.shards import list_shards
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store

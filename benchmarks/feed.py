@@ -21,14 +21,14 @@ import soundfile
 import soxr
 
 import audiotok
-from audiotok.compute.step import run_stage_group
-from audiotok.filters.step import filter_records
 from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
-from audiotok.ingest.step import each_partition
+from audiotok.ingest.read_sources import each_partition
 from audiotok.pipeline.run import Run
-from audiotok.probe.step import probe_records
+from audiotok.runtime.run_stage_group import run_stage_group
+from audiotok.runtime.workers.pool import WorkerPool
 from audiotok.stages.base import ClipStage, StageSettings
-from audiotok.workers.pool import WorkerPool
+from audiotok.steps.filter import filter_records
+from audiotok.steps.probe.probe_records import probe_records
 from benchmarks.serving import own_server
 
 RATE_HZ = 24_000

@@ -16,8 +16,8 @@ import audiotok
 from audiotok.audio.references import AudioRef
 from audiotok.io import files
 from audiotok.pipeline.run import Run
-from audiotok.workers.pool import WorkerPool
-from audiotok.workers.process import WorkerProcess
+from audiotok.runtime.workers.pool import WorkerPool
+from audiotok.runtime.workers.process import WorkerProcess
 from benchmarks.serving import own_server
 
 

@@ -20,12 +20,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import MimiModel
 
-from audiotok.encoders import nano
-from audiotok.encoders.choosing import build_fastest
-from audiotok.encoders.layers import Weights
-from audiotok.encoders.mimi import encoder as mimi
-from audiotok.encoders.packs import check_fused_encoder
-from audiotok.encoders.snac import encoder as snac
+from audiotok.models.networks import nano_encoder
+from audiotok.models.networks.kernel_selection import build_fastest
+from audiotok.models.networks.mimi import encoder as mimi
+from audiotok.models.networks.packs import check_fused_encoder
+from audiotok.models.networks.snac import encoder as snac
+from audiotok.models.networks.weights import Weights
 from benchmarks.racing import race
 from tests import snacs
 from tests.nemo import LEVELS, seeded_nano
@@ -71,7 +71,7 @@ def seeded_models(folder, narrow):
         22_050,
         1764,
         {key: tensor.numpy for key, tensor in tensors.items()},
-        lambda weights: nano.NanoEncoder(weights, settings, SimpleNamespace(levels=LEVELS, eps=1e-3), 4),
+        lambda weights: nano_encoder.NanoEncoder(weights, settings, SimpleNamespace(levels=LEVELS, eps=1e-3), 4),
         lambda: seeded_nano(base_channels=width)[0],
         lambda plain, clips: list(map(plain.tokens, clips)),
         lambda plain, audio: plain.tokens(audio),

@@ -18,11 +18,11 @@ import triton
 from torch.nn import functional
 from triton.backends.compiler import GPUTarget
 
-from audiotok.encoders.kernels.attention import attend
-from audiotok.encoders.kernels.depthwise import FusedDepthwise
-from audiotok.encoders.kernels.product import SplitConv
-from audiotok.encoders.kernels.quantizer import quantize
-from audiotok.encoders.layers import Weights
+from audiotok.models.networks.kernels.attention import attend
+from audiotok.models.networks.kernels.depthwise import FusedDepthwise
+from audiotok.models.networks.kernels.matmul import SplitConv
+from audiotok.models.networks.kernels.quantizer import quantize
+from audiotok.models.networks.weights import Weights
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 SHARED_BYTES = 227 << 10
@@ -42,8 +42,8 @@ def launch_few():
 def launch_all():
     import transformers
 
-    from audiotok.encoders.roberta import Roberta
-    from audiotok.encoders.whisper import Whisper
+    from audiotok.models.networks.roberta import Roberta
+    from audiotok.models.networks.whisper import Whisper
     from benchmarks.gpu import seeded_models
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from audiotok.exports import EXPORTS
+from audiotok.outputs.exports import EXPORTS
 from audiotok.store.versions import Store
 from benchmarks.serving import own_server
 from benchmarks.watching import watched

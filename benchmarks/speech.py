@@ -19,10 +19,10 @@ import transformers
 import audiotok
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.packaged import onnx_session
+from audiotok.models.speech.cutting import join_into_clips, segments_from_vad
+from audiotok.models.speech.transcriber import Transcriber
+from audiotok.models.speech.vad import Vad
 from audiotok.pipeline.direct import run_directly
-from audiotok.speech.cutting import join_into_clips, segments_from_vad
-from audiotok.speech.transcriber import Transcriber
-from audiotok.speech.vad import Vad
 from audiotok.stages.quality import DnsmosStage
 from benchmarks.racing import in_groups, race
 from benchmarks.watching import watched

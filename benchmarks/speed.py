@@ -20,9 +20,9 @@ from threadpoolctl import threadpool_limits
 from torch.utils.flop_counter import FlopCounterMode
 
 import audiotok
-from audiotok.encoders.conv import PlainConv
 from audiotok.models.checkpoints import find_checkpoint
-from audiotok.models.hub import ModelUnavailable
+from audiotok.models.model_files import ModelUnavailable
+from audiotok.models.networks.conv import PlainConv
 from benchmarks.racing import in_groups, race
 from tests import snacs
 from tests.nemo import seeded_nano, write_archive

@@ -27,7 +27,7 @@ def watched(*arguments):
     with tempfile.TemporaryFile("w+") as out, psutil.Popen(line, stdout=out, env=env) as command:
         while command.poll() is None:
             with suppress(psutil.Error, FileNotFoundError):
-                workers = [it for it in command.children() if "audiotok.workers.process" in it.cmdline()]
+                workers = [it for it in command.children() if "audiotok.runtime.workers.process" in it.cmdline()]
                 peak = max(peak, sum(process.memory_info().rss for process in (command, *workers)))
                 spilled = Path(tempfile.gettempdir()).glob("audiotok-scratch-*/**/*")
                 disk = max(disk, sum(path.stat().st_size for path in spilled))

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
+from audiotok.pipeline.recipe import RecipeLike, load_recipe, to_yaml_types
 from audiotok.pipeline.run import check_options, parse_step_names
-from audiotok.recipe import RecipeLike, load_recipe, to_yaml_types
 
 NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
 _OWN_SERVER: dict[Any, Any] = {
@@ -47,7 +47,7 @@ def _temporary_server() -> str:
     """Start a server that lasts as long as this process, and return its API's URL."""
     from prefect.settings import get_current_settings
 
-    from audiotok.flows.database import database_environment
+    from audiotok.flows.server_database import database_environment
     from audiotok.flows.server_process import api_url_of, running_server
 
     settings = get_current_settings().to_environment_variables(exclude_unset=True)

@@ -4,9 +4,9 @@ from typing import Any
 
 from prefect import flow
 
-from audiotok.flows.form import LimitParameter, RecipeParameter, hide_none_defaults
-from audiotok.merge.records import ProcessedPartition
+from audiotok.flows.parameter_form import LimitParameter, RecipeParameter, hide_none_defaults
 from audiotok.pipeline.summary import summarise
+from audiotok.steps.merge.corpus_records import ProcessedPartition
 from audiotok.tasks.artifacts import RunPage, logs_in_ui
 from audiotok.tasks.clap import clap
 from audiotok.tasks.codec import codec

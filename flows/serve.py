@@ -18,12 +18,12 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from audiotok.errors import AudiotokError, format_validation_error
-from audiotok.flows.database import database_environment
 from audiotok.flows.local import NO_ANALYTICS, is_local, server_responds, unreachable_server_error
 from audiotok.flows.main import audiotok
+from audiotok.flows.server_database import database_environment
 from audiotok.flows.server_process import api_url_of, running_server
 from audiotok.io import files
-from audiotok.recipe import load_recipe
+from audiotok.pipeline.recipe import load_recipe
 
 DEFAULT_PORT = 4200
 POLL_SECONDS = 2

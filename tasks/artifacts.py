@@ -23,7 +23,7 @@ from prefect.runtime import flow_run
 
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import RunOutcome, headline, rejects_command, summarise, summary_lines
-from audiotok.publish.ledger import StagedVersion
+from audiotok.steps.publish.ledger import StagedVersion
 from audiotok.tasks.policy import begun_tasks
 
 UPDATE_SECONDS = 3.0, 30.0  # at first, and at most: each update is an event on the run's timeline

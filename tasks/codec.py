@@ -1,8 +1,8 @@
 """The codec task."""
 
-from audiotok.compute.computer import StageRunner
-from audiotok.compute.step import StageGroup, StageGroupResults, run_stage_group
-from audiotok.filters.step import FilteredPartition
+from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults, run_stage_group
+from audiotok.runtime.stage_runner import StageRunner
+from audiotok.steps.filter import FilteredPartition
 from audiotok.tasks.policy import step_task
 from audiotok.tasks.stage import stage_task_name
 

@@ -1,9 +1,9 @@
 """The cut task."""
 
-from audiotok.compute.computer import StageRunner
-from audiotok.cut import step as library
-from audiotok.cut.step import CutConfig
-from audiotok.probe.step import ProbeConfig, ProbedPartition
+from audiotok.runtime.stage_runner import StageRunner
+from audiotok.steps.cut import cut_recordings as library
+from audiotok.steps.cut.cut_recordings import CutConfig
+from audiotok.steps.probe.probe_records import ProbeConfig, ProbedPartition
 from audiotok.tasks.policy import partition_task_name, step_task
 
 

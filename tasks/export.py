@@ -1,9 +1,9 @@
 """The export task."""
 
-from audiotok.exports import step as library
-from audiotok.exports.base import Export
-from audiotok.exports.step import ExportResult
-from audiotok.publish.step import PublishResult
+from audiotok.outputs.exports import export_version as library
+from audiotok.outputs.exports.base import Export
+from audiotok.outputs.exports.export_version import ExportResult
+from audiotok.steps.publish.publish_version import PublishResult
 from audiotok.tasks.policy import step_task
 
 

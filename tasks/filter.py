@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from audiotok.compute.step import StageGroupResults
-from audiotok.filters.asking import FilterSet
-from audiotok.filters.step import FilteredPartition, filter_records
-from audiotok.probe.step import ProbedPartition
+from audiotok.recipe.filters.filter_set import FilterSet
+from audiotok.runtime.run_stage_group import StageGroupResults
+from audiotok.steps.filter import FilteredPartition, filter_records
+from audiotok.steps.probe.probe_records import ProbedPartition
 from audiotok.tasks.policy import partition_task_name, step_task
 
 

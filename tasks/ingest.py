@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from audiotok.ingest import step as library
-from audiotok.ingest.step import IngestConfig, IngestRound
+from audiotok.ingest import read_sources as library
+from audiotok.ingest.read_sources import IngestConfig, IngestRound
 from audiotok.tasks.policy import step_task
 
 

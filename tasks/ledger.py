@@ -1,8 +1,8 @@
 """The ledger task."""
 
-from audiotok.merge.step import MergedCorpus
-from audiotok.pairs.step import PairsResult
-from audiotok.publish.ledger import StagedVersion, build_ledger
+from audiotok.steps.merge.merge_partitions import MergedCorpus
+from audiotok.steps.pairs.build_pairs import PairsResult
+from audiotok.steps.publish.ledger import StagedVersion, build_ledger
 from audiotok.tasks.policy import step_task
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from audiotok.compute.computer import StageRunner
-from audiotok.merge import step as library
-from audiotok.merge.records import ProcessedPartition
-from audiotok.merge.step import MergeConfig, MergedCorpus
+from audiotok.runtime.stage_runner import StageRunner
+from audiotok.steps.merge import merge_partitions as library
+from audiotok.steps.merge.corpus_records import ProcessedPartition
+from audiotok.steps.merge.merge_partitions import MergeConfig, MergedCorpus
 from audiotok.tasks.policy import step_task
 
 

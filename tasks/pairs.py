@@ -1,7 +1,7 @@
 """The pairs task."""
 
-from audiotok.merge.step import MergedCorpus
-from audiotok.pairs.step import PairsConfig, PairsResult, build_pairs
+from audiotok.steps.merge.merge_partitions import MergedCorpus
+from audiotok.steps.pairs.build_pairs import PairsConfig, PairsResult, build_pairs
 from audiotok.tasks.policy import step_task
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from audiotok.ingest.step import IngestConfig
+from audiotok.ingest.read_sources import IngestConfig
+from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run
-from audiotok.recipe import RecipeLike
 from audiotok.tasks.policy import step_task
 
 

@@ -1,9 +1,9 @@
 """The probe task."""
 
-from audiotok.compute.computer import StageRunner
-from audiotok.ingest.step import IngestRound
-from audiotok.probe import step as library
-from audiotok.probe.step import ProbeConfig, ProbedPartition
+from audiotok.ingest.read_sources import IngestRound
+from audiotok.runtime.stage_runner import StageRunner
+from audiotok.steps.probe import probe_records as library
+from audiotok.steps.probe.probe_records import ProbeConfig, ProbedPartition
 from audiotok.tasks.policy import partition_task_name, step_task
 
 

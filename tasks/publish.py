@@ -1,9 +1,9 @@
 """The publish task."""
 
-from audiotok.publish import step as library
-from audiotok.publish.contents import PublishConfig
-from audiotok.publish.ledger import StagedVersion
-from audiotok.publish.step import PublishResult
+from audiotok.steps.publish import publish_version as library
+from audiotok.steps.publish.ledger import StagedVersion
+from audiotok.steps.publish.publish_version import PublishResult
+from audiotok.steps.publish.version_contents import PublishConfig
 from audiotok.tasks.policy import step_task
 
 

@@ -1,8 +1,8 @@
 """The task for any kind of stage that has none of its own, such as a plug-in's."""
 
-from audiotok.compute.computer import StageRunner
-from audiotok.compute.step import StageGroup, StageGroupResults, run_stage_group
-from audiotok.filters.step import FilteredPartition
+from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults, run_stage_group
+from audiotok.runtime.stage_runner import StageRunner
+from audiotok.steps.filter import FilteredPartition
 from audiotok.tasks.policy import partition_task_name, step_task
 
 

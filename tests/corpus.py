@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 import audiotok
 from audiotok.audio.references import AudioOpener, AudioRef
 from audiotok.cli import app
-from audiotok.ingest.sources import open_reader
+from audiotok.ingest.open_sources import open_reader
 from audiotok.io import files
 from audiotok.models.checkpoints import find_checkpoint
-from audiotok.models.hub import ModelUnavailable
+from audiotok.models.model_files import ModelUnavailable
 from audiotok.pipeline.direct import run_directly
-from audiotok.settings.sources import Source
-from audiotok.workers.base import InProcessWorkers
+from audiotok.recipe.source_settings import Source
+from audiotok.runtime.workers.base import InProcessWorkers
 
 DATA = Path(os.environ.get("AUDIOTOK_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 DMEL = {"codec": {"model": "dmel"}}

@@ -10,10 +10,10 @@ from unittest.mock import patch
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.exports.folder import ForeignFileError
 from audiotok.io import files
+from audiotok.outputs.exports.output_folder import ForeignFileError
 from audiotok.pipeline import direct
-from audiotok.store.garbage import collect_garbage
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.history import roll_back
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store

@@ -4,7 +4,7 @@ import pyarrow as pa
 import soundfile
 
 from audiotok.io import files
-from audiotok.workers.jobs import AUDIO_COLUMNS, Job, PickledStage
+from audiotok.runtime.workers.jobs import AUDIO_COLUMNS, Job, PickledStage
 from tests.corpus import sound
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 import audiotok
-from audiotok.store.garbage import collect_garbage
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, computed, contents, whole

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.audio import references
-from audiotok.probe.stages import Probe
+from audiotok.runtime.workers import pool
 from audiotok.stages.base import ClipStage, Stage, StageSettings
-from audiotok.workers import pool
+from audiotok.steps.probe.probe_stages import Probe
 
 
 class FragileProbe(Probe):

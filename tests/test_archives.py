@@ -112,7 +112,7 @@ def test_new_shard_is_the_only_one_opened_and_a_loose_copy_is_not_encoded_again(
 
 def test_gzipped_shard_is_read_forwards_only(corpus, monkeypatch):
     (corpus.root / "a.tgz").write_bytes(tar(samples(*map(str, range(9))), "w:gz"))
-    monkeypatch.setattr("audiotok.compute.inputs.MIN_BATCH_SIZE", 2)
+    monkeypatch.setattr("audiotok.runtime.stage_inputs.MIN_BATCH_SIZE", 2)
     monkeypatch.setattr("gzip._GzipReader._rewind", None)
     assert corpus.run(sources={"table": "a.tgz"})["clips"] == 9
     assert len(list(corpus.store.glob("results/codec-*/*"))) == 1

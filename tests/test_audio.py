@@ -12,13 +12,13 @@ import soxr
 
 import audiotok
 from audiotok.audio import references
-from audiotok.audio.ahead import read_ahead
 from audiotok.audio.blocks import resample_to_mono
 from audiotok.audio.decode import decode, decode_file
+from audiotok.audio.prefetch import read_ahead
 from audiotok.audio.references import AudioOpener, AudioRef
 from audiotok.errors import BadInput
 from audiotok.io import files
-from audiotok.probe.stages import measure_audio
+from audiotok.steps.probe.probe_stages import measure_audio
 from tests.corpus import DATA, needs_data, sound
 
 

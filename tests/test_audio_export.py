@@ -13,8 +13,8 @@ import soundfile
 import webdataset
 
 import audiotok
-from audiotok.audio.writing import write_pcm16
-from audiotok.exports.audio import rendering
+from audiotok.audio.write_audio import write_pcm16
+from audiotok.outputs.exports.audio import write_clips
 from tests import seeded
 from tests.corpus import Corpus, cli, contents, heard, sound, spoken
 
@@ -75,8 +75,8 @@ def test_cut_clips_are_written_at_the_rate_and_the_loudness(corpus):
 
 @pytest.mark.parametrize("options", [{"layout": "ljspeech"}, {"layout": "webdataset", "shard_mb": 0.14}])
 def test_only_new_clips_are_written_and_only_our_stale_files_go(corpus, monkeypatch, options):
-    written, write = [], rendering.write_pcm16
-    monkeypatch.setattr(rendering, "write_pcm16", lambda *arguments: written.append(write(*arguments)))
+    written, write = [], write_clips.write_pcm16
+    monkeypatch.setattr(write_clips, "write_pcm16", lambda *arguments: written.append(write(*arguments)))
     names, keys = corpus.captioned(6), {"exports": [audio(**options)]}
     corpus.run(**keys)
     (notes := corpus.root / "out/train/wavs/notes.txt").parent.mkdir(parents=True, exist_ok=True)

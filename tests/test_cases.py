@@ -4,8 +4,8 @@ import pytest
 
 from audiotok.audio.decode import decode
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.probe.stages import measure_audio
-from audiotok.recipe.starter import open_guessed
+from audiotok.pipeline.starter_recipe import open_guessed
+from audiotok.steps.probe.probe_stages import measure_audio
 from tests.corpus import DATA, needs_data, read
 
 CASES = DATA / "cases"

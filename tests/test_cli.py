@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import audiotok
-from audiotok import demo
-from audiotok.models.hub import ModelUnavailable
-from audiotok.recipe import load_recipe
+from audiotok.cli import demo
+from audiotok.models.model_files import ModelUnavailable
+from audiotok.pipeline.recipe import load_recipe
 from tests.corpus import Corpus, cli, computed
 from tests.servers import BIN, ROOT, background, command, free_port, is_alive, until
 

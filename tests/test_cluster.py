@@ -9,7 +9,7 @@ import pytest
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.workers.cluster import DaskWorkers
+from audiotok.runtime.workers.dask_cluster import DaskWorkers
 from tests import stages
 from tests.corpus import computed, sound, whole
 from tests.jobs import job_on_a_caption
@@ -37,7 +37,7 @@ def test_two_workers_and_an_s3_store_give_one_machine_s_tokens_though_one_is_kil
             if method == "PUT" and "/results/codec" in path and once.acquire(blocking=False):
                 for process in psutil.Process(workers.pid).children(recursive=True):
                     with suppress(psutil.NoSuchProcess):
-                        if "audiotok.workers.process" in process.cmdline():
+                        if "audiotok.runtime.workers.process" in process.cmdline():
                             killed.append(process.parent())
                 for process in killed:
                     process.kill()
@@ -57,13 +57,13 @@ def test_local_cluster_is_one_setting_and_is_not_started_for_nothing(corpus, ser
     assert computed(corpus.run(cluster="local", device="cpu", workers=1)) == {"codec": 4}
     new = set(psutil.Process().children(recursive=True)) - before
     assert not [it for it in new if "resource_tracker" not in " ".join(it.cmdline())]
-    monkeypatch.setattr("audiotok.workers.cluster._local_cluster", None)
+    monkeypatch.setattr("audiotok.runtime.workers.dask_cluster._local_cluster", None)
     assert not corpus.run(cluster="local")["changed"]
 
 
 @pytest.mark.server
 def test_one_worker_has_one_gpu_keeps_its_model_and_takes_no_cpu_stage(tmp_path, monkeypatch):
-    monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.two_gpus)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.try_gpus", stages.two_gpus)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     with closing(DaskWorkers("local", "auto", 1)) as cluster:
         cluster.client.run(stages.pretend_one_gpu)

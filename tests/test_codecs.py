@@ -179,7 +179,7 @@ def test_what_we_cannot_do_right_is_refused_by_name(cases, tmp_path):
 @needs_data
 @pytest.mark.parametrize("piece_frames", [256, 20])
 def test_nanocodec_gives_nemo_s_own_tokens_whole_and_in_pieces(monkeypatch, piece_frames):
-    monkeypatch.setattr("audiotok.encoders.nano.CHUNK_FRAMES", piece_frames)
+    monkeypatch.setattr("audiotok.models.networks.nano_encoder.CHUNK_FRAMES", piece_frames)
     codec = audiotok.load_codec(DATA / "nanocodec")
     for case in map(json.loads, (DATA / "nanocodec" / "tokens.jsonl").read_text().splitlines()):
         assert (

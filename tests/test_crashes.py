@@ -14,7 +14,7 @@ from prefect.client.orchestration import get_client
 from prefect.states import Scheduled
 
 import audiotok
-from audiotok.ingest.clips import ClipReader
+from audiotok.ingest.clip_reader import ClipReader
 from audiotok.io.scratch import scratch_folder
 from tests.corpus import computed, sound, whole
 from tests.kills import kill_runs
@@ -32,7 +32,7 @@ def test_killed_worker_costs_only_its_open_shard(corpus, server):
 
     def kill_a_worker():
         until(lambda: list(corpus.store.glob("results/codec-*/.draft-*")))
-        [worker] = [it for it in psutil.Process().children() if "audiotok.workers.process" in it.cmdline()]
+        [worker] = [it for it in psutil.Process().children() if "audiotok.runtime.workers.process" in it.cmdline()]
         worker.kill()
         killed.append(worker)
 

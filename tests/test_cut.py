@@ -11,14 +11,14 @@ import pytest
 import soundfile
 
 import audiotok
-from audiotok.compute.inputs import cpu_batches
 from audiotok.errors import BadInput
+from audiotok.models.speech.cutting import LONGEST_SILENCE_MS, SpeechSegment, join_into_clips, segments_from_vad
+from audiotok.models.speech.subtitles import parse_subtitles
+from audiotok.models.speech.vad import Vad
 from audiotok.pipeline.summary import summary_lines
-from audiotok.speech.cutting import LONGEST_SILENCE_MS, SpeechSegment, join_into_clips, segments_from_vad
-from audiotok.speech.subtitles import parse_subtitles
-from audiotok.speech.vad import Vad
+from audiotok.runtime.stage_inputs import cpu_batches
 from audiotok.stages.quality import DnsmosStage
-from audiotok.store.garbage import collect_garbage
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.versions import Store
 from tests.corpus import DATA, cli, computed, contents, needs_data, plan, spoken, whole
 from tests.references import silero_segments

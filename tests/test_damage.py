@@ -5,7 +5,7 @@ import time
 import pytest
 
 from audiotok import AudiotokError
-from audiotok.store.garbage import collect_garbage
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.history import pin, roll_back
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store

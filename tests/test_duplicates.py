@@ -8,8 +8,8 @@ import pytest
 
 import audiotok
 from audiotok.io.database import open_database
-from audiotok.merge.near import group_near_duplicates, search_near_duplicates
 from audiotok.pipeline.summary import summary_lines
+from audiotok.steps.merge.near_duplicates import group_near_duplicates, search_near_duplicates
 from audiotok.store.versions import Store
 from tests.copies import COPIES, copy
 from tests.corpus import DATA, computed, needs_data, sound, spoken
@@ -101,7 +101,9 @@ def test_95_in_100_copies_of_real_clips_are_found_and_no_two_others_paired(corpu
 
 @pytest.mark.parametrize("seed", range(3))
 def test_search_that_builds_on_an_earlier_one_finds_what_a_whole_one_does(monkeypatch, seed):
-    monkeypatch.setattr("audiotok.merge.near.SORT_PASSES", 3)  # so that new prints do push pairs out of reach
+    monkeypatch.setattr(
+        "audiotok.steps.merge.near_duplicates.SORT_PASSES", 3
+    )  # so that new prints do push pairs out of reach
     rng = np.random.default_rng(seed)
     prints = np.packbits((rng.random((12, 512)) < 0.5).repeat(40, axis=0) ^ (rng.random((480, 512)) < 0.12), axis=1)
     rows = [{"content": str(at), "seconds": 5.0, "soundprint": it.tobytes()} for at, it in enumerate(prints)]
@@ -117,14 +119,14 @@ def test_search_that_builds_on_an_earlier_one_finds_what_a_whole_one_does(monkey
 
 
 def test_search_takes_few_bytes_for_each_print_and_does_not_depend_on_its_chunks(monkeypatch):
-    monkeypatch.setattr("audiotok.merge.near.SORT_PASSES", 4)
+    monkeypatch.setattr("audiotok.steps.merge.near_duplicates.SORT_PASSES", 4)
     prints = np.random.default_rng(0).integers(256, size=(count := 100_000, 64), dtype=np.uint8)
     prints[:500, 1:] = prints[-500:, 1:]
     table = pa.table({"content": map(str, range(count)), "seconds": [5.0] * count, "soundprint": map(bytes, prints)})
     with open_database() as db:
         db.load("given", table.schema, table.to_batches())
         expected = search_near_duplicates(db, "FROM given")
-        monkeypatch.setattr("audiotok.merge.near.CHUNK_FINGERPRINTS", 1000)
+        monkeypatch.setattr("audiotok.steps.merge.near_duplicates.CHUNK_FINGERPRINTS", 1000)
         tracemalloc.start()
         try:
             found = search_near_duplicates(

@@ -83,7 +83,7 @@ def test_edit_after_a_killed_swap_is_kept(corpus, monkeypatch):
     corpus.run(exports=[export])
     corpus.captioned(2)
     with monkeypatch.context() as patch:
-        patch.setattr("audiotok.exports.folder.OutputFolder._move_into_place", lambda *_: os.close(-1))
+        patch.setattr("audiotok.outputs.exports.output_folder.OutputFolder._move_into_place", lambda *_: os.close(-1))
         with pytest.raises(OSError, match="Bad file descriptor"):
             corpus.run(exports=[export])
     assert not (corpus.root / "out/layout.json").exists()

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import audiotok
-from audiotok.exports import EXPORTS
+from audiotok.outputs.exports import EXPORTS
 from audiotok.store.versions import Store
 from tests import vocabularies
 from tests.corpus import DMEL, Corpus, contents, dmel_of
@@ -159,7 +159,7 @@ def test_export_removes_only_its_own_stale_files(stored, tmp_path):
 
 def test_failed_export_leaves_the_previous_one_whole(stored, tmp_path, monkeypatch):
     before = contents(export(stored, "npy", tmp_path))
-    monkeypatch.setattr("audiotok.exports.npy._write_meta", lambda *_: 1 / 0)
+    monkeypatch.setattr("audiotok.outputs.exports.npy_export._write_meta", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         export(stored, "npy", tmp_path)
     assert contents(tmp_path) == before

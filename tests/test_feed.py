@@ -14,14 +14,14 @@ import pytest
 import audiotok
 from audiotok.audio import references
 from audiotok.audio.blocks import AudioBlock, resample_to_mono
-from audiotok.audio.stash import AudioSpec, DecodedAudioCache
-from audiotok.compute import stashing
-from audiotok.ingest.step import ingest
+from audiotok.audio.decoded_cache import AudioSpec, DecodedAudioCache
+from audiotok.ingest.read_sources import ingest
+from audiotok.pipeline import split_partitions
 from audiotok.pipeline.direct import process_partition, run_directly
 from audiotok.pipeline.run import Run
-from audiotok.probe import slicing
+from audiotok.runtime import audio_cache_space
+from audiotok.runtime.workers.base import InProcessWorkers
 from audiotok.stages import registry
-from audiotok.workers.base import InProcessWorkers
 from tests import stages
 from tests.corpus import DMEL, run, sound, whole
 
@@ -65,8 +65,8 @@ def test_results_are_the_same_with_little_room_or_none(corpus, monkeypatch, room
 
 @pytest.mark.parametrize("has_shared_memory", [True, False])
 def test_stash_is_empty_after_a_partition_and_gone_after_the_run(corpus, monkeypatch, has_shared_memory):
-    monkeypatch.setattr(stashing, "SPARE_FILE_SECONDS", -1)
-    monkeypatch.setattr(stashing, "SHARED_MEMORY", str(corpus.root / "shared"))
+    monkeypatch.setattr(audio_cache_space, "SPARE_FILE_SECONDS", -1)
+    monkeypatch.setattr(audio_cache_space, "SHARED_MEMORY", str(corpus.root / "shared"))
     if has_shared_memory:
         (corpus.root / "shared").mkdir()
     with Run(corpus.recipe(**mixed(corpus)), workers=InProcessWorkers()) as opened:
@@ -96,7 +96,7 @@ def test_clip_is_left_whole_or_not_at_all_and_is_taken_once(tmp_path):
 
 
 def test_new_files_come_in_partitions_that_fit_and_known_ones_in_one(corpus, monkeypatch):
-    monkeypatch.setattr(slicing, "MIN_RECORDINGS", 2)
+    monkeypatch.setattr(split_partitions, "MIN_RECORDINGS", 2)
     monkeypatch.setattr(InProcessWorkers, "audio_cache_bytes", 200_000)
     corpus.name_clips([corpus.clip(f"{at}.wav").name for at in range(20)])
 
@@ -111,8 +111,8 @@ def test_new_files_come_in_partitions_that_fit_and_known_ones_in_one(corpus, mon
 
 @pytest.mark.slow
 def test_cores_decode_for_a_gpu_and_the_summary_says_when_they_were_the_limit(corpus, monkeypatch):
-    monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.one_gpu)
-    monkeypatch.setattr("audiotok.compute.inputs.GPU_BATCH_SIZE", 1)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.try_gpus", stages.one_gpu)
+    monkeypatch.setattr("audiotok.runtime.stage_inputs.GPU_BATCH_SIZE", 1)
     monkeypatch.setitem(registry._KINDS, "listener", stages.ListenerSettings)
     names = corpus.name_clips([corpus.clip(f"{at}.ogg", 20).name for at in range(12)])
     sounds = [hashlib.md5(audiotok.read_audio(corpus.root / it, 24_000)[0]).hexdigest() for it in names]
@@ -120,7 +120,9 @@ def test_cores_decode_for_a_gpu_and_the_summary_says_when_they_were_the_limit(co
         run_directly(corpus.recipe(stages={"listener": {}}), recompute)
         assert [(clip["sound"], clip["decoded_here"]) for clip in corpus.data()] == [(it, False) for it in sounds]
     # However busy the host is, the card now waits for each job's decoding, and that is slow by its clock.
-    monkeypatch.setattr("audiotok.workers.pool.JOBS_PER_GPU", 1)
-    monkeypatch.setattr("audiotok.workers.stopwatch.time", SimpleNamespace(perf_counter=lambda: time.monotonic() * 1e3))
+    monkeypatch.setattr("audiotok.runtime.workers.pool.JOBS_PER_GPU", 1)
+    monkeypatch.setattr(
+        "audiotok.runtime.workers.stopwatch.time", SimpleNamespace(perf_counter=lambda: time.monotonic() * 1e3)
+    )
     summary = run_directly(corpus.recipe(stages={"listener": {}}), ["listener"])
     assert [summary["rates"]["listener"][key] for key in ("device", "limit")] == ["cuda", "decoding"]

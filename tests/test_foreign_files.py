@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from audiotok import AudiotokError
-from audiotok.exports.folder import OutputFolder
 from audiotok.io import files
+from audiotok.outputs.exports.output_folder import OutputFolder
 from audiotok.store import leases
-from audiotok.store.garbage import collect_garbage
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.history import roll_back
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store

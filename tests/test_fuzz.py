@@ -25,21 +25,21 @@ from safetensors.torch import save
 from audiotok import AudiotokError
 from audiotok.audio.decode import decode
 from audiotok.audio.references import AudioRef
-from audiotok.codecs import find_codec
-from audiotok.codecs.base import CodecSettings
-from audiotok.cut.stages import CutBySubtitles
 from audiotok.errors import BadInput
-from audiotok.ingest.caching import get_or_read_records
-from audiotok.ingest.sources import open_reader
+from audiotok.ingest.open_sources import open_reader
+from audiotok.ingest.record_cache import get_or_read_records
 from audiotok.io import files
 from audiotok.models.checkpoints import find_checkpoint
+from audiotok.models.codecs import find_codec
+from audiotok.models.codecs.base import CodecSettings
 from audiotok.models.tensors import open_tensors
-from audiotok.probe.ready_made import ReadyMadeTokens
-from audiotok.probe.stages import Digest, measure_audio
-from audiotok.recipe import load_recipe
-from audiotok.settings.pairs import PairTable, ReadyMadeTokenSettings
-from audiotok.settings.sources import CutSettings, Source
-from audiotok.store.cache import TableCache
+from audiotok.pipeline.recipe import load_recipe
+from audiotok.recipe.pair_settings import PairTable, ReadyMadeTokenSettings
+from audiotok.recipe.source_settings import CutSettings, Source
+from audiotok.steps.cut.cut_stages import CutBySubtitles
+from audiotok.steps.probe.probe_stages import Digest, measure_audio
+from audiotok.steps.probe.ready_made_tokens import ReadyMadeTokens
+from audiotok.store.table_cache import TableCache
 from tests import graphs, nemo
 from tests.corpus import sound
 from tests.test_archives import Pipe, tar, zipped

@@ -11,17 +11,17 @@ from torch.nn import functional
 from transformers import MimiModel
 
 import audiotok
-from audiotok.encoders import choosing, packs
-from audiotok.encoders.conv import PlainConv
 from audiotok.models.checkpoints import find_checkpoint
-from audiotok.speech.transcriber import Transcriber
+from audiotok.models.networks import kernel_selection, packs
+from audiotok.models.networks.conv import PlainConv
+from audiotok.models.speech.transcriber import Transcriber
 from tests import nemo, snacs
 from tests.corpus import sound
 from tests.references import agreement, mimi_tokens
 from tests.seeded import TINY_MIMI, save_mimi
 from tests.servers import ROOT
 
-product = pytest.importorskip("audiotok.encoders.kernels.product", reason="Triton is only built for Linux")
+product = pytest.importorskip("audiotok.models.networks.kernels.matmul", reason="Triton is only built for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_card = pytest.mark.skipif(DEVICE == "cpu", reason="torch sees no GPU")
 pytestmark = [
@@ -39,7 +39,7 @@ def dot_by_rows(_builder, a, b, added, *_options):
 @pytest.fixture(autouse=True)
 def kernels_here(monkeypatch):
     monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot_by_rows)
-    monkeypatch.setattr(choosing, "should_use_kernels", lambda device: True)
+    monkeypatch.setattr(kernel_selection, "should_use_kernels", lambda device: True)
     torch.manual_seed(0)
 
 
@@ -142,7 +142,7 @@ def test_whisper_passes_its_check_on_the_kernels(tiny_whisper):
 def test_roberta_gives_the_plain_path_s_states(tiny_clap, monkeypatch):
     fused = audiotok.load_embedder(tiny_clap, DEVICE)
     assert (fused.warnings, type(fused._roberta._layers[0]._up)) == ([], product.SplitConv)
-    monkeypatch.setattr(choosing, "should_use_kernels", lambda device: False)
+    monkeypatch.setattr(kernel_selection, "should_use_kernels", lambda device: False)
     captions = ["rain on a roof", ""]
     for ours, plain in zip(
         *(it.encode_text(captions) for it in (fused, audiotok.load_embedder(tiny_clap))), strict=True
@@ -174,14 +174,14 @@ def test_plain_path_is_taken_and_the_run_says_why(fault, said, short_mimi, corpu
         monkeypatch.setattr(product.SplitConv, "__call__", unbuilt)
     elif fault == "quantizer":
         monkeypatch.setattr(
-            "audiotok.encoders.kernels.quantizer.quantize", lambda x, codes, _: x[:, : len(codes)].int()
+            "audiotok.models.networks.kernels.quantizer.quantize", lambda x, codes, _: x[:, : len(codes)].int()
         )
     else:
         monkeypatch.setattr(product.SplitConv, "__call__", lambda it, x, **kw: convolve(it, spoilt[fault](x), **kw))
-    monkeypatch.setattr("audiotok.workers.jobs._loaded_stages", {})
+    monkeypatch.setattr("audiotok.runtime.workers.jobs._loaded_stages", {})
     monkeypatch.setattr(
-        "audiotok.codecs.base.FastEncoderCodec.load",
-        lambda it, _, load=audiotok.codecs.base.OwnCodec.load: load(it, DEVICE),
+        "audiotok.models.codecs.base.FastEncoderCodec.load",
+        lambda it, _, load=audiotok.models.codecs.base.OwnCodec.load: load(it, DEVICE),
     )
     samples, _ = audiotok.read_audio(corpus.clip("a.wav", 0.05, rate=24_000))
     corpus.name_clips(["a.wav"])

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import audiotok
 from audiotok import AudiotokError
 from audiotok.cli import app
-from audiotok.recipe import load_recipe
+from audiotok.pipeline.recipe import load_recipe
 from tests.corpus import computed, heard, plan, read, sound
 from tests.test_archives import samples, tar, zipped
 

@@ -7,7 +7,7 @@ import pytest
 
 import audiotok
 from audiotok.errors import BadInput
-from audiotok.ingest.formats.commands import parse_decode_command
+from audiotok.ingest.formats.shell_commands import parse_decode_command
 from tests.corpus import DATA, heard, needs_data, read, sound
 
 

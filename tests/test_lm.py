@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import audiotok
-from audiotok.exports.lm.speaking import parse_ids
-from audiotok.exports.lm.template import PRESETS, Template
-from audiotok.exports.step import format_export_line
+from audiotok.outputs.exports.export_version import format_export_line
+from audiotok.outputs.exports.lm.ids_to_audio import parse_ids
+from audiotok.outputs.exports.lm.template import PRESETS, Template
 from tests import nemo, vocabularies
 from tests.corpus import DMEL, cli, contents, from_hub, sound
 from tests.servers import command

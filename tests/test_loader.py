@@ -43,7 +43,7 @@ def test_columns_give_just_those_and_tokens_need_no_mel(stored, tmp_path):
 @pytest.mark.parametrize("window", [4, 8192])
 @pytest.mark.parametrize("world_size", [1, 3, 50])
 def test_each_clip_comes_once_across_ranks_in_an_order_set_by_seed_and_epoch(stored, monkeypatch, world_size, window):
-    monkeypatch.setattr("audiotok.dataset.loader.WINDOW_CLIPS", window)
+    monkeypatch.setattr("audiotok.outputs.dataset.loader.WINDOW_CLIPS", window)
     data = stored.data(columns=["row"])
 
     def epoch(**options):

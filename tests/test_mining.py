@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import audiotok
-from audiotok.pairs.mining import mine_pairs
-from audiotok.pairs.model import PairSide
-from audiotok.settings.pairs import MiningSettings
+from audiotok.recipe.pair_settings import MiningSettings
+from audiotok.steps.pairs.mining import mine_pairs
+from audiotok.steps.pairs.pair_types import PairSide
 from tests.corpus import DATA, DMEL, computed, dmel_of, needs_data, run
 from tests.servers import ROOT
 from tests.test_pairs import DPO, packed

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import audiotok
-from audiotok.encoders import winograd
-from audiotok.encoders.layers import Weights
 from audiotok.errors import BadInput
+from audiotok.models.networks import winograd
+from audiotok.models.networks.weights import Weights
 from audiotok.models.tensors import open_tensors
 from tests import nemo
 from tests.corpus import computed, sound
@@ -90,7 +90,7 @@ def test_next_pack_is_started_before_the_last_is_waited_for(case, monkeypatch):
     codec, clips, _ = case
     events = []
     monkeypatch.setattr(
-        "audiotok.encoders.packs.fetched",
+        "audiotok.models.networks.packs.fetched",
         lambda it: events.append("start") or (lambda: events.append("wait") or it.numpy()),
     )
     encode(packed(codec), clips)

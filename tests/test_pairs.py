@@ -10,8 +10,8 @@ import pytest
 
 import audiotok
 from audiotok.io.database import open_database
-from audiotok.pairs.linking import assign_pair_splits
-from audiotok.settings.splits import choose_split
+from audiotok.recipe.splits import choose_split
+from audiotok.steps.pairs.pair_splits import assign_pair_splits
 from tests.corpus import DMEL, computed, dmel_of, plan, run
 
 DPO = [{"format": "dpo", "to": "out"}]

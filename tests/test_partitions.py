@@ -9,17 +9,17 @@ import pyarrow.compute as pc
 import pytest
 
 from audiotok import AudiotokError
-from audiotok.compute import step as compute_step
 from audiotok.ingest import partitions
-from audiotok.ingest import step as ingest_step
-from audiotok.ingest.clips import ClipReader
-from audiotok.ingest.step import ingest
+from audiotok.ingest import read_sources as ingest_step
+from audiotok.ingest.clip_reader import ClipReader
+from audiotok.ingest.read_sources import ingest
 from audiotok.io import files
-from audiotok.io.tables import Table
-from audiotok.merge import records
+from audiotok.io.scratch_tables import Table
 from audiotok.pipeline.direct import process_partition
 from audiotok.pipeline.run import Run
-from audiotok.store.index import ResultIndex
+from audiotok.runtime import run_stage_group as compute_step
+from audiotok.steps.merge import corpus_records
+from audiotok.store.result_index import ResultIndex
 from audiotok.store.shards import index_schema
 from tests.corpus import DMEL, computed, contents, run, sound, whole
 
@@ -112,7 +112,7 @@ def test_partitions_keep_every_record_and_their_bounds(small_partitions, seed):
 
 def test_partition_looks_up_a_stage_twice_at_most_however_many_batches_it_has(corpus, monkeypatch):
     corpus.name_clips([corpus.clip(f"{at}.wav", 0.05).name for at in range(40)])
-    monkeypatch.setattr("audiotok.compute.inputs.MIN_BATCH_SIZE", 2)
+    monkeypatch.setattr("audiotok.runtime.stage_inputs.MIN_BATCH_SIZE", 2)
     lookups, listings, find, names = [], [], ResultIndex.find, files.list_names
     monkeypatch.setattr(ResultIndex, "find", lambda index, keys: lookups.append(index.folder) or find(index, keys))
     monkeypatch.setattr(files, "list_names", lambda folder: listings.append(folder) or names(folder))
@@ -123,7 +123,7 @@ def test_partition_looks_up_a_stage_twice_at_most_however_many_batches_it_has(co
 
 
 def test_index_gives_what_a_dict_would(tmp_path, monkeypatch):
-    monkeypatch.setattr("audiotok.store.index.SORTED_ROWS", 200)
+    monkeypatch.setattr("audiotok.store.result_index.SORTED_ROWS", 200)
     rng, schema, plain = np.random.default_rng(0), pa.schema({"value": pa.int64()}), {}
     keys = [hashlib.md5(bytes(at)).hexdigest() for at in range(500)]
     index = ResultIndex(str(tmp_path / "results"), str(tmp_path / "saved"), schema, str(tmp_path))
@@ -147,7 +147,9 @@ def test_lost_row_stops_publishing(corpus, monkeypatch, where, row):
         monkeypatch.setattr(ClipReader, "_records", lambda *given: (it for it in read(*given) if it.row != row))
     else:
         losing = pc.field("row") != row
-        monkeypatch.setattr(records.Table, "write", lambda at, parts: write(at, (it.filter(losing) for it in parts)))
+        monkeypatch.setattr(
+            corpus_records.Table, "write", lambda at, parts: write(at, (it.filter(losing) for it in parts))
+        )
     with pytest.raises(AudiotokError, match="4 rows were read from clips, but 3 were accepted or rejected"):
         run(corpus.recipe(), override_gates=True)
     assert not (corpus.store / "versions").exists()

@@ -6,22 +6,24 @@ from dataclasses import astuple
 
 import pytest
 
-from audiotok.ingest import blocks, caching
-from audiotok.ingest.sources import open_reader
-from audiotok.settings.sources import Source
+from audiotok.ingest import line_blocks, record_cache
+from audiotok.ingest.open_sources import open_reader
+from audiotok.recipe.source_settings import Source
 from tests.corpus import run, whole
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "MIN_BLOCK_ITEMS", 2)
-    monkeypatch.setattr(blocks, "BOUNDARY_INTERVAL", 3)
+    monkeypatch.setattr(line_blocks, "MIN_BLOCK_ITEMS", 2)
+    monkeypatch.setattr(line_blocks, "BOUNDARY_INTERVAL", 3)
 
 
 @pytest.fixture
 def rows_parsed(monkeypatch):
-    counts, write = [], caching.write_records
-    monkeypatch.setattr(caching, "write_records", lambda it, *rest: write(it, *rest) or counts.append(it.rows_read))
+    counts, write = [], record_cache.write_records
+    monkeypatch.setattr(
+        record_cache, "write_records", lambda it, *rest: write(it, *rest) or counts.append(it.rows_read)
+    )
     return counts
 
 

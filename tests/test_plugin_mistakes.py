@@ -180,7 +180,7 @@ def test_edited_class_stage_warns_and_is_recomputed_by_its_new_code(corpus):
 def test_programming_error_in_an_export_is_not_retried(corpus, body):
     corpus.captioned(1)
     source = (
-        "from audiotok.exports import EXPORTS, Export\n"
+        "from audiotok.outputs.exports import EXPORTS, Export\n"
         f"class Own(Export):\n    def lack(self, contents): pass\n    def write(self, version, folder): {body}\n"
         "EXPORTS['own'] = Own"
     )

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import audiotok
-from audiotok.encoders import choosing
-from audiotok.encoders.precision import exact_float32
 from audiotok.models.checkpoints import find_checkpoint
-from audiotok.speech.transcriber import Transcriber
-from audiotok.workers import process
+from audiotok.models.networks import kernel_selection
+from audiotok.models.networks.precision import exact_float32
+from audiotok.models.speech.transcriber import Transcriber
+from audiotok.runtime.workers import process
 from tests.corpus import sound, voice
 
 PRODUCTS = {"linear", "matmul", "mm", "addmm", "addmm_", "bmm", "conv1d", "conv2d", "scaled_dot_product_attention"}
@@ -71,16 +71,18 @@ def test_torch_s_newer_setting_is_turned_off_and_put_back_too(tf32):
 
 
 def test_kernels_are_checked_with_tf32_off(tf32, monkeypatch):
-    monkeypatch.setattr(choosing, "should_use_kernels", lambda device: True)
+    monkeypatch.setattr(kernel_selection, "should_use_kernels", lambda device: True)
     allowed = []
-    choosing.build_fastest("model", "cpu", str, lambda *_: allowed.append(torch.backends.cuda.matmul.allow_tf32))
+    kernel_selection.build_fastest(
+        "model", "cpu", str, lambda *_: allowed.append(torch.backends.cuda.matmul.allow_tf32)
+    )
     assert allowed == [False]
 
 
 @pytest.mark.parametrize(("capability", "wanted"), [((7, 5), False), ((8, 0), True), ((12, 0), True)])
 def test_kernels_are_for_sm_80_and_later(monkeypatch, capability, wanted):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert choosing.should_use_kernels("cuda:1") == wanted
+    assert kernel_selection.should_use_kernels("cuda:1") == wanted
 
 
 @pytest.mark.parametrize("kernels_agree", [True, False])
@@ -92,8 +94,8 @@ def test_large_model_has_one_copy_of_its_weights_at_a_time(monkeypatch, kernels_
             self.fused = fused
 
     alive = weakref.WeakSet()
-    monkeypatch.setattr(choosing, "should_use_kernels", lambda device: True)
-    model, warnings = choosing.build_fastest_with_one_copy(
+    monkeypatch.setattr(kernel_selection, "should_use_kernels", lambda device: True)
+    model, warnings = kernel_selection.build_fastest_with_one_copy(
         "model", "cpu", Model, lambda model: torch.ones(2) + (model.fused and not kernels_agree)
     )
     assert (model.fused, ["off by" in warning for warning in warnings]) == (kernels_agree, [True] * (not kernels_agree))

@@ -24,7 +24,7 @@ from prefect.workers.process import ProcessWorker
 import audiotok
 from audiotok.io.database import open_database
 from audiotok.pipeline.summary import summary_lines
-from audiotok.workers.pool import WorkerPool
+from audiotok.runtime.workers.pool import WorkerPool
 from tests import servers
 from tests.corpus import DATA, DMEL, Corpus, cli, computed, needs_data, spoken
 from tests.corpus import run as run_here

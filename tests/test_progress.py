@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from audiotok.compute.progress import Progress
 from audiotok.pipeline.run import parse_step_names
+from audiotok.runtime.progress import Progress
 from tests.corpus import spoken
 
 

@@ -15,9 +15,10 @@ import audiotok
 from tests.servers import ROOT
 
 # Each part may import only those before it.
-FLOORS = "version moved_names moved errors io settings audio models encoders codecs embedders speech store"
-PICTURE = "stages workers compute ingest probe cut filters.step merge pairs publish dataset report exports"
-LAYERS = f"{FLOORS} filters {PICTURE} recipe pipeline tasks flows demo cli".split()
+LAYERS = [
+    *("version", "moved_names", "moved", "errors", "io", "recipe", "audio", "store", "models", "stages", "runtime"),
+    *("ingest", "steps", "outputs", "pipeline", "tasks", "flows", "cli"),
+]
 
 
 def modules():
@@ -67,7 +68,7 @@ def test_no_module_imports_a_built_in_stage_but_for_its_functions():
     stages = {name for name, path in modules().items() if "\n@register_stage(" in path.read_text()}
     assert stages == {"stages.mel", "stages.codec", "stages.clap", "stages.quality", "stages.transcribe"}
     users = {name for name, path in modules().items() for it in imports(path) if it[9:].rpartition(".")[0] in stages}
-    assert users == {"report.samples"}  # which draws a picture of a clip
+    assert users == {"outputs.report.samples"}  # which draws a picture of a clip
 
 
 def test_dir_lists_the_public_names():

@@ -6,8 +6,8 @@ import pytest
 import soxr
 
 import audiotok
-from audiotok.audio.loudness import loudness_and_peak
-from audiotok.speech import dnsmos
+from audiotok.audio.lufs import loudness_and_peak
+from audiotok.models.speech import dnsmos
 from audiotok.stages.quality import BandwidthStage, DnsmosStage
 from tests.corpus import DMEL, computed, plan, sound, spoken, voice, whole
 

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from audiotok import AudiotokError
-from audiotok.ingest.sources import name_sources
+from audiotok.ingest.open_sources import name_sources
 from audiotok.models.checkpoints import ModelPins, find_checkpoint
+from audiotok.pipeline.recipe import load_recipe
 from audiotok.pipeline.run import Run
-from audiotok.recipe import load_recipe
-from audiotok.workers.base import InProcessWorkers
+from audiotok.runtime.workers.base import InProcessWorkers
 from tests.corpus import Corpus, from_hub, plan
 from tests.servers import ROOT, command
 
@@ -145,5 +145,7 @@ def test_example_recipes_are_valid():
 
 def test_stage_s_own_filter_is_known_to_a_process_that_has_loaded_no_stage():
     recipe = {"store": "s", "sources": {"audio": "a"}, "filters": {"min_clap_score": 0}}
-    done = command("python", "-c", f"from audiotok.recipe import load_recipe; print(load_recipe({recipe}).filters)")
+    done = command(
+        "python", "-c", f"from audiotok.pipeline.recipe import load_recipe; print(load_recipe({recipe}).filters)"
+    )
     assert done.stdout == "{'min_clap_score': 0.0}\n", done.stderr

@@ -12,7 +12,7 @@ from scipy.signal import correlate
 import audiotok
 from audiotok.audio.decode import decode_file
 from audiotok.errors import BadInput
-from audiotok.probe.stages import measure_audio
+from audiotok.steps.probe.probe_stages import measure_audio
 from tests.corpus import computed, sound
 from tests.test_audio import saved
 
@@ -143,7 +143,7 @@ def test_only_clips_whose_sound_the_decoder_now_repairs_are_computed_again(corpu
     corpus.table("clips.csv", "file,text,start,end", rows)
     with monkeypatch.context() as earlier:
         earlier.setattr("audiotok.audio.ffmpeg._TIMED", set())
-        earlier.setattr("audiotok.probe.stages.Probe.revision", 1)
+        earlier.setattr("audiotok.steps.probe.probe_stages.Probe.revision", 1)
         corpus.run()
     summary = corpus.run()
     assert (computed(summary), summary["version"]) == ({"codec": 1}, 2)

@@ -8,10 +8,10 @@ import pytest
 import soundfile
 
 import audiotok
-from audiotok.exports.step import format_export_line
 from audiotok.io import files
-from audiotok.report.page import render_report
-from audiotok.report.wording import format_duration
+from audiotok.outputs.exports.export_version import format_export_line
+from audiotok.outputs.report.durations import format_duration
+from audiotok.outputs.report.page import render_report
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, Corpus, run, sound
 from tests.servers import command

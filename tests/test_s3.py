@@ -14,10 +14,10 @@ from botocore.exceptions import BotoCoreError
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.exports.folder import LOOKUPS_BEFORE_LISTING
 from audiotok.io import downloads, files
+from audiotok.outputs.exports.output_folder import LOOKUPS_BEFORE_LISTING
 from audiotok.store.diff import diff_versions
-from audiotok.store.garbage import collect_garbage
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.history import roll_back
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store

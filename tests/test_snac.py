@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import audiotok
-from audiotok.encoders.depthwise import Depthwise
-from audiotok.encoders.depthwise_cpu import CompiledDepthwise
-from audiotok.encoders.layers import Weights
-from audiotok.encoders.snac import encoder
+from audiotok.models.networks.depthwise import Depthwise
+from audiotok.models.networks.depthwise_cpu import CompiledDepthwise
+from audiotok.models.networks.snac import encoder
+from audiotok.models.networks.weights import Weights
 from tests.corpus import sound
 from tests.references import agreement
 from tests.snacs import NARROW, in_frames, save_snac, snac_tokens

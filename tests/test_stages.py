@@ -12,9 +12,9 @@ import pytest
 
 import audiotok
 from audiotok import AudiotokError
-from audiotok.merge.step import CLIP_FIELDS
 from audiotok.pipeline.direct import run_directly
-from audiotok.store.garbage import collect_garbage
+from audiotok.steps.merge.merge_partitions import CLIP_FIELDS
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.versions import Store
 from tests.corpus import DMEL, computed, dmel_of, plan, run
 from tests.servers import ROOT

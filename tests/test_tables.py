@@ -13,9 +13,9 @@ import pytest
 
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
-from audiotok.ingest.locator import FileLocator
-from audiotok.ingest.sources import open_reader
-from audiotok.settings.sources import Source
+from audiotok.ingest.file_locator import FileLocator
+from audiotok.ingest.open_sources import open_reader
+from audiotok.recipe.source_settings import Source
 from tests.corpus import DATA, needs_data
 
 HEADER = ["file_name", "text"]

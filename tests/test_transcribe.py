@@ -11,15 +11,15 @@ import transformers
 
 import audiotok
 from audiotok.audio.whisper_features import whisper_features
-from audiotok.encoders import whisper
-from audiotok.encoders.layers import Weights
 from audiotok.models.checkpoints import Checkpoint, find_checkpoint
+from audiotok.models.networks import whisper
+from audiotok.models.networks.weights import Weights
+from audiotok.models.speech.error_rates import ErrorRates
+from audiotok.models.speech.transcriber import WINDOW_SAMPLES, Transcriber, ends_in_loop, split_into_windows
 from audiotok.pipeline.summary import summary_lines
-from audiotok.speech.error_rates import ErrorRates
-from audiotok.speech.transcriber import WINDOW_SAMPLES, Transcriber, ends_in_loop, split_into_windows
+from audiotok.runtime.workers.jobs import PickledStage
+from audiotok.runtime.workers.pool import WorkerPool
 from audiotok.stages.transcribe import TranscribeStage
-from audiotok.workers.jobs import PickledStage
-from audiotok.workers.pool import WorkerPool
 from tests.corpus import DMEL, computed, plan, spoken, voice
 from tests.seeded import save_whisper
 
@@ -215,7 +215,7 @@ def test_report_has_the_costs_and_the_worst_clips_with_caption_beside_transcript
 
 
 def test_large_whisper_runs_in_only_as_many_workers_as_memory_holds(monkeypatch):
-    monkeypatch.setattr("audiotok.workers.pool.memory_bytes", lambda: 16 << 30)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.memory_bytes", lambda: 16 << 30)
     monkeypatch.setattr("joblib.cpu_count", lambda: 8)
     monkeypatch.setattr(WorkerPool, "usable_gpus", lambda _pool: [])
 

@@ -10,9 +10,9 @@ import pytest
 import audiotok
 from audiotok import AudiotokError
 from audiotok.io import files
-from audiotok.publish import step as publish
+from audiotok.steps.publish import publish_version as publish
 from audiotok.store import leases
-from audiotok.store.garbage import collect_garbage
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests import servers

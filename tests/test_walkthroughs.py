@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import audiotok
-from audiotok.recipe import load_recipe
+from audiotok.pipeline.recipe import load_recipe
 from tests import vocabularies
 from tests.corpus import DATA, cli, needs_data, voice
 from tests.servers import ROOT, background, command, until

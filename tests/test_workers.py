@@ -7,11 +7,11 @@ import soundfile
 import torch
 
 from audiotok import AudiotokError
-from audiotok.compute.rates import StageRates
-from audiotok.probe.stages import Digest
-from audiotok.workers.jobs import PickledStage
-from audiotok.workers.pool import WorkerPool
-from audiotok.workers.process import WorkerDied
+from audiotok.runtime.rates import StageRates
+from audiotok.runtime.workers.jobs import PickledStage
+from audiotok.runtime.workers.pool import WorkerPool
+from audiotok.runtime.workers.process import WorkerDied
+from audiotok.steps.probe.probe_stages import Digest
 from tests import stages
 from tests.corpus import sound
 from tests.jobs import job_on_a_caption, job_on_clips
@@ -37,7 +37,7 @@ def test_each_core_has_one_worker_of_one_thread_that_loads_its_model_once(tmp_pa
 
 
 def test_each_gpu_has_one_worker(tmp_path, monkeypatch):
-    monkeypatch.setattr("audiotok.workers.pool.try_gpus", stages.two_gpus)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.try_gpus", stages.two_gpus)
     workers = {(row["device"], row["pid"], row["loads"]) for row in witnessed(WorkerPool(cpu_workers=4), tmp_path)}
     assert sorted((device, loads) for device, _, loads in workers) == [("cuda:0", 1), ("cuda:1", 1)]
 

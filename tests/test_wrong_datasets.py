@@ -14,12 +14,12 @@ from audiotok.audio import decode as decoding
 from audiotok.audio import references
 from audiotok.errors import BadInput
 from audiotok.pipeline import direct
-from audiotok.probe.stages import Digest, Probe
+from audiotok.runtime.workers.base import InProcessWorkers
 from audiotok.stages.codec import CodecStage
-from audiotok.store.garbage import collect_garbage
+from audiotok.steps.probe.probe_stages import Digest, Probe
+from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
-from audiotok.workers.base import InProcessWorkers
 from tests.corpus import DMEL, Corpus, computed, contents, dmel_of, plan, run, sound, whole
 
 

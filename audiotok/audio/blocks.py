@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 import soxr
 
-from audiotok.audio.pieces import Samples, rechunk
+from audiotok.audio.chunking import Samples, rechunk
 
 BLOCK_SAMPLES = 1 << 20  # over all channels
 

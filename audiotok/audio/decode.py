@@ -14,7 +14,7 @@ import soundfile
 
 from audiotok.audio import containers, ffmpeg, mp3
 from audiotok.audio.blocks import BLOCK_SAMPLES, AudioBlock, conform_to_first_block, resample_to_mono
-from audiotok.audio.pieces import Samples
+from audiotok.audio.chunking import Samples
 from audiotok.errors import BadInput
 from audiotok.io import downloads, files
 from audiotok.io.scratch import copy_to_temporary

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from audiotok.audio.blocks import AudioBlock, join_short_blocks
-from audiotok.audio.pieces import Samples
+from audiotok.audio.chunking import Samples
 from audiotok.errors import BadInput
 
 # In these, a frame has a time of its own, which is what a player shows and what a table's spans mean.

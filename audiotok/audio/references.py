@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.audio.blocks import BLOCK_SAMPLES, AudioBlock
-from audiotok.audio.contents import EmbeddedAudioReader
 from audiotok.audio.decode import decode_file
-from audiotok.audio.stash import FILE_BYTES_SUBFOLDER, DecodedAudioCache
+from audiotok.audio.decoded_cache import FILE_BYTES_SUBFOLDER, DecodedAudioCache
+from audiotok.audio.embedded import EmbeddedAudioReader
 from audiotok.errors import BadInput
 from audiotok.io import downloads, files
 

@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from audiotok.audio.pieces import Samples, rechunk
+from audiotok.audio.chunking import Samples, rechunk
 
 # Slaney's scale is linear up to 1 kHz and logarithmic above.
 _KNEE_HZ = 1000.0

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from audiotok.audio.pieces import Samples, rechunk
+from audiotok.audio.chunking import Samples, rechunk
 from audiotok.audio.spectra import centred_magnitudes, hann_window, mel_bands
 
 WHISPER_RATE_HZ, WHISPER_N_FFT, WHISPER_HOP = 16_000, 400, 160

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from audiotok.cli import codecs, running, sources, stores, versions
+from audiotok.cli import codec_commands, run_commands, source_commands, store_commands, version_commands
 from audiotok.errors import AudiotokError
 
 app = typer.Typer(
@@ -18,9 +18,30 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(running.demo, sources.init, sources.peek, running.plan, running.run, running.serve),
-    *(stores.report, stores.rejects, stores.export, codecs.encode, codecs.decode, codecs.inspect),
-    *(versions.versions, versions.diff, versions.rollback, versions.pin, versions.verify, versions.gc),
+    *(
+        run_commands.demo,
+        source_commands.init,
+        source_commands.peek,
+        run_commands.plan,
+        run_commands.run,
+        run_commands.serve,
+    ),
+    *(
+        store_commands.report,
+        store_commands.rejects,
+        store_commands.export,
+        codec_commands.encode,
+        codec_commands.decode,
+        codec_commands.inspect,
+    ),
+    *(
+        version_commands.versions,
+        version_commands.diff,
+        version_commands.rollback,
+        version_commands.pin,
+        version_commands.verify,
+        version_commands.gc,
+    ),
 ):
     app.command()(command)
 

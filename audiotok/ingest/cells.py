@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any
 
 from audiotok.errors import AudiotokError, BadInput, UnknownLayout
-from audiotok.io.values import normalize_name, parse_number, short_repr
+from audiotok.io.user_values import normalize_name, parse_number, short_repr
 
 Row = dict[str, Any]
 

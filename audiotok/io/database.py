@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.checksums import Checksum
-from audiotok.io.parquet import BATCH_ROWS, read_batches
+from audiotok.io.parquet_batches import BATCH_ROWS, read_batches
 from audiotok.io.scratch import scratch_folder
-from audiotok.io.tables import OrderedTable, Table, new_scratch_path
+from audiotok.io.scratch_tables import OrderedTable, Table, new_scratch_path
 
 # DuckDB keeps what fits, needed or not. So it starts with less, and gets more once it holds `LARGE_BYTES` of tables.
 MEMORY_BYTES, LARGE_MEMORY_BYTES, LARGE_INPUT_BYTES = 256_000_000, 512_000_000, 96 << 20

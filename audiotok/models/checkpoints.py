@@ -10,7 +10,7 @@ from typing import Any
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_file, digest_of
-from audiotok.models.hub import fetch_model_file, missing_file_error, require_model_file
+from audiotok.models.model_files import fetch_model_file, missing_file_error, require_model_file
 from audiotok.models.tensors import onnx_data_files, read_nemo_config
 
 ModelConfig = dict[str, Any]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.tensors import LazyTensor, open_tensors
-from audiotok.settings.hub_names import resolve_path_or_name
+from audiotok.recipe.hub_names import resolve_path_or_name
 
 
 def pick_tensor(tensors: dict[str, LazyTensor], name: str) -> LazyTensor:

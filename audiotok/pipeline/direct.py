@@ -2,21 +2,21 @@
 
 from collections.abc import Collection, Sequence
 
-from audiotok.compute.step import run_stage_group
-from audiotok.cut.step import cut_recordings
-from audiotok.exports.step import export_current
-from audiotok.filters.step import filter_records
-from audiotok.ingest.step import IngestedPartition, each_partition
-from audiotok.merge.records import ProcessedPartition
-from audiotok.merge.step import merge_partitions
-from audiotok.pairs.step import build_pairs
+from audiotok.ingest.read_sources import IngestedPartition, each_partition
+from audiotok.outputs.exports.export_version import export_current
+from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import RunOutcome, Summary, summarise
-from audiotok.probe.step import probe_records
-from audiotok.publish.ledger import build_ledger
-from audiotok.publish.step import publish_version
-from audiotok.recipe import RecipeLike
-from audiotok.workers.base import Workers
+from audiotok.runtime.run_stage_group import run_stage_group
+from audiotok.runtime.workers.base import Workers
+from audiotok.steps.cut.cut_recordings import cut_recordings
+from audiotok.steps.filter import filter_records
+from audiotok.steps.merge.corpus_records import ProcessedPartition
+from audiotok.steps.merge.merge_partitions import merge_partitions
+from audiotok.steps.pairs.build_pairs import build_pairs
+from audiotok.steps.probe.probe_records import probe_records
+from audiotok.steps.publish.ledger import build_ledger
+from audiotok.steps.publish.publish_version import publish_version
 
 
 def process_partition(run: Run, clips: IngestedPartition, dry: Collection[str] = ()) -> ProcessedPartition:

@@ -6,12 +6,12 @@ Such an edit may or may not change the results, and computing them again may tak
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from audiotok.compute.step import StageGroup
 from audiotok.io import files
-from audiotok.settings.plugins import is_audiotok_code
-from audiotok.settings.user_code import UserCode
+from audiotok.recipe.plugins import is_audiotok_code
+from audiotok.recipe.user_code import UserCode
+from audiotok.runtime.run_stage_group import StageGroup
 from audiotok.stages.base import Stage
-from audiotok.stages.function import FunctionStage
+from audiotok.stages.function_stage import FunctionStage
 
 _NAMES_SHOWN = 5
 

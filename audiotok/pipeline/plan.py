@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from audiotok.ingest.step import each_partition
+from audiotok.ingest.read_sources import each_partition
 from audiotok.io.database import Database, open_database
-from audiotok.merge.recordings import total_recordings
-from audiotok.merge.records import (
+from audiotok.pipeline.direct import process_partition
+from audiotok.pipeline.recipe import RecipeLike
+from audiotok.pipeline.run import Run
+from audiotok.pipeline.summary import Summary, summary_counts
+from audiotok.runtime.workers.base import Workers
+from audiotok.stages.base import Stage
+from audiotok.steps.merge.corpus_records import (
     count_rows_read,
     count_stage_inputs,
     empty_caption_locations,
@@ -14,14 +19,9 @@ from audiotok.merge.records import (
     rejected_hours_by_reason,
     stage_inputs_sql,
 )
-from audiotok.pipeline.direct import process_partition
-from audiotok.pipeline.run import Run
-from audiotok.pipeline.summary import Summary, summary_counts
-from audiotok.recipe import RecipeLike
-from audiotok.stages.base import Stage
-from audiotok.store.columns import Column
+from audiotok.steps.merge.recording_totals import total_recordings
 from audiotok.store.history import rollback_warning
-from audiotok.workers.base import Workers
+from audiotok.store.stage_columns import Column
 
 # A vote's row has two records, and is rejected if either is.
 _REASONS = """

@@ -6,33 +6,33 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Self
 
-from audiotok.compute.computer import StageRunner, index_file_name, results_folder
-from audiotok.compute.progress import Progress
-from audiotok.compute.stashing import open_audio_cache_space
 from audiotok.errors import AudiotokError
 from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
-from audiotok.ingest.step import IngestConfig
+from audiotok.ingest.read_sources import IngestConfig
 from audiotok.io import downloads
 from audiotok.io.scratch import scratch_folder
-from audiotok.merge.step import MergeConfig
 from audiotok.models.checkpoints import ModelPins
-from audiotok.pairs.step import PairsConfig
 from audiotok.pipeline.edited_code import EditedCodeCheck
+from audiotok.pipeline.recipe import Recipe, RecipeLike, load_recipe
+from audiotok.pipeline.split_partitions import in_slices
 from audiotok.pipeline.wiring import Wiring, wire_recipe
-from audiotok.probe.slicing import in_slices
-from audiotok.probe.stages import Digest, HeaderProbe, Probe
-from audiotok.probe.step import ProbeConfig
-from audiotok.publish.contents import PublishConfig
-from audiotok.recipe import Recipe, RecipeLike, load_recipe
-from audiotok.settings.plugins import catching_plugin_errors
-from audiotok.store import rivals
-from audiotok.store.cache import TableCache
+from audiotok.recipe.plugins import catching_plugin_errors
+from audiotok.runtime.audio_cache_space import open_audio_cache_space
+from audiotok.runtime.progress import Progress
+from audiotok.runtime.stage_runner import StageRunner, index_file_name, results_folder
+from audiotok.runtime.workers.base import Workers
+from audiotok.runtime.workers.dask_cluster import DaskWorkers
+from audiotok.runtime.workers.jobs import PickledStage
+from audiotok.runtime.workers.pool import WorkerPool
+from audiotok.steps.merge.merge_partitions import MergeConfig
+from audiotok.steps.pairs.build_pairs import PairsConfig
+from audiotok.steps.probe.probe_records import ProbeConfig
+from audiotok.steps.probe.probe_stages import Digest, HeaderProbe, Probe
+from audiotok.steps.publish.version_contents import PublishConfig
+from audiotok.store import concurrent_runs
 from audiotok.store.leases import hold_lease, new_run_id, order_after_stored_runs
+from audiotok.store.table_cache import TableCache
 from audiotok.store.versions import Store
-from audiotok.workers.base import Workers
-from audiotok.workers.cluster import DaskWorkers
-from audiotok.workers.jobs import PickledStage
-from audiotok.workers.pool import WorkerPool
 
 
 def parse_step_names(recompute: Sequence[str]) -> list[str]:
@@ -71,7 +71,7 @@ class Run:
         self._export_folders = it.export_folders()
         self.store = Store(it.store)
         self.id = order_after_stored_runs(new_run_id(), self.store.uri)
-        self._at_start = rivals.take_snapshot(self.store)
+        self._at_start = concurrent_runs.take_snapshot(self.store)
         wiring = wire_recipe(it, pins := ModelPins(f"{self.store.uri}/models"), recompute)
         for export in it.exports:
             with catching_plugin_errors(type(export), f"The {export.format} export failed its check"):

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from audiotok.exports.step import ExportResult, format_export_line
-from audiotok.merge.recordings import RecordingTotals
+from audiotok.outputs.exports.export_version import ExportResult, format_export_line
+from audiotok.outputs.report.durations import format_duration
 from audiotok.pipeline.run import Run
-from audiotok.publish.ledger import StagedVersion
-from audiotok.publish.step import PublishResult
-from audiotok.report.wording import format_duration
+from audiotok.steps.merge.recording_totals import RecordingTotals
+from audiotok.steps.publish.ledger import StagedVersion
+from audiotok.steps.publish.publish_version import PublishResult
 from audiotok.store.history import rollback_warning
 from audiotok.store.rejects import format_rejects_command, save_rejects
 

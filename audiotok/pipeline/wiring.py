@@ -7,30 +7,30 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok.audio.facts import AUDIO_STAT_TYPES
-from audiotok.compute.step import StageGroup, runs_per_caption
-from audiotok.cut.step import CutConfig
+from audiotok.audio.audio_stats import AUDIO_STAT_TYPES
 from audiotok.errors import AudiotokError
-from audiotok.exports.tokens import TokenExport
-from audiotok.filters.asking import FilterSet
-from audiotok.ingest.reader import SourceReader
-from audiotok.ingest.sources import name_sources, open_reader
-from audiotok.ingest.votes import MissingScoreColumn
-from audiotok.io.values import normalize_name
-from audiotok.merge.holding import HeldOutRules
-from audiotok.merge.step import CLIP_FIELDS
+from audiotok.ingest.open_sources import name_sources, open_reader
+from audiotok.ingest.source_reader import SourceReader
+from audiotok.ingest.vote_reader import MissingScoreColumn
+from audiotok.io.user_values import normalize_name
 from audiotok.models.checkpoints import ModelPins
-from audiotok.pipeline.columns import RecipeColumns, hint_for_column, scalar_stage_columns, unknown_column_error
-from audiotok.pipeline.filtering import FilterPlacement, build_held_out, place_filters
-from audiotok.probe.ready_made import ReadyMadeTokens
-from audiotok.recipe import Recipe
-from audiotok.settings.pairs import PairTable
-from audiotok.settings.plugins import catching_plugin_errors
-from audiotok.settings.sources import Source
+from audiotok.outputs.exports.token_export import TokenExport
+from audiotok.pipeline.filter_placement import FilterPlacement, build_held_out, place_filters
+from audiotok.pipeline.recipe import Recipe
+from audiotok.pipeline.recipe_columns import RecipeColumns, hint_for_column, scalar_stage_columns, unknown_column_error
+from audiotok.recipe.filters.filter_set import FilterSet
+from audiotok.recipe.pair_settings import PairTable
+from audiotok.recipe.plugins import catching_plugin_errors
+from audiotok.recipe.source_settings import Source
+from audiotok.runtime.run_stage_group import StageGroup, runs_per_caption
 from audiotok.stages.base import Stage
-from audiotok.stages.loudness import loudness_stages
-from audiotok.store.columns import Column, find_column
+from audiotok.stages.loudness_gain import loudness_stages
+from audiotok.steps.cut.cut_recordings import CutConfig
+from audiotok.steps.merge.held_out import HeldOutRules
+from audiotok.steps.merge.merge_partitions import CLIP_FIELDS
+from audiotok.steps.probe.ready_made_tokens import ReadyMadeTokens
 from audiotok.store.shards import index_schema
+from audiotok.store.stage_columns import Column, find_column
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import pyarrow as pa
 
-from audiotok.audio.ahead import read_ahead
 from audiotok.audio.blocks import AudioBlock, resample_to_mono
+from audiotok.audio.chunking import Samples
 from audiotok.audio.decode import DECODER_REASONS
-from audiotok.audio.loudness import apply_gain
-from audiotok.audio.pieces import Samples
+from audiotok.audio.decoded_cache import AudioSpec
+from audiotok.audio.lufs import apply_gain
+from audiotok.audio.prefetch import read_ahead
 from audiotok.audio.references import AudioOpener, AudioRef
-from audiotok.audio.stash import AudioSpec
 from audiotok.errors import BadInput
 from audiotok.io.digests import digest_of
 from audiotok.models.checkpoints import ModelPins
-from audiotok.settings import Settings
+from audiotok.recipe import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]

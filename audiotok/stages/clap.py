@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from audiotok.audio.pieces import Samples
-from audiotok.embedders import GPU_ROBERTA_BATCH, MAX_TOKENS, Embedder, find_embedder_files
+from audiotok.audio.chunking import Samples
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.filters import Clip, register_filter
-from audiotok.io.arrays import array_field
+from audiotok.io.array_cells import array_field
 from audiotok.models.checkpoints import Checkpoint, ModelPins
-from audiotok.settings.hub_names import PathOrName
+from audiotok.models.embedders import GPU_ROBERTA_BATCH, MAX_TOKENS, Embedder, find_embedder_files
+from audiotok.recipe.filters import Clip, register_filter
+from audiotok.recipe.hub_names import PathOrName
 from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, StageSettings
 from audiotok.stages.registry import register_stage
 

@@ -8,14 +8,14 @@ from typing import Any
 import pyarrow as pa
 
 from audiotok.audio.blocks import AudioBlock
-from audiotok.audio.pieces import Samples
+from audiotok.audio.chunking import Samples
+from audiotok.audio.decoded_cache import AudioSpec
 from audiotok.audio.references import AudioRef
-from audiotok.audio.stash import AudioSpec
-from audiotok.codecs import find_codec
-from audiotok.codecs.base import Codec, CodecSettings, Geometry, Tokens
 from audiotok.errors import BadInput
-from audiotok.io.arrays import tokens_field
+from audiotok.io.array_cells import tokens_field
 from audiotok.models.checkpoints import ModelPins
+from audiotok.models.codecs import find_codec
+from audiotok.models.codecs.base import Codec, CodecSettings, Geometry, Tokens
 from audiotok.stages.base import AudioStage, Result, Stage, StageOutput, StageSettings, hidden_field
 from audiotok.stages.registry import register_stage
 

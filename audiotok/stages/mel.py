@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from audiotok.audio.blocks import resample_to_mono
+from audiotok.audio.chunking import Samples
 from audiotok.audio.decode import decode_user_path
-from audiotok.audio.pieces import Samples
 from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
-from audiotok.io.arrays import array_field
+from audiotok.io.array_cells import array_field
 from audiotok.models.checkpoints import ModelPins
 from audiotok.stages.base import ClipStage, Result, Stage, StageSettings
 from audiotok.stages.registry import register_stage

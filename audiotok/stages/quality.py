@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from audiotok.audio.pieces import Samples, rechunk
+from audiotok.audio.chunking import Samples, rechunk
 from audiotok.audio.spectra import hann_window, magnitudes
 from audiotok.io.digests import digest_file
 from audiotok.models.checkpoints import ModelPins
@@ -42,7 +42,7 @@ class DnsmosStage(ClipStage):
         return {"weights": self._weights}
 
     def load(self, device: str) -> None:
-        from audiotok.speech import dnsmos
+        from audiotok.models.speech import dnsmos
 
         super().load(device)
         self._model = dnsmos.Dnsmos(packaged_file(*_GRAPH), device)

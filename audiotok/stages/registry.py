@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from audiotok import stages
 from audiotok.errors import AudiotokError
 from audiotok.stages.base import StageSettings
-from audiotok.stages.function import DEFAULT_RATE_HZ, make_settings_class
+from audiotok.stages.function_stage import DEFAULT_RATE_HZ, make_settings_class
 
 T = TypeVar("T", bound=Callable[..., Any])
 

@@ -10,10 +10,10 @@ from audiotok.audio.references import AudioRef
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.io.digests import digest_file
 from audiotok.models.checkpoints import Checkpoint, ModelConfig, ModelPins, find_checkpoint
-from audiotok.settings import Name
-from audiotok.settings.hub_names import PathOrName
-from audiotok.speech.error_rates import ErrorRates
-from audiotok.speech.vad import RATE_HZ, vad_file
+from audiotok.models.speech.error_rates import ErrorRates
+from audiotok.models.speech.vad import RATE_HZ, vad_file
+from audiotok.recipe import Name
+from audiotok.recipe.hub_names import PathOrName
 from audiotok.stages.base import AudioStage, Result, Stage, StageOutput, StageSettings, hidden_field, score_field
 from audiotok.stages.registry import register_stage
 
@@ -75,7 +75,7 @@ class TranscribeStage(AudioStage):
         return {"model": self.checkpoint.model, "commit": self.checkpoint.commit, **self.identity()}
 
     def load(self, device: str) -> None:
-        from audiotok.speech.transcriber import Transcriber
+        from audiotok.models.speech.transcriber import Transcriber
 
         super().load(device)
         self._transcriber = Transcriber(self.checkpoint, self._language, device)

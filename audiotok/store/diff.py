@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audiotok.io.database import Database, open_database, select_in_memory
-from audiotok.io.parquet import read_batches, row_group_digests
+from audiotok.io.parquet_batches import read_batches, row_group_digests
 from audiotok.store.versions import Version
 
 _CLIP_PARTS = {

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from audiotok.io import files
-from audiotok.io.walking import FolderWalk
+from audiotok.io.folder_walk import FolderWalk
 
 RENEW_SECONDS = 60
 EXPIRY_SECONDS = 900  # for a lease from another machine; on this one, the process itself is looked for

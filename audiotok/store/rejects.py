@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
-from audiotok.io.parquet import read_batches
+from audiotok.io.parquet_batches import read_batches
 from audiotok.store.versions import Store, Version
 
 REJECT_COLUMNS = ["source", "row", "audio", "reason", "detail"]

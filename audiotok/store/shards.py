@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.io import files
-from audiotok.io.arrays import from_cell, is_array, to_cell
+from audiotok.io.array_cells import from_cell, is_array, to_cell
 from audiotok.io.digests import digest_file
-from audiotok.io.walking import FolderWalk
+from audiotok.io.folder_walk import FolderWalk
 
 # A shard closes at either limit, which bounds what a crash can lose.
 SHARD_BYTES = 256 << 20

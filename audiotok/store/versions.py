@@ -11,9 +11,9 @@ from typing import Any
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_file, digest_of
-from audiotok.io.parquet import BATCH_ROWS as BATCH_ROWS  # it was released under this module
-from audiotok.io.parquet import read_batches
-from audiotok.store.columns import LEGACY_COLUMNS, Column, find_column
+from audiotok.io.parquet_batches import BATCH_ROWS as BATCH_ROWS  # it was released under this module
+from audiotok.io.parquet_batches import read_batches
+from audiotok.store.stage_columns import LEGACY_COLUMNS, Column, find_column
 
 FORMAT = 1
 TAKEN_FOLDER = "taken"  # the folder of every number that was ever published

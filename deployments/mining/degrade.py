@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 
 import audiotok
-from audiotok.recipe.starter import open_guessed
+from audiotok.pipeline.starter_recipe import open_guessed
 
 SNRS_DB = (90, 20, 5)  # the first is as good as clean
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from audiotok.errors import AudiotokError
-from audiotok.ingest import paths
+from audiotok.ingest import archive_paths
 from audiotok.ingest.formats import kaldi
 from audiotok.ingest.formats.arrow import open_arrow
-from audiotok.ingest.formats.base import ReadOptions, RowStream, peek_head, valid_rows
 from audiotok.ingest.formats.delimited import open_delimited
-from audiotok.ingest.formats.objects import open_json
-from audiotok.ingest.formats.shards import open_shard
+from audiotok.ingest.formats.json_tables import open_json
+from audiotok.ingest.formats.row_stream import ReadOptions, RowStream, peek_head, valid_rows
+from audiotok.ingest.formats.webdataset_shards import open_shard
 from audiotok.ingest.formats.workbook import open_workbook
 from audiotok.io import archives, files
 
@@ -29,7 +29,7 @@ def is_webdataset_shard(uri: str) -> bool:
 
 def stat_table(uri: str) -> files.FileStat:
     """Of all that a table is read from."""
-    return kaldi.stat_kaldi_folder(uri) if posixpath.basename(uri) == kaldi.WAV_SCP else paths.stat_path(uri)
+    return kaldi.stat_kaldi_folder(uri) if posixpath.basename(uri) == kaldi.WAV_SCP else archive_paths.stat_path(uri)
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def open_table(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
         reader = kaldi.open_kaldi
     elif suffix in _UNREADABLE:
         raise AudiotokError(f"{uri} is not in a format that audiotok reads. Save it as one of {', '.join(READERS)}.")
-    elif reader not in _TEXT.values() and (is_gzipped or paths.find_archive(posixpath.dirname(uri))):
+    elif reader not in _TEXT.values() and (is_gzipped or archive_paths.find_archive(posixpath.dirname(uri))):
         raise AudiotokError(f"Only a table of text is read inside a zip or gzip. Unpack {uri}.")
     with reader(uri, hints) as table:
         if table.sample is None:

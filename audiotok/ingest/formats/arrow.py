@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from audiotok.errors import wrap_parser_errors
 from audiotok.ingest.cells import EmbeddedAudio, Row
-from audiotok.ingest.formats.base import ReadOptions, RowStream, with_parse_errors
+from audiotok.ingest.formats.row_stream import ReadOptions, RowStream, with_parse_errors
 from audiotok.io.row_groups import RowGroups, open_row_groups
 
 SLICE_ROWS = 10_000

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from itertools import islice
 
 from audiotok.ingest.cells import AUDIO_NAMES, MAX_ROW_CHARACTERS, TEXT_NAMES, TableKind, has_media_suffix
-from audiotok.ingest.formats import pipes
-from audiotok.ingest.formats.base import (
+from audiotok.ingest.formats import pipe_lists
+from audiotok.ingest.formats.dialects import Dialect
+from audiotok.ingest.formats.row_stream import (
     MAX_TITLE_ROWS,
     Line,
     ReadOptions,
@@ -17,9 +18,8 @@ from audiotok.ingest.formats.base import (
     header_names,
     peek_head,
 )
-from audiotok.ingest.formats.dialects import Dialect
-from audiotok.ingest.formats.text import open_text, read_lines
-from audiotok.io.values import normalize_name
+from audiotok.ingest.formats.text_files import open_text, read_lines
+from audiotok.io.user_values import normalize_name
 
 DELIMITERS = ",;\t|"
 
@@ -32,7 +32,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _first_listed_row(readings: list[LineCandidate]) -> LineCandidate | None:
     """With no header, a list is known by a file or an LJSpeech id in its first cell, or by a `|` in most lines."""
-    by_id = (delimiter for _, line, delimiter in readings if re.match(f'"?{pipes.LJSPEECH_ID}"?[{delimiter}]', line))
+    by_id = (
+        delimiter for _, line, delimiter in readings if re.match(f'"?{pipe_lists.LJSPEECH_ID}"?[{delimiter}]', line)
+    )
     # Only in the first row, or a header of unknown names would be taken for a row.
     firsts = {mark: line for _, line, mark in reversed(readings) if not _is_title(line, mark)}
     by_file = (mark for mark, line in firsts.items() if has_media_suffix(line.partition(mark)[0]))
@@ -56,7 +58,7 @@ def _is_listed_row(reading: LineCandidate, readings: list[LineCandidate], hints:
     is_usual_header = not (names.isdisjoint(AUDIO_NAMES) or names.isdisjoint(TEXT_NAMES))
     if len(cells) < 2 or is_usual_header or not names.isdisjoint(map(normalize_name, hints.named)):
         return False
-    if any(map(has_media_suffix, cells)) or re.fullmatch(pipes.LJSPEECH_ID, cells[0]):
+    if any(map(has_media_suffix, cells)) or re.fullmatch(pipe_lists.LJSPEECH_ID, cells[0]):
         return True
     if delimiter != "|":
         return False
@@ -77,14 +79,14 @@ def _listed(head: list[Line], delimiter: str, hints: ReadOptions) -> Dialect:
     line = str(head[0])
     resaved = delimiter != "|" or line.startswith('"')  # the originals have no quoting
     spaced = line.partition(delimiter)[2].startswith(" ")
-    dialect = Dialect(pipes.LJSPEECH_NAMES, delimiter, quoted=resaved, spaced=spaced, has_header=False, width=3)
+    dialect = Dialect(pipe_lists.LJSPEECH_NAMES, delimiter, quoted=resaved, spaced=spaced, has_header=False, width=3)
     rows = [cells for cells in dialect.cells(iter(head)) if isinstance(cells, list) and len(cells) > 1]
     if not rows:
         return dialect
     while len(rows[0]) > 3 and not any(row[-1].strip() for row in rows):  # a spreadsheet's padding
         rows = [row[:-1] or row for row in rows]
-    dialect.names = pipes.guess_column_names(rows, width := pipes.guess_column_count(rows), hints.named)
-    dialect.width = max(width, 2) if dialect.names == pipes.LJSPEECH_NAMES else None
+    dialect.names = pipe_lists.guess_column_names(rows, width := pipe_lists.guess_column_count(rows), hints.named)
+    dialect.width = max(width, 2) if dialect.names == pipe_lists.LJSPEECH_NAMES else None
     return dialect
 
 
@@ -102,7 +104,7 @@ def open_delimited(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
         elif not (first_row := _first_listed_row(readings)):  # the layout will say what is missing
             line = filled[0][1] if filled else ""
             yield RowStream(max((header_names(_cells(line, mark)) for mark in DELIMITERS), key=len), iter(()))
-        elif pipes.looks_like_header(_cells(*first_row[1:])):
+        elif pipe_lists.looks_like_header(_cells(*first_row[1:])):
             yield _headed(*first_row[1:]).table(islice(source, first_row[0] + 1, None), TableKind.PIPES)
         else:
             at, _, delimiter = first_row

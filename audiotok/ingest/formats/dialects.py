@@ -9,9 +9,8 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 
 from audiotok.errors import BadInput
-from audiotok.ingest.blocks import split_into_blocks
 from audiotok.ingest.cells import MAX_ROW_CHARACTERS, TEXT_NAMES, Row, TableKind, has_media_suffix, malformed_row
-from audiotok.ingest.formats.base import (
+from audiotok.ingest.formats.row_stream import (
     Line,
     Rows,
     RowStream,
@@ -21,7 +20,8 @@ from audiotok.ingest.formats.base import (
     to_row_blocks,
     valid_rows,
 )
-from audiotok.io.values import normalize_name
+from audiotok.ingest.line_blocks import split_into_blocks
+from audiotok.io.user_values import normalize_name
 
 
 def _is_text(cells: list[str]) -> bool:

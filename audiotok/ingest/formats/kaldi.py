@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from audiotok.errors import BadInput
-from audiotok.ingest import paths
+from audiotok.ingest import archive_paths
 from audiotok.ingest.cells import Row, TableKind, malformed_row
-from audiotok.ingest.formats.base import ReadOptions, Rows, RowStream
-from audiotok.ingest.formats.commands import parse_decode_command
-from audiotok.ingest.formats.text import read_keyed_lines
+from audiotok.ingest.formats.row_stream import ReadOptions, Rows, RowStream
+from audiotok.ingest.formats.shell_commands import parse_decode_command
+from audiotok.ingest.formats.text_files import read_keyed_lines
 from audiotok.io import files
-from audiotok.io.values import parse_number, short_repr
+from audiotok.io.user_values import parse_number, short_repr
 
 WAV_SCP = "wav.scp"
 _COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
@@ -22,11 +22,15 @@ KaldiList = dict[str, str | BadInput]
 
 def _lists(uri: str) -> dict[str, str]:
     folder = posixpath.dirname(uri)
-    return {it: path for it in (WAV_SCP, "segments", *_COLUMNS) if paths.path_kind(path := f"{folder}/{it}") == "file"}
+    return {
+        it: path
+        for it in (WAV_SCP, "segments", *_COLUMNS)
+        if archive_paths.path_kind(path := f"{folder}/{it}") == "file"
+    }
 
 
 def stat_kaldi_folder(uri: str) -> files.FileStat:
-    return 0, str({name: paths.stat_path(path) for name, path in _lists(uri).items()})
+    return 0, str({name: archive_paths.stat_path(path) for name, path in _lists(uri).items()})
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from audiotok.errors import wrap_parser_errors
-from audiotok.ingest.formats.base import (
+from audiotok.ingest.formats.row_stream import (
     MAX_TITLE_ROWS,
     ReadOptions,
     RowStream,
