@@ -17,7 +17,7 @@ from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.io.database import open_database
 from audiotok.steps.merge.near_duplicates import MAX_BITS_APART, group_near_duplicates, search_near_duplicates
 from audiotok.steps.probe.probe_stages import measure_audio
-from tests.copies import COPIES, copy
+from tests.support.copies import COPIES, copy
 
 
 def row(name, path):

@@ -27,9 +27,9 @@ from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.shards import list_shards
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
-from tests import s3
-from tests.corpus import Corpus, computed, contents, run, whole
-from tests.servers import free_port
+from tests.support import s3
+from tests.support.corpus import Corpus, computed, contents, run, whole
+from tests.support.servers import free_port
 
 FAULTS_A_NIGHT = 10
 NEW_CLIPS = 3
@@ -67,7 +67,7 @@ class Trial:
     def __init__(self, folder, disk, bucket, seed):
         self.corpus, self.disk, self.bucket, self.chance = Corpus(folder), disk, bucket, random.Random(seed)
         self.processes = multiprocessing.get_context("forkserver")
-        self.processes.set_forkserver_preload(["tests.corpus", "tests.s3"])
+        self.processes.set_forkserver_preload(["tests.support.corpus", "tests.support.s3"])
         self.met = Counter()
 
     def meet(self, kind, recipe):

@@ -27,10 +27,10 @@ from audiotok.models.networks.packs import check_fused_encoder
 from audiotok.models.networks.snac import encoder as snac
 from audiotok.models.networks.weights import Weights
 from benchmarks.racing import race
-from tests import snacs
-from tests.nemo import LEVELS, seeded_nano
-from tests.references import agreement, mimi_tokens
-from tests.seeded import TINY_MIMI, babble, save_mimi
+from tests.support import snacs
+from tests.support.nemo import LEVELS, seeded_nano
+from tests.support.references import agreement, mimi_tokens
+from tests.support.seeded import TINY_MIMI, babble, save_mimi
 
 CODEBOOKS = 8
 BATCH_SECONDS = 240  # of a padded batch

@@ -11,8 +11,8 @@ from benchmarks.serving import own_server
 
 if __name__ == "__main__":
     with own_server(), tempfile.TemporaryDirectory() as folder:
-        from tests.corpus import Corpus
-        from tests.kills import kill_runs
+        from tests.support.corpus import Corpus
+        from tests.support.kills import kill_runs
 
         met = kill_runs(Corpus(Path(folder)), *map(int, sys.argv[1:] or [100]))
         print(f"{met.total()} kills, and nothing lost: {dict(met)}")

@@ -13,7 +13,7 @@ import numpy as np
 import audiotok
 from benchmarks.racing import race
 from benchmarks.serving import own_server
-from tests.corpus import Corpus
+from tests.support.corpus import Corpus
 
 
 def main(corpus, clips):

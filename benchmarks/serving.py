@@ -5,7 +5,7 @@ import tempfile
 from contextlib import contextmanager
 
 from audiotok.flows.local import NO_ANALYTICS
-from tests.servers import free_port, prefect_server
+from tests.support.servers import free_port, prefect_server
 
 
 @contextmanager

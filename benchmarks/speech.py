@@ -26,8 +26,8 @@ from audiotok.pipeline.direct import run_directly
 from audiotok.stages.quality import DnsmosStage
 from benchmarks.racing import in_groups, race
 from benchmarks.watching import watched
-from tests.references import librispeech, silero_segments, whisper_generate, word_error_rate
-from tests.spoiling import with_noise, with_swaps
+from tests.support.references import librispeech, silero_segments, whisper_generate, word_error_rate
+from tests.support.spoiling import with_noise, with_swaps
 
 RATE_HZ = 16_000
 

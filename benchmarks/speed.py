@@ -24,10 +24,10 @@ from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.model_files import ModelUnavailable
 from audiotok.models.networks.conv import PlainConv
 from benchmarks.racing import in_groups, race
-from tests import snacs
-from tests.nemo import seeded_nano, write_archive
-from tests.references import agreement, diffusers_mel, mimi_tokens
-from tests.seeded import save_mimi
+from tests.support import snacs
+from tests.support.nemo import seeded_nano, write_archive
+from tests.support.references import agreement, diffusers_mel, mimi_tokens
+from tests.support.seeded import save_mimi
 
 CODEBOOKS = 8
 CORES = torch.get_num_threads()

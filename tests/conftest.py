@@ -8,8 +8,8 @@ import tempfile
 import pytest
 
 import audiotok
-from tests import s3, servers
-from tests.corpus import Corpus
+from tests.support import s3, servers
+from tests.support.corpus import Corpus
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it, and so would every child
 
@@ -81,35 +81,35 @@ def corpus(tmp_path, request):
 
 @pytest.fixture(scope="session")
 def tiny_mimi(tmp_path_factory):
-    from tests.seeded import TINY_MIMI, save_mimi
+    from tests.support.seeded import TINY_MIMI, save_mimi
 
     return save_mimi(tmp_path_factory.mktemp("tiny-mimi"), **TINY_MIMI)
 
 
 @pytest.fixture(scope="session")
 def full_mimi(tmp_path_factory):
-    from tests.seeded import save_mimi
+    from tests.support.seeded import save_mimi
 
     return save_mimi(tmp_path_factory.mktemp("full-mimi"))
 
 
 @pytest.fixture(scope="session")
 def tiny_clap(tmp_path_factory):
-    from tests.seeded import save_clap
+    from tests.support.seeded import save_clap
 
     return save_clap(tmp_path_factory.mktemp("tiny-clap"))
 
 
 @pytest.fixture(scope="session")
 def tiny_whisper(tmp_path_factory):
-    from tests.seeded import save_whisper
+    from tests.support.seeded import save_whisper
 
     return save_whisper(tmp_path_factory.mktemp("tiny-whisper"))
 
 
 @pytest.fixture(scope="session")
 def tiny_snac(tmp_path_factory):
-    from tests.snacs import NARROW, save_snac
+    from tests.support.snacs import NARROW, save_snac
 
     save_snac(folder := tmp_path_factory.mktemp("tiny-snac"), **NARROW)
     return folder

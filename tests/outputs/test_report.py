@@ -1,0 +1,119 @@
+"""The report, in a real browser."""
+
+import base64
+import io
+
+import numpy as np
+import pytest
+import soundfile
+
+import audiotok
+from audiotok.io import files
+from audiotok.outputs.exports.export_version import format_export_line
+from audiotok.outputs.report.durations import format_duration
+from audiotok.outputs.report.page import render_report
+from audiotok.store.versions import Store
+from tests.support.corpus import DMEL, Corpus, run, sound
+from tests.support.servers import command
+
+HOSTILE = "<img src=x onerror=alert(1)>{{ 7 * 7 }}\"'&amp;" + "w" * 90
+
+
+@pytest.fixture(scope="module")
+def reported(tmp_path_factory, tiny_clap):
+    corpus = Corpus(tmp_path_factory.mktemp("reported"))
+    names = [corpus.clip(f"{HOSTILE}{at}.wav", 0.6 + at / 4).name for at in range(4)]
+    corpus.clip("copy.wav", samples=0.5 * sound(names[0], 0.6))
+    rows = [[name, f"</p>{HOSTILE}", HOSTILE, "train"] for name in names]
+    rows += [["copy.wav", "again", "", HOSTILE], [f"{HOSTILE}.wav", "gone", "", "train"]]
+    corpus.table("votes.csv", "prompt,chosen,rejected", [[HOSTILE, names[1], names[2]]])
+    keys = {"pairs": {"table": "votes.csv"}, "exports": [{"format": "report", "to": to} for to in ("out", "page.html")]}
+    corpus.table("clips.csv", "file_name,text,speaker,split", rows[:3])
+    corpus.run(**keys)
+    corpus.table("clips.csv", "file_name,text,speaker,split", rows)
+    corpus.summary = corpus.run(**keys, stages=DMEL | {"mel": {}, "clap": {"model": tiny_clap, "audio": True}})
+    return corpus
+
+
+def test_page_needs_no_network_keeps_text_as_text_plays_and_fits_a_phone(reported, page):
+    wrong = []
+    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or wrong.append(request.url))
+    for event in ("dialog", "pageerror", "console"):
+        page.on(event, wrong.append)
+    page.goto((reported.root / "page.html").as_uri())
+    shown = {
+        name: page.locator(f"#{name}").inner_text()
+        for name in ("rows", "sound", "clips", "pairs", "duplicates", "rejects")
+    }
+    assert all(HOSTILE in text for text in shown.values())
+    assert page.locator("script, img:not([src^='data:'])").count() == 0
+    assert page.locator("#rows .bar").all_inner_texts() == ["Read\n7", "missing_audio\n\u22121", "Kept\n6"]
+    assert all(it in shown["rows"] for it in ("Since version 1", "2 added", "stages.mel.x_res"))
+    assert all(it in shown["sound"] for it in ("Hours by speaker", "Level", "CLAP score"))
+    assert "near copy of copy.wav" in shown["duplicates"].replace("clips/", "")
+    assert page.locator("#codebooks .columns i").count() == 2 * 80
+
+    page.wait_for_function("() => [...document.querySelectorAll('audio')].every(it => it.readyState > 0)")
+    seconds = page.eval_on_selector_all("#clips audio", "all => all.map(it => it.duration)")
+    np.testing.assert_allclose(seconds, np.repeat([clip["seconds"] for clip in reported.data()], 2), atol=0.15)
+    assert page.eval_on_selector_all("#clips img", "all => all.map(it => it.naturalHeight)") == [256] * 5
+    for width in (1400, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        chosen, rejected = (side.bounding_box() for side in page.locator("#pairs .sample").all())
+        assert (chosen["y"], chosen["x"] < rejected["x"]) == (rejected["y"], True)
+    assert wrong == []
+
+    first = page.locator("#clips audio").first.get_attribute("src")
+    played, rate = soundfile.read(io.BytesIO(base64.b64decode(first.partition(",")[2])))
+    original, _ = audiotok.read_audio(reported.data()[0]["audio"], rate)
+    assert np.corrcoef(played[: len(original)], original)[0, 1] > 0.95
+
+
+def test_page_s_totals_are_the_summary_s_and_its_text_is_legible_on_a_phone(reported, page):
+    page.set_viewport_size({"width": 360, "height": 800})
+    page.goto((reported.root / "page.html").as_uri())
+    summary = reported.summary
+    rows = summary["rows"]
+    assert page.locator(".totals b").all_inner_texts() == [
+        str(summary["clips"]),
+        format_duration(summary["hours"]),
+        str(summary["pairs"]["kept"]),
+        f"{rows['accepted'] / rows['read']:.1%}",
+        str(summary["duplicates"]["leaks"]),
+    ]
+    bars = dict(it.split("\n") for it in page.locator("#rows .bar").all_inner_texts())
+    reasons = {reason: f"\u2212{count}" for reason, count in summary["reasons"].items()}
+    assert bars == {"Read": str(rows["read"]), **reasons, "Kept": str(rows["accepted"])}
+    sizes = page.eval_on_selector_all("body *", "all => all.map(it => parseFloat(getComputedStyle(it).fontSize))")
+    assert min(sizes) >= 11
+
+
+def test_command_and_export_give_one_page_which_the_summary_names(reported, tmp_path):
+    assert command("audiotok", "report", reported.store, "--to", tmp_path / "r.html").returncode == 0
+    assert (tmp_path / "r.html").read_bytes() == (reported.root / "out" / "report.html").read_bytes()
+    assert f"{reported.root}/out/report.html (written)" in map(format_export_line, reported.summary["exports"])
+    assert [it["written"] for it in run(reported.recipe_path)["exports"]] == [False, False]
+
+
+def test_page_reads_no_table_as_long_as_the_corpus_and_plays_no_replaced_file(corpus, monkeypatch):
+    corpus.captioned(30)
+    corpus.run()
+    opened, reading = [], files.open_read
+    monkeypatch.setattr(files, "open_read", lambda uri: opened.append(uri) or reading(uri))
+    assert render_report(Store(corpus.store).version()).count(b"<audio") == 12
+    assert [uri.rpartition("/")[2] for uri in opened if "/tables/" in uri] == ["figures.parquet"]
+    for at in range(30):
+        corpus.clip(f"{at}.wav", samples=sound("other")) if at % 2 else (corpus.root / f"{at}.wav").unlink()
+    assert render_report(Store(corpus.store).version()).count(b"The original is gone or has changed") == 6
+
+
+def test_ready_made_pairs_have_a_page_with_no_audio(corpus):
+    for at in range(2):
+        np.save(corpus.root / f"{at}.npy", np.arange(20).reshape(10, 2) % (5 + at))
+    corpus.table("votes.csv", "prompt,chosen,rejected", [["", "0.npy", "1.npy"]])
+    corpus.run(
+        sources=[], stages={}, pairs={"table": "votes.csv", "tokens": {"frame_rate": 25, "codebook_sizes": [9, 9]}}
+    )
+    page = render_report(Store(corpus.store).version()).decode()
+    assert (page.count("Ready-made tokens have no audio"), page.count("5 of 9"), "<audio" in page) == (2, 2, False)

@@ -1,0 +1,121 @@
+"""The shape of the code, and of what gets installed."""
+
+import ast
+import graphlib
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import pytest
+
+import audiotok
+from tests.support.servers import ROOT
+
+# Each part may import only those before it.
+LAYERS = [
+    *("version", "moved_names", "moved", "errors", "io", "recipe", "audio", "store", "models", "stages", "runtime"),
+    *("ingest", "steps", "outputs", "pipeline", "tasks", "flows", "cli"),
+]
+
+
+def modules():
+    paths = [path for folder in ("audiotok", "flows", "tasks") for path in (ROOT / folder).rglob("*.py")]
+    named = {".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("audiotok."): path for path in paths}
+    return {name.removesuffix(".__init__"): path for name, path in named.items() if not name.startswith("__")}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def within(name, among):
+    return max((it for it in among if f"{name}.".startswith(f"{it}.")), key=len)
+
+
+def test_imports_go_one_way_and_make_no_circle():
+    known, graph = modules(), {}
+    assert len(known) > 100
+    for module, path in known.items():
+        names = list(imports(path))
+        graph[module] = {within(it.removeprefix("audiotok."), known) for it in names if it.startswith("audiotok.")}
+        for imported in graph[module]:
+            assert LAYERS.index(within(imported, LAYERS)) <= LAYERS.index(within(module, LAYERS)), (module, imported)
+        packages = {name.split(".")[0] for name in names}
+        assert not packages & {"diffusers", "librosa"}, module
+        assert "prefect" not in packages or module.startswith(("tasks", "flows")), module
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_root_of_the_package_holds_next_to_nothing():
+    assert sorted(path.stem for path in ROOT.glob("audiotok/*.py")) == [
+        "__init__",
+        "__main__",
+        "errors",
+        "moved",
+        "moved_names",
+        "version",
+    ]
+
+
+def test_no_module_imports_a_built_in_stage_but_for_its_functions():
+    stages = {name for name, path in modules().items() if "\n@register_stage(" in path.read_text()}
+    assert stages == {"stages.mel", "stages.codec", "stages.clap", "stages.quality", "stages.transcribe"}
+    users = {name for name, path in modules().items() for it in imports(path) if it[9:].rpartition(".")[0] in stages}
+    assert users == {"outputs.report.samples"}  # which draws a picture of a clip
+
+
+def test_dir_lists_the_public_names():
+    assert dir(audiotok) == sorted(audiotok.__all__)
+    assert all(callable(getattr(audiotok, name)) for name in dir(audiotok))
+
+
+def test_planning_and_reading_import_neither_torch_nor_prefect():
+    script = (
+        "import sys, audiotok; audiotok.plan, audiotok.open_dataset; print({'torch', 'prefect'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_demo_runs_from_an_install_outside_the_checkout(tmp_path, server, origin):
+    source = tmp_path / "source"
+    for name in ("audiotok", "flows", "tasks"):
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    if origin == "wheel":  # by way of the source archive
+        subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+        [package] = source.glob("dist/*.whl")
+        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(package).namelist()} == {"audiotok"}
+    else:
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "."],
+        ):
+            subprocess.run(["git", *words], cwd=source, check=True, capture_output=True)
+        package = f"git+file://{source}"
+
+    # The new environment borrows our dependencies. A .pth file's folder is not searched for further .pth files,
+    # so our own editable install stays out of sight.
+    venv.create(tmp_path / "venv")
+    [site] = tmp_path.glob("venv/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    install = "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package
+    subprocess.run([tmp_path / "venv/bin/python", *install], check=True, capture_output=True)
+    shutil.rmtree(source)
+    assert [path.name for path in site.iterdir() if path.is_dir() and path.suffix != ".dist-info"] == ["audiotok"]
+
+    offline = ["env", "HF_HUB_OFFLINE=1", f"HF_HOME={tmp_path / 'hub'}"]
+    done = subprocess.run(
+        [*offline, tmp_path / "venv/bin/audiotok", "demo"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "Published version 1" in done.stdout, done.stderr
+    assert "has no text stage" in done.stderr

@@ -1,0 +1,102 @@
+"""The blocks of docs/walkthroughs.md as they stand. A folder of each model's name holds a small one in its place."""
+
+import re
+import shlex
+from contextlib import ExitStack
+
+import pytest
+import soundfile
+
+import audiotok
+from audiotok.pipeline.recipe import load_recipe
+from tests.outputs.test_lm import llama
+from tests.stages.test_transcribe import transcriber
+from tests.support import vocabularies
+from tests.support.corpus import DATA, cli, needs_data, voice
+from tests.support.servers import ROOT, background, command, until
+from tests.support.spoiling import with_noise
+
+
+@pytest.fixture(scope="module")
+def tiny_orpheus(tmp_path_factory):
+    folder = vocabularies.save_orpheus_tokenizer(tmp_path_factory.mktemp("tiny-orpheus"))
+    llama(156_939).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def walk(corpus, server, monkeypatch, request):
+    def through(title, **models):
+        monkeypatch.chdir(corpus.root)
+        for fixture, name in models.items():
+            (corpus.root / name).parent.mkdir()
+            (corpus.root / name).symlink_to(request.getfixturevalue(fixture))
+        [section] = (it for it in (ROOT / "docs/walkthroughs.md").read_text().split("\n## ") if it.startswith(title))
+        with ExitStack() as stack:
+            for language, block in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):
+                if language == "yaml":
+                    corpus.recipe_path.write_text(block)
+                elif language == "python":
+                    exec(block, {})
+                for line in block.splitlines() if language == "sh" else ():
+                    type_in(stack, *shlex.split(line, comments=True))
+
+    def type_in(stack, program, *arguments):
+        if arguments[0] == "serve":
+            serve = stack.enter_context(background(program, *arguments))
+            until(lambda: "Serving" in serve.output())
+        elif program == "audiotok":
+            cli(*arguments)
+        else:
+            assert command(program, *arguments).returncode == 0
+
+    return through
+
+
+SPEECH_MODELS = {
+    "tiny_whisper": "openai/whisper-large-v3-turbo",
+    "tiny_snac": "hubertsiuzdak/snac_24khz",
+    "tiny_orpheus": "unsloth/orpheus-3b-0.1-ft",
+}
+
+
+@needs_data
+def test_from_raw_recordings_to_an_orpheus_dataset(corpus, walk):
+    samples, rate = audiotok.read_audio(DATA / "corpora/sonnet/sonnet001.mp3")
+    corpus.clip("recordings/tara/episode-1.flac", samples=samples[round(2.5 * rate) : 15 * rate], rate=rate)
+    walk("From raw recordings", **SPEECH_MODELS)
+    assert [(it["speaker"], it["model_labelled"]) for it in corpus.data()] == [("tara", True)] * 2
+    assert 1 < soundfile.info(corpus.root / "heard.wav").duration <= corpus.data()[0]["seconds"] + 0.1
+    assert list(corpus.root.glob("tuned/checkpoint-2/model.safetensors"))
+
+
+def test_from_a_downloaded_corpus_to_tokens_every_night(corpus, walk, capsys):
+    for split, speaker in (("train-clean-100", 19), ("test-clean", 26)):
+        path = corpus.clip(f"LibriSpeech/{split}/{speaker}/198/{speaker}-198-0000.flac", 1.2)
+        path.with_name(f"{speaker}-198.trans.txt").write_text(f"{speaker}-198-0000 CHAPTER ONE\n")
+    walk("From a downloaded corpus", tiny_mimi="kyutai/mimi")
+    assert capsys.readouterr().out.endswith("1 (15, 8)\n")
+    assert sorted(it.name for it in corpus.root.glob("out/tokens/*.parquet")) == [
+        "test-00000.parquet",
+        "train-00000.parquet",
+    ]
+
+
+def test_from_a_model_s_takes_to_dpo_pairs(corpus, walk, tiny_whisper):
+    clean = audiotok.read_audio(corpus.clip("clean.wav", samples=voice("take", 1.2)))[0]
+    corpus.clip("noisy.wav", samples=with_noise(clean))
+    [said] = transcriber(tiny_whisper, "en").transcribe([[clean]])
+    corpus.table("takes.csv", "audio,prompt", [["noisy.wav", said.text], ["clean.wav", said.text]])
+    walk("From a model's takes", **SPEECH_MODELS)
+    [pair] = corpus.data()._version.rows("pairs")
+    assert pair["chosen"]["name"] == "clean.wav"
+    assert list(corpus.root.glob("tuned/checkpoint-1/model.safetensors"))
+
+
+def test_every_whole_recipe_in_the_docs_is_valid(tmp_path):
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    recipes = [it for page in pages for it in re.findall(r"```yaml\n(store:.*?)```", page.read_text(), re.DOTALL)]
+    assert len(recipes) >= 5
+    for recipe in recipes:
+        (tmp_path / "recipe.yaml").write_text(recipe)
+        assert load_recipe(tmp_path / "recipe.yaml").stages

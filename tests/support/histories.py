@@ -1,0 +1,266 @@
+"""Play a seeded history of edits and faults against one store, and hold it to a clean run after each step."""
+
+import errno
+import itertools
+import random
+import re
+import shutil
+from contextlib import contextmanager, suppress
+from unittest.mock import patch
+
+import audiotok
+from audiotok import AudiotokError
+from audiotok.io import files
+from audiotok.outputs.exports.output_folder import ForeignFileError
+from audiotok.pipeline import direct
+from audiotok.store.garbage_collection import collect_garbage
+from audiotok.store.history import roll_back
+from audiotok.store.verify import verify_store
+from audiotok.store.versions import Store
+from tests.support.corpus import contents, run, sound, whole
+from tests.support.vocabularies import save_small_tokenizer
+
+CHOICES = {
+    "stages": [
+        {"codec": {"model": "dmel", "codebooks": 4}},
+        {"codec": {"model": "dmel", "codebooks": 2}, "mel": {"x_res": 4, "y_res": 8}},
+        {"codec": {"model": "dmel", "codebooks": 6}},
+    ],
+    "filters": [{}, {"min_seconds": 0.12}, {"own": 2}, {"where": {"id": {"none_of": "raw/talk0.wav@0.0-0.5"}}}],
+    "duplicates": ["keep", "drop"],
+    "splits": [{"train": 1}, {"train": 0.5, "val": 0.5}],
+    "layout": ["folder", "webdataset", "ljspeech", "piper"],
+}
+SOURCES = [{"table": "clips.csv"}, {"audio": "raw", "cut": {"min_seconds": 0.3, "max_seconds": 1}}]
+EXPORTS = ("jsonl", "audio", "lm")
+FOREIGN = (
+    *("out/jsonl/mine.txt", "out/jsonl/train/mine.jsonl.gz", "out/audio/train/mine.wav", "out/lm/tokenizer/mine.json"),
+    *("store/cache/mine.parquet", "store/tables/mine.txt"),
+)
+PLUGIN = """
+import audiotok
+COLUMN, STEP = "duration", {step}
+
+@audiotok.register_stage("size")
+def size(samples):
+    return {{COLUMN: len(samples) // STEP}}
+
+audiotok.register_filter("own")(lambda clip, divisor: None if (clip.get(COLUMN) or 0) % divisor == 0 else "odd")
+"""
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def failing(name, nth, fault):
+    """The `nth` call of one of `files`' functions raises. Like a dead process, a killed one then changes nothing."""
+    calls, usual = itertools.count(), {it: getattr(files, it) for it in ("place", "remove", "reading")}
+    state = {"dead": False}
+
+    def stand_in(own):
+        def call(*arguments, **options):
+            if state["dead"] or (own == name and next(calls) == nth):
+                state["dead"] = isinstance(fault, Killed)
+                raise fault
+            return usual[own](*arguments, **options)
+
+        return call
+
+    with patch.multiple(files, **{it: stand_in(it) for it in usual}):
+        yield
+
+
+class History:
+    def __init__(self, corpus, seed):
+        self.corpus, self.chance = corpus, random.Random(seed)
+        self.rows, self.names = {}, (f"{at}.wav" for at in itertools.count())
+        self.keys = {key: self.chance.choice(choices) for key, choices in CHOICES.items()}
+        self.versions = {}  # each number's digest, which must never change
+        corpus.clip("anchor.wav", 0.2)
+        corpus.clip("raw/anchor.wav", 1)
+        (corpus.root / "raw/anchor.srt").write_text("1\n00:00:00,000 --> 00:00:00,900\nalways\n")
+        (corpus.root / "own.py").write_text(PLUGIN.format(step=100))
+        self.tokenizer = save_small_tokenizer(corpus.root / "words")
+        for name in FOREIGN:
+            (corpus.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (corpus.root / name).write_text("mine")
+        for _ in range(3):
+            self.add()
+            self.add_recording()
+
+    def add(self):
+        self.rows[name := next(self.names)] = f"caption {self.chance.random()}"
+        self.record(name)
+
+    def record(self, name):
+        """Few sounds, so that some clips are copies. One in seven is silent."""
+        which = self.chance.randrange(7)
+        self.corpus.clip(name, samples=sound(which, 0.1 + which / 100) * bool(which))
+
+    def some_name(self):
+        if not self.rows:
+            self.add()
+        return self.chance.choice(list(self.rows))
+
+    def edit(self):
+        self.record(self.some_name())
+
+    def recaption(self):
+        self.rows[self.some_name()] = self.chance.choice(["", "other words"])
+
+    def rename(self):
+        old, new = self.some_name(), next(self.names)
+        self.rows[new] = self.rows.pop(old)
+        with suppress(FileNotFoundError):
+            (self.corpus.root / old).rename(self.corpus.root / new)
+
+    def delete(self):
+        (self.corpus.root / (name := self.some_name())).unlink(missing_ok=True)
+        if self.chance.random() < 0.5:
+            del self.rows[name]
+
+    def add_recording(self):
+        """Its subtitles leave stretches that are too short, or that lie past its end. One in four is junk."""
+        path = self.corpus.clip(f"raw/talk{self.chance.randrange(3)}.wav", samples=sound(self.chance.randrange(2), 2.5))
+        if self.chance.random() < 0.25:
+            path.write_bytes(b"not sound")
+        spans = sorted(self.chance.sample([(0, 500), (600, 1400), (1900, 1950), (2400, 2900), (3000, 3500)], 3))
+        times = [[f"00:00:{ms // 1000:02},{ms % 1000:03}" for ms in span] for span in spans]
+        cues = (f"{number}\n{start} --> {end}\nline {start}\n\n" for number, (start, end) in enumerate(times))
+        path.with_suffix(".srt").write_text("".join(cues))
+
+    def edit_plugin(self):
+        """A changed constant is a warning, until its stage is computed again."""
+        self.run(recompute=["size"])  # since damage may have cost the record of the old code
+        before = (self.corpus.root / "own.py").read_text()
+        sources = [source for step in (100, 160, 250) if (source := PLUGIN.format(step=step)) != before]
+        (self.corpus.root / "own.py").write_text(self.chance.choice(sources))
+        assert any("uses STEP" in warning for warning in self.run()["warnings"])
+        self.run(recompute=["size"])
+
+    def edit_export(self):
+        """An edit that keeps a file's size must survive the next run, whether or not that run fails on it."""
+        exported = sorted(self.exported("out"))
+        path = self.corpus.root / "out" / self.chance.choice(exported)
+        path.write_bytes(edited := path.read_bytes()[:-1] + b"\x01")
+        self.add()
+        self.change_recipe()
+        with suppress(ForeignFileError):
+            self.run()
+        assert path.read_bytes() == edited
+        path.unlink()
+
+    def change_recipe(self):
+        key = self.chance.choice(list(CHOICES))
+        self.keys[key] = self.chance.choice(CHOICES[key])
+
+    def kill(self):
+        self.add()
+        with suppress(Killed), failing("place", self.chance.randrange(60), Killed()):
+            self.run()
+        shutil.rmtree(self.corpus.store / "leases", ignore_errors=True)  # as its process lives on
+        assert verify_store(Store(self.corpus.store), self.corpus.data().version)["problems"] == []
+
+    def stumble(self):
+        self.add()
+        with suppress(OSError), failing("reading", self.chance.randrange(80), OSError(errno.EIO, "Input/output error")):
+            self.run()
+
+    def race(self):
+        """A run that reads later overtakes this one just before it publishes."""
+        publish = direct.publish_version
+
+        def overtaken(*arguments):
+            with patch.object(direct, "publish", publish):
+                self.chance.choice([self.add, self.delete, self.recaption])()
+                self.run()
+            return publish(*arguments)
+
+        self.add()
+        with patch.object(direct, "publish", overtaken):
+            self.run()
+        return True  # no further run may be needed
+
+    def damage(self):
+        ours = sorted(it for it in self.corpus.store.rglob("*.*") if it.is_file() and "mine" not in it.name)
+        for path in self.chance.sample(ours, min(3, len(ours))):
+            content = path.read_bytes()
+            at = self.chance.randrange(len(content) or 1)
+            how = self.chance.choice(["cut", "flip", "delete"])
+            flipped = bytes(it ^ 4 for it in content[at : at + 1]) + content[at + 1 :]
+            path.write_bytes(content[:at] + (flipped if how == "flip" else b""))
+            if how == "delete" and path.parent.name != "taken":
+                path.unlink()
+
+    def gc(self):
+        with suppress(AudiotokError):  # it refuses a store that is damaged
+            self.check_foreign_files(
+                lambda: collect_garbage(Store(self.corpus.store), self.chance.choice([None, 1, 2]))
+            )
+
+    def roll_back(self):
+        store = Store(self.corpus.store)
+        whole_ones = [
+            it for it in store.numbers() if store.version_if_intact(it) and not verify_store(store, it)["problems"]
+        ]
+        if whole_ones:
+            number = self.chance.choice(whole_ones)
+            roll_back(store, number)
+            assert self.run(override_gates=False)["held"]
+            assert [it["id"] for it in self.corpus.data()] == [it["id"] for it in self.corpus.data(version=number)]
+
+    STEPS = (
+        *(add, edit, recaption, rename, delete, add_recording, edit_plugin, edit_export, change_recipe),
+        *(kill, stumble, race, damage, gc, roll_back),
+    )
+
+    def run(self, store="store", out="out", override_gates=True, recompute=()):
+        self.corpus.table("clips.csv", "file_name,text", [["anchor.wav", "always"], *self.rows.items()])
+        keys = self.keys | {"stages": self.keys["stages"] | {"size": {}}}
+        options = {"audio": {"layout": keys.pop("layout")}, "lm": {"tokenizer": self.tokenizer}}
+        exports = [{"format": name, "to": f"{out}/{name}", **options.get(name, {})} for name in EXPORTS]
+        recipe = self.corpus.recipe(store=store, sources=SOURCES, plugins="own.py", exports=exports, **keys)
+        return run(recipe, override_gates=override_gates, recompute=recompute)
+
+    def exported(self, out):
+        """Return the exports' own files, but for those that name the version's number."""
+        found = contents(self.corpus.root / out)
+        return {name: found[name] for name in found if not re.search(r"mine|layout.json|lm/README|\.audiotok-", name)}
+
+    def check_foreign_files(self, action):
+        def foreign():
+            found = contents(self.corpus.root)
+            return {
+                name: it
+                for name, it in found.items()
+                if "mine" in name or re.fullmatch(r"(raw/)?[^/]+\.(wav|srt)", name)
+            }
+
+        before = foreign()
+        action()
+        assert foreign() == before
+        assert sum(content == b"mine" for content in before.values()) == len(FOREIGN)
+
+    def play(self, step):
+        if not step(self):
+            self.check_foreign_files(self.run)
+        root, store = self.corpus.root, Store(self.corpus.store)
+        for name in ("clean", "clean-out"):
+            shutil.rmtree(root / name, ignore_errors=True)
+        self.run("clean", "clean-out")
+        assert whole(self.corpus.store) == whole(root / "clean")
+        assert self.exported("out") == self.exported("clean-out")
+        assert verify_store(store, audiotok.open_dataset(store.uri).version)["problems"] == []
+        for version in filter(None, map(store.version_if_intact, store.numbers())):
+            assert self.versions.setdefault(version.number, version.manifest["digest"]) == version.manifest["digest"]
+
+
+def play(corpus, seed, rounds=1):
+    """Each round has every step once, in an order of its own."""
+    history = History(corpus, seed)
+    history.play(History.add)
+    for _ in range(rounds):
+        for step in history.chance.sample(History.STEPS, len(History.STEPS)):
+            history.play(step)
