@@ -90,7 +90,7 @@ def test_next_pack_is_started_before_the_last_is_waited_for(case, monkeypatch):
     codec, clips, _ = case
     events = []
     monkeypatch.setattr(
-        "audiotok.models.networks.packs.fetched",
+        "audiotok.models.networks.packs.start_copy_to_host",
         lambda it: events.append("start") or (lambda: events.append("wait") or it.numpy()),
     )
     encode(packed(codec), clips)

@@ -63,7 +63,7 @@ def test_local_cluster_is_one_setting_and_is_not_started_for_nothing(corpus, ser
 
 @pytest.mark.server
 def test_one_worker_has_one_gpu_keeps_its_model_and_takes_no_cpu_stage(tmp_path, monkeypatch):
-    monkeypatch.setattr("audiotok.runtime.workers.pool.try_gpus", stages.two_gpus)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.check_gpus", stages.two_gpus)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     with closing(DaskWorkers("local", "auto", 1)) as cluster:
         cluster.client.run(stages.pretend_one_gpu)

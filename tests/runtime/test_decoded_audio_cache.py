@@ -111,7 +111,7 @@ def test_new_files_come_in_partitions_that_fit_and_known_ones_in_one(corpus, mon
 
 @pytest.mark.slow
 def test_cores_decode_for_a_gpu_and_the_summary_says_when_they_were_the_limit(corpus, monkeypatch):
-    monkeypatch.setattr("audiotok.runtime.workers.pool.try_gpus", stages.one_gpu)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.check_gpus", stages.one_gpu)
     monkeypatch.setattr("audiotok.runtime.stage_inputs.GPU_BATCH_SIZE", 1)
     monkeypatch.setitem(registry._KINDS, "listener", stages.ListenerSettings)
     names = corpus.name_clips([corpus.clip(f"{at}.ogg", 20).name for at in range(12)])

@@ -28,7 +28,7 @@ def test_card_that_torch_counts_and_cannot_use_is_found_out(monkeypatch):
 
 @pytest.mark.slow
 def test_unusable_card_is_left_out_with_a_warning_and_an_error_on_a_card_gets_a_new_process(tmp_path, monkeypatch):
-    monkeypatch.setattr("audiotok.runtime.workers.pool.try_gpus", stages.one_of_two_gpus)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.check_gpus", stages.one_of_two_gpus)
     with closing(WorkerPool("auto", 1)) as pool:
         [before] = pool.run(job_on_a_caption(tmp_path / "a", stages.Witness())).index.to_pylist()
         with pytest.raises(RuntimeError, match="CUDA error"):
@@ -64,7 +64,7 @@ def test_onnx_that_falls_back_to_the_cpu_says_so(corpus, monkeypatch, caplog):
         audiotok.load_codec(graph, device="cuda:0")
     assert "onnxruntime cannot use cuda:0" in caplog.text
     corpus.captioned(1)
-    monkeypatch.setattr("audiotok.runtime.workers.pool.try_gpus", stages.one_gpu)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.check_gpus", stages.one_gpu)
     summary = run_directly(corpus.recipe(stages={"codec": {"model": graph}}))
     assert "onnxruntime cannot use cuda:0" in summary["warnings"][0]
 

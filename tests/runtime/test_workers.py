@@ -37,7 +37,7 @@ def test_each_core_has_one_worker_of_one_thread_that_loads_its_model_once(tmp_pa
 
 
 def test_each_gpu_has_one_worker(tmp_path, monkeypatch):
-    monkeypatch.setattr("audiotok.runtime.workers.pool.try_gpus", stages.two_gpus)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.check_gpus", stages.two_gpus)
     workers = {(row["device"], row["pid"], row["loads"]) for row in witnessed(WorkerPool(cpu_workers=4), tmp_path)}
     assert sorted((device, loads) for device, _, loads in workers) == [("cuda:0", 1), ("cuda:1", 1)]
 

@@ -215,7 +215,7 @@ def test_report_has_the_costs_and_the_worst_clips_with_caption_beside_transcript
 
 
 def test_large_whisper_runs_in_only_as_many_workers_as_memory_holds(monkeypatch):
-    monkeypatch.setattr("audiotok.runtime.workers.pool.memory_bytes", lambda: 16 << 30)
+    monkeypatch.setattr("audiotok.runtime.workers.pool.memory_limit_bytes", lambda: 16 << 30)
     monkeypatch.setattr("joblib.cpu_count", lambda: 8)
     monkeypatch.setattr(WorkerPool, "usable_gpus", lambda _pool: [])
 

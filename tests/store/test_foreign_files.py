@@ -70,7 +70,7 @@ def test_gc_spares_the_work_of_a_long_run_that_stopped_after_a_short_one_publish
     corpus.captioned(3)
     long_ago = leases.new_run_id()
     corpus.run()
-    monkeypatch.setattr("audiotok.pipeline.run.later_than_stored", lambda *_: long_ago)
+    monkeypatch.setattr("audiotok.pipeline.run.order_after_stored_runs", lambda *_: long_ago)
     run(corpus.recipe(stages=MEL), limit=9)
     monkeypatch.undo()
     collect_garbage(Store(corpus.store), keep=1)
