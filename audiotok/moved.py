@@ -1,11 +1,12 @@
 """Keep the import paths of earlier releases working after modules and names have moved.
 
-`audiotok/__init__.py` installs `ReleasedPathFinder`, which reads the tables in `moved_names.py` and does two things:
+`audiotok/__init__.py` installs `ReleasedPathFinder`, which reads the tables in `moved_names.py` and does three things:
 
 - A released module that no longer exists is imported as a `ForwardingModule`, which stands in for its successor.
 - A released module that still exists gets a module-level `__getattr__`, which answers to its old names.
+- A class whose members were renamed gets an `_OldMemberName` for each, through which the member can be read or called.
 
-The type checker sees neither, so audiotok's own code cannot use an old path by accident.
+The type checker sees none of this, so audiotok's own code cannot use an old path by accident.
 """
 
 import importlib
@@ -16,7 +17,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from audiotok.moved_names import MOVED_MODULES, RENAMED
+from audiotok.moved_names import MOVED_MODULES, RENAMED, RENAMED_MEMBERS
 
 PACKAGE_PREFIX = "audiotok."
 
@@ -43,6 +44,10 @@ def _get_renamed(module_name: str, name: str) -> Any:
 class ForwardingModule(ModuleType):
     """A stand-in for a module that has moved. Reading or setting one of its names reaches the name's new home."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        vars(self)["_replaced_values"] = {}
+
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
             return self._public_names()
@@ -59,7 +64,16 @@ class ForwardingModule(ModuleType):
             super().__setattr__(name, value)
         else:
             module, current_name = _current_location(self.__name__, name)
+            self._replaced_values.setdefault(name, getattr(module, current_name))
             setattr(module, current_name, value)
+
+    def __delattr__(self, name: str) -> None:
+        """Undo an assignment. `unittest.mock.patch` and pytest's `monkeypatch` end a patch by deleting the name."""
+        if name in self._replaced_values:
+            module, current_name = _current_location(self.__name__, name)
+            setattr(module, current_name, self._replaced_values.pop(name))
+        else:
+            super().__delattr__(name)
 
     def _public_names(self) -> list[str]:
         """Return the names that `from MODULE import *` gives."""
@@ -79,10 +93,29 @@ class _ForwardingLoader(Loader):
         importlib.import_module(PACKAGE_PREFIX + MOVED_MODULES[released_path])
 
 
+class _OldMemberName:
+    """A descriptor that gives a class's method or attribute under the name that it was released with."""
+
+    def __init__(self, current_name: str) -> None:
+        self._current_name = current_name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            return getattr(owner, self._current_name, self)  # a dataclass's field exists only on its instances
+        return getattr(instance, self._current_name)
+
+
 class _LoaderWithOldNames(SourceFileLoader):
+    """Load a module as usual, and then add its released names to it and to its classes."""
+
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        vars(module)["__getattr__"] = partial(_get_renamed, module.__name__)
+        path = module.__name__.removeprefix(PACKAGE_PREFIX)
+        if path in RENAMED:
+            vars(module)["__getattr__"] = partial(_get_renamed, module.__name__)
+        for released_member, current_name in RENAMED_MEMBERS.get(path, {}).items():
+            class_name, released_name = released_member.split(".")
+            setattr(getattr(module, class_name), released_name, _OldMemberName(current_name))
 
 
 class ReleasedPathFinder(MetaPathFinder):
@@ -97,7 +130,7 @@ class ReleasedPathFinder(MetaPathFinder):
         if released_path in MOVED_MODULES:
             # Every stand-in counts as a package, so that Python also looks for its moved submodules.
             return ModuleSpec(fullname, _ForwardingLoader(), is_package=True)
-        if released_path not in RENAMED:
+        if released_path not in RENAMED and released_path not in RENAMED_MEMBERS:
             return None
         spec = PathFinder.find_spec(fullname, path, target)
         if spec and isinstance(spec.loader, SourceFileLoader):
