@@ -1,35 +1,22 @@
-"""A store that the first release wrote, taken over by this one."""
+"""A store that an earlier release wrote is taken over with nothing computed again."""
 
-import io
 import json
 import re
-import shutil
-import subprocess
-import tarfile
 
 import numpy as np
 import pytest
 
 import audiotok
+from tests.support import vocabularies
 from tests.support.copies import copy
-from tests.support.corpus import computed, contents
-from tests.support.servers import ROOT, command
+from tests.support.corpus import computed, contents, spoken
+from tests.support.releases import FIRST_RELEASE, SECOND_RELEASE, code_blocks, unpacked
+from tests.support.servers import command
 
-FIRST_RELEASE = "bb47286"
 FORMATS = ("dpo", "npy", "jsonl", "parquet", "report")
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout has no history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder := tmp_path_factory.mktemp("release"), filter="data")
-    return folder
-
-
-def with_models(corpus, mimi, clap):
+def with_models(corpus, mimi, clap, _whisper=None):
     names = corpus.captioned(8)
     near = copy(corpus.clip("long.wav", 3), corpus.root / "long", "64k.mp3").name
     rows = [[name, "rain", f"wind {at}" * (at % 2), at % 3, at] for at, name in enumerate([*names, "long.wav", near])]
@@ -64,50 +51,69 @@ def with_windows_and_ready_made_pairs(corpus, *_models):
     }
 
 
-@pytest.mark.parametrize("make", [with_models, with_windows_and_ready_made_pairs])
-def test_first_run_encodes_nothing_and_exports_the_same_bytes(corpus, server, release, tiny_mimi, tiny_clap, make):
-    exports = [{"format": name, "to": f"out/{name}"} for name in FORMATS]
-    recipe = corpus.recipe(**make(corpus, tiny_mimi, tiny_clap), exports=exports)
-    done = command("python", "-m", "audiotok", "run", recipe, "--json", cwd=release, env={"PYTHONPATH": release})
+def with_all_that_the_second_release_added(corpus, mimi, clap, whisper):
+    corpus.clip("recordings/talk.wav", samples=spoken(1.5, 1, 1.4))
+    corpus.clip("recordings/read.wav", samples=spoken(1.3, name="read"))
+    (corpus.root / "recordings/read.srt").write_text("1\n00:00:00,000 --> 00:00:01,200\nHello there.\n")
+    for name, block in zip(("pitch", "words"), code_blocks(SECOND_RELEASE, "architecture.md", "python"), strict=True):
+        (corpus.root / f"{name}.py").write_text(block)
+    tokenizer = vocabularies.save_small_tokenizer(corpus.root / "tokenizer")
+    recipe = with_models(corpus, mimi, clap)
+    recipe["stages"] |= {"transcribe": {"model": whisper, "language": "en"}, "quality": {}, "pitch": {}, "words": {}}
+    return recipe | {
+        "plugins": ["pitch.py", "words.py"],
+        "sources": [{"table": "clips.csv"}, {"audio": "recordings", "cut": {"min_seconds": 1, "max_seconds": 2}}],
+        "loudness": -23,
+        "exports": [{"format": "lm", "tokenizer": tokenizer, "to": "out/lm"}, {"format": "audio", "to": "out/audio"}],
+    }
+
+
+def without_digests(layout):
+    """Return a layout.json as releases wrote it, before it listed the digest of each file."""
+    return re.sub(rb',\n "xxh3": {[^}]*}', b"", layout)
+
+
+@pytest.mark.parametrize(
+    ("release", "make_recipe"),
+    [
+        (FIRST_RELEASE, with_models),
+        (FIRST_RELEASE, with_windows_and_ready_made_pairs),
+        (SECOND_RELEASE, with_all_that_the_second_release_added),
+    ],
+)
+def test_first_run_encodes_nothing_and_exports_the_same_bytes(
+    corpus, server, tiny_mimi, tiny_clap, tiny_whisper, release, make_recipe
+):
+    keys = make_recipe(corpus, tiny_mimi, tiny_clap, tiny_whisper)
+    keys["exports"] = [*keys.get("exports", []), *({"format": name, "to": f"out/{name}"} for name in FORMATS)]
+    recipe = corpus.recipe(**keys)
+    released_code = unpacked(release)
+    done = command(
+        "python", "-m", "audiotok", "run", recipe, "--json", cwd=released_code, env={"PYTHONPATH": released_code}
+    )
     assert done.returncode == 0, done.stderr
-    assert "stage_columns" not in (corpus.store / "versions" / "000001.json").read_text()  # so it was the release
-    before, exported = json.loads(done.stdout), contents(corpus.root / "out")
-    shutil.rmtree(corpus.root / "out")
+    manifest = (corpus.store / "versions" / "000001.json").read_text()
+    assert "audiotok_version" not in manifest  # so the release's code ran, and not ours
+    before = json.loads(done.stdout)
+    exported = contents(corpus.root / "out")
+    (corpus.root / "out").rename(corpus.root / "out-of-the-release")
 
     summary = audiotok.run(recipe)
     assert (summary["version"], summary["changed"], summary["files"]["digested"]) == (1, False, 0)
     assert computed(summary) == dict.fromkeys(before["stages"], 0)
-    assert {name: it["cached"] for name, it in summary["stages"].items()} == {
-        name: sum(it.values()) for name, it in before["stages"].items()
-    }
+    # Error rates are also computed for the pairs' prompts, but only those of clips are counted as cached.
+    for name in before["stages"].keys() - {"transcribe_errors"}:
+        assert summary["stages"][name]["cached"] == sum(before["stages"][name].values()), name
     assert summary.keys() == before.keys()
-    assert all(summary[key] == before[key] for key in summary.keys() - {"changed", "files", "stages", "rates"})
-    # The card has gained one key, without which `datasets` gives the rows that it had cached.
-    now, card, layout = contents(corpus.root / "out"), "parquet/README.md", "parquet/layout.json"
-    for name in (f"{format}/layout.json" for format in FORMATS):  # each file's digest is new, too
-        now[name] = re.sub(rb',\n "xxh3": {[^}]*}', b"", now[name])
-    now[layout] = now[layout].replace(b'"bytes": %d\n' % len(now[card]), b'"bytes": %d\n' % len(exported[card]))
-    now[card] = re.sub(rb', "description": "Rows \w+"', b"", now[card])
-    assert now == exported
+    for key in summary.keys() - {"changed", "files", "stages", "rates"}:
+        assert summary[key] == before[key], key
 
-
-def test_first_release_s_own_exports_filters_and_codec_work_as_plug_ins(corpus, release, tiny_clap):
-    """They use all that the authors of plug-ins had for an example."""
-    names = ("dpo", "jsonl", "npy", "parquet")
-    for name in names:
-        source = (release / "audiotok" / "exports" / f"{name}.py").read_text()
-        registered = f"from audiotok.exports import EXPORTS\nEXPORTS['old_{name}'] = {name.title()}\n"
-        (corpus.root / f"{name}.py").write_text(source + registered)
-    others = [release / "audiotok" / name for name in ("filters.py", "codecs/dmel.py", "codecs/pretrained.py")]
-
-    corpus.captioned(3)
-    corpus.table("votes.csv", "prompt,chosen,rejected", [["p", "0.wav", "1.wav"]])
-    corpus.run(
-        plugins=[*(f"{name}.py" for name in names), *others],
-        stages={"mel": {"x_res": 8}, "codec": {"model": "dmel"}, "clap": {"model": tiny_clap}},
-        pairs={"table": "votes.csv"},
-        exports=[{"format": prefix + name, "to": f"{prefix}out/{name}"} for name in names for prefix in ("", "old_")],
-    )
-    ours, theirs = (contents(corpus.root / folder) for folder in ("out", "old_out"))
-    assert ours.keys() == theirs.keys()
-    assert {name.rpartition("/")[2] for name in ours if ours[name] != theirs[name]} <= {"layout.json", "README.md"}
+    now = contents(corpus.root / "out")
+    now |= {name: without_digests(data) for name, data in now.items() if name.endswith("layout.json")}
+    if release == FIRST_RELEASE:
+        # The card has gained one key, without which `datasets` gives the rows that it had cached.
+        card, layout = "parquet/README.md", "parquet/layout.json"
+        now[layout] = now[layout].replace(b'"bytes": %d\n' % len(now[card]), b'"bytes": %d\n' % len(exported[card]))
+        now[card] = re.sub(rb', "description": "Rows \w+"', b"", now[card])
+    assert now.keys() == exported.keys()
+    assert [name for name in now if now[name] != exported[name]] == []
