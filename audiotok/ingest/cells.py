@@ -1,4 +1,8 @@
-"""A table's headers and cells, as people write them."""
+"""Find columns in a table's header and read values from its cells, allowing for the many ways that people write them.
+
+A role is what a column is used for, such as audio, text or speaker. The recipe may name the column for a role under
+`columns`. Otherwise the column is found by its usual names.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,7 +13,7 @@ from typing import Any
 from audiotok.errors import AudiotokError, BadInput, UnknownLayout
 from audiotok.io.user_values import normalize_name, parse_number, short_repr
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # cells by column name
 
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_ROW_CHARACTERS = 4 * MAX_CELL_CHARACTERS
@@ -18,6 +22,7 @@ MEDIA_SUFFIXES = (
     *(".aac", ".afc", ".aif", ".aifc", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mp3"),
     *(".oga", ".ogg", ".opus", ".sph", ".w64", ".wav", ".wma", ".avi", ".mkv", ".mov", ".mp4", ".webm"),
 )
+# The usual names of the audio column and of the caption column, in order of preference.
 AUDIO_NAMES = (
     *("file_name", "filename", "file", "path", "audio", "audio_path", "wav", "audio_filepath"),
     *("audio_file", "audio_filename", "wav_file", "wav_filename", "wav_path", "file_path", "filepath"),
@@ -26,33 +31,41 @@ TEXT_NAMES = ("caption", "captions", "text", "sentence", "transcript", "transcri
 
 
 class TableKind(Enum):
-    """Of table, where that bears on how its columns are taken."""
+    """The kinds of table whose columns are interpreted differently. Each value is the name that users see."""
 
     PLAIN = "a table"
-    PIPES = "a pipe list"
+    PIPES = "a pipe list"  # rows such as `id|text`, usually with no header
     SHARD = "WebDataset shards"
     CUTS = "Lhotse cuts"
     KALDI = "a Kaldi folder"
-    PATHS = "paths"
+    PATHS = "paths"  # no real table: the columns are parsed from file names
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class EmbeddedAudio:
-    """Audio that lies in a table's cell, or in a shard beside its text."""
+    """A reference to audio that is stored inside the table itself, in a Parquet cell or a WebDataset shard."""
 
     name: str
-    cell: str  # as an `AudioRef` has it
+    cell: str  # where the audio is in the table's file, in the form of `AudioRef.cell`
+
+    def __repr__(self) -> str:
+        # This text is stored in `Record.extras` when a table has a second audio column, so it must not change.
+        return f"Embedded(name={self.name!r}, cell={self.cell!r})"
 
 
 def has_media_suffix(cell: str) -> bool:
+    """Return True if a cell looks like the name of an audio or video file. Quotes and spaces around it are ignored."""
     return cell.strip('" \n').lower().endswith(MEDIA_SUFFIXES)
 
 
 def malformed_row(detail: str) -> BadInput:
+    """Return the error that rejects one row with the reason `malformed_row`."""
     return BadInput("malformed_row", detail)
 
 
 class Header:
+    """The column names of a table, with methods to find the column for a role. Case and spacing are ignored."""
+
     def __init__(
         self,
         table: str,
@@ -61,84 +74,111 @@ class Header:
         kind: TableKind = TableKind.PLAIN,
         sample: Sequence[Row] = (),
     ) -> None:
-        self.table, self.kind = table, kind
-        self.sample = sample  # the first rows
+        self.table = table  # what messages call the table, usually its path
         self.names = [name for name in names if name]
-        self.embedded = list(embedded)  # the columns that hold audio itself
+        self.embedded = list(embedded)  # the columns that hold audio itself, not a path
+        self.kind = kind
+        self.sample = sample  # the table's first rows
+        # Messages for the user about how the columns were chosen.
         self.notes: list[str] = []
         self.warnings: list[str] = []
 
-    def all_of(self, *usual: str) -> list[str]:
-        return [name for wanted in usual for name in self.names if normalize_name(name) == normalize_name(wanted)]
+    def find_all(self, *wanted_names: str) -> list[str]:
+        """Return the columns that match any of the names, in the order of `wanted_names`."""
+        return [
+            column
+            for wanted in wanted_names
+            for column in self.names
+            if normalize_name(column) == normalize_name(wanted)
+        ]
 
-    def pick(self, role: str, given: str | None, *usual: str) -> str | None:
-        """Give the column that the recipe names, or else the first of the usual names that the table has."""
-        found = self.all_of(given) if given else self.all_of(*usual)
-        if given in found:
-            found = [name for name in found if name == given]
-        if given and not found:
-            raise self.lacks(f"column {short_repr(given)}", f"Correct columns.{role} in the recipe.")
-        if len(found) > 1 and normalize_name(found[0]) == normalize_name(found[1]):
-            raise AudiotokError(f"{self.table} has two columns named {short_repr(found[0])}. Rename one of them.")
-        if len(found) > 1:
-            self.notes.append(f"{self.table}: took {short_repr(found[0])} for {role}, not {short_repr(found[1])}.")
-        return found[0] if found else None
+    def pick(self, role: str, recipe_name: str | None, *usual_names: str) -> str | None:
+        """Return the column for a role: the one that the recipe names, or else the first with one of the usual names.
 
-    def lacks(self, what: str, way_out: str) -> UnknownLayout:
+        Return None if the recipe names no column and none has a usual name. Raise an error if the recipe's column is
+        missing, or if two columns have the same name.
+        """
+        if recipe_name:
+            matches = self.find_all(recipe_name)
+            if not matches:
+                raise self.missing_error(f"column {short_repr(recipe_name)}", f"Correct columns.{role} in the recipe.")
+            if recipe_name in matches:  # The exact spelling wins.
+                matches = [column for column in matches if column == recipe_name]
+        else:
+            matches = self.find_all(*usual_names)
+
+        if len(matches) > 1:
+            chosen, runner_up = matches[:2]
+            if normalize_name(chosen) == normalize_name(runner_up):
+                raise AudiotokError(f"{self.table} has two columns named {short_repr(chosen)}. Rename one of them.")
+            self.notes.append(f"{self.table}: took {short_repr(chosen)} for {role}, not {short_repr(runner_up)}.")
+        return matches[0] if matches else None
+
+    def missing_error(self, missing: str, advice: str) -> UnknownLayout:
+        """Return an error that says what is missing from the table, which columns it does have, and what to do."""
         found = ", ".join(name[:40] for name in self.names[:20])
-        return UnknownLayout(f"{self.table} has no {what} (found: {found}). {way_out}")
+        return UnknownLayout(f"{self.table} has no {missing} (found: {found}). {advice}")
 
 
 class PathTemplate:
-    """A path made from cells, such as `Y{youtube_id}.wav`, or just one column."""
+    """A rule that builds a file's path from a row: one column's name, or a template such as `Y{youtube_id}.wav`."""
 
-    def __init__(self, header: Header, role: str, pattern: str) -> None:
-        parts = re.split(r"\{([^{}]+)\}", pattern) if "{" in pattern else ["", pattern, ""]
-        self._texts = parts[::2]
+    def __init__(self, header: Header, role: str, template: str) -> None:
+        # The parts alternate between literal text and column names, and both ends are literal text.
+        parts = re.split(r"\{([^{}]+)\}", template) if "{" in template else ["", template, ""]
+        self._literals = parts[::2]
         self.columns = [str(header.pick(role, name)) for name in parts[1::2]]
-        self.is_one_column = self._texts == ["", ""]
+        self.is_one_column = self._literals == ["", ""]
 
     def fill(self, row: Row) -> str | EmbeddedAudio:
-        value = row.get(self.columns[0]) if self.columns else None
-        if isinstance(value, EmbeddedAudio):
-            return value
-        path = self._texts[0]
-        for column, after in zip(self.columns, self._texts[1:], strict=True):
-            if not (cell := cell_text(row, column)).strip():
+        """Return the row's path, or its embedded audio. Raise BadInput if a cell that the path needs is empty."""
+        first_cell = row.get(self.columns[0]) if self.columns else None
+        if isinstance(first_cell, EmbeddedAudio):
+            return first_cell
+        path = self._literals[0]
+        for column, following_literal in zip(self.columns, self._literals[1:], strict=True):
+            cell = cell_text(row, column)
+            if not cell.strip():
                 raise malformed_row(f"{column} is empty")
-            path += cell + after
+            path += cell + following_literal
         return path
 
 
 def cell_text(row: Row, column: str | None) -> str:
-    """A cell as text, exactly as written."""
+    """Return a cell as text, exactly as it was written. The text is empty for a null, a NaN or a missing column."""
     value = row.get(column) if column else None
     if isinstance(value, str):
         return value
-    if isinstance(value, BadInput):  # which costs the row only if the cell is used
+    if isinstance(value, BadInput):  # An unreadable cell rejects its row only if the cell is used.
         raise value
-    if isinstance(value, dict) and "path" in value:  # Hugging Face's audio column, with no bytes
+    if isinstance(value, dict) and "path" in value:  # This is Hugging Face's audio column, with a path and no bytes.
         return cell_text(value, "path")
     if isinstance(value, dict | list | EmbeddedAudio):
         raise malformed_row(f"{column} should be text, not {short_repr(value)}")
-    return "" if value is None or value != value else str(value)
+    is_nan = value != value
+    return "" if value is None or is_nan else str(value)
 
 
 def cell_texts(row: Row, column: str) -> list[str]:
-    """The filled texts in a cell that holds one or a list."""
-    if isinstance(value := row.get(column), str):
+    """Return the texts that are not blank in a cell, which may hold one text or a list of them."""
+    value = row.get(column)
+    if isinstance(value, str):
         return [value] if value.strip() else []
-    texts = (
-        [cell_text({column: item}, column) for item in value] if isinstance(value, list) else [cell_text(row, column)]
-    )
+    items = value if isinstance(value, list) else [value]
+    texts = [cell_text({column: item}, column) for item in items]
     return [text for text in texts if text.strip()]
 
 
 def cell_number(row: Row, column: str | None, decimal_comma: bool = False) -> float | None:
-    """A cell as a number, or None if it is empty."""
-    if not (text := cell_text(row, column).strip()):
+    """Return a cell as a number, or None if it is empty. Raise BadInput if it is not a number.
+
+    A cell such as `1,500` is ambiguous, and is refused unless `decimal_comma` says that it means 1.5.
+    """
+    text = cell_text(row, column).strip()
+    if not text:
         return None
-    if (number := parse_number(text)) is None and decimal_comma:
+    number = parse_number(text)
+    if number is None and decimal_comma:
         number = parse_number(text.replace(",", "."))
     if number is None:
         raise malformed_row(f"{column} should be a number such as 1.5, not {short_repr(text)}")

@@ -1,4 +1,9 @@
-"""Which column of a table of clips is which, in the layouts that datasets come in."""
+"""Decide which columns of a table of clips hold the audio, the captions, the speaker, the split and the time span.
+
+The use of a column is called its role, and the assignment of roles to columns is the table's layout. The recipe's
+`columns` setting wins. Otherwise the layouts of common datasets (LJSpeech, Common Voice, AudioCaps, Clotho and others)
+are recognized by their column names.
+"""
 
 import re
 from dataclasses import astuple
@@ -19,7 +24,8 @@ from audiotok.ingest.cells import (
 from audiotok.ingest.formats.pipe_lists import LJSPEECH_NAMES, positional_names
 from audiotok.ingest.path_pattern import PathPattern
 from audiotok.ingest.record import Record, to_json
-from audiotok.ingest.span_columns import SpanColumns, is_span_column
+from audiotok.ingest.span_columns import SpanColumns
+from audiotok.ingest.span_detection import detect_span_columns, is_span_column
 from audiotok.io.user_values import normalize_name, short_repr
 from audiotok.recipe.source_settings import Source
 
@@ -29,116 +35,172 @@ _NUMBERED_CAPTION = re.compile(r"caption_?(\d+)")
 
 
 def is_recognized_column(column: str) -> bool:
-    """Whether a table's column of this name would be taken for more than a cell to carry along."""
-    usual = (*AUDIO_NAMES, *TEXT_NAMES, *YOUTUBE_NAMES, *SPEAKER_NAMES, "group", "split")
-    return (
-        normalize_name(column) in usual
-        or bool(_NUMBERED_CAPTION.fullmatch(normalize_name(column)))
-        or is_span_column(column)
-    )
+    """Return True if a column with this name would be given a role when read, and not just passed along as an extra."""
+    name = normalize_name(column)
+    usual_names = (*AUDIO_NAMES, *TEXT_NAMES, *YOUTUBE_NAMES, *SPEAKER_NAMES, "group", "split")
+    return name in usual_names or bool(_NUMBERED_CAPTION.fullmatch(name)) or is_span_column(column)
 
 
 class ClipLayout:
+    """The roles of the columns in one table of clips, with methods that read a row according to those roles."""
+
     def __init__(self, header: Header, source: Source) -> None:
-        given, own_names = source.columns, list(header.names)
-        self._source, self._kind = source, header.kind
-        self._is_ljspeech = own_names == LJSPEECH_NAMES
-        self._is_list = self._is_ljspeech or header.kind is TableKind.PIPES
-        if self._is_list and own_names == positional_names(len(own_names)) and given.text is None:
-            raise _which_is_the_text(header)
-        youtube_id = header.pick("audio", None, *YOUTUBE_NAMES)
-        # Beside audio that the table holds, a `file` or `path` column is a path on its maker's machine.
-        embedded = [name for name in header.all_of(*AUDIO_NAMES) if name in header.embedded]
-        own = ["audio"] if header.kind in (TableKind.CUTS, TableKind.KALDI) else embedded
-        template = given.audio or next(iter(own), None) or header.pick("audio", None, *AUDIO_NAMES)
-        self._bare_id, first = not template and self._is_list, "id" if "id" in own_names else next(iter(own_names), "")
-        template = template or (first if self._bare_id else youtube_id and f"{{{youtube_id}}}.wav")
-        if not template:
-            raise header.lacks("audio column", _how_to_name_audio(header))
-        self.audio = PathTemplate(header, "audio", template)
+        """Assign the roles, or raise AudiotokError. The fields of the source's `pattern` are added to the header."""
+        recipe_columns = source.columns
+        self._source = source
+        self._kind = header.kind
+        self._is_ljspeech = header.names == LJSPEECH_NAMES
+        self._is_pipe_list = self._is_ljspeech or header.kind is TableKind.PIPES
+        has_unnamed_columns = self._is_pipe_list and header.names == positional_names(len(header.names))
+        if has_unnamed_columns and recipe_columns.text is None:
+            raise _unclear_text_error(header)
+
+        youtube_id_column = header.pick("audio", None, *YOUTUBE_NAMES)
+        audio_column = recipe_columns.audio or _find_audio_column(header)
+        # A pipe list may give an id, such as LJ001-0001, in place of a path.
+        self._audio_may_be_id = self._is_pipe_list and not audio_column
+        self.audio = PathTemplate(header, "audio", audio_column or self._fallback_audio(header, youtube_id_column))
 
         self._pattern = PathPattern(source.pattern) if source.pattern else None
-        header.names += self._pattern.names if self._pattern else []
-        self.text = self._text_columns(header, given.text)
-        self._last_filled = self._is_ljspeech and given.text is None
-        self.speaker = header.pick("speaker", given.speaker, *SPEAKER_NAMES)
-        self.group = header.pick("group", given.group, "group")
-        self.split = header.pick("split", given.split, "split")
-        is_cut = bool(youtube_id) or header.kind in (TableKind.SHARD, TableKind.PATHS)
-        self.spans = SpanColumns.of(header, source, is_cut and header.kind is not TableKind.CUTS, self.audio.fill)
+        if self._pattern:
+            header.names += self._pattern.field_names
 
-        self.media_folders: tuple[str, ...] = ()
-        if self._is_list:
-            self.media_folders = ("wavs", "wav")
-        elif header.all_of("client_id") and header.all_of("sentence"):
-            self.media_folders = ("clips",)
-        elif header.all_of("cap"):
-            self.media_folders = ("videos",)
+        self.text_columns = self._find_text_columns(header, recipe_columns.text)
+        # LJSpeech's two text columns are one caption: the normalised text, or the raw text if that is empty.
+        self._use_last_text_only = self._is_ljspeech and recipe_columns.text is None
+        self.speaker_column = header.pick("speaker", recipe_columns.speaker, *SPEAKER_NAMES)
+        self.group_column = header.pick("group", recipe_columns.group, "group")
+        self.split_column = header.pick("split", recipe_columns.split, "split")
+        self.spans = self._find_spans(header, has_youtube_ids=bool(youtube_id_column))
 
-        self.aliases = dict.fromkeys([] if self._last_filled else self.text, "captions")
-        self.aliases |= dict.fromkeys(self.audio.columns if self.audio.is_one_column else [], "audio")
-        self.aliases |= dict.fromkeys(["audio", *header.embedded] if header.kind is TableKind.SHARD else [], "audio")
-        self.others = [name for name in header.names if name not in self.aliases]
-        self.roles_found = 1 + bool(self.text) + bool(self.others)
-        self.choices = astuple(self.spans), self.others
+        self.media_folders = self._usual_media_folders(header)
+        self.aliases = self._find_aliases(header)
+        self.extra_columns = [name for name in header.names if name not in self.aliases]
+        self.header_score = 1 + bool(self.text_columns) + bool(self.extra_columns)
+        self.cache_inputs = (astuple(self.spans), self.extra_columns)
 
-    def _text_columns(self, header: Header, given: list[str] | None) -> list[str]:
-        if given is not None:
-            return [str(header.pick("text", name)) for name in given]
+    def _fallback_audio(self, header: Header, youtube_id_column: str | None) -> str:
+        """Return the column or the path template for the audio of a table that has no usual audio column."""
+        if self._is_pipe_list and header.names:
+            return "id" if "id" in header.names else header.names[0]
+        if youtube_id_column:
+            return "{" + youtube_id_column + "}.wav"
+        raise header.missing_error("audio column", _advice_for_missing_audio(header))
+
+    def _find_text_columns(self, header: Header, recipe_names: list[str] | None) -> list[str]:
+        """Return the columns that hold captions. There may be several, such as caption_1 to caption_5, or none."""
+        if recipe_names is not None:
+            return [str(header.pick("text", name)) for name in recipe_names]
         if self._is_ljspeech:
             return LJSPEECH_NAMES[1:]
-        numbered = {
-            name: match for name in header.names if (match := _NUMBERED_CAPTION.fullmatch(normalize_name(name)))
-        }
-        if numbered and not header.all_of("caption", "captions"):
-            return [str(header.pick("text", name)) for name in sorted(numbered, key=lambda at: int(numbered[at][1]))]
-        return [name] if (name := header.pick("text", None, *TEXT_NAMES)) else []
+
+        number_by_column = {}
+        for name in header.names:
+            if match := _NUMBERED_CAPTION.fullmatch(normalize_name(name)):
+                number_by_column[name] = match[1]
+        if number_by_column and not header.find_all("caption", "captions"):
+            in_order = sorted(number_by_column, key=lambda name: int(number_by_column[name]))
+            return [str(header.pick("text", name)) for name in in_order]
+
+        column = header.pick("text", None, *TEXT_NAMES)
+        return [column] if column else []
+
+    def _find_spans(self, header: Header, has_youtube_ids: bool) -> SpanColumns:
+        """Return the columns that select a time span and a channel of each row's file."""
+        # Clips from YouTube, in shards or named by a pattern were cut out already. Lhotse's times always apply.
+        files_are_clips = has_youtube_ids or header.kind in (TableKind.SHARD, TableKind.PATHS)
+        if header.kind is TableKind.CUTS:
+            files_are_clips = False
+        return detect_span_columns(header, self._source, files_are_clips, self.audio.fill)
+
+    def _usual_media_folders(self, header: Header) -> tuple[str, ...]:
+        """Return the names of the folders, beside the table, in which this kind of dataset usually keeps its audio."""
+        if self._is_pipe_list:
+            return ("wavs", "wav")
+        if header.find_all("client_id") and header.find_all("sentence"):  # Common Voice
+            return ("clips",)
+        if header.find_all("cap"):  # videos2caption.json
+            return ("videos",)
+        return ()
+
+    def _find_aliases(self, header: Header) -> dict[str, str]:
+        """Return, for each column that is fully represented by a record's `captions` or `audio`, that field's name."""
+        aliases = {}
+        if not self._use_last_text_only:
+            for column in self.text_columns:
+                aliases[column] = "captions"
+        if self.audio.is_one_column:
+            aliases[self.audio.columns[0]] = "audio"
+        if header.kind is TableKind.SHARD:
+            for column in ("audio", *header.embedded):
+                aliases[column] = "audio"
+        return aliases
 
     def roles(self) -> dict[str, str]:
-        """What it took for what, in words."""
-        spans, captions = self.spans, (" or else " if self._last_filled else ", ")
-        times = f"{spans.start} to {spans.end}" if spans.end else f"{spans.start} for {spans.duration or 'the rest'}"
-        roles = {
+        """Return, for each role that is filled, a description of its columns to show to the user."""
+        if self._use_last_text_only:
+            captions = " or else ".join(reversed(self.text_columns))
+        else:
+            captions = ", ".join(self.text_columns)
+        descriptions = {
             "audio": ", ".join(self.audio.columns),
-            "captions": captions.join(self.text[:: -1 if self._last_filled else 1]),
-            "speaker": self.speaker,
-            "group": self.group,
-            "split": self.split,
-            "span": spans.start and f"{times}, in {spans.units[0]}",
-            "channel": spans.channel,
+            "captions": captions,
+            "speaker": self.speaker_column,
+            "group": self.group_column,
+            "split": self.split_column,
+            "span": self.spans.describe_times(),
+            "channel": self.spans.channel,
         }
-        return {role: column for role, column in roles.items() if column}
+        return {role: description for role, description in descriptions.items() if description}
 
-    def audio_of(self, row: Row, media_folder: str | None) -> str | EmbeddedAudio:
+    def get_audio(self, row: Row, media_folder: str | None) -> str | EmbeddedAudio:
+        """Return the path of a row's audio, or its embedded audio. A bare id means `media_folder/ID.wav`."""
         audio = self.audio.fill(row)
-        if self._bare_id and isinstance(audio, str) and not has_media_suffix(audio):
+        if self._audio_may_be_id and isinstance(audio, str) and not has_media_suffix(audio):
             return f"{media_folder or 'wavs'}/{audio}.wav"
         return audio
 
-    def describe(self, record: Record, row: Row) -> None:
-        """All of a record but its audio, which it has."""
+    def fill_record(self, record: Record, row: Row) -> None:
+        """Set a record's captions, span, speaker, group, split and extras from a row. Its `audio` must be set first."""
         source = self._source
         if self._pattern:
-            row = row | self._pattern.cells(record.audio)
-        captions = [text for column in self.text for text in cell_texts(row, column)]
-        if self.text:
-            record.captioned, record.captions = True, captions[-1:] if self._last_filled else captions
-        self.spans.read(row, record)
-        record.speaker = cell_text(row, self.speaker).strip() or record.speaker
-        record.group_name = cell_text(row, self.group).strip() or None
-        record.split = source.split or cell_text(row, self.split).strip() or record.split
-        cells = {name: row.get(name) for name in self.others}
-        if self._kind in (TableKind.SHARD, TableKind.CUTS):  # whose columns are known from their first rows alone
-            cells |= {
-                name: it for name, it in row.items() if name not in self.aliases and not isinstance(it, EmbeddedAudio)
-            }
-        if cells or source.constants:
-            record.extras = to_json(cells | source.constants)
+            row = row | self._pattern.parse(record.audio)
+
+        if self.text_columns:
+            captions = [text for column in self.text_columns for text in cell_texts(row, column)]
+            record.captions = captions[-1:] if self._use_last_text_only else captions
+            record.captioned = True
+        self.spans.fill_record(record, row)
+        record.speaker = cell_text(row, self.speaker_column).strip() or record.speaker
+        record.group_name = cell_text(row, self.group_column).strip() or None
+        record.split = source.split or cell_text(row, self.split_column).strip() or record.split
+
+        extras = {column: row.get(column) for column in self.extra_columns}
+        if self._kind in (TableKind.SHARD, TableKind.CUTS):
+            # These formats list only the columns of their first rows, so a later row may have more.
+            for column, cell in row.items():
+                if column not in self.aliases and not isinstance(cell, EmbeddedAudio):
+                    extras[column] = cell
+        if extras or source.constants:
+            record.extras = to_json(extras | source.constants)
 
 
-def _how_to_name_audio(header: Header) -> str:
+def _find_audio_column(header: Header) -> str | None:
+    """Return the column with one of the usual names for audio, or None if there is none."""
+    if header.kind in (TableKind.CUTS, TableKind.KALDI):
+        return "audio"
+    # Embedded audio wins, since a `file` or `path` column beside it is a path on the machine that made the table.
+    for column in header.find_all(*AUDIO_NAMES):
+        if column in header.embedded:
+            return column
+    return header.pick("audio", None, *AUDIO_NAMES)
+
+
+def _advice_for_missing_audio(header: Header) -> str:
     names = set(header.names)
-    if {"recording_id", "start", "duration"} <= names or {"sources", "sampling_rate", "num_samples"} <= names:
+    is_lhotse_supervisions = {"recording_id", "start", "duration"} <= names
+    is_lhotse_recordings = {"sources", "sampling_rate", "num_samples"} <= names
+    if is_lhotse_supervisions or is_lhotse_recordings:
         return (
             "It looks like Lhotse's supervisions or recordings. Make cuts of the two, with "
             "`lhotse cut simple -r recordings.jsonl -s supervisions.jsonl cuts.jsonl.gz`, and give those as `table`."
@@ -146,8 +208,10 @@ def _how_to_name_audio(header: Header) -> str:
     return "Set columns.audio in the recipe."
 
 
-def _which_is_the_text(header: Header) -> AudiotokError:
-    cells = ", ".join(f"{name} is {short_repr(cell)}" for row in header.sample[:1] for name, cell in row.items())
+def _unclear_text_error(header: Header) -> AudiotokError:
+    """Return the error for a file with no header whose text column could not be guessed. It shows the first row."""
+    first_row = header.sample[0] if header.sample else {}
+    cells = ", ".join(f"{column} is {short_repr(cell)}" for column, cell in first_row.items())
     return AudiotokError(
         f"{header.table} has no header, and it is not plain which column is the text ({cells}). "
         "Say so in the recipe, as in `columns: {text: column_3, speaker: column_2}`."

@@ -1,4 +1,4 @@
-"""Tables of clips."""
+"""Read a table in which each row is one clip: an audio file, or a span of one, with its captions."""
 
 from collections.abc import Iterator
 
@@ -12,41 +12,60 @@ from audiotok.recipe.source_settings import Source
 
 
 class ClipReader(TableReader[ClipLayout]):
-    def __init__(self, name: str, source: Source, parts: list[TableFile], remember: Memoize) -> None:
-        self._source = source
-        super().__init__(name, source, parts, remember)
-        self.columns, self.aliases = [*self.layout.others, *source.constants], self.layout.aliases
-        self.taken = {"layout": self.kind.value, **self.layout.roles()}
-        if splits := list(dict.fromkeys(part.usual_split for part in parts if part.usual_split and not source.split)):
-            self.taken.setdefault("split", f"the tables' paths ({', '.join(splits)})")
-        if splits or (self.kind is TableKind.PIPES and source.columns.text is None):
-            self.notes.append(f"{name}: {self.describe_roles()}")
-        if not self.layout.text and source.columns.text is None and not source.cut:
-            self.notes.append(f"{parts[0].uri} has no caption column. If it should, set columns.text in the recipe.")
-        if source.cut_by and (self.layout.text or self.layout.spans.start):
+    """A reader that turns each row of a table of clips into one record."""
+
+    def __init__(self, name: str, source: Source, table_files: list[TableFile], memoize: Memoize) -> None:
+        self._source = source  # The base class's constructor calls methods that need this.
+        super().__init__(name, source, table_files, memoize)
+        self.columns = [*self.layout.extra_columns, *source.constants]
+        self.aliases = self.layout.aliases
+        self.roles = {"layout": self.kind.value, **self.layout.roles()}
+        self._note_guesses()
+        if source.cut_by and (self.layout.text_columns or self.layout.spans.start):
             raise AudiotokError(
-                f"{parts[0].uri} has captions or spans, which would not fit the clips that are cut from its rows. "
-                f"Remove {source.cut_by}, or set `columns: {{text: []}}` and `spans: false`."
+                f"{table_files[0].uri} has captions or spans, which would not fit the clips that are cut from its "
+                f"rows. Remove {source.cut_by}, or set `columns: {{text: []}}` and `spans: false`."
             )
 
-    def _named_columns(self) -> list[str]:
-        given = self._source.columns.model_dump(exclude_none=True)
-        return [*given.pop("text", ()), *given.values()]
+    def _note_guesses(self) -> None:
+        """Add a note for the user where the splits or the columns were guessed, or no caption column was found."""
+        source = self._source
+        splits_from_paths = []
+        if not source.split:
+            splits_from_paths = [file.inferred_split for file in self._table_files if file.inferred_split]
+        if splits_from_paths:
+            self.roles.setdefault("split", f"the tables' paths ({', '.join(dict.fromkeys(splits_from_paths))})")
 
-    def _recognise(self, header: Header) -> ClipLayout:
+        recipe_names_text = source.columns.text is not None
+        columns_were_guessed = self.kind is TableKind.PIPES and not recipe_names_text
+        if splits_from_paths or columns_were_guessed:
+            self.notes.append(f"{self.name}: {self.describe_roles()}")
+        if not self.layout.text_columns and not recipe_names_text and not source.cut:
+            uri = self._table_files[0].uri
+            self.notes.append(f"{uri} has no caption column. If it should, set columns.text in the recipe.")
+
+    def _recipe_columns(self) -> list[str]:
+        column_by_role = self._source.columns.model_dump(exclude_none=True)
+        text_columns = column_by_role.pop("text", ())  # This is the only role that has a list of columns.
+        return [*text_columns, *column_by_role.values()]
+
+    def _detect_layout(self, header: Header) -> ClipLayout:
         return ClipLayout(header, self._source)
 
     def _records(self, rows: Iterator[NumberedRow[ClipLayout]]) -> Iterator[Record]:
-        source, speaker = self._source, self._source.speaker
-        for number, part, layout, row in rows:
-            record = Record(number, window_s=source.window_seconds, channel=source.channel, speaker=speaker)
-            record.split = part.usual_split
+        """Yield one record for each row. A row that cannot be read gives a record with a reject reason."""
+        source = self._source
+        default_speaker = source.speaker
+        for row_number, table_file, layout, row in rows:
+            record = Record(row_number, window_s=source.window_seconds, channel=source.channel, speaker=default_speaker)
+            record.split = table_file.inferred_split
             try:
                 if isinstance(row, BadInput):
                     raise row
-                self._locate(record, part, layout.audio_of(row, self._places[part].media_folder))
-                layout.describe(record, row)
-                record.split = part.split or record.split
-            except BadInput as fault:
-                record.refuse(fault)
+                audio = layout.get_audio(row, self._audio_roots[table_file].media_folder)
+                self._set_audio(record, table_file, audio)
+                layout.fill_record(record, row)
+                record.split = table_file.split or record.split
+            except BadInput as error:
+                record.reject(error)
             yield record

@@ -1,4 +1,4 @@
-"""All that lies in a folder or an archive, or under a pattern, as it was when it was listed."""
+"""List all the files in a folder or an archive, or under a glob pattern."""
 
 import posixpath
 
@@ -10,37 +10,65 @@ from audiotok.io.folder_walk import FolderWalk
 
 
 class FileTree:
+    """A snapshot of the files under a location. A file inside an archive has a path such as `clips.zip/a.wav`.
+
+    `root` is the location itself, or for a glob pattern, the folder above its first wildcard. `all_files` holds every
+    file under the root. `selected_files` holds only those that match the pattern, or all of them if there is none.
+    """
+
     def __init__(self, location: str) -> None:
-        self.archives: dict[str, archive_paths.Archive] = {}  # by each member's path
-        self.lost: dict[str, BadInput] = {}  # what could not be listed
-        self.repeated: list[str] = []
-        self._stamps: dict[str, files.FileStat] = {}
-        if archive := archive_paths.find_archive(location):
+        self.archives: dict[str, archive_paths.Archive] = {}  # the archive of each file that is inside one
+        self.listing_errors: dict[str, BadInput] = {}  # by the folder or archive that could not be listed in full
+        self.skipped_links: list[str] = []  # symbolic links to folders that are listed anyway
+        self._file_stats: dict[str, files.FileStat] = {}  # those that came for free with the listing
+
+        archive = archive_paths.find_archive(location)
+        if archive:
             self.root = location if location in archive.folders else glob_root(location)
-            self.all_files = {it for it in self._enter(archive) if it.startswith(f"{self.root}/")}
+            self.all_files = {path for path in self._index_archive(archive) if path.startswith(f"{self.root}/")}
         else:
             self.root = glob_root(location)
-            self.all_files = set(walk := FolderWalk(self.root))
-            self.repeated, self._stamps = walk.repeated, walk.file_stats
-            denied = BadInput("unreadable_folder", "no permission to list it, so any clips in it are left out")
-            self.lost = dict.fromkeys(sorted(walk.unreadable), denied)
-        self.chosen = (
-            self.all_files if self.root == location else self.all_files.intersection(archive_paths.glob_paths(location))
-        )
-        for uri in sorted(self.chosen) if archives.is_archive(location) and not archive else ():  # as in *.zip
-            if inner := archive_paths.find_archive(uri):
-                self.chosen.remove(uri)
-                self.chosen.update(members := self._enter(inner))
-                self.all_files.update(members)
+            self.all_files = self._walk_root()
 
-    def _enter(self, archive: archive_paths.Archive) -> list[str]:
+        is_glob = self.root != location
+        self.selected_files = self.all_files
+        if is_glob:
+            self.selected_files = self.all_files.intersection(archive_paths.glob_paths(location))
+        if archives.is_archive(location) and not archive:  # a pattern such as *.zip
+            self._expand_selected_archives()
+
+    def _walk_root(self) -> set[str]:
+        """Return all the files under the root folder, and note what the walk skipped."""
+        walk = FolderWalk(self.root)
+        paths = set(walk)
+        self.skipped_links = walk.repeated
+        self._file_stats = walk.file_stats
+        no_permission = BadInput("unreadable_folder", "no permission to list it, so any clips in it are left out")
+        self.listing_errors = dict.fromkeys(sorted(walk.unreadable), no_permission)
+        return paths
+
+    def _index_archive(self, archive: archive_paths.Archive) -> list[str]:
+        """Add an archive's members to `archives`, note if it is truncated, and return the members' paths."""
         self.archives |= dict.fromkeys(archive.members, archive)
-        if archive.cut:
-            self.lost[archive.uri] = archive.cut.error
+        if archive.truncation:
+            self.listing_errors[archive.uri] = archive.truncation.error
         return list(archive.members)
 
-    def stamp(self, uri: str) -> files.FileStat:
-        return self.archives[uri].stamp if uri in self.archives else self._stamps.get(uri) or files.stat(uri)
+    def _expand_selected_archives(self) -> None:
+        """Replace each archive among the selected files with the files inside it."""
+        for uri in sorted(self.selected_files):
+            if archive := archive_paths.find_archive(uri):
+                member_paths = self._index_archive(archive)
+                self.selected_files.remove(uri)
+                self.selected_files.update(member_paths)
+                self.all_files.update(member_paths)
+
+    def stat(self, uri: str) -> files.FileStat:
+        """Return a file's size and etag. For a file inside an archive, return those of the archive."""
+        if uri in self.archives:
+            return self.archives[uri].stamp
+        return self._file_stats.get(uri) or files.stat(uri)
 
     def relative(self, uri: str) -> str:
+        """Return a path relative to the root. For the root itself, return its base name."""
         return uri[len(self.root) :].lstrip("/") or posixpath.basename(uri)

@@ -1,193 +1,242 @@
-"""A folder, archive or pattern of audio with no table. Its transcripts and paths say what each clip is."""
+"""Read a source that has no table: a folder, an archive or a glob pattern of audio files.
+
+Each audio file becomes one record. Its caption comes from a transcript file nearby, or from its own path if the source
+has a `pattern`. Its speaker and split may come from the names of its folders.
+"""
 
 import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 
-from audiotok.errors import AudiotokError, BadInput, DamagedFile
-from audiotok.ingest import transcript_files
-from audiotok.ingest.cells import (
-    MAX_CELL_CHARACTERS,
-    MEDIA_SUFFIXES,
-    SUBTITLE_SUFFIXES,
-    Header,
-    TableKind,
-    malformed_row,
-)
+from audiotok.errors import AudiotokError, BadInput
+from audiotok.ingest.cells import MEDIA_SUFFIXES, SUBTITLE_SUFFIXES, Header, TableKind, malformed_row
 from audiotok.ingest.clip_layout import ClipLayout
 from audiotok.ingest.file_tree import FileTree
-from audiotok.ingest.formats.text_files import open_text, read_keyed_lines
 from audiotok.ingest.line_blocks import split_into_blocks
 from audiotok.ingest.record import Record, to_json
 from audiotok.ingest.source_reader import SourceChunk, SourceReader
 from audiotok.ingest.split_names import infer_splits
 from audiotok.ingest.table_files import guess_table
-from audiotok.ingest.transcript_files import TranscriptFinder, TranscriptRef
+from audiotok.ingest.transcript_files import TRANSCRIPT_SUFFIXES, TranscriptFinder, TranscriptRef
+from audiotok.ingest.transcript_loader import TranscriptLoader
 from audiotok.io import files
 from audiotok.recipe.source_settings import Source
 
 
 class FolderReader(SourceReader):
-    """It reads the folder as it was when the reader was made, however it changes after that."""
+    """A reader of the audio files in a folder. It lists them once, when it is created, and ignores later changes."""
 
     def __init__(self, name: str, source: Source) -> None:
         assert source.audio
         super().__init__(name)
-        self.listed_at, self.columns = time.time(), list(source.constants)
-        self._source, self._tree = source, (tree := FileTree(source.audio))
-        self._audio = sorted(uri for uri in tree.chosen if uri.lower().endswith(MEDIA_SUFFIXES))
-        known = (*transcript_files.TRANSCRIPT_SUFFIXES, *(SUBTITLE_SUFFIXES if source.cut else ()))
-        others = sorted(uri for uri in tree.chosen.difference(self._audio) if not uri.lower().endswith(known))
-        table = guess_table(list(map(tree.relative, others)))
-        if not self._audio:
-            why = "".join(f" {uri}: {fault.detail}." for uri, fault in list(tree.lost.items())[:1])
-            raise AudiotokError(
-                f"There are no audio files at {source.audio}.{why}" + f" Try {table} as `table`." * bool(table)
-            )
-        self.taken = {"layout": f"a tree of {len(self._audio):,} audio files"}
-        self._texts: dict[str, tuple[TranscriptRef, files.FileStat]] = {}  # by their audio
-        self._list = lru_cache(2)(self._read_list)
-        if not source.cut_by:
+        self.listed_at = time.time()
+        self.columns = list(source.constants)
+        self._source = source
+        self._tree = FileTree(source.audio)
+        self._audio_uris = sorted(uri for uri in self._tree.selected_files if uri.lower().endswith(MEDIA_SUFFIXES))
+
+        ignored_files = self._list_ignored_files()
+        likely_table = guess_table([self._tree.relative(uri) for uri in ignored_files])
+        if not self._audio_uris:
+            raise self._no_audio_error(likely_table)
+        self.roles = {"layout": f"a tree of {len(self._audio_uris):,} audio files"}
+
+        # Both are keyed by the audio file's URI. The first also covers audio that the source's glob leaves out.
+        self._all_transcripts: dict[str, TranscriptRef] = {}
+        self._transcripts: dict[str, tuple[TranscriptRef, files.FileStat]] = {}
+        self._transcript_loader = TranscriptLoader(self._tree, source.encoding)
+        if not source.cut_by:  # A transcript of a whole recording would not fit the clips that are cut from it.
             self._find_transcripts()
-        splits = None if source.split else infer_splits(list(map(tree.relative, self._audio)))
-        self._splits = dict(zip(self._audio, splits or (), strict=False))
-        if splits:
-            self.taken["split"] = f"folders ({', '.join(dict.fromkeys(splits))})"
-        self._layout = self._pattern_layout() if source.pattern else None
-        if "speaker" in self.taken or "split" in self.taken:
+
+        self._split_by_uri = {} if source.split else self._infer_splits()
+        self._pattern_layout = self._build_pattern_layout() if source.pattern else None
+        self._add_notes(ignored_files, likely_table)
+
+    def _list_ignored_files(self) -> list[str]:
+        """Return the files that are not audio, transcripts, or subtitles that the source is cut by."""
+        used_suffixes: tuple[str, ...] = TRANSCRIPT_SUFFIXES
+        if self._source.cut:
+            used_suffixes += SUBTITLE_SUFFIXES
+        other_files = self._tree.selected_files.difference(self._audio_uris)
+        return sorted(uri for uri in other_files if not uri.lower().endswith(used_suffixes))
+
+    def _no_audio_error(self, likely_table: str | None) -> AudiotokError:
+        message = f"There are no audio files at {self._source.audio}."
+        if self._tree.listing_errors:
+            uri, error = next(iter(self._tree.listing_errors.items()))
+            message += f" {uri}: {error.detail}."
+        if likely_table:
+            message += f" Try {likely_table} as `table`."
+        return AudiotokError(message)
+
+    def _find_transcripts(self) -> None:
+        """Match audio files to transcript files by their names. No transcript is opened yet."""
+        finder = TranscriptFinder(self._tree.root, self._tree.all_files)
+        for uri in self._tree.all_files:
+            transcript = finder.find(uri) if uri.lower().endswith(MEDIA_SUFFIXES) else None
+            if transcript:
+                self._all_transcripts[uri] = transcript
+
+        stat_by_uri: dict[str, files.FileStat] = {}  # Many clips may share one transcript file.
+        for audio_uri in self._audio_uris:
+            if transcript := self._all_transcripts.get(audio_uri):
+                with suppress(FileNotFoundError):  # It was deleted after the folder was listed.
+                    if transcript.uri not in stat_by_uri:
+                        stat_by_uri[transcript.uri] = self._tree.stat(transcript.uri)
+                    self._transcripts[audio_uri] = transcript, stat_by_uri[transcript.uri]
+
+        self._report_transcripts(finder.unused_files(self._all_transcripts.values()))
+
+    def _report_transcripts(self, unused_files: list[str]) -> None:
+        """Tell the user which transcripts and speakers were found, and which files had no match."""
+        transcripts = [transcript for transcript, _ in self._transcripts.values()]
+        if transcripts:
+            clips_by_layout = Counter(transcript.layout for transcript in transcripts)
+            counts = [f"{layout} ({count:,})" for layout, count in clips_by_layout.most_common()]
+            self.roles["captions"] = ", ".join(counts)
+
+        speakers = {transcript.speaker for transcript in transcripts if transcript.speaker is not None}
+        if speakers:
+            self.roles["speaker"] = f"paths ({len(speakers):,}, such as {min(speakers)})"
+
+        if unused_files:
+            self.warnings.append(
+                f"{self.name}: transcript files that match no clip: {len(unused_files):,}, such as {unused_files[0]}."
+            )
+        unmatched = [uri for uri in self._audio_uris if uri not in self._transcripts]
+        if transcripts and unmatched:
+            self.notes.append(f"{self.name}: clips with no transcript: {len(unmatched):,}, such as {unmatched[0]}.")
+
+    def _infer_splits(self) -> dict[str, str]:
+        """Return each audio file's split if the folders are named for splits, such as train/ and test/."""
+        splits = infer_splits([self._tree.relative(uri) for uri in self._audio_uris])
+        if not splits:
+            return {}
+        self.roles["split"] = f"folders ({', '.join(dict.fromkeys(splits))})"
+        return dict(zip(self._audio_uris, splits, strict=True))
+
+    def _build_pattern_layout(self) -> ClipLayout:
+        """Return a layout that treats the fields of the source's `pattern` as the columns of a table."""
+        header = Header(f"The pattern of {self.name}", ["file_name"], kind=TableKind.PATHS)
+        layout = ClipLayout(header, self._source)
+        if layout.text_columns and self._source.cut_by:
+            raise AudiotokError(f"{header.table} gives captions, which would not fit the clips that are cut from it.")
+        self.columns += layout.extra_columns
+        self.aliases = layout.aliases
+        self.notes += header.notes
+        for role, field in layout.roles().items():
+            if role != "audio":
+                self.roles[role] = f"the pattern's {field}"
+        return layout
+
+    def _add_notes(self, ignored_files: list[str], likely_table: str | None) -> None:
+        """Tell the user what was guessed from paths, and what was skipped."""
+        name = self.name
+        if "speaker" in self.roles or "split" in self.roles:
             self.notes.append(f"{name}: {self.describe_roles()}")
-        if table and "captions" not in self.taken and not source.cut_by:
-            self.warnings.append(f"{name}: its clips have no captions. If {table} holds them, give that as `table`.")
-        if others:
-            self.notes.append(f"{name}: passed over {len(others)} files not named as audio, such as {others[0]}.")
-        if links := tree.repeated:
+        if likely_table and "captions" not in self.roles and not self._source.cut_by:
+            self.warnings.append(
+                f"{name}: its clips have no captions. If {likely_table} holds them, give that as `table`."
+            )
+        if ignored_files:
+            self.notes.append(
+                f"{name}: passed over {len(ignored_files)} files not named as audio, such as {ignored_files[0]}."
+            )
+        if links := self._tree.skipped_links:
             self.notes.append(
                 f"{name}: passed over {len(links)} links to folders that it reads anyway, such as {links[0]}."
             )
 
-    def _find_transcripts(self) -> None:
-        tree = self._tree
-        known = TranscriptFinder(tree.root, tree.all_files)
-        self._found = {
-            uri: it for uri in tree.all_files if uri.lower().endswith(MEDIA_SUFFIXES) and (it := known.of(uri))
-        }
-        stamp = lru_cache(16)(tree.stamp)
-        for audio in (audio for audio in self._audio if audio in self._found):
-            with suppress(FileNotFoundError):
-                self._texts[audio] = self._found[audio], stamp(self._found[audio].uri)
-        layouts = Counter(transcript.layout for transcript, _ in self._texts.values())
-        if layouts:
-            self.taken["captions"] = ", ".join(f"{layout} ({count:,})" for layout, count in layouts.most_common())
-        if speakers := {transcript.speaker for transcript, _ in self._texts.values()} - {None}:
-            self.taken["speaker"] = f"paths ({len(speakers):,}, such as {min(map(str, speakers))})"
-        if unused := known.unused(self._found.values()):
-            self.warnings.append(
-                f"{self.name}: transcript files that match no clip: {len(unused):,}, such as {unused[0]}."
-            )
-        if self._texts and (bare := [audio for audio in self._audio if audio not in self._texts]):
-            self.notes.append(f"{self.name}: clips with no transcript: {len(bare):,}, such as {bare[0]}.")
-
-    def _pattern_layout(self) -> ClipLayout:
-        header = Header(f"The pattern of {self.name}", ["file_name"], kind=TableKind.PATHS)
-        layout = ClipLayout(header, self._source)
-        if layout.text and self._source.cut_by:
-            raise AudiotokError(f"{header.table} gives captions, which would not fit the clips that are cut from it.")
-        self.columns += layout.others
-        self.aliases, self.notes = layout.aliases, [*self.notes, *header.notes]
-        self.taken |= {role: f"the pattern's {it}" for role, it in layout.roles().items() if role != "audio"}
-        return layout
-
     def chunks(self) -> list[SourceChunk]:
-        tree, settings = self._tree, to_json(self._source.model_dump())
+        """Return a chunk for each block of audio files, and perhaps a last one for problems that concern no file."""
+        settings = to_json(self._source.model_dump())
+        chunks = []
+        for audio_uris in split_into_blocks(self._audio_uris):
+            file_inputs = [self._cache_inputs(uri) for uri in audio_uris]
+            chunks.append(SourceChunk((settings, file_inputs), partial(self._records, audio_uris)))
 
-        def inputs(uri: str) -> object:
-            member = tree.archives[uri].members[uri] if uri in tree.archives else None
-            return uri, self._texts.get(uri), self._splits.get(uri), member and (member.cell, str(member.error))
+        # These are the transcript files that have one line for each of many clips.
+        list_files = sorted(
+            {(transcript.uri, stat) for transcript, stat in self._transcripts.values() if transcript.key}
+        )
+        if self._tree.listing_errors or list_files:
+            transcribed_audio = sorted(self._all_transcripts) if list_files else None
+            cache_inputs = (settings, to_json(self._tree.listing_errors), list_files, transcribed_audio)
+            chunks.append(SourceChunk(cache_inputs, partial(self._problem_records, list_files)))
+        return chunks
 
-        pieces = [
-            SourceChunk((settings, list(map(inputs, it))), partial(self._records, it))
-            for it in split_into_blocks(self._audio)
-        ]
-        lists = sorted({(it.uri, stamp) for it, stamp in self._texts.values() if it.key})
-        if tree.lost or lists:
-            listed = sorted(self._found) if lists else None
-            pieces.append(SourceChunk((settings, to_json(tree.lost), lists, listed), partial(self._rest, lists)))
-        return pieces
+    def _cache_inputs(self, uri: str) -> object:
+        """Return a JSON value of everything, besides the source's settings, that one file's record depends on."""
+        place_in_archive = None
+        if archive := self._tree.archives.get(uri):
+            member = archive.members[uri]
+            place_in_archive = (member.cell, str(member.error))
+        return uri, self._transcripts.get(uri), self._split_by_uri.get(uri), place_in_archive
 
-    def _spelled(self, uri: str) -> str:
-        return os.fsencode(self._tree.relative(uri)).decode(errors="backslashreplace")
-
-    def _records(self, audio: list[str]) -> Iterator[Record]:
+    def _records(self, audio_uris: list[str]) -> Iterator[Record]:
+        """Yield one record for each audio file. A file that cannot be used gives a record with a reject reason."""
         source = self._source
-        extras, speaker = to_json(source.constants), source.speaker
-        for uri in audio:
+        extras = to_json(source.constants)
+        default_speaker = source.speaker
+        for uri in audio_uris:
             self.rows_read += 1
-            record = Record(self.rows_read, audio=self._spelled(uri), extras=extras, speaker=speaker)
-            record.split = source.split or self._splits.get(uri)
-            record.window_s, record.channel = source.window_seconds, source.channel
+            record = Record(
+                self.rows_read,
+                audio=self._display_path(uri),
+                channel=source.channel,
+                window_s=source.window_seconds,
+                speaker=default_speaker,
+                split=source.split or self._split_by_uri.get(uri),
+                extras=extras,
+            )
             try:
-                if not uri.endswith(record.audio):
+                if not uri.endswith(record.audio):  # `_display_path` had to escape some bytes.
                     raise malformed_row("the file's name is not UTF-8: rename it")
-                archive = self._tree.archives.get(uri)
-                record.uri, record.cell = (archive.uri, archive.cell_of(uri)) if archive else (uri, None)
-                if uri in self._texts:
-                    record.captioned, record.captions = True, self._captions(*self._texts[uri])
-                    record.speaker = speaker or self._texts[uri][0].speaker
-                if self._layout:
-                    self._layout.describe(record, {})
-            except BadInput as fault:
-                record.refuse(fault)
+                if archive := self._tree.archives.get(uri):
+                    record.cell = archive.cell_of(uri)
+                    record.uri = archive.uri
+                else:
+                    record.uri = uri
+                if uri in self._transcripts:
+                    transcript, file_stat = self._transcripts[uri]
+                    record.captions = self._transcript_loader.read_captions(transcript, file_stat)
+                    record.captioned = True
+                    record.speaker = default_speaker or transcript.speaker
+                if self._pattern_layout:
+                    self._pattern_layout.fill_record(record, {})
+            except BadInput as error:
+                record.reject(error)
             yield record
 
-    def _rest(self, lists: list[tuple[str, files.FileStat]]) -> Iterator[Record]:
-        """A row for each part that could not be listed, and a warning of lines that match no clip."""
-        keys = defaultdict(set)
-        for transcript in self._found.values() if lists else ():
-            keys[transcript.uri].add(transcript.key)
-        unused = [
-            (key, uri)
-            for uri, stamp in lists
-            if isinstance(it := self._list(uri, stamp), dict)
-            for key in it
-            if key not in keys[uri]
-        ]
-        for key, uri in unused[:1]:
-            self.read_warnings.append(
-                f"{self.name}: transcripts that match no clip: {len(unused):,}, such as {key} in {uri}."
-            )
-        for uri, fault in self._tree.lost.items():
+    def _problem_records(self, list_files: list[tuple[str, files.FileStat]]) -> Iterator[Record]:
+        """Yield a rejected record for each folder or archive that could not be listed, and warn of unused lines."""
+        if list_files:
+            self._warn_of_unused_lines(list_files)
+        for uri, error in self._tree.listing_errors.items():
             self.rows_read += 1
-            yield Record(self.rows_read, audio=self._spelled(uri)).refuse(fault)
+            yield Record(self.rows_read, audio=self._display_path(uri)).reject(error)
 
-    def _read_list(self, uri: str, stamp: files.FileStat) -> dict[str, str | BadInput] | BadInput:
-        try:
-            return read_keyed_lines(uri, self._source.encoding, stamp)
-        except DamagedFile as error:
-            return malformed_row(str(error))
-        finally:
-            self._check_unchanged(uri, stamp)
+    def _warn_of_unused_lines(self, list_files: list[tuple[str, files.FileStat]]) -> None:
+        """Add a warning if the transcript files, which have one line for each clip, have lines that match no clip."""
+        used_keys = defaultdict(set)
+        for transcript in self._all_transcripts.values():
+            used_keys[transcript.uri].add(transcript.key)
 
-    def _captions(self, transcript: TranscriptRef, stamp: files.FileStat) -> list[str]:
-        if transcript.key:
-            listed = self._list(transcript.uri, stamp)
-            caption = listed.get(transcript.key, "") if isinstance(listed, dict) else listed
-        else:
-            try:
-                with open_text(transcript.uri, self._source.encoding, stamp) as text:
-                    caption = text.read(MAX_CELL_CHARACTERS + 1)
-            except DamagedFile as error:
-                caption = malformed_row(str(error))
-            finally:
-                self._check_unchanged(transcript.uri, stamp)
-        if isinstance(caption, BadInput):
-            raise caption
-        if len(caption) > MAX_CELL_CHARACTERS:
-            raise malformed_row(f"{transcript.uri} is past the limit of {MAX_CELL_CHARACTERS:,} characters")
-        return [caption.strip()] if caption.strip() else []
+        unused_lines = []
+        for uri, file_stat in list_files:
+            text_by_key = self._transcript_loader.read_list(uri, file_stat)
+            if isinstance(text_by_key, dict):
+                unused_lines += [(key, uri) for key in text_by_key if key not in used_keys[uri]]
 
-    def _check_unchanged(self, uri: str, stamp: files.FileStat) -> None:
-        if not files.is_remote(uri):  # a download is checked as it is made
-            files.check_unchanged(self._tree.archives[uri].uri if uri in self._tree.archives else uri, stamp)
+        if unused_lines:
+            key, uri = unused_lines[0]
+            self.read_warnings.append(
+                f"{self.name}: transcripts that match no clip: {len(unused_lines):,}, such as {key} in {uri}."
+            )
+
+    def _display_path(self, uri: str) -> str:
+        """Return a file's path relative to the source's folder, with any bytes that are not UTF-8 escaped."""
+        return os.fsencode(self._tree.relative(uri)).decode(errors="backslashreplace")

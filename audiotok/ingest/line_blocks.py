@@ -1,4 +1,8 @@
-"""Cut a list into blocks where its own items say, so that adding or removing an item changes only its block."""
+"""Split a sequence of lines or file names into blocks, by content-defined chunking.
+
+A block ends where the hash of an item says so, not after a fixed count. Adding or removing an item therefore changes
+only the block that holds it, and the other blocks can still be found in the cache.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -6,22 +10,30 @@ from zlib import crc32
 
 T = TypeVar("T")
 
-MIN_BLOCK_ITEMS, BOUNDARY_INTERVAL = 2048, 8192
+MIN_BLOCK_ITEMS = 2048
+BOUNDARY_INTERVAL = 8192  # Once a block has its minimum size, one item in this many starts a new block, on average.
 MAX_BLOCK_CHARACTERS = 8 << 20
 
 
-def split_into_blocks(items: Iterable[T], may_end: Callable[[list[T], T], bool] = lambda *_: True) -> Iterator[list[T]]:
-    """`may_end` is given a block and the item that would start the next."""
+def split_into_blocks(items: Iterable[T], can_end: Callable[[list[T], T], bool] = lambda *_: True) -> Iterator[list[T]]:
+    """Yield the items in blocks. A block ends at a boundary item, or when it exceeds `MAX_BLOCK_CHARACTERS`.
+
+    `can_end(block, next_item)` may veto the end of a block, for example in the middle of a row of several lines.
+    """
     block: list[T] = []
-    room = MAX_BLOCK_CHARACTERS
+    characters_left = MAX_BLOCK_CHARACTERS
     for item in items:
         text = str(item)
-        if room < 0 or (len(block) >= MIN_BLOCK_ITEMS and not crc32(text.encode(errors="replace")) % BOUNDARY_INTERVAL):
-            if may_end(block, item):
+        is_boundary = len(block) >= MIN_BLOCK_ITEMS and crc32(text.encode(errors="replace")) % BOUNDARY_INTERVAL == 0
+        if is_boundary or characters_left < 0:
+            if can_end(block, item):
                 yield block
                 block = []
-            room = MAX_BLOCK_CHARACTERS // (8 if block else 1)
+                characters_left = MAX_BLOCK_CHARACTERS
+            else:
+                # Try again a little later. Asking at every item would be slow, since `can_end` may parse the block.
+                characters_left = MAX_BLOCK_CHARACTERS // 8
         block.append(item)
-        room -= len(text)
+        characters_left -= len(text)
     if block:
         yield block

@@ -1,8 +1,8 @@
-"""The path and stamp of every file that some records name."""
+"""Look up the real path, size and etag of every audio file that a set of records names. No file is opened."""
 
-import operator
+import os
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import islice
 
 import pyarrow as pa
 
@@ -11,38 +11,65 @@ from audiotok.ingest.file_locator import FileLocator
 from audiotok.io import files
 from audiotok.io.database import Database
 
-_FOUND = pa.schema(
-    {"uri": pa.string(), "path": pa.string(), "size": pa.int64()}
-    | dict.fromkeys(("mark", "reason", "detail"), pa.string())
+_S3_PAGE_KEYS = 1000  # how many keys one listing request returns
+
+# A file that is found has a path, a size and a mark. Any other has a reject reason and a detail.
+_RESULT_SCHEMA = pa.schema(
+    {
+        "uri": pa.string(),  # as the record has it
+        "path": pa.string(),  # as the file system spells it
+        "size": pa.int64(),
+        "mark": pa.string(),  # the etag
+        "reason": pa.string(),
+        "detail": pa.string(),
+    }
 )
 
 
-def _listed(db: Database, wanted: str) -> Iterator[tuple[object, ...]]:
-    """List all that lies under each source's files on S3, so that a folder for each clip costs no request for each."""
-    for first, last, folders, count in db.rows(f"""
-        SELECT min(uri), max(uri), count(DISTINCT parse_dirpath(uri)), count(*) FROM ({wanted})
-        WHERE starts_with(uri, 's3://') GROUP BY source, split_part(uri, '/', 3)"""):
-        if folders > 1:  # where most of what lies there is not ours, give up once a listing a folder would be cheaper
-            prefix = first[: len(list(takewhile(bool, map(operator.eq, first, last))))]
-            listing = islice(files.list_s3(prefix), 1000 * folders + 2 * count)
-            yield from ((uri, uri, *stamp, None, None) for uri, stamp in listing)
-
-
-def _found(uris: Iterator[tuple[str, ...]]) -> Iterator[tuple[object, ...]]:
-    locator = FileLocator()
-    for (uri,) in uris:
-        try:
-            path, stamp = locator.find(uri)
-        except BadInput as missing:
-            yield uri, None, None, None, missing.reason, missing.detail
-        else:
-            yield uri, path, *stamp, None, None
-
-
 def locate_files(db: Database, wanted: str, into: str) -> None:
-    """For each `uri` of a query that also has `source`: its `path`, `size` and `mark`, or a `reason` and `detail`."""
-    db.load_rows("listed", _FOUND, _listed(db, wanted))
-    # In order, so that a remote folder is listed once.
-    rest = f"FROM (SELECT DISTINCT uri FROM ({wanted})) ANTI JOIN listed USING (uri) ORDER BY parse_dirpath(uri), uri"
-    db.load_rows(into, _FOUND, _found(db.stream(rest)))
+    """Create the table `into`, with the result of looking up each file that the SQL query `wanted` names.
+
+    The query must have the columns `uri` and `source`. The table has the columns of `_RESULT_SCHEMA` and one row for
+    each distinct `uri`. It may also have rows for other files that lie near those on S3.
+    """
+    db.load_rows("listed", _RESULT_SCHEMA, _list_s3_prefixes(db, wanted))
+    # The rest are sorted by folder, so that each remote folder is listed only once.
+    remaining_uris = db.stream(f"""
+        FROM (SELECT DISTINCT uri FROM ({wanted}))
+        ANTI JOIN listed USING (uri)
+        ORDER BY parse_dirpath(uri), uri""")
+    db.load_rows(into, _RESULT_SCHEMA, _locate_each(remaining_uris))
     db.rows(f"INSERT INTO {into} SELECT DISTINCT ON (uri) * FROM listed; DROP TABLE listed")
+
+
+def _list_s3_prefixes(db: Database, wanted: str) -> Iterator[tuple[object, ...]]:
+    """Yield a result row for each object under the common prefix of each source's files on S3.
+
+    One recursive listing is much cheaper than a listing of each folder when every clip has a folder of its own.
+    """
+    groups = db.rows(f"""
+        SELECT min(uri), max(uri), count(DISTINCT parse_dirpath(uri)), count(*)
+        FROM ({wanted})
+        WHERE starts_with(uri, 's3://')
+        GROUP BY source, split_part(uri, '/', 3)  -- the bucket
+    """)
+    for first_uri, last_uri, folder_count, file_count in groups:
+        if folder_count <= 1:
+            continue
+        prefix = os.path.commonprefix([first_uri, last_uri])  # noqa: RUF071 (an S3 prefix may end inside a name)
+        # The prefix may hold mostly unrelated objects. Stop once a listing of each folder would have been cheaper.
+        max_keys = _S3_PAGE_KEYS * folder_count + 2 * file_count
+        for uri, (size, etag) in islice(files.list_s3(prefix), max_keys):
+            yield uri, uri, size, etag, None, None
+
+
+def _locate_each(uri_rows: Iterator[tuple[str, ...]]) -> Iterator[tuple[object, ...]]:
+    """Look up the files one at a time, and yield a result row for each."""
+    locator = FileLocator()
+    for (uri,) in uri_rows:
+        try:
+            path, (size, etag) = locator.find(uri)
+        except BadInput as error:
+            yield uri, None, None, None, error.reason, error.detail
+        else:
+            yield uri, path, size, etag, None, None

@@ -1,8 +1,13 @@
-"""Open a recipe's sources and pair tables, and give each its name."""
+"""Give each of a recipe's sources and pair tables a name, and open the right kind of reader for it.
+
+A source holds clips. A pair table holds preference votes, or clips from which pairs are mined. The name is the start of
+the id of each of their clips.
+"""
 
 import posixpath
-from collections.abc import Collection
-from itertools import chain, count
+from collections.abc import Callable, Collection, Iterator
+from itertools import count
+from typing import Any
 
 from audiotok.errors import AudiotokError
 from audiotok.ingest.clip_reader import ClipReader
@@ -18,34 +23,60 @@ from audiotok.recipe.pair_settings import PairTable
 from audiotok.recipe.source_settings import Source
 
 
+def name_sources(origins: list[Source | PairTable]) -> dict[str, Source | PairTable]:
+    """Return the sources and pair tables by name. One with no `name` in the recipe is named after its file or folder.
+
+    If two default names clash, the later source gets another. So adding a source at the end changes no clip's id.
+    """
+    recipe_names = [origin.name for origin in origins if origin.name]
+    for name in recipe_names:
+        if recipe_names.count(name) > 1:
+            raise AudiotokError(f"Two sources are named '{name}'. Give each its own `name`.")
+
+    named: dict[str, Source | PairTable] = {}
+    for origin in origins:
+        free_names = (name for name in _default_names(origin) if name not in named and name not in recipe_names)
+        named[origin.name or next(free_names)] = origin
+    return named
+
+
+def _default_names(origin: Source | PairTable) -> Iterator[str]:
+    """Yield endless possible names for a source, best first: STEM, FOLDER-STEM, STEM-2, STEM-3 and so on."""
+    folder, stem = _folder_and_stem(origin)
+    yield stem
+    if folder:
+        yield f"{folder}-{stem}"
+    for number in count(2):
+        yield f"{stem}-{number}"
+
+
 def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
+    """Return the names of a source's parent folder and of the source itself: ("data", "train") for data/train.csv."""
     if isinstance(origin, PairTable) and not origin.table:
         return "", "mined"
     location = origin.table or getattr(origin, "dataset", None) or str(origin.audio)
-    if set(location) & set("*?[") and not files.path_type(location):  # a pattern
+    has_wildcard = any(character in location for character in "*?[")
+    if has_wildcard and not files.path_type(location):
         location = glob_root(location)
     elif origin.table or (archives.is_archive(location) and files.path_type(location) == "file"):
-        location = posixpath.splitext(location.removesuffix(".gz").removesuffix(f"/{WAV_SCP}"))[0]
+        location = location.removesuffix(".gz").removesuffix(f"/{WAV_SCP}")
+        location = posixpath.splitext(location)[0]
     folder, stem = posixpath.split(location)
     return posixpath.basename(folder), stem
 
 
-def name_sources(origins: list[Source | PairTable]) -> dict[str, Source | PairTable]:
-    """A name defaults to the table's stem. Only later ones give way, so that adding a source changes no clip's id."""
-    given = [origin.name for origin in origins if origin.name]
-    if repeated := next((name for name in given if given.count(name) > 1), None):
-        raise AudiotokError(f"Two sources are named '{repeated}'. Give each its own `name`.")
-    named: dict[str, Source | PairTable] = {}
-    for origin in origins:
-        folder, stem = _folder_and_stem(origin)
-        choices = chain([stem], [f"{folder}-{stem}"] if folder else [], (f"{stem}-{number}" for number in count(2)))
-        named[origin.name or next(name for name in choices if name not in named and name not in given)] = origin
-    return named
+def _always_compute(_key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    return compute()
 
 
 def open_reader(
-    name: str, origin: Source | PairTable, scored: Collection[str] = (), remember: Memoize = lambda _name, find: find()
+    name: str, origin: Source | PairTable, scored: Collection[str] = (), remember: Memoize = _always_compute
 ) -> SourceReader:
+    """Return a reader for a source or a pair table. Raise AudiotokError if it cannot be read.
+
+    `scored` names the scores that stages compute, so a table that is mined for pairs need not have those columns.
+    `remember` keeps the columns of a WebDataset shard between runs. By default they are read every time.
+    """
     if isinstance(origin, PairTable):
         return VoteReader(name, origin, find_table_files(str(origin.table)), scored, remember)
     if origin.dataset:

@@ -1,47 +1,74 @@
-"""Columns from the end of a path, by a pattern such as `{text}_{speaker}_{take}.wav`."""
+"""Parse columns out of the end of a file's path, with a pattern such as `{text}_{speaker}_{take}.wav`."""
 
 import re
 
+from audiotok.errors import BadInput
 from audiotok.ingest.cells import malformed_row
 from audiotok.io.user_values import short_repr
 from audiotok.recipe.source_settings import PATTERN_PLACEHOLDER
 
 
 class PathPattern:
-    """A field lies within one name of the path. `*` stands for a part that is not wanted."""
+    """A source's `pattern`. Each `{field}` captures text, and `*` skips text. Neither can contain a slash."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
-        self.names = [name for name in re.findall(PATTERN_PLACEHOLDER, pattern) if name]
-        # For each name of the path: its fields, and the texts around them.
-        self._levels = [re.split(PATTERN_PLACEHOLDER, level) for level in pattern.split("/")]
+        self.field_names = [name for name in re.findall(PATTERN_PLACEHOLDER, pattern) if name]
+        # Each segment (between slashes) is a list that alternates literal text and field names. A `*` is None.
+        self._segments = [re.split(PATTERN_PLACEHOLDER, segment) for segment in pattern.split("/")]
 
-    def cells(self, path: str) -> dict[str, str]:
-        names = path.replace("\\", "/").split("/")[-len(self._levels) :]
-        cells: dict[str, str] = {}
-        for name, level in zip(names, self._levels, strict=False):
-            fields, texts = level[1::2], level[::2]
-            earliest = _values(name, texts)
-            if earliest is None or len(names) < len(self._levels):
-                raise malformed_row(f"the path does not end as the pattern {self._pattern} does")
-            latest = [it[::-1] for it in reversed(_values(name[::-1], [it[::-1] for it in reversed(texts)]) or [])]
-            for field, one, other in zip(fields, earliest, latest, strict=True):
-                if field and one != other:
-                    raise malformed_row(
-                        f"by the pattern {self._pattern}, {field} could be {short_repr(one)} or {short_repr(other)}"
-                    )
-                cells |= {field: one} if field else {}
-        return cells
+    def parse(self, path: str) -> dict[str, str]:
+        """Return the value of each field in `path`. Raise BadInput if it does not match, or can match in two ways."""
+        path_segments = path.replace("\\", "/").split("/")[-len(self._segments) :]
+        if len(path_segments) < len(self._segments):
+            raise self._mismatch_error()
+
+        values = {}
+        for text, segment in zip(path_segments, self._segments, strict=True):
+            literals = segment[::2]
+            fields = segment[1::2]
+            # A value is unambiguous if matching from the left and matching from the right agree on it.
+            values_from_left = _match_from_left(text, literals)
+            if values_from_left is None:
+                raise self._mismatch_error()
+            values_from_right = _match_from_right(text, literals)
+            for field, value, other_value in zip(fields, values_from_left, values_from_right, strict=True):
+                if not field:
+                    continue
+                if value != other_value:
+                    choices = f"{short_repr(value)} or {short_repr(other_value)}"
+                    raise malformed_row(f"by the pattern {self._pattern}, {field} could be {choices}")
+                values[field] = value
+        return values
+
+    def _mismatch_error(self) -> BadInput:
+        return malformed_row(f"the path does not end as the pattern {self._pattern} does")
 
 
-def _values(name: str, texts: list[str]) -> list[str] | None:
-    """What lies between the texts, with each of those as early as it can be."""
-    if len(texts) == 1 or not (name.startswith(texts[0]) and name.endswith(texts[-1])):
-        return [] if [name] == texts else None
-    rest, values = name[len(texts[0]) : len(name) - len(texts[-1])], []
-    for text in texts[1:-1]:
-        if (at := rest.find(text, 1)) < 0:
+def _match_from_left(text: str, literals: list[str]) -> list[str] | None:
+    """Return the parts of `text` between the literals, or None if it does not match. No part may be empty.
+
+    Each literal is matched as early as possible: "a_b_c.wav" with ["", "_", ".wav"] gives ["a", "b_c"].
+    """
+    if len(literals) == 1:
+        return [] if text == literals[0] else None
+    prefix, *separators, suffix = literals
+    if not (text.startswith(prefix) and text.endswith(suffix)):
+        return None
+
+    remaining = text[len(prefix) : len(text) - len(suffix)]
+    values = []
+    for separator in separators:
+        index = remaining.find(separator, 1)
+        if index < 0:
             return None
-        values.append(rest[:at])
-        rest = rest[at + len(text) :]
-    return [*values, rest] if rest else None
+        values.append(remaining[:index])
+        remaining = remaining[index + len(separator) :]
+    return [*values, remaining] if remaining else None
+
+
+def _match_from_right(text: str, literals: list[str]) -> list[str]:
+    """Return the parts of `text` between the literals, with each literal matched as late as possible."""
+    mirrored_literals = [literal[::-1] for literal in reversed(literals)]
+    mirrored_values = _match_from_left(text[::-1], mirrored_literals) or []
+    return [value[::-1] for value in reversed(mirrored_values)]

@@ -1,4 +1,9 @@
-"""What reads a source."""
+"""Define `SourceReader`, the base class of everything that reads a source into records.
+
+A source is one entry of the recipe's `sources` or `pairs`: a table, or a folder of audio. A record is one use of an
+audio file by one of its rows. A source is read in chunks, and each chunk's records are cached in the store, so an edit
+to the source costs only the chunks that it touches.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,38 +15,49 @@ from audiotok.ingest.record import Record
 
 @dataclass(frozen=True)
 class SourceChunk:
-    """A stretch of a source that is read, and cached, by itself."""
+    """A part of a source that is read and cached on its own, such as one shard or one block of lines."""
 
-    cache_inputs: Any  # JSON that changes whenever its records would
-    records: Callable[[], Iterator[Record]]
-    blocks: Callable[[], Iterator["SourceChunk"]] | None = None  # the same records, in parts that outlast most edits
-    audio_bytes: int = 0  # where it holds its own audio, and shares no clip with another piece
+    cache_inputs: Any  # a JSON value that changes whenever the chunk's records would
+    records: Callable[[], Iterator[Record]]  # reads the chunk
+    # If set, this splits the chunk into smaller ones with the same records. Most of them survive an edit to the file.
+    blocks: Callable[[], Iterator["SourceChunk"]] | None = None
+    # The chunk's size, if it contains its own audio and shares no clip with another chunk. Otherwise 0.
+    audio_bytes: int = 0
 
 
 class SourceReader(ABC):
-    """Of one source or pair table. Making it checks that it can be read, and raises AudiotokError if not."""
+    """A reader of one source. Its constructor checks that the source can be read, and raises AudiotokError if not.
 
-    listed_at: float | None = None  # when it saw its inputs, if that was before they are read
+    A subclass implements `chunks`. Readers are passed to Prefect tasks, so they must be picklable: they may hold no
+    lambda, closure, generator, lock or open file.
+    """
+
+    # When the reader listed its files, in Unix seconds. It is None if the files are only looked at as they are read.
+    listed_at: float | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.notes: list[str] = []  # choices that the run should mention
+        self.notes: list[str] = []  # guesses that the run's summary should mention
         self.warnings: list[str] = []
-        self.taken: dict[str, str] = {}  # what it took for each role
-        self.columns: list[str] = []  # the other columns, which travel in `extras`
-        self.aliases: dict[str, str] = {}  # a column that became `audio` or `captions`, and which
-        # Reading adds to these two. Rows are counted where they come in, so that the count can check the records.
+        self.roles: dict[str, str] = {}  # in words, what was used as the "audio", the "captions" and so on
+        self.columns: list[str] = []  # the source's other columns, which are kept in `Record.extras`
+        self.aliases: dict[str, str] = {}  # "audio" or "captions", for each column that became that field of a record
+
+        # Reading adds to these two. Rows are counted as they come in, so that a row with no record can be detected.
         self.rows_read = 0
         self.read_warnings: list[str] = []
 
     def describe_roles(self) -> str:
-        return "; ".join(f"{role}: {what}" for role, what in self.taken.items()) + "."
+        """Return a sentence such as "layout: a table; audio: file_name; captions: text."."""
+        return "; ".join(f"{role}: {description}" for role, description in self.roles.items()) + "."
 
     @abstractmethod
     def chunks(self) -> list[SourceChunk]:
-        """Reading one numbers its rows on from `rows_read`."""
+        """Return the source's chunks, in order. Reading a chunk numbers its rows from `rows_read + 1`."""
 
     def records(self) -> Iterator[Record]:
-        self.rows_read, self.read_warnings = 0, []
-        for piece in self.chunks():
-            yield from piece.records()
+        """Yield every record of the source, from its first row and without using the cache."""
+        self.rows_read = 0
+        self.read_warnings = []
+        for chunk in self.chunks():
+            yield from chunk.records()

@@ -1,25 +1,40 @@
-"""The splits that folders and files are named for."""
+"""Infer dataset splits from the names of folders and files, such as `dev-clean/` or `test-00000-of-00002.parquet`."""
 
 import re
 from collections.abc import Sequence
 
 _SPLIT = r"(train|training|dev|devel|development|val|valid|validation|test|testing|eval|evaluation)"
-_FOLDER = re.compile(rf"{_SPLIT}(?:[-_](?:clean|other|\d+))*", re.IGNORECASE)
-_SHARD = re.compile(rf"{_SPLIT}-\d{{5}}.*", re.IGNORECASE)  # as in train-00000-of-00002.parquet
+_SPLIT_FOLDER = re.compile(rf"{_SPLIT}(?:[-_](?:clean|other|\d+))*", re.IGNORECASE)  # as in train-clean-100
+_SPLIT_FILE = re.compile(rf"{_SPLIT}-\d{{5}}.*", re.IGNORECASE)  # as in train-00000-of-00002.parquet
 
 
-def infer_splits(paths: Sequence[str], shards: bool = False) -> list[str] | None:
-    """Each relative path's, if at one depth all of them are named for a split: `train` alone may be a class of sound.
+def infer_splits(paths: Sequence[str], use_file_names: bool = False) -> list[str] | None:
+    """Return the split of each relative path, or None if the paths do not say.
 
-    Where all are for training there are none, so that the recipe's `splits` still apply.
+    At one depth, every path must have a folder (or with `use_file_names`, a file) that is named for a split. A single
+    folder named `train` among others may just hold the sounds of trains. If all the paths are for training, the result
+    is None too, so that the recipe's `splits` setting still applies.
     """
-    for depth in range(min((path.count("/") for path in paths), default=-1) + shards):
-        found: list[str] = []
-        for path in paths:
-            names = path.split("/", depth + 1)
-            if not (named := (_FOLDER if names[depth + 1 :] else _SHARD).fullmatch(names[depth])):
-                break
-            found.append(named[1].lower())
-        else:
-            return found if set(found) - {"train", "training"} else None
+    if not paths:
+        return None
+    folder_depth = min(path.count("/") for path in paths)
+    depth_count = folder_depth + 1 if use_file_names else folder_depth
+    for depth in range(depth_count):
+        if splits := _splits_at_depth(paths, depth):
+            all_are_training = set(splits) <= {"train", "training"}
+            return None if all_are_training else splits
     return None
+
+
+def _splits_at_depth(paths: Sequence[str], depth: int) -> list[str] | None:
+    """Return the split that each path names at this depth, or None if any path names none."""
+    splits = []
+    for path in paths:
+        names = path.split("/", depth + 1)
+        is_folder = len(names) > depth + 1
+        pattern = _SPLIT_FOLDER if is_folder else _SPLIT_FILE
+        match = pattern.fullmatch(names[depth])
+        if not match:
+            return None
+        splits.append(match[1].lower())
+    return splits

@@ -1,4 +1,7 @@
-"""The files that a source's `table` stands for."""
+"""Find the files that a source's `table` setting refers to.
+
+The setting may be one file, a glob pattern for a table in several files, a Kaldi folder, or a zip that holds a table.
+"""
 
 import glob
 import os
@@ -15,69 +18,104 @@ from audiotok.ingest.formats.kaldi import WAV_SCP
 from audiotok.ingest.split_names import infer_splits
 from audiotok.io import archives, files
 
-_USUAL = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "validated.tsv", "videos2caption.json", WAV_SCP)
-_CUTS = ("cuts.json", "*cuts*.jsonl", "*cuts*.jsonl.gz")
-_SHARDS = ("*.tar", "*.tar.gz", "*.tgz")
-_TABLE = re.compile(r"(.*\.(csv|tsv|jsonl|list|xlsx)|(metadata|manifest|filelist|train)[^/.]*\.(txt|json))(\.gz)?")
-MAX_TABLE_DEPTH = 3
+_USUAL_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "validated.tsv", "videos2caption.json", WAV_SCP)
+_LHOTSE_GLOBS = ("cuts.json", "*cuts*.jsonl", "*cuts*.jsonl.gz")
+_SHARD_GLOBS = ("*.tar", "*.tar.gz", "*.tgz")
+_POSSIBLE_TABLE = re.compile(
+    r"(.*\.(csv|tsv|jsonl|list|xlsx)|(metadata|manifest|filelist|train)[^/.]*\.(txt|json))(\.gz)?"
+)
+MAX_TABLE_DEPTH = 3  # how many folders deep `guess_table` looks
 
 
 @dataclass(frozen=True)
 class TableFile:
-    """One file of a table."""
+    """One of the files that make up a table."""
 
     uri: str
-    split: str | None = None
-    usual_split: str | None = None  # by its path, for rows that name none
-    name: str = ""  # its path below the pattern's fixed part
-
-
-def glob_root(pattern: str) -> str:
-    """The folder above a pattern's first wildcard."""
-    return pattern if files.path_type(pattern) == "directory" else posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
-
-
-def guess_table(names: Collection[str]) -> str | None:
-    """Among the relative paths in a folder or zip: the table's, or a pattern for its parts."""
-    levels = [[name for name in names if name.count("/") == depth] for depth in range(MAX_TABLE_DEPTH + 1)]
-    for depth, level in enumerate(levels):
-        for usual in (*_USUAL, *_CUTS, *_SHARDS):
-            if found := [name for name in level if fnmatchcase(posixpath.basename(name), usual)]:
-                return found[0] if len(found) == 1 and usual not in _SHARDS else "*/" * depth + usual
-    top = levels[0] or levels[1]  # a zip often holds one folder
-    tables = [name for name in top if _TABLE.fullmatch(posixpath.basename(name).lower())]
-    return tables[0] if len(tables) == 1 else None
-
-
-def _in_zip(uri: str) -> list[str]:
-    archive = archive_paths.find_archive(uri)
-    assert archive
-    if table := guess_table([member.name for member in archive.members.values()]):
-        return [path] if (path := f"{uri}/{table}") in archive.members else archive_paths.glob_paths(path)
-    raise AudiotokError(
-        f"{uri} holds no table of a usual name{f', and {archive.cut}' if archive.cut else ''}. "
-        f"Name one, as in `table: {posixpath.basename(uri)}/train.csv`, or give the zip as `audio`."
-    )
-
-
-def _tables_at(uri: str) -> list[str]:
-    is_table = archives.is_archive(uri) or posixpath.splitext(uri)[1] in READERS  # which spares S3 a request for each
-    if not is_table and archive_paths.path_kind(uri) == "directory":
-        if archive_paths.path_kind(kaldi := f"{uri}/{WAV_SCP}") != "file":
-            raise AudiotokError(f"{uri} is a folder, not a table. `audiotok init` writes a recipe for a folder.")
-        return [kaldi]
-    return _in_zip(uri) if archives.is_zip(uri) else [uri]
+    split: str | None = None  # the split of all its rows, whatever they say, as in a Hugging Face dataset
+    inferred_split: str | None = None  # the split that its path suggests, for the rows that name none
+    name: str = ""  # its path relative to the table's folder, or to the root of the glob pattern
 
 
 def find_table_files(table: str) -> list[TableFile]:
-    """The file, or those that match a pattern."""
-    kind = files.path_type(table) if archives.is_archive(table) else archive_paths.path_kind(table)
-    for folder in () if kind or files.is_remote(table) else glob.glob(posixpath.dirname(table) + "/"):
-        if not (os.access(folder, os.R_OK | os.X_OK) or folder.endswith("/lost+found/")):
-            raise AudiotokError(f"There is no permission to read {folder}, which may hold a part of {table}.")
-    if not (found := [uri for it in ([table] if kind else archive_paths.glob_paths(table)) for uri in _tables_at(it)]):
+    """Return the files that a `table` setting refers to. Raise AudiotokError if there are none."""
+    # An archive is checked as a plain file, so that it is not opened and indexed just to learn that it exists.
+    path_type = files.path_type(table) if archives.is_archive(table) else archive_paths.path_kind(table)
+    is_glob = not path_type
+    if is_glob:
+        _check_folders_are_readable(table)
+    paths = archive_paths.glob_paths(table) if is_glob else [table]
+    uris = [uri for path in paths for uri in _resolve_table_path(path)]
+    if not uris:
         raise AudiotokError(f"There is no table at {table}.")
-    root = posixpath.dirname(table) if kind else glob_root(table)
-    names = [uri.removeprefix(root).lstrip("/") for uri in found]
-    splits = infer_splits(names, shards=True) if len(found) > 1 else None
-    return [TableFile(uri, None, splits[at] if splits else None, names[at]) for at, uri in enumerate(found)]
+
+    root = glob_root(table) if is_glob else posixpath.dirname(table)
+    names = [uri.removeprefix(root).lstrip("/") for uri in uris]
+    splits = infer_splits(names, use_file_names=True) if len(uris) > 1 else None
+    return [
+        TableFile(uri, inferred_split=splits[index] if splits else None, name=names[index])
+        for index, uri in enumerate(uris)
+    ]
+
+
+def glob_root(pattern: str) -> str:
+    """Return the folder above a glob pattern's first wildcard, or the path itself if it is an existing folder."""
+    if files.path_type(pattern) == "directory":
+        return pattern
+    before_wildcard = re.split(r"[*?\[]", pattern)[0]
+    return posixpath.dirname(before_wildcard)
+
+
+def guess_table(names: Collection[str]) -> str | None:
+    """Return the path of the table among the relative paths in a folder or zip, or None if it is unclear.
+
+    For a table in several files, such as train/metadata.csv and test/metadata.csv, return a glob pattern.
+    """
+    names_by_depth = [[name for name in names if name.count("/") == depth] for depth in range(MAX_TABLE_DEPTH + 1)]
+    for depth, names_at_depth in enumerate(names_by_depth):
+        for pattern in (*_USUAL_TABLES, *_LHOTSE_GLOBS, *_SHARD_GLOBS):
+            matches = [name for name in names_at_depth if fnmatchcase(posixpath.basename(name), pattern)]
+            if len(matches) == 1 and pattern not in _SHARD_GLOBS:
+                return matches[0]
+            if matches:
+                return "*/" * depth + pattern
+
+    # No file has a usual name, so accept the only file at the top that could be a table.
+    top_names = names_by_depth[0] or names_by_depth[1]  # A zip often holds a single folder.
+    possible_tables = [name for name in top_names if _POSSIBLE_TABLE.fullmatch(posixpath.basename(name).lower())]
+    return possible_tables[0] if len(possible_tables) == 1 else None
+
+
+def _check_folders_are_readable(pattern: str) -> None:
+    """Raise an error if a local glob pattern covers a folder that may not be listed. A glob would silently skip it."""
+    if files.is_remote(pattern):
+        return
+    for folder in glob.glob(posixpath.dirname(pattern) + "/"):
+        if not os.access(folder, os.R_OK | os.X_OK) and not folder.endswith("/lost+found/"):
+            raise AudiotokError(f"There is no permission to read {folder}, which may hold a part of {pattern}.")
+
+
+def _resolve_table_path(uri: str) -> list[str]:
+    """Return the table files at one path: the file itself, a Kaldi folder's wav.scp, or the table inside a zip."""
+    # A known suffix shows that the path is a file, which saves one request for each file on S3.
+    has_known_suffix = archives.is_archive(uri) or posixpath.splitext(uri)[1] in READERS
+    if not has_known_suffix and archive_paths.path_kind(uri) == "directory":
+        wav_scp = f"{uri}/{WAV_SCP}"
+        if archive_paths.path_kind(wav_scp) != "file":
+            raise AudiotokError(f"{uri} is a folder, not a table. `audiotok init` writes a recipe for a folder.")
+        return [wav_scp]
+    return _find_tables_in_zip(uri) if archives.is_zip(uri) else [uri]
+
+
+def _find_tables_in_zip(uri: str) -> list[str]:
+    archive = archive_paths.find_archive(uri)
+    assert archive
+    table = guess_table([member.name for member in archive.members.values()])
+    if not table:
+        damage = f", and {archive.truncation}" if archive.truncation else ""
+        raise AudiotokError(
+            f"{uri} holds no table of a usual name{damage}. "
+            f"Name one, as in `table: {posixpath.basename(uri)}/train.csv`, or give the zip as `audio`."
+        )
+    path = f"{uri}/{table}"
+    return [path] if path in archive.members else archive_paths.glob_paths(path)

@@ -1,4 +1,8 @@
-"""What all readers that read tables share: several files as one, numbered rows, and where their audio is."""
+"""Define `TableReader`, the base class of the readers of tables of clips and tables of votes.
+
+It reads a table's files as one sequence of numbered rows, splits them into chunks for caching, and turns the paths in
+the rows into absolute ones. A subclass decides what the columns mean (the layout) and builds records from the rows.
+"""
 
 import posixpath
 from abc import abstractmethod
@@ -19,189 +23,296 @@ from audiotok.io import files
 from audiotok.io.digests import digest_of
 from audiotok.recipe.source_settings import TableSettings
 
-MAX_PARENT_FOLDERS = 4  # how far up a list's paths may start
+MAX_PARENT_FOLDERS = 4  # how far above a table its relative paths may start
+_CHECKED_ROWS = 5  # how many rows are tried to see whether their paths start at some folder
+_MAX_PATH_CHARACTERS = 1000
 
 
 class TableLayout(Protocol):
+    """The part of a table's layout, or assignment of roles to columns, that `TableReader` relies on."""
+
     @property
     def media_folders(self) -> Sequence[str]:
-        """Those beside the table in which this layout may keep its audio."""
+        """The names of the folders, beside the table, in which this kind of table usually keeps its audio."""
 
     @property
-    def roles_found(self) -> int: ...
+    def header_score(self) -> int:
+        """A score of at least 1, which is higher if more roles were found. It tells the header from a title line."""
 
     @property
-    def choices(self) -> Any:
-        """JSON of what it has made of the first rows."""
+    def cache_inputs(self) -> Any:
+        """A JSON value of what was inferred from the table's first rows. The records of every row depend on it."""
 
-    def audio_of(self, row: Row, media_folder: str | None) -> str | EmbeddedAudio: ...
+    def get_audio(self, row: Row, media_folder: str | None) -> str | EmbeddedAudio:
+        """Return the path of a row's audio as the table gives it, or its embedded audio."""
 
 
 class AudioRoot(NamedTuple):
-    """Where a part's paths start."""
+    """The folder at which a table's relative paths start."""
 
-    root: str
-    media_folder: str | None  # the last name in `root`, which a path may spell or leave out
+    folder: str
+    media_folder: str | None  # a name such as "wavs" that `folder` stands for, so a path may include or omit it
 
 
 LayoutT = TypeVar("LayoutT", bound=TableLayout)
+# A row's number (from 1), the file that it is in, that file's layout, and its cells or the error that reading it gave.
 NumberedRow = tuple[int, TableFile, LayoutT, Row | BadInput]
-# Gives what the function gave in an earlier run, under the same name.
+# Takes a key and a function. It returns what an earlier run stored under the key, or else calls the function.
 Memoize = Callable[[str, Callable[[], dict[str, Any]]], dict[str, Any]]
 
 
 class TableReader(SourceReader, Generic[LayoutT]):
-    def __init__(self, name: str, origin: TableSettings, parts: list[TableFile], remember: Memoize) -> None:
+    """A reader of a table that is in one or more files. A subclass implements `_detect_layout` and `_records`."""
+
+    def __init__(self, name: str, settings: TableSettings, table_files: list[TableFile], memoize: Memoize) -> None:
         super().__init__(name)
-        self._origin, self._parts = origin, parts
-        self._hints = ReadOptions(origin.encoding, self._fit, self._named_columns())
-        if origin.audio and not archive_paths.path_kind(origin.audio):
-            raise AudiotokError(f"There is no folder of audio at {origin.audio}. Correct `audio` in the recipe.")
+        self._settings = settings
+        self._table_files = table_files
+        if settings.audio and not archive_paths.path_kind(settings.audio):
+            raise AudiotokError(f"There is no folder of audio at {settings.audio}. Correct `audio` in the recipe.")
+
+        # For WebDataset shards, this holds the first shard's columns, as "names" and "embedded".
         self._shard_columns: dict[str, Any] = {}
-        if is_webdataset_shard(uri := parts[0].uri):  # so that a night with nothing new opens none
-            key = digest_of(uri, stat_table(uri), origin.encoding)
-            self._shard_columns = remember(f"columns-{key}", lambda: self._columns_of(self._first_header()))
-            header = Header(uri, **self._shard_columns, kind=TableKind.SHARD)
+        first_uri = table_files[0].uri
+        if is_webdataset_shard(first_uri):
+            # They are memoized, so that a run with nothing new opens no shard.
+            key = digest_of(first_uri, stat_table(first_uri), settings.encoding)
+            self._shard_columns = memoize(f"columns-{key}", self._read_first_columns)
+            header = Header(first_uri, **self._shard_columns, kind=TableKind.SHARD)
         else:
-            header = self._first_header()
-        self.kind, self.layout = header.kind, self._recognise(header)
-        self.notes, self.warnings, self._holds_audio = header.notes, header.warnings, bool(header.embedded)
-        bases = {part: origin.audio or posixpath.dirname(part.uri) for part in parts}
-        places = {base: self._place(base, header.sample) for base in dict.fromkeys(bases.values())}
-        self._places = {part: places[base] for part, base in bases.items()}
-        self._archives = {place.root: archive_paths.find_archive(place.root) for place in places.values()}
-        self._folders: dict[str, str] = {}
-        if len(self._archives) > 1 and self.kind is not TableKind.SHARD:
-            shared = posixpath.commonpath([posixpath.dirname(part.uri) for part in parts])
-            self._folders = {it.uri: posixpath.relpath(posixpath.dirname(it.uri), shared) for it in parts}
+            header = self._read_first_header()
+
+        self.kind = header.kind
+        self.layout = self._detect_layout(header)
+        self.notes = header.notes
+        self.warnings = header.warnings
+        self._has_embedded_audio = bool(header.embedded)
+
+        self._audio_roots = self._find_audio_roots(header.sample)
+        root_folders = dict.fromkeys(root.folder for root in self._audio_roots.values())
+        self._archive_by_root = {folder: archive_paths.find_archive(folder) for folder in root_folders}
+        # Tables in different folders may use one relative path for different files, so their records name the folder.
+        needs_folders = len(root_folders) > 1 and self.kind is not TableKind.SHARD
+        self._folder_by_table_uri = _relative_folders(table_files) if needs_folders else {}
 
     @abstractmethod
-    def _recognise(self, header: Header) -> LayoutT:
-        """Give the layout, or raise AudiotokError."""
+    def _detect_layout(self, header: Header) -> LayoutT:
+        """Return the layout of a table with this header. Raise AudiotokError if a column that is needed is missing."""
 
     @abstractmethod
-    def _records(self, rows: Iterator[NumberedRow[LayoutT]]) -> Iterator[Record]: ...
+    def _records(self, rows: Iterator[NumberedRow[LayoutT]]) -> Iterator[Record]:
+        """Yield at least one record for each row, even for a row that cannot be read."""
 
-    def _named_columns(self) -> list[str]:
+    def _recipe_columns(self) -> list[str]:
+        """Return the column names that the recipe mentions. They help to find the header of a delimited file."""
         return []
 
-    def _fit(self, names: list[str]) -> int:
+    # Reading headers
+
+    def _read_options(self) -> ReadOptions:
+        return ReadOptions(self._settings.encoding, self._score_header, self._recipe_columns())
+
+    def _score_header(self, cells: list[str]) -> int:
+        """Return how well these cells would serve as the table's header, or 0 if they would not."""
+        header = Header("", (cell.strip() for cell in cells))
         try:
-            return self._recognise(Header("", (name.strip() for name in names))).roles_found
+            return self._detect_layout(header).header_score
         except AudiotokError:
             return 0
 
-    def _first_header(self) -> Header:
-        with open_table(uri := self._parts[0].uri, self._hints) as table:
+    def _read_first_header(self) -> Header:
+        """Return the header of the table's first file. Raise AudiotokError if the table is empty."""
+        uri = self._table_files[0].uri
+        with open_table(uri, self._read_options()) as table:
             if not table.names:
                 raise AudiotokError(f"{uri} is empty: it has no header and no rows.")
-            if len(self._parts) == 1 and next(table.rows, None) is None:
-                self._recognise(self._header(uri, table))
+            header = self._make_header(uri, table)
+            if len(self._table_files) == 1 and next(table.rows, None) is None:
+                self._detect_layout(header)  # An unknown layout also gives no rows, and its error is more helpful.
                 raise AudiotokError(f"{uri} has a header and no rows.")
-            return self._header(uri, table)
+            return header
 
-    @staticmethod
-    def _columns_of(header: Header) -> dict[str, Any]:
+    def _read_first_columns(self) -> dict[str, Any]:
+        header = self._read_first_header()
         return {"names": header.names, "embedded": header.embedded}
 
-    def _header(self, uri: str, table: RowStream) -> Header:
-        """A shard has the first one's columns, and any more of its own."""
-        known = self._shard_columns
-        names = [*known["names"], *(it for it in table.names if it not in known["names"])] if known else table.names
-        return Header(uri, names, [*known.get("embedded", ()), *table.embedded], table.kind, table.sample or ())
+    def _make_header(self, uri: str, table: RowStream) -> Header:
+        """Return the header of one open file. A WebDataset shard has the first shard's columns, and then its own."""
+        names = table.names
+        embedded = table.embedded
+        if self._shard_columns:
+            first_names = self._shard_columns["names"]
+            names = [*first_names, *(name for name in names if name not in first_names)]
+            embedded = [*self._shard_columns.get("embedded", ()), *embedded]
+        return Header(uri, names, embedded, table.kind, table.sample or ())
 
-    def _place(self, base: str, sample: Sequence[Row]) -> AudioRoot:
-        usual = self.layout.media_folders
-        inner = next((it for it in usual if archive_paths.path_kind(f"{base}/{it}") == "directory"), None)
-        place = AudioRoot(f"{base}/{inner}", inner) if inner else AudioRoot(base, next(iter(usual), None))
-        if self.kind not in (TableKind.PIPES, TableKind.CUTS, TableKind.KALDI) or self._has_audio(place, sample):
-            return place
-        # Their paths start wherever their maker stood, which is most often above them.
-        for _ in range(1 if self._origin.audio else MAX_PARENT_FOLDERS + 1):
-            if self._has_audio(AudioRoot(base, None), sample):
-                note = f"{self.name}: took its paths to start at {base}."
-                self.notes += [note] * (note not in self.notes)
-                return AudioRoot(base, None)
-            if (base := posixpath.dirname(base)).endswith(":"):  # above a bucket
+    # Finding the audio
+
+    def _find_audio_roots(self, sample: Sequence[Row]) -> dict[TableFile, AudioRoot]:
+        """Return, for each of the table's files, where its relative paths start. `sample` is the first rows."""
+        root_by_base: dict[str, AudioRoot] = {}
+        root_by_file = {}
+        for table_file in self._table_files:
+            base = self._settings.audio or posixpath.dirname(table_file.uri)
+            if base not in root_by_base:
+                root_by_base[base] = self._find_audio_root(base, sample)
+            root_by_file[table_file] = root_by_base[base]
+        return root_by_file
+
+    def _find_audio_root(self, base: str, sample: Sequence[Row]) -> AudioRoot:
+        """Return where relative paths start. `base` is the recipe's `audio` folder, or else the table's own folder."""
+        usual_root = self._usual_audio_root(base)
+        may_start_elsewhere = self.kind in (TableKind.PIPES, TableKind.CUTS, TableKind.KALDI)
+        if not may_start_elsewhere or self._finds_audio(usual_root, sample):
+            return usual_root
+
+        # Paths in these formats start at the working directory of whoever made them, which is usually a parent folder.
+        folder = base
+        folders_to_try = 1 if self._settings.audio else 1 + MAX_PARENT_FOLDERS
+        for _ in range(folders_to_try):
+            root = AudioRoot(folder, None)
+            if self._finds_audio(root, sample):
+                note = f"{self.name}: took its paths to start at {folder}."
+                if note not in self.notes:
+                    self.notes.append(note)
+                return root
+            folder = posixpath.dirname(folder)
+            if folder.endswith(":"):  # This is "s3:", above the bucket.
                 break
-        return place
+        return usual_root
 
-    def _has_audio(self, place: AudioRoot, sample: Sequence[Row]) -> bool:
-        for row in sample[:5]:
+    def _usual_audio_root(self, base: str) -> AudioRoot:
+        """Return the layout's usual folder for audio, such as wavs/, if `base` has one. Otherwise return `base`."""
+        media_folders = self.layout.media_folders
+        for name in media_folders:
+            if archive_paths.path_kind(f"{base}/{name}") == "directory":
+                return AudioRoot(f"{base}/{name}", name)
+        return AudioRoot(base, media_folders[0] if media_folders else None)
+
+    def _finds_audio(self, root: AudioRoot, sample: Sequence[Row]) -> bool:
+        """Return True if the audio of any of the first few rows exists when paths start at `root`."""
+        for row in sample[:_CHECKED_ROWS]:
             with suppress(BadInput, PermissionError, ValueError):
-                path = self._resolved(str(self.layout.audio_of(row, place.media_folder)).strip(), place)
-                is_near = not files.is_remote(path) or path.startswith(f"{place.root}/")  # ask no other host
-                if not is_near or (len(path) < 1000 and archive_paths.path_kind(path) == "file"):
+                audio = self.layout.get_audio(row, root.media_folder)
+                path = self._resolve_path(str(audio).strip(), root)
+                # A URL outside the root does not depend on the root, so there is no need to contact its host.
+                if files.is_remote(path) and not path.startswith(f"{root.folder}/"):
+                    return True
+                if len(path) < _MAX_PATH_CHARACTERS and archive_paths.path_kind(path) == "file":
                     return True
         return False
 
+    def _resolve_path(self, path: str, root: AudioRoot) -> str:
+        """Return the absolute form of a path in the table, after removing the recipe's `strip_prefix` from it."""
+        if self._settings.strip_prefix:
+            prefix = self._settings.strip_prefix.replace("\\", "/").rstrip("/") + "/"
+            if path.replace("\\", "/").startswith(prefix):
+                path = path[len(prefix) :]
+        if root.media_folder:
+            path = path.removeprefix(f"{root.media_folder}/")
+        return files.resolve(path, root.folder)
+
+    def _set_audio(self, record: Record, table_file: TableFile, audio: str | EmbeddedAudio) -> None:
+        """Set the fields of a record that say where its audio is. Raise BadInput if an archive does not have it."""
+        if isinstance(audio, EmbeddedAudio):
+            record.audio = f"{table_file.name}/{audio.name}" if self._shard_columns else audio.name
+            record.uri = table_file.uri
+            record.cell = audio.cell
+            return
+
+        root = self._audio_roots[table_file]
+        record.audio = audio
+        record.folder = self._folder_by_table_uri.get(table_file.uri)
+        record.uri = self._resolve_path(audio, root)
+        archive = self._archive_by_root[root.folder]
+        if archive and record.uri.startswith(f"{archive.uri}/"):
+            record.cell = archive.cell_of(record.uri)
+            record.uri = archive.uri
+
+    # Reading rows
+
     def chunks(self) -> list[SourceChunk]:
-        return [self._piece(part, stat_table(part.uri)) for part in self._parts]
+        """Return one chunk for each of the table's files."""
+        return [self._file_chunk(table_file) for table_file in self._table_files]
 
-    def _piece(self, part: TableFile, stamp: files.FileStat) -> SourceChunk:
-        def records() -> Iterator[Record]:
-            return self._records(self._rows(part, stamp))
+    def _file_chunk(self, table_file: TableFile) -> SourceChunk:
+        file_stat = stat_table(table_file.uri)
+        cache_inputs = (self._cache_inputs(table_file), table_file.uri, file_stat)
+        read_records = partial(self._read_file_records, table_file, file_stat)
+        if not self._has_embedded_audio:
+            return SourceChunk(cache_inputs, read_records, blocks=partial(self._block_chunks, table_file, file_stat))
+        # Tables in several folders may give their clips the same ids, so those are not independent of each other.
+        size_bytes, _ = file_stat
+        return SourceChunk(cache_inputs, read_records, audio_bytes=0 if self._folder_by_table_uri else size_bytes)
 
-        blocks = None if self._holds_audio else partial(self._blocks, part, stamp)
-        audio_bytes = stamp[0] if self._holds_audio and not self._folders else 0
-        return SourceChunk((self._choices(part), part.uri, stamp), records, blocks, audio_bytes)
+    def _cache_inputs(self, table_file: TableFile) -> Any:
+        """Return a JSON value of everything, besides the file's own content, that its records depend on."""
+        root = self._audio_roots[table_file]
+        archive = self._archive_by_root[root.folder]
+        return (
+            to_json(self._settings.model_dump(exclude={"mine"})),
+            (table_file.split, table_file.inferred_split, table_file.name),
+            root,
+            archive.stamp if archive else None,
+            self._folder_by_table_uri.get(table_file.uri),
+            self._shard_columns,
+        )
 
-    def _choices(self, part: TableFile) -> Any:
-        """All that a part's records depend on, beside its own content."""
-        settings, place = to_json(self._origin.model_dump(exclude={"mine"})), self._places[part]
-        archive = self._archives[place.root]
-        about = part.split, part.usual_split, part.name
-        return settings, about, place, archive and archive.stamp, self._folders.get(part.uri), self._shard_columns
+    def _read_file_records(self, table_file: TableFile, file_stat: files.FileStat) -> Iterator[Record]:
+        return self._records(self._read_rows(table_file, file_stat))
 
-    def _rows(self, part: TableFile, stamp: files.FileStat) -> Iterator[NumberedRow[LayoutT]]:
-        with open_table(part.uri, self._hints) as table:
-            yield from self._numbered(part, self._recognise(self._header(part.uri, table)), table.rows)
-        self._check_unchanged(part, stamp)
+    def _read_rows(self, table_file: TableFile, file_stat: files.FileStat) -> Iterator[NumberedRow[LayoutT]]:
+        """Yield all the rows of one file, and then check that the file still has the given size and etag."""
+        with open_table(table_file.uri, self._read_options()) as table:
+            layout = self._detect_layout(self._make_header(table_file.uri, table))
+            yield from self._number_rows(table_file, layout, table.rows)
+        self._check_unchanged(table_file, file_stat)
 
-    def _blocks(self, part: TableFile, stamp: files.FileStat) -> Iterator[SourceChunk]:
-        def records(rows: Callable[[], Rows]) -> Iterator[Record]:
-            yield from self._records(self._numbered(part, layout, rows()))
-            self._check_unchanged(part, stamp)
+    def _block_chunks(self, table_file: TableFile, file_stat: files.FileStat) -> Iterator[SourceChunk]:
+        """Yield a chunk for each block of one file's lines. A format that is not made of lines is a single block.
 
-        with open_table(part.uri, self._hints) as table:
-            layout = self._recognise(self._header(part.uri, table))
-            for digest, rows in table.blocks or [(to_json([part.uri, stamp]), lambda: table.rows)]:
-                yield SourceChunk((self._choices(part), layout.choices, digest), partial(records, rows))
-        self._check_unchanged(part, stamp)
+        The chunks read from the open file, so each must be used before the next is requested.
+        """
 
-    def _numbered(self, part: TableFile, layout: LayoutT, rows: Rows) -> Iterator[NumberedRow[LayoutT]]:
+        def read_block_records(read_rows: Callable[[], Rows]) -> Iterator[Record]:
+            yield from self._records(self._number_rows(table_file, layout, read_rows()))
+            self._check_unchanged(table_file, file_stat)
+
+        with open_table(table_file.uri, self._read_options()) as table:
+            layout = self._detect_layout(self._make_header(table_file.uri, table))
+            whole_file_block = (to_json([table_file.uri, file_stat]), lambda: table.rows)
+            for block_digest, read_rows in table.blocks or [whole_file_block]:
+                cache_inputs = (self._cache_inputs(table_file), layout.cache_inputs, block_digest)
+                yield SourceChunk(cache_inputs, partial(read_block_records, read_rows))
+        self._check_unchanged(table_file, file_stat)
+
+    def _number_rows(self, table_file: TableFile, layout: LayoutT, rows: Rows) -> Iterator[NumberedRow[LayoutT]]:
+        """Count each row in `rows_read` and yield it with that number. A row with too long a cell becomes an error."""
         for row in rows:
             self.rows_read += 1
-            yield self.rows_read, part, layout, row if isinstance(row, BadInput) else _within_limits(row)
+            checked_row = row if isinstance(row, BadInput) else _check_cell_sizes(row)
+            yield self.rows_read, table_file, layout, checked_row
 
-    def _check_unchanged(self, part: TableFile, stamp: files.FileStat) -> None:
-        if stat_table(part.uri) != stamp:  # a fault that may pass, so it is read again
+    def _check_unchanged(self, table_file: TableFile, file_stat: files.FileStat) -> None:
+        """Raise a transient error, so that the task is retried, if the file's size or etag has changed."""
+        if stat_table(table_file.uri) != file_stat:
             raise BlockingIOError(f"{self.name} changed while it was being read. Run again when it is whole.")
 
-    def _resolved(self, path: str, place: AudioRoot) -> str:
-        if prefix := self._origin.strip_prefix:
-            prefix = prefix.replace("\\", "/").rstrip("/") + "/"
-            path = path[len(prefix) :] if path.replace("\\", "/").startswith(prefix) else path
-        if place.media_folder:
-            path = path.removeprefix(f"{place.media_folder}/")
-        return files.resolve(path, place.root)
 
-    def _locate(self, record: Record, part: TableFile, audio: str | EmbeddedAudio) -> None:
-        if isinstance(audio, EmbeddedAudio):
-            record.audio = f"{part.name}/{audio.name}" if self._shard_columns else audio.name
-            record.uri, record.cell = part.uri, audio.cell
-            return
-        record.audio, record.folder = audio, self._folders.get(part.uri)
-        record.uri = self._resolved(audio, place := self._places[part])
-        if (archive := self._archives[place.root]) and record.uri.startswith(f"{archive.uri}/"):
-            record.uri, record.cell = archive.uri, archive.cell_of(record.uri)
+def _relative_folders(table_files: list[TableFile]) -> dict[str, str]:
+    """Return, by the URI of each file, its folder relative to the deepest folder that contains all the files."""
+    folders = {table_file.uri: posixpath.dirname(table_file.uri) for table_file in table_files}
+    common_folder = posixpath.commonpath(list(folders.values()))
+    return {uri: posixpath.relpath(folder, common_folder) for uri, folder in folders.items()}
 
 
-def _within_limits(row: Row) -> Row | BadInput:
-    for column, value in row.items():
-        if isinstance(value, str) and len(value) <= MAX_CELL_CHARACTERS:
-            continue
-        for text in value if isinstance(value, list) else (value,):
-            if isinstance(text, str) and len(text) > MAX_CELL_CHARACTERS:
-                return malformed_row(f"{column} has {len(text):,} characters; the limit is {MAX_CELL_CHARACTERS:,}")
+def _check_cell_sizes(row: Row) -> Row | BadInput:
+    """Return the row, or an error if any text in it is longer than `MAX_CELL_CHARACTERS`."""
+    for column, cell in row.items():
+        if isinstance(cell, str) and len(cell) <= MAX_CELL_CHARACTERS:
+            continue  # This is the usual case, so it is kept fast.
+        values = cell if isinstance(cell, list) else (cell,)
+        for value in values:
+            if isinstance(value, str) and len(value) > MAX_CELL_CHARACTERS:
+                return malformed_row(f"{column} has {len(value):,} characters; the limit is {MAX_CELL_CHARACTERS:,}")
     return row

@@ -1,4 +1,12 @@
-"""Where a tree of audio keeps each clip's text, in the layouts that corpora come in."""
+"""Match audio files to their transcript files by name, in the folder layouts of common speech corpora.
+
+.txt files     a.wav has its text in a.txt
+LibriTTS       a.wav has its text in a.normalized.txt or a.original.txt
+.lab files     SPEAKER/a.wav has its text in SPEAKER/a.lab
+LibriSpeech    19-198-0001.flac has a line in 19-198.trans.txt, in the same folder
+MLS            audio/SPEAKER/BOOK/a.flac has a line in transcripts.txt, beside audio/
+VCTK           wav48/SPEAKER/a.wav has its text in txt/SPEAKER/a.txt
+"""
 
 import posixpath
 import re
@@ -7,66 +15,95 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 TRANSCRIPT_SUFFIXES = (".txt", ".lab")
-# What corpora hold beside their transcripts.
-_ABOUT = re.compile(
+_SUFFIX_LENGTH = 4
+
+# Corpora have these text files too, and they are not transcripts.
+_DOCUMENTATION_FILE = re.compile(
     r"(readme|licen[cs]e|copying|notes?|speakers?(.info)?|chapters|books|metainfo|segments|handles|update)\.txt", re.I
 )
-_VCTK = re.compile(r"(.*)/wav\d*(?:_\w+)?/([^/]+)/([^/]+?)(?:_mic\d)?")
-_MLS = re.compile(r"(.*)/audio/([^/]+)/[^/]+/[^/]+")
-_NO_SPEAKER = re.compile(r"(wav|audio|clip|data|train|dev|val|test|eval).*", re.IGNORECASE)
+_VCTK_AUDIO = re.compile(r"(?P<corpus>.*)/wav\d*(?:_\w+)?/(?P<speaker>[^/]+)/(?P<utterance>[^/]+?)(?:_mic\d)?")
+_MLS_AUDIO = re.compile(r"(?P<corpus>.*)/audio/(?P<speaker>[^/]+)/[^/]+/[^/]+")
+_GENERIC_FOLDER = re.compile(r"(wav|audio|clip|data|train|dev|val|test|eval).*", re.IGNORECASE)
 
 
 class TranscriptRef(NamedTuple):
-    layout: str
-    uri: str
-    key: str | None = None  # of its line, where the file is a list
-    speaker: str | None = None
+    """A reference to one clip's transcript. The values of the fields, in this order, are part of a cache key."""
+
+    layout: str  # the name of the corpus layout, to show to the user
+    uri: str  # the transcript file
+    key: str | None = None  # the first word of the clip's line, if the file has one line for each of many clips
+    speaker: str | None = None  # if the layout puts the speaker in the audio's path
 
 
 class TranscriptFinder:
+    """An index of the transcript files among `uris`, which are all the files under the folder `root`."""
+
     def __init__(self, root: str, uris: Iterable[str]) -> None:
         self._root = root
-        self._files = {uri[:-4] + uri[-4:].lower(): uri for uri in uris if uri.lower().endswith(TRANSCRIPT_SUFFIXES)}
-        self._composed = {_composed(path): uri for path, uri in sorted(self._files.items())}
-        self._lists = {
-            posixpath.dirname(uri): uri for uri in sorted(self._files.values()) if uri.endswith(".trans.txt")
+        # The keys are paths with their suffix in lower case, so that a.TXT is found as a.txt.
+        self._uri_by_path = {
+            uri[:-_SUFFIX_LENGTH] + uri[-_SUFFIX_LENGTH:].lower(): uri
+            for uri in uris
+            if uri.lower().endswith(TRANSCRIPT_SUFFIXES)
+        }
+        self._uri_by_nfc_path = {_to_nfc(path): uri for path, uri in sorted(self._uri_by_path.items())}
+        self._librispeech_list_by_folder = {
+            posixpath.dirname(uri): uri for uri in sorted(self._uri_by_path.values()) if uri.endswith(".trans.txt")
         }
 
-    def _file(self, path: str) -> str | None:
-        """Find a file whichever way its accents are encoded. A Mac and Linux differ in that."""
-        return self._files.get(path) or self._composed.get(_composed(path))
-
-    def of(self, audio: str) -> TranscriptRef | None:
-        if not self._files:
+    def find(self, audio_uri: str) -> TranscriptRef | None:
+        """Return the transcript of an audio file, or None. The layouts are tried in the order of the table above."""
+        if not self._uri_by_path:
             return None
-        stem = posixpath.splitext(audio)[0]
+        stem = posixpath.splitext(audio_uri)[0]
         folder, _, name = stem.rpartition("/")
-        if uri := self._file(f"{stem}.txt"):
+
+        if uri := self._lookup(f"{stem}.txt"):
             return TranscriptRef(".txt files", uri)
-        if uri := self._file(f"{stem}.normalized.txt") or self._file(f"{stem}.original.txt"):
-            return TranscriptRef("LibriTTS", uri, speaker=_first_number(name, "_"))
-        if uri := self._file(f"{stem}.lab"):  # aligners keep each speaker in a folder
-            is_speaker = folder != self._root and not _NO_SPEAKER.fullmatch(speaker := posixpath.basename(folder))
-            return TranscriptRef(".lab files", uri, speaker=speaker if is_speaker else None)
-        if uri := self._file(f"{folder}/{name.rpartition('-')[0]}.trans.txt") or self._lists.get(folder):
-            return TranscriptRef("LibriSpeech", uri, name, _first_number(name, "-"))
-        if (found := _MLS.fullmatch(stem)) and (uri := self._file(f"{found[1]}/transcripts.txt")):
-            return TranscriptRef("MLS", uri, name, found[2])
-        if (found := _VCTK.fullmatch(stem)) and (uri := self._file(f"{found[1]}/txt/{found[2]}/{found[3]}.txt")):
-            return TranscriptRef("VCTK", uri, speaker=found[2])
+        if uri := self._lookup(f"{stem}.normalized.txt") or self._lookup(f"{stem}.original.txt"):
+            return TranscriptRef("LibriTTS", uri, speaker=_speaker_from_name(name, "_"))
+        if uri := self._lookup(f"{stem}.lab"):
+            return TranscriptRef(".lab files", uri, speaker=self._speaker_from_folder(folder))
+
+        chapter = name.rpartition("-")[0]
+        if uri := self._lookup(f"{folder}/{chapter}.trans.txt") or self._librispeech_list_by_folder.get(folder):
+            return TranscriptRef("LibriSpeech", uri, key=name, speaker=_speaker_from_name(name, "-"))
+
+        if mls := _MLS_AUDIO.fullmatch(stem):
+            uri = self._lookup(f"{mls['corpus']}/transcripts.txt")
+            if uri:
+                return TranscriptRef("MLS", uri, key=name, speaker=mls["speaker"])
+        if vctk := _VCTK_AUDIO.fullmatch(stem):
+            uri = self._lookup(f"{vctk['corpus']}/txt/{vctk['speaker']}/{vctk['utterance']}.txt")
+            if uri:
+                return TranscriptRef("VCTK", uri, speaker=vctk["speaker"])
         return None
 
-    def unused(self, used: Iterable[TranscriptRef]) -> list[str]:
-        uris = {it.uri for it in used}
-        uris |= {uri.replace(".normalized.txt", ".original.txt") for uri in uris}
-        return sorted(
-            it for it in self._files.values() if it not in uris and not _ABOUT.fullmatch(posixpath.basename(it))
-        )
+    def unused_files(self, used: Iterable[TranscriptRef]) -> list[str]:
+        """Return the transcript files that none of `used` refers to, leaving out files such as README.txt."""
+        used_uris = {transcript.uri for transcript in used}
+        # LibriTTS has two files for each clip. Using the normalized one accounts for both.
+        used_uris |= {uri.replace(".normalized.txt", ".original.txt") for uri in used_uris}
+        unused = [uri for uri in self._uri_by_path.values() if uri not in used_uris]
+        return sorted(uri for uri in unused if not _DOCUMENTATION_FILE.fullmatch(posixpath.basename(uri)))
+
+    def _lookup(self, path: str) -> str | None:
+        """Return the transcript file at a path, however its accents are encoded. macOS and Linux differ in that."""
+        return self._uri_by_path.get(path) or self._uri_by_nfc_path.get(_to_nfc(path))
+
+    def _speaker_from_folder(self, folder: str) -> str | None:
+        """Return a folder's name as the speaker, as forced aligners do, unless it is the root or a generic name."""
+        name = posixpath.basename(folder)
+        if folder == self._root or _GENERIC_FOLDER.fullmatch(name):
+            return None
+        return name
 
 
-def _composed(path: str) -> str:
+def _to_nfc(path: str) -> str:
     return unicodedata.normalize("NFC", path)
 
 
-def _first_number(name: str, mark: str) -> str | None:
-    return found[1] if (found := re.match(rf"(\d+){mark}\d+{mark}", name)) else None
+def _speaker_from_name(name: str, separator: str) -> str | None:
+    """Return the first number in a name of the form SPEAKER-CHAPTER-..., or None if the name has another form."""
+    match = re.match(rf"(\d+){separator}\d+{separator}", name)
+    return match[1] if match else None

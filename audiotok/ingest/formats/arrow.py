@@ -1,4 +1,7 @@
-"""Parquet and Arrow, a row group at a time. Embedded audio stays where it is, and its rows get its place."""
+"""Read Parquet and Arrow tables, one row group at a time.
+
+Audio that is stored in the table is not copied. Its cell becomes an `EmbeddedAudio`, which says where the audio is.
+"""
 
 import json
 from collections.abc import Iterator
@@ -13,58 +16,83 @@ from audiotok.ingest.cells import EmbeddedAudio, Row
 from audiotok.ingest.formats.row_stream import ReadOptions, RowStream, with_parse_errors
 from audiotok.io.row_groups import RowGroups, open_row_groups
 
-SLICE_ROWS = 10_000
-_KINDS = "Parquet or Arrow"
-
-
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """Hugging Face stores a class label as a number, and the names in the schema."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    return {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
-
-
-def _parts(kind: pa.DataType) -> list[str]:
-    return [field.name for field in kind] if pa.types.is_struct(kind) else []
-
-
-def _sound_part(kind: pa.DataType) -> str | None:
-    """Of a struct that holds audio: a file's bytes, or samples."""
-    parts = _parts(kind)
-    return "bytes" if "bytes" in parts else "array" if {"array", "sampling_rate"} <= set(parts) else None
-
-
-def _values(column: pa.ChunkedArray, name: str, first_row: int, classes: list[str] | None) -> list[Any]:
-    parts = _parts(column.type)
-    if (sound := _sound_part(column.type)) or column.type in (pa.binary(), pa.large_binary()):
-        filled = (pc.struct_field(column, sound) if sound else column).is_valid().to_pylist()
-        paths = pc.struct_field(column, "path").to_pylist() if "path" in parts else [None] * len(column)
-        return [
-            EmbeddedAudio(path or name, f"{name}:{row}") if has_bytes else path
-            for row, (has_bytes, path) in enumerate(zip(filled, paths, strict=True), first_row)
-        ]
-    values: list[Any] = column.to_pylist()
-    return list(map(dict(enumerate(classes)).get, values)) if classes else values
-
-
-def _rows(groups: RowGroups) -> Iterator[Row]:
-    names, classes = groups.schema.names, _class_names(groups.schema)
-    row = 0
-    for group in range(len(groups.sizes)):
-        table = groups.read(group, names)
-        for start in range(0, len(table), SLICE_ROWS):
-            part = table.slice(start, SLICE_ROWS)
-            columns = [_values(part[name], name, row, classes.get(name)) for name in names]
-            for cells in zip(*columns, strict=True):
-                if any(cell is not None for cell in cells):
-                    yield dict(zip(names, cells, strict=True))
-            row += len(part)
+SLICE_ROWS = 10_000  # how many rows are converted to Python objects at a time
+_FORMAT_NAME = "Parquet or Arrow"
 
 
 @contextmanager
-def open_arrow(uri: str, _hints: ReadOptions) -> Iterator[RowStream]:
+def open_arrow(uri: str, _options: ReadOptions) -> Iterator[RowStream]:
+    """Open a Parquet or Arrow file as a stream of rows."""
     with ExitStack() as stack:
-        with wrap_parser_errors(uri, _KINDS):
-            groups = stack.enter_context(open_row_groups(uri))
-            embedded = [field.name for field in groups.schema if _sound_part(field.type)]
-            table = RowStream(groups.schema.names, with_parse_errors(_rows(groups), uri, _KINDS), embedded)
+        with wrap_parser_errors(uri, _FORMAT_NAME):
+            row_groups = stack.enter_context(open_row_groups(uri))
+            audio_columns = [field.name for field in row_groups.schema if _audio_field(field.type)]
+            rows = with_parse_errors(_read_rows(row_groups), uri, _FORMAT_NAME)
+            table = RowStream(row_groups.schema.names, rows, audio_columns)
+        # The yield is outside `wrap_parser_errors`, so that an error in the caller is not blamed on the file.
         yield table
+
+
+def _read_rows(row_groups: RowGroups) -> Iterator[Row]:
+    """Yield every row that has at least one cell that is not null."""
+    names = row_groups.schema.names
+    class_names = _class_label_names(row_groups.schema)
+    first_row = 0
+    for group_index in range(len(row_groups.sizes)):
+        group = row_groups.read(group_index, names)
+        for start in range(0, len(group), SLICE_ROWS):
+            batch = group.slice(start, SLICE_ROWS)
+            columns = [_column_to_cells(batch[name], name, first_row, class_names.get(name)) for name in names]
+            for cells in zip(*columns, strict=True):
+                if any(cell is not None for cell in cells):
+                    yield dict(zip(names, cells, strict=True))
+            first_row += len(batch)
+
+
+def _class_label_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Return the class names of each Hugging Face `ClassLabel` column. Its cells hold only indexes into that list."""
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = metadata.get("info", {}).get("features", {})
+    return {
+        column: feature["names"]
+        for column, feature in features.items()
+        if isinstance(feature, dict) and "names" in feature
+    }
+
+
+def _column_to_cells(column: pa.ChunkedArray, name: str, first_row: int, class_names: list[str] | None) -> list[Any]:
+    """Return a column as Python values. `first_row` is the index in the whole file of its first value."""
+    if _audio_field(column.type) or column.type in (pa.binary(), pa.large_binary()):
+        return _audio_cells(column, name, first_row)
+    values: list[Any] = column.to_pylist()
+    if not class_names:
+        return values
+    name_by_index = dict(enumerate(class_names))
+    return [name_by_index.get(index) for index in values]
+
+
+def _audio_cells(column: pa.ChunkedArray, name: str, first_row: int) -> list[EmbeddedAudio | str | None]:
+    """Return an `EmbeddedAudio` for each cell that holds audio. For any other cell, return its path if it has one."""
+    audio_field = _audio_field(column.type)
+    audio = pc.struct_field(column, audio_field) if audio_field else column
+    is_filled = audio.is_valid().to_pylist()
+    has_paths = "path" in _field_names(column.type)
+    paths = pc.struct_field(column, "path").to_pylist() if has_paths else [None] * len(column)
+    return [
+        EmbeddedAudio(path or name, f"{name}:{row_index}") if has_audio else path
+        for row_index, (has_audio, path) in enumerate(zip(is_filled, paths, strict=True), first_row)
+    ]
+
+
+def _audio_field(dtype: pa.DataType) -> str | None:
+    """Return the field of a struct that holds audio: "bytes" for an encoded file, "array" for samples, or None."""
+    fields = _field_names(dtype)
+    if "bytes" in fields:
+        return "bytes"
+    if "array" in fields and "sampling_rate" in fields:
+        return "array"
+    return None
+
+
+def _field_names(dtype: pa.DataType) -> list[str]:
+    return [field.name for field in dtype] if pa.types.is_struct(dtype) else []

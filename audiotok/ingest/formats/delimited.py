@@ -1,10 +1,16 @@
-"""CSV and its kin: find the header and the delimiter, or for a list with no header, what its columns are."""
+"""Open a CSV, TSV or other delimited text file, and detect its delimiter and its header.
+
+A file may have title lines above its header. It may also have no header at all, like LJSpeech's `id|text|text`. Such a
+file is called a pipe list, even if a spreadsheet has saved it with another delimiter. Its columns are named by looking
+at their content.
+"""
 
 import csv
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from typing import NamedTuple
 
 from audiotok.ingest.cells import AUDIO_NAMES, MAX_ROW_CHARACTERS, TEXT_NAMES, TableKind, has_media_suffix
 from audiotok.ingest.formats import pipe_lists
@@ -22,90 +28,177 @@ from audiotok.ingest.formats.text_files import open_text, read_lines
 from audiotok.io.user_values import normalize_name
 
 DELIMITERS = ",;\t|"
-
-LineCandidate = tuple[int, str, str]  # a line's number, the line, and a delimiter to try on it
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+_ID_PATTERN = re.compile(r"\w|[\w-]*\d[\w-]*")  # a single character, or a word that contains a digit
 
 
-def _first_listed_row(readings: list[LineCandidate]) -> LineCandidate | None:
-    """With no header, a list is known by a file or an LJSpeech id in its first cell, or by a `|` in most lines."""
-    by_id = (
-        delimiter for _, line, delimiter in readings if re.match(f'"?{pipe_lists.LJSPEECH_ID}"?[{delimiter}]', line)
-    )
-    # Only in the first row, or a header of unknown names would be taken for a row.
-    firsts = {mark: line for _, line, mark in reversed(readings) if not _is_title(line, mark)}
-    by_file = (mark for mark, line in firsts.items() if has_media_suffix(line.partition(mark)[0]))
-    known = next(by_id, None) or next(by_file, None)
-    by_it = [reading for reading in readings if reading[2] == (known or "|")]
-    rows = [reading for reading in by_it if not _is_title(*reading[1:])]
-    return rows[0] if rows and (known or 2 * len(rows) >= len(by_it)) else None
+class LineCandidate(NamedTuple):
+    """One of a file's first lines, paired with a delimiter to try on it."""
 
+    line_index: int
+    line: str
+    delimiter: str
 
-def _is_title(line: str, delimiter: str) -> bool:
-    """Words in the first cell alone. An id with an empty caption is a row."""
-    first, *rest = line.split(delimiter)
-    return not rest or (not "".join(rest).strip() and (first in ("", "sep=") or " " in first))
+    def cells(self) -> list[str]:
+        return next(csv.reader([self.line], delimiter=self.delimiter, skipinitialspace=True), [])
 
-
-def _is_listed_row(reading: LineCandidate, readings: list[LineCandidate], hints: ReadOptions) -> bool:
-    """Return True for a row of a list with no header, though its caption be a column's name, such as "file"."""
-    at, line, delimiter = reading
-    cells = _cells(line, delimiter)
-    names = set(map(normalize_name, cells))
-    is_usual_header = not (names.isdisjoint(AUDIO_NAMES) or names.isdisjoint(TEXT_NAMES))
-    if len(cells) < 2 or is_usual_header or not names.isdisjoint(map(normalize_name, hints.named)):
-        return False
-    if any(map(has_media_suffix, cells)) or re.fullmatch(pipe_lists.LJSPEECH_ID, cells[0]):
-        return True
-    if delimiter != "|":
-        return False
-    starts_with_id = re.fullmatch(r"\w|[\w-]*\d[\w-]*", cells[0]) is not None
-    earlier = [other for number, other, mark in readings if number < at and mark == "|" and not _is_title(other, "|")]
-    return starts_with_id or any(len(_cells(other, "|")) == len(cells) for other in earlier)
-
-
-def _headed(line: str, delimiter: str) -> Dialect:
-    names = header_names(_cells(line, delimiter))
-    is_common_voice = delimiter == "\t" and "client_id" in map(normalize_name, names) and '"' not in line
-    spaced = len(names) > 1 and line.count(delimiter) == line.count(f"{delimiter} ")
-    return Dialect(names, delimiter, quoted=not is_common_voice, spaced=spaced)
-
-
-def _listed(head: list[Line], delimiter: str, hints: ReadOptions) -> Dialect:
-    """`head` starts at the list's first row."""
-    line = str(head[0])
-    resaved = delimiter != "|" or line.startswith('"')  # the originals have no quoting
-    spaced = line.partition(delimiter)[2].startswith(" ")
-    dialect = Dialect(pipe_lists.LJSPEECH_NAMES, delimiter, quoted=resaved, spaced=spaced, has_header=False, width=3)
-    rows = [cells for cells in dialect.cells(iter(head)) if isinstance(cells, list) and len(cells) > 1]
-    if not rows:
-        return dialect
-    while len(rows[0]) > 3 and not any(row[-1].strip() for row in rows):  # a spreadsheet's padding
-        rows = [row[:-1] or row for row in rows]
-    dialect.names = pipe_lists.guess_column_names(rows, width := pipe_lists.guess_column_count(rows), hints.named)
-    dialect.width = max(width, 2) if dialect.names == pipe_lists.LJSPEECH_NAMES else None
-    return dialect
+    def is_title(self) -> bool:
+        """Return True if the line is a title or filler above the table, and so neither a header nor a row."""
+        first_cell, *other_cells = self.line.split(self.delimiter)
+        if not other_cells:
+            return True
+        if "".join(other_cells).strip():
+            return False
+        # Only the first cell is filled. A single word there is an id with an empty caption, which is a row.
+        # Excel may write "sep=," as the first line.
+        return first_cell in ("", "sep=") or " " in first_cell
 
 
 @contextmanager
-def open_delimited(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
+def open_delimited(uri: str, options: ReadOptions) -> Iterator[RowStream]:
+    """Open a delimited text file as a stream of rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    with open_text(uri, hints.encoding) as text:
-        head, source = peek_head(read_lines(text))
-        filled = [(at, line) for at, line in enumerate(head[:MAX_TITLE_ROWS]) if isinstance(line, str) and line.strip()]
-        readings = [(at, line, delimiter) for at, line in filled for delimiter in DELIMITERS]
-        headers = [reading for reading in readings if not _is_listed_row(reading, readings, hints)]
-        if (best := find_header([_cells(line, delimiter) for _, line, delimiter in headers], hints.fit)) is not None:
-            at, line, delimiter = headers[best]
-            yield _headed(line, delimiter).table(islice(source, at + 1, None))
-        elif not (first_row := _first_listed_row(readings)):  # the layout will say what is missing
-            line = filled[0][1] if filled else ""
-            yield RowStream(max((header_names(_cells(line, mark)) for mark in DELIMITERS), key=len), iter(()))
-        elif pipe_lists.looks_like_header(_cells(*first_row[1:])):
-            yield _headed(*first_row[1:]).table(islice(source, first_row[0] + 1, None), TableKind.PIPES)
-        else:
-            at, _, delimiter = first_row
-            yield _listed(head[at:], delimiter, hints).table(islice(source, at, None), TableKind.PIPES)
+    with open_text(uri, options.encoding) as text:
+        yield _detect_table(read_lines(text), options)
+
+
+def _detect_table(lines: Iterator[Line], options: ReadOptions) -> RowStream:
+    """Work out the delimiter and the column names from the first lines, and return the rows that follow."""
+    head, lines = peek_head(lines)
+    candidates = [
+        LineCandidate(index, line, delimiter)
+        for index, line in enumerate(head[:MAX_TITLE_ROWS])
+        if isinstance(line, str) and line.strip()
+        for delimiter in DELIMITERS
+    ]
+
+    header = _find_known_header(candidates, options)
+    if header:
+        lines_after_header = islice(lines, header.line_index + 1, None)
+        return _dialect_from_header(header).to_row_stream(lines_after_header)
+
+    first_row = _find_first_row_of_pipe_list(candidates)
+    if not first_row:
+        # The layout is unknown. Return the likeliest column names, so that the caller's error message can list them.
+        ways_to_split_first_line = [header_names(candidate.cells()) for candidate in candidates[: len(DELIMITERS)]]
+        return RowStream(max(ways_to_split_first_line, key=len, default=[]), iter(()))
+
+    if pipe_lists.looks_like_header(first_row.cells()):
+        dialect = _dialect_from_header(first_row)
+        start = first_row.line_index + 1
+    else:
+        start = first_row.line_index
+        dialect = _dialect_from_rows(head[start:], first_row.delimiter, options)
+    return dialect.to_row_stream(islice(lines, start, None), TableKind.PIPES)
+
+
+def _find_known_header(candidates: list[LineCandidate], options: ReadOptions) -> LineCandidate | None:
+    """Return the candidate with the best set of recognized column names, or None if none can be the header."""
+    possible_headers = [candidate for candidate in candidates if not _is_data_row(candidate, candidates, options)]
+    best = find_header([candidate.cells() for candidate in possible_headers], options.score_header)
+    return None if best is None else possible_headers[best]
+
+
+def _is_data_row(candidate: LineCandidate, all_candidates: list[LineCandidate], options: ReadOptions) -> bool:
+    """Return True if the candidate is a row of a file with no header.
+
+    Without this check, a row whose caption happens to be a column name, such as "file", would be taken for the header.
+    """
+    cells = candidate.cells()
+    if len(cells) < 2:
+        return False
+
+    names = {normalize_name(cell) for cell in cells}
+    has_usual_names = any(name in names for name in AUDIO_NAMES) and any(name in names for name in TEXT_NAMES)
+    has_recipe_name = any(normalize_name(column) in names for column in options.recipe_columns)
+    if has_usual_names or has_recipe_name:
+        return False
+
+    if any(has_media_suffix(cell) for cell in cells) or re.fullmatch(pipe_lists.LJSPEECH_ID, cells[0]):
+        return True
+    if candidate.delimiter != "|":
+        return False
+    if _ID_PATTERN.fullmatch(cells[0]):
+        return True
+    # A header would not come below a row of the same width.
+    earlier_rows = [
+        other
+        for other in all_candidates
+        if other.line_index < candidate.line_index and other.delimiter == "|" and not other.is_title()
+    ]
+    return any(len(row.cells()) == len(cells) for row in earlier_rows)
+
+
+def _find_first_row_of_pipe_list(candidates: list[LineCandidate]) -> LineCandidate | None:
+    """Return the first line of a pipe list that is not a title, or None if the file is not a pipe list.
+
+    A pipe list starts its rows with an LJSpeech id or an audio file, or else has a `|` in at least half of its lines.
+    """
+    known_delimiter = _delimiter_after_ljspeech_id(candidates) or _delimiter_after_audio_file(candidates)
+    delimiter = known_delimiter or "|"
+    lines = [candidate for candidate in candidates if candidate.delimiter == delimiter]
+    rows = [candidate for candidate in lines if not candidate.is_title()]
+    if rows and (known_delimiter or 2 * len(rows) >= len(lines)):
+        return rows[0]
+    return None
+
+
+def _delimiter_after_ljspeech_id(candidates: list[LineCandidate]) -> str | None:
+    """Return the delimiter that follows an id such as LJ001-0001 at the start of a line, if any line has one."""
+    for candidate in candidates:
+        if re.match(f'"?{pipe_lists.LJSPEECH_ID}"?[{candidate.delimiter}]', candidate.line):
+            return candidate.delimiter
+    return None
+
+
+def _delimiter_after_audio_file(candidates: list[LineCandidate]) -> str | None:
+    """Return a delimiter with which the first row starts with the name of an audio file, if there is one.
+
+    Later rows are not checked, because then a header of unknown column names would be taken for a row.
+    """
+    first_line_by_delimiter = {}
+    for candidate in reversed(candidates):  # An earlier line overwrites a later one.
+        if not candidate.is_title():
+            first_line_by_delimiter[candidate.delimiter] = candidate.line
+    for delimiter, line in first_line_by_delimiter.items():
+        first_cell = line.partition(delimiter)[0]
+        if has_media_suffix(first_cell):
+            return delimiter
+    return None
+
+
+def _dialect_from_header(header: LineCandidate) -> Dialect:
+    """Return the column names and the quoting rules of a file with this header line."""
+    _, line, delimiter = header
+    names = header_names(header.cells())
+    # Common Voice's TSV files use no quoting, so a quote in a sentence is part of the sentence.
+    is_common_voice = delimiter == "\t" and "client_id" in map(normalize_name, names) and '"' not in line
+    has_spaces = len(names) > 1 and line.count(delimiter) == line.count(f"{delimiter} ")
+    return Dialect(names, delimiter, uses_quotes=not is_common_voice, space_after_delimiter=has_spaces)
+
+
+def _dialect_from_rows(head: list[Line], delimiter: str, options: ReadOptions) -> Dialect:
+    """Guess the column names and the quoting rules of a file with no header. `head` starts at its first row."""
+    first_line = str(head[0])
+    # Original pipe lists use no quoting. A copy that was saved by a spreadsheet does.
+    is_from_spreadsheet = delimiter != "|" or first_line.startswith('"')
+    dialect = Dialect(
+        pipe_lists.LJSPEECH_NAMES,
+        delimiter,
+        uses_quotes=is_from_spreadsheet,
+        space_after_delimiter=first_line.partition(delimiter)[2].startswith(" "),
+        has_header=False,
+        usual_cell_count=3,
+    )
+    rows = [cells for cells in dialect.read_cells(iter(head)) if isinstance(cells, list) and len(cells) > 1]
+    if not rows:
+        return dialect
+
+    # Drop the empty columns that a spreadsheet may add on the right.
+    while len(rows[0]) > 3 and not any(row[-1].strip() for row in rows):
+        rows = [row[:-1] or row for row in rows]
+
+    column_count = pipe_lists.guess_column_count(rows)
+    dialect.names = pipe_lists.guess_column_names(rows, column_count, options.recipe_columns)
+    is_ljspeech = dialect.names == pipe_lists.LJSPEECH_NAMES
+    dialect.usual_cell_count = max(column_count, 2) if is_ljspeech else None
+    return dialect

@@ -1,4 +1,8 @@
-"""JSON: a list of objects, or one object a line. The content decides, since manifests of lines are named `.json`."""
+"""Read a JSON table, which is either one array of objects or one object per line (JSON Lines).
+
+The content decides which of the two it is, since manifests in JSON Lines are often named `.json`. If the objects are
+Lhotse cuts, they are converted to rows by `lhotse.py`.
+"""
 
 import json
 from collections.abc import Iterator
@@ -28,126 +32,165 @@ from audiotok.ingest.line_blocks import split_into_blocks
 from audiotok.io import files
 from audiotok.io.user_values import short_repr
 
-MAX_DEPTH = 64
-MAX_KEYS = 1000
+MAX_DEPTH = 64  # levels of nesting within one row
+MAX_KEYS = 1000  # different keys in all the rows of one file
 
-_decode = json.JSONDecoder(parse_float=Decimal).decode  # so that an id of 1.10 stays 1.10
-_DEEPER = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-
-
-class _AsUtf8:
-    def __init__(self, text: TextIO) -> None:
-        self._text = text
-
-    def read(self, size: int) -> bytes:
-        return self._text.read(size).encode()
+_decode = json.JSONDecoder(parse_float=Decimal).decode  # Decimal keeps an id such as 1.10 as it was written.
+_DEPTH_CHANGE_BY_EVENT = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 @contextmanager
-def _parsing(uri: str) -> Iterator[None]:
+def open_json(uri: str, options: ReadOptions) -> Iterator[RowStream]:
+    """Open a JSON or JSON Lines file as a stream of rows."""
+    file_stat = archive_paths.stat_path(uri)
+    keys = _scan_keys(uri, options.encoding, file_stat)
+    is_lhotse = is_cut_manifest(keys)
+
+    def values_to_rows(values: Iterator[Any]) -> Rows:
+        objects = _require_objects(values)
+        return cuts_to_rows(objects) if is_lhotse else objects
+
+    def lines_to_rows(lines: Iterator[Line]) -> Rows:
+        return values_to_rows(_parse_lines(lines))
+
+    with open_text(uri, options.encoding, file_stat) as text:
+        if _starts_with_array(text):
+            first_rows, rows = peek_head(values_to_rows(_parse_array(uri, text)))
+            table = RowStream(keys, rows, sample=valid_rows(first_rows))
+        else:
+            first_lines, lines = peek_head(read_lines(text))
+            blocks = to_row_blocks(split_into_blocks(lines), lines_to_rows, keys)
+            sample = valid_rows(lines_to_rows(iter(first_lines)))
+            table = RowStream(keys, lines_to_rows(lines), blocks=blocks, sample=sample)
+
+        if not keys:
+            first_row = next(table.rows, None)
+            if first_row:
+                raise AudiotokError(f"{uri} should hold a list of objects, or one object a line. Row 1 is {first_row}")
+        if is_lhotse:
+            table.kind = TableKind.CUTS
+            table.names = unique_keys([dict.fromkeys(CUT_COLUMNS), *(table.sample or ())])
+        yield table
+
+
+def parse_json(text: str) -> Any:
+    """Return the JSON value in `text`. If it is invalid or nested too deeply, return a BadInput without raising it."""
     try:
-        yield
-    except (ijson.JSONError, ArithmeticError, ValueError, SystemError) as error:
-        if isinstance(error, UnicodeError):
-            raise
-        raise AudiotokError(f"{uri} is not valid JSON: {' '.join(str(error).split())}") from error
+        value = _decode(text)
+        # Counting brackets is cheap, and rules out deep nesting in almost every row.
+        if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
+            raise RecursionError
+        # Half of a surrogate pair is valid JSON, but cannot be stored as UTF-8. Encoding it raises a ValueError.
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(value, ensure_ascii=False, default=str).encode()
+    except RecursionError:
+        return malformed_row(f"the row is nested past the limit of {MAX_DEPTH} levels")
+    except (ArithmeticError, ValueError) as error:
+        return malformed_row(f"not valid JSON ({error}): {short_repr(text.strip())}")
+    return value
 
 
-def _list_items(uri: str, text: TextIO) -> Iterator[Any]:
-    with _parsing(uri):
-        yield from ijson.items(_AsUtf8(text), "item")
+def _is_too_deep(value: Any) -> bool:
+    """Return True if lists and dicts are nested more than `MAX_DEPTH` levels deep in `value`."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children: list[Any] = []
+        for parent in level:
+            if isinstance(parent, dict):
+                children.extend(parent.values())
+            elif isinstance(parent, list):
+                children.extend(parent)
+        level = children
+    return any(isinstance(child, dict | list) for child in level)
 
 
-def _list_keys(uri: str, text: TextIO) -> Iterator[str]:
-    """It builds no item, so it is what finds a list that is too deep to build."""
-    depth = 0
-    with _parsing(uri):
-        for event, value in ijson.basic_parse(_AsUtf8(text)):
-            if (depth := depth + _DEEPER.get(event, 0)) > MAX_DEPTH + 1:
+@lru_cache(4096)
+def _scan_keys(uri: str, encoding: str, file_stat: files.FileStat) -> list[str]:
+    """Return the keys of all the objects in a file, in order of first appearance.
+
+    Any row may be the first to have some key, so this takes a full pass over the file before its rows are read.
+    """
+    keys: dict[str, None] = {}  # an ordered set
+    with open_text(uri, encoding, file_stat) as text:
+        every_key = _keys_in_array(uri, text) if _starts_with_array(text) else _keys_in_lines(text)
+        for key in every_key:
+            keys[key] = None
+            if is_cut_manifest(keys):  # The columns of Lhotse cuts are not their keys, so there is no need to go on.
+                break
+            if len(keys) > MAX_KEYS:
+                raise AudiotokError(f"The rows of {uri} have over {MAX_KEYS:,} different keys, which is the limit.")
+    return list(keys)
+
+
+def _keys_in_lines(text: TextIO) -> Iterator[str]:
+    for value in _parse_lines(read_lines(text)):
+        if isinstance(value, dict):
+            yield from value
+
+
+def _keys_in_array(uri: str, text: TextIO) -> Iterator[str]:
+    """Yield the top-level keys of each object in a JSON array.
+
+    This reads the parser's events and builds no objects, so it can safely refuse a row that is too deep to build.
+    """
+    depth = 0  # 1 inside the array, and 2 inside one of its objects
+    with _wrap_json_errors(uri):
+        for event, value in ijson.basic_parse(_Utf8Stream(text)):
+            depth += _DEPTH_CHANGE_BY_EVENT.get(event, 0)
+            if depth > MAX_DEPTH + 1:
                 raise AudiotokError(f"{uri} has a row that is nested past the limit of {MAX_DEPTH} levels.")
             if depth == 2 and event == "map_key":
                 yield value
 
 
-def _is_too_deep(item: Any) -> bool:
-    level = [item]
-    for _ in range(MAX_DEPTH):
-        level = [
-            it for at in level if isinstance(at, dict | list) for it in (at.values() if isinstance(at, dict) else at)
-        ]
-    return any(isinstance(it, dict | list) for it in level)
-
-
-def parse_json(text: str) -> Any:
-    """Or the BadInput that it is."""
-    try:
-        item = _decode(text)
-        if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(item):
-            raise RecursionError
-        if "\\ud" in text or "\\uD" in text:  # half of a surrogate pair cannot be stored
-            json.dumps(item, ensure_ascii=False, default=str).encode()
-    except RecursionError:
-        return malformed_row(f"the row is nested past the limit of {MAX_DEPTH} levels")
-    except (ArithmeticError, ValueError) as error:
-        return malformed_row(f"not valid JSON ({error}): {short_repr(text.strip())}")
-    return item
-
-
-def _line_items(source: Iterator[Line]) -> Iterator[Any]:
-    return (
-        it if isinstance(it, BadInput) else parse_json(it) for it in source if isinstance(it, BadInput) or it.strip()
-    )
-
-
-def _is_list(text: TextIO) -> bool:
-    starts_so = text.read(4096).lstrip().startswith("[")
+def _starts_with_array(text: TextIO) -> bool:
+    """Return True if the file starts with `[`. The file is rewound afterwards."""
+    start = text.read(4096)
     text.seek(0)
-    return starts_so
+    return start.lstrip().startswith("[")
 
 
-@lru_cache(4096)
-def _keys(uri: str, encoding: str, stamp: files.FileStat) -> list[str]:
-    """Of every row, since any may be the first to have one. So a table is passed over once before it is read."""
-    found: dict[str, None] = {}
-    with open_text(uri, encoding, stamp) as text:
-        by_line = (key for item in _line_items(read_lines(text)) if isinstance(item, dict) for key in item)
-        for key in _list_keys(uri, text) if _is_list(text) else by_line:
-            found[key] = None
-            if is_cut_manifest(found):  # whose columns are not their keys
-                break
-            if len(found) > MAX_KEYS:
-                raise AudiotokError(f"The rows of {uri} have over {MAX_KEYS:,} different keys, which is the limit.")
-    return list(found)
+def _parse_array(uri: str, text: TextIO) -> Iterator[Any]:
+    """Yield the elements of a JSON array, without loading the whole file."""
+    with _wrap_json_errors(uri):
+        yield from ijson.items(_Utf8Stream(text), "item")
 
 
-def _rows(items: Iterator[Any]) -> Rows:
-    return (
-        item if isinstance(item, dict | BadInput) else malformed_row(f"not a JSON object: {short_repr(item)}")
-        for item in items
-        if item != {}
-    )
+def _parse_lines(lines: Iterator[Line]) -> Iterator[Any]:
+    """Yield the JSON value of each line that is not blank, or a BadInput for an invalid line."""
+    for line in lines:
+        if isinstance(line, BadInput):
+            yield line
+        elif line.strip():
+            yield parse_json(line)
+
+
+def _require_objects(values: Iterator[Any]) -> Rows:
+    """Yield the JSON objects, skip the empty ones, and yield a BadInput for any other value."""
+    for value in values:
+        if not isinstance(value, dict | BadInput):
+            yield malformed_row(f"not a JSON object: {short_repr(value)}")
+        elif value != {}:
+            yield value
 
 
 @contextmanager
-def open_json(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
-    names = _keys(uri, hints.encoding, stamp := archive_paths.stat_path(uri))
+def _wrap_json_errors(uri: str) -> Iterator[None]:
+    """Turn an error from ijson into a message that the file is not valid JSON."""
+    try:
+        yield
+    except UnicodeError:
+        raise  # `open_text` reports this as a wrong encoding.
+    except (ijson.JSONError, ArithmeticError, ValueError, SystemError) as error:
+        one_line = " ".join(str(error).split())
+        raise AudiotokError(f"{uri} is not valid JSON: {one_line}") from error
 
-    def rows(items: Iterator[Any]) -> Rows:
-        return cuts_to_rows(_rows(items)) if is_cut_manifest(names) else _rows(items)
 
-    def line_rows(source: Iterator[Line]) -> Rows:
-        return rows(_line_items(source))
+class _Utf8Stream:
+    """An adapter that presents a text file of any encoding as the UTF-8 bytes that ijson needs."""
 
-    with open_text(uri, hints.encoding, stamp) as text:
-        if _is_list(text):
-            first_rows, all_rows = peek_head(rows(_list_items(uri, text)))
-            table = RowStream(names, all_rows, sample=valid_rows(first_rows))
-        else:
-            head, source = peek_head(read_lines(text))
-            blocks = to_row_blocks(split_into_blocks(source), line_rows, names)
-            table = RowStream(names, line_rows(source), blocks=blocks, sample=valid_rows(line_rows(iter(head))))
-        if not names and (first := next(table.rows, None)):
-            raise AudiotokError(f"{uri} should hold a list of objects, or one object a line. Row 1 is {first}")
-        if is_cut_manifest(names):
-            table.kind, table.names = TableKind.CUTS, unique_keys([dict.fromkeys(CUT_COLUMNS), *(table.sample or ())])
-        yield table
+    def __init__(self, text: TextIO) -> None:
+        self._text = text
+
+    def read(self, size: int) -> bytes:
+        return self._text.read(size).encode()

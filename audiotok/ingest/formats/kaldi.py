@@ -1,4 +1,15 @@
-"""A Kaldi data folder, as a row for each utterance. Its lists are joined in memory."""
+"""Read a Kaldi data folder as a table with one row for each utterance.
+
+The folder holds text files whose lines are a key and a value. They are loaded into memory and joined by key:
+
+    wav.scp     recording id -> path, or a shell command that ends in "|"
+    segments    utterance id -> recording id, start, end and perhaps a channel
+    text        utterance id -> transcript
+    utt2spk     utterance id -> speaker
+    utt2lang    utterance id -> language
+
+Only wav.scp is required. If there is no segments file, each recording is one utterance.
+"""
 
 import posixpath
 import re
@@ -15,61 +26,78 @@ from audiotok.io import files
 from audiotok.io.user_values import parse_number, short_repr
 
 WAV_SCP = "wav.scp"
-_COLUMNS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
+_COLUMN_BY_FILE = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
+_END_OF_RECORDING = -1  # as the end time of a segment
 
-KaldiList = dict[str, str | BadInput]
-
-
-def _lists(uri: str) -> dict[str, str]:
-    folder = posixpath.dirname(uri)
-    return {
-        it: path
-        for it in (WAV_SCP, "segments", *_COLUMNS)
-        if archive_paths.path_kind(path := f"{folder}/{it}") == "file"
-    }
+KaldiList = dict[str, str | BadInput]  # one file's values by key, with an error for a key that has conflicting lines
 
 
 def stat_kaldi_folder(uri: str) -> files.FileStat:
-    return 0, str({name: archive_paths.stat_path(path) for name, path in _lists(uri).items()})
+    """Return a size of 0 and an etag that changes when any Kaldi file beside the wav.scp at `uri` changes."""
+    stats = {name: archive_paths.stat_path(path) for name, path in _find_kaldi_files(uri).items()}
+    return 0, str(stats)
 
 
 @contextmanager
-def open_kaldi(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
-    lists = {name: read_keyed_lines(path, hints.encoding) for name, path in _lists(uri).items()}
-    names = ["id", "audio", "start", "end", "channel", *(column for name, column in _COLUMNS.items() if name in lists)]
-    yield RowStream(names, _rows(lists), kind=TableKind.KALDI)
+def open_kaldi(uri: str, options: ReadOptions) -> Iterator[RowStream]:
+    """Open the Kaldi folder whose wav.scp is at `uri` as a stream of rows."""
+    lists = {name: read_keyed_lines(path, options.encoding) for name, path in _find_kaldi_files(uri).items()}
+    optional_columns = [column for name, column in _COLUMN_BY_FILE.items() if name in lists]
+    names = ["id", "audio", "start", "end", "channel", *optional_columns]
+    yield RowStream(names, _join_lists(lists), kind=TableKind.KALDI)
 
 
-def _rows(lists: dict[str, KaldiList]) -> Rows:
-    utterances = "segments" if "segments" in lists else WAV_SCP
-    for key in lists[utterances] | lists.get("text", {}):
+def _find_kaldi_files(wav_scp_uri: str) -> dict[str, str]:
+    """Return the path of each Kaldi file that exists in the folder, by file name."""
+    folder = posixpath.dirname(wav_scp_uri)
+    paths = {name: f"{folder}/{name}" for name in (WAV_SCP, "segments", *_COLUMN_BY_FILE)}
+    return {name: path for name, path in paths.items() if archive_paths.path_kind(path) == "file"}
+
+
+def _join_lists(lists: dict[str, KaldiList]) -> Rows:
+    """Yield a row for each utterance, or a BadInput if it is malformed or has a transcript but no audio."""
+    utterance_file = "segments" if "segments" in lists else WAV_SCP
+    utterances = lists[utterance_file]
+    for utterance_id in utterances | lists.get("text", {}):
         try:
-            if key not in lists[utterances]:
-                raise BadInput("missing_audio", f"it is in text, but not in {utterances}")
-            cells = {column: lists[name].get(key, "") for name, column in _COLUMNS.items() if name in lists}
-            yield {"id": key, **_audio(lists, key), **{column: _sound(it) for column, it in cells.items()}}
-        except BadInput as fault:
-            yield BadInput(fault.reason, f"{key}: {fault.detail}")
+            if utterance_id not in utterances:
+                raise BadInput("missing_audio", f"it is in text, but not in {utterance_file}")
+            row = {"id": utterance_id, **_audio_cells(lists, utterance_id)}
+            for name, column in _COLUMN_BY_FILE.items():
+                if name in lists:
+                    row[column] = _value_or_raise(lists[name].get(utterance_id, ""))
+            yield row
+        except BadInput as error:
+            yield BadInput(error.reason, f"{utterance_id}: {error.detail}")
 
 
-def _sound(entry: str | BadInput) -> str:
-    if isinstance(entry, BadInput):
-        raise entry
-    return entry
-
-
-def _audio(lists: dict[str, KaldiList], key: str) -> Row:
-    start = end = channel = None
+def _audio_cells(lists: dict[str, KaldiList], utterance_id: str) -> Row:
+    """Return the audio, start, end and channel cells of one utterance."""
+    recording_id = utterance_id
+    start = end = None
+    channel: str | int | None = None
     if "segments" in lists:
-        if len(cells := _sound(lists["segments"][key]).split()) not in (3, 4):
-            raise malformed_row(f"a segment is a recording, a start and an end, not {short_repr(' '.join(cells))}")
-        key, start, end, channel = *cells[:3], next(iter(cells[3:]), None)
-    if key not in lists[WAV_SCP]:
-        raise BadInput("missing_audio", f"its recording {key} is not in {WAV_SCP}")
-    path, picked = _sound(lists[WAV_SCP][key]), None
+        fields = _value_or_raise(lists["segments"][utterance_id]).split()
+        if len(fields) not in (3, 4):
+            raise malformed_row(f"a segment is a recording, a start and an end, not {short_repr(' '.join(fields))}")
+        recording_id, start, end = fields[:3]
+        channel = fields[3] if len(fields) == 4 else None
+        if parse_number(end) == _END_OF_RECORDING:
+            end = None
+
+    if recording_id not in lists[WAV_SCP]:
+        raise BadInput("missing_audio", f"its recording {recording_id} is not in {WAV_SCP}")
+    path = _value_or_raise(lists[WAV_SCP][recording_id])
     if path.endswith("|"):
-        path, picked = parse_decode_command(path[:-1])
+        path, command_channel = parse_decode_command(path[:-1])
+        if command_channel is not None:
+            channel = command_channel
     elif re.search(r"\.ark:\d+$", path):
         raise BadInput("missing_audio", f"{path} lies in a Kaldi archive, which is not read")
-    end = None if parse_number(end) == -1 else end
-    return {"audio": path, "start": start, "end": end, "channel": channel if picked is None else picked}
+    return {"audio": path, "start": start, "end": end, "channel": channel}
+
+
+def _value_or_raise(value: str | BadInput) -> str:
+    if isinstance(value, BadInput):
+        raise value
+    return value

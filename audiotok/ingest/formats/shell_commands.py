@@ -1,4 +1,8 @@
-"""Kaldi and Lhotse may give audio as a shell command. None is ever run: it is read, if it only decodes one file."""
+"""Find the audio file in a shell command such as `flac -c -d -s a.flac`, without running the command.
+
+Kaldi and Lhotse manifests may give such a command in place of a path. If the command only decodes one file, audiotok
+decodes that file itself. Any other command is rejected.
+"""
 
 import posixpath
 import re
@@ -8,8 +12,10 @@ from audiotok.errors import BadInput
 from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.io.user_values import short_repr
 
-# The options that leave a file's sound as it is, but for its rate or width; and the one that picks a channel.
-_PLAIN = {
+# For each program, a regular expression for the options that are allowed. They change at most the sample rate or the
+# bit depth, mix down to mono, or select a channel. A channel is captured as `from_0` or `from_1`, according to where
+# the program starts counting.
+_ALLOWED_OPTIONS = {
     "cat": "",
     "flac": r"-[cdsf]+|--(silent|totally-silent|stdout|decode)",
     "sph2pipe": r"-f (wav|rif)|-p|-c (?P<from_1>[12])",
@@ -21,20 +27,47 @@ _PLAIN = {
     "mpg123": r"-[qw]",
     "opusdec": r"--(quiet|force-wav)|--rate \d+",
 }
+# A word that the shell would expand or split, or that the program would read as an option.
+_NOT_A_LITERAL_PATH = re.compile(r"[$`*?;&|<>]|^-")
 
 
 def parse_decode_command(command: str) -> tuple[str, int | None]:
+    """Return the file that a command decodes, and the channel that it selects (counted from 0), if any.
+
+    Raise BadInput if the command does anything else.
+    """
     try:
-        program, *words = shlex.split(command)
-    except ValueError:
-        program, words = "", []
-    named = [word for word in words if word.lower().endswith(MEDIA_SUFFIXES)]
-    plain = _PLAIN.get(posixpath.basename(program))
-    if plain is not None and len(named) == 1 and not re.search(r"[$`*?;&|<>]|^-", named[0]):
-        options, option = "".join(f"{word} " for word in words if word != named[0]), re.compile(rf"(?:{plain}|-) ")
-        if not option.sub("", options):
-            given = {key: int(it) for found in option.finditer(options) for key, it in found.groupdict().items() if it}
-            return named[0], given["from_1"] - 1 if "from_1" in given else given.get("from_0")
-    raise BadInput(
-        "shell_command", f"commands are never run, and this does more than decode a file: {short_repr(command)}"
-    )
+        program, *arguments = shlex.split(command)
+    except ValueError:  # The command is empty, or a quote is not closed.
+        raise _unsupported_command(command) from None
+
+    allowed_options = _ALLOWED_OPTIONS.get(posixpath.basename(program))
+    paths = [argument for argument in arguments if argument.lower().endswith(MEDIA_SUFFIXES)]
+    if allowed_options is None or len(paths) != 1 or _NOT_A_LITERAL_PATH.search(paths[0]):
+        raise _unsupported_command(command)
+    path = paths[0]
+
+    # Each option is followed by a space. A lone "-" means standard output, and is always allowed.
+    options = "".join(f"{argument} " for argument in arguments if argument != path)
+    option_pattern = re.compile(rf"(?:{allowed_options}|-) ")
+    unknown_options = option_pattern.sub("", options)
+    if unknown_options:
+        raise _unsupported_command(command)
+    return path, _selected_channel(options, option_pattern)
+
+
+def _selected_channel(options: str, option_pattern: re.Pattern[str]) -> int | None:
+    """Return the channel that the options select, counted from 0. If several options select one, the last wins."""
+    channel = None
+    for match in option_pattern.finditer(options):
+        captured = match.groupdict()
+        if captured.get("from_1"):
+            channel = int(captured["from_1"]) - 1
+        elif captured.get("from_0"):
+            channel = int(captured["from_0"])
+    return channel
+
+
+def _unsupported_command(command: str) -> BadInput:
+    detail = f"commands are never run, and this does more than decode a file: {short_repr(command)}"
+    return BadInput("shell_command", detail)

@@ -1,4 +1,4 @@
-"""A text file's lines, in bounded memory."""
+"""Read text files line by line, in bounded memory. A file may be gzipped, inside an archive, or on S3."""
 
 import codecs
 import gzip
@@ -13,18 +13,24 @@ from audiotok.ingest import archive_paths
 from audiotok.ingest.cells import MAX_ROW_CHARACTERS, malformed_row
 from audiotok.io import files
 
+_BYTE_ORDER_MARK = "\ufeff"
+
 
 def text_codec_name(encoding: str) -> str:
+    """Return the name of the Python codec for an encoding. For UTF-8, it is the one that skips a byte order mark."""
     return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
 
 
 @contextmanager
-def open_text(uri: str, encoding: str, stamp: files.FileStat | None = None) -> Iterator[TextIO]:
+def open_text(uri: str, encoding: str, file_stat: files.FileStat | None = None) -> Iterator[TextIO]:
+    """Open a text file. If it turns out to be broken gzip or in another encoding, raise DamagedFile.
+
+    Passing the file's size and etag as `file_stat` saves a request on S3.
+    """
     try:
-        with archive_paths.open_path(uri, stamp) as file:
-            yield io.TextIOWrapper(
-                gzip.GzipFile(fileobj=file) if uri.lower().endswith(".gz") else file, text_codec_name(encoding)
-            )
+        with archive_paths.open_path(uri, file_stat) as file:
+            binary = gzip.GzipFile(fileobj=file) if uri.lower().endswith(".gz") else file
+            yield io.TextIOWrapper(binary, text_codec_name(encoding))
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise DamagedFile(f"{uri} is damaged, cut short or not gzip: {error}") from error
     except UnicodeError as error:
@@ -35,23 +41,33 @@ def open_text(uri: str, encoding: str, stamp: files.FileStat | None = None) -> I
 
 
 def read_lines(text: TextIO) -> Iterator[str | BadInput]:
+    """Yield each line. A line that is too long is skipped, and a BadInput is yielded in its place."""
     while line := text.readline(MAX_ROW_CHARACTERS):
         if len(line) < MAX_ROW_CHARACTERS:
-            yield line.removeprefix("\ufeff")  # as where two files were joined
+            yield line.removeprefix(_BYTE_ORDER_MARK)  # Concatenating two files can put one in the middle.
             continue
         while line and not line.endswith("\n"):
             line = text.readline(MAX_ROW_CHARACTERS)
         yield malformed_row(f"the line is past the limit of {MAX_ROW_CHARACTERS:,} characters")
 
 
-def read_keyed_lines(uri: str, encoding: str, stamp: files.FileStat | None = None) -> dict[str, str | BadInput]:
-    """Of a list whose lines are a key, a space or tab, and the rest."""
-    listed: dict[str, str | BadInput] = {}
-    with open_text(uri, encoding, stamp) as text:
+def read_keyed_lines(uri: str, encoding: str, file_stat: files.FileStat | None = None) -> dict[str, str | BadInput]:
+    """Return the values by key of a file whose lines are a key, a space or tab, and a value.
+
+    A key that has two different values maps to a BadInput.
+    """
+    values: dict[str, str | BadInput] = {}
+    with open_text(uri, encoding, file_stat) as text:
         for line in read_lines(text):
             if isinstance(line, BadInput):
                 raise DamagedFile(f"In {uri}, {line.detail}.")
-            if words := line.split(maxsplit=1):
-                key, rest = words[0], "".join(words[1:]).strip()
-                listed[key] = rest if listed.get(key, rest) == rest else malformed_row(f"{uri} has two lines for {key}")
-    return listed
+            fields = line.split(maxsplit=1)
+            if not fields:
+                continue
+            key = fields[0]
+            value = fields[1].strip() if len(fields) == 2 else ""
+            if key in values and values[key] != value:
+                values[key] = malformed_row(f"{uri} has two lines for {key}")
+            else:
+                values[key] = value
+    return values

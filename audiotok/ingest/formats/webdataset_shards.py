@@ -1,4 +1,8 @@
-"""A WebDataset shard: a tar whose neighbouring members share a key. The audio stays where it is."""
+"""Read a WebDataset shard as a table with one row for each sample.
+
+A shard is a tar. A sample is a run of neighbouring members that share a key, such as `a/01.flac` and `a/01.json`.
+Text members are parsed into cells. Audio is not read: its cell is an `EmbeddedAudio`, which says where it is.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,77 +18,105 @@ from audiotok.io import archives
 from audiotok.io.archives import tars
 from audiotok.io.archives.members import ArchiveMember, TruncatedArchive
 
-_KEY = re.compile(r"(?:.*/)?[^.]*", re.DOTALL)  # up to the first dot of the base name
-_TEXTS = (".json", ".txt", ".lab", ".cls")
+_KEY_PATTERN = re.compile(r"(?:.*/)?[^.]*", re.DOTALL)
+_TEXT_SUFFIXES = (".json", ".txt", ".lab", ".cls")
+_TRANSCRIPT_COLUMNS = ("txt", "normalized.txt", "lab")  # in order of preference
 
+# The members of one sample, each with its content. The content is None unless it is a text member that was read.
 SampleMembers = list[tuple[ArchiveMember, bytes | None]]
 
 
 @contextmanager
-def open_shard(uri: str, hints: ReadOptions) -> Iterator[RowStream]:
+def open_shard(uri: str, options: ReadOptions) -> Iterator[RowStream]:
+    """Open a shard as a stream of rows. Its columns are "audio" and those that its first rows have."""
     with archives.open_archive(uri) as tar:
-        head, rows = peek_head(_rows(tar, uri, text_codec_name(hints.encoding)))
-        sample = [{"audio": EmbeddedAudio("", "")}, *valid_rows(head)]
-        embedded = unique_keys({key: it for key, it in row.items() if isinstance(it, EmbeddedAudio)} for row in sample)
-        yield RowStream(unique_keys(sample), rows, embedded, kind=TableKind.SHARD, sample=sample[1:])
+        head, rows = peek_head(_read_rows(tar, uri, text_codec_name(options.encoding)))
+        first_rows = valid_rows(head)
+        names = unique_keys([{"audio": None}, *first_rows])
+        audio_columns = ["audio"]
+        for row in first_rows:
+            for column, cell in row.items():
+                if isinstance(cell, EmbeddedAudio) and column not in audio_columns:
+                    audio_columns.append(column)
+        yield RowStream(names, rows, audio_columns, kind=TableKind.SHARD, sample=first_rows)
 
 
-def _key(name: str) -> str:
-    found = _KEY.match(name)
-    return found[0] if found else name
+def _sample_key(member_name: str) -> str:
+    """Return a member's path up to the first dot of its base name."""
+    match = _KEY_PATTERN.match(member_name)
+    return match[0] if match else member_name
 
 
-def _rows(tar: BinaryIO, uri: str, encoding: str) -> Rows:
-    key, sample = "", SampleMembers()
+def _read_rows(tar: BinaryIO, uri: str, encoding: str) -> Rows:
+    """Yield a row for each sample. If the tar is truncated, one BadInput stands for all that is lost."""
+    key = ""
+    members: SampleMembers = []
     try:
-        for member, content in tars.walk(tar, lambda name: name.lower().endswith(_TEXTS)):
-            if (its_key := _key(member.name)) != key and sample:
-                yield _row(key, sample, uri, encoding)
-                sample = []
-            key = its_key
-            sample.append((member, content))
-    except TruncatedArchive as cut:
-        if sample and _key(cut.name) != key:
-            yield _row(key, sample, uri, encoding)
-        yield BadInput(cut.error.reason, f"{uri}: {cut.error.detail}")
-    else:
-        yield from [_row(key, sample, uri, encoding)] if sample else ()
+        for member, content in tars.walk(tar, lambda name: name.lower().endswith(_TEXT_SUFFIXES)):
+            member_key = _sample_key(member.name)
+            if members and member_key != key:
+                yield _sample_to_row(key, members, uri, encoding)
+                members = []
+            key = member_key
+            members.append((member, content))
+    except TruncatedArchive as truncation:
+        # The last sample is kept, unless the member that was cut short belongs to it.
+        if members and _sample_key(truncation.name) != key:
+            yield _sample_to_row(key, members, uri, encoding)
+        yield BadInput(truncation.error.reason, f"{uri}: {truncation.error.detail}")
+        return
+    if members:
+        yield _sample_to_row(key, members, uri, encoding)
 
 
-def _row(key: str, sample: SampleMembers, uri: str, encoding: str) -> Row | BadInput:
-    """The keys of its JSON, and each other text under its suffix. Several sounds go by their suffixes too."""
+def _sample_to_row(key: str, members: SampleMembers, uri: str, encoding: str) -> Row | BadInput:
+    """Return the row for one sample.
+
+    The keys of a JSON member become columns. Any other text member becomes a column named for its suffix. One audio
+    member becomes the column "audio". If there are several, each is named for its suffix and the recipe must pick one.
+    """
     row: Row = {}
-    sounds: Row = {}
-    for member, content in sample:
-        name, suffix = member.name, member.name[len(key) + 1 :]
+    audio_by_suffix: Row = {}
+    for member, content in members:
+        name = member.name
+        suffix = name[len(key) + 1 :]
         if name.lower().endswith(MEDIA_SUFFIXES):
-            sounds[suffix] = (
-                BadInput(member.error.reason, f"{name}: {member.error.detail}")
-                if member.error
-                else EmbeddedAudio(name, member.cell)
-            )
-        elif name.lower().endswith(_TEXTS):
-            if isinstance(value := _value(member, content, encoding), BadInput):
+            if member.error:
+                audio_by_suffix[suffix] = BadInput(member.error.reason, f"{name}: {member.error.detail}")
+            else:
+                audio_by_suffix[suffix] = EmbeddedAudio(name, member.cell)
+        elif name.lower().endswith(_TEXT_SUFFIXES):
+            value = _parse_text_member(member, content, encoding)
+            if isinstance(value, BadInput):
                 return BadInput(value.reason, f"{uri}/{name}: {value.detail}")
             row |= value if isinstance(value, dict) else {suffix: value}
-    if not sounds:
-        return BadInput("missing_audio", f"{uri} has no audio beside {sample[0][0].name}")
-    if "text" not in row and (text := next((it for it in ("txt", "normalized.txt", "lab") if it in row), None)):
-        row["text"] = row.pop(text)
-    if len(sounds) == 1:
-        return row | {"audio": sounds.popitem()[1]}
-    return (
-        row | sounds | {"audio": malformed_row(f"{key} has several sounds. Set columns.audio to one of {list(sounds)}")}
-    )
+
+    if not audio_by_suffix:
+        first_member, _ = members[0]
+        return BadInput("missing_audio", f"{uri} has no audio beside {first_member.name}")
+
+    for column in _TRANSCRIPT_COLUMNS:
+        if column in row and "text" not in row:
+            row["text"] = row.pop(column)
+
+    if len(audio_by_suffix) == 1:
+        row["audio"] = next(iter(audio_by_suffix.values()))
+    else:
+        row |= audio_by_suffix
+        # This error rejects the row only if the recipe does not choose another column for the audio.
+        row["audio"] = malformed_row(f"{key} has several sounds. Set columns.audio to one of {list(audio_by_suffix)}")
+    return row
 
 
-def _value(member: ArchiveMember, content: bytes | None, encoding: str) -> object:
-    if content is None or member.error:
-        return member.error or malformed_row(f"it is past the limit of {tars.MAX_READ_BYTES:,} bytes")
+def _parse_text_member(member: ArchiveMember, content: bytes | None, encoding: str) -> object:
+    """Return the value of a JSON member or the text of another member, or a BadInput if it cannot be read."""
+    if member.error:
+        return member.error
+    if content is None:
+        return malformed_row(f"it is past the limit of {tars.MAX_READ_BYTES:,} bytes")
     try:
         text = content.decode(encoding)
     except UnicodeError:
-        return malformed_row(
-            f"it is not {encoding.removesuffix('-sig')} text. Set the source's `encoding` in the recipe"
-        )
+        encoding_name = encoding.removesuffix("-sig")
+        return malformed_row(f"it is not {encoding_name} text. Set the source's `encoding` in the recipe")
     return parse_json(text) if member.name.lower().endswith(".json") else text.strip()

@@ -1,0 +1,220 @@
+"""Detect which columns of a table give each row's span and channel, and in which unit.
+
+A span is the part of a recording between a start and an end time. Its columns are found by their names, such as
+`start_time`, `onset` or `end (ms)`. If no name is known, they are looked for among the numbers in the first rows.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise, permutations
+
+from audiotok.errors import AudiotokError, BadInput
+from audiotok.ingest.cells import Header, Row, TableKind
+from audiotok.ingest.span_columns import CHANNEL_BY_LETTER, SpanColumns, normalize_channel
+from audiotok.io.user_values import normalize_name, parse_number
+from audiotok.recipe.source_settings import Source
+
+_UNIT_BY_SUFFIX = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "seconds"),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "milliseconds"),
+    **dict.fromkeys(("sample", "samples"), "samples"),
+}
+# A base word, then perhaps "time", then perhaps a unit: `start`, `start_time`, `endtime_(ms)`.
+_TIME_COLUMN = re.compile(rf"(?P<base_word>[a-z]+?)(?:_?time)?(?:_?\(?({'|'.join(_UNIT_BY_SUFFIX)})\)?)?")
+# A name that hints at a time, but not clearly enough for the column to be used.
+_POSSIBLE_TIME_COLUMN = re.compile(r"start|begin|onset|stop|end|time|^(t_?[012]|from|to|in|out|st|et)$")
+_NUMBER_WITH_DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|0,\d+")
+_SPAN_WORDS = ("start", "begin", "onset", "offset", "end", "stop", "finish", "channel", "channel_selector")
+_MAX_SEARCHED_COLUMNS = 50
+_ADVICE = "Set columns.start and columns.end in the recipe, or `spans: false`."
+
+_NumbersByColumn = dict[str, list[float]]  # each list has one number for each of the table's first rows
+
+
+def is_span_column(column: str) -> bool:
+    """Return True if a column with this name could be read as a row's start, end or channel."""
+    return (_base_word(column) or normalize_name(column)) in _SPAN_WORDS
+
+
+def detect_span_columns(
+    header: Header, source: Source, files_are_clips: bool, get_file: Callable[[Row], object]
+) -> SpanColumns:
+    """Return the span and channel columns of a table. `get_file` returns the audio file that a row names.
+
+    `files_are_clips` means that each file has already been cut out of a longer recording. Then times and channels only
+    say where the clip came from, so they are ignored unless the recipe names their columns.
+    """
+    recipe_columns = source.columns
+    spans = SpanColumns()
+    if source.spans and (recipe_columns.start or not files_are_clips):
+        spans = _find_times_by_name(header, source)
+        if not spans.start and not source.cut_by:
+            spans = _find_times_by_content(header, get_file)
+
+    may_guess_channel = source.spans and source.channel is None and not files_are_clips
+    if recipe_columns.channel or may_guess_channel:
+        spans.channel, spans.first_channel = _find_channel(header, recipe_columns.channel)
+
+    start_unit = source.time_unit or _unit_in_name(spans.start) or "seconds"
+    end_unit = source.time_unit or _unit_in_name(spans.end or spans.duration) or start_unit
+    if (start_unit == "samples") != (end_unit == "samples"):
+        raise AudiotokError(f"{header.table} has one time in samples and one not. Set `time_unit` or `columns`.")
+    spans.units = (start_unit, end_unit)
+
+    time_columns = [column for column in (spans.start, spans.end, spans.duration) if column]
+    time_cells = (str(row.get(column)).strip() for row in header.sample for column in time_columns)
+    spans.decimal_comma = any(_NUMBER_WITH_DECIMAL_COMMA.fullmatch(cell) for cell in time_cells)
+    return spans
+
+
+def _find_times_by_name(header: Header, source: Source) -> SpanColumns:
+    """Return the start column and the end or duration column, as the recipe names them or by their usual names."""
+    recipe_columns = source.columns
+    # An "offset" is usually where a row starts. But beside "onset" or "begin", it is where the row ends.
+    onset_columns = _columns_with_base_word(header, "onset", "begin")
+    offset_columns = _columns_with_base_word(header, "offset")
+
+    if onset_columns and offset_columns:
+        start_names = onset_columns
+    else:
+        start_names = ["offset", "start", "start_s", "start_time"]
+        start_names += _columns_with_base_word(header, "start", "begin", "onset", "offset")
+    start = _pick_column(header, "start", recipe_columns.start, start_names)
+    if not start:
+        return SpanColumns()
+
+    if not recipe_columns.duration:
+        end_names = ["end", "end_s", "end_time", *_columns_with_base_word(header, "end", "stop", "finish")]
+        if onset_columns and start not in offset_columns:
+            end_names += offset_columns
+        if end := _pick_column(header, "end", recipe_columns.end, end_names):
+            return SpanColumns(start, end=end)
+
+    duration_names = ["duration", *_columns_with_base_word(header, "duration", "dur")]
+    if duration := _pick_column(header, "duration", recipe_columns.duration, duration_names):
+        return SpanColumns(start, duration=duration)
+
+    # A start with no end is used only if the recipe names it, or if it is called "offset".
+    if recipe_columns.start or start in offset_columns:
+        return SpanColumns(start)
+    return SpanColumns()
+
+
+def _base_word(column: str) -> str | None:
+    """Return a column's name without "time" and without a unit: "start" for `Start Time (ms)`."""
+    match = _TIME_COLUMN.fullmatch(normalize_name(column))
+    return match["base_word"] if match else None
+
+
+def _columns_with_base_word(header: Header, *words: str) -> list[str]:
+    """Return the columns whose name is one of `words`, perhaps with "time" and a unit, in the order of `words`."""
+    return [column for word in words for column in header.names if _base_word(column) == word]
+
+
+def _pick_column(header: Header, role: str, recipe_name: str | None, usual_names: Sequence[str]) -> str | None:
+    """Call `header.pick` with each usual name only once, since a repeated name would look like two columns."""
+    unique_names = dict.fromkeys(normalize_name(name) for name in usual_names)
+    return header.pick(role, recipe_name, *unique_names)
+
+
+def _unit_in_name(column: str | None) -> str | None:
+    """Return the unit that a name such as `start_ms`, `startms` or `end (samples)` ends with, if any."""
+    match = re.search(r"[^a-z]([a-z]+)\)?$|(ms)$", normalize_name(column or ""))
+    return _UNIT_BY_SUFFIX.get(match[1] or match[2]) if match else None
+
+
+def _find_times_by_content(header: Header, get_file: Callable[[Row], object]) -> SpanColumns:
+    """Return two numeric columns that behave like a start and an end in the first rows, whatever their names.
+
+    Some file must have several rows, and the spans of one file's rows must not overlap. The user is warned of the
+    guess, and also if columns that may be times are left unused.
+    """
+    numbers = _numeric_columns(header)
+    if not numbers:
+        return SpanColumns()
+
+    row_groups = _rows_that_share_a_file(header.sample, get_file)
+    if row_groups:
+        for start, end in _start_end_candidates(numbers):
+            if not any(_spans_overlap(numbers[start], numbers[end], rows) for rows in row_groups):
+                header.warnings.append(f"{header.table}: took {start} and {end} for each row's span. {_ADVICE}")
+                return SpanColumns(start, end=end)
+
+    _warn_of_unused_times(header, numbers, row_groups)
+    return SpanColumns()
+
+
+def _numeric_columns(header: Header) -> _NumbersByColumn:
+    """Return the values of each column that has a number in every one of the table's first rows."""
+    numbers = {}
+    for column in header.names[:_MAX_SEARCHED_COLUMNS]:
+        # Our own exports add this prefix to a column so that it is not given a role when it is read back.
+        if column.startswith("table_"):
+            continue
+        values = [parse_number(row.get(column)) for row in header.sample]
+        if values and None not in values:
+            numbers[column] = [value or 0.0 for value in values]
+    return numbers
+
+
+def _rows_that_share_a_file(rows: Sequence[Row], get_file: Callable[[Row], object]) -> list[list[int]]:
+    """Return a list of row indexes for each file that more than one row names."""
+    indexes_by_file = defaultdict(list)
+    for index, row in enumerate(rows):
+        with suppress(BadInput):
+            indexes_by_file[get_file(row)].append(index)
+    return [indexes for indexes in indexes_by_file.values() if len(indexes) > 1]
+
+
+def _start_end_candidates(numbers: _NumbersByColumn) -> Iterator[tuple[str, str]]:
+    """Yield each pair of columns (start, end) for which 0 <= start < end in every row."""
+    for start_column, end_column in permutations(numbers, 2):
+        spans = zip(numbers[start_column], numbers[end_column], strict=True)
+        if all(0 <= start < end for start, end in spans):
+            yield start_column, end_column
+
+
+def _spans_overlap(starts: list[float], ends: list[float], row_indexes: list[int]) -> bool:
+    spans = sorted((starts[index], ends[index]) for index in row_indexes)
+    return any(end > next_start for (_, end), (next_start, _) in pairwise(spans))
+
+
+def _warn_of_unused_times(header: Header, numbers: _NumbersByColumn, row_groups: list[list[int]]) -> None:
+    """Add a warning if numeric columns are named like times and also behave like times.
+
+    Each of `row_groups` holds the indexes of the rows that name one file.
+    """
+    suspects = {
+        column: values for column, values in numbers.items() if _POSSIBLE_TIME_COLUMN.search(normalize_name(column))
+    }
+    could_be_start_and_end = any(_start_end_candidates(suspects))
+    varies_within_a_file = any(
+        len({values[index] for index in rows}) > 1 for values in suspects.values() for rows in row_groups
+    )
+    if could_be_start_and_end or varies_within_a_file:
+        columns = ", ".join(suspects)
+        header.warnings.append(f"{header.table}: {columns} may be times, but whole files are read. {_ADVICE}")
+
+
+def _find_channel(header: Header, recipe_name: str | None) -> tuple[str | None, int]:
+    """Return the channel column, if any, and the number that it gives to the first channel (0 or 1)."""
+    column = header.pick("channel", recipe_name, "channel", "channel_selector")
+    if not column:
+        return None, 0
+    cells = {normalize_channel(str(row[column])) for row in header.sample if row.get(column) is not None}
+    cells.discard("")
+
+    # A column named "channel" may hold something else, such as the name of a TV or YouTube channel.
+    holds_audio_channels = all(cell in CHANNEL_BY_LETTER or (cell.isdecimal() and len(cell) < 3) for cell in cells)
+    if not recipe_name and not holds_audio_channels:
+        return None, 0
+
+    # People count channels from 0 or from 1. The other kinds of table always count from 0.
+    may_count_from_1 = header.kind in (TableKind.PLAIN, TableKind.PIPES)
+    if may_count_from_1 and "0" not in cells and ("1" in cells or "2" in cells):
+        first_channel = 1 if {"1", "2"} <= cells else 0
+        header.notes.append(f"{header.table}: took {column} to count from {first_channel}.")
+        return column, first_channel
+    return column, 0
