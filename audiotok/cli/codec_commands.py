@@ -1,4 +1,8 @@
-"""The commands that use a codec with no recipe."""
+"""The commands that use a codec without a recipe: `encode`, `decode` and `inspect`.
+
+A codec is a model that turns audio into discrete tokens, and usually back. Its geometry is its sample rate, its frame
+rate, and the number and sizes of its codebooks.
+"""
 
 import json
 import sys
@@ -17,51 +21,60 @@ RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commi
 def encode(
     model: ModelArgument,
     audio: Annotated[list[str], typer.Argument(metavar="AUDIO...", help="The files to encode.")],
-    codebooks: Annotated[int | None, typer.Option(help="Keep the first so many. [default: all]")] = None,
+    codebooks: Annotated[int | None, typer.Option(help="How many codebooks to keep. [default: all]")] = None,
     to: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write STEM.npy files instead.")] = None,
     revision: RevisionOption = None,
     frontend: Annotated[str | None, typer.Option(help="For an ONNX tokenizer: whisper or htk.")] = None,
-    codebook_size: Annotated[int | None, typer.Option(help="For an ONNX tokenizer: its vocabulary.")] = None,
+    codebook_size: Annotated[int | None, typer.Option(help="For an ONNX tokenizer: its vocabulary size.")] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
-    """Print a few files' tokens, [frames, codebooks], one JSON object a line."""
-
-    from audiotok.audio.decode import decode
+    """Print the tokens of a few audio files, [frames, codebooks], as one JSON object for each file."""
+    from audiotok.audio.decode import decode as decode_audio
     from audiotok.io import downloads, files
     from audiotok.io.array_cells import npy_bytes
     from audiotok.models.codecs import load_codec
 
-    if to and len({Path(name).stem for name in audio}) < len(audio):
+    stems = {Path(path).stem for path in audio}
+    if to and len(stems) < len(audio):
         raise AudiotokError("Two of the files have the same stem, so one's tokens would replace the other's.")
     codec = load_codec(model, codebooks, device, revision, frontend=frontend, codebook_size=codebook_size)
-    failed = False
-    for name in audio:
+
+    exit_code = 0
+    for path in audio:
         try:
-            with downloads.local_copy(files.absolute(name)) as path:
-                tokens = codec.encode_stream(codec.resample(decode(path)))
-        except (BadInput, OSError) as fault:
-            print(f"audiotok: {name}: {getattr(fault, 'strerror', None) or fault}", file=sys.stderr)
-            failed = True
+            with downloads.local_copy(files.absolute(path)) as local_path:
+                tokens = codec.encode_stream(codec.resample(decode_audio(local_path)))
+        except (BadInput, OSError) as error:
+            # One bad file does not stop the others. An OSError's `strerror` is its message without the path.
+            cause = getattr(error, "strerror", None) or error
+            print(f"audiotok: {path}: {cause}", file=sys.stderr)
+            exit_code = 1
             continue
         if to:
-            with files.atomic_write(files.absolute(to / f"{Path(name).stem}.npy")) as file:
+            npy_uri = files.absolute(to / f"{Path(path).stem}.npy")
+            with files.atomic_write(npy_uri) as file:
                 file.write(npy_bytes(tokens))
         else:
-            print(json.dumps({"audio": name, "frames": len(tokens), "tokens": tokens.tolist()}))
-    raise typer.Exit(int(failed))
+            print(json.dumps({"audio": path, "frames": len(tokens), "tokens": tokens.tolist()}))
+    raise typer.Exit(exit_code)
 
 
 def decode(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A store, or the folder of a dpo or lm export.")],
     which: Annotated[
         str,
-        typer.Argument(metavar="WHICH", help="A clip's id or index; a dpo row's number; for lm, a file of ids, or -."),
+        typer.Argument(
+            metavar="WHICH",
+            help="For a store, a clip's id or index. For dpo, a row number. For lm, a file of ids, or - for stdin.",
+        ),
     ],
     to: Annotated[str, typer.Option(metavar="FILE", help="The WAV file to write.")],
     version: VersionNumber = None,
     split: Annotated[str | None, typer.Option(help="The dpo export's split. [default: train]")] = None,
-    model: Annotated[str | None, typer.Option(help="The codec, if not the one that is on record.")] = None,
-    salvage: Annotated[bool, typer.Option("--salvage", help="Of malformed ids, decode all before the fault.")] = False,
+    model: Annotated[str | None, typer.Option(help="The codec to use. [default: the one that made the tokens]")] = None,
+    salvage: Annotated[
+        bool, typer.Option("--salvage", help="If the ids are malformed, decode the part before the error.")
+    ] = False,
 ) -> None:
     """Turn stored tokens, or the ids that a model generated, back into a WAV file."""
     from audiotok.audio.write_audio import write_wav
@@ -70,13 +83,17 @@ def decode(
     from audiotok.outputs.exports.lm.ids_to_audio import decode_ids, parse_ids
     from audiotok.outputs.exports.output_folder import read_layout
 
-    if (read_layout(files.absolute(source)) or {}).get("format") != "lm":
-        write_wav(to, *decode_stored(source, which, model, version, split))
+    export_layout = read_layout(files.absolute(source)) or {}  # A store has no layout file.
+    if export_layout.get("format") != "lm":
+        samples, rate_hz = decode_stored(source, which, model, version, split)
+        write_wav(to, samples, rate_hz)
         return
-    given = sys.stdin.buffer.read() if which == "-" else Path(which).expanduser().read_bytes()
-    ids = parse_ids(given.decode("utf-8-sig", "replace"), which)
-    if fault := decode_ids(source, ids, to, model=model, salvage=salvage).fault:
-        print(f"audiotok: only the start was decoded: {fault}.", file=sys.stderr)
+
+    content = sys.stdin.buffer.read() if which == "-" else Path(which).expanduser().read_bytes()
+    ids = parse_ids(content.decode("utf-8-sig", "replace"), which)
+    decoded = decode_ids(source, ids, to, model=model, salvage=salvage)
+    if decoded.fault:
+        print(f"audiotok: only the start was decoded: {decoded.fault}.", file=sys.stderr)
 
 
 def inspect(
@@ -86,28 +103,37 @@ def inspect(
 ) -> None:
     """Print a model's geometry, and its tensors' names, shapes and types."""
     from audiotok.models.checkpoints import find_checkpoint
-    from audiotok.models.codecs import find_codec
-    from audiotok.models.codecs.base import CodecSettings
     from audiotok.models.inspection import pick_tensor
     from audiotok.models.tensors import open_tensors
     from audiotok.recipe.hub_names import BUILT_IN_CODEC, resolve_path_or_name
 
-    tensors = (
-        {} if model == BUILT_IN_CODEC else open_tensors(find_checkpoint(resolve_path_or_name(model), revision).paths())
-    )
+    if model == BUILT_IN_CODEC:
+        tensors = {}  # It has no weights.
+    else:
+        checkpoint = find_checkpoint(resolve_path_or_name(model), revision)
+        tensors = open_tensors(checkpoint.paths())
+
     if tensor is not None:
         picked = pick_tensor(tensors, tensor)
         print(f"{tensor}\t{list(picked.shape)}\t{picked.dtype}\n{picked.read()}")
         return
+
     try:
-        codec = find_codec(CodecSettings(model=model, revision=revision))
-        it = codec.geometry
-        sizes = " or ".join(map(str, dict.fromkeys(it.codebook_sizes)))
-        print(
-            f"{codec.kind}: {it.sample_rate_hz} Hz, {it.frame_samples} samples a frame, "
-            f"{it.frame_rate_hz:g} frames a second, {it.codebooks} codebooks of {sizes}"
-        )
-    except AudiotokError as error:  # its tensors are still worth seeing
+        print(_describe_geometry(model, revision))
+    except AudiotokError as error:  # The model is not a known codec, but its tensors are still worth listing.
         print(f"No geometry: {error}")
-    for name, entry in tensors.items():
-        print(f"{name}\t{list(entry.shape)}\t{entry.dtype}")
+    for name, stored_tensor in tensors.items():
+        print(f"{name}\t{list(stored_tensor.shape)}\t{stored_tensor.dtype}")
+
+
+def _describe_geometry(model: str, revision: str | None) -> str:
+    from audiotok.models.codecs import find_codec
+    from audiotok.models.codecs.base import CodecSettings
+
+    codec = find_codec(CodecSettings(model=model, revision=revision))
+    geometry = codec.geometry
+    distinct_sizes = " or ".join(str(size) for size in dict.fromkeys(geometry.codebook_sizes))
+    return (
+        f"{codec.kind}: {geometry.sample_rate_hz} Hz, {geometry.frame_samples} samples a frame, "
+        f"{geometry.frame_rate_hz:g} frames a second, {geometry.codebooks} codebooks of {distinct_sizes}"
+    )

@@ -1,4 +1,7 @@
-"""The commands that run a recipe."""
+"""The commands that run a recipe: `run`, `plan`, `serve` and `demo`.
+
+A recipe is the YAML file that names the sources, the stages to compute, the store for the results, and the exports.
+"""
 
 import json
 import os
@@ -20,26 +23,7 @@ Recompute = Annotated[
 ]
 Limit = Annotated[int | None, typer.Option(metavar="N", help="A trial: read N rows of each table and publish nothing.")]
 
-
-def _show(summary: dict[str, Any], as_json: bool) -> None:
-    from audiotok.pipeline.summary import headline, summary_lines
-
-    if as_json:
-        print(json.dumps(summary))
-    else:
-        lines = summary_lines(summary)
-        width = max(10, *(len(label) for label, _ in lines))
-        print(headline(summary), *(f"  {label:<{width}} {line}" for label, line in lines), sep="\n")
-
-
-def _typed(program: str) -> str:
-    """How to call a program of this installation, which may not be on the PATH."""
-    ours = Path(sys.executable).with_name(program)
-    return program if shutil.which(program) == str(ours) or not ours.exists() else _short(ours)
-
-
-def _short(path: Path) -> str:
-    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+_MIN_LABEL_WIDTH = 10
 
 
 def run(
@@ -47,16 +31,18 @@ def run(
     recompute: Recompute = None,
     limit: Limit = None,
     override_gates: Annotated[
-        bool, typer.Option("--override-gates", help="Publish this once even past a gate.")
+        bool, typer.Option("--override-gates", help="Publish this run even if it fails a gate, such as max_shrink.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a recipe. Needs no server."""
-    # Prefect's own lines, tracebacks among them, still reach its UI.
+    """Run a recipe. No Prefect server is needed."""
+    # Keep Prefect's own log lines and tracebacks off the terminal. They still reach its UI.
+    # Prefect reads this setting when it is imported.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from audiotok.flows import local
 
-    _show(local.run(recipe, recompute or [], limit, override_gates), as_json)
+    summary = local.run(recipe, recompute or [], limit, override_gates)
+    _print_summary(summary, as_json)
 
 
 def plan(
@@ -65,13 +51,14 @@ def plan(
     limit: Limit = None,
     as_json: AsJson = False,
     measure: Annotated[
-        bool, typer.Option("--measure", help="Transcribe and score what is new, and store that. Encodes nothing.")
+        bool, typer.Option("--measure", help="Transcribe and score new clips, and store the results. Encodes nothing.")
     ] = False,
 ) -> None:
-    """Say what a run would compute and keep. Writes nothing, unless told to measure."""
-    from audiotok.pipeline.plan import plan
+    """Show what a run would compute and keep. Nothing is written, except with --measure."""
+    from audiotok.pipeline.plan import plan as plan_recipe
 
-    _show(plan(recipe, recompute or [], limit, measure=measure), as_json)
+    summary = plan_recipe(recipe, recompute or [], limit, measure=measure)
+    _print_summary(summary, as_json)
 
 
 def serve(
@@ -83,22 +70,25 @@ def serve(
     """Start Prefect's UI and the manual and nightly deployments."""
     from audiotok.flows.local import NO_ANALYTICS
 
-    os.environ.update(NO_ANALYTICS | dict(os.environ))
-    from audiotok.flows.serve import serve
+    # These must be set before Prefect is imported. The user's own settings win.
+    for name, value in NO_ANALYTICS.items():
+        os.environ.setdefault(name, value)
+    from audiotok.flows.serve import serve as serve_recipe
 
-    in_shell = os.environ.get("PREFECT_API_URL")
+    # If the user's shell sets this variable, it overrides Prefect's profile, so the printed command must set it too.
+    shell_sets_api_url = bool(os.environ.get("PREFECT_API_URL"))
 
-    def announce(api_url: str, ui_url: str) -> None:
-        prefix = f"PREFECT_API_URL={api_url} " if in_shell else ""
+    def print_instructions(api_url: str, ui_url: str) -> None:
+        prefix = f"PREFECT_API_URL={api_url} " if shell_sets_api_url else ""
         print(
             f"Serving audiotok/manual and audiotok/nightly ({cron}, {timezone}). Ctrl-C stops.",
             f"  UI:        {ui_url}",
-            f"  Run it:    {prefix}{_typed('prefect')} deployment run audiotok/manual --watch",
+            f"  Run it:    {prefix}{_shell_command('prefect')} deployment run audiotok/manual --watch",
             sep="\n",
             file=sys.stderr,
         )
 
-    serve(recipe, port, cron, timezone, announce)
+    serve_recipe(recipe, port, cron, timezone, print_instructions)
 
 
 def demo(folder: Annotated[Path, typer.Argument(help="Where to put the demo.")] = Path("audiotok-demo")) -> None:
@@ -107,16 +97,53 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to put the demo.")] 
 
     recipe = make_demo(folder.expanduser().absolute())
     run(str(recipe))
-    audiotok, shown, store = _typed("audiotok"), _short(recipe), recipe.with_name("store")
-    peek = shlex.quote(f"import audiotok; print(audiotok.open_dataset({json.dumps(str(store))})[0])")
+    _print_next_steps(recipe)
+
+
+def _print_next_steps(recipe: Path) -> None:
+    """Print commands to try on the demo whose recipe is at this path."""
+    audiotok = _shell_command("audiotok")
+    recipe_path = _shell_path(recipe)
+    store = recipe.with_name("store")
+    script = f"import audiotok; print(audiotok.open_dataset({json.dumps(str(store))})[0])"
     print(
         "\nTry next:",
-        f"  Look and listen, in a browser:          {_short(recipe.parent / 'out' / 'report.html')}",
-        f"  Run it again, and nothing is computed:  {audiotok} run {shown}",
-        f"  See which rows were rejected, and why:  {audiotok} rejects {_short(store)}",
-        f"  Edit the recipe, and see the cost:      {audiotok} plan {shown}",
-        f"  Open Prefect's UI, with a nightly run:  {audiotok} serve {shown}",
+        f"  Look and listen, in a browser:          {_shell_path(recipe.parent / 'out' / 'report.html')}",
+        f"  Run it again, and nothing is computed:  {audiotok} run {recipe_path}",
+        f"  See which rows were rejected, and why:  {audiotok} rejects {_shell_path(store)}",
+        f"  Edit the recipe, and see the cost:      {audiotok} plan {recipe_path}",
+        f"  Open Prefect's UI, with a nightly run:  {audiotok} serve {recipe_path}",
         f"  Start on your own table or folder:      {audiotok} init PATH",
-        f"  Read a clip:                            {_typed('python')} -c {peek}",
+        f"  Read a clip:                            {_shell_command('python')} -c {shlex.quote(script)}",
         sep="\n",
     )
+
+
+def _print_summary(summary: dict[str, Any], as_json: bool) -> None:
+    """Print the summary of a run or a plan, as JSON or as a headline followed by labelled lines."""
+    from audiotok.pipeline.summary import headline, summary_lines
+
+    if as_json:
+        print(json.dumps(summary))
+        return
+    labelled_lines = summary_lines(summary)
+    label_width = max(_MIN_LABEL_WIDTH, *(len(label) for label, _ in labelled_lines))
+    print(headline(summary))
+    for label, line in labelled_lines:
+        print(f"  {label:<{label_width}} {line}")
+
+
+def _shell_command(program: str) -> str:
+    """Return what the user must type to run a program of this Python environment, which may not be on the PATH."""
+    program_path = Path(sys.executable).with_name(program)
+    is_on_path = shutil.which(program) == str(program_path)
+    if is_on_path or not program_path.exists():
+        return program
+    return _shell_path(program_path)
+
+
+def _shell_path(path: Path) -> str:
+    """Return a path quoted for the shell, and relative to the working directory if it is inside it."""
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return shlex.quote(str(path))

@@ -1,4 +1,4 @@
-"""The commands that look at a table or folder before there is a recipe."""
+"""The commands that look at a table or folder before there is a recipe for it: `peek` and `init`."""
 
 import json
 import sys
@@ -12,23 +12,20 @@ from audiotok.cli.store_commands import escape_unprintable
 Encoding = Annotated[str, typer.Option(help="The table's encoding, such as cp1252.")]
 
 
-def _say(lines: list[str]) -> None:
-    for line in lines:
-        print(escape_unprintable(line), file=sys.stderr)
-
-
 def peek(
     table: Annotated[str, typer.Argument(metavar="TABLE", help="A table of clips or votes, a folder or an archive.")],
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Print each row as ingest reads it, one JSON object a line. Opens no audio."""
+    """Print each row as a run would read it, one JSON object per line. No audio is opened."""
     from audiotok.pipeline.starter_recipe import explain_layout, open_guessed, peek_rows
 
-    reader = open_guessed(table, encoding)[1]
-    _say(explain_layout(reader))
+    _, reader = open_guessed(table, encoding)
+    _print_notes(explain_layout(reader))
     for row in peek_rows(reader):
-        sys.stdout.buffer.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
-    _say(reader.read_warnings)
+        # Writing bytes keeps the output in UTF-8, whatever the locale is.
+        line = json.dumps(row, ensure_ascii=False) + "\n"
+        sys.stdout.buffer.write(line.encode())
+    _print_notes(reader.read_warnings)
 
 
 def init(
@@ -39,5 +36,12 @@ def init(
     """Write a commented recipe for a table or folder."""
     from audiotok.pipeline.starter_recipe import write_recipe
 
-    _say(write_recipe(path, to, encoding))
+    notes = write_recipe(path, to, encoding)
+    _print_notes(notes)
     print(f"Wrote {to}. Read it over, then try it with: audiotok run {to} --limit 20")
+
+
+def _print_notes(notes: list[str]) -> None:
+    """Print to stderr, so that the notes stay out of piped output."""
+    for note in notes:
+        print(escape_unprintable(note), file=sys.stderr)

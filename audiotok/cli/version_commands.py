@@ -1,7 +1,12 @@
-"""The commands that look after a store's versions."""
+"""The commands that maintain a store's versions: `versions`, `diff`, `rollback`, `pin`, `verify` and `gc`.
+
+A store is the folder in which runs keep their results. A version is a numbered snapshot of the dataset that a run
+published there. A shard is a file of results, which several versions may share.
+"""
 
 import json
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import typer
 
@@ -17,55 +22,74 @@ def versions(store: StorePath, as_json: AsJson = False) -> None:
     from audiotok.store.history import list_versions
     from audiotok.store.versions import Store
 
-    listed = list_versions(Store.existing(store))
+    summaries = list_versions(Store.existing(store))
     if as_json:
-        print(json.dumps({"versions": listed}))
+        print(json.dumps({"versions": summaries}))
         return
     print(f"version  {'created (UTC)':<16}{'clips':>12}{'pairs':>12}{'rejected':>12}{'hours':>12}")
-    for it in listed:
-        current, back = it is listed[-1], it["rolled_back_to"]
-        notes = {"current": current, f"rollback to {back}": back, "held": current and back, "pinned": it["pinned"]}
-        counts = f"{it['clips']:>12,}{it['pairs']:>12,}{it['rows']['rejected']:>12,}{it['hours']:>12,.2f}"
-        created = it["created"][:16].replace("T", " ")
-        print(f"{it['version']:>7}  {created}{counts}  {', '.join(filter(notes.get, notes))}".rstrip())
+    for summary in summaries:
+        print(_format_version(summary, is_current=summary is summaries[-1]))
+
+
+def _format_version(summary: dict[str, Any], is_current: bool) -> str:
+    """Return one line of the table that `audiotok versions` prints."""
+    labels = []
+    if is_current:
+        labels.append("current")
+    if summary["rolled_back_to"]:
+        labels.append(f"rollback to {summary['rolled_back_to']}")
+        if is_current:
+            labels.append("held")  # After a rollback, runs do not publish until the user allows it.
+    if summary["pinned"]:
+        labels.append("pinned")
+
+    created = summary["created"][:16].replace("T", " ")  # as in 2025-01-31 02:00
+    rejected = summary["rows"]["rejected"]
+    counts = f"{summary['clips']:>12,}{summary['pairs']:>12,}{rejected:>12,}{summary['hours']:>12,.2f}"
+    return f"{summary['version']:>7}  {created}{counts}  {', '.join(labels)}".rstrip()
 
 
 def diff(
     store: StorePath,
     old: Annotated[int | None, typer.Argument(metavar="[OLD]", help="[default: the one before NEW]")] = None,
     new: Annotated[int | None, typer.Argument(metavar="[NEW]", help="[default: the current one]")] = None,
-    examples: Annotated[int, typer.Option(min=0, metavar="N", help="List so many of each kind of change.")] = 10,
+    examples: Annotated[int, typer.Option(min=0, metavar="N", help="List N examples of each kind of change.")] = 10,
     as_json: AsJson = False,
 ) -> None:
     """Show the clips, pairs and settings that differ between two versions."""
     from audiotok.store.diff import CHANGE_KINDS, diff_versions
     from audiotok.store.versions import Store
 
-    opened = Store(store)
-    after = opened.version(new)
-    if not (before := opened.before(after) if old is None else opened.version(old)):
-        raise AudiotokError(f"{opened.uri} has no version before {after.number} to compare it with.")
-    found = diff_versions(before, after, examples)
+    opened_store = Store(store)
+    new_version = opened_store.version(new)
+    old_version = opened_store.before(new_version) if old is None else opened_store.version(old)
+    if not old_version:
+        raise AudiotokError(f"{opened_store.uri} has no version before {new_version.number} to compare it with.")
+    changes = diff_versions(old_version, new_version, examples)
     if as_json:
-        print(json.dumps(found))
+        print(json.dumps(changes))
         return
-    print(f"Version {before.number} to {after.number}")
+
+    print(f"Version {old_version.number} to {new_version.number}")
     for table in ("clips", "pairs"):
-        if before.manifest[table] or after.manifest[table]:
-            print(f"{table}: " + ", ".join(f"{found[table][kind]:,} {kind}" for kind in CHANGE_KINDS))
-        for it in found[table]["examples"]:
-            print(escape_unprintable(f"  {it['change']:<8} {it['id']} ({it['detail']})"))
-    print(f"settings: {len(found['settings'])} changed")
-    for it in found["settings"]:
-        print(escape_unprintable(f"  {it['key']}: {json.dumps(it['from'])} to {json.dumps(it['to'])}"))
+        has_rows = old_version.manifest[table] or new_version.manifest[table]
+        if has_rows:
+            counts = ", ".join(f"{changes[table][kind]:,} {kind}" for kind in CHANGE_KINDS)
+            print(f"{table}: {counts}")
+        for example in changes[table]["examples"]:
+            print(escape_unprintable(f"  {example['change']:<8} {example['id']} ({example['detail']})"))
+    print(f"settings: {len(changes['settings'])} changed")
+    for setting in changes["settings"]:
+        print(escape_unprintable(f"  {setting['key']}: {json.dumps(setting['from'])} to {json.dumps(setting['to'])}"))
 
 
 def rollback(store: StorePath, number: VersionArgument) -> None:
-    """Publish an old version again, and hold the store there."""
+    """Publish an old version again, and stop later runs from replacing it."""
     from audiotok.store.history import roll_back, rollback_warning
     from audiotok.store.versions import Store
 
-    print(rollback_warning(roll_back(Store.existing(store), number)))
+    restored = roll_back(Store.existing(store), number)
+    print(rollback_warning(restored))
 
 
 def pin(
@@ -73,36 +97,43 @@ def pin(
     number: VersionArgument,
     remove: Annotated[bool, typer.Option("--remove", help="Unpin it.")] = False,
 ) -> None:
-    """Keep a version from gc."""
+    """Protect a version from being removed by gc."""
     from audiotok.store import history
     from audiotok.store.versions import Store
 
-    (history.unpin if remove else history.pin)(Store.existing(store), number)
-    print(f"Version {number} is {'not ' if remove else ''}pinned.")
+    if remove:
+        history.unpin(Store.existing(store), number)
+        print(f"Version {number} is not pinned.")
+    else:
+        history.pin(Store.existing(store), number)
+        print(f"Version {number} is pinned.")
 
 
 def verify(
     store: StorePath,
-    version: Annotated[int | None, typer.Option(metavar="N", help="Only this version's files.")] = None,
+    version: Annotated[int | None, typer.Option(metavar="N", help="Check only this version's files.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check every file of a store against its recorded digest."""
     from audiotok.store.verify import verify_store
     from audiotok.store.versions import Store
 
-    found = verify_store(Store.existing(store), version)
+    result = verify_store(Store.existing(store), version)
+    problems = result["problems"]
     if as_json:
-        print(json.dumps(found))
-    for it in () if as_json else found["problems"]:
-        print(f"{it['problem']}: {it['file']} (versions: {', '.join(map(str, it['versions'])) or 'none'})")
-    if found["problems"]:
+        print(json.dumps(result))
+    elif problems:
+        for problem in problems:
+            print(f"{problem['problem']}: {problem['file']} (versions: {_format_numbers(problem['versions'])})")
+    else:
+        print(f"All {result['files']:,} files are as they were written (versions: {len(result['versions']):,}).")
+        print("There is nothing to do.")
+
+    if problems:
         raise AudiotokError(
-            f"{len(found['problems']):,} of {found['files']:,} files are missing or damaged. Run the recipe: it "
+            f"{len(problems):,} of {result['files']:,} files are missing or damaged. Run the recipe: it "
             "computes what is lost and publishes a whole version. Only a backup can mend the versions named."
         )
-    if not as_json:
-        print(f"All {found['files']:,} files are as they were written (versions: {len(found['versions']):,}).")
-        print("There is nothing to do.")
 
 
 def gc(
@@ -110,27 +141,45 @@ def gc(
     keep: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Also remove all but the N newest and the pinned versions.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be removed, and remove nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Remove crash leftovers and, with --keep, old versions and their shards."""
     from audiotok.store.garbage_collection import collect_garbage
     from audiotok.store.versions import Store
 
-    found = collect_garbage(Store.existing(store), keep, dry_run=dry_run)
+    result = collect_garbage(Store.existing(store), keep, dry_run=dry_run)
     if as_json:
-        print(json.dumps(found))
+        print(json.dumps(result))
         return
-    for uri in found["files"] if dry_run else ():
-        print(uri)
-    removed, kept = (", ".join(map(str, found[key])) or "none" for key in ("versions", "kept"))
-    verb = "Would remove" if dry_run else "Removed"
-    what = ", ".join(f"{count:,} {name}" for name, count in found["kinds"].items())
-    print(f"{verb} {len(found['files']):,} files, {found['bytes'] / 1e6:,.1f} MB{f' ({what})' if what else ''}.")
-    print(f"Versions {'to remove' if dry_run else 'removed'}: {removed}. Kept: {kept}.")
-    if dry_run and found["files"]:
+
+    _print_removed(result, dry_run)
+    if dry_run and result["files"]:
         print("Nothing was removed. Run it again without --dry-run.")
-    if keep is None and len(found["kept"]) > 1:
+    if keep is None and len(result["kept"]) > 1:
         print("To free the space of old versions as well, say how many to keep, as with --keep 3.")
-    if found["busy"]:
+    if result["busy"]:
         print("A run is using the store, so versions, shards and cached tables stay. Run gc again when it has ended.")
+
+
+def _print_removed(result: dict[str, Any], dry_run: bool) -> None:
+    """Print the files and versions that garbage collection removed, or in a dry run, would remove."""
+    totals = f"{len(result['files']):,} files, {result['bytes'] / 1e6:,.1f} MB"
+    if result["kinds"]:
+        counts = ", ".join(f"{count:,} {file_kind}" for file_kind, count in result["kinds"].items())
+        totals += f" ({counts})"
+    removed = _format_numbers(result["versions"])
+    kept = _format_numbers(result["kept"])
+
+    if dry_run:
+        for uri in result["files"]:
+            print(uri)
+        print(f"Would remove {totals}.")
+        print(f"Versions to remove: {removed}. Kept: {kept}.")
+    else:
+        print(f"Removed {totals}.")
+        print(f"Versions removed: {removed}. Kept: {kept}.")
+
+
+def _format_numbers(numbers: Iterable[int]) -> str:
+    return ", ".join(str(number) for number in numbers) or "none"
