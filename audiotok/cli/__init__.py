@@ -8,11 +8,16 @@ import logging
 import os
 import signal
 import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import typer
 
 from audiotok.cli import codec_commands, run_commands, source_commands, store_commands, version_commands
 from audiotok.errors import AudiotokError
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 # `--help` lists them in this order.
 _COMMANDS = (
@@ -47,19 +52,44 @@ for command in _COMMANDS:
     app.command()(command)
 
 
-def main() -> None:
-    """Run the command in `sys.argv`, and exit.
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command, and then raise SystemExit with its exit code.
+
+    With no `args`, this is the program's entry point and reads `sys.argv`. With `args`, such as `["versions", store]`,
+    it runs the command inside the calling program, and afterwards restores that program's logging and signal handlers.
 
     An error is printed as one line. Set the environment variable AUDIOTOK_TRACEBACK to see its traceback.
     """
-    _log_to_stderr()
-    _treat_stop_signals_as_ctrl_c()
+    # The program itself keeps the handlers, because it still has cleaning up to do while it exits.
+    with nullcontext() if args is None else _restore_logging_and_signals():
+        _log_to_stderr()
+        _treat_stop_signals_as_ctrl_c()
+        try:
+            app(args)
+        except Exception as error:
+            if os.environ.get("AUDIOTOK_TRACEBACK"):
+                raise
+            print(_format_error(error), file=sys.stderr)
+            sys.exit(1)
+
+
+@contextmanager
+def _restore_logging_and_signals() -> Iterator[None]:
+    """Undo, on leaving, any changes to the "audiotok" logger and to the handlers of the stop signals."""
+    logger = logging.getLogger("audiotok")
+    level = logger.level
+    log_handlers = list(logger.handlers)
+    propagate = logger.propagate
+    signal_handlers = {signal_number: signal.getsignal(signal_number) for signal_number in _STOP_SIGNALS}
     try:
-        app()
-    except Exception as error:
-        if os.environ.get("AUDIOTOK_TRACEBACK"):
-            raise
-        sys.exit(_format_error(error))
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.handlers = log_handlers
+        logger.propagate = propagate
+        for signal_number, handler in signal_handlers.items():
+            if signal.getsignal(signal_number) != handler:
+                signal.signal(signal_number, handler)
 
 
 def _log_to_stderr() -> None:
@@ -71,7 +101,9 @@ def _log_to_stderr() -> None:
 
 def _treat_stop_signals_as_ctrl_c() -> None:
     """Make SIGTERM and SIGHUP raise KeyboardInterrupt, so that a stopped run cleans up after itself."""
-    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+    if threading.current_thread() is not threading.main_thread():
+        return  # Python lets only the main thread set signal handlers.
+    for signal_number in _STOP_SIGNALS:
         if signal.getsignal(signal_number) == signal.SIG_DFL:  # Under nohup, SIGHUP is ignored and must stay so.
             signal.signal(signal_number, signal.default_int_handler)
 

@@ -1,0 +1,49 @@
+"""What the `audiotok` program does besides its commands."""
+
+import logging
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import audiotok
+from audiotok.cli import main
+
+
+def exit_code(*args):
+    """Call the entry point in this process, and return its exit code."""
+    with pytest.raises(SystemExit) as exit_info:
+        main([str(arg) for arg in args])
+    return exit_info.value.code
+
+
+def logging_and_signal_state():
+    logger = logging.getLogger("audiotok")
+    signal_handlers = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)]
+    return logger.level, list(logger.handlers), logger.propagate, signal_handlers
+
+
+def test_main_runs_a_command_in_process_and_restores_logging_and_signals(capsys):
+    before = logging_and_signal_state()
+    assert exit_code("inspect", "dmel") == 0
+    assert capsys.readouterr().out.startswith("dmel: ")
+    assert logging_and_signal_state() == before
+
+
+def test_main_runs_outside_the_main_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(exit_code, "--help").result() == 0
+
+
+def test_error_is_one_line_on_stderr_with_exit_code_1(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("AUDIOTOK_TRACEBACK", raising=False)
+    before = logging_and_signal_state()
+    assert exit_code("peek", tmp_path / "missing.csv") == 1
+    assert capsys.readouterr() == ("", f"audiotok: There is no table at {tmp_path}/missing.csv.\n")
+    assert logging_and_signal_state() == before
+
+
+def test_traceback_variable_lets_the_error_through(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUDIOTOK_TRACEBACK", "1")
+    with pytest.raises(audiotok.AudiotokError, match="There is no table"):
+        main(["peek", str(tmp_path / "missing.csv")])
