@@ -11,9 +11,11 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Annotated
 
 import typer
 
+from audiotok import __version__
 from audiotok.cli import codec_commands, run_commands, source_commands, store_commands, version_commands
 from audiotok.errors import AudiotokError
 
@@ -50,6 +52,21 @@ app = typer.Typer(
 )
 for command in _COMMANDS:
     app.command()(command)
+
+
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
+        print(f"audiotok {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before any command. Each option's own callback does its work."""
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -47,3 +47,23 @@ def test_traceback_variable_lets_the_error_through(tmp_path, monkeypatch):
     monkeypatch.setenv("AUDIOTOK_TRACEBACK", "1")
     with pytest.raises(audiotok.AudiotokError, match="There is no table"):
         main(["peek", str(tmp_path / "missing.csv")])
+
+
+def test_version_option_prints_the_package_version(capsys):
+    assert exit_code("--version") == 0
+    assert capsys.readouterr().out == f"audiotok {audiotok.__version__}\n"
+
+
+def test_version_option_after_a_command_still_selects_a_dataset_version(corpus, capsys):
+    corpus.captioned(1)
+    corpus.run()
+    capsys.readouterr()
+    assert exit_code("verify", corpus.store, "--version", 1) == 0
+    assert "are as they were written" in capsys.readouterr().out
+
+
+def test_help_describes_the_program_and_lists_the_version_option(capsys):
+    assert exit_code("--help") == 0
+    help_text = capsys.readouterr().out
+    assert "Turn audio with captions" in help_text
+    assert "--version" in help_text
