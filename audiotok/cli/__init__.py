@@ -45,7 +45,6 @@ _COMMANDS = (
 
 app = typer.Typer(
     help="Turn audio with captions, transcripts or preference votes into training data for audio models.",
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -82,7 +81,8 @@ def main(args: Sequence[str] | None = None) -> None:
         _log_to_stderr()
         _treat_stop_signals_as_ctrl_c()
         try:
-            app(args)
+            # The name is fixed, because shell completion is registered under it, even from `python -m audiotok`.
+            app(args, prog_name="audiotok")
         except Exception as error:
             if os.environ.get("AUDIOTOK_TRACEBACK"):
                 raise

@@ -67,3 +67,43 @@ def test_help_describes_the_program_and_lists_the_version_option(capsys):
     help_text = capsys.readouterr().out
     assert "Turn audio with captions" in help_text
     assert "--version" in help_text
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home folder, so that no test touches the real shell's settings."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return tmp_path
+
+
+def pretend_shell_is(shell, monkeypatch):
+    """Typer detects the shell among the parent processes, which depend on how the tests were started."""
+    monkeypatch.setattr("shellingham.detect_shell", lambda: (shell, f"/bin/{shell}"))
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+def test_show_completion_prints_a_script_and_writes_nothing(shell, home, monkeypatch, capsys):
+    pretend_shell_is(shell, monkeypatch)
+    assert exit_code("--show-completion") == 0
+    assert f"_AUDIOTOK_COMPLETE=complete_{shell}" in capsys.readouterr().out
+    assert not list(home.iterdir())
+
+
+def test_install_completion_adds_the_script_to_the_shell_s_settings(home, monkeypatch):
+    pretend_shell_is("bash", monkeypatch)
+    assert exit_code("--install-completion") == 0
+    [script] = home.rglob("audiotok.sh")
+    assert "_AUDIOTOK_COMPLETE=complete_bash" in script.read_text()
+    assert str(script) in (home / ".bashrc").read_text()
+
+
+@pytest.mark.parametrize(
+    ("typed", "suggestions"),
+    [("audiotok ver", {"verify", "versions"}), ("audiotok run --re", {"--recompute"})],
+)
+def test_shell_is_offered_commands_and_options(typed, suggestions, monkeypatch, capsys):
+    monkeypatch.setenv("_AUDIOTOK_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", typed)
+    monkeypatch.setenv("COMP_CWORD", str(typed.count(" ")))
+    assert exit_code() == 0
+    assert set(capsys.readouterr().out.split()) == suggestions
