@@ -1,1 +1,1 @@
-"""Read a published version, clip by clip or as a stream for PyTorch."""
+"""Read a published version of a dataset, clip by clip or as a stream for PyTorch."""

@@ -1,4 +1,12 @@
-"""Read a published version."""
+"""Read the clips of a published version.
+
+A store is the folder that keeps a dataset, and a version is one immutable snapshot of that dataset. A version's table
+of clips has three kinds of columns:
+
+- Fields are plain values, such as `id`, `captions` or a quality score.
+- `extras` holds the other columns of the user's own table, as one JSON object.
+- `STAGE_at` holds the location in the store of the arrays that a stage computed, such as a codec's tokens.
+"""
 
 import json
 import operator
@@ -15,11 +23,11 @@ from numpy.typing import NDArray
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.parquet_batches import BATCH_ROWS, read_batches
-from audiotok.store.array_reader import LEGACY_ARRAY_STAGES as LEGACY_ARRAY_STAGES  # it was released under this module
+from audiotok.store.array_reader import LEGACY_ARRAY_STAGES as LEGACY_ARRAY_STAGES  # Plug-ins import it from here.
 from audiotok.store.array_reader import ArrayReader
-from audiotok.store.array_reader import Results as Results  # it was released under this module
+from audiotok.store.array_reader import Results as Results  # Plug-ins import it from here.
 from audiotok.store.column_clashes import TAKEN_FROM_TABLE, is_redundant_cell, rename_clashing_columns
-from audiotok.store.rejects import REJECT_COLUMNS as REJECT_COLUMNS
+from audiotok.store.rejects import REJECT_COLUMNS as REJECT_COLUMNS  # Plug-ins import it from here.
 from audiotok.store.rejects import read_rejects
 from audiotok.store.shards import RowReader
 from audiotok.store.versions import Store, Version
@@ -29,50 +37,78 @@ if TYPE_CHECKING:
 
     from audiotok.outputs.dataset.loader import ClipStream
 
-Clip = dict[str, Any]
+Clip = dict[str, Any]  # a clip's values by column name
 
-CACHE_BYTES = 128 << 20  # of rows, and again of arrays, in each process that reads
+CACHE_BYTES = 128 << 20  # Each reading process caches this much of the table, and as much again of the arrays.
 
 
 def rejected_rows(version: Version) -> Iterator[pa.RecordBatch]:
+    """Yield the rejected rows from the version's ledger, which is its table of every row that was read."""
     return read_rejects(version.table("ledger"))
 
 
+def _rows_of_split(version: Version, split: str) -> NDArray[np.int64]:
+    """Return the row numbers of a split's clips. A split that the recipe defines is valid even if it is empty."""
+    clip_counts = version.manifest["clips"]
+    recipe = version.manifest["recipe"]
+    known_splits = {*clip_counts, *recipe["splits"], *recipe.get("held_out", ())}
+    if split not in known_splits:
+        raise AudiotokError(f"Version {version.number} has no split '{split}' (found: {', '.join(clip_counts)}).")
+    masks = (pc.equal(batch["split"], split) for batch in read_batches(version.table("clips"), ["split"]))
+    return np.flatnonzero(pa.chunked_array(masks, pa.bool_()))
+
+
 class Dataset:
-    """One version's clips, in the tables' row order. It holds no file open, so it can be pickled and forked."""
+    """The clips of one version, as a sequence of dicts in the order of the version's table.
+
+    It holds no file open, so it can be pickled and forked. The attribute `version` is the version's number, and
+    `splits` maps each of the version's splits to its number of clips.
+    """
 
     def __init__(self, version: Version, split: str | None = None, columns: Sequence[str] | None = None) -> None:
         self.version = version.number
         self.splits: dict[str, int] = version.manifest["clips"]
         self._version = version
-        self._stored = ArrayReader(version, CACHE_BYTES)
-        self._reader = RowReader(CACHE_BYTES)
-        self._rows: range | NDArray[np.int64] = range(sum(self.splits.values()))
+        self._array_reader = ArrayReader(version, CACHE_BYTES)
+        self._row_reader = RowReader(CACHE_BYTES)
+        self._row_numbers: range | NDArray[np.int64] = range(sum(self.splits.values()))
         if split is not None:
-            if split not in {
-                *self.splits,
-                *(recipe := version.manifest["recipe"])["splits"],
-                *recipe.get("held_out", ()),
-            }:
-                raise AudiotokError(f"Version {self.version} has no split '{split}' (found: {', '.join(self.splits)}).")
-            chosen = (pc.equal(batch["split"], split) for batch in read_batches(version.table("clips"), ["split"]))
-            self._rows = np.flatnonzero(pa.chunked_array(chosen, pa.bool_()))
-        stored = self._reader.columns(version.table("clips"))
-        self._fields = [name for name in stored if name != "extras" and not name.endswith("_at")]
-        self._columns = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
-        self._arrays = [name for name in self._stored.columns if self._columns is None or name in self._columns]
-        ours, of_tables = [*self._fields, *self._stored.columns], version.manifest["columns"]
-        self._renamed = rename_clashing_columns(of_tables, set(ours).__contains__)
-        known = [*ours, *(self._renamed.get(name, name) for name in of_tables)]
-        if unknown := [name for name in self._columns or () if name not in known]:
-            raise AudiotokError(f"Version {self.version} has no column '{unknown[0]}' (found: {', '.join(known)}).")
-        needs = {name: f"{self._stored.columns[name].stage}_at" for name in self._arrays} | {
-            name: name for name in self._fields
-        }
-        self._read = tuple(stored if self._columns is None else {needs.get(it, "extras"): 0 for it in self._columns})
+            self._row_numbers = _rows_of_split(version, split)
+
+        stored_columns = self._row_reader.columns(version.table("clips"))
+        self._fields = [name for name in stored_columns if name != "extras" and not name.endswith("_at")]
+        self._arrays = list(self._array_reader.columns)
+        own_names = [*self._fields, *self._arrays]
+        # A column of the user's table is renamed to table_NAME if audiotok has a column of the same name.
+        extra_names = version.manifest["columns"]
+        self._renamed_extras = rename_clashing_columns(extra_names, lambda name: name in own_names)
+
+        self._selected_columns: list[str] | None = None  # None means all columns.
+        self._columns_to_read = tuple(stored_columns)
+        if columns is not None:
+            available = own_names + [self._renamed_extras.get(name, name) for name in extra_names]
+            self._select_columns([columns] if isinstance(columns, str) else list(columns), available)
+
+    def _select_columns(self, names: list[str], available: list[str]) -> None:
+        """Restrict the dataset to these columns, so that nothing else is read."""
+        for name in names:
+            if name not in available:
+                raise AudiotokError(f"Version {self.version} has no column '{name}' (found: {', '.join(available)}).")
+        self._selected_columns = names
+        self._arrays = [name for name in self._arrays if name in names]
+        stored_columns = [self._stored_column_of(name) for name in names]
+        self._columns_to_read = tuple(dict.fromkeys(stored_columns))  # without duplicates
+
+    def _stored_column_of(self, name: str) -> str:
+        """Return the column of the version's table that must be read to get a clip's value of this name."""
+        if name in self._fields:
+            return name
+        if name in self._arrays:
+            return f"{self._array_reader.columns[name].stage}_at"
+        return "extras"
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._row_numbers)
 
     def __getitem__(self, index: int) -> Clip:
         return next(self.take([index]))
@@ -82,23 +118,30 @@ class Dataset:
             yield from self.take(range(start, min(start + BATCH_ROWS, len(self))))
 
     def take(self, indexes: Iterable[int]) -> Iterator[Clip]:
-        """These clips, in this order. Their rows are read together, and their arrays one clip at a time."""
-        rows = [int(self._rows[operator.index(index)]) for index in indexes]
-        for row in self._reader.rows(self._version.table("clips"), rows, self._read):
-            clip = self._table_cells(row) if "extras" in row else {}
+        """Yield the clips at these indexes, in this order. Rows are read together, and arrays one clip at a time."""
+        row_numbers = [int(self._row_numbers[operator.index(index)]) for index in indexes]
+        for row in self._row_reader.rows(self._version.table("clips"), row_numbers, self._columns_to_read):
+            clip = self._parse_extras(row) if "extras" in row else {}
             clip |= {name: row[name] for name in self._fields if name in row}
-            clip |= {name: self._stored.of(row, name) for name in self._arrays}
-            yield clip if self._columns is None else {name: clip.get(name) for name in self._columns}
+            clip |= {name: self._array_reader.of(row, name) for name in self._arrays}
+            if self._selected_columns is not None:
+                clip = {name: clip.get(name) for name in self._selected_columns}
+            yield clip
 
-    def _table_cells(self, row: dict[str, Any]) -> Clip:
-        cells: Clip = json.loads(row["extras"])
-        for name, new_name in self._renamed.items():
-            is_redundant = (
-                self._columns is None and name in TAKEN_FROM_TABLE and is_redundant_cell(cells.get(name), row[name])
-            )
-            if name in cells and not is_redundant:
-                cells[new_name] = cells[name]
-        return cells
+    def _parse_extras(self, row: dict[str, Any]) -> Clip:
+        """Return a row's values from the user's own table. A value whose name clashes is added as table_NAME too.
+
+        When all columns are read, table_NAME is left out if it only repeats the value that audiotok took from it.
+        """
+        extras: Clip = json.loads(row["extras"])
+        reads_all_columns = self._selected_columns is None
+        for name, new_name in self._renamed_extras.items():
+            if name not in extras:
+                continue
+            if reads_all_columns and name in TAKEN_FROM_TABLE and is_redundant_cell(extras[name], row[name]):
+                continue
+            extras[new_name] = extras[name]
+        return extras
 
     def stream(
         self,
@@ -112,12 +155,21 @@ class Dataset:
         start: int = 0,
         batch_size: int = 1,
     ) -> "ClipStream":
-        """An `IterableDataset` of one rank's clips. Over all ranks and DataLoader workers, each clip comes once.
+        """Return a PyTorch `IterableDataset` of one rank's clips.
 
-        `even` leaves out the few clips that would make some ranks longer. To resume, `start` is how many clips this
-        rank has had. With the DataLoader's `batch_size`, the order is the same for any number of workers.
+        Across all ranks and all DataLoader workers, each clip comes exactly once.
+
+        Args:
+            rank: The number of this process in distributed training, from 0 to `world_size` - 1.
+            world_size: The number of training processes.
+            seed: The seed for shuffling. It must be the same on all ranks.
+            epoch: The epoch's number. Each epoch has a different order.
+            shuffle: If False, the clips come in the dataset's order.
+            even: If True, leave out up to `world_size` - 1 clips, so that all ranks have the same number.
+            start: The number of clips that this rank has already had in this epoch, in order to resume.
+            batch_size: The DataLoader's batch size. With it, the order is the same for any number of workers.
         """
-        from audiotok.outputs.dataset.loader import ClipStream
+        from audiotok.outputs.dataset.loader import ClipStream  # This imports torch, which is slow.
 
         return ClipStream(self, rank, world_size, seed, epoch, shuffle, even, start, batch_size)
 
@@ -125,19 +177,25 @@ class Dataset:
         return f"<audiotok dataset: version {self.version} of {self._version.store}, {len(self)} clips>"
 
     def empty_caption(self) -> tuple[NDArray[np.float16], NDArray[np.float16]]:
-        """The `text_seq` and `text_pool` of "", for classifier-free guidance."""
-        sequence, pooled = map(self._version.column, ("text_seq", "text_pool"))
-        if not (sequence and pooled):
+        """Return the text embeddings `text_seq` and `text_pool` of the caption "", for classifier-free guidance."""
+        sequence_column = self._version.column("text_seq")
+        pooled_column = self._version.column("text_pool")
+        if not (sequence_column and pooled_column):
             raise AudiotokError(f"Version {self.version} was made without the clap stage.")
-        return self._stored.of_empty_caption(sequence.name), self._stored.of_empty_caption(pooled.name)
+        sequence = self._array_reader.of_empty_caption(sequence_column.name)
+        pooled = self._array_reader.of_empty_caption(pooled_column.name)
+        return sequence, pooled
 
     def rejects(self) -> "pd.DataFrame":
-        """Every rejected row of the version, whatever the split: source, row, audio, reason, detail."""
+        """Return the version's rejected rows from all splits, with the columns source, row, audio, reason, detail."""
         frame: pd.DataFrame = pa.Table.from_batches(rejected_rows(self._version)).to_pandas()
         return frame
 
     def recordings(self) -> "pd.DataFrame":
-        """Each recording that `cut` took: its `seconds`, and how many were kept, silent, too short and too long."""
+        """Return a row for each long recording that was cut into clips.
+
+        A row has the recording's total `seconds`, and how many of them were kept, silent, too short and too long.
+        """
         if "recordings" not in self._version.manifest["digests"]:
             raise AudiotokError(f"Version {self.version} has no recording that was cut.")
         with files.open_read(self._version.table("recordings")) as file:
@@ -151,5 +209,12 @@ def open_dataset(
     split: str | None = None,
     columns: Sequence[str] | None = None,
 ) -> Dataset:
-    """Open a store's current version, or the one of that number. With `columns`, nothing else is read."""
+    """Open a dataset for reading.
+
+    Args:
+        store: The store's folder or S3 URI.
+        version: The version's number. By default, the current version is opened.
+        split: The split to read. By default, the clips of all splits are read.
+        columns: The keys that each clip should have. Nothing else is read from storage. By default, all are read.
+    """
     return Dataset(Store(store).version(version), split, columns)

@@ -1,4 +1,4 @@
-"""Feed a dataset to PyTorch: a shuffled stream for each rank, and batches that are padded and masked."""
+"""Feed a dataset to PyTorch, with a shuffled stream of clips for each rank, and a function that pads batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,20 +12,28 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from audiotok.errors import AudiotokError
 
-# Runs of neighbours are shuffled, and then the clips inside each window. So one read of storage serves many clips.
-RUN_CLIPS, WINDOW_CLIPS = 32, 8192
-_RAGGED = ("tokens", "chosen", "rejected", "text_seq", "text_pool")  # in their first dimension, under any prefix
+# Shuffling has two levels, so that one read from storage serves many clips. First, runs of neighbouring clips are put
+# in a random order. Then the clips are shuffled inside each window of that order.
+RUN_CLIPS = 32
+WINDOW_CLIPS = 8192
+
+# The first dimension of these arrays varies. So does that of a second stage's, whose names are PREFIX_tokens and so on.
+_VARIABLE_LENGTH_NAMES = ("tokens", "chosen", "rejected", "text_seq", "text_pool")
+_VARIABLE_LENGTH_SUFFIXES = tuple(f"_{name}" for name in _VARIABLE_LENGTH_NAMES)
 
 
 class ClipSource(Protocol):
+    """The part of a dataset's interface that a stream needs."""
+
     def __len__(self) -> int: ...
 
-    def take(self, indexes: Iterable[int]) -> Iterator[dict[str, Any]]: ...
+    def take(self, indexes: Iterable[int]) -> Iterator[dict[str, Any]]:
+        """Yield the clips at these indexes, in this order."""
 
 
 @dataclass(eq=False)
 class ClipStream(IterableDataset[dict[str, Any]]):
-    """One rank's share of an epoch. See `Dataset.stream`."""
+    """One rank's share of the clips in one epoch. `Dataset.stream` creates it."""
 
     data: ClipSource
     rank: int
@@ -33,9 +41,9 @@ class ClipStream(IterableDataset[dict[str, Any]]):
     seed: int
     epoch: int
     shuffle: bool
-    even: bool
-    start: int
-    batch_size: int
+    even: bool  # If True, up to world_size - 1 clips are left out, so that all ranks have the same number.
+    start: int  # how many of this rank's clips to skip, in order to resume an epoch
+    batch_size: int  # the DataLoader's batch size
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size:
@@ -43,54 +51,88 @@ class ClipStream(IterableDataset[dict[str, Any]]):
         if min(self.start, self.seed, self.epoch) < 0 or self.batch_size < 1:
             raise AudiotokError("seed, epoch and start should be 0 or more, and batch_size 1 or more.")
 
-    def _share(self) -> range:
-        count = len(self.data) - (len(self.data) % self.world_size if self.even else 0)
-        return range(count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size)
+    def _rank_positions(self) -> range:
+        """Return the positions in the epoch's order of all clips that belong to this rank."""
+        clip_count = len(self.data)
+        if self.even:
+            clip_count -= clip_count % self.world_size
+        first = clip_count * self.rank // self.world_size
+        end = clip_count * (self.rank + 1) // self.world_size
+        return range(first, end)
 
     def __len__(self) -> int:
-        return len(self._share()[self.start :])
+        return len(self._rank_positions()[self.start :])
 
-    def _order(self) -> NDArray[np.int64]:
-        count, share = len(self.data), self._share()
-        if not self.shuffle or not count:
-            return np.arange(share.start, share.stop)
-        rng = np.random.default_rng([self.seed, self.epoch])
-        run = min(RUN_CLIPS, count // WINDOW_CLIPS + 1)
-        order = (rng.permutation(-(-count // run))[:, None] * run + np.arange(run)).ravel()
-        order = ((order[order < count] + rng.integers(count)) % count)[share.start : share.stop]
-        for at in range(0, len(order), WINDOW_CLIPS):
-            rng.shuffle(order[at : at + WINDOW_CLIPS])
+    def _rank_order(self) -> NDArray[np.int64]:
+        """Return the indexes of this rank's clips, in the order in which to yield them."""
+        clip_count = len(self.data)
+        positions = self._rank_positions()
+        if not self.shuffle or not clip_count:
+            return np.arange(positions.start, positions.stop)
+
+        rng = np.random.default_rng([self.seed, self.epoch])  # All ranks get the same numbers.
+        order = _shuffle_runs(clip_count, rng)[positions.start : positions.stop]
+        for window_start in range(0, len(order), WINDOW_CLIPS):
+            rng.shuffle(order[window_start : window_start + WINDOW_CLIPS])
         return order
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        order, window = self._order()[self.start :], WINDOW_CLIPS
-        if worker := get_worker_info():  # a DataLoader asks its workers for a batch each, in turn
-            order = order[np.arange(len(order)) // self.batch_size % worker.num_workers == worker.id]
-            window = max(window // worker.num_workers, 1)
-        for at in range(0, len(order), window):
-            yield from self.data.take(order[at : at + window].tolist())
+        order = self._rank_order()[self.start :]
+        clips_per_read = WINDOW_CLIPS
+        if worker := get_worker_info():
+            # A DataLoader takes one batch from each worker in turn, so this worker gets every num_workers-th batch.
+            batch_numbers = np.arange(len(order)) // self.batch_size
+            order = order[batch_numbers % worker.num_workers == worker.id]
+            clips_per_read = max(clips_per_read // worker.num_workers, 1)
+        for first in range(0, len(order), clips_per_read):
+            yield from self.data.take(order[first : first + clips_per_read].tolist())
+
+
+def _shuffle_runs(clip_count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """Return a permutation of range(clip_count) that consists of runs of consecutive indexes in a random order."""
+    run_length = min(RUN_CLIPS, clip_count // WINDOW_CLIPS + 1)  # A small dataset gets shorter runs.
+    run_count = (clip_count + run_length - 1) // run_length
+    run_starts = rng.permutation(run_count) * run_length
+    order = (run_starts[:, None] + np.arange(run_length)).ravel()
+    order = order[order < clip_count]  # The last run may be incomplete.
+    # A random shift gives the runs different boundaries in each epoch.
+    shifted: NDArray[np.int64] = (order + rng.integers(clip_count)) % clip_count
+    return shifted
 
 
 def collate(items: Sequence[dict[str, Any]], pad: int = 0) -> dict[str, Any]:
-    """Batch clips, or the pairs of `open_pairs`. Arrays become tensors, and all else lists.
+    """Combine clips, or the pairs of `open_pairs`, into a batch. Use it as a DataLoader's `collate_fn`.
 
-    An array whose length varies is padded at its end, tokens with `pad`, and `NAME_mask` is True where it is real.
-    Arrays that differ in another dimension stay a list.
+    Arrays become tensors, and all other values become lists. Arrays whose first dimension varies are padded at the end:
+    tokens with `pad`, and others with 0. For those, the batch also gets `NAME_mask`, which is False for padding. Arrays
+    that differ in any other dimension stay a list.
     """
     batch: dict[str, Any] = {}
-    for name in dict.fromkeys(name for item in items for name in item):
-        batch[name] = values = [item.get(name) for item in items]
-        if not all(isinstance(value, np.ndarray) for value in values):
-            continue
-        arrays = [np.asarray(value) for value in values]
-        if len({array.shape[1:] for array in arrays}) > 1:
-            continue
-        known = f"_{name}".endswith(tuple(f"_{it}" for it in _RAGGED))
-        is_tokens = known and arrays[0].dtype.kind in "iu"
-        tensors = [torch.from_numpy(array.astype(np.int64) if is_tokens else array) for array in arrays]
-        if known or len({array.shape for array in arrays}) > 1:
-            batch[name] = pad_sequence(tensors, batch_first=True, padding_value=pad if is_tokens else 0)
-            batch[f"{name}_mask"] = torch.arange(batch[name].shape[1]) < torch.tensor([[len(it)] for it in arrays])
+    names = dict.fromkeys(name for item in items for name in item)
+    for name in names:
+        values: list[Any] = [item.get(name) for item in items]
+        are_arrays = all(isinstance(value, np.ndarray) for value in values)
+        if are_arrays and len({array.shape[1:] for array in values}) == 1:
+            batch |= _collate_arrays(name, [np.asarray(array) for array in values], pad)
         else:
-            batch[name] = torch.stack(tensors)
+            batch[name] = values
     return batch
+
+
+def _collate_arrays(name: str, arrays: list[NDArray[Any]], token_pad: int) -> dict[str, torch.Tensor]:
+    """Stack arrays that differ at most in their first dimension. Return the tensor, and its mask if it is padded."""
+    # These columns get a mask in every batch, even one whose lengths happen to be equal.
+    always_padded = name in _VARIABLE_LENGTH_NAMES or name.endswith(_VARIABLE_LENGTH_SUFFIXES)
+    are_tokens = always_padded and arrays[0].dtype.kind in "iu"
+    if are_tokens:
+        arrays = [array.astype(np.int64) for array in arrays]
+    tensors = [torch.from_numpy(array) for array in arrays]
+
+    have_same_shape = len({array.shape for array in arrays}) == 1
+    if have_same_shape and not always_padded:
+        return {name: torch.stack(tensors)}
+
+    padded = pad_sequence(tensors, batch_first=True, padding_value=token_pad if are_tokens else 0)
+    lengths = torch.tensor([len(array) for array in arrays])
+    mask = torch.arange(padded.shape[1]) < lengths[:, None]
+    return {name: padded, f"{name}_mask": mask}
