@@ -1,4 +1,4 @@
-"""Sound and pictures as `data:` URLs."""
+"""Encode audio and spectrograms as `data:` URLs, so that the report's page needs no other file."""
 
 import base64
 import io
@@ -11,34 +11,55 @@ from numpy.typing import NDArray
 
 from audiotok.audio.chunking import Samples
 
-RATE_HZ = 24_000
-_COLOURS = np.array([(8, 10, 32), (52, 28, 104), (160, 44, 118), (240, 112, 78), (252, 236, 170)])  # quiet to loud
+RATE_HZ = 24_000  # the sample rate of all audio in the report
+_MIN_MP3_SAMPLES = RATE_HZ // 10
+
+# The spectrogram's colours are interpolated between these RGB values, from quiet to loud.
+_COLOURS = np.array([(8, 10, 32), (52, 28, 104), (160, 44, 118), (240, 112, 78), (252, 236, 170)])
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_BIT_DEPTH = 8
+_PNG_PALETTE_COLOUR_TYPE = 3
 
 
-def _url(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+def _data_url(mime_type: str, content: bytes) -> str:
+    return f"data:{mime_type};base64,{base64.b64encode(content).decode()}"
 
 
 def mp3_data_url(samples: Samples) -> str:
-    """MP3, which every browser plays, at its highest rate so that what one hears is the codec's loss."""
+    """Encode mono samples at RATE_HZ as MP3, which every browser plays.
+
+    The bitrate is the highest, so that any loss that a listener hears comes from the dataset's codec and not from MP3.
+    """
+    missing_samples = max(_MIN_MP3_SAMPLES - len(samples), 0)
+    padded = np.pad(samples.clip(-1, 1), (0, missing_samples))
     file = io.BytesIO()
-    padded = np.pad(samples.clip(-1, 1), (0, max(RATE_HZ // 10 - len(samples), 0)))
     soundfile.write(file, padded, RATE_HZ, format="MP3", bitrate_mode="CONSTANT", compression_level=0.2)
-    return _url("audio/mpeg", file.getvalue())
+    return _data_url("audio/mpeg", file.getvalue())
 
 
 def mel_data_url(image: NDArray[np.uint8]) -> str:
-    """A PNG with a palette, and the lowest band at the bottom."""
+    """Encode a mel spectrogram [bands, frames] as a colour PNG, with the lowest band at the bottom."""
+    height, width = image.shape
+    # The three zeros choose the standard compression, the standard filters and no interlacing.
+    header = struct.pack(">IIBBBBB", width, height, _PNG_BIT_DEPTH, _PNG_PALETTE_COLOUR_TYPE, 0, 0, 0)
+    rows = np.pad(image[::-1], ((0, 0), (1, 0)))  # Each row starts with a 0, which means that it is not filtered.
+    chunks = [
+        _png_chunk(b"IHDR", header),
+        _png_chunk(b"PLTE", _palette().tobytes()),
+        _png_chunk(b"IDAT", zlib.compress(rows.tobytes())),
+        _png_chunk(b"IEND", b""),
+    ]
+    return _data_url("image/png", _PNG_SIGNATURE + b"".join(chunks))
 
-    def chunk(name: bytes, content: bytes) -> bytes:
-        return struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content))
 
-    stops = np.linspace(0, 255, len(_COLOURS))
-    palette = np.stack([np.interp(range(256), stops, channel) for channel in _COLOURS.T], axis=1).astype(np.uint8)
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", image.shape[1], len(image), 8, 3, 0, 0, 0),
-        b"PLTE": palette.tobytes(),
-        b"IDAT": zlib.compress(np.pad(image[::-1], ((0, 0), (1, 0))).tobytes()),  # each row leads with filter 0
-        b"IEND": b"",
-    }
-    return _url("image/png", b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks, chunks.values())))
+def _palette() -> NDArray[np.uint8]:
+    """Return the RGB colour of each pixel value, as an array [256, 3]."""
+    colour_positions = np.linspace(0, 255, len(_COLOURS))
+    channels = [np.interp(range(256), colour_positions, channel) for channel in _COLOURS.T]
+    return np.stack(channels, axis=1).astype(np.uint8)
+
+
+def _png_chunk(chunk_type: bytes, content: bytes) -> bytes:
+    length = struct.pack(">I", len(content))
+    checksum = struct.pack(">I", zlib.crc32(chunk_type + content))
+    return length + chunk_type + content + checksum

@@ -1,60 +1,102 @@
-"""Fill in the template. It reads a version's figures and a few samples, so its cost does not grow with the corpus."""
+"""Render the report's HTML from the template page.html.
+
+When a version is published, its statistics and a choice of sample clips are saved as its `figures`. The report reads
+only those and the samples' audio, so its cost does not grow with the dataset.
+"""
 
 import json
 import posixpath
+from typing import Any
 
 import jinja2
 
 from audiotok.outputs.report.durations import format_duration
 from audiotok.outputs.report.samples import SAMPLE_SECONDS, ReportSampler
+from audiotok.store.stage_columns import Column
 from audiotok.store.versions import Version
 
 MAX_TEXT_CHARACTERS = 400
 
-
-def _text(value: object) -> str:
-    """Users' text, cut to a length. Jinja escapes it."""
-    if value is None:
-        return "not set"
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= MAX_TEXT_CHARACTERS else f"{text[:MAX_TEXT_CHARACTERS]}…"
-
-
-def _name(store: str) -> str:
-    folder, name = posixpath.split(store)
-    return posixpath.basename(folder) or name if name == "store" else name
+_OPTIONAL_FIGURES: dict[str, Any] = {"lost_hours": {}, "cut": None}  # the defaults for versions that lack these
 
 
 def render_report(version: Version, identity: str = "") -> bytes:
-    [row] = version.rows("figures")
-    figures = json.loads(row["json"])
+    """Return the report as UTF-8. `identity` goes into a <meta> tag, by which an export recognizes its own page."""
+    [figures_row] = version.rows("figures")
+    figures = json.loads(figures_row["json"])
     sampler = ReportSampler(version, figures["recordings"])
-    tokens = version.column("tokens")
-    clips = [sampler.sample(clip, clip[f"{tokens.stage}_at"] if tokens else None) for clip in figures["clips"]]
-    pairs = [
-        pair | {side: sampler.sample(pair[side], pair[f"{side}_at"]) for side in ("chosen", "rejected")}
-        for pair in figures["pairs"]
-    ]
-    worst = [it | {"clips": [sampler.sample(clip, None) for clip in it["clips"]]} for it in figures.get("worst", ())]
-    templates = jinja2.Environment(
+    samples = _samples_with_media(version, figures, sampler)
+
+    template = _jinja_environment().get_template("page.html")
+    page = template.render(
+        _OPTIONAL_FIGURES | figures | samples,
+        identity=identity,
+        stage_columns=_displayed_stage_columns(version),
+        # The first release saved the stages' histograms together with the others.
+        stage_histograms=figures.get("stage_histograms", figures["histograms"]),
+        dataset_name=_dataset_name(version.store),
+        version_number=version.number,
+        manifest=version.manifest,
+        codebooks=sampler.codebook_usage(figures["token_places"]),
+        decoder_error=sampler.decoder_error,
+        sample_seconds=SAMPLE_SECONDS,
+    )
+    return page.encode(errors="replace")
+
+
+def _samples_with_media(version: Version, figures: dict[str, Any], sampler: ReportSampler) -> dict[str, Any]:
+    """Return the figures' `clips`, `pairs` and `worst` clips by score, with audio and a spectrogram added to each."""
+    tokens_column = version.column("tokens")
+    clips = []
+    for clip in figures["clips"]:
+        token_location = clip[f"{tokens_column.stage}_at"] if tokens_column else None
+        clips.append(sampler.with_media(clip, token_location))
+
+    pairs = []
+    for pair in figures["pairs"]:
+        sides = {side: sampler.with_media(pair[side], pair[f"{side}_at"]) for side in ("chosen", "rejected")}
+        pairs.append(pair | sides)
+
+    worst = []
+    for score in figures.get("worst", ()):
+        worst_clips = [sampler.with_media(clip, token_location=None) for clip in score["clips"]]
+        worst.append(score | {"clips": worst_clips})
+    return {"clips": clips, "pairs": pairs, "worst": worst}
+
+
+def _displayed_stage_columns(version: Version) -> list[Column]:
+    """Return the stages' columns that describe the audio. Arrays, and columns that hold their lengths, are left out."""
+    length_columns = {column.lengths for column in version.columns}
+    return [column for column in version.columns if not column.is_array and column.name not in length_columns]
+
+
+def _jinja_environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("audiotok.outputs.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(text=_text, count="{:,}".format, share="{:.0%}".format, span=format_duration)
-    lengths = {column.lengths for column in version.columns}  # of arrays, which say nothing of the sound
-    page = templates.get_template("page.html").render(
-        {"lost_hours": {}, "cut": None} | figures | {"clips": clips, "pairs": pairs, "worst": worst},
-        identity=identity,
-        values=[column for column in version.columns if not column.is_array and column.name not in lengths],
-        measured=figures.get("stage_histograms", figures["histograms"]),  # the first release kept them together
-        name=_name(version.store),
-        number=version.number,
-        manifest=version.manifest,
-        codebooks=sampler.codebooks(figures["token_places"]),
-        no_decoder=sampler.no_decoder,
-        sample_seconds=SAMPLE_SECONDS,
+    environment.filters.update(
+        text=_truncated_text, thousands="{:,}".format, percent="{:.0%}".format, duration=format_duration
     )
-    return page.encode(errors="replace")
+    return environment
+
+
+def _truncated_text(value: object) -> str:
+    """Return a user's value as text of a limited length. Jinja escapes it afterwards."""
+    if value is None:
+        return "not set"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) > MAX_TEXT_CHARACTERS:
+        return f"{text[:MAX_TEXT_CHARACTERS]}…"
+    return text
+
+
+def _dataset_name(store: str) -> str:
+    """Return the name of the store's folder, or that of its parent if the folder is just called "store"."""
+    parent, name = posixpath.split(store)
+    if name == "store":
+        return posixpath.basename(parent) or name
+    return name

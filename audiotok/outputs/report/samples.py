@@ -1,10 +1,15 @@
-"""The few clips that a report shows and plays, and the use of each codebook."""
+"""Prepare the audio and spectrograms of the report's sample clips, and measure how the codec's codebooks are used.
+
+A recording is the original audio that a clip was taken from. Some preference pairs have none, because the user gave
+ready-made tokens in place of audio. A clip's `content` is a hash that identifies its audio.
+"""
 
 import math
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from audiotok.audio.blocks import AudioBlock, resample_to_mono
 from audiotok.audio.chunking import Samples
@@ -20,92 +25,131 @@ from audiotok.stages.mel import MelSettings, MelStage
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Version
 
-SAMPLE_SECONDS = 10  # of each sample
-MAX_FRAMES_PER_CLIP = 2000  # of each clip that the codebooks' use is counted over
-_PICTURE = MelSettings(
-    sample_rate=RATE_HZ, x_res=SAMPLE_SECONDS * RATE_HZ // 512, y_res=128, n_fft=1024, hop_length=512
+SAMPLE_SECONDS = 10  # The report plays at most this much of each clip.
+MAX_FRAMES_PER_CLIP = 2000  # Codebook usage is counted over at most this many frames of each clip.
+
+# These settings make the spectrogram of a clip that has none in the store.
+_HOP_LENGTH = 512
+_FALLBACK_MEL_SETTINGS = MelSettings(
+    sample_rate=RATE_HZ, x_res=SAMPLE_SECONDS * RATE_HZ // _HOP_LENGTH, y_res=128, n_fft=1024, hop_length=_HOP_LENGTH
 )
 
 
 class ReportSampler:
-    def __init__(self, version: Version, recordings: dict[str, dict[str, Any]]) -> None:
-        self._version, self._recordings = version, recordings
-        self._stored = ArrayReader(version)
-        self._tokens, self._mel = version.column("tokens"), version.column("mel")
-        self._gain = version.gain
-        self.no_decoder: str | None = None
+    """The reader of the audio, spectrograms and tokens that the report shows.
 
-    def codebooks(self, places: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """For each codebook, the share of its codes that occur, and their entropy over the most that it could be."""
-        if not places:
+    `recordings` maps each sample clip's `content` to the location and the hash of its recording.
+    """
+
+    def __init__(self, version: Version, recordings: dict[str, dict[str, Any]]) -> None:
+        self._version = version
+        self._recordings = recordings
+        self._array_reader = ArrayReader(version)
+        self._tokens_column = version.column("tokens")
+        self._mel_column = version.column("mel")
+        self._gain_column = version.gain
+        self.decoder_error: str | None = None  # why the codec could not decode, once it has failed
+
+    def codebook_usage(self, token_locations: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """Return statistics of each codebook over the tokens at these locations, or None if there are no locations."""
+        if not token_locations:
             return None
         manifest = self._version.manifest
-        stage = self._tokens.stage if manifest["clips"] and self._tokens else manifest["pairing"]["tokens"]
-        tokens = np.concatenate([self._stored.at(stage, at, "tokens")[:MAX_FRAMES_PER_CLIP] for at in places])
-        books = []
-        for codes, size in zip(tokens.T, self._version.stages[stage]["codebook_sizes"], strict=True):
-            counts = np.bincount(codes, minlength=size)[:size]
-            shares = counts[counts > 0] / counts.sum()
-            bits = abs(float((shares * np.log2(shares)).sum()))
-            books.append({"size": size, "used": len(shares), "bits": bits, "most_bits": math.log2(size)})
-        return {"clips": len(places), "frames": len(tokens), "books": books}
+        if manifest["clips"] and self._tokens_column:
+            stage = self._tokens_column.stage
+        else:  # The tokens are those of preference pairs.
+            stage = manifest["pairing"]["tokens"]
 
-    def sample(self, clip: dict[str, Any], tokens_at: dict[str, Any] | None) -> dict[str, Any]:
-        original = self._original(self._recordings[clip["content"]])
-        if original is not None and self._gain:
-            original = apply_gain(original, clip.get(self._gain.name))
-        decoded = (
-            self._decoded(tokens_at) if tokens_at and not self._recordings[clip["content"]]["ready_made"] else None
-        )
-        image = None
-        if self._mel and clip.get(f"{self._mel.stage}_at"):
-            it = self._version.stages[self._mel.stage]
-            frames = min(clip["seconds"], SAMPLE_SECONDS) * it["sample_rate"] / it["hop_length"]
-            image = self._stored.of(clip, self._mel.name)[:, : math.ceil(frames)]
-        elif original is not None:
-            image = MelStage(_PICTURE).process_clip(iter([original]))["mel"][
-                :, : len(original) // _PICTURE.hop_length + 1
-            ]
+        clips = [self._array_reader.at(stage, location, "tokens")[:MAX_FRAMES_PER_CLIP] for location in token_locations]
+        tokens = np.concatenate(clips)  # [frames, codebooks]
+        sizes = self._version.stages[stage]["codebook_sizes"]
+        books = [_codebook_statistics(codes, size) for codes, size in zip(tokens.T, sizes, strict=True)]
+        return {"clips": len(token_locations), "frames": len(tokens), "books": books}
+
+    def with_media(self, clip: dict[str, Any], token_location: dict[str, Any] | None) -> dict[str, Any]:
+        """Return the clip with `data:` URLs of its spectrogram, its original audio and its audio decoded from tokens.
+
+        They are under the keys `mel`, `original` and `decoded`. Any that is not available is None.
+        """
+        recording = self._recordings[clip["content"]]
+        original = None
+        decoded = None
+        if not recording["ready_made"]:
+            original = _read_original(recording)
+            if original is not None and self._gain_column:
+                original = apply_gain(original, clip.get(self._gain_column.name))
+            if token_location:
+                decoded = self._decode(token_location)
+        spectrogram = self._spectrogram(clip, original)
         return clip | {
-            "mel": None if image is None else mel_data_url(image),
+            "mel": None if spectrogram is None else mel_data_url(spectrogram),
             "original": None if original is None else mp3_data_url(original),
             "decoded": None if decoded is None else mp3_data_url(decoded),
-            "ready_made": self._recordings[clip["content"]]["ready_made"],
+            "ready_made": recording["ready_made"],
         }
 
-    @staticmethod
-    def _original(recording: dict[str, Any]) -> Samples | None:
-        """None where the file is gone, or is no longer the one that the version was made from."""
-        if recording["ready_made"]:
+    def _spectrogram(self, clip: dict[str, Any], original: Samples | None) -> NDArray[np.uint8] | None:
+        """Return the start of the clip's stored mel spectrogram, or else one computed from `original`, or else None."""
+        if self._mel_column and clip.get(f"{self._mel_column.stage}_at"):
+            settings = self._version.stages[self._mel_column.stage]
+            seconds = min(clip["seconds"], SAMPLE_SECONDS)
+            frames = math.ceil(seconds * settings["sample_rate"] / settings["hop_length"])
+            return self._array_reader.of(clip, self._mel_column.name)[:, :frames]
+        if original is None:
             return None
-        try:
-            place = (recording.get(key) for key in ("cell", "start_s", "end_s", "archive_key", "channel"))
-            reference = AudioRef(recording["uri"], files.stat(recording["uri"]), *place)
-            opener = AudioOpener([reference])
-            with opener.file(reference) as file:
-                if digest_stream(file) != recording["digest"]:
-                    return None
-            return np.concatenate(list(resample_to_mono(opener.blocks(reference, SAMPLE_SECONDS), RATE_HZ)))[
-                : SAMPLE_SECONDS * RATE_HZ
-            ]
-        except (AudiotokError, FileNotFoundError, IndexError, NotADirectoryError, PermissionError):
-            return None
+        padded_mel: NDArray[np.uint8] = MelStage(_FALLBACK_MEL_SETTINGS).process_clip(iter([original]))["mel"]
+        frames = len(original) // _HOP_LENGTH + 1
+        return padded_mel[:, :frames]
 
     @cached_property
     def _codec(self) -> Codec:
-        assert self._tokens
-        return load_recorded_codec(self._version.stages[self._tokens.stage])
+        assert self._tokens_column
+        return load_recorded_codec(self._version.stages[self._tokens_column.stage])
 
-    def _decoded(self, at: dict[str, Any]) -> Samples | None:
-        if self.no_decoder or not self._tokens:
+    def _decode(self, token_location: dict[str, Any]) -> Samples | None:
+        """Decode the start of a clip's stored tokens to audio at RATE_HZ, or return None if the codec cannot.
+
+        The first failure is recorded in `decoder_error`, and the codec is not tried again.
+        """
+        if self.decoder_error or not self._tokens_column:
             return None
-        frames = math.ceil(SAMPLE_SECONDS * self._version.stages[self._tokens.stage]["frame_rate_hz"])
-        tokens = self._stored.at(self._tokens.stage, at, "tokens")[:frames]
+        stage = self._tokens_column.stage
+        frames = math.ceil(SAMPLE_SECONDS * self._version.stages[stage]["frame_rate_hz"])
+        tokens = self._array_reader.at(stage, token_location, "tokens")[:frames]
         try:
             samples = self._codec.decode(tokens)
         except (AudiotokError, ConnectionError) as error:
-            self.no_decoder = str(error)
+            self.decoder_error = str(error)
             return None
-        return np.concatenate(
-            list(resample_to_mono([AudioBlock(samples[:, None], self._codec.geometry.sample_rate_hz)], RATE_HZ))
+        block = AudioBlock(samples[:, None], self._codec.geometry.sample_rate_hz)
+        return np.concatenate(list(resample_to_mono([block], RATE_HZ)))
+
+
+def _codebook_statistics(codes: NDArray[Any], size: int) -> dict[str, Any]:
+    """Return how many of a codebook's codes occur, and their entropy in bits beside the largest possible entropy."""
+    counts = np.bincount(codes, minlength=size)[:size]  # The slice drops the pad value, which equals the size.
+    probabilities = counts[counts > 0] / counts.sum()
+    entropy_bits = abs(float((probabilities * np.log2(probabilities)).sum()))
+    return {"size": size, "used": len(probabilities), "bits": entropy_bits, "max_bits": math.log2(size)}
+
+
+def _read_original(recording: dict[str, Any]) -> Samples | None:
+    """Return the start of a clip's original audio at RATE_HZ, or None if its file is gone or has changed."""
+    try:
+        reference = AudioRef(
+            recording["uri"],
+            files.stat(recording["uri"]),
+            cell=recording.get("cell"),
+            start_s=recording.get("start_s"),
+            end_s=recording.get("end_s"),
+            archive_key=recording.get("archive_key"),
+            channel=recording.get("channel"),
         )
+        opener = AudioOpener([reference])
+        with opener.file(reference) as file:
+            if digest_stream(file) != recording["digest"]:
+                return None
+        blocks = resample_to_mono(opener.blocks(reference, SAMPLE_SECONDS), RATE_HZ)
+        return np.concatenate(list(blocks))[: SAMPLE_SECONDS * RATE_HZ]
+    except (AudiotokError, FileNotFoundError, IndexError, NotADirectoryError, PermissionError):
+        return None
