@@ -1,4 +1,7 @@
-"""The formats that trainers read."""
+"""The exports, which write a published version of a dataset in the formats that trainers read.
+
+`EXPORTS` maps each `format` that a recipe can name to its class. A plug-in adds its own class to this dict.
+"""
 
 from typing import Any
 
@@ -25,6 +28,7 @@ EXPORTS: dict[str, type[Export]] = {
 
 
 def export_type(given: Any) -> type[Export]:
+    """Return the class for the `format` of `given`, which is one item of a recipe's `exports` list."""
     name = given.get("format") if isinstance(given, dict) else None
     if str(name) not in EXPORTS:
         raise ValueError(f"`format` should be one of {', '.join(EXPORTS)}, not {name!r}")
@@ -32,4 +36,5 @@ def export_type(given: Any) -> type[Export]:
 
 
 def parse_export(given: Any, info: ValidationInfo) -> Export:
+    """Validate one item of a recipe's `exports` list, and return the export that it describes."""
     return export_type(given).model_validate(given, context=info.context)

@@ -1,4 +1,8 @@
-"""The contract that every export keeps."""
+"""The base class of every export.
+
+An export writes one version in a format that a trainer reads. A version is an immutable snapshot of a dataset, which
+a run of a recipe has published. A stage is a part of the recipe that computes columns, such as a codec's tokens.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,90 +22,191 @@ from audiotok.outputs.exports.output_folder import (
 from audiotok.recipe import Location, Settings
 from audiotok.store.versions import Version
 
-StageDescriptions = Mapping[str, dict[str, Any]]  # what a version records of each, by its name
+# Maps each stage's name in the recipe to its description, such as a codec's `codebook_sizes` and `frame_rate_hz`.
+StageDescriptions = Mapping[str, dict[str, Any]]
 
 
 def with_warnings(summary: dict[str, Any], *warnings: str | None) -> dict[str, Any]:
-    """Return an export's summary with these sentences as its one `warning`, if there are any."""
-    text = " Also, ".join(filter(None, warnings))
-    return summary | {"warning": text} if text else summary
+    """Return an export's summary with these sentences joined under the key `warning`, if there are any."""
+    text = " Also, ".join(warning for warning in warnings if warning)
+    if not text:
+        return summary
+    return summary | {"warning": text}
 
 
 class Export(Settings, ABC):
-    """Streams a version into a trainer's format, in bounded memory and in the tables' row order.
+    """The base class of a format in which a version of a dataset can be written.
 
-    The same version gives the same bytes. A subclass holds its options and `write`; the folder's care is not its job.
+    A subclass is a frozen pydantic model. Its fields are the options that a user sets in the recipe, beside `format`
+    and `to`. This file is a complete plug-in:
+
+        from audiotok.outputs.exports import EXPORTS, Export
+
+        class CaptionsExport(Export):
+            separator: str = ","
+
+            def lack(self, contents):
+                return None if "clips" in contents else "`sources`"
+
+            def write(self, version, folder):
+                lines = 0
+                with folder.draft("captions.txt").open("w", encoding="utf-8") as file:
+                    for clip in version.rows("clips", ["id", "captions"]):
+                        print(clip["id"], *clip["captions"], sep=self.separator, file=file)
+                        lines += 1
+                return {"summary": {"lines": lines}}
+
+        EXPORTS["captions"] = CaptionsExport
+
+    The user lists the file in the recipe's `plugins`, and adds `{format: captions, to: out/captions}` to its `exports`.
+
+    A subclass must implement two methods:
+
+    - `lack` says whether the recipe produces what the format needs.
+    - `write` writes the files and returns a summary. Its docstring says how to read the version.
+
+    A subclass may override these:
+
+    - `check` refuses unsuitable stages before a run spends time on encoding.
+    - `prepare` does the same, and also pins any model that the export downloads.
+    - `sample_files` gives typical file names, so that the next run cannot take the export for input.
+    - `why_empty` explains an export that has no rows.
+    - `identity` adds anything but the version and the options that the output depends on.
+    - `format_revision` makes existing exports out of date when the format changes.
+
+    A subclass must follow these rules:
+
+    - Write the same bytes for the same version and options. Use no timestamps and no unseeded randomness.
+    - Keep the order of the version's rows, and stream them, because a version may be larger than memory.
+    - Write only to paths that `folder.draft` returns, and never to `to` itself.
+    - Raise `audiotok.errors.AudiotokError` for a problem that the user can fix.
+
+    The base class does the rest. It skips an export that is up to date, uploads the files if `to` is on S3, and writes
+    `layout.json`, which lists them. It replaces the previous export only after `write` has succeeded. It removes that
+    export's leftover files, and never replaces or removes a file that the user wrote or edited.
     """
 
-    format: str
-    to: Location
+    format: str  # the class's key in EXPORTS
+    to: Location  # a local folder or an S3 URI, in which "{version}" stands for the version's number
 
-    format_revision: ClassVar[int] = 1  # raise it when a folder that was written earlier should be written again
+    format_revision: ClassVar[int] = 1  # Raise this when folders that were written earlier should be written again.
 
     @abstractmethod
     def lack(self, contents: set[str]) -> str | None:
-        """Say what this format needs that a recipe with these contents does not make."""
+        """Return a phrase that names what this format needs and the recipe lacks, or None if nothing is missing.
+
+        `contents` says what the recipe produces. It holds "clips" if the recipe has `sources`, "pairs" if it has
+        preference pairs, "tokens" if those come with ready-made tokens, and the kind of each stage, such as "codec" or
+        "mel". The phrase completes the sentence "The export needs ...", as "`sources` and the codec stage" does.
+        """
 
     def check(self, stages: StageDescriptions) -> None:
-        """Raise if it could not be written from these stages. A run asks before it encodes anything."""
+        """Raise AudiotokError if the export cannot be written from these stages. A run checks before it encodes."""
         return None
 
     def prepare(self, stages: StageDescriptions, pins: ModelPins) -> None:
-        """Check it, and pin whatever it takes from the hub. A run calls this."""
+        """Check the stages at the start of a run.
+
+        A subclass that downloads from the Hugging Face Hub also calls `pins.find` here. That records the model's commit
+        in the store, so that later runs use the same files.
+        """
         self.check(stages)
 
     @abstractmethod
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        """Write the files, and give what layout.json should say of them."""
+        """Write the export's files, and return a dict of JSON values to add to layout.json.
+
+        The dict must have the key "summary", whose value is a small dict such as `{"clips": 120}`. That goes into the
+        run's summary. If it has a "warning", that sentence is shown to the user.
+
+        To read the version:
+
+        - `version.rows("clips", columns)` yields a dict for each clip. Columns include `id`, `split`, `captions`,
+          `speaker`, `seconds` and `audio` (the file's URI). Leave out `columns` to read all of them.
+        - `version.rows("pairs")` yields each preference pair, with its `split`, `chosen` and `rejected`.
+        - `version.manifest["clips"]` maps each split to its number of clips.
+        - `version.stages` maps each stage's name to its description.
+        - `audiotok.store.array_reader.ArrayReader(version).of(clip, "tokens")` reads one of a clip's arrays. The clip's
+          row must include the column `STAGE_at` of the stage that made the array, such as `codec_at`.
+
+        To write a file:
+
+        - `folder.draft(name, **about)` returns the local path at which to write the file `name`, such as "train/0.bin".
+          The keyword arguments are recorded for that file in layout.json.
+        - `folder.keep(name, signature)` returns True and keeps the previous export's file, if that was drafted with
+          the same `signature=`. Use it to avoid writing an unchanged file again.
+        """
 
     def sample_files(self) -> tuple[str, ...]:
-        """Return names like those that it writes, so that a source whose pattern would find them is refused."""
+        """Return typical names of the export's files. A recipe whose sources would match any of them is refused."""
         return ()
 
     def export_folder(self, *, is_project_folder: bool) -> ExportFolder:
+        """Describe where the export goes, for the checks that keep it apart from a run's inputs.
+
+        A project folder, which holds the recipe or the store, may hold inputs as long as the export did not write them.
+        """
         return ExportFolder(self.format, self.to, (*self.sample_files(), "layout.json"), is_project_folder)
 
-    def _check_sources_are_spared(self, version: Version) -> None:
-        """A run has checked its own recipe. But any version may be exported, and to any folder."""
+    def _check_no_overlap_with_sources(self, version: Version) -> None:
+        """Raise if the export would overwrite the version's inputs, or be read as one of them.
+
+        A run has already checked its own recipe, but `audiotok export` can write any version to any folder.
+        """
         folder = self.export_folder(is_project_folder=True)
-        check_no_input_overlap(folder, version.manifest["recipe"] | {"exports": [self.model_dump()]})
-        if read_layout(self.destination(version)):
+        recipe = version.manifest["recipe"] | {"exports": [self.model_dump()]}
+        check_no_input_overlap(folder, recipe)
+
+        has_previous_export = read_layout(self.destination(version)) is not None
+        if has_previous_export:  # Its files are about to be replaced, and the version's clips might be among them.
             batches = read_batches(version.table("clips"), ["audio"])
             folder.check_files(uri for batch in batches for uri in batch["audio"].unique().to_pylist())
 
     def destination(self, version: Version) -> str:
+        """Return `to`, with the version's number in place of "{version}"."""
         return self.to.replace("{version}", str(version.number))
 
     def identity(self, version: Version) -> dict[str, Any]:
-        return {
+        """Return everything that the output depends on. A folder whose layout.json has these values is up to date."""
+        identity = {
             "format": self.format,
             "version": version.number,
             "checksum": version.manifest["checksum"],
             "options": self.model_dump(exclude={"format", "to"}),
-            **({"format_revision": self.format_revision} if self.format_revision > 1 else {}),
         }
+        if self.format_revision > 1:
+            identity["format_revision"] = self.format_revision
+        return identity
 
     def already_there(self, version: Version) -> dict[str, Any] | None:
-        """The summary of this very export, if its folder holds it whole."""
+        """Return the recorded summary if the destination holds this export, complete and up to date, or else None."""
         layout = read_layout_if_complete(self.destination(version), self.identity(version))
-        return layout and layout["summary"]
+        return layout["summary"] if layout else None
 
     def run(self, version: Version) -> dict[str, Any]:
-        if lack := self.lack(set(version.manifest["contents"])):
-            raise AudiotokError(f"The {self.format} export needs {lack}, which version {version.number} lacks.")
-        self._check_sources_are_spared(version)
-        models = {
-            name: {key: value for key, value in stage.items() if key != "folder" and not key.endswith("_at")}
-            for name, stage in version.stages.items()
-        }
+        """Write the export, even if it is up to date, and return its summary."""
+        if missing := self.lack(set(version.manifest["contents"])):
+            raise AudiotokError(f"The {self.format} export needs {missing}, which version {version.number} lacks.")
+        self._check_no_overlap_with_sources(version)
+
+        models = {name: _without_store_locations(stage) for name, stage in version.stages.items()}
         with open_output_folder(self.destination(version), self.format) as folder:
             details = self.write(version, folder)
             folder.commit({**self.identity(version), "models": models, **details})
         return dict(details["summary"])
 
     def outcome(self, version: Version, summary: dict[str, Any], *, written: bool) -> dict[str, Any]:
-        about = {"format": self.format, "to": self.destination(version), "written": written, **summary}
-        return about | {"written": False, "empty": why} if (why := self.why_empty(summary)) else about
+        """Return this export's item in the run's summary. `written` is False if the export was already up to date."""
+        outcome = {"format": self.format, "to": self.destination(version), "written": written, **summary}
+        if empty_reason := self.why_empty(summary):
+            outcome |= {"written": False, "empty": empty_reason}
+        return outcome
 
     def why_empty(self, summary: dict[str, Any]) -> str | None:
+        """Return the reason why the export has no rows, or None if it has some. `summary` is the one from `write`."""
         return None
+
+
+def _without_store_locations(stage: dict[str, Any]) -> dict[str, Any]:
+    """Return a stage's description without the keys that say where its results are in the store."""
+    return {key: value for key, value in stage.items() if key != "folder" and not key.endswith("_at")}

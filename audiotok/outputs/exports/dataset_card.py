@@ -1,55 +1,80 @@
-"""The dataset card by which `datasets` finds a folder's splits."""
+"""Write an export's dataset card, from which Hugging Face `datasets` learns which files belong to which split.
+
+A dataset card is a README.md that starts with a YAML header.
+"""
 
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from itertools import count
 from typing import Any
 
 from audiotok.outputs.exports.output_folder import DATASET_CARD_FILE, OutputFolder, safe_file_name
 from audiotok.store.versions import Version
 
+_NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]")
+
 
 def hf_split_name(split: str) -> str:
-    return re.sub(r"\W", "_", safe_file_name(split))  # all that `datasets` allows
+    """Return a split's name with only the characters that `datasets` allows: letters, digits and underscores."""
+    return re.sub(r"\W", "_", safe_file_name(split))
 
 
 def unique_hf_split_names(splits: Collection[str]) -> dict[str, str]:
-    """Return a name for each split that `datasets` allows. Where two would be the same, the later gets a number."""
+    """Map each split to a name that `datasets` allows, adding _2, _3 and so on where names would be the same."""
+    # Splits whose names are already allowed go first, so that they keep their names.
+    ordered_splits = sorted(splits, key=lambda split: (hf_split_name(split) != split, split))
     names: dict[str, str] = {}
-    taken = {"all"}  # which `datasets` keeps for the union of the splits
-    for split in sorted(splits, key=lambda split: (hf_split_name(split) != split, split)):
-        candidates = (hf_split_name(split) + f"_{number}" * (number > 1) for number in count(1))
-        names[split] = next(name for name in candidates if name.lower() not in taken)
-        taken.add(names[split].lower())
+    taken = {"all"}  # `datasets` reserves this name for the union of the splits.
+    for split in ordered_splits:
+        name = hf_split_name(split)
+        number = 1
+        while name.lower() in taken:
+            number += 1
+            name = f"{hf_split_name(split)}_{number}"
+        names[split] = name
+        taken.add(name.lower())
     return names
 
 
 def renaming_warning(names: Mapping[str, str]) -> str | None:
+    """Return a warning about the splits to which `unique_hf_split_names` added a number, or None if there are none."""
     renamed = [f"{split} is written as {name}" for split, name in names.items() if name != hf_split_name(split)]
-    return f"the split {', and '.join(renamed)}, since `datasets` could not tell it from another." if renamed else None
+    if not renamed:
+        return None
+    return f"the split {', and '.join(renamed)}, since `datasets` could not tell it from another."
 
 
 def write_dataset_card(
-    folder: OutputFolder, files: Mapping[str, str | list[str]], signature: str, body: Sequence[str], **more: Any
+    folder: OutputFolder,
+    patterns_by_split: Mapping[str, str | list[str]],
+    signature: str,
+    body: Sequence[str],
+    **extra_header: Any,
 ) -> None:
-    """`files` holds each split's patterns, and `more` any further keys of the card's header."""
-    data_files = [{"split": name, "path": patterns} for name, patterns in files.items()]
-    # `datasets` keys its cache of a folder by this config, and not by the files, so it would go on giving the old rows.
+    """Write a card that lists the glob patterns of each split's files, followed by the lines of `body`.
+
+    `signature` must change whenever the rows change. `datasets` keys its cache of a folder by the card's config and not
+    by the files, so without the signature it would keep returning the old rows.
+    """
+    data_files = [{"split": split, "path": patterns} for split, patterns in patterns_by_split.items()]
     config = {"config_name": "default", "data_files": data_files, "description": f"Rows {signature}"}
-    header = [f"{key}: {_as_yaml(value)}" for key, value in {"configs": [config], **more}.items()]
-    lines = ["---", *header, "tags: [audio, audiotok]", "---", "", *body, ""]
+    header = {"configs": [config], **extra_header}
+    header_lines = [f"{key}: {_to_yaml(value)}" for key, value in header.items()]
+    lines = ["---", *header_lines, "tags: [audio, audiotok]", "---", "", *body, ""]
     folder.draft(DATASET_CARD_FILE).write_text("\n".join(lines), "utf-8")
 
 
-def _as_yaml(value: Any) -> str:
-    """Return JSON that is YAML as well. The two escape a character past U+FFFF in different ways."""
+def _to_yaml(value: Any) -> str:
+    """Return a value as one line of YAML, in ASCII.
 
-    def escaped(character: re.Match[str]) -> str:
-        code = ord(character[0])
-        return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+    JSON is valid YAML, except that the two escape characters above U+FFFF differently. So the escaping is done here.
+    """
 
-    return re.sub(r"[^ -~]", escaped, json.dumps(value, ensure_ascii=False))
+    def escape(match: re.Match[str]) -> str:
+        code_point = ord(match[0])
+        return f"\\u{code_point:04x}" if code_point <= 0xFFFF else f"\\U{code_point:08x}"
+
+    return _NOT_PRINTABLE_ASCII.sub(escape, json.dumps(value, ensure_ascii=False))
 
 
 def write_parquet_card(
@@ -60,14 +85,18 @@ def write_parquet_card(
     about: str,
     names: Mapping[str, str] | None = None,
 ) -> None:
-    """Write the card for files named SPLIT-NUMBER.parquet. `names` gives each split's name there."""
+    """Write the card for files named SPLIT-NUMBER.parquet, after those files have been added to the folder.
+
+    `counts` maps each split to its number of rows, and `unit` is the word for those, such as "clips". `about` is a text
+    that describes the export. `names` maps each split to its name in the files, by default its `hf_split_name`.
+    """
     names = names or {split: hf_split_name(split) for split in counts}
-    body = [
-        f"Version {version.number} of an audiotok dataset. {about}",
-        "",
-        *(f"- {names[split]}: {rows:,} {unit}" for split, rows in counts.items()),
-        *(f"- {name}: `{stage['model']}`" for name, stage in version.stages.items() if stage.get("commit")),
-    ]
-    write_dataset_card(
-        folder, {names[split]: f"{names[split]}-*.parquet" for split in counts}, folder.signature(), body
-    )
+    body = [f"Version {version.number} of an audiotok dataset. {about}", ""]
+    for split, count in counts.items():
+        body.append(f"- {names[split]}: {count:,} {unit}")
+    for stage_name, stage in version.stages.items():
+        if stage.get("commit"):  # Only a model from the Hugging Face Hub has a commit.
+            body.append(f"- {stage_name}: `{stage['model']}`")
+
+    patterns_by_split = {names[split]: f"{names[split]}-*.parquet" for split in counts}
+    write_dataset_card(folder, patterns_by_split, folder.signature(), body)

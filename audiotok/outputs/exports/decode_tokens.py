@@ -1,4 +1,7 @@
-"""Turn the tokens of a store, or of a `dpo` export, back into sound."""
+"""Decode stored codec tokens back into audio, for the `audiotok decode` command.
+
+The tokens come from a store, which is the folder where a dataset's versions are kept, or from a `dpo` export.
+"""
 
 from typing import Any
 
@@ -10,34 +13,55 @@ from audiotok.outputs.exports.dpo_reader import open_pairs
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Store
 
-TokensAndCodec = tuple[Any, dict[str, Any]]  # the tokens, and what was recorded of their codec
+TokensAndCodec = tuple[Any, dict[str, Any]]  # tokens [frames, codebooks], and the description of their codec
 
 
-def _in_store(store: str, which: str, number: int | None) -> TokensAndCodec:
-    version = Store(store).version(number)
-    if not (tokens := version.column("tokens")):
+def _read_from_store(store: str, which: str, version_number: int | None) -> TokensAndCodec:
+    """Read the tokens of the first clip whose id, name or index is `which`."""
+    version = Store(store).version(version_number)
+    column = version.column("tokens")
+    if not column:
         raise AudiotokError(f"Version {version.number} of {store} was made without the codec stage.")
-    for index, clip in enumerate(version.rows("clips", ["id", "name", f"{tokens.stage}_at"])):
+
+    location_column = f"{column.stage}_at"
+    for index, clip in enumerate(version.rows("clips", ["id", "name", location_column])):
         if which in (clip["id"], clip["name"], str(index)):
-            return ArrayReader(version).of(clip, tokens.name), version.stages[tokens.stage]
+            return ArrayReader(version).of(clip, column.name), version.stages[column.stage]
     raise AudiotokError(f"Version {version.number} of {store} has no clip with the id, name or index '{which}'.")
 
 
-def _in_dpo(folder: str, which: str, split: str | None) -> TokensAndCodec:
+def _read_from_dpo_export(folder: str, row: str, split: str) -> TokensAndCodec:
+    """Read the tokens of one row. Row 2k is pair k's rejected clip, and row 2k + 1 is its chosen clip."""
     pairs = open_pairs(folder, split)
-    if not which.isdecimal() or int(which) >= 2 * len(pairs):
-        raise AudiotokError(f"{folder} has the rows 0 to {2 * len(pairs) - 1}, and no row '{which}'.")
-    pair, is_chosen = divmod(int(which), 2)
+    row_count = 2 * len(pairs)
+    if not row.isdecimal() or int(row) >= row_count:
+        raise AudiotokError(f"{folder} has the rows 0 to {row_count - 1}, and no row '{row}'.")
+    pair_index, is_chosen = divmod(int(row), 2)
+    side = "chosen" if is_chosen else "rejected"
+
+    # layout.json names the codec only if it is not the first one among the models.
     models = pairs.layout["models"]
-    made_by = models.get(pairs.layout.get("codec")) or next(it for it in models.values() if "codebook_sizes" in it)
-    return pairs[pair]["chosen" if is_chosen else "rejected"], made_by
+    codec_description = models.get(pairs.layout.get("codec"))
+    if not codec_description:
+        codec_description = next(model for model in models.values() if "codebook_sizes" in model)
+    return pairs[pair_index][side], codec_description
 
 
 def decode_stored(
     source: str, which: str, model: str | None, version: int | None, split: str | None
 ) -> tuple[Samples, int]:
-    """Decode a clip of a store, or a row of a `dpo` export. Gives the samples and their rate."""
-    is_export = files.path_type(f"{files.absolute(source)}/layout.json")
-    tokens, made_by = _in_dpo(source, which, split or "train") if is_export else _in_store(source, which, version)
-    codec = load_codec(model, tokens.shape[1]) if model else load_recorded_codec(made_by)
+    """Decode one clip's tokens, and return the samples and their rate in Hz.
+
+    If `source` is a store, `which` is a clip's id, name or index in `version` (by default the current one). If `source`
+    is a `dpo` export, `which` is a row's number in `split` (by default "train"). `model` names the codec to decode
+    with, in place of the one that is recorded with the tokens.
+    """
+    is_export = files.path_type(f"{files.absolute(source)}/layout.json") is not None
+    if is_export:
+        tokens, codec_description = _read_from_dpo_export(source, which, split or "train")
+    else:
+        tokens, codec_description = _read_from_store(source, which, version)
+
+    codebook_count = tokens.shape[1]
+    codec = load_codec(model, codebook_count) if model else load_recorded_codec(codec_description)
     return codec.decode(tokens), codec.geometry.sample_rate_hz

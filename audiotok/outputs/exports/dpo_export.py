@@ -1,4 +1,13 @@
-"""Preference pairs in one memory map. Row 2k is pair k's rejected clip and row 2k + 1 its chosen one."""
+"""The `dpo` export, which writes the tokens of preference pairs to files that a trainer can memory-map.
+
+A pair has two sides: a rejected clip and a chosen clip. Row 2k of a split is pair k's rejected clip, and row 2k + 1 is
+its chosen clip. Each split S gets these files:
+
+- `data_S.bin` holds the tokens: [rows, frames, codebooks] if padded, or [all frames, codebooks] if ragged.
+- `meta_S.jsonl` has one line for each row.
+- `info_S.json` lists the rows of each side.
+- `offsets_S.bin`, in the ragged layout only, holds the first frame of each row, and then the total.
+"""
 
 import json
 from collections import Counter
@@ -6,48 +15,32 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from audiotok.errors import AudiotokError
 from audiotok.io.user_values import parse_number
 from audiotok.outputs.exports.output_folder import OutputFolder, safe_file_name
-from audiotok.outputs.exports.token_export import TokenExport, read_pairs_with_tokens
+from audiotok.outputs.exports.token_export import SIDES, TokenExport, read_pairs_with_tokens
 from audiotok.recipe.splits import canonical_split_name
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Version
 
-DATASET_NAME_BY_SIDE = {"rejected": "perference_0", "chosen": "perference_1"}  # the trainers spell it so
-TOKEN_DTYPE = "<u2"
+DATASET_NAME_BY_SIDE = {"rejected": "perference_0", "chosen": "perference_1"}  # The trainers expect this misspelling.
+TOKEN_DTYPE = "<u2"  # little-endian uint16
 
 
 def short_split_name(split: str) -> str:
+    """Return the name that a split has in the export's file names, such as "tr" for "train"."""
     return "tr" if split == "train" else safe_file_name(canonical_split_name(split))
 
 
-def _meta(side: str, clip: dict[str, Any], frame_rate_hz: float) -> dict[str, Any]:
-    columns = json.loads(clip["extras"])
-
-    def time(key: str) -> float | None:
-        seconds = parse_number(columns.get(key, clip.get(key)))
-        return None if seconds is None or seconds < 0 else seconds
-
-    return {
-        "dataset": DATASET_NAME_BY_SIDE[side],
-        "id": str(columns.get("id") or clip["name"]),
-        "start_s": time("start_s"),
-        "end_s": time("end_s"),
-        "original_duration_s": clip["frames"] / frame_rate_hz,
-        "vocal_start_s": time("vocal_start_s"),
-        "vocal_end_s": time("vocal_end_s"),
-        "tags": [str(columns.get("tags") or "")],
-        "text": clip["prompt"],
-    }
-
-
 class DpoExport(TokenExport):
+    """The export of preference pairs for direct preference optimization (DPO)."""
+
     layout: Literal["padded", "ragged"] = "padded"
-    frames: PositiveInt | None = None
-    truncate: bool = False
+    frames: PositiveInt | None = None  # the maximum length of a row; by default, that of the longest clip
+    truncate: bool = False  # Cut a clip that is longer than `frames`, instead of failing.
     drop_last_frame: bool = False
 
     @property
@@ -61,75 +54,146 @@ class DpoExport(TokenExport):
         return None if summary["pairs"] else "no pair was kept"
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        stage = self.codec_of_pairs(version)
-        sizes, frame_rate_hz = (version.stages[stage][key] for key in ("codebook_sizes", "frame_rate_hz"))
-        if max(sizes) > np.iinfo(TOKEN_DTYPE).max:
-            raise AudiotokError(f"The dpo export holds 16 bits a token, too few for a codebook of {max(sizes)}.")
-        frames = self._frames(version, stage)
-        padding = np.tile(np.array(sizes, TOKEN_DTYPE), (frames, 1))
-        stored = ArrayReader(version)
-        pair_counts: Counter[str] = Counter()
+        """Write the files of every split, and return the details for layout.json."""
+        codec = self.codec_of_pairs(version)
+        codebook_sizes = version.stages[codec]["codebook_sizes"]
+        if max(codebook_sizes) > np.iinfo(TOKEN_DTYPE).max:
+            raise AudiotokError(
+                f"The dpo export holds 16 bits a token, too few for a codebook of {max(codebook_sizes)}."
+            )
+        max_frames = self._max_row_frames(version, codec)
+
+        pair_counts: Counter[str] = Counter()  # Splits with the same short name share their files.
         for split, count in version.manifest["pairs"].items():
             pair_counts[short_split_name(split)] += count
-        seconds = dict.fromkeys(DATASET_NAME_BY_SIDE, 0.0)
-        real_frames = 0
-        for name, count in pair_counts.items():
-            shape = [2 * count, frames, len(sizes)]
-            data_path = folder.draft(f"data_{name}.bin", dtype="uint16", shape=shape)
-            offsets = np.zeros(2 * count + 1, "<i8")
-            with data_path.open("wb") as data, folder.draft(f"meta_{name}.jsonl").open("w") as meta:
-                for row, (side, clip) in enumerate(_clips(version, stage, name)):
-                    tokens = stored.at(stage, clip["at"], "tokens")[
-                        : min(clip["frames"] - self.drop_last_frame, frames)
-                    ]
-                    if (tokens > padding[: len(tokens)]).any():
-                        raise AudiotokError(f"The stored tokens of {clip['name']} lie outside their codebooks.")
-                    data.write(tokens.astype(TOKEN_DTYPE, copy=False).data)
-                    if self.layout == "padded":
-                        data.write(padding[len(tokens) :].data)
-                    meta.write(json.dumps(_meta(side, clip, frame_rate_hz)) + "\n")
-                    offsets[row + 1] = offsets[row] + len(tokens)
-                    seconds[side] += len(tokens) / frame_rate_hz
-            real_frames += int(offsets[-1])
-            if self.layout == "ragged":
-                shape[:2] = [int(offsets[-1])]
-                folder.draft(f"offsets_{name}.bin", dtype="int64", shape=[len(offsets)]).write_bytes(offsets.data)
-            rows = {
-                key: {"idx_list": list(range(first, 2 * count, 2))}
-                for first, key in enumerate(DATASET_NAME_BY_SIDE.values())
-            }
-            folder.draft(f"info_{name}.json").write_text(json.dumps(rows))
-        cells = 2 * pair_counts.total() * frames if self.layout == "padded" else real_frames
-        summary = {
-            "pairs": pair_counts.total(),
-            **{f"{side}_hours": round(total / 3600, 6) for side, total in seconds.items()},
-            "padding": round(1 - real_frames / cells, 4) if cells else 0,
-        }
-        first = next(name for name, it in version.stages.items() if "codebook_sizes" in it)
-        named = {} if stage == first else {"codec": stage}
-        return named | {"frames": frames, "frame_rate_hz": frame_rate_hz, "pad_values": sizes, "summary": summary}
 
-    def _frames(self, version: Version, stage: str) -> int:
-        clips = (
-            pair[side]
-            for pair in read_pairs_with_tokens(version, stage, ["frames", "name"])
-            for side in DATASET_NAME_BY_SIDE
-        )
-        lengths = ((clip["frames"] - self.drop_last_frame, clip["name"]) for clip in clips)
-        longest, name = max(lengths, default=(1, ""))
-        if self.frames and longest > self.frames and not self.truncate:
+        writer = _DpoSplitWriter(self, version, folder, codec, max_frames)
+        for short_name, pair_count in pair_counts.items():
+            writer.write_split(short_name, pair_count)
+
+        details: dict[str, Any] = {}
+        first_codec = next(name for name, stage in version.stages.items() if "codebook_sizes" in stage)
+        if codec != first_codec:  # Readers assume the first codec unless layout.json names another.
+            details["codec"] = codec
+        return details | {
+            "frames": max_frames,
+            "frame_rate_hz": version.stages[codec]["frame_rate_hz"],
+            "pad_values": codebook_sizes,
+            "summary": writer.summary(pair_counts.total()),
+        }
+
+    def _max_row_frames(self, version: Version, codec: str) -> int:
+        """Return the maximum number of frames in a row. Raise if a clip is longer and may not be truncated."""
+        dropped_frames = 1 if self.drop_last_frame else 0
+        pairs = read_pairs_with_tokens(version, codec, ["frames", "name"])
+        clips = (pair[side] for pair in pairs for side in SIDES)
+        lengths_and_names = ((clip["frames"] - dropped_frames, clip["name"]) for clip in clips)
+        longest, longest_name = max(lengths_and_names, default=(1, ""))
+
+        if self.frames is None:
+            return max(int(longest), 1)
+        if longest > self.frames and not self.truncate:
             raise AudiotokError(
-                f"{name} has {longest} frames, more than the dpo export's `frames: {self.frames}`. "
+                f"{longest_name} has {longest} frames, more than the dpo export's `frames: {self.frames}`. "
                 "Raise it, set `truncate: true`, or filter by max_seconds."
             )
-        return self.frames or max(int(longest), 1)
+        return self.frames
 
 
-def _clips(version: Version, stage: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    splits = {split for split in version.manifest["pairs"] if short_split_name(split) == name}
-    return (
-        (side, pair[side])
-        for pair in read_pairs_with_tokens(version, stage)
-        if pair["split"] in splits
-        for side in DATASET_NAME_BY_SIDE
-    )
+class _DpoSplitWriter:
+    """A writer of each split's files, which keeps the totals for the export's summary."""
+
+    def __init__(self, export: DpoExport, version: Version, folder: OutputFolder, codec: str, max_frames: int) -> None:
+        self._version = version
+        self._folder = folder
+        self._codec = codec
+        self._max_frames = max_frames
+        self._is_padded = export.layout == "padded"
+        self._dropped_frames = 1 if export.drop_last_frame else 0
+        self._array_reader = ArrayReader(version)
+        self._frame_rate_hz = version.stages[codec]["frame_rate_hz"]
+
+        # Each codebook is padded with its own size, which is one more than its largest code.
+        pad_values = np.array(version.stages[codec]["codebook_sizes"], TOKEN_DTYPE)
+        self._padding = np.tile(pad_values, (max_frames, 1))  # [max_frames, codebooks]
+
+        self._seconds_by_side = dict.fromkeys(SIDES, 0.0)
+        self._unpadded_frames = 0
+
+    def write_split(self, short_name: str, pair_count: int) -> None:
+        row_count = 2 * pair_count
+        codebook_count = self._padding.shape[1]
+        shape = [row_count, self._max_frames, codebook_count]
+        data_path = self._folder.draft(f"data_{short_name}.bin", dtype="uint16", shape=shape)
+        meta_path = self._folder.draft(f"meta_{short_name}.jsonl")
+
+        offsets = np.zeros(row_count + 1, "<i8")
+        with data_path.open("wb") as data_file, meta_path.open("w") as meta_file:
+            for row, (side, clip) in enumerate(self._rows_of_split(short_name)):
+                tokens = self._read_tokens(clip)
+                data_file.write(tokens.astype(TOKEN_DTYPE, copy=False).data)
+                if self._is_padded:
+                    data_file.write(self._padding[len(tokens) :].data)
+                meta_file.write(json.dumps(_row_metadata(side, clip, self._frame_rate_hz)) + "\n")
+                offsets[row + 1] = offsets[row] + len(tokens)
+                self._seconds_by_side[side] += len(tokens) / self._frame_rate_hz
+        split_frames = int(offsets[-1])
+        self._unpadded_frames += split_frames
+
+        if not self._is_padded:
+            # The ragged shape is known only now. The folder holds this same list, so layout.json gets the change.
+            shape[:] = [split_frames, codebook_count]
+            offsets_path = self._folder.draft(f"offsets_{short_name}.bin", dtype="int64", shape=[len(offsets)])
+            offsets_path.write_bytes(offsets.data)
+
+        rows_by_dataset = {
+            DATASET_NAME_BY_SIDE["rejected"]: {"idx_list": list(range(0, row_count, 2))},
+            DATASET_NAME_BY_SIDE["chosen"]: {"idx_list": list(range(1, row_count, 2))},
+        }
+        self._folder.draft(f"info_{short_name}.json").write_text(json.dumps(rows_by_dataset))
+
+    def _rows_of_split(self, short_name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the side ("rejected" or "chosen") and the clip of each row that belongs in this split's files."""
+        splits = {split for split in self._version.manifest["pairs"] if short_split_name(split) == short_name}
+        for pair in read_pairs_with_tokens(self._version, self._codec):
+            if pair["split"] in splits:
+                for side in SIDES:
+                    yield side, pair[side]
+
+    def _read_tokens(self, clip: dict[str, Any]) -> NDArray[Any]:
+        """Return a clip's tokens [frames, codebooks], cut to the length that is exported."""
+        frames = min(clip["frames"] - self._dropped_frames, self._max_frames)
+        tokens = self._array_reader.at(self._codec, clip["at"], "tokens")[:frames]
+        if (tokens > self._padding[: len(tokens)]).any():
+            raise AudiotokError(f"The stored tokens of {clip['name']} lie outside their codebooks.")
+        return tokens
+
+    def summary(self, pair_count: int) -> dict[str, Any]:
+        """Return the number of pairs, the hours of each side, and the fraction of written frames that are padding."""
+        summary: dict[str, Any] = {"pairs": pair_count}
+        for side, seconds in self._seconds_by_side.items():
+            summary[f"{side}_hours"] = round(seconds / 3600, 6)
+        written_frames = 2 * pair_count * self._max_frames if self._is_padded else self._unpadded_frames
+        summary["padding"] = round(1 - self._unpadded_frames / written_frames, 4) if written_frames else 0
+        return summary
+
+
+def _row_metadata(side: str, clip: dict[str, Any], frame_rate_hz: float) -> dict[str, Any]:
+    """Return a clip's line in meta_S.jsonl. Values from the user's own table take priority over the clip's."""
+    user_columns = json.loads(clip["extras"])
+
+    def seconds_or_none(key: str) -> float | None:
+        seconds = parse_number(user_columns.get(key, clip.get(key)))
+        return None if seconds is None or seconds < 0 else seconds
+
+    return {
+        "dataset": DATASET_NAME_BY_SIDE[side],
+        "id": str(user_columns.get("id") or clip["name"]),
+        "start_s": seconds_or_none("start_s"),
+        "end_s": seconds_or_none("end_s"),
+        "original_duration_s": clip["frames"] / frame_rate_hz,
+        "vocal_start_s": seconds_or_none("vocal_start_s"),
+        "vocal_end_s": seconds_or_none("vocal_end_s"),
+        "tags": [str(user_columns.get("tags") or "")],
+        "text": clip["prompt"],
+    }

@@ -1,4 +1,8 @@
-"""Read a `dpo` export of either layout."""
+"""Read the preference pairs of a `dpo` export, in either the padded or the ragged layout.
+
+In each split's files, row 2k is pair k's rejected clip, and row 2k + 1 is its chosen clip. The export's `layout.json`
+lists its files and options.
+"""
 
 import json
 import os
@@ -16,59 +20,85 @@ from audiotok.outputs.exports.dpo_export import TOKEN_DTYPE, short_split_name
 from audiotok.outputs.exports.output_folder import read_layout
 
 
-class _Split:
-    def __init__(self, folder: str, name: str, layout: dict[str, Any]) -> None:
-        shape = layout["files"][f"data_{name}.bin"]["shape"]
-        self._tokens = np.memmap(f"{folder}/data_{name}.bin", TOKEN_DTYPE, "r").reshape(-1, shape[-1])
-        self.prompts, lengths = [], []
-        with open(f"{folder}/meta_{name}.jsonl", "rb") as lines:
-            for meta in map(json.loads, lines):
-                self.prompts.append(meta["text"])
-                frames = round(meta["original_duration_s"] * layout["frame_rate_hz"])
-                lengths.append(min(frames - layout["options"]["drop_last_frame"], layout["frames"]))
+class _DpoSplit:
+    """The prompts and the memory-mapped tokens of one split."""
+
+    def __init__(self, folder: str, short_name: str, layout: dict[str, Any]) -> None:
+        data_file = f"data_{short_name}.bin"
+        codebook_count = layout["files"][data_file]["shape"][-1]
+        self._tokens = np.memmap(f"{folder}/{data_file}", TOKEN_DTYPE, "r").reshape(-1, codebook_count)
+
+        max_frames = layout["frames"]
+        dropped_frames = 1 if layout["options"]["drop_last_frame"] else 0
+        self.prompts: list[str] = []  # one for each row
+        row_lengths = []  # in frames, without padding
+        with open(f"{folder}/meta_{short_name}.jsonl", "rb") as lines:
+            for line in lines:
+                metadata = json.loads(line)
+                self.prompts.append(metadata["text"])
+                original_frames = round(metadata["original_duration_s"] * layout["frame_rate_hz"])
+                row_lengths.append(min(original_frames - dropped_frames, max_frames))
+
         if layout["options"]["layout"] == "ragged":
-            self._starts = np.fromfile(f"{folder}/offsets_{name}.bin", "<i8")[:-1]
+            self._row_starts = np.fromfile(f"{folder}/offsets_{short_name}.bin", "<i8")[:-1]
         else:
-            self._starts = np.arange(len(lengths)) * layout["frames"]
-        self._ends = self._starts + lengths
+            self._row_starts = np.arange(len(row_lengths)) * max_frames
+        self._row_ends = self._row_starts + row_lengths
 
     def tokens(self, row: int) -> NDArray[np.uint16]:
-        return self._tokens[self._starts[row] : self._ends[row]]
+        """Return a view [frames, codebooks] of a row's tokens, without padding."""
+        return self._tokens[self._row_starts[row] : self._row_ends[row]]
 
 
 class DpoPairs:
-    """Each item has `prompt`, and `chosen` and `rejected` as unpadded views [frames, codebooks] of the memory map."""
+    """The sequence of preference pairs in a `dpo` export.
+
+    Each item is a dict with `prompt`, `chosen` and `rejected`. The last two are views [frames, codebooks] of the memory
+    map, without padding. The attribute `layout` holds the export's layout.json.
+    """
 
     def __init__(self, folder: str, split: str | None) -> None:
-        self._opened_as = folder, split
+        self._init_arguments = (folder, split)
         layout = None if files.is_remote(folder) else read_layout(folder)
         if layout is None or layout["format"] != "dpo":
             raise AudiotokError(f"{folder} is not a local folder with a finished dpo export.")
         self.layout = layout
-        names = [name[len("data_") : -len(".bin")] for name in layout["files"] if name.startswith("data_")]
-        if split is not None and short_split_name(split) not in names:
-            raise AudiotokError(f"{folder} has no pairs in '{split}' (found: {', '.join(names)}).")
-        self._splits = [
-            _Split(folder, name, layout) for name in (names if split is None else [short_split_name(split)])
-        ]
-        self._firsts = [0, *accumulate(len(it.prompts) // 2 for it in self._splits)]
+
+        data_files = [name for name in layout["files"] if name.startswith("data_")]
+        short_names = [name.removeprefix("data_").removesuffix(".bin") for name in data_files]
+        if split is not None:
+            if short_split_name(split) not in short_names:
+                raise AudiotokError(f"{folder} has no pairs in '{split}' (found: {', '.join(short_names)}).")
+            short_names = [short_split_name(split)]
+        self._splits = [_DpoSplit(folder, name, layout) for name in short_names]
+
+        pair_counts = [len(opened.prompts) // 2 for opened in self._splits]
+        self._split_starts = [0, *accumulate(pair_counts)]  # the index of each split's first pair, and then the total
 
     def __reduce__(self) -> tuple[type["DpoPairs"], tuple[str, str | None]]:
-        return DpoPairs, self._opened_as  # a pickled memory map would be a copy of the whole file
+        """Pickle only the arguments, because a pickled memory map would be a copy of the whole file."""
+        return DpoPairs, self._init_arguments
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._split_starts[-1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        index = range(len(self))[index]
-        which = bisect_right(self._firsts, index) - 1
-        split, row = self._splits[which], 2 * (index - self._firsts[which])
-        return {"prompt": split.prompts[row + 1], "chosen": split.tokens(row + 1), "rejected": split.tokens(row)}
+        index = range(len(self))[index]  # This resolves a negative index, and raises IndexError as a list does.
+        split_index = bisect_right(self._split_starts, index) - 1
+        split = self._splits[split_index]
+        rejected_row = 2 * (index - self._split_starts[split_index])
+        chosen_row = rejected_row + 1
+        return {
+            "prompt": split.prompts[chosen_row],
+            "chosen": split.tokens(chosen_row),
+            "rejected": split.tokens(rejected_row),
+        }
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, range(len(self)))
+        for index in range(len(self)):
+            yield self[index]
 
 
 def open_pairs(folder: str | os.PathLike[str], split: str | None = None) -> DpoPairs:
-    """Memory-map one split of a `dpo` export, or all of them one after another."""
+    """Memory-map one split of a `dpo` export. With no `split`, the pairs of all splits follow one another."""
     return DpoPairs(files.absolute(folder), split)

@@ -1,4 +1,8 @@
-"""The export step."""
+"""The export step, which brings one export up to date with a published version of a dataset.
+
+A store keeps a dataset's numbered versions. After a user rolls a store back, it is held at the restored version, and
+runs export that version even though the recipe may have changed since.
+"""
 
 from typing import Any
 
@@ -15,44 +19,72 @@ from audiotok.store.versions import Store, Version
 
 @frozen
 class ExportResult:
-    summary: dict[str, Any]
-    reused: bool  # its folder held it already
+    """The result of the export step for one export."""
+
+    summary: dict[str, Any]  # the export's item in the run's summary: `format`, `to`, `written` and its own counts
+    reused: bool  # True if the destination was already up to date
 
 
 def export_if_changed(version: Version, target: Export) -> ExportResult:
+    """Write the export, unless its destination already holds this version with the same options."""
     with catching_plugin_errors(type(target), f"The {target.format} export failed"):
-        there = target.already_there(version)
-        return ExportResult(target.outcome(version, there or target.run(version), written=not there), bool(there))
+        existing_summary = target.already_there(version)
+        reused = bool(existing_summary)
+        summary = existing_summary or target.run(version)
+        return ExportResult(target.outcome(version, summary, written=not reused), reused)
 
 
-def _export_held(version: Version, target: Export) -> ExportResult:
-    """A rollback's version may lack a stage that the recipe has now, or its recordings may have changed since."""
+def _export_held_version(version: Version, target: Export) -> ExportResult:
+    """Export a version that a rollback restored, or skip it with a warning if it can no longer be exported.
+
+    Such a version may lack a stage that the recipe has now, or its audio files may have changed since.
+    """
     try:
         return export_if_changed(version, target)
     except (ForeignFileError, ExportOverlapError):
-        raise
+        raise  # These are problems with the destination, whichever version is exported.
     except AudiotokError as error:
         warning = f"its folder was left as it is, since the held version {version.number} cannot be exported. {error}"
-        about = {"format": target.format, "to": target.destination(version), "written": False}
-        return ExportResult(about | {"skipped": True, "warning": warning}, reused=False)
+        summary = {
+            "format": target.format,
+            "to": target.destination(version),
+            "written": False,
+            "skipped": True,
+            "warning": warning,
+        }
+        return ExportResult(summary, reused=False)
 
 
 def export_current(version: Version, target: Export) -> ExportResult:
-    """For a run. If a faster one has published meanwhile, ours must not be what is left in the folder."""
+    """Export a run's version, and then any newer version that a concurrent run has published meanwhile.
+
+    Otherwise a slow run could leave its older version in the folder, on top of a faster run's export.
+    """
     while True:
-        exported = _export_held(version, target) if rollback_warning(version) else export_if_changed(version, target)
+        is_held = bool(rollback_warning(version))
+        result = _export_held_version(version, target) if is_held else export_if_changed(version, target)
+
         newest = Store(version.store).current()
-        if not newest or newest.number <= version.number or target.destination(newest) != target.destination(version):
-            return exported
+        if not newest or newest.number <= version.number:
+            return result
+        if target.destination(newest) != target.destination(version):  # Each version has its own folder.
+            return result
         version = newest
 
 
 def format_export_line(export: dict[str, Any]) -> str:
-    padding = f", {export['padding']:.0%} padding" if export.get("padding") else ""
-    place = "/".join(filter(None, [export["to"], export.get("file")]))
+    """Return one line that describes an `ExportResult.summary`, such as "out/dpo (written, 12% padding)"."""
+    path = export["to"]
+    if export.get("file"):
+        path += f"/{export['file']}"
     if export.get("skipped"):
-        return f"{place} (skipped)"
+        return f"{path} (skipped)"
     if export.get("empty"):
-        return f"{place} (empty: {export['empty']})"
-    left_out = "".join(f"; left out {count:,} {why}" for why, count in export.get("left_out", {}).items())
-    return f"{place} ({'written' if export['written'] else 'unchanged'}{padding}{left_out})"
+        return f"{path} (empty: {export['empty']})"
+
+    status = "written" if export["written"] else "unchanged"
+    if export.get("padding"):
+        status += f", {export['padding']:.0%} padding"
+    for reason, count in export.get("left_out", {}).items():
+        status += f"; left out {count:,} {reason}"
+    return f"{path} ({status})"

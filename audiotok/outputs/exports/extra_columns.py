@@ -1,4 +1,8 @@
-"""The other columns of users' tables, for formats whose every row needs one schema."""
+"""Give one name and one type to each extra column, for export formats in which all rows share a schema.
+
+An extra column is a column of the user's own table that audiotok only passes through. Each clip keeps its values as a
+JSON object in its `extras` field, so the same column may have different types in different clips.
+"""
 
 import json
 from collections import defaultdict
@@ -10,38 +14,71 @@ import pyarrow as pa
 from audiotok.store.column_clashes import is_redundant_cell, rename_clashing_columns
 from audiotok.store.versions import Version
 
-_PLAIN_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "float int": pa.float64()}
-_OURS = ("speaker", "split")  # an export has these already, unless the recipe overrode the table
+# Every export has these columns already. A table's own is exported too only if the recipe overrode its values.
+_BUILT_IN_COLUMNS = ("speaker", "split")
+_MAX_EXACT_INT = 2**53  # A float64 cannot hold every integer beyond this.
 
 
 class ExtraColumns:
-    """A column whose cells are not all of one plain type becomes text. One whose name is taken becomes table_NAME."""
+    """The extra columns of a version's clips. The attribute `types` maps each exported name to its Arrow type.
+
+    A column is exported as bool, int64 or float64 if all of its values fit that type, and otherwise as text. A column
+    whose name the export already uses, according to `is_taken`, is renamed to table_NAME.
+    """
 
     def __init__(self, version: Version, is_taken: Callable[[str], bool]) -> None:
-        kinds, overridden = defaultdict(set), set()
-        for clip in version.rows("clips", ["extras", *_OURS]):
-            for name, cell in json.loads(clip["extras"]).items():
-                kinds[name].add("huge" if isinstance(cell, int) and abs(cell) > 2**53 else type(cell).__name__)
-                if name in _OURS and not is_redundant_cell(cell, clip[name]):
-                    overridden.add(name)
-
-        names = [name for name in kinds if name not in _OURS or name in overridden]
-        renamed = rename_clashing_columns(names, lambda name: name in _OURS or is_taken(name))
-        self._names = {name: renamed.get(name, name) for name in names}
+        value_types, overridden = _scan_extras(version)
+        names = [name for name in value_types if name not in _BUILT_IN_COLUMNS or name in overridden]
+        renamed = rename_clashing_columns(names, lambda name: name in _BUILT_IN_COLUMNS or is_taken(name))
+        self._exported_names = {name: renamed.get(name, name) for name in names}
         self.types = {
-            new: _PLAIN_TYPES.get(" ".join(sorted(kinds[name] - {"NoneType"})), pa.string())
-            for name, new in self._names.items()
+            exported_name: _choose_arrow_type(value_types[name]) for name, exported_name in self._exported_names.items()
         }
 
     def of(self, clip: dict[str, Any]) -> dict[str, Any]:
-        given = json.loads(clip["extras"])
-        return {new: _as_type(given.get(name), self.types[new]) for name, new in self._names.items()}
+        """Return a clip's value in every extra column, by exported name. A value that the clip lacks is None."""
+        values = json.loads(clip["extras"])
+        return {
+            exported_name: _convert(values.get(name), self.types[exported_name])
+            for name, exported_name in self._exported_names.items()
+        }
 
 
-def _as_type(cell: Any, column_type: pa.DataType) -> Any:
-    """A reader of JSON may take a column's type from its first rows, so a float column holds no ints."""
-    if cell is None:
+def _scan_extras(version: Version) -> tuple[dict[str, set[str]], set[str]]:
+    """Read the extra columns of all clips, and return two results.
+
+    The first maps each column to the names of its values' Python types. The second holds each built-in column in which
+    the user's table has a value other than the one that audiotok gave the clip.
+    """
+    value_types: dict[str, set[str]] = defaultdict(set)
+    overridden = set()
+    for clip in version.rows("clips", ["extras", *_BUILT_IN_COLUMNS]):
+        for name, value in json.loads(clip["extras"]).items():
+            is_huge_int = isinstance(value, int) and abs(value) > _MAX_EXACT_INT
+            value_types[name].add("huge int" if is_huge_int else type(value).__name__)
+            if name in _BUILT_IN_COLUMNS and not is_redundant_cell(value, clip[name]):
+                overridden.add(name)
+    return value_types, overridden
+
+
+def _choose_arrow_type(python_type_names: set[str]) -> pa.DataType:
+    """Return the Arrow type for a column whose values have these Python types."""
+    non_null = python_type_names - {"NoneType"}
+    if non_null == {"bool"}:
+        return pa.bool_()
+    if non_null == {"int"}:
+        return pa.int64()
+    if non_null in ({"float"}, {"float", "int"}):
+        return pa.float64()
+    return pa.string()
+
+
+def _convert(value: Any, column_type: pa.DataType) -> Any:
+    """Convert a value to its column's type."""
+    if value is None:
         return None
-    if column_type == pa.string() and not isinstance(cell, str):
-        return json.dumps(cell, ensure_ascii=False)
-    return float(cell) if column_type == pa.float64() else cell
+    if column_type == pa.string() and not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    if column_type == pa.float64():
+        return float(value)  # A JSON reader may infer the type from the first rows, so 1 must be written as 1.0.
+    return value

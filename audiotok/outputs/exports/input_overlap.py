@@ -1,4 +1,8 @@
-"""Find all that a recipe reads, and refuse an export that would touch any of it."""
+"""Check that an export's folder does not overlap with anything that a recipe reads.
+
+Otherwise the export could overwrite an input, or the next run could read the export as new input. A recipe's sources
+are its tables, folders and datasets of clips. Its `pairs` may name more tables.
+"""
 
 import glob
 import os
@@ -10,48 +14,67 @@ from audiotok.ingest.table_files import glob_root
 from audiotok.io import files
 from audiotok.io.export_overlap import ExportFolder, folder_contains
 
-RecipeDict = Mapping[str, Any]  # a recipe as a version's manifest records it
+RecipeDict = Mapping[str, Any]  # a recipe as plain data, the way that a version's manifest records it
 
 
-def _is_pattern(location: str) -> bool:
-    """A file or folder may have a wildcard in its very name."""
-    return bool(set(location) & set("*?[")) and not files.path_type(location)
+def _is_glob_pattern(location: str) -> bool:
+    """Return True if `location` has a wildcard character and is not the literal name of a file or a folder."""
+    has_wildcard = any(character in location for character in "*?[")
+    return has_wildcard and not files.path_type(location)
 
 
-def _tables(recipe: RecipeDict) -> Iterator[str]:
-    return (origin["table"] for origin in (*recipe["sources"], *recipe["pairs"]) if origin["table"])
+def _table_locations(recipe: RecipeDict) -> Iterator[str]:
+    """Yield the path or glob pattern of each table of clips or of pairs."""
+    for settings in (*recipe["sources"], *recipe["pairs"]):
+        if settings["table"]:
+            yield settings["table"]
 
 
-def _other_files(recipe: RecipeDict) -> list[str]:
-    """Return the plug-ins, and each dataset, model and tokenizer that is named by its path."""
-    values = [source["dataset"] for source in recipe["sources"]]
-    values += [value for stage in recipe["stages"].values() for value in (stage or {}).values()]
-    values += [export.get("tokenizer") for export in recipe["exports"]]
-    return [*recipe["plugins"], *(value for value in values if isinstance(value, str) and os.path.isabs(value))]
+def _plugin_and_model_paths(recipe: RecipeDict) -> list[str]:
+    """Return the plug-ins, and each dataset, model and tokenizer that the recipe names by a local path."""
+    candidates = [source["dataset"] for source in recipe["sources"]]
+    for stage_options in recipe["stages"].values():
+        if stage_options:
+            candidates.extend(stage_options.values())
+    candidates.extend(export.get("tokenizer") for export in recipe["exports"])
+
+    paths = [value for value in candidates if isinstance(value, str) and os.path.isabs(value)]
+    return [*recipe["plugins"], *paths]
 
 
-def _audio_folders(recipe: RecipeDict) -> Iterator[str]:
-    """Yield the folder or pattern of each source that has no table."""
-    return (source["audio"] for source in recipe["sources"] if not (source.get("table") or source.get("dataset")))
+def _audio_locations(recipe: RecipeDict) -> Iterator[str]:
+    """Yield the folder or glob pattern of each source that consists of audio files with no table."""
+    for source in recipe["sources"]:
+        if not source.get("table") and not source.get("dataset"):
+            yield source["audio"]
 
 
 def check_no_input_overlap(folder: ExportFolder, recipe: RecipeDict) -> None:
-    """Raise Overlap if the export's folder holds an input, or a source would read what the export writes.
+    """Raise ExportOverlapError if the export's folder holds an input, or a source would read what the export writes.
 
-    The files that a table's rows name are known only later. Ingest checks those against the same folder.
+    The audio files that a table's rows name are not known yet. The ingest step checks those against the same folder.
     """
-    folder.check_files(_other_files(recipe))
+    folder.check_files(_plugin_and_model_paths(recipe))
+    for table in _table_locations(recipe):
+        _check_table(folder, table)
+    for location in _audio_locations(recipe):
+        _check_audio_location(folder, location)
 
-    for table in _tables(recipe):
-        is_pattern = _is_pattern(table)
-        folder.check_pattern(table if is_pattern else glob.escape(table))
-        folder.check_files([table])
-        if is_pattern and folder_contains(glob_root(table), folder.location):
-            folder.check_files(files.expand_glob(table))
 
-    audio_suffixes = {os.path.splitext(name)[1] for name in folder.sample_files if name.endswith(MEDIA_SUFFIXES)}
-    for location in _audio_folders(recipe):
-        for suffix in audio_suffixes:
-            folder.check_pattern(location if _is_pattern(location) else f"{glob.escape(location)}/**/*{suffix}")
-        if not folder.is_project_folder:
-            folder.check_files([location])
+def _check_table(folder: ExportFolder, table: str) -> None:
+    """Raise if a table's path or glob pattern matches a file that the export writes, or a file in its folder."""
+    is_pattern = _is_glob_pattern(table)
+    folder.check_pattern(table if is_pattern else glob.escape(table))
+    folder.check_files([table])
+    if is_pattern and folder_contains(glob_root(table), folder.location):
+        folder.check_files(files.expand_glob(table))
+
+
+def _check_audio_location(folder: ExportFolder, location: str) -> None:
+    """Raise if a source's folder or glob pattern would pick up exported audio, or is inside the export's folder."""
+    exported_audio = [name for name in folder.sample_files if name.endswith(MEDIA_SUFFIXES)]
+    for suffix in {os.path.splitext(name)[1] for name in exported_audio}:
+        pattern = location if _is_glob_pattern(location) else f"{glob.escape(location)}/**/*{suffix}"
+        folder.check_pattern(pattern)
+    if not folder.is_project_folder:  # The folder that holds the recipe or the store may hold inputs too.
+        folder.check_files([location])

@@ -1,8 +1,13 @@
-"""Codec tokens for text-to-speech: one line for each clip and caption."""
+"""The `jsonl` export, which writes codec tokens for text-to-speech training as gzipped JSON lines.
+
+Each caption of each clip gets one line. A clip's source is the table or folder that it came from, and the recipe may
+give a source constants, which are added to each of its lines. The store keeps tokens in Parquet files called shards.
+"""
 
 import gzip
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +21,17 @@ from audiotok.recipe import Name
 from audiotok.store.shards import RowReader
 from audiotok.store.versions import Version
 
-LineSpec = tuple[str, str | None, str, str, int]  # caption, speaker, source, and the shard and row of its tokens
+# All that is needed to write a line: the caption, the speaker, the source, and the shard and row that hold the tokens.
+LineSpec = tuple[str, str | None, str, str, int]
 
-# A codebook becomes Python's numbers only as its turn comes, since all of a long clip's would take gigabytes.
-_encode = json.JSONEncoder(ensure_ascii=False, default=np.ndarray.tolist).encode
+# The encoder converts one codebook at a time to Python ints. Converting all of a long clip's could take gigabytes.
+_encode_json = json.JSONEncoder(ensure_ascii=False, default=np.ndarray.tolist).encode
 
 
 class JsonlExport(TokenExport):
-    prefix: Name | None = None
+    """The export of captions and codec tokens to files named SPLIT/PREFIX-worker00-NUMBER.jsonl.gz."""
+
+    prefix: Name | None = None  # by default, the name of each clip's source
     lines_per_file: PositiveInt = 50_000
     gzip_level: int = Field(6, ge=0, le=9)
 
@@ -34,29 +42,40 @@ class JsonlExport(TokenExport):
         return None if summary["lines"] else "it has a line for each caption, and no clip has one"
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        constants, stage = version.manifest["constants"], self.codec_among(version.stages)
-        at = f"{stage}_at"
+        codec = self.codec_among(version.stages)
+        constants_by_source = {source: values for source, values in version.manifest["constants"].items() if values}
+        # A file is written again if its lines or these settings change.
+        settings = (self.gzip_level, version.stages[codec]["folder"], constants_by_source)
 
-        def write_part(path: Path, lines: Iterator[LineSpec]) -> None:
-            reader = RowReader()
-            with path.open("wb") as raw, gzip.GzipFile("", "wb", self.gzip_level, raw, mtime=0) as file:
-                for caption, speaker, source, shard, row in lines:
-                    tokens = reader.array(*version.place(stage, {"shard": shard, "row": row}), "tokens")
-                    line: dict[str, Any] = {"text": caption}
-                    line |= {f"nano_layer_{layer}": codes for layer, codes in enumerate(tokens.T, 1)}
-                    line |= {"encoded_len": len(tokens)} | ({"speaker": speaker} if speaker else {})
-                    line |= {key: value for key, value in constants[source].items() if key not in line}
-                    file.write(_encode(line).encode() + b"\n")
+        line_specs = self._line_specs(version, codec)
+        write_file = partial(self._write_file, version, codec)
+        line_count = write_parts(folder, line_specs, self.lines_per_file, ".jsonl.gz", settings, write_file)
+        return {"summary": {"lines": line_count}}
 
-        lines = (
-            (
-                f"{safe_file_name(clip['split'])}/{safe_file_name(self.prefix or clip['source'])}-worker00",
-                (caption, clip["speaker"], clip["source"], clip[at]["shard"], clip[at]["row"]),
-            )
-            for clip in version.rows("clips", ["source", "split", "captions", "speaker", at])
-            for caption in clip["captions"]
-        )
-        settings = self.gzip_level, version.stages[stage]["folder"], {k: v for k, v in constants.items() if v}
-        return {
-            "summary": {"lines": write_parts(folder, lines, self.lines_per_file, ".jsonl.gz", settings, write_part)}
-        }
+    def _line_specs(self, version: Version, codec: str) -> Iterator[tuple[str, LineSpec]]:
+        """Yield a tuple for each caption: the start of its file's name, and what is needed to write its line."""
+        location_column = f"{codec}_at"
+        for clip in version.rows("clips", ["source", "split", "captions", "speaker", location_column]):
+            location = clip[location_column]
+            for caption in clip["captions"]:
+                series = f"{safe_file_name(clip['split'])}/{safe_file_name(self.prefix or clip['source'])}-worker00"
+                yield series, (caption, clip["speaker"], clip["source"], location["shard"], location["row"])
+
+    def _write_file(self, version: Version, codec: str, path: Path, line_specs: Iterator[LineSpec]) -> None:
+        constants_by_source = version.manifest["constants"]
+        reader = RowReader()
+        # The gzip header gets no file name and no time, so that the same lines always give the same bytes.
+        with path.open("wb") as raw_file, gzip.GzipFile("", "wb", self.gzip_level, raw_file, mtime=0) as file:
+            for caption, speaker, source, shard, row in line_specs:
+                shard_uri, shard_row = version.place(codec, {"shard": shard, "row": row})
+                tokens = reader.array(shard_uri, shard_row, "tokens")  # [frames, codebooks]
+
+                line: dict[str, Any] = {"text": caption}
+                for layer, codes in enumerate(tokens.T, start=1):
+                    line[f"nano_layer_{layer}"] = codes
+                line["encoded_len"] = len(tokens)
+                if speaker:
+                    line["speaker"] = speaker
+                for key, value in constants_by_source[source].items():
+                    line.setdefault(key, value)
+                file.write(_encode_json(line).encode() + b"\n")

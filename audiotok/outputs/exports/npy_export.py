@@ -1,4 +1,9 @@
-"""Mel images and text embeddings for text-to-audio diffusion. A "pair" here is a clip and one of its captions."""
+"""The `npy` export, which writes mel spectrograms and text embeddings for text-to-audio diffusion models.
+
+In this format, a "pair" is a clip with one of its captions, and not a preference pair. A caption has two embeddings:
+"seq" has a vector for each text token, and "pool" is one vector for the whole caption. A version's table of clips holds
+only the location of each array in the store, in a column named `STAGE_at`.
+"""
 
 import json
 import posixpath
@@ -16,12 +21,113 @@ from audiotok.store.array_reader import ArrayReader
 from audiotok.store.stage_columns import Column
 from audiotok.store.versions import Version
 
-_MEL_KEYS = ("x_res", "y_res", "hop_length", "n_fft", "sample_rate", "top_db")
+_EMBEDDING_NAMES = ("seq", "pool")
+_MEL_SETTINGS = ("x_res", "y_res", "hop_length", "n_fft", "sample_rate", "top_db")
+
+
+class NpyExport(Export):
+    """The export of each split's mel spectrograms and text embeddings as .npy arrays, with a JSON file of metadata."""
+
+    def lack(self, contents: set[str]) -> str | None:
+        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing."""
+        has_arrays = "mel" in contents or "clap" in contents
+        return None if "clips" in contents and has_arrays else "`sources` and the mel or clap stage"
+
+    def sample_files(self) -> tuple[str, ...]:
+        return ("train_meta.json",)
+
+    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
+        """Write the embeddings of the empty caption, for classifier-free guidance, and then each split's files."""
+        array_reader = ArrayReader(version)
+        for name, column in _text_columns(version).items():
+            embedding = array_reader.of_empty_caption(column.name)
+            _write_array(folder, f"null_{name}.npy", "float16", embedding.shape, [embedding])
+
+        clip_counts = version.manifest["clips"]
+        caption_count = 0
+        for split in clip_counts:
+            caption_count += _write_split(version, folder, split)
+        return {"summary": {"clips": sum(clip_counts.values()), "captions": caption_count}}
+
+
+def _text_columns(version: Version) -> dict[str, Column]:
+    """Return the columns of text embeddings under the names "seq" and "pool". Without a clap stage there are none."""
+    columns = {}
+    for name in _EMBEDDING_NAMES:
+        if column := version.column(f"text_{name}"):
+            columns[name] = column
+    return columns
+
+
+def _clips_in_split(version: Version, split: str, column: str) -> Iterator[Clip]:
+    """Yield the clips of one split, reading only the given column."""
+    return (clip for clip in version.rows("clips", ["split", column]) if clip["split"] == split)
+
+
+def _write_split(version: Version, folder: OutputFolder, split: str) -> int:
+    """Write one split's arrays and metadata, and return its number of captions."""
+    array_reader = ArrayReader(version)
+    stem = safe_file_name(split)
+    clip_count = version.manifest["clips"][split]
+    caption_count = sum(len(clip["captions"]) for clip in _clips_in_split(version, split, "captions"))
+
+    def read_arrays(column: Column) -> Iterator[NDArray[Any]]:
+        for clip in _clips_in_split(version, split, f"{column.stage}_at"):
+            yield array_reader.of(clip, column.name)
+
+    shape: tuple[int, ...]
+    mel_settings = {}
+    if mel_column := version.column("mel"):
+        mel_settings = version.stages[mel_column.stage]
+        shape = (clip_count, mel_settings["y_res"], mel_settings["x_res"])
+        _write_array(folder, f"{stem}_mel.npy", "uint8", shape, read_arrays(mel_column))
+
+    embedding_shapes = {}  # for one caption
+    for name, column in _text_columns(version).items():
+        embedding_shapes[name] = array_reader.of_empty_caption(column.name).shape
+        shape = (caption_count, *embedding_shapes[name])
+        _write_array(folder, f"{stem}_text_{name}.npy", "float16", shape, read_arrays(column))
+
+    values = _meta_values(clip_count, embedding_shapes, mel_settings)
+    _write_meta(folder.draft(f"{stem}_meta.json"), _meta_lists(version, split), values)
+    return caption_count
+
+
+def _meta_lists(version: Version, split: str) -> dict[str, Iterable[Any]]:
+    """Return the long lists of SPLIT_meta.json as generators, so that they are never held in memory."""
+
+    def clip_index_of_each_caption() -> Iterator[int]:
+        for index, clip in enumerate(_clips_in_split(version, split, "captions")):
+            yield from [index] * len(clip["captions"])
+
+    def captions() -> Iterator[str]:
+        for clip in _clips_in_split(version, split, "captions"):
+            yield from clip["captions"]
+
+    def file_names() -> Iterator[str]:
+        for clip in _clips_in_split(version, split, "name"):
+            yield posixpath.basename(clip["name"].replace("\\", "/"))
+
+    return {"pair_clip_idx": clip_index_of_each_caption(), "captions": captions(), "clip_files": file_names()}
+
+
+def _meta_values(
+    clip_count: int, embedding_shapes: dict[str, tuple[int, ...]], mel_settings: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the single values of SPLIT_meta.json. Those of a stage that did not run are None."""
+    values: dict[str, Any] = {"n_clips": clip_count}
+    for name in _EMBEDDING_NAMES:
+        values[f"{name}_dim"] = embedding_shapes[name][-1] if embedding_shapes else None
+    for key in _MEL_SETTINGS:
+        values[key] = mel_settings.get(key)
+    values["max_tokens"] = embedding_shapes["seq"][0] if embedding_shapes else None
+    return values
 
 
 def _write_array(
     folder: OutputFolder, name: str, dtype: str, shape: tuple[int, ...], rows: Iterable[NDArray[Any]]
 ) -> None:
+    """Stream arrays into one .npy file. They must have this `dtype`, and together fill this `shape`."""
     with folder.draft(name, dtype=dtype, shape=shape).open("wb") as file:
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
@@ -29,57 +135,14 @@ def _write_array(
 
 
 def _write_meta(path: Path, lists: dict[str, Iterable[Any]], values: dict[str, Any]) -> None:
+    """Write one JSON object with the keys of `lists`, which are streamed item by item, and then those of `values`."""
     with path.open("w") as file:
         file.write("{")
         for key, items in lists.items():
             file.write(f'"{key}": [')
-            file.writelines(f"{', ' if index else ''}{json.dumps(item)}" for index, item in enumerate(items))
+            separator = ""
+            for item in items:
+                file.write(separator + json.dumps(item))
+                separator = ", "
             file.write("], ")
-        file.write(json.dumps(values)[1:])
-
-
-class NpyExport(Export):
-    def lack(self, contents: set[str]) -> str | None:
-        return None if "clips" in contents and {"mel", "clap"} & contents else "`sources` and the mel or clap stage"
-
-    def sample_files(self) -> tuple[str, ...]:
-        return ("train_meta.json",)
-
-    def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        stored = ArrayReader(version)
-        texts = {name: column for name in ("seq", "pool") if (column := version.column(f"text_{name}"))}
-        for name, column in texts.items():
-            array = stored.of_empty_caption(column.name)
-            _write_array(folder, f"null_{name}.npy", "float16", array.shape, [array])
-        pairs = sum(self._write_split(version, folder, split, texts) for split in version.manifest["clips"])
-        return {"summary": {"clips": sum(version.manifest["clips"].values()), "captions": pairs}}
-
-    @staticmethod
-    def _write_split(version: Version, folder: OutputFolder, split: str, texts: dict[str, Column]) -> int:
-        def clips(column: str) -> Iterator[Clip]:
-            return (clip for clip in version.rows("clips", ["split", column]) if clip["split"] == split)
-
-        stored, stem, count = ArrayReader(version), safe_file_name(split), version.manifest["clips"][split]
-        pairs = sum(len(clip["captions"]) for clip in clips("captions"))
-        empty = {name: stored.of_empty_caption(column.name) for name, column in texts.items()}
-        mel = {}
-        if image := version.column("mel"):
-            mel = version.stages[image.stage]
-            images = (stored.of(clip, image.name) for clip in clips(f"{image.stage}_at"))
-            _write_array(folder, f"{stem}_mel.npy", "uint8", (count, mel["y_res"], mel["x_res"]), images)
-        for name, array in empty.items():
-            embeddings = (stored.of(clip, texts[name].name) for clip in clips(f"{texts[name].stage}_at"))
-            _write_array(folder, f"{stem}_text_{name}.npy", "float16", (pairs, *array.shape), embeddings)
-        lists: dict[str, Iterable[Any]] = {
-            "pair_clip_idx": (index for index, clip in enumerate(clips("captions")) for _ in clip["captions"]),
-            "captions": (caption for clip in clips("captions") for caption in clip["captions"]),
-            "clip_files": (posixpath.basename(clip["name"].replace("\\", "/")) for clip in clips("name")),
-        }
-        values = {
-            "n_clips": count,
-            **{f"{name}_dim": empty[name].shape[-1] if empty else None for name in ("seq", "pool")},
-            **{key: mel.get(key) for key in _MEL_KEYS},
-            "max_tokens": len(empty["seq"]) if empty else None,
-        }
-        _write_meta(folder.draft(f"{stem}_meta.json"), lists, values)
-        return pairs
+        file.write(json.dumps(values).removeprefix("{"))

@@ -1,4 +1,7 @@
-"""For formats that come in numbered parts: write them side by side, and keep those whose rows are unchanged."""
+"""Write an export's rows to numbered files in parallel, and keep the files whose rows have not changed.
+
+A part is one such file, for example `train-00003.parquet`. A series is all the parts with one prefix, here `train`.
+"""
 
 import hashlib
 import json
@@ -12,17 +15,18 @@ from audiotok.io.digests import digest_of
 from audiotok.io.thread_pool import bounded_thread_pool
 from audiotok.outputs.exports.output_folder import OutputFolder
 
-PartWriter = Callable[[Path, Iterator[Any]], None]
+PartWriter = Callable[[Path, Iterator[Any]], None]  # writes the rows of one part to a path
 
-SPOOL_BYTES = 1 << 20
+SPOOL_BYTES = 1 << 20  # A part's rows move from memory to a temporary file when they take more than this.
 
 
 class _Part:
-    """A part's rows wait on disk, so that memory does not depend on how many it holds."""
+    """The rows of one part that is not yet written. They wait in a temporary file, so that memory use is bounded."""
 
     def __init__(self, stem: str) -> None:
-        self.stem = stem
-        self.rows, self.weight = 0, 0.0
+        self.stem = stem  # the file's name without its suffix
+        self.row_count = 0
+        self.weight = 0.0
         self.hash = hashlib.sha256()
         self.spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115
 
@@ -30,25 +34,29 @@ class _Part:
         line = json.dumps(row).encode() + b"\n"
         self.spool.write(line)
         self.hash.update(line)
-        self.rows += 1
+        self.row_count += 1
         self.weight += weight
 
-    def write(self, write: PartWriter, path: Path) -> None:
+    def write(self, writer: PartWriter, path: Path) -> None:
+        """Pass the rows to `writer`, and then delete the temporary file."""
         with self.spool:
             self.spool.seek(0)
-            write(path, map(json.loads, self.spool))
+            writer(path, map(json.loads, self.spool))
 
 
-def _parts(rows: Iterable[tuple[str, Any]], size: float, weigh: Callable[[Any], float], digits: int) -> Iterator[_Part]:
+def _group_into_parts(
+    rows: Iterable[tuple[str, Any]], max_weight: float, weigh: Callable[[Any], float], digits: int
+) -> Iterator[_Part]:
+    """Add each row to the open part of its series. Yield a part when it is full, or when the rows end."""
     open_parts: dict[str, _Part] = {}
-    numbers: Counter[str] = Counter()
+    part_counts: Counter[str] = Counter()
     for series, row in rows:
         weight = weigh(row)
-        if series in open_parts and open_parts[series].weight + weight > size:
+        if series in open_parts and open_parts[series].weight + weight > max_weight:
             yield open_parts.pop(series)
         if series not in open_parts:
-            open_parts[series] = _Part(f"{series}-{numbers[series]:0{digits}d}")
-            numbers[series] += 1
+            open_parts[series] = _Part(f"{series}-{part_counts[series]:0{digits}d}")
+            part_counts[series] += 1
         open_parts[series].add(row, weight)
     yield from open_parts.values()
 
@@ -63,17 +71,29 @@ def write_parts(
     weigh: Callable[[Any], float] = lambda _row: 1,
     digits: int = 5,
 ) -> int:
-    """Write each row to the series of parts that it names. Rows and `settings` are JSON. Returns the count of rows.
+    """Write rows to files named SERIES-NUMBER + `suffix`, and return the number of rows.
 
-    A part's rows weigh up to `size` together, unless one alone weighs more.
+    A file of the previous export is kept, and not written again, if it was made from the same rows and settings.
+
+    Args:
+        folder: The export's folder.
+        rows: Tuples of a series' name and a row. Rows pass through JSON, so `write` receives a tuple as a list.
+        size: The largest total weight of one file's rows. A row that is heavier than this gets a file of its own.
+        suffix: The end of each file's name, such as ".parquet".
+        settings: A JSON value with everything but the rows that a file's bytes depend on.
+        write: A function that writes one file, given its path and its rows. It is called from several threads.
+        weigh: A function that returns a row's weight. By default each row weighs 1, so `size` is a number of rows.
+        digits: The width of NUMBER.
     """
-    count = 0
-    with bounded_thread_pool() as start:
-        for part in _parts(rows, size, weigh, digits):
-            count += part.rows
-            name, signature = part.stem + suffix, digest_of(settings, part.hash.hexdigest())
+    row_count = 0
+    with bounded_thread_pool() as submit:
+        for part in _group_into_parts(rows, size, weigh, digits):
+            row_count += part.row_count
+            name = part.stem + suffix
+            signature = digest_of(settings, part.hash.hexdigest())
             if folder.keep(name, signature):
                 part.spool.close()
             else:
-                start(part.write, write, folder.draft(name, rows=part.rows, signature=signature))
-    return count
+                path = folder.draft(name, rows=part.row_count, signature=signature)
+                submit(part.write, write, path)
+    return row_count

@@ -1,4 +1,12 @@
-"""An export's folder. New files are drafted aside and swapped in at the end, and only our own are ever removed."""
+"""The folder that an export writes to, locally or on S3.
+
+New files are first written to a staging folder, where they are called drafts. When all are complete, they are swapped
+in, so a failed export leaves the previous one intact. `layout.json` is written last, and lists each file with its size
+and its digest (a hash of its bytes).
+
+A file is "ours" if an export wrote it, and "foreign" if a user wrote or edited it. A foreign file is never replaced or
+removed. During a swap there is no layout.json, so a journal file lists our files. It outlives a killed export.
+"""
 
 import fcntl
 import hashlib
@@ -20,30 +28,50 @@ from audiotok.io.scratch import scratch_folder
 from audiotok.io.thread_pool import bounded_thread_pool
 
 DATASET_CARD_FILE = "README.md"
-LOOKUPS_BEFORE_LISTING, TRANSFER_THREADS = 32, 8
-_DRAFTS = ".audiotok-drafts"
-_SWAPPING = ".audiotok-swapping.json"  # holds our files' digests while layout.json is away
-_S3_DIGEST_KEY = "audiotok-xxh3"
+LOOKUPS_BEFORE_LISTING = 32
+TRANSFER_THREADS = 8
+
+_STAGING_FOLDER = ".audiotok-drafts"
+_JOURNAL_FILE = ".audiotok-swapping.json"
+_S3_DIGEST_KEY = "audiotok-xxh3"  # in the metadata of each uploaded object
+_UNSAFE_CHARACTER = re.compile(r'[\x00-\x1f/\\%:*?"<>|]|^\.')
+_MAX_NAME_BYTES = 120
+_IS_FOLDER = -1  # what `_FileSizes` returns in place of a size
 
 
 def safe_file_name(text: str) -> str:
-    """Make a user's text safe as part of a file's name, keeping different texts different."""
-    name = re.sub(r'[\x00-\x1f/\\%:*?"<>|]|^\.', lambda match: f"%{ord(match[0]):02X}", text)
-    return name if len(name.encode()) <= 120 else f"{name[:24]}-{digest_of(text)[:12]}"
+    """Percent-encode and shorten a user's text for use in a file's name. Different texts give different names."""
+    name = _UNSAFE_CHARACTER.sub(lambda match: f"%{ord(match[0]):02X}", text)
+    if len(name.encode()) <= _MAX_NAME_BYTES:
+        return name
+    return f"{name[:24]}-{digest_of(text)[:12]}"
 
 
 def read_layout(uri: str) -> dict[str, Any] | None:
+    """Return a folder's layout.json, or None if it has none. Raise if audiotok did not write that file."""
     try:
         layout = files.read_json(f"{uri}/layout.json")
-    except ValueError:
+    except ValueError:  # Invalid JSON is reported below.
         layout = {}
-    if layout is not None and not (isinstance(layout, dict) and {"checksum", "files"} <= layout.keys()):
+    if layout is None:
+        return None
+    if not isinstance(layout, dict) or "checksum" not in layout or "files" not in layout:
         raise AudiotokError(f"{uri}/layout.json was not written by audiotok. Export to another folder, or remove it.")
     return layout
 
 
+def read_layout_if_complete(uri: str, identity: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a folder's layout.json if it has the values in `identity` and each listed file has its recorded size."""
+    layout = read_layout(uri)
+    if layout is None or any(layout.get(key) != value for key, value in identity.items()):
+        return None
+    sizes = _FileSizes(uri)
+    is_complete = all(sizes[name] == entry["bytes"] for name, entry in layout["files"].items())
+    return layout if is_complete else None
+
+
 class ForeignFileError(AudiotokError):
-    """An export would replace or remove a file that is not as audiotok wrote it."""
+    """An export would replace or remove a file that audiotok did not write, or that has been edited since."""
 
 
 def foreign_file_error(uri: str, verb: str = "replace") -> ForeignFileError:
@@ -54,213 +82,267 @@ def foreign_file_error(uri: str, verb: str = "replace") -> ForeignFileError:
 
 
 def xxh3_of_file(uri: str) -> str:
-    """Return the XXH3 digest of a file. SHA-256 would take longer than the fastest exports take to write it."""
+    """Return the XXH3 digest of a file. SHA-256 would take longer than the fastest exports take to write the file."""
     with files.open_read(uri) as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-class _Sizes:
-    """Of what lies in a folder: None for nothing, and -1 for a folder. On S3, many are asked for by one listing."""
+class _FileSizes:
+    """A lookup of the sizes of a folder's files. On S3, after many lookups, one listing answers all the rest."""
 
     def __init__(self, uri: str) -> None:
-        self._uri, self._asked = uri, 0
-        self._listed: dict[str, int] | None = None
+        self._uri = uri
+        self._lookup_count = 0
+        self._listed_sizes: dict[str, int] | None = None
 
     def __getitem__(self, name: str) -> int | None:
-        self._asked += 1
-        if self._asked == LOOKUPS_BEFORE_LISTING and self._uri.startswith("s3://"):
-            self._listed = {uri: size for uri, (size, _) in files.list_s3(f"{self._uri}/")}
-        if self._listed is not None:
-            return self._listed.get(f"{self._uri}/{name}")
-        kind = files.path_type(uri := f"{self._uri}/{name}")
-        return None if kind is None else files.stat(uri)[0] if kind == "file" else -1
+        """Return a file's size in bytes, _IS_FOLDER if the name is a folder, or None if nothing has this name."""
+        uri = f"{self._uri}/{name}"
+        self._lookup_count += 1
+        if self._lookup_count == LOOKUPS_BEFORE_LISTING and self._uri.startswith("s3://"):
+            self._listed_sizes = {listed_uri: size for listed_uri, (size, _) in files.list_s3(f"{self._uri}/")}
+        if self._listed_sizes is not None:
+            return self._listed_sizes.get(uri)
+
+        path_type = files.path_type(uri)
+        if path_type is None:
+            return None
+        return _size_of(uri) if path_type == "file" else _IS_FOLDER
 
 
-def read_layout_if_complete(uri: str, identity: dict[str, Any]) -> dict[str, Any] | None:
-    layout = read_layout(uri)
-    if layout is None or any(layout.get(key) != value for key, value in identity.items()):
-        return None
-    sizes = _Sizes(uri)
-    return layout if all(sizes[name] == it["bytes"] for name, it in layout["files"].items()) else None
+def _size_of(uri: str) -> int:
+    size, _ = files.stat(uri)
+    return size
 
 
-def _folders_of(name: str) -> list[str]:
-    """From the innermost."""
-    return list(map(str, PurePosixPath(name).parents))[:-1]
+def _parent_folders(name: str) -> list[str]:
+    """Return the folders of a relative path, innermost first. For "a/b/c.wav" they are "a/b" and "a"."""
+    return [str(parent) for parent in PurePosixPath(name).parents[:-1]]
 
 
 class OutputFolder:
-    def __init__(self, uri: str, format: str, drafts: Path) -> None:
-        self._uri, self._format, self._drafts = uri, format, drafts
-        self._files: dict[str, dict[str, Any]] = {}
-        self._digests: dict[str, str] = {}
-        self._look()
+    """An export that is being written. Add each file with `draft` or `keep`, and then call `commit`.
 
-    def _look(self) -> None:
-        """Find which files are ours. A swap's list goes only once layout.json is back, so it is read first."""
+    `uri` is the destination, and `drafts` is a local staging folder. File names are relative to the destination.
+    """
+
+    def __init__(self, uri: str, format: str, drafts: Path) -> None:
+        self._uri = uri
+        self._format = format
+        self._staging_folder = drafts
+        # These two go into the new layout.json. A drafted file's entry gets its "bytes" only in `commit`.
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._digests: dict[str, str] = {}
+        self._read_previous_export()
+
+    def _read_previous_export(self) -> None:
+        """Find out which files in the destination are ours. Raise if they are an export of another format."""
+        # Another run's swap removes its journal only after writing layout.json. Reading in this order misses neither.
         try:
-            swapping = files.read_json(f"{self._uri}/{_SWAPPING}") or {}
+            journal = files.read_json(f"{self._uri}/{_JOURNAL_FILE}") or {}
         except ValueError:
-            swapping = {}
-        layout, self._sizes = read_layout(self._uri) or {}, _Sizes(self._uri)
+            journal = {}
+        layout = read_layout(self._uri) or {}
         if layout.get("format", self._format) != self._format:
             raise ForeignFileError(
                 f"{self._uri}/layout.json is that of a {layout['format']} export, which a {self._format} export would "
                 "remove. Give each export a folder of its own."
             )
-        self._old: dict[str, dict[str, Any]] = layout.get("files", {})
-        self._old_digests: dict[str, str] = layout.get("xxh3", {})  # earlier releases recorded none
-        self._old_time = self._layout_time()
-        self._ours: dict[str, set[str]] = {name: set() for name in (*self._old, *swapping)}  # each one's known digests
-        for name in self._old.keys() & self._old_digests.keys():
-            self._ours[name].add(self._old_digests[name])
-        if isinstance(swapping, dict):
-            for name, digests in swapping.items():
-                self._ours[name].update(digests)
 
-    def _layout_time(self) -> float:
-        """Return when layout.json was written, if some of its files have no digest to go by."""
-        if self._old.keys() <= self._old_digests.keys():
+        self._sizes = _FileSizes(self._uri)
+        self._old_entries: dict[str, dict[str, Any]] = layout.get("files", {})
+        self._old_digests: dict[str, str] = layout.get("xxh3", {})  # audiotok 0.1 recorded no digests.
+        self._old_layout_time = self._read_layout_time()
+
+        # Map each of our files to the digests that it may have. The set is empty if none was recorded.
+        self._our_files: dict[str, set[str]] = {name: set() for name in (*self._old_entries, *journal)}
+        for name in self._old_entries.keys() & self._old_digests.keys():
+            self._our_files[name].add(self._old_digests[name])
+        if isinstance(journal, dict):  # The journal of audiotok 0.1 is a list of names.
+            for name, digests in journal.items():
+                self._our_files[name].update(digests)
+
+    def _read_layout_time(self) -> float:
+        """Return when layout.json was written. Only files with no digest need this, so without any it is infinity."""
+        all_have_digests = self._old_entries.keys() <= self._old_digests.keys()
+        if all_have_digests:
             return math.inf
         try:
             return files.modified_time(f"{self._uri}/layout.json")
-        except FileNotFoundError:  # another run is swapping its files in
+        except FileNotFoundError:  # Another run is swapping its files in.
             return math.inf
 
     def _looks_unedited(self, name: str) -> bool:
-        """Judge a file with no recorded digest by its size and its time. layout.json was written after it."""
-        if name not in self._old:
+        """Return True if a file with no recorded digest has its recorded size, and is no newer than layout.json."""
+        if name not in self._old_entries:  # Only the journal lists it, so there is nothing to compare with.
             return True
         uri = f"{self._uri}/{name}"
-        return files.stat(uri)[0] == self._old[name]["bytes"] and files.modified_time(uri) <= self._old_time
+        has_recorded_size: bool = _size_of(uri) == self._old_entries[name]["bytes"]
+        return has_recorded_size and files.modified_time(uri) <= self._old_layout_time
 
     def draft(self, name: str, **about: Any) -> Path:
-        """Give the path at which to write a file. `about` goes into layout.json."""
-        if name in self._files:
+        """Add a file to the export, and return the local path at which to write it.
+
+        The keyword arguments become the file's entry in layout.json. Pass `signature=` to let a later export `keep` it.
+        """
+        if name in self._entries:
             raise AudiotokError(f"Two splits would both be written to {self._uri}/{name}. Rename one of them.")
-        if name not in self._ours and self._sizes[name] is not None:
-            self._look()  # S3 has no locks, so another run may have just put it there
-            if name not in self._ours:
+        if self.holds_foreign(name):
+            self._read_previous_export()  # S3 has no locks, so another run may have just exported this file.
+            if name not in self._our_files:
                 raise foreign_file_error(f"{self._uri}/{name}")
-        if not (self._drafts / name).parent.exists():
-            for inner in _folders_of(name):
-                if self._sizes[inner] not in (None, -1):
-                    raise foreign_file_error(f"{self._uri}/{inner}")
-            (self._drafts / name).parent.mkdir(parents=True)
-        self._files[name] = about
-        return self._drafts / name
+
+        path = self._staging_folder / name
+        if not path.parent.exists():
+            for parent in _parent_folders(name):
+                is_file = self._sizes[parent] not in (None, _IS_FOLDER)
+                if is_file:
+                    raise foreign_file_error(f"{self._uri}/{parent}")
+            path.parent.mkdir(parents=True)
+        self._entries[name] = about
+        return path
 
     def holds_foreign(self, name: str) -> bool:
-        """Return True if there is a file of this name that no export wrote."""
-        return name not in self._ours and self._sizes[name] is not None
+        """Return True if the destination has a file of this name that no export wrote."""
+        return name not in self._our_files and self._sizes[name] is not None
 
     def keep(self, name: str, signature: str) -> bool:
-        """Keep the file that is there, if it was made from the same rows."""
-        entry = self._old.get(name, {})
+        """Keep a file of the previous export if it has this signature. Return False if it must be written again.
+
+        A signature is a hash of everything that the file is made from.
+        """
+        entry = self._old_entries.get(name, {})
         if entry.get("signature") != signature or self._sizes[name] != entry["bytes"]:
             return False
         if name in self._old_digests:
             self._digests[name] = self._old_digests[name]
         elif not self._looks_unedited(name):
             return False
-        self._files[name] = entry
+        self._entries[name] = entry
         return True
 
     def signature(self) -> str:
-        """Of the files so far."""
-        return digest_of({name: about.get("signature") for name, about in sorted(self._files.items())})
+        """Return a hash of the names and signatures of all files that have been drafted or kept so far."""
+        return digest_of({name: entry.get("signature") for name, entry in sorted(self._entries.items())})
 
     def commit(self, layout: dict[str, Any]) -> None:
-        drafted = [name for name, about in self._files.items() if "bytes" not in about]
-        self._describe_files(drafted)
-        present = self._check_unedited([*drafted, *self._stale()])
+        """Swap the drafted files in, remove stale ones, and write `layout` with the list of files to layout.json."""
+        drafted = [name for name, entry in self._entries.items() if "bytes" not in entry]
+        stale = self._stale_files()
+        self._record_sizes_and_digests(drafted)
+        current_digests = self._check_unedited([*drafted, *stale])
 
-        during_swap = {name: set(digests) for name, digests in self._ours.items()}
-        for name, digest in [*present.items(), *self._digests.items()]:
-            during_swap.setdefault(name, set()).add(digest)
-        files.write_json(f"{self._uri}/{_SWAPPING}", {name: sorted(during_swap[name]) for name in sorted(during_swap)})
-        files.remove(f"{self._uri}/layout.json")
-
-        with bounded_thread_pool(TRANSFER_THREADS) as start:
+        self._write_journal(current_digests)
+        files.remove(f"{self._uri}/layout.json")  # Without it, readers know that the export is incomplete.
+        with bounded_thread_pool(TRANSFER_THREADS) as submit:
             for name in drafted:
-                start(self._move_into_place, name)
-        for name in self._stale():
+                submit(self._move_into_place, name)
+        for name in stale:
             self._remove(name)
-        listing = {"files": dict(sorted(self._files.items())), "xxh3": dict(sorted(self._digests.items()))}
+
+        listing = {"files": dict(sorted(self._entries.items())), "xxh3": dict(sorted(self._digests.items()))}
         files.write_json(f"{self._uri}/layout.json", layout | listing)
-        files.remove(f"{self._uri}/{_SWAPPING}")
+        files.remove(f"{self._uri}/{_JOURNAL_FILE}")
 
-    def _stale(self) -> list[str]:
-        return sorted(name for name in self._ours.keys() - self._files.keys() if ".." not in name.split("/"))
+    def _stale_files(self) -> list[str]:
+        """Return our files that the new export does not have. Names that lead outside the folder are ignored."""
+        unused = self._our_files.keys() - self._entries.keys()
+        return sorted(name for name in unused if ".." not in name.split("/"))
 
-    def _describe_files(self, drafted: list[str]) -> None:
-        """Record the size and digest of each new file, and the digest of each kept one that lacks it."""
+    def _record_sizes_and_digests(self, drafted: list[str]) -> None:
+        """Record the size and digest of each drafted file, and of each kept file that has no digest yet."""
 
-        def describe(name: str, uri: str) -> None:
-            self._files[name]["bytes"] = files.stat(uri)[0]
+        def record(name: str, uri: str) -> None:
+            self._entries[name]["bytes"] = _size_of(uri)
             self._digests[name] = xxh3_of_file(uri)
 
-        kept = [name for name, about in self._files.items() if "bytes" in about and name not in self._digests]
-        with bounded_thread_pool() as start:
+        kept = [name for name, entry in self._entries.items() if "bytes" in entry]
+        kept_without_digest = [name for name in kept if name not in self._digests]
+        with bounded_thread_pool() as submit:
             for name in drafted:
-                start(describe, name, str(self._drafts / name))
-            for name in kept:
-                start(describe, name, f"{self._uri}/{name}")
+                submit(record, name, str(self._staging_folder / name))
+            for name in kept_without_digest:
+                submit(record, name, f"{self._uri}/{name}")
 
     def _check_unedited(self, names: list[str]) -> dict[str, str]:
-        """Raise unless each of our files that is about to go is as we wrote it. Return their digests."""
-        present: dict[str, str] = {}
+        """Raise if a user has edited any of our files with these names. Return the digests of those that exist."""
+        current_digests: dict[str, str] = {}
 
-        def read(name: str) -> None:
+        def read_digest(name: str) -> None:
             with suppress(FileNotFoundError, NotADirectoryError):
-                present[name] = xxh3_of_file(f"{self._uri}/{name}")
+                current_digests[name] = xxh3_of_file(f"{self._uri}/{name}")
 
-        with bounded_thread_pool(TRANSFER_THREADS) as start:
+        with bounded_thread_pool(TRANSFER_THREADS) as submit:
             for name in names:
-                if name in self._ours and self._sizes[name] == -1:
+                if name not in self._our_files:
+                    continue
+                if self._sizes[name] == _IS_FOLDER:
                     raise foreign_file_error(f"{self._uri}/{name}")
-                if name in self._ours:
-                    start(read, name)
-        for name, digest in sorted(present.items()):
-            if not self._is_ours(name, digest):
-                raise foreign_file_error(f"{self._uri}/{name}", "replace" if name in self._files else "remove")
-        return present
+                submit(read_digest, name)
 
-    def _is_ours(self, name: str, digest: str) -> bool:
-        if digest in self._ours[name] or digest == self._digests.get(name):
+        for name, digest in sorted(current_digests.items()):
+            if not self._is_unedited(name, digest):
+                verb = "replace" if name in self._entries else "remove"
+                raise foreign_file_error(f"{self._uri}/{name}", verb)
+        return current_digests
+
+    def _is_unedited(self, name: str, current_digest: str) -> bool:
+        """Return True if one of our files still has bytes that an export wrote, or that this export is about to."""
+        known_digests = self._our_files[name]
+        if current_digest in known_digests or current_digest == self._digests.get(name):
             return True
-        # On S3 two runs may swap at once, so layout.json may be one's and this file the other's.
-        if files.s3_metadata(f"{self._uri}/{name}").get(_S3_DIGEST_KEY) == digest:
+        # On S3 two runs may swap at the same time, so layout.json may come from one and this file from the other.
+        if files.s3_metadata(f"{self._uri}/{name}").get(_S3_DIGEST_KEY) == current_digest:
             return True
-        return not self._ours[name] and self._looks_unedited(name)
+        return not known_digests and self._looks_unedited(name)
+
+    def _write_journal(self, current_digests: dict[str, str]) -> None:
+        """Record every digest that each file may have during the swap: its old ones and its new one."""
+        possible_digests = {name: set(digests) for name, digests in self._our_files.items()}
+        for name, digest in [*current_digests.items(), *self._digests.items()]:
+            possible_digests.setdefault(name, set()).add(digest)
+        journal = {name: sorted(possible_digests[name]) for name in sorted(possible_digests)}
+        files.write_json(f"{self._uri}/{_JOURNAL_FILE}", journal)
 
     def _move_into_place(self, name: str) -> None:
-        files.put_atomically(
-            self._drafts / name, f"{self._uri}/{name}", s3_metadata={_S3_DIGEST_KEY: self._digests[name]}
-        )
+        s3_metadata = {_S3_DIGEST_KEY: self._digests[name]}
+        files.put_atomically(self._staging_folder / name, f"{self._uri}/{name}", s3_metadata=s3_metadata)
 
     def _remove(self, name: str) -> None:
+        """Remove a file from the destination, and any of its local parent folders that become empty."""
         files.remove(f"{self._uri}/{name}")
-        for inner in () if files.is_remote(self._uri) else _folders_of(name):
-            with suppress(OSError):  # it is not empty
-                Path(self._uri, inner).rmdir()
+        if files.is_remote(self._uri):
+            return
+        for parent in _parent_folders(name):
+            with suppress(OSError):  # The folder is not empty.
+                Path(self._uri, parent).rmdir()
 
 
 @contextmanager
 def open_output_folder(uri: str, format: str) -> Iterator[OutputFolder]:
-    with ExitStack() as stack:
-        if files.is_remote(uri):
-            drafts = Path(stack.enter_context(scratch_folder()))
-        else:
-            if files.path_type(uri) == "file":
-                raise AudiotokError(f"{uri} is a file; an export's `to` should name a folder.")
-            os.makedirs(uri, exist_ok=True)
-            descriptor = os.open(uri, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            with suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)  # two runs take turns
-            drafts = Path(uri, _DRAFTS)
-            shutil.rmtree(drafts, ignore_errors=True)  # a killed export's
-            drafts.mkdir()
-            stack.callback(shutil.rmtree, drafts, ignore_errors=True)
-        yield OutputFolder(uri, format, drafts)
+    """Open an export's destination for writing. Drafts that were not committed are deleted at the end."""
+    if files.is_remote(uri):
+        with scratch_folder() as staging_folder:
+            yield OutputFolder(uri, format, Path(staging_folder))
+    else:
+        with _lock_and_stage_locally(uri) as local_staging_folder:
+            yield OutputFolder(uri, format, local_staging_folder)
+
+
+@contextmanager
+def _lock_and_stage_locally(folder: str) -> Iterator[Path]:
+    """Create and lock a local destination, so that runs take turns, and yield an empty staging folder inside it."""
+    if files.path_type(folder) == "file":
+        raise AudiotokError(f"{folder} is a file; an export's `to` should name a folder.")
+    os.makedirs(folder, exist_ok=True)
+    with ExitStack() as cleanup:
+        descriptor = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, descriptor)  # Closing releases the lock.
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+        staging_folder = Path(folder, _STAGING_FOLDER)
+        shutil.rmtree(staging_folder, ignore_errors=True)  # A killed export may have left drafts behind.
+        staging_folder.mkdir()
+        cleanup.callback(shutil.rmtree, staging_folder, ignore_errors=True)
+        yield staging_folder

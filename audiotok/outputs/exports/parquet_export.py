@@ -1,6 +1,11 @@
-"""Everything, for the Hugging Face ecosystem."""
+"""The `parquet` export, which writes every column of every clip to files that Hugging Face `datasets` can load.
+
+A clip's columns are its own fields, the extra columns of the user's table, and the results of the recipe's stages, such
+as tokens or embeddings. A version's table holds only the location of each array in the store, in a `STAGE_at` column.
+"""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +17,7 @@ from pydantic import PositiveInt
 
 from audiotok.outputs.dataset.dataset import Clip
 from audiotok.outputs.exports.base import Export, with_warnings
-from audiotok.outputs.exports.dataset_card import hf_split_name as hf_split_name  # it was released under this module
+from audiotok.outputs.exports.dataset_card import hf_split_name as hf_split_name  # Plug-ins import it from here.
 from audiotok.outputs.exports.dataset_card import renaming_warning, unique_hf_split_names, write_parquet_card
 from audiotok.outputs.exports.extra_columns import ExtraColumns
 from audiotok.outputs.exports.numbered_parts import write_parts
@@ -21,8 +26,11 @@ from audiotok.store.array_reader import ArrayReader
 from audiotok.store.stage_columns import Column
 from audiotok.store.versions import Version
 
-ROW_GROUP_CLIPS, ROW_GROUP_BYTES = 100, 64 << 20
-_FIELDS = {
+# A row group ends when it reaches either limit.
+ROW_GROUP_CLIPS = 100
+ROW_GROUP_BYTES = 64 << 20
+
+_CLIP_FIELD_TYPES = {
     "id": pa.string(),
     "audio": pa.string(),
     "captions": pa.list_(pa.string()),
@@ -31,119 +39,176 @@ _FIELDS = {
     "start_s": pa.float64(),
     "end_s": pa.float64(),
 }
+_CARD_TEXT = (
+    "`layout.json` gives each array's type and shape.\nThe `audio` column holds each clip's URI, not its sound."
+)
 
-
-def _lists(values: pa.Array, lengths: Any) -> pa.Array:
-    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
-
-
-def _nested(arrays: list[NDArray[Any]]) -> pa.Array:
-    """Arrays of one count of dimensions, as one column of nested lists."""
-    shapes = np.array([array.shape for array in arrays])
-    column = pa.array(np.concatenate([array.ravel() for array in arrays]))
-    for depth in reversed(range(shapes.shape[1])):
-        column = _lists(column, np.repeat(shapes[:, depth], shapes[:, :depth].prod(axis=1)))
-    return column
-
-
-def _groups(clips: Iterator[Clip], stored: ArrayReader) -> Iterator[list[tuple[Clip, dict[str, NDArray[Any]]]]]:
-    """Row groups of clips and their arrays."""
-    group, size = [], 0
-    for clip in clips:
-        group.append((clip, arrays := {name: stored.of(clip, name) for name in stored.columns}))
-        size += sum(array.nbytes for array in arrays.values())
-        if len(group) == ROW_GROUP_CLIPS or size >= ROW_GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+_RowGroup = list[tuple[Clip, dict[str, NDArray[Any]]]]  # each clip, with its arrays by column name
 
 
 class ParquetExport(Export):
+    """The export of all columns to files named SPLIT-NUMBER.parquet, with a dataset card."""
+
     rows_per_file: PositiveInt = 5000
+    # An array is written as nested lists, or as the three columns NAME_bytes, NAME_shape and NAME_dtype.
     tensors: Literal["lists", "bytes"] = "lists"
 
     def lack(self, contents: set[str]) -> str | None:
+        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing."""
         return None if "clips" in contents else "`sources`"
 
     def sample_files(self) -> tuple[str, ...]:
         return ("train-00000.parquet",)
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        fields = _FIELDS | {it.name: it.arrow_type for it in version.columns if not it.is_array}
-        suffixes = ("", "_bytes", "_shape", "_dtype") if self.tensors == "bytes" else ("",)
-        taken = {*fields, *(name + suffix for name in ArrayReader(version).columns for suffix in suffixes)}
-        extras = ExtraColumns(version, taken.__contains__)
+        """Write the Parquet files and the dataset card, and return the details for layout.json."""
+        used_names = self._own_column_names(version)
+        extras = ExtraColumns(version, is_taken=lambda name: name in used_names)
 
-        def write_part(path: Path, clips: Iterator[Clip]) -> None:
-            stored = ArrayReader(version)
-            tables = (table(*zip(*group, strict=True)) for group in _groups(clips, stored))
-            first = next(tables)
-            with path.open("wb") as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
-                writer.write_table(first)
-                for group in tables:
-                    writer.write_table(group)
+        location_columns = dict.fromkeys(f"{column.stage}_at" for column in version.columns if column.is_array)
+        columns_to_read = [*_non_array_types(version), "split", "extras", *location_columns]
+        clip_counts = version.manifest["clips"]
+        split_names = unique_hf_split_names(clip_counts)
+        rows = ((split_names[clip["split"]], clip) for clip in version.rows("clips", columns_to_read))
 
-        def table(clips: Sequence[Clip], arrays: Sequence[dict[str, NDArray[Any]]]) -> pa.Table:
-            columns = {name: pa.array([clip[name] for clip in clips], kind) for name, kind in fields.items()}
-            others = list(map(extras.of, clips))
-            columns |= {name: pa.array([row[name] for row in others], kind) for name, kind in extras.types.items()}
-            for column in (column for column in version.columns if column.is_array):
-                columns |= self._array_columns(column, clips, [it[column.name] for it in arrays])
-            return pa.table(columns)
+        # A file is written again if its rows or these settings change.
+        stage_folders = [stage["folder"] for stage in version.stages.values()]
+        extra_types = [str(name_and_type) for name_and_type in extras.types.items()]
+        settings = (self.tensors, stage_folders, extra_types)
 
-        wanted = [
-            *fields,
-            "split",
-            "extras",
-            *dict.fromkeys(f"{it.stage}_at" for it in version.columns if it.is_array),
-        ]
-        names = unique_hf_split_names(version.manifest["clips"])
-        clips = ((names[clip["split"]], clip) for clip in version.rows("clips", wanted))
-        settings = (
-            self.tensors,
-            [stage["folder"] for stage in version.stages.values()],
-            list(map(str, extras.types.items())),
-        )
-        count = write_parts(folder, clips, self.rows_per_file, ".parquet", settings, write_part)
-        about = (
-            "`layout.json` gives each array's type and shape.\nThe `audio` column holds each clip's URI, not its sound."
-        )
-        write_parquet_card(folder, version, version.manifest["clips"], "clips", about, names)
-        summary = with_warnings({"clips": count}, renaming_warning(names))
+        write_file = partial(self._write_file, version, extras)
+        clip_count = write_parts(folder, rows, self.rows_per_file, ".parquet", settings, write_file)
+        write_parquet_card(folder, version, clip_counts, "clips", _CARD_TEXT, split_names)
+        summary = with_warnings({"clips": clip_count}, renaming_warning(split_names))
         return {"arrays": self._describe_arrays(version), "summary": summary}
 
-    def _describe_arrays(self, version: Version) -> dict[str, Any]:
-        """A length that varies from clip to clip is None."""
-        stored, clip = ArrayReader(version), next(version.rows("clips"), None)
-        described = {}
-        for name, array in ((name, stored.of(clip, name)) for name in stored.columns) if clip else ():
-            column = stored.columns[name]
-            shape = [*[None] * column.varying, *array.shape[column.varying :]]
-            as_bytes = self.tensors == "bytes"
-            dtype = "float32" if as_bytes and array.dtype.kind == "f" else array.dtype.name
-            described[name] = {
-                "dtype": dtype,
-                "shape": shape[1:] if as_bytes and column.lengths and column.per_caption else shape,
-            }
-        return described
+    def _own_column_names(self, version: Version) -> set[str]:
+        """Return the column names that the export uses itself, which a column of the user's table cannot have."""
+        names = set(_non_array_types(version))
+        for column in version.columns:
+            if column.is_array:
+                names.add(column.name)
+                if self.tensors == "bytes":
+                    names.update(column.name + suffix for suffix in ("_bytes", "_shape", "_dtype"))
+        return names
+
+    def _write_file(self, version: Version, extras: ExtraColumns, path: Path, clips: Iterator[Clip]) -> None:
+        row_groups = _read_row_groups(clips, ArrayReader(version))
+        tables = (self._build_table(version, extras, row_group) for row_group in row_groups)
+        first_table = next(tables)
+        with path.open("wb") as file, pq.ParquetWriter(file, first_table.schema, compression="zstd") as writer:
+            writer.write_table(first_table)
+            for table in tables:
+                writer.write_table(table)
+
+    def _build_table(self, version: Version, extras: ExtraColumns, row_group: _RowGroup) -> pa.Table:
+        """Return one row group as a table: plain values first, then the user's extra columns, and then the arrays."""
+        clips = [clip for clip, _ in row_group]
+        columns = {}
+        for name, column_type in _non_array_types(version).items():
+            columns[name] = pa.array([clip[name] for clip in clips], column_type)
+
+        extra_rows = [extras.of(clip) for clip in clips]
+        for name, column_type in extras.types.items():
+            columns[name] = pa.array([row[name] for row in extra_rows], column_type)
+
+        for column in version.columns:
+            if column.is_array:
+                arrays = [arrays_by_name[column.name] for _, arrays_by_name in row_group]
+                columns |= self._array_columns(column, clips, arrays)
+        return pa.table(columns)
 
     def _array_columns(self, column: Column, clips: Sequence[Clip], arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
-        name, lengths = column.name, column.lengths if column.per_caption else ""
-        if lengths:  # each clip's captions end to end, without their padded positions
-            arrays = [
-                sequences[np.arange(sequences.shape[1]) < np.array(clip[lengths], int)[:, None]]
-                for clip, sequences in zip(clips, arrays, strict=True)
-            ]
+        """Return the Parquet columns, by name, that hold one array for each clip."""
+        has_padding = _has_padded_captions(column)
+        if has_padding:
+            arrays = [_remove_padding(array, clip[column.lengths]) for clip, array in zip(clips, arrays, strict=True)]
         if self.tensors == "bytes":
-            arrays = [array.astype(np.float32) if array.dtype.kind == "f" else array for array in arrays]
-            return {
-                f"{name}_bytes": pa.array([array.tobytes() for array in arrays], pa.binary()),
-                f"{name}_shape": pa.array([array.shape for array in arrays], pa.list_(pa.int64())),
-                f"{name}_dtype": pa.array([array.dtype.name for array in arrays]),
-            }
-        cells = _nested(arrays)
-        if lengths:
-            by_caption = _lists(cells.flatten(), [count for clip in clips for count in clip[lengths]])
-            cells = _lists(by_caption, [len(clip["captions"]) for clip in clips])
-        return {name: cells}
+            return _as_bytes_columns(column.name, arrays)
+
+        cells = _as_nested_lists(arrays)
+        if has_padding:  # Regroup [clips, positions, width] as [clips, captions, positions, width].
+            caption_lengths = [length for clip in clips for length in clip[column.lengths]]
+            by_caption = _group_into_lists(cells.flatten(), caption_lengths)
+            cells = _group_into_lists(by_caption, [len(clip["captions"]) for clip in clips])
+        return {column.name: cells}
+
+    def _describe_arrays(self, version: Version) -> dict[str, Any]:
+        """Return the exported `dtype` and `shape` of each array column. A dimension that varies by clip is None."""
+        array_reader = ArrayReader(version)
+        first_clip = next(version.rows("clips"), None)
+        if not first_clip:
+            return {}
+
+        descriptions = {}
+        for name, column in array_reader.columns.items():
+            array = array_reader.of(first_clip, name)
+            dtype = array.dtype.name
+            shape = [None] * column.varying + list(array.shape[column.varying :])
+            if self.tensors == "bytes" and array.dtype.kind == "f":
+                dtype = "float32"
+            if self.tensors == "bytes" and _has_padded_captions(column):
+                shape = shape[1:]  # The captions are concatenated, so they have no dimension of their own.
+            descriptions[name] = {"dtype": dtype, "shape": shape}
+        return descriptions
+
+
+def _non_array_types(version: Version) -> dict[str, pa.DataType]:
+    """Return the Arrow type of each of a clip's own fields, and of each stage's result that is not an array."""
+    stage_types = {column.name: column.arrow_type for column in version.columns if not column.is_array}
+    return _CLIP_FIELD_TYPES | stage_types
+
+
+def _read_row_groups(clips: Iterator[Clip], array_reader: ArrayReader) -> Iterator[_RowGroup]:
+    """Read each clip's arrays from the store, and yield the clips with their arrays, one row group at a time."""
+    row_group: _RowGroup = []
+    group_bytes = 0
+    for clip in clips:
+        arrays = {name: array_reader.of(clip, name) for name in array_reader.columns}
+        row_group.append((clip, arrays))
+        group_bytes += sum(array.nbytes for array in arrays.values())
+        if len(row_group) == ROW_GROUP_CLIPS or group_bytes >= ROW_GROUP_BYTES:
+            yield row_group
+            row_group = []
+            group_bytes = 0
+    if row_group:
+        yield row_group
+
+
+def _has_padded_captions(column: Column) -> bool:
+    """Return True if the column has a padded sequence for each caption. `lengths` names the column of real lengths."""
+    return column.per_caption and bool(column.lengths)
+
+
+def _remove_padding(sequences: NDArray[Any], lengths: list[int]) -> NDArray[Any]:
+    """Concatenate sequences [captions, positions, width] without their padding, giving [sum(lengths), width]."""
+    is_real = np.arange(sequences.shape[1]) < np.array(lengths, int)[:, None]
+    return sequences[is_real]
+
+
+def _as_bytes_columns(name: str, arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
+    """Return the columns NAME_bytes, NAME_shape and NAME_dtype. Floats of any width are written as float32."""
+    arrays = [array.astype(np.float32) if array.dtype.kind == "f" else array for array in arrays]
+    return {
+        f"{name}_bytes": pa.array([array.tobytes() for array in arrays], pa.binary()),
+        f"{name}_shape": pa.array([array.shape for array in arrays], pa.list_(pa.int64())),
+        f"{name}_dtype": pa.array([array.dtype.name for array in arrays]),
+    }
+
+
+def _as_nested_lists(arrays: list[NDArray[Any]]) -> pa.Array:
+    """Return a column of nested lists with one cell for each array. All must have the same number of dimensions."""
+    shapes = np.array([array.shape for array in arrays])  # [arrays, dimensions]
+    column = pa.array(np.concatenate([array.ravel() for array in arrays]))
+    # Group the flat values into lists, starting with the innermost axis.
+    for axis in reversed(range(shapes.shape[1])):
+        lists_per_array = shapes[:, :axis].prod(axis=1)
+        list_lengths = np.repeat(shapes[:, axis], lists_per_array)
+        column = _group_into_lists(column, list_lengths)
+    return column
+
+
+def _group_into_lists(values: pa.Array, lengths: Any) -> pa.Array:
+    """Split `values` into consecutive lists of the given lengths."""
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, values)

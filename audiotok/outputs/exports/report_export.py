@@ -1,4 +1,9 @@
-"""The report, as an export. `to` is the page itself if it ends in .html, and otherwise a folder for report.html."""
+"""The `report` export, which writes the HTML report on a version of a dataset.
+
+If `to` ends in .html or .htm, it names the page itself. Otherwise it names a folder, which gets `report.html` and, like
+any export's folder, a `layout.json`. A page by itself has no layout.json, so it carries two <meta> tags instead. One
+holds its identity, which is a hash of the version and the options. The other holds a hash of the page's own bytes.
+"""
 
 import re
 from typing import Any
@@ -11,47 +16,58 @@ from audiotok.outputs.exports.base import Export
 from audiotok.outputs.exports.output_folder import OutputFolder, foreign_file_error
 from audiotok.store.versions import Version
 
-_OUR_MARK = b'<meta name="audiotok"'
+_IDENTITY_TAG_START = b'<meta name="audiotok"'
 _DIGEST_TAG = re.compile(rb'<meta name="audiotok-xxh3" content="(\w+)">')
+_HEAD_BYTES = 200  # enough to hold the identity tag
 
 
-def _start_of(uri: str) -> bytes:
+def _read_head(uri: str) -> bytes:
     with files.open_read(uri) as file:
-        return file.read(200)
+        return file.read(_HEAD_BYTES)
 
 
-def _is_as_written(uri: str) -> bool:
-    """Return True for a page of ours that has not been edited. One with no digest is taken to be unedited."""
-    if _OUR_MARK not in _start_of(uri):
+def _is_unedited_report(uri: str) -> bool:
+    """Return True if audiotok wrote this page and nobody has edited it. A page with no digest counts as unedited."""
+    if _IDENTITY_TAG_START not in _read_head(uri):
         return False
     with files.open_read(uri) as file:
         content = file.read()
-    recorded = _DIGEST_TAG.search(content)
-    return not recorded or recorded[1].decode() == xxhash.xxh3_128_hexdigest(content.replace(recorded[0], b"", 1))
+    match = _DIGEST_TAG.search(content)
+    if not match:
+        return True
+    recorded_digest = match[1].decode()
+    content_without_tag = content.replace(match[0], b"", 1)
+    return recorded_digest == xxhash.xxh3_128_hexdigest(content_without_tag)
 
 
 def render_page(version: Version, identity: str = "") -> bytes:
-    from audiotok.outputs.report.page import (
-        render_report,  # a recipe is read without the templates and the codecs' decoders
-    )
+    """Return the report's HTML, with `identity` in a <meta> tag."""
+    # This import is late so that reading a recipe does not load Jinja or the codecs' decoders.
+    from audiotok.outputs.report.page import render_report
 
     return render_report(version, identity)
 
 
 def write_page(version: Version, uri: str, identity: str = "") -> None:
-    """Write a page that has no layout.json beside it. An export's carries its `identity`, and its own digest."""
-    if files.path_type(uri) == "file" and not _is_as_written(uri):
+    """Write the report as a single page. Raise if `uri` is a file that the user wrote or edited.
+
+    An export passes its `identity`. The page then also gets a digest of its bytes, by which later edits are detected.
+    """
+    if files.path_type(uri) == "file" and not _is_unedited_report(uri):
         raise foreign_file_error(uri)
     content = render_page(version, identity)
     if identity:
-        tag = f'<meta name="audiotok-xxh3" content="{xxhash.xxh3_128_hexdigest(content)}">'
-        content = content.replace(b"\n", tag.encode() + b"\n", 1)
+        digest_tag = f'<meta name="audiotok-xxh3" content="{xxhash.xxh3_128_hexdigest(content)}">'
+        content = content.replace(b"\n", digest_tag.encode() + b"\n", 1)  # at the end of the first line
     with files.atomic_write(uri) as file:
         file.write(content)
 
 
 class ReportExport(Export):
+    """The export of the HTML report, as a single page or as a folder."""
+
     def lack(self, contents: set[str]) -> str | None:
+        """Return None, which means that nothing is missing. Any version has a report."""
         return None
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
@@ -59,19 +75,22 @@ class ReportExport(Export):
         return {"summary": {"file": "report.html"}}
 
     @property
-    def _is_page(self) -> bool:
+    def _is_single_page(self) -> bool:
         return self.to.lower().endswith((".html", ".htm"))
 
     def already_there(self, version: Version) -> dict[str, Any] | None:
-        if not self._is_page:
+        """Return the export's summary if the destination already holds this version's report, or else None."""
+        if not self._is_single_page:
             return super().already_there(version)
-        if files.path_type(self.destination(version)) != "file":
+        uri = self.destination(version)
+        if files.path_type(uri) != "file":
             return None
-        is_this = digest_of(self.identity(version)).encode() in _start_of(self.destination(version))
-        return {"file": ""} if is_this else None
+        is_up_to_date = digest_of(self.identity(version)).encode() in _read_head(uri)
+        return {"file": ""} if is_up_to_date else None
 
     def run(self, version: Version) -> dict[str, Any]:
-        if not self._is_page:
+        """Write the report and return its summary, in which `file` is the page's path relative to `to`."""
+        if not self._is_single_page:
             return super().run(version)
         write_page(version, self.destination(version), digest_of(self.identity(version)))
         return {"file": ""}

@@ -1,4 +1,9 @@
-"""What the exports of tokens share: which codec's they take."""
+"""The base class of exports that write codec tokens, and the functions that they share.
+
+A recipe may have several codec stages, so these exports must choose one. A pair is a preference pair, which has two
+sides: a chosen clip and a rejected clip. A version's tables do not hold tokens, but only their location in the store,
+in columns whose names end in `_at`.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,64 +17,99 @@ SIDES = ("rejected", "chosen")
 
 
 class TokenExport(Export):
-    codec: Name | None = None  # a name in the recipe's `stages`
+    """An export that writes the tokens of one codec, either for each clip or for each preference pair."""
+
+    codec: Name | None = None  # the codec's name in the recipe's `stages`
 
     @property
     def takes_pairs(self) -> bool:
+        """Return True if the export writes preference pairs, and False if it writes clips."""
         return False
 
     def lack(self, contents: set[str]) -> str | None:
+        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing."""
         if self.takes_pairs:
-            return None if "pairs" in contents and {"codec", "tokens"} & contents else "`pairs` and the codec stage"
-        return None if {"clips", "codec"} <= contents else "`sources` and the codec stage"
+            has_tokens = "codec" in contents or "tokens" in contents  # "tokens" are ready-made ones
+            return None if "pairs" in contents and has_tokens else "`pairs` and the codec stage"
+        return None if "clips" in contents and "codec" in contents else "`sources` and the codec stage"
 
     def codec_among(self, stages: StageDescriptions) -> str:
-        """The stage that it names, or else the one that is named for its kind, or else the first."""
+        """Return the name of the codec stage whose tokens to export.
+
+        That is the `codec` option if it is set, or else the stage named "codec", or else the first alphabetically.
+        """
         codecs = [name for name, stage in stages.items() if "codec" in stage and "codebook_sizes" in stage]
-        if not codecs or self.codec not in (None, *codecs):
+        is_unknown = self.codec is not None and self.codec not in codecs
+        if not codecs or is_unknown:
+            found = ", ".join(codecs) or "none"
             raise AudiotokError(
                 f"The {self.format} export takes the tokens of the stage `{self.codec or 'codec'}`, "
-                f"and there is no such codec (found: {', '.join(codecs) or 'none'})."
+                f"and there is no such codec (found: {found})."
             )
-        return self.codec or min(codecs, key=lambda name: (name != "codec", name))
+        if self.codec:
+            return self.codec
+        return "codec" if "codec" in codecs else min(codecs)
 
     def check(self, stages: StageDescriptions) -> None:
+        """Raise if the `codec` option does not name a codec stage."""
         if self.codec:
             self.codec_among(stages)
 
     def identity(self, version: Version) -> dict[str, Any]:
+        """Return everything that the output depends on, leaving out the `codec` option if it is not set.
+
+        Folders from the first release do not record that option, and this keeps them up to date.
+        """
         identity = super().identity(version)
-        if not self.codec:  # so that a folder from before there was such an option is not written again
+        if not self.codec:
             del identity["options"]["codec"]
         return identity
 
     def codec_of_pairs(self, version: Version) -> str:
+        """Return the name of the stage whose tokens to export for the version's pairs."""
         pairing = version.manifest["pairing"]
-        if self.codec not in (None, pairing["tokens"], *pairing.get("more_tokens", ())):
+        main_codec: str = pairing["tokens"]
+        other_codecs = pairing.get("more_tokens", ())
+        if self.codec is None:
+            return main_codec
+        if self.codec != main_codec and self.codec not in other_codecs:
             raise AudiotokError(
                 f"The pairs of version {version.number} have no tokens of `{self.codec}`. "
                 "Put this export in the recipe and run it, so that they are encoded."
             )
-        return self.codec or pairing["tokens"]
+        return self.codec
 
 
 def read_pairs_with_tokens(version: Version, codec: str, fields: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
-    """Each has its `split` and its two sides. A side has the `frames` of that codec, and `at`, where its tokens lie.
+    """Yield each preference pair as a dict with its `split` and its sides, `rejected` and `chosen`.
 
-    With `fields`, a side has only those of its others.
+    Each side is a dict of its clip's fields. In it, `at` is the location of this codec's tokens in the store, and
+    `frames` is their length. If `fields` is given, only those fields of a side are read. They must include "frames".
     """
-    more = "" if codec == version.manifest["pairing"]["tokens"] else f"_{codec}"
-    places = [f"{side}{more}_{part}" for side in SIDES for part in ("at", "frames")[: 1 + bool(more)]]
-    for pair in version.rows(
-        "pairs", ["split", *([f"{side}.{it}" for side in SIDES for it in fields] or SIDES), *places]
-    ):
-        for side in SIDES:
-            frames = pair.get(f"{side}{more}_frames", pair[side]["frames"])
-            pair[side] |= {"at": pair[f"{side}{more}_at"], "frames": frames}
+    # For the main codec, `SIDE_at` has the location and the side itself has the frames.
+    # Every other codec has the two columns `SIDE_CODEC_at` and `SIDE_CODEC_frames`.
+    is_main_codec = codec == version.manifest["pairing"]["tokens"]
+    prefixes = {side: side if is_main_codec else f"{side}_{codec}" for side in SIDES}
+
+    columns = ["split"]
+    if fields:
+        columns += [f"{side}.{field}" for side in SIDES for field in fields]
+    else:
+        columns += SIDES
+    for prefix in prefixes.values():
+        columns.append(f"{prefix}_at")
+        if not is_main_codec:
+            columns.append(f"{prefix}_frames")
+
+    for pair in version.rows("pairs", columns):
+        for side, prefix in prefixes.items():
+            frames = pair.get(f"{prefix}_frames", pair[side]["frames"])
+            pair[side] |= {"at": pair[f"{prefix}_at"], "frames": frames}
         yield pair
 
 
 def describe_codec(stage: dict[str, Any]) -> str:
+    """Return a phrase for error messages, such as "mimi at 24000 Hz, with 8 codebooks of 2048"."""
     sizes = stage["codebook_sizes"]
-    kind = f"{stage['codec'][0]} at {stage['sample_rate_hz']} Hz" if "codec" in stage else "made elsewhere"
-    return f"{kind}, with {len(sizes)} codebooks of {max(sizes)}"
+    origin = f"{stage['codec'][0]} at {stage['sample_rate_hz']} Hz" if "codec" in stage else "made elsewhere"
+    return f"{origin}, with {len(sizes)} codebooks of {max(sizes)}"

@@ -1,1 +1,1 @@
-"""The clips themselves, for trainers that take audio."""
+"""The `audio` export, which writes the clips as audio files, for trainers that read audio and not tokens."""

@@ -1,4 +1,8 @@
-"""The `audio` export: its options, and the layouts that have a file for each clip."""
+"""The `audio` export, which writes a version's clips as audio files with their text.
+
+The `layout` option chooses the arrangement of the files. The `webdataset` layout packs the clips into tar files. Every
+other layout has one audio file for each clip, and metadata files that list the clips.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -27,150 +31,216 @@ from audiotok.outputs.exports.token_export import TokenExport, describe_codec
 from audiotok.recipe import Name
 from audiotok.store.versions import Version
 
-MAX_PENDING_CLIPS, CLIPS_PER_JOB = 16_384, 64
+MAX_PENDING_CLIPS = 16_384  # This many clips are collected and sorted by recording before they are written.
+CLIPS_PER_JOB = 64
 BUFFERED_CHARACTERS = 4 << 20
-QWEN3_RATE_HZ, QWEN3_CODEBOOKS = 24_000, 16
+QWEN3_RATE_HZ = 24_000
+QWEN3_CODEBOOKS = 16
+
+# These options apply only to some layouts.
+_LAYOUTS_BY_OPTION = {"codec": ("webdataset", "qwen3"), "shard_mb": ("webdataset",), "audio_root": ("qwen3",)}
 
 
 class AudioExport(TokenExport):
+    """The export of the clips as mono 16-bit audio. The webdataset and qwen3 layouts also include codec tokens."""
+
     layout: Literal["folder", "ljspeech", "piper", "webdataset", "qwen3"] = "folder"
-    sample_rate: int | None = Field(None, ge=1000, le=384_000)
-    audio_format: Literal["wav", "flac"] | None = None
-    shard_mb: PositiveFloat = 500  # for webdataset
-    audio_root: Name | None = None  # for qwen3, whose trainer opens each path as it stands
+    sample_rate: int | None = Field(None, ge=1000, le=384_000)  # by default, each clip's own
+    audio_format: Literal["wav", "flac"] | None = None  # by default, FLAC in tar files and otherwise WAV
+    shard_mb: PositiveFloat = 500  # the maximum size of a tar file
+    audio_root: Name | None = None  # a prefix for the paths in the qwen3 layout, whose trainer opens them as written
 
     format_revision: ClassVar[int] = 2
 
     @model_validator(mode="after")
-    def _fits_layout(self) -> Self:
+    def _check_options_fit_layout(self) -> Self:
         if self.layout in ("ljspeech", "piper") and self.audio_format == "flac":
             raise ValueError(f"the {self.layout} layout holds WAV files")
         if self.layout == "qwen3" and self.sample_rate not in (None, QWEN3_RATE_HZ):
             raise ValueError(f"the qwen3 layout holds audio at {QWEN3_RATE_HZ} Hz")
-        for key, layouts in {"codec": "webdataset qwen3", "shard_mb": "webdataset", "audio_root": "qwen3"}.items():
-            if getattr(self, key) != type(self).model_fields[key].default and self.layout not in layouts.split():
-                raise ValueError(f"`{key}` is of no use in the {self.layout} layout")
+        for option, layouts in _LAYOUTS_BY_OPTION.items():
+            is_set = getattr(self, option) != type(self).model_fields[option].default
+            if is_set and self.layout not in layouts:
+                raise ValueError(f"`{option}` is of no use in the {self.layout} layout")
         return self
 
     def lack(self, contents: set[str]) -> str | None:
-        if self.layout == "qwen3":
+        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing."""
+        if self.layout == "qwen3":  # Only this layout requires a codec.
             return super().lack(contents)
         return None if "clips" in contents else "`sources`"
 
     def sample_files(self) -> tuple[str, ...]:
-        clip = f"clip-0123456789ab.{self._file_format}"
-        return {
-            "folder": ("train/metadata.jsonl", f"train/{clip}"),
-            "ljspeech": ("train/metadata.csv", f"train/wavs/{clip}"),
-            "piper": ("train/metadata.csv", f"train/wavs/{clip}"),
+        """Return typical names of the files that this layout writes."""
+        clip_file = f"clip-0123456789ab.{self._file_format}"
+        files_by_layout = {
+            "folder": ("train/metadata.jsonl", f"train/{clip_file}"),
+            "ljspeech": ("train/metadata.csv", f"train/wavs/{clip_file}"),
+            "piper": ("train/metadata.csv", f"train/wavs/{clip_file}"),
             "webdataset": ("train-000000.tar",),
-            "qwen3": ("train.jsonl", f"train/{clip}"),
-        }[self.layout]
+            "qwen3": ("train.jsonl", f"train/{clip_file}"),
+        }
+        return files_by_layout[self.layout]
 
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         return None if summary["clips"] else f"the {self.layout} layout needs captions, and no clip has one"
 
     def check(self, stages: StageDescriptions) -> None:
+        """Raise if the `codec` option names no codec, or the qwen3 layout would get tokens of the wrong codec."""
         super().check(stages)
-        if self.layout == "qwen3":
-            stage = stages[name := self.codec_among(stages)]
-            if (stage["codec"][0], len(stage["codebook_sizes"])) != ("qwen3", QWEN3_CODEBOOKS):
-                raise AudiotokError(
-                    f"The qwen3 layout needs all {QWEN3_CODEBOOKS} codebooks of Qwen/Qwen3-TTS-Tokenizer-12Hz, but the "
-                    f"stage `{name}` is {describe_codec(stage)}. Change that, or name another with `codec`."
-                )
+        if self.layout != "qwen3":
+            return
+        name = self.codec_among(stages)
+        stage = stages[name]
+        codec_kind = stage["codec"][0]
+        if codec_kind != "qwen3" or len(stage["codebook_sizes"]) != QWEN3_CODEBOOKS:
+            raise AudiotokError(
+                f"The qwen3 layout needs all {QWEN3_CODEBOOKS} codebooks of Qwen/Qwen3-TTS-Tokenizer-12Hz, but the "
+                f"stage `{name}` is {describe_codec(stage)}. Change that, or name another with `codec`."
+            )
 
     @property
     def _file_format(self) -> str:
-        return self.audio_format or ("flac" if self.layout == "webdataset" else "wav")
+        if self.audio_format:
+            return self.audio_format
+        return "flac" if self.layout == "webdataset" else "wav"
 
-    def _sound(self, version: Version, clip: Clip) -> ClipAudio:
-        rate_hz = QWEN3_RATE_HZ if self.layout == "qwen3" else self.sample_rate or clip["sample_rate"]
-        gain_db = clip[version.gain.name] if version.gain else None
-        id, audio, cell, start_s, end_s, content = map(clip.__getitem__, ClipAudio._fields[:6])
-        return ClipAudio(id, audio, cell, start_s, end_s, content, gain_db, rate_hz, self._file_format)
+    def _describe_audio(self, version: Version, clip: Clip) -> ClipAudio:
+        """Return the description of the audio file to write for a clip."""
+        default_rate_hz = QWEN3_RATE_HZ if self.layout == "qwen3" else clip["sample_rate"]
+        gain_column = version.gain  # None unless the recipe normalizes loudness
+        return ClipAudio(
+            id=clip["id"],
+            audio=clip["audio"],
+            cell=clip["cell"],
+            start_s=clip["start_s"],
+            end_s=clip["end_s"],
+            content=clip["content"],
+            gain_db=clip[gain_column.name] if gain_column else None,
+            rate_hz=self.sample_rate or default_rate_hz,
+            format=self._file_format,
+        )
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
+        """Write the clips in the chosen layout, and return the details for layout.json."""
         self.check(version.stages)
-        format = self._file_format
         codec = self.codec_among(version.stages) if version.column("tokens") else None
         signature = digest_of(version.manifest["checksum"], self.identity(version)["options"])
-        card = AudioCardWriter(folder, version.manifest["clips"], signature)
+        card_writer = AudioCardWriter(folder, version.manifest["clips"], signature)
         if self.layout == "webdataset":
-            tars = write_tars(version, folder, partial(self._sound, version), codec, self.shard_mb * 1e6)
-            warning = card.for_tars(tars.members, format, types_are_guessed=tars.types_are_guessed)
-            return {"summary": with_warnings({"clips": tars.clips}, warning)}
+            return {"summary": self._write_tar_layout(version, folder, codec, card_writer)}
+        return {"summary": self._write_file_layout(version, folder, codec, card_writer)}
 
-        metadata, lists = self._metadata(version, codec), _Lists(folder)
-        clips = self._write_files(version, folder, metadata, lists)
-        warning = None
+    def _write_tar_layout(
+        self, version: Version, folder: OutputFolder, codec: str | None, card_writer: AudioCardWriter
+    ) -> dict[str, Any]:
+        """Write the webdataset layout, and return the export's summary."""
+        describe_audio = partial(self._describe_audio, version)
+        tars = write_tars(version, folder, describe_audio, codec, max_tar_bytes=self.shard_mb * 1e6)
+        card_warning = card_writer.write_for_tars(
+            tars.member_types, self._file_format, types_can_be_inferred=tars.types_can_be_inferred
+        )
+        return with_warnings({"clips": tars.clip_count}, card_warning)
+
+    def _write_file_layout(
+        self, version: Version, folder: OutputFolder, codec: str | None, card_writer: AudioCardWriter
+    ) -> dict[str, Any]:
+        """Write a layout that has one audio file for each clip, and return the export's summary."""
+        metadata = self._layout_metadata(version, codec)
+        metadata_files = _MetadataFiles(folder)
+        clip_count = self._write_clips(version, folder, metadata, metadata_files)
+
+        counts_by_split = version.manifest["clips"]
+        card_warning = None
         if isinstance(metadata, FolderMetadata):
-            paths = {split: lists.paths[metadata.listed_in({"split": split})] for split in version.manifest["clips"]}
-            warning = card.for_folders(paths, metadata.schema, format)
-        bare = sum(version.manifest["clips"].values()) - clips
-        summary = {"clips": clips, "left_out": {"with no caption": bare} if bare else {}}
-        return {"summary": with_warnings(summary, *metadata.warnings(), warning)}
+            paths = {split: metadata_files.paths[metadata.file_of_split(split)] for split in counts_by_split}
+            card_warning = card_writer.write_for_folders(paths, metadata.schema, self._file_format)
 
-    def _metadata(self, version: Version, codec: str | None) -> LayoutMetadata:
+        uncaptioned_count = sum(counts_by_split.values()) - clip_count
+        left_out = {"with no caption": uncaptioned_count} if uncaptioned_count else {}
+        return with_warnings({"clips": clip_count, "left_out": left_out}, *metadata.warnings(), card_warning)
+
+    def _layout_metadata(self, version: Version, codec: str | None) -> LayoutMetadata:
+        """Return the object that names the files and formats the metadata lines of this layout."""
         if self.layout == "qwen3" and codec:
             return Qwen3Metadata(self._file_format, version, codec, self.audio_root)
         if self.layout == "ljspeech":
             return LjspeechMetadata(self._file_format)
-        return (PiperMetadata if self.layout == "piper" else FolderMetadata)(self._file_format, version)
+        if self.layout == "piper":
+            return PiperMetadata(self._file_format, version)
+        return FolderMetadata(self._file_format, version)
 
-    def _write_files(self, version: Version, folder: OutputFolder, metadata: LayoutMetadata, lists: "_Lists") -> int:
-        new: list[tuple[ClipAudio, Path]] = []
-        clips = 0
-        with bounded_thread_pool() as start:
+    def _write_clips(
+        self, version: Version, folder: OutputFolder, metadata: LayoutMetadata, metadata_files: "_MetadataFiles"
+    ) -> int:
+        """Write each clip's metadata lines and audio file, and return the number of clips in the export.
 
-            def write_new() -> None:
-                for job in _jobs(new):
-                    start(write_clip_files, job)
-                new.clear()
+        An audio file of the previous export is kept if it is unchanged. A clip that has no lines is left out.
+        """
+        pending: list[tuple[ClipAudio, Path]] = []
+        clip_count = 0
+        with bounded_thread_pool() as submit:
+
+            def submit_pending() -> None:
+                for job in _split_into_jobs(pending):
+                    submit(write_clip_files, job)
+                pending.clear()
 
             for clip in version.rows("clips"):
-                if lines := metadata.lines(clip):
-                    lists.add(metadata.listed_in(clip), lines)
-                    sound, name, clips = self._sound(version, clip), metadata.path(clip), clips + 1
-                    if not folder.keep(name, sound.signature):
-                        new.append((sound, folder.draft(name, signature=sound.signature)))
-                if len(new) == MAX_PENDING_CLIPS:
-                    write_new()
-            write_new()
-        lists.flush()
-        return clips
+                lines = metadata.lines(clip)
+                if not lines:
+                    continue
+                clip_count += 1
+                metadata_files.append(metadata.file_of_clip(clip), lines)
+
+                audio = self._describe_audio(version, clip)
+                name = metadata.path(clip)
+                if not folder.keep(name, audio.signature):
+                    pending.append((audio, folder.draft(name, signature=audio.signature)))
+                if len(pending) == MAX_PENDING_CLIPS:
+                    submit_pending()
+            submit_pending()
+        metadata_files.flush()
+        return clip_count
 
 
-class _Lists:
-    """The files that list the clips. There may be one for each of thousands of speakers, so none is held open."""
+class _MetadataFiles:
+    """A buffered writer of the files that list the clips.
+
+    There may be a file for each of thousands of speakers, so none of them is held open.
+    """
 
     def __init__(self, folder: OutputFolder) -> None:
-        self.paths: dict[str, Path] = {}
+        self.paths: dict[str, Path] = {}  # the local path of each file, by its name in the export
         self._folder = folder
-        self._waiting: dict[str, list[str]] = {}
-        self._waiting_characters = 0
+        self._buffered_lines: dict[str, list[str]] = {}
+        self._buffered_characters = 0
 
-    def add(self, name: str, lines: list[str]) -> None:
+    def append(self, name: str, lines: list[str]) -> None:
         if name not in self.paths:
             self.paths[name] = self._folder.draft(name)
-        self._waiting.setdefault(name, []).extend(lines)
-        self._waiting_characters += sum(map(len, lines))
-        if self._waiting_characters > BUFFERED_CHARACTERS:
+        self._buffered_lines.setdefault(name, []).extend(lines)
+        self._buffered_characters += sum(map(len, lines))
+        if self._buffered_characters > BUFFERED_CHARACTERS:
             self.flush()
 
     def flush(self) -> None:
-        for name, lines in self._waiting.items():
+        for name, lines in self._buffered_lines.items():
             with self.paths[name].open("a", encoding="utf-8", newline="") as file:
                 file.writelines(f"{line}\n" for line in lines)
-        self._waiting, self._waiting_characters = {}, 0
+        self._buffered_lines = {}
+        self._buffered_characters = 0
 
 
-def _jobs(new: list[tuple[ClipAudio, Path]]) -> Iterator[list[tuple[ClipAudio, Path]]]:
-    """A recording's clips stay together, as do a table's or an archive's, so that it is read once."""
+def _split_into_jobs(clips_and_paths: list[tuple[ClipAudio, Path]]) -> Iterator[list[tuple[ClipAudio, Path]]]:
+    """Split clips into jobs of about CLIPS_PER_JOB. Clips from one input file stay together, so it is read once."""
     job: list[tuple[ClipAudio, Path]] = []
-    for sound, path in sorted(new, key=lambda it: it[0].audio):
-        if len(job) >= CLIPS_PER_JOB and sound.audio != job[-1][0].audio:
+    previous_uri = None
+    for clip, path in sorted(clips_and_paths, key=lambda clip_and_path: clip_and_path[0].audio):
+        if len(job) >= CLIPS_PER_JOB and clip.audio != previous_uri:
             yield job
             job = []
-        job.append((sound, path))
-    yield from [job] if job else []
+        job.append((clip, path))
+        previous_uri = clip.audio
+    if job:
+        yield job

@@ -1,7 +1,7 @@
-"""Make `datasets.load_dataset` read an audio export rightly.
+"""Make sure that Hugging Face's `datasets.load_dataset` reads an audio export correctly.
 
-It guesses the splits from the files' names, and each column's type from the first rows. Where a guess would be wrong,
-the export gets a dataset card that says what is right.
+That function infers the splits from the files' names, and each column's type from the first rows. Where it would infer
+wrongly, the export gets a dataset card: a README.md whose YAML header states the splits or the types.
 """
 
 import io
@@ -17,92 +17,135 @@ import pyarrow.parquet as pq
 from audiotok.outputs.exports.dataset_card import renaming_warning, unique_hf_split_names, write_dataset_card
 from audiotok.outputs.exports.output_folder import DATASET_CARD_FILE, OutputFolder, safe_file_name
 
-_JSON_BYTES_SAMPLED = 10 << 20
-_SPLIT_WORDS = {
+# These three copy the rules of `datasets`.
+_JSON_CHUNK_BYTES = 10 << 20
+_WORD_SEPARATOR = r"[-._ \d]"
+_KEYWORDS_BY_SPLIT = {
     "train": "train|training",
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
 
-
-def _guessed_splits(splits: Collection[str]) -> dict[str, str] | None:
-    """Return the name that `datasets` gives each split by itself, or None if it would merge or miss any."""
-    guessed = {
-        split: [name for name, words in _SPLIT_WORDS.items() if re.search(rf"(^|[-._ \d])({words})($|[-._ \d])", split)]
-        for split in splits
-    }
-    names = {split: found[0] for split, found in guessed.items() if len(found) == 1}
-    return names if len(set(names.values())) == len(splits) else None
-
-
-def _json_chunks(path: Path, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
-    """Read a file of JSON lines in the same chunks as `datasets` does."""
-    with path.open("rb") as file:
-        while chunk := file.read(_JSON_BYTES_SAMPLED) + file.readline():
-            sizes = pj.ReadOptions(use_threads=False, block_size=len(chunk))
-            yield pj.read_json(io.BytesIO(chunk), sizes, pj.ParseOptions(explicit_schema=schema))
-
-
-def _types_are_guessed_alike(paths: Collection[Path]) -> bool:
-    expected: pa.Schema | None = None
-    for path in paths:
-        for index, chunk in enumerate(_json_chunks(path)):
-            expected = expected or chunk.schema
-            differing = [field for field in chunk.schema if field != expected.field(field.name)]
-            if any(index == 0 or field.type != pa.null() for field in differing):
-                return False
-    return True
-
-
-def _feature(column_type: pa.DataType) -> dict[str, Any]:
-    """Return a type as a dataset card spells it."""
-    if pa.types.is_list(column_type):
-        inner = _feature(column_type.value_type)
-        return {"list": inner.get("dtype", inner)}
-    if pa.types.is_struct(column_type):
-        return {"struct": [{"name": field.name, **_feature(field.type)} for field in column_type]}
-    return {"dtype": {"double": "float64", "float": "float32"}.get(str(column_type), str(column_type))}
+_CARD_NAMES_OF_TYPES = {"double": "float64", "float": "float32"}  # where they differ from Arrow's names
 
 
 class AudioCardWriter:
-    """Writes the card of one export, if it needs one. Each method returns a warning, or None."""
+    """The writer of an audio export's dataset card. `signature` must change whenever the export's rows change."""
 
     def __init__(self, folder: OutputFolder, splits: Collection[str], signature: str) -> None:
-        self._folder, self._signature = folder, signature
-        guessed = _guessed_splits(splits)
-        self._splits_are_guessed = guessed is not None
-        self._names = guessed or (dict.fromkeys(splits, "train") if len(splits) == 1 else unique_hf_split_names(splits))
-        self._warning = None if guessed or len(splits) == 1 else renaming_warning(self._names)
+        self._folder = folder
+        self._signature = signature
 
-    def _write(self, patterns: list[str], **more: Any) -> str | None:
-        """Each pattern has {} for the split."""
+        inferred_names = _infer_split_names(splits)
+        self._splits_can_be_inferred = inferred_names is not None
+        self._renaming_warning = None
+        if inferred_names:
+            self._split_names = inferred_names
+        elif len(splits) == 1:
+            self._split_names = dict.fromkeys(splits, "train")
+        else:
+            self._split_names = unique_hf_split_names(splits)
+            self._renaming_warning = renaming_warning(self._split_names)
+
+    def write_for_folders(self, metadata_paths: Mapping[str, Path], schema: pa.Schema, audio_format: str) -> str | None:
+        """Write a card for the `folder` layout if it needs one. Return a warning for the user, or None.
+
+        `metadata_paths` maps each split to its metadata.jsonl. A card cannot state the types of that file, so if they
+        would be inferred wrongly, each split also gets the same rows in Parquet, with this `schema`.
+        """
+        audio_pattern = "{split}/*." + audio_format
+        if _json_types_can_be_inferred(metadata_paths.values()):
+            if self._splits_can_be_inferred:
+                return None
+            return self._write_card(["{split}/metadata.jsonl", audio_pattern])
+
+        for split, jsonl_path in metadata_paths.items():
+            parquet_path = self._folder.draft(f"{safe_file_name(split)}/metadata.parquet")
+            with parquet_path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+                for chunk in _read_json_chunks(jsonl_path, schema):
+                    writer.write_table(chunk)
+        return self._write_card(["{split}/metadata.parquet", audio_pattern])
+
+    def write_for_tars(
+        self, member_types: Mapping[str, pa.DataType], audio_format: str, *, types_can_be_inferred: bool
+    ) -> str | None:
+        """Write a card for the `webdataset` layout if it needs one. Return a warning for the user, or None.
+
+        `member_types` has the type of each of a clip's files other than its audio, by the file's suffix.
+        """
+        if types_can_be_inferred and self._splits_can_be_inferred:
+            return None
+        column_types = {**member_types, "__key__": pa.string(), "__url__": pa.string()}  # `datasets` adds the last two.
+        features = [{"name": audio_format, "dtype": "audio"}]
+        for name, column_type in column_types.items():
+            features.append({"name": name, **_to_card_feature(column_type)})
+        six_digits = "[0-9]" * 6
+        return self._write_card(["{split}-" + six_digits + ".tar"], dataset_info={"features": features})
+
+    def _write_card(self, patterns: list[str], **extra_header: Any) -> str | None:
+        """Write the card, unless the user has a README.md there. Return a warning for the user, or None.
+
+        `patterns` are glob patterns for the files of a split, with "{split}" in place of its name.
+        """
         if self._folder.holds_foreign(DATASET_CARD_FILE):
             return (
                 "`datasets` needs a card to read it rightly, "
                 f"but its folder has a {DATASET_CARD_FILE} of yours. Move that away."
             )
-        files: dict[str, str | list[str]] = {
-            name: [pattern.format(safe_file_name(split).replace("[", "[[]")) for pattern in patterns]
-            for split, name in self._names.items()
-        }
-        write_dataset_card(self._folder, files, self._signature, ["The clips of an audiotok dataset."], **more)
-        return self._warning
+        patterns_by_split: dict[str, str | list[str]] = {}
+        for split, name in self._split_names.items():
+            glob_escaped = safe_file_name(split).replace("[", "[[]")
+            patterns_by_split[name] = [pattern.format(split=glob_escaped) for pattern in patterns]
+        body = ["The clips of an audiotok dataset."]
+        write_dataset_card(self._folder, patterns_by_split, self._signature, body, **extra_header)
+        return self._renaming_warning
 
-    def for_folders(self, metadata: Mapping[str, Path], schema: pa.Schema, audio_format: str) -> str | None:
-        """`metadata` is each split's metadata.jsonl. No card can give its types, so they may need a copy in Parquet."""
-        if _types_are_guessed_alike(metadata.values()):
-            return None if self._splits_are_guessed else self._write(["{}/metadata.jsonl", f"{{}}/*.{audio_format}"])
-        for split, path in metadata.items():
-            copy = self._folder.draft(f"{safe_file_name(split)}/metadata.parquet")
-            with copy.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
-                for chunk in _json_chunks(path, schema):
-                    writer.write_table(chunk)
-        return self._write(["{}/metadata.parquet", f"{{}}/*.{audio_format}"])
 
-    def for_tars(self, members: Mapping[str, pa.DataType], audio_format: str, *, types_are_guessed: bool) -> str | None:
-        """`members` are the types of a clip's files other than its audio, by their suffixes."""
-        if types_are_guessed and self._splits_are_guessed:
+def _infer_split_names(splits: Collection[str]) -> dict[str, str] | None:
+    """Return the name that `datasets` would infer for each split, or None if it would merge or miss any split."""
+    names = {}
+    for split in splits:
+        matches = [
+            name
+            for name, keywords in _KEYWORDS_BY_SPLIT.items()
+            if re.search(rf"(^|{_WORD_SEPARATOR})({keywords})($|{_WORD_SEPARATOR})", split)
+        ]
+        if len(matches) != 1:
             return None
-        columns = {**members, "__key__": pa.string(), "__url__": pa.string()}
-        features = [{"name": audio_format, "dtype": "audio"}, *_feature(pa.struct(columns))["struct"]]
-        return self._write(["{}-" + "[0-9]" * 6 + ".tar"], dataset_info={"features": features})
+        names[split] = matches[0]
+    are_distinct = len(set(names.values())) == len(splits)
+    return names if are_distinct else None
+
+
+def _read_json_chunks(path: Path, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
+    """Read a file of JSON lines in the same chunks as `datasets` does. With no schema, each infers its types."""
+    with path.open("rb") as file:
+        while chunk := file.read(_JSON_CHUNK_BYTES):
+            chunk += file.readline()  # Complete the last line.
+            read_options = pj.ReadOptions(use_threads=False, block_size=len(chunk))
+            yield pj.read_json(io.BytesIO(chunk), read_options, pj.ParseOptions(explicit_schema=schema))
+
+
+def _json_types_can_be_inferred(paths: Collection[Path]) -> bool:
+    """Return True if the types that are inferred from the first chunk of JSON lines fit all chunks of all files."""
+    expected_schema: pa.Schema | None = None
+    for path in paths:
+        for chunk_index, chunk in enumerate(_read_json_chunks(path)):
+            expected_schema = expected_schema or chunk.schema
+            for field in chunk.schema:
+                # A column that is all null does no harm once the file's first chunk has set its type.
+                is_harmless_null = chunk_index > 0 and field.type == pa.null()
+                if field != expected_schema.field(field.name) and not is_harmless_null:
+                    return False
+    return True
+
+
+def _to_card_feature(column_type: pa.DataType) -> dict[str, Any]:
+    """Return an Arrow type in the notation of a dataset card's `features`."""
+    if pa.types.is_list(column_type):
+        item = _to_card_feature(column_type.value_type)
+        return {"list": item.get("dtype", item)}  # A list of scalars names only their dtype.
+    if pa.types.is_struct(column_type):
+        return {"struct": [{"name": field.name, **_to_card_feature(field.type)} for field in column_type]}
+    arrow_name = str(column_type)
+    return {"dtype": _CARD_NAMES_OF_TYPES.get(arrow_name, arrow_name)}

@@ -1,4 +1,8 @@
-"""What each layout says of a clip."""
+"""The metadata files of the audio export, in the layouts that have one audio file for each clip.
+
+A layout is the arrangement of files that a trainer expects. Each class here names the files of one layout, and formats
+the lines that list a clip. A clip's source is the table or folder that it came from.
+"""
 
 import csv
 import io
@@ -6,7 +10,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import Any
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -19,125 +23,206 @@ from audiotok.outputs.exports.output_folder import safe_file_name
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Version
 
-REFERENCE_SECONDS = 3, 15
+REFERENCE_SECONDS = (3, 15)  # the preferred shortest and longest length of a reference clip for Qwen3
 
-Voice = tuple[str | None, ...]  # a speaker, or None and the source of clips that have none
+# A voice is (speaker,), or (None, source) for all clips of one source that have no speaker.
+Voice = tuple[str | None, ...]
+
+_BROKEN_BAR = "\u00a6"
 
 
 class LayoutMetadata(ABC):
-    """Of a layout that has a file for each clip."""
+    """The base class that names a layout's files and formats its metadata. `format` is the audio files' suffix."""
 
-    name: str  # with {} for the split
-    inner = ""  # where the files lie in their split's folder
+    name: str  # the metadata file's name, with {} in place of the split
+    audio_subfolder = ""  # inside the split's folder
 
     def __init__(self, format: str) -> None:
         self._format = format
-        self._flaws: Counter[str] = Counter()  # how many clips each warning is about
+        self._warning_counts: Counter[str] = Counter()  # how many clips each warning applies to
 
     def warnings(self) -> list[str]:
-        return [f"{count:,} {flaw}" for flaw, count in self._flaws.items() if count]
+        """Return warnings about the clips whose lines have been formatted so far."""
+        return [f"{count:,} {warning}" for warning, count in self._warning_counts.items() if count]
 
-    def listed_in(self, clip: Clip) -> str:
-        """Return the name of the file that holds the clip's lines."""
-        return self.name.format(safe_file_name(clip["split"]))
+    def _count_warning(self, warning: str, applies: bool) -> None:
+        """Count one more clip for a warning if it applies. Warnings are reported in the order first passed here."""
+        self._warning_counts[warning] += 1 if applies else 0
+
+    def file_of_split(self, split: str) -> str:
+        """Return the name of a split's metadata file."""
+        return self.name.format(safe_file_name(split))
+
+    def file_of_clip(self, clip: Clip) -> str:
+        """Return the name of the metadata file that lists the clip."""
+        return self.file_of_split(clip["split"])
 
     def path(self, clip: Clip) -> str:
-        return f"{safe_file_name(clip['split'])}/{self.inner}{clip_file_stem(clip['id'])}.{self._format}"
+        """Return the path of the clip's audio file, relative to the export's folder."""
+        return f"{safe_file_name(clip['split'])}/{self.audio_subfolder}{clip_file_stem(clip['id'])}.{self._format}"
 
     @abstractmethod
     def lines(self, clip: Clip) -> list[str]:
-        """With none, the clip is left out."""
+        """Return the clip's lines in its metadata file. A clip with no lines is left out of the export."""
 
 
 class FolderMetadata(LayoutMetadata):
+    """The `folder` layout, which is the AudioFolder format of Hugging Face `datasets`."""
+
     name = "{}/metadata.jsonl"
 
     def __init__(self, format: str, version: Version) -> None:
         super().__init__(format)
-        self._others = MetadataColumns(version)
+        self._columns = MetadataColumns(version)
         self._has_text = any(clip["captions"] for clip in version.rows("clips", ["captions"]))
 
     @property
     def schema(self) -> pa.Schema:
-        names = ["file_name", "id", "text"] if self._has_text else ["file_name", "id"]
-        return pa.schema(dict.fromkeys(names, pa.string()) | self._others.types(per_caption=True))
+        """Return the names and types of a line's keys."""
+        string_columns = ["file_name", "id", "text"] if self._has_text else ["file_name", "id"]
+        return pa.schema(dict.fromkeys(string_columns, pa.string()) | self._columns.types(per_caption=True))
 
     def lines(self, clip: Clip) -> list[str]:
-        start = {"file_name": self.path(clip).rpartition("/")[2], "id": clip["id"]}
-        texts = ({"text": it} if self._has_text else {} for it in clip["captions"] or [""])
-        return [to_json(start | text | self._others.of(clip, nth)) for nth, text in enumerate(texts)]
+        """Return a line of JSON for each caption. A clip with no caption gets one line too."""
+        file_name = self.path(clip).rpartition("/")[2]
+        lines = []
+        for caption_index, caption in enumerate(clip["captions"] or [""]):
+            row = {"file_name": file_name, "id": clip["id"]}
+            if self._has_text:
+                row["text"] = caption
+            row |= self._columns.of(clip, caption_index)
+            lines.append(to_json(row))
+        return lines
 
 
 class LjspeechMetadata(LayoutMetadata):
-    name, inner = "{}/metadata.csv", "wavs/"
+    """The `ljspeech` layout, whose lines are `id|text|text` with no quoting."""
+
+    name = "{}/metadata.csv"
+    audio_subfolder = "wavs/"
 
     def lines(self, clip: Clip) -> list[str]:
-        texts = [_on_one_line(caption).replace("|", "\u00a6") for caption in clip["captions"]]
-        changed = "clips whose text had a line break or a |, which became a space or a \u00a6."
-        quoted = "clips whose text opens with a quote, which a CSV reader misreads. For Piper, set `layout: piper`."
-        self._flaws[changed] += texts != clip["captions"]
-        self._flaws[quoted] += any(text.startswith('"') for text in texts)
+        """Return a line for each caption. Line breaks and | are replaced, because the format cannot escape them."""
+        texts = [_on_one_line(caption).replace("|", _BROKEN_BAR) for caption in clip["captions"]]
+        self._count_warning(
+            f"clips whose text had a line break or a |, which became a space or a {_BROKEN_BAR}.",
+            applies=texts != clip["captions"],
+        )
+        self._count_warning(
+            "clips whose text opens with a quote, which a CSV reader misreads. For Piper, set `layout: piper`.",
+            applies=any(text.startswith('"') for text in texts),
+        )
         return [f"{clip_file_stem(clip['id'])}|{text}|{text}" for text in texts]
 
 
 class PiperMetadata(LayoutMetadata):
-    """Piper reads `id|text` with a CSV reader, or `id|speaker|text` for a model of several speakers."""
+    """The `piper` layout, whose lines are `id|text`, or `id|speaker|text` for several speakers, with CSV quoting."""
 
-    name, inner = "{}/metadata.csv", "wavs/"
+    name = "{}/metadata.csv"
+    audio_subfolder = "wavs/"
 
     def __init__(self, format: str, version: Version) -> None:
         super().__init__(format)
         speakers = {clip["speaker"] for clip in version.rows("clips", ["speaker", "captions"]) if clip["captions"]}
-        self._has_speakers = len(speakers) > 1
+        self._has_several_speakers = len(speakers) > 1
 
     def lines(self, clip: Clip) -> list[str]:
-        texts = list(map(_on_one_line, clip["captions"]))
-        self._flaws["clips whose text had a line break, which became a space."] += texts != clip["captions"]
-        start = [clip_file_stem(clip["id"])]
-        if self._has_speakers and texts:
-            self._flaws["clips with no speaker, which have their source's name for one."] += not clip["speaker"]
-            start.append(_on_one_line(clip["speaker"] or clip["source"]))
-        return [_as_csv([*start, text]) for text in texts]
+        """Return a line for each caption."""
+        texts = [_on_one_line(caption) for caption in clip["captions"]]
+        self._count_warning(
+            "clips whose text had a line break, which became a space.", applies=texts != clip["captions"]
+        )
+        leading_cells = [clip_file_stem(clip["id"])]
+        if self._has_several_speakers and texts:
+            self._count_warning(
+                "clips with no speaker, which have their source's name for one.", applies=not clip["speaker"]
+            )
+            leading_cells.append(_on_one_line(clip["speaker"] or clip["source"]))
+        return [_to_csv_line([*leading_cells, text]) for text in texts]
+
+
+class _ReferenceRank(NamedTuple):
+    """A sort key for choosing a voice's reference clip. The clip with the smallest key is chosen."""
+
+    has_no_caption: bool
+    is_outside_train: bool
+    seconds_outside_range: float  # how far the clip's length is from REFERENCE_SECONDS
+    id_hash: str  # This breaks ties in the same way in every export.
+    path: str
 
 
 class Qwen3Metadata(LayoutMetadata):
-    """Qwen's trainer takes one speaker a run, so where there are several, each has files of its own."""
+    """The `qwen3` layout, for fine-tuning Qwen3-TTS.
+
+    Each line has a clip's codec tokens and a `ref_audio`, which is the same reference clip for all lines of one voice.
+    Qwen's trainer takes one speaker in a run, so if there are several, each gets its own metadata files.
+    `codec` names the stage whose tokens to write, and `root` is a prefix for the audio paths.
+    """
 
     name = "{}.jsonl"
 
     def __init__(self, format: str, version: Version, codec: str, root: str | None) -> None:
         super().__init__(format)
-        self._codec, self._stored, self._root = codec, ArrayReader(version), f"{root.rstrip('/')}/" if root else ""
-        self._best: dict[Voice, tuple[Any, ...]] = {}
-        self._voices: set[Voice] = set()  # that have a line
+        self._codec = codec
+        self._array_reader = ArrayReader(version)
+        self._path_prefix = f"{root.rstrip('/')}/" if root else ""
+
+        self._references: dict[Voice, _ReferenceRank] = {}
+        self._captioned_voices: set[Voice] = set()
         for clip in version.rows("clips", ["id", "source", "speaker", "split", "seconds", "captions"]):
-            off = max(REFERENCE_SECONDS[0] - clip["seconds"], clip["seconds"] - REFERENCE_SECONDS[1], 0)
-            rank = not clip["captions"], clip["split"] != "train", off, digest_of(clip["id"]), self.path(clip)
-            self._best[_voice(clip)] = min(self._best.get(_voice(clip), rank), rank)
+            voice = _voice_of(clip)
+            rank = self._rank_as_reference(clip)
+            if voice not in self._references or rank < self._references[voice]:
+                self._references[voice] = rank
             if clip["captions"]:
-                self._voices.add(_voice(clip))
+                self._captioned_voices.add(voice)
+
+    def _rank_as_reference(self, clip: Clip) -> _ReferenceRank:
+        min_seconds, max_seconds = REFERENCE_SECONDS
+        return _ReferenceRank(
+            has_no_caption=not clip["captions"],
+            is_outside_train=clip["split"] != "train",
+            seconds_outside_range=max(min_seconds - clip["seconds"], clip["seconds"] - max_seconds, 0),
+            id_hash=digest_of(clip["id"]),
+            path=self.path(clip),
+        )
 
     def warnings(self) -> list[str]:
-        several = f"{len(self._voices):,} speakers, each in SPLIT.SPEAKER.jsonl, since Qwen's trainer takes one a run."
-        return [*super().warnings(), *([several] if len(self._voices) > 1 else [])]
+        warnings = super().warnings()
+        voice_count = len(self._captioned_voices)
+        if voice_count > 1:
+            warnings.append(
+                f"{voice_count:,} speakers, each in SPLIT.SPEAKER.jsonl, since Qwen's trainer takes one a run."
+            )
+        return warnings
 
-    def listed_in(self, clip: Clip) -> str:
-        if len(self._voices) == 1:
-            return super().listed_in(clip)
-        is_plain = re.fullmatch(r"[a-z0-9_]{1,60}", clip["speaker"] or "")  # on file systems that ignore case too
-        speaker = clip["speaker"] if is_plain else clip_file_stem(clip["speaker"] or f"source/{clip['source']}")
+    def file_of_clip(self, clip: Clip) -> str:
+        """Return SPLIT.jsonl if there is one voice, and otherwise SPLIT.SPEAKER.jsonl."""
+        if len(self._captioned_voices) == 1:
+            return super().file_of_clip(clip)
+        speaker = clip["speaker"]
+        if not speaker:
+            speaker = clip_file_stem(f"source/{clip['source']}")
+        elif not re.fullmatch(r"[a-z0-9_]{1,60}", speaker):  # Capitals are unsafe on file systems that ignore case.
+            speaker = clip_file_stem(speaker)
         return f"{safe_file_name(clip['split'])}.{speaker}.jsonl"
 
     def lines(self, clip: Clip) -> list[str]:
-        """In ASCII, since the trainer opens the file in whatever encoding its machine has."""
-        unnamed = "clips with no speaker, whose ref_audio is one clip of their source."
-        self._flaws[unnamed] += bool(clip["captions"]) and not clip["speaker"]
-        codes = self._stored.at(self._codec, clip[f"{self._codec}_at"], "tokens").tolist()
-        rest = {"ref_audio": self._root + self._best[_voice(clip)][-1], "audio_codes": codes}
-        return [json.dumps({"audio": self._root + self.path(clip), "text": it, **rest}) for it in clip["captions"]]
+        """Return a line of JSON for each caption. It is ASCII, because the trainer reads with its default encoding."""
+        self._count_warning(
+            "clips with no speaker, whose ref_audio is one clip of their source.",
+            applies=bool(clip["captions"]) and not clip["speaker"],
+        )
+        audio_path = self._path_prefix + self.path(clip)
+        reference_path = self._path_prefix + self._references[_voice_of(clip)].path
+        codes = self._array_reader.at(self._codec, clip[f"{self._codec}_at"], "tokens").tolist()
+        return [
+            json.dumps({"audio": audio_path, "text": caption, "ref_audio": reference_path, "audio_codes": codes})
+            for caption in clip["captions"]
+        ]
 
 
-def _voice(clip: Clip) -> Voice:
+def _voice_of(clip: Clip) -> Voice:
     return (clip["speaker"],) if clip["speaker"] else (None, clip["source"])
 
 
@@ -145,6 +230,7 @@ def _on_one_line(text: str) -> str:
     return " ".join(text.splitlines())
 
 
-def _as_csv(cells: list[str]) -> str:
-    csv.writer(line := io.StringIO(), delimiter="|", lineterminator="").writerow(cells)
+def _to_csv_line(cells: list[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line, delimiter="|", lineterminator="").writerow(cells)
     return line.getvalue()

@@ -1,4 +1,8 @@
-"""The columns that the `folder` and `webdataset` layouts give beside a clip's audio and text."""
+"""The columns that the audio export's `folder` and `webdataset` layouts write beside a clip's id, audio and text.
+
+They are the clip's speaker and length, the extra columns of the user's own table, and each result of the recipe's
+stages that is not an array, such as a quality score.
+"""
 
 import re
 from typing import Any
@@ -12,41 +16,74 @@ from audiotok.outputs.dataset.dataset import Clip
 from audiotok.outputs.exports.extra_columns import ExtraColumns
 from audiotok.store.versions import Version
 
-_OWN_TYPES = {"speaker": pa.string(), "seconds": pa.float64()}
-# A reader of the export prefers our `text` and `speaker` to these.
-_OUTRANKED = (*TEXT_NAMES[TEXT_NAMES.index("text") + 1 :], *SPEAKER_NAMES[1:])
-_AUDIO_TO_DATASETS = re.compile(r"(^|_)file_name(s?)$")
+_CLIP_FIELD_TYPES = {"speaker": pa.string(), "seconds": pa.float64()}
+
+# When audiotok reads the export as a source, it prefers `text` and `speaker` to these names, so they do no harm.
+_LOWER_PRIORITY_NAMES = (
+    *TEXT_NAMES[TEXT_NAMES.index("text") + 1 :],
+    *SPEAKER_NAMES[SPEAKER_NAMES.index("speaker") + 1 :],
+)
+# Hugging Face `datasets` treats a column whose name ends like this as paths of more audio.
+_HF_AUDIO_COLUMN = re.compile(r"(^|_)file_name(s?)$")
 
 
 class MetadataColumns:
-    """A column is renamed where a reader of the export would take it for the audio, the text or a span."""
+    """The names, types and values of these columns for one version.
+
+    A column is renamed if a reader of the export would mistake it for the audio, the text or a time span.
+    """
 
     def __init__(self, version: Version) -> None:
-        self._values = [column for column in version.columns if not column.is_array]
-        taken = {"id", *_OWN_TYPES, *(column.name for column in self._values)}
-        self._extras = ExtraColumns(version, lambda name: name in taken or is_recognized_column(name))
-
-        self._names: dict[str, str] = {}
+        self._stage_columns = [column for column in version.columns if not column.is_array]
+        stage_column_names = [column.name for column in self._stage_columns]
+        taken = {"id", *_CLIP_FIELD_TYPES, *stage_column_names}
+        self._extras = ExtraColumns(version, is_taken=lambda name: name in taken or is_recognized_column(name))
         taken |= self._extras.types.keys()
-        for name in (*self._extras.types, *(column.name for column in self._values)):
-            is_misread = is_recognized_column(name) and normalize_name(name) not in _OUTRANKED
-            new = _AUDIO_TO_DATASETS.sub(r"\1filename\2", f"stage_{name}" if is_misread else name)
-            while new != name and new in taken:
-                new += "_"
-            self._names[name] = new
-            taken.add(new)
+
+        self._exported_names: dict[str, str] = {}
+        for name in (*self._extras.types, *stage_column_names):
+            exported_name = _unambiguous_name(name)
+            if exported_name != name:
+                while exported_name in taken:
+                    exported_name += "_"
+            self._exported_names[name] = exported_name
+            taken.add(exported_name)
 
     def types(self, *, per_caption: bool) -> dict[str, pa.DataType]:
-        """Return each column's type, where a row is one caption or where it is a whole clip."""
-        of_stages = {
-            column.name: pa.type_for_alias(column.type) if per_caption else column.arrow_type for column in self._values
-        }
-        return _OWN_TYPES | {self._names[name]: kind for name, kind in (self._extras.types | of_stages).items()}
+        """Return each column's Arrow type, by its exported name.
+
+        `per_caption` is True if a row is one caption, and False if a row is a whole clip. In a whole clip's row, a
+        column with a value for each caption is a list.
+        """
+        column_types = dict(self._extras.types)
+        for column in self._stage_columns:
+            column_types[column.name] = pa.type_for_alias(column.type) if per_caption else column.arrow_type
+        renamed = {self._exported_names[name]: column_type for name, column_type in column_types.items()}
+        return _CLIP_FIELD_TYPES | renamed
 
     def of(self, clip: Clip, caption: int | None = None) -> dict[str, Any]:
-        """Return the cells for one of a clip's captions, or for all."""
-        cells = self._extras.of(clip) | {column.name: clip[column.name] for column in self._values}
-        for column in self._values:
+        """Return a clip's value in each column, by its exported name.
+
+        A column with a value for each caption gives the one at the index `caption`, or the whole list if that is None.
+        """
+        values = self._extras.of(clip)
+        for column in self._stage_columns:
+            value = clip[column.name]
             if column.per_caption and caption is not None:
-                cells[column.name] = (cells[column.name] or [None])[caption]
-        return {name: clip[name] for name in _OWN_TYPES} | {self._names[name]: cell for name, cell in cells.items()}
+                value = value[caption] if value else None
+            values[column.name] = value
+
+        row = {name: clip[name] for name in _CLIP_FIELD_TYPES}
+        for name, value in values.items():
+            row[self._exported_names[name]] = value
+        return row
+
+
+def _unambiguous_name(name: str) -> str:
+    """Return a name for a column that neither audiotok nor `datasets` would read as having a special meaning.
+
+    Only a stage's column can need the prefix, because `ExtraColumns` has already renamed those of the user's table.
+    """
+    if is_recognized_column(name) and normalize_name(name) not in _LOWER_PRIORITY_NAMES:
+        name = f"stage_{name}"
+    return _HF_AUDIO_COLUMN.sub(r"\1filename\2", name)

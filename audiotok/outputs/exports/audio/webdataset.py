@@ -1,8 +1,13 @@
-"""The `webdataset` layout."""
+"""The `webdataset` layout of the audio export, which packs the clips into numbered tar files.
+
+Each clip is up to three members of a tar, with the same name before the suffix: its audio, its metadata (`.json`), and
+its codec tokens (`.tokens.npy`) if the recipe has a codec.
+"""
 
 import io
 import tarfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,80 +24,143 @@ from audiotok.outputs.exports.output_folder import OutputFolder, safe_file_name
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Version
 
-TAR_OVERHEAD_BYTES = 4096  # of a clip's members: their headers, and their padding to whole blocks
+TAR_OVERHEAD_BYTES = 4096  # for each clip: its members' headers, and their padding to whole blocks
+_TAR_END_BYTES = 2 * tarfile.BLOCKSIZE  # A tar ends with two empty blocks, and is then padded to a whole record.
+_MAX_BYTES_PER_SAMPLE = 2.01  # FLAC can be slightly larger than 16-bit PCM.
+_BYTES_PER_TOKEN = 4
+_MARGIN_SECONDS = 0.5  # added to each clip's length in the estimate of its size
 
 
 class WrittenTars(NamedTuple):
-    clips: int
-    members: dict[str, pa.DataType]  # the types of a clip's files other than its audio, by their suffixes
-    types_are_guessed: bool  # by a reader that looks at a split's first rows alone
+    """The facts about the written tars that the export's summary and dataset card need."""
+
+    clip_count: int
+    member_types: dict[str, pa.DataType]  # the Arrow type of each member other than the audio, by its suffix
+    types_can_be_inferred: bool  # True if the first row of each split is enough to infer every column's type
 
 
-class _FilledColumns:
-    """Finds whether each column that has a value anywhere has one in the first row of every split."""
+class _TarSample(NamedTuple):
+    """Everything that is needed to write one clip to a tar."""
+
+    audio: ClipAudio
+    metadata_json: str
+    token_location: dict[str, Any] | None  # where the clip's tokens are in the store, or None without a codec
+    max_bytes: float  # an upper bound on the space that the clip takes in the tar
+
+
+class _NonNullColumns:
+    """A record of which columns have a value in any row, and which have one in the first row of each split."""
 
     def __init__(self) -> None:
-        self._anywhere: set[str] = set()
+        self._in_any_row: set[str] = set()
         self._in_first_row: dict[str, set[str]] = {}
 
-    def add(self, split: str, cells: dict[str, Any]) -> None:
-        filled = {name for name, cell in cells.items() if cell not in (None, [], [None])}
-        self._anywhere |= filled
-        self._in_first_row.setdefault(split, filled)
+    def add_row(self, split: str, row: dict[str, Any]) -> None:
+        non_null = {name for name, value in row.items() if value not in (None, [], [None])}
+        self._in_any_row |= non_null
+        self._in_first_row.setdefault(split, non_null)
 
     def are_all_in_first_rows(self) -> bool:
-        return all(filled == self._anywhere for filled in self._in_first_row.values())
+        """Return True if each column that has a value in any row has one in the first row of every split."""
+        return all(non_null == self._in_any_row for non_null in self._in_first_row.values())
 
 
 def write_tars(
     version: Version,
     folder: OutputFolder,
-    sound_of: Callable[[Clip], ClipAudio],
+    describe_audio: Callable[[Clip], ClipAudio],
     codec: str | None,
-    most_bytes: float,
+    max_tar_bytes: float,
 ) -> WrittenTars:
-    """A tar is closed by the most that its clips could take, which is known beforehand."""
-    others, stage = MetadataColumns(version), version.stages[codec] if codec else {}
-    token_bytes = 4 * len(stage.get("codebook_sizes", ())) * stage.get("frame_rate_hz", 0)  # a second
-    most_captions = max((len(clip["captions"]) for clip in version.rows("clips", ["captions"])), default=0)
-    filled = _FilledColumns()
+    """Write the version's clips to files named SPLIT-NUMBER.tar. `codec` names the stage whose tokens to include.
 
-    def rows() -> Iterator[tuple[str, Any]]:
+    Clips are assigned to tars by an upper bound on their size, which is known before any audio is encoded. So a tar of
+    the previous export can be kept if its clips have not changed.
+    """
+    columns = MetadataColumns(version)
+    codec_stage = version.stages[codec] if codec else {}
+    max_captions = max((len(clip["captions"]) for clip in version.rows("clips", ["captions"])), default=0)
+    non_null_columns = _NonNullColumns()
+
+    def samples() -> Iterator[tuple[str, _TarSample]]:
         for clip in version.rows("clips"):
-            sound, captions = sound_of(clip), clip["captions"]
-            text = {"text": captions if most_captions > 1 else captions[0]} if captions else {}
-            cells = {"id": clip["id"], **text, **others.of(clip)}
-            filled.add(clip["split"], cells)
-            about = to_json(cells)
-            size = (
-                (clip["seconds"] + 0.5) * (2.01 * sound.rate_hz + token_bytes)
-                + len(about.encode())
-                + TAR_OVERHEAD_BYTES
-            )
-            yield safe_file_name(clip["split"]), (sound, about, codec and clip[f"{codec}_at"], size)
+            metadata = _clip_metadata(clip, columns, max_captions)
+            non_null_columns.add_row(clip["split"], metadata)
+            audio = describe_audio(clip)
+            metadata_json = to_json(metadata)
+            token_location = clip[f"{codec}_at"] if codec else None
+            max_bytes = _max_sample_bytes(clip["seconds"], audio.rate_hz, codec_stage, metadata_json)
+            yield safe_file_name(clip["split"]), _TarSample(audio, metadata_json, token_location, max_bytes)
 
-    def write_tar(path: Path, rows: Iterator[Any]) -> None:
-        clips, stored = [(ClipAudio(*sound), about, at) for sound, about, at, _ in rows], ArrayReader(version)
-        with scratch_folder() as scratch, tarfile.open(path, "w") as tar:
-            write_clip_files([(sound, Path(scratch, str(nth))) for nth, (sound, _, _) in enumerate(clips)])
-            for nth, (sound, about, at) in enumerate(clips):
-                with Path(scratch, str(nth)).open("rb") as file:
-                    _add(tar, f"{clip_file_stem(sound.id)}.{sound.format}", file)
-                _add(tar, f"{clip_file_stem(sound.id)}.json", io.BytesIO(about.encode()))
-                if codec:
-                    np.save(tokens := io.BytesIO(), stored.at(codec, at, "tokens").astype("<i4"))
-                    _add(tar, f"{clip_file_stem(sound.id)}.tokens.npy", tokens)
-
-    room = most_bytes - tarfile.RECORDSIZE - 2 * tarfile.BLOCKSIZE
-    clips = write_parts(folder, rows(), room, ".tar", stage.get("folder"), write_tar, lambda row: row[-1], digits=6)
-
-    text_type = {"text": pa.list_(pa.string()) if most_captions > 1 else pa.string()} if most_captions else {}
-    members = {"json": pa.struct({"id": pa.string(), **text_type, **others.types(per_caption=False)})}
-    members |= {"tokens.npy": pa.list_(pa.list_(pa.int32()))} if codec else {}
-    return WrittenTars(clips, members, filled.are_all_in_first_rows())
+    clip_count = write_parts(
+        folder,
+        samples(),
+        size=max_tar_bytes - tarfile.RECORDSIZE - _TAR_END_BYTES,
+        suffix=".tar",
+        settings=codec_stage.get("folder"),  # The stage's folder in the store changes whenever its tokens do.
+        write=partial(_write_tar, version, codec),
+        weigh=lambda sample: sample.max_bytes,
+        digits=6,
+    )
+    member_types = _member_types(columns, max_captions, has_tokens=bool(codec))
+    return WrittenTars(clip_count, member_types, non_null_columns.are_all_in_first_rows())
 
 
-def _add(tar: tarfile.TarFile, name: str, file: BinaryIO) -> None:
+def _clip_metadata(clip: Clip, columns: MetadataColumns, max_captions: int) -> dict[str, Any]:
+    """Return the content of a clip's .json member. If any clip has several captions, `text` is a list for all."""
+    metadata = {"id": clip["id"]}
+    if captions := clip["captions"]:
+        metadata["text"] = captions if max_captions > 1 else captions[0]
+    return metadata | columns.of(clip)
+
+
+def _member_types(columns: MetadataColumns, max_captions: int, *, has_tokens: bool) -> dict[str, pa.DataType]:
+    """Return the Arrow type of each of a clip's members other than its audio, by suffix."""
+    json_fields = {"id": pa.string()}
+    if max_captions > 1:
+        json_fields["text"] = pa.list_(pa.string())
+    elif max_captions == 1:
+        json_fields["text"] = pa.string()
+    json_fields |= columns.types(per_caption=False)
+
+    member_types = {"json": pa.struct(json_fields)}
+    if has_tokens:
+        member_types["tokens.npy"] = pa.list_(pa.list_(pa.int32()))
+    return member_types
+
+
+def _max_sample_bytes(seconds: float, rate_hz: int, codec_stage: dict[str, Any], metadata_json: str) -> float:
+    """Return an upper bound on the space that a clip takes in a tar. `codec_stage` is empty without a codec."""
+    codebook_count = len(codec_stage.get("codebook_sizes", ()))
+    token_bytes_per_second: float = _BYTES_PER_TOKEN * codebook_count * codec_stage.get("frame_rate_hz", 0)
+    bytes_per_second = _MAX_BYTES_PER_SAMPLE * rate_hz + token_bytes_per_second
+    return (seconds + _MARGIN_SECONDS) * bytes_per_second + len(metadata_json.encode()) + TAR_OVERHEAD_BYTES
+
+
+def _write_tar(version: Version, codec: str | None, path: Path, rows: Iterator[Any]) -> None:
+    """Write one tar. Each of the `rows` is a `_TarSample` that has passed through JSON, and so is a plain list."""
+    samples = [_TarSample(ClipAudio(*audio_fields), *other_fields) for audio_fields, *other_fields in rows]
+    array_reader = ArrayReader(version)
+    with scratch_folder() as scratch, tarfile.open(path, "w") as tar:
+        # The audio goes to temporary files first, because clips are decoded in another order than the tar's.
+        audio_paths = [Path(scratch, str(index)) for index in range(len(samples))]
+        write_clip_files([(sample.audio, audio_path) for sample, audio_path in zip(samples, audio_paths, strict=True)])
+
+        for sample, audio_path in zip(samples, audio_paths, strict=True):
+            stem = clip_file_stem(sample.audio.id)
+            with audio_path.open("rb") as audio_file:
+                _add_member(tar, f"{stem}.{sample.audio.format}", audio_file)
+            _add_member(tar, f"{stem}.json", io.BytesIO(sample.metadata_json.encode()))
+            if codec:
+                assert sample.token_location is not None
+                tokens = array_reader.at(codec, sample.token_location, "tokens")
+                npy_file = io.BytesIO()
+                np.save(npy_file, tokens.astype("<i4"))
+                _add_member(tar, f"{stem}.tokens.npy", npy_file)
+
+
+def _add_member(tar: tarfile.TarFile, name: str, file: BinaryIO) -> None:
+    """Add the whole content of `file` to the tar, with no time or owner, so that the tar is reproducible."""
     member = tarfile.TarInfo(name)
     member.size = file.seek(0, io.SEEK_END)
     file.seek(0)

@@ -1,11 +1,15 @@
-"""Write a version's clips from their recordings, once those prove to be what the version was made from."""
+"""Write a version's clips as audio files, by decoding them again from their original recordings.
+
+A recording is an audio file, a member of an archive, or audio in a table's cell. A clip is all or part of a recording.
+A version stores no audio, but only each clip's content key: a hash of the recording's bytes, the clip's start and end,
+and its channel. That key is checked first, so that a recording that has changed is never exported.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -19,88 +23,152 @@ from audiotok.io.archives import member_offset
 from audiotok.io.digests import digest_of, digest_stream
 from audiotok.steps.probe.probe_records import possible_content_keys
 
-REVISION = 1
+REVISION = 1  # Raise this when the same clip would be written with different bytes.
 MAX_WAV_BYTES = (1 << 32) - 1024
-_PARTS = pa.schema(
-    {"digest": pa.string(), "start_s": pa.float64(), "end_s": pa.float64(), "channel": pa.int64()}
-    | {"ready_made": pa.bool_(), "archive_key": pa.string()}
+
+_CONTENT_KEY_INPUTS = pa.schema(
+    {
+        "digest": pa.string(),
+        "start_s": pa.float64(),
+        "end_s": pa.float64(),
+        "channel": pa.int64(),
+        "ready_made": pa.bool_(),
+        "archive_key": pa.string(),
+    }
 )
+# In a clip's id, the file's suffix comes at the end, or before a time span ("@...") or a channel ("#...").
+_FILE_SUFFIX_IN_ID = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}(?=$|[@#])")
+_CHANNEL_IN_ID = re.compile(r"#channel-(\d{1,3})")
 
 
 class ClipAudio(NamedTuple):
+    """A description of one audio file to write: where the clip comes from, and how to encode it."""
+
     id: str
-    audio: str
-    cell: str | None
+    audio: str  # the URI of the file that holds the recording
+    cell: str | None  # the recording's location in that file, if the file is a table or an archive
     start_s: float | None
     end_s: float | None
-    content: str
+    content: str  # the clip's content key
     gain_db: float | None
     rate_hz: int
-    format: str
+    format: str  # "wav" or "flac"
 
     @property
     def signature(self) -> str:
-        """Of all that its bytes depend on."""
+        """Return a hash of everything that the written file's bytes depend on."""
         return digest_of(REVISION, self.content, self.gain_db, self.rate_hz, self.format)
 
     @property
-    def place(self) -> tuple[Any, ...]:
-        """An order in which each recording, and each archive, is read once."""
-        return (
-            self.audio,
-            member_offset(self.cell) if self.cell and re.match(r"(tar|zip):", self.cell) else 0,
-            self.cell or "",
-        )
+    def place(self) -> tuple[str, int, str]:
+        """Return a sort key. In this order, each recording and each archive is read only once."""
+        cell = self.cell or ""
+        is_in_archive = cell.startswith(("tar:", "zip:"))
+        offset = member_offset(cell) if is_in_archive else 0
+        return self.audio, offset, cell
 
 
-def clip_file_stem(id: str) -> str:
-    """A name that every file system and trainer takes, with no dot. Its digest keeps it apart from any other clip's."""
-    name = re.sub(r"\.[A-Za-z][A-Za-z0-9]{1,3}(?=$|[@#])", "", id.rpartition("/")[2])
-    return f"{re.sub(r'[^A-Za-z0-9-]+', '_', name)[:60].strip('_-') or 'clip'}-{digest_of(id)[:12]}"
+def clip_file_stem(clip_id: str) -> str:
+    """Return a file name for a clip, without a suffix, that every file system and trainer accepts.
+
+    It has no dots. It starts with the recording's name, and ends with a hash of the id, which makes it unique.
+    """
+    file_name = clip_id.rpartition("/")[2]
+    without_suffix = _FILE_SUFFIX_IN_ID.sub("", file_name)
+    readable_part = re.sub(r"[^A-Za-z0-9-]+", "_", without_suffix)[:60].strip("_-")
+    return f"{readable_part or 'clip'}-{digest_of(clip_id)[:12]}"
 
 
-def _gone(sound: ClipAudio, why: str) -> AudiotokError:
+def write_clip_files(clips_and_paths: Sequence[tuple[ClipAudio, Path]]) -> None:
+    """Decode each clip and write it to its path as mono 16-bit audio. Raise if a recording is gone or has changed."""
+    clips_and_paths = sorted(clips_and_paths, key=lambda clip_and_path: clip_and_path[0].place)
+    references = _verified_references([clip for clip, _ in clips_and_paths])
+    opener = AudioOpener(references)
+    for (clip, path), reference in zip(clips_and_paths, references, strict=True):
+        mono_blocks = resample_to_mono(opener.blocks(reference), clip.rate_hz)
+        blocks = (apply_gain(block, clip.gain_db) for block in mono_blocks)
+        with path.open("wb") as file:
+            write_pcm16(file, blocks, clip.rate_hz, clip.format)
+        if clip.format == "wav" and path.stat().st_size > MAX_WAV_BYTES:
+            raise AudiotokError(f"{clip.id} is over the 4 GiB that a WAV file holds. Set `audio_format: flac`.")
+
+
+def _verified_references(clips: Sequence[ClipAudio]) -> list[AudioRef]:
+    """Return a reference by which to decode each clip. Raise if its recording no longer gives its content key.
+
+    A version records a clip's channel only in its id, where "#channel-1" could also be part of a file's name. So each
+    clip has two candidates, the mix of all channels and the channel in its id, and the content key decides.
+    """
+    references = _references_to_mixed_audio(clips)
+    digests = _digest_recordings(clips, references)
+
+    candidates = []
+    for clip, reference in zip(clips, references, strict=True):
+        candidates.append(reference)
+        candidates.append(replace(reference, channel=_channel_in_id(clip.id)))
+    candidate_keys = _content_keys_of(candidates, digests)
+
+    verified = []
+    for clip_index, clip in enumerate(clips):
+        mixed_index = 2 * clip_index
+        channel_index = mixed_index + 1
+        if clip.content in candidate_keys[mixed_index]:
+            verified.append(candidates[mixed_index])
+        elif clip.content in candidate_keys[channel_index]:
+            verified.append(candidates[channel_index])
+        else:
+            raise _recording_error(clip, "has changed")
+    return verified
+
+
+def _references_to_mixed_audio(clips: Sequence[ClipAudio]) -> list[AudioRef]:
+    """Return a reference to each clip with all channels mixed. Raise if a clip's file no longer exists."""
+    stats = {}
+    for clip in clips:
+        if clip.audio in stats:
+            continue
+        if files.path_type(clip.audio) != "file":
+            raise _recording_error(clip, "has gone")
+        stats[clip.audio] = files.stat(clip.audio)
+    return [AudioRef(clip.audio, stats[clip.audio], clip.cell, clip.start_s, clip.end_s) for clip in clips]
+
+
+def _digest_recordings(clips: Sequence[ClipAudio], references: Sequence[AudioRef]) -> dict[AudioRef, str]:
+    """Map each recording to the hash of its current bytes, reading it only once."""
+    digests = {}
+    opener = AudioOpener(references)
+    for clip, reference in zip(clips, references, strict=True):
+        if reference.recording in digests:
+            continue
+        try:
+            with opener.file(reference) as file:
+                digests[reference.recording] = digest_stream(file)
+        except (BadInput, IndexError, KeyError, pa.ArrowInvalid):  # The table or archive no longer has the recording.
+            raise _recording_error(clip, "has changed") from None
+    return digests
+
+
+def _content_keys_of(references: Sequence[AudioRef], digests: dict[AudioRef, str]) -> list[tuple[str, str]]:
+    """Return two content keys for each reference: one for an intact file, and one for a file that needs repair."""
+    columns = {
+        "digest": [digests[reference.recording] for reference in references],
+        "start_s": [reference.start_s for reference in references],
+        "end_s": [reference.end_s for reference in references],
+        "channel": [reference.channel for reference in references],
+        # These two are set only for files of ready-made tokens, and never for audio.
+        "ready_made": [False] * len(references),
+        "archive_key": [None] * len(references),
+    }
+    return possible_content_keys(pa.table(columns, _CONTENT_KEY_INPUTS))
+
+
+def _channel_in_id(clip_id: str) -> int | None:
+    channels = _CHANNEL_IN_ID.findall(clip_id)
+    return int(channels[-1]) if channels else None
+
+
+def _recording_error(clip: ClipAudio, what_happened: str) -> AudiotokError:
     return AudiotokError(
-        f"The audio export cannot write {sound.id}: {sound.audio} {why} since the version was made. "
+        f"The audio export cannot write {clip.id}: {clip.audio} {what_happened} since the version was made. "
         "Put it back, or run the recipe and export the new version."
     )
-
-
-def _references(sounds: Sequence[ClipAudio]) -> list[AudioRef]:
-    """A version names a clip's channel only in its id, and its file's digest only in its content."""
-    stamps, digests = {}, {}
-    for sound in (it for it in sounds if it.audio not in stamps):
-        if files.path_type(sound.audio) != "file":
-            raise _gone(sound, "has gone")
-        stamps[sound.audio] = files.stat(sound.audio)
-    references = [AudioRef(it.audio, stamps[it.audio], it.cell, it.start_s, it.end_s) for it in sounds]
-    opener = AudioOpener(references)
-    for sound, reference in zip(sounds, references, strict=True):
-        if reference.recording not in digests:
-            try:
-                with opener.file(reference) as file:
-                    digests[reference.recording] = digest_stream(file)
-            except (BadInput, IndexError, KeyError, pa.ArrowInvalid):
-                raise _gone(sound, "has changed") from None
-    named = [int(found[-1]) if (found := re.findall(r"#channel-(\d{1,3})", it.id)) else None for it in sounds]
-    tried = [replace(it, channel=channel) for it, own in zip(references, named, strict=True) for channel in (None, own)]
-    rows = ((digests[it.recording], it.start_s, it.end_s, it.channel, False, None) for it in tried)
-    contents = possible_content_keys(pa.table(list(zip(*rows, strict=True)), _PARTS))
-    for at, sound in enumerate(sounds):
-        if not (fitting := [tried[nth] for nth in (2 * at, 2 * at + 1) if sound.content in contents[nth]]):
-            raise _gone(sound, "has changed")
-        references[at] = fitting[0]
-    return references
-
-
-def write_clip_files(wanted: Sequence[tuple[ClipAudio, Path]]) -> None:
-    wanted = sorted(wanted, key=lambda it: it[0].place)
-    opener = AudioOpener(references := _references([sound for sound, _ in wanted]))
-    for (sound, path), reference in zip(wanted, references, strict=True):
-        blocks = map(
-            partial(apply_gain, gain_db=sound.gain_db), resample_to_mono(opener.blocks(reference), sound.rate_hz)
-        )
-        with path.open("wb") as file:
-            write_pcm16(file, blocks, sound.rate_hz, sound.format)
-        if sound.format == "wav" and path.stat().st_size > MAX_WAV_BYTES:
-            raise AudiotokError(f"{sound.id} is over the 4 GiB that a WAV file holds. Set `audio_format: flac`.")

@@ -1,1 +1,1 @@
-"""Sequences of ids for a language model that speaks."""
+"""The `lm` export, which turns text and codec tokens into sequences of ids for a speech language model."""

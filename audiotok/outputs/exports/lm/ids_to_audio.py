@@ -1,4 +1,8 @@
-"""From the ids that a model generates back to sound."""
+"""Decode the ids that a speech language model generates back into audio.
+
+The model was trained on an `lm` export. That export's layout.json records the codec, and the template that says which
+ids stand for which codec tokens.
+"""
 
 import os
 import re
@@ -17,33 +21,52 @@ from audiotok.models.codecs import load_codec, load_recorded_codec
 from audiotok.outputs.exports.lm.template import Template
 from audiotok.outputs.exports.output_folder import read_layout
 
+# This matches what Python prints around the list in `tensor([1, 2], device='cuda:0')` or `array([1, 2])`.
+_ARRAY_WRAPPER = re.compile(r"^\s*(tensor|array)\(|(,\s*(device|dtype)=.*)?\)\s*$")
+_WORD = re.compile(r"[^\s,\[\]]+")
+_INTEGER = re.compile(r"-?[0-9]{1,18}")  # few enough digits to fit in an int64
+_GAP_BETWEEN_LISTS = re.compile(r"\][\s,]*\[")
+_NOT_ONE_SEQUENCE = "The ids should be one sequence of whole numbers. Of a batch, pass one row at a time."
+
 
 @dataclass(frozen=True)
 class DecodedSpeech:
+    """The result of `decode_ids`."""
+
     tokens: NDArray[np.int32]  # [frames, codebooks]
     samples: Samples
     rate_hz: int
-    fault: str | None  # of a sequence that was salvaged
+    fault: str | None  # what was wrong with the sequence, if `salvage` decoded only its start
 
 
-def _as_list(ids: Any) -> list[int]:
+def _to_id_list(ids: Any) -> list[int]:
+    """Convert a list, an array or a tensor to a list of ints. A batch is accepted only if it has a single row."""
     try:
-        array = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids)  # which takes a tensor off its GPU
-    except ValueError:
-        array = np.zeros((2, 2))
-    if array.size and (array.dtype.kind not in "iu" or array.ndim == 0 or array.size != array.shape[-1]):
-        raise AudiotokError("The ids should be one sequence of whole numbers. Of a batch, pass one row at a time.")
+        array = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids)  # `tolist` also works on a GPU tensor.
+    except ValueError:  # The rows have different lengths.
+        raise AudiotokError(_NOT_ONE_SEQUENCE) from None
+    if array.size == 0:
+        return []
+
+    has_integers = array.dtype.kind in "iu"
+    is_one_sequence = array.ndim > 0 and array.size == array.shape[-1]
+    if not (has_integers and is_one_sequence):
+        raise AudiotokError(_NOT_ONE_SEQUENCE)
     return list(array.ravel().tolist())
 
 
 def parse_ids(text: str, name: str) -> list[int]:
-    """As JSON or as Python prints them, or parted by commas or spaces."""
-    words = re.findall(r"[^\s,\[\]]+", re.sub(r"^\s*(tensor|array)\(|(,\s*(device|dtype)=.*)?\)\s*$", "", text))
-    if stray := next((word for word in words if not re.fullmatch(r"-?[0-9]{1,18}", word)), None):
-        raise AudiotokError(f"{name} should hold a list of ids, but it has {short_repr(stray)}.")
-    if re.search(r"\][\s,]*\[", text):
+    """Parse ids that are written as JSON, as a printed array or tensor, or with commas or spaces between them.
+
+    `name` says where the text came from, for error messages.
+    """
+    words = _WORD.findall(_ARRAY_WRAPPER.sub("", text))
+    for word in words:
+        if not _INTEGER.fullmatch(word):
+            raise AudiotokError(f"{name} should hold a list of ids, but it has {short_repr(word)}.")
+    if _GAP_BETWEEN_LISTS.search(text):
         raise AudiotokError(f"{name} holds several sequences. Decode one at a time.")
-    return list(map(int, words))
+    return [int(word) for word in words]
 
 
 def decode_ids(
@@ -54,19 +77,32 @@ def decode_ids(
     model: str | os.PathLike[str] | None = None,
     salvage: bool = False,
 ) -> DecodedSpeech:
-    """Decode what a model generated, with or without its prompt, by the `lm` export that it was trained on.
+    """Decode a sequence that a model generated into audio.
 
-    `to` is a WAV file to write. `model` is the codec, if not the one on record. A malformed sequence is an error that
-    says what is wrong with it. With `salvage`, the whole frames before the fault are decoded.
+    Args:
+        export: The folder of the `lm` export that the model was trained on.
+        ids: One sequence of ids, with or without its prompt.
+        to: A WAV file to write the audio to.
+        model: The codec to decode with, in place of the one that the export records.
+        salvage: If True, decode the complete frames before the first error in a malformed sequence. Otherwise such a
+            sequence raises an AudiotokError that says what is wrong with it.
     """
-    if "template" not in (layout := read_layout(files.absolute(export)) or {}):
+    layout = read_layout(files.absolute(export))
+    if layout is None or "template" not in layout:
         raise AudiotokError(f"{export} is not the folder of an lm export.")
-    tokens, fault = Template(**layout["template"]).tokens_in(_as_list(ids))
-    if fault and not (salvage and len(tokens)):
-        way_out = f" The whole frames before that, {len(tokens)}, can be decoded with `salvage`." * bool(len(tokens))
-        raise AudiotokError(f"The sequence is malformed: {fault}.{way_out}")
-    codec = load_codec(model, tokens.shape[1]) if model else load_recorded_codec(layout["models"][layout["codec"]])
-    spoken = DecodedSpeech(tokens, codec.decode(tokens), codec.geometry.sample_rate_hz, fault)
+
+    tokens, error = Template(**layout["template"]).tokens_in(_to_id_list(ids))
+    frame_count, codebook_count = tokens.shape
+    if error and frame_count == 0:
+        raise AudiotokError(f"The sequence is malformed: {error}.")
+    if error and not salvage:
+        raise AudiotokError(
+            f"The sequence is malformed: {error}. "
+            f"The whole frames before that, {frame_count}, can be decoded with `salvage`."
+        )
+
+    codec = load_codec(model, codebook_count) if model else load_recorded_codec(layout["models"][layout["codec"]])
+    speech = DecodedSpeech(tokens, codec.decode(tokens), codec.geometry.sample_rate_hz, error)
     if to is not None:
-        write_wav(to, spoken.samples, spoken.rate_hz)
-    return spoken
+        write_wav(to, speech.samples, speech.rate_hz)
+    return speech

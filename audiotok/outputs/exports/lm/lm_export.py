@@ -1,54 +1,44 @@
-"""The `lm` export: a row for each clip and caption, or for each pair."""
+"""The `lm` export, which writes training data for a language model that generates speech.
+
+Each row holds text and audio as ids of one vocabulary. Markers are special ids that show where the text or the audio
+starts or ends. Codes are the codec's tokens, and each gets an id too. A `Template` says which ids these are, and a
+`Vocabulary` is the model's text tokenizer with those ids added. A stage is a part of the recipe, such as a codec.
+"""
 
 import os
-import re
 import tempfile
 import threading
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from cachetools import LRUCache, cached
 from pydantic import Field, NonNegativeInt, PositiveInt, Strict, model_validator
 
 from audiotok.errors import AudiotokError
-from audiotok.io.database import open_database
 from audiotok.models.checkpoints import Checkpoint, ModelPins, find_tokenizer
 from audiotok.outputs.exports.base import StageDescriptions, with_warnings
 from audiotok.outputs.exports.dataset_card import renaming_warning, unique_hf_split_names, write_parquet_card
+from audiotok.outputs.exports.lm.lm_rows import ClipRowBuilder, PairRowBuilder
 from audiotok.outputs.exports.lm.template import PRESETS, Repeats, Template
 from audiotok.outputs.exports.lm.vocabulary import Vocabulary
 from audiotok.outputs.exports.numbered_parts import write_parts
 from audiotok.outputs.exports.output_folder import OutputFolder
-from audiotok.outputs.exports.token_export import SIDES, TokenExport, describe_codec, read_pairs_with_tokens
+from audiotok.outputs.exports.token_export import TokenExport, describe_codec
 from audiotok.recipe import Name, Settings, check_key
 from audiotok.recipe.hub_names import PathOrName
-from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Version
 
-IGNORE_INDEX = -100  # a label that counts in no loss
-ROW_GROUP_ROWS = 200
-MAX_ID_GAP = 256  # between a tokenizer's last id and a model's first marker, past which it is hardly that model's
-_IDS = pa.list_(pa.int32())
-_SCHEMAS = {
-    "clips": pa.schema({"id": pa.string(), "input_ids": _IDS, "labels": _IDS, "attention_mask": pa.list_(pa.int8())}),
-    "pairs": pa.schema(dict.fromkeys(("prompt", "chosen", "rejected"), pa.string())),
-}
+# If the template's ids start further than this beyond the tokenizer's last id, it is probably another model's.
+MAX_ID_GAP = 256
 
-Markers = list[
-    Annotated[int, Field(ge=0, strict=True)] | Annotated[Name, Strict()]
-]  # each an id, or a token's spelling
-# A split; what the row has before its audio, and how many ids that is; and where the audio lies.
-LmRow = tuple[str, tuple[Any, int], list[dict[str, Any]]]
+_MarkerId = Annotated[int, Field(ge=0, strict=True)]
+_MarkerSpelling = Annotated[Name, Strict()]
+Markers = list[_MarkerId | _MarkerSpelling]
 
 
 class CodecRequirements(Settings):
-    """Of the codec."""
+    """The properties that a model requires of its codec. A property that is None may have any value."""
 
     kind: Name | None = None
     sample_rate: PositiveInt | None = None
@@ -56,34 +46,43 @@ class CodecRequirements(Settings):
     codebook_size: PositiveInt | None = None
 
 
+def _vocabulary_cache_key(export: "LmExport", checkpoint: Checkpoint, codebook_sizes: list[int]) -> tuple[Any, ...]:
+    return export.model_dump_json(), checkpoint.digest, *codebook_sizes
+
+
 class LmExport(TokenExport):
-    tokenizer: PathOrName
-    revision: str | None = None
+    """The export of text and audio as sequences for a language model, in files named SPLIT-NUMBER.parquet."""
+
+    tokenizer: PathOrName  # the model's own text tokenizer, as a folder or a name on the Hugging Face Hub
+    revision: str | None = None  # the tokenizer's revision on the Hub
     preset: str = "generic"
     rows: Literal["clips", "pairs"] = "clips"
-    loss: Literal["all", "audio"] = "all"
-    max_length: PositiveInt | None = None
+    loss: Literal["all", "audio"] = "all"  # With "audio", the labels of the prompt are masked.
+    max_length: PositiveInt | None = None  # A row with more ids is left out.
     rows_per_file: PositiveInt = 20_000
-    # What a preset sets.
+
+    # A preset gives defaults for the options below.
     before_text: Markers = Field(default_factory=list)
     before_audio: Markers = Field(["<|audio_start|>"], min_length=1)
     after_audio: Markers = Field(["<|audio_end|>"], min_length=1)
-    base: NonNegativeInt | None = None
-    stride: NonNegativeInt | None = None
+    base: NonNegativeInt | None = None  # the id of the first code; by default, after the vocabulary and the markers
+    stride: NonNegativeInt | None = None  # from one codebook's ids to the next's; by default, the largest one's size
     repeats: Repeats = "keep"
-    with_speaker: str = "{text}"
+    with_speaker: str = "{text}"  # the format of the text, for a clip that has a speaker
     needs: CodecRequirements = CodecRequirements()
 
     format_revision: ClassVar[int] = 2
 
     @model_validator(mode="before")
     @classmethod
-    def _from_preset(cls, given: Any) -> Any:
-        check_key(preset := str(given.get("preset", "generic")), PRESETS)
+    def _apply_preset(cls, given: Any) -> Any:
+        """Fill in the preset's value for each option that the user did not set."""
+        preset = str(given.get("preset", "generic"))
+        check_key(preset, PRESETS)
         return PRESETS[preset] | given
 
     @model_validator(mode="after")
-    def _has_text(self) -> Self:
+    def _check_speaker_format(self) -> Self:
         if "{text}" not in self.with_speaker:
             raise ValueError("with_speaker should hold {text}, as in '{speaker}: {text}'")
         return self
@@ -99,150 +98,146 @@ class LmExport(TokenExport):
         return None if summary["rows"] else f"there are no {self.rows} with text and within max_length"
 
     def identity(self, version: Version) -> dict[str, Any]:
+        """Return everything that the output depends on. The tokenizer counts by a hash of its files, not its name."""
         identity = super().identity(version)
-        identity["options"]["tokenizer"] = self._tokenizer_files(_pins_of(version)).digest
+        identity["options"]["tokenizer"] = self._find_tokenizer(_pins_of_store(version)).digest
         return identity
 
-    def _tokenizer_files(self, pins: ModelPins | None) -> Checkpoint:
-        """A tokenizer from the hub stays on the commit that the store first used, until `revision` changes."""
-        if pins is None or os.path.isabs(self.tokenizer):
-            return find_tokenizer(self.tokenizer, self.revision)
-        return pins.find("tokenizer", self.tokenizer, self.revision, find_tokenizer)
-
     def check(self, stages: StageDescriptions) -> None:
-        self._prepared(stages, None)
+        """Raise if the codec or the tokenizer does not fit the options."""
+        self._check_and_load(stages, pins=None)
 
     def prepare(self, stages: StageDescriptions, pins: ModelPins) -> None:
-        self._prepared(stages, pins)
-
-    def _codec(self, stages: StageDescriptions) -> str:
-        return "tokens" if self.takes_pairs and "tokens" in stages and not self.codec else self.codec_among(stages)
-
-    def _check_codec(self, name: str, stage: dict[str, Any]) -> None:
-        sizes = stage["codebook_sizes"]
-        found = {"codebooks": len(sizes), "codebook_size": max(sizes)}
-        found |= {"kind": stage["codec"][0], "sample_rate": stage["sample_rate_hz"]} if "codec" in stage else {}
-        needs = self.needs.model_dump(exclude_none=True)
-        if any(found.get(key, value) != value for key, value in needs.items()):
-            wanted = ", ".join(f"{key} {value}" for key, value in needs.items())
-            raise AudiotokError(
-                f"The lm export's preset {self.preset} needs a codec with {wanted}, but the stage `{name}` is "
-                f"{describe_codec(stage)}. Change that, or name another with `codec`."
-            )
-        if 0 < (self.stride or 0) < max(sizes):
-            raise AudiotokError(f"The lm export's stride is {self.stride}, less than a codebook of {max(sizes)}.")
-
-    def _prepared(self, stages: StageDescriptions, pins: ModelPins | None) -> tuple[Vocabulary, Template]:
-        self._check_codec(name := self._codec(stages), stages[name])
-        return self._fitted(self._tokenizer_files(pins), list(stages[name]["codebook_sizes"]))
-
-    # A run checks before it encodes and writes after, and a large vocabulary takes seconds.
-    @cached(LRUCache(2), lambda self, files, sizes: (self.model_dump_json(), files.digest, *sizes), threading.Lock())
-    def _fitted(self, files: Checkpoint, sizes: list[int]) -> tuple[Vocabulary, Template]:
-        vocabulary = Vocabulary(files)
-        first, second, third = map(vocabulary.ids_of, (self.before_text, self.before_audio, self.after_audio))
-        stride = max(sizes) if self.stride is None else self.stride
-        code_count = max(stride * slot + size for slot, size in enumerate(sizes))
-        base = vocabulary.base_after(first + second + third, code_count) if self.base is None else self.base
-        template = Template(first, second, third, base, stride, sizes, self.repeats)
-        if clash := [it for it in template.markers if it in template.codes]:
-            raise AudiotokError(f"The lm export's marker {clash[0]} is also the id of a code. Raise `base`.")
-        vocabulary.take(template)
-        every = [*template.codes, *template.after_audio]
-        if self.takes_pairs and not (
-            vocabulary.encodes_to(vocabulary.spell(every), every) and vocabulary.spell_prompt(template, "A word.")
-        ):
-            raise AudiotokError(f"{self.tokenizer} does not encode its own tokens back to their ids, as pairs need.")
-        return vocabulary, template
-
-    def _text(self, text: str, speaker: str | None) -> str:
-        parts = {"{text}": text, "{speaker}": speaker or "", "{speaker_lower}": (speaker or "").lower()}
-        return re.sub("|".join(parts), lambda it: parts[it[0]], self.with_speaker) if speaker else text
+        """Raise if the codec or the tokenizer does not fit the options, and pin the tokenizer's commit."""
+        self._check_and_load(stages, pins)
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        codec = self.codec_of_pairs(version) if self.takes_pairs else self._codec(version.stages)
-        vocabulary, template = self._prepared(version.stages, _pins_of(version))
-        names = unique_hf_split_names(version.manifest[self.rows])
-        counts: Counter[str] = Counter()
-        left_out: Counter[str] = Counter()
+        """Write the rows, the dataset card and any changed tokenizer, and return the details for layout.json."""
+        codec = self.codec_of_pairs(version) if self.takes_pairs else self._codec_stage_name(version.stages)
+        vocabulary, template = self._check_and_load(version.stages, _pins_of_store(version))
+        builder_class = PairRowBuilder if self.takes_pairs else ClipRowBuilder
+        builder = builder_class(
+            version, codec, vocabulary, template, self.with_speaker, self.max_length, mask_prompt=self.loss == "audio"
+        )
 
-        def completions(stored: ArrayReader, places: list[dict[str, Any]]) -> list[list[int]]:
-            return [template.completion(stored.at(codec, at, "tokens")) for at in places]
+        split_names = unique_hf_split_names(version.manifest[self.rows])
+        rows = builder.plan_rows(split_names)
+        # A file is written again if its rows or these settings change.
+        settings = (asdict(template), self.loss, version.stages[codec]["folder"], vocabulary.digest)
+        row_count = write_parts(folder, rows, self.rows_per_file, ".parquet", settings, builder.write_file)
 
-        def fitting() -> Iterator[tuple[str, Any]]:
-            stored = ArrayReader(version)
-            rows = (self._pairs if self.takes_pairs else self._clips)(version, codec, vocabulary, template, left_out)
-            for split, (known, length), places in rows:
-                if self.max_length and length + max(map(len, completions(stored, places))) > self.max_length:
-                    left_out["over max_length"] += 1
-                else:
-                    counts[split] += 1
-                    yield names[split], (known, places)
+        card_text = "`layout.json` gives the template of its ids."
+        write_parquet_card(folder, version, builder.row_counts, "rows", card_text, split_names)
+        has_new_tokens = len(vocabulary) > vocabulary.own_size
+        if self.takes_pairs or has_new_tokens:
+            self._write_tokenizer(folder, vocabulary, template)
 
-        def cells(known: Any, audio: list[list[int]]) -> tuple[Any, ...]:
-            if self.takes_pairs:
-                return known, *map(vocabulary.spell, reversed(audio))
-            id, prompt = known
-            labels = [IGNORE_INDEX] * len(prompt) if self.loss == "audio" else prompt
-            return id, prompt + audio[0], labels + audio[0], [1] * (len(prompt) + len(audio[0]))
-
-        def write_part(path: Path, rows: Iterator[Any]) -> None:
-            stored, schema = ArrayReader(version), _SCHEMAS[self.rows]
-            with path.open("wb") as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
-                while group := [
-                    cells(known, completions(stored, places)) for known, places in islice(rows, ROW_GROUP_ROWS)
-                ]:
-                    writer.write_table(pa.table(list(zip(*group, strict=True)), schema))
-
-        settings = asdict(template), self.loss, version.stages[codec]["folder"], vocabulary.digest
-        rows = write_parts(folder, fitting(), self.rows_per_file, ".parquet", settings, write_part)
-        write_parquet_card(folder, version, counts, "rows", "`layout.json` gives the template of its ids.", names)
-        if self.takes_pairs or len(vocabulary) > vocabulary.own_size:
-            with tempfile.TemporaryDirectory() as saved:
-                vocabulary.save(Path(saved), template.after_audio[-1] if self.takes_pairs else None)
-                for path in sorted(it for it in Path(saved).iterdir() if it.is_file()):
-                    folder.draft(f"tokenizer/{path.name}").write_bytes(path.read_bytes())
-        summary = {"rows": rows, "left_out": dict(left_out), "vocabulary": len(vocabulary)}
-        beyond = min((it for it in (*template.markers, template.base) if it >= vocabulary.own_size), default=0)
-        is_far = beyond - vocabulary.own_size > MAX_ID_GAP
-        far = f"its tokenizer ends at {vocabulary.own_size - 1}, far below the id {beyond}. Is it the model's own?"
+        summary = {"rows": row_count, "left_out": dict(builder.left_out), "vocabulary": len(vocabulary)}
         return {
             "codec": codec,
             "template": asdict(template),
             "tokenizer_commit": vocabulary.commit,
-            "summary": with_warnings(summary, far if is_far else None, renaming_warning(names)),
+            "summary": with_warnings(summary, _id_gap_warning(vocabulary, template), renaming_warning(split_names)),
         }
 
-    def _clips(
-        self, version: Version, codec: str, vocabulary: Vocabulary, template: Template, left_out: Counter[str]
-    ) -> Iterator[LmRow]:
-        for clip in version.rows("clips", ["id", "split", "captions", "speaker", at := f"{codec}_at"]):
-            if not clip["captions"]:
-                left_out["with no caption"] += 1
-            for caption in clip["captions"]:
-                prompt = template.prompt(vocabulary.encode(self._text(caption, clip["speaker"])))
-                yield clip["split"], ((clip["id"], prompt), len(prompt)), [clip[at]]
+    def _write_tokenizer(self, folder: OutputFolder, vocabulary: Vocabulary, template: Template) -> None:
+        """Save the tokenizer under tokenizer/. For pairs, it is set up for a trainer that encodes the rows itself."""
+        last_id = template.after_audio[-1] if self.takes_pairs else None
+        with tempfile.TemporaryDirectory() as temporary_folder:
+            vocabulary.save(Path(temporary_folder), last_id)
+            for path in sorted(Path(temporary_folder).iterdir()):
+                if path.is_file():
+                    folder.draft(f"tokenizer/{path.name}").write_bytes(path.read_bytes())
 
-    def _pairs(
-        self, version: Version, codec: str, vocabulary: Vocabulary, template: Template, left_out: Counter[str]
-    ) -> Iterator[LmRow]:
-        for pair, speaker in zip(read_pairs_with_tokens(version, codec), _speakers(version), strict=True):
-            if prompt := vocabulary.spell_prompt(template, self._text(pair["chosen"]["prompt"], speaker)):
-                yield pair["split"], prompt, [pair[side]["at"] for side in SIDES]
-            else:
-                left_out["whose prompt does not encode back to its ids"] += 1
+    def _find_tokenizer(self, pins: ModelPins | None) -> Checkpoint:
+        """Locate the tokenizer's files.
+
+        With `pins`, a tokenizer from the Hub stays on the commit that the store first used, until `revision` changes.
+        """
+        if pins is None or os.path.isabs(self.tokenizer):
+            return find_tokenizer(self.tokenizer, self.revision)
+        return pins.find("tokenizer", self.tokenizer, self.revision, find_tokenizer)
+
+    def _codec_stage_name(self, stages: StageDescriptions) -> str:
+        """Return the stage whose tokens to export. Pairs that came with ready-made tokens have those in "tokens"."""
+        if self.takes_pairs and "tokens" in stages and not self.codec:
+            return "tokens"
+        return self.codec_among(stages)
+
+    def _check_and_load(self, stages: StageDescriptions, pins: ModelPins | None) -> tuple[Vocabulary, Template]:
+        """Check the codec against the options, and return the vocabulary and the template for it."""
+        name = self._codec_stage_name(stages)
+        self._check_codec(name, stages[name])
+        return self._load_vocabulary(self._find_tokenizer(pins), list(stages[name]["codebook_sizes"]))
+
+    def _check_codec(self, name: str, stage: dict[str, Any]) -> None:
+        """Raise if a codec stage does not meet the `needs` option, or has a codebook larger than `stride`."""
+        sizes = stage["codebook_sizes"]
+        actual = {"codebooks": len(sizes), "codebook_size": max(sizes)}
+        if "codec" in stage:  # The kind and the sample rate of ready-made tokens are unknown, so they are not checked.
+            actual |= {"kind": stage["codec"][0], "sample_rate": stage["sample_rate_hz"]}
+
+        required = self.needs.model_dump(exclude_none=True)
+        if any(key in actual and actual[key] != value for key, value in required.items()):
+            requirements = ", ".join(f"{key} {value}" for key, value in required.items())
+            raise AudiotokError(
+                f"The lm export's preset {self.preset} needs a codec with {requirements}, but the stage `{name}` is "
+                f"{describe_codec(stage)}. Change that, or name another with `codec`."
+            )
+        if self.stride and self.stride < max(sizes):  # A stride of 0 is allowed, and lets all codebooks share ids.
+            raise AudiotokError(f"The lm export's stride is {self.stride}, less than a codebook of {max(sizes)}.")
+
+    @cached(LRUCache(2), key=_vocabulary_cache_key, lock=threading.Lock())
+    def _load_vocabulary(self, checkpoint: Checkpoint, codebook_sizes: list[int]) -> tuple[Vocabulary, Template]:
+        """Load the tokenizer, build the template, and add the template's ids to the tokenizer.
+
+        The result is cached, because a large vocabulary takes seconds, and a run needs it to check and again to write.
+        """
+        vocabulary = Vocabulary(checkpoint)
+        template = self._build_template(vocabulary, codebook_sizes)
+        vocabulary.take(template)
+        if self.takes_pairs and not _survives_round_trip(vocabulary, template):
+            raise AudiotokError(f"{self.tokenizer} does not encode its own tokens back to their ids, as pairs need.")
+        return vocabulary, template
+
+    def _build_template(self, vocabulary: Vocabulary, codebook_sizes: list[int]) -> Template:
+        """Resolve the options to ids. Markers with a new spelling are added to the vocabulary."""
+        before_text = vocabulary.ids_of(self.before_text)
+        before_audio = vocabulary.ids_of(self.before_audio)
+        after_audio = vocabulary.ids_of(self.after_audio)
+        stride = max(codebook_sizes) if self.stride is None else self.stride
+        base = self.base
+        if base is None:
+            code_count = max(stride * index + size for index, size in enumerate(codebook_sizes))
+            base = vocabulary.first_code_id(before_text + before_audio + after_audio, code_count)
+
+        template = Template(before_text, before_audio, after_audio, base, stride, codebook_sizes, self.repeats)
+        for marker in template.markers:
+            if marker in template.codes:
+                raise AudiotokError(f"The lm export's marker {marker} is also the id of a code. Raise `base`.")
+        return template
 
 
-def _pins_of(version: Version) -> ModelPins:
-    """They are only read, since an export may have no right to write to the store."""
+def _survives_round_trip(vocabulary: Vocabulary, template: Template) -> bool:
+    """Return True if all audio ids and a sample prompt can be written as strings that encode back to the same ids."""
+    completion_ids = [*template.codes, *template.after_audio]
+    if not vocabulary.encodes_to(vocabulary.spell(completion_ids), completion_ids):
+        return False
+    return vocabulary.spell_prompt(template, "A word.") is not None
+
+
+def _id_gap_warning(vocabulary: Vocabulary, template: Template) -> str | None:
+    """Return a warning if the template's ids start far beyond the original tokenizer, which may be the wrong one."""
+    original_size = vocabulary.own_size
+    new_ids = [token_id for token_id in (*template.markers, template.base) if token_id >= original_size]
+    if not new_ids or min(new_ids) - original_size <= MAX_ID_GAP:
+        return None
+    return f"its tokenizer ends at {original_size - 1}, far below the id {min(new_ids)}. Is it the model's own?"
+
+
+def _pins_of_store(version: Version) -> ModelPins:
+    """Return the model commits that the version's store has pinned.
+
+    They are only read and never saved, because an export may not have permission to write to the store.
+    """
     return ModelPins(f"{version.store}/models")
-
-
-def _speakers(version: Version) -> Iterator[str | None]:
-    """Of each pair's chosen take, where that is a clip too."""
-    with open_database() as db:
-        db.load_file("clips", version.table("clips"), ["content", "speaker"])
-        chosen = enumerate(pair["chosen"]["content"] for pair in version.rows("pairs", ["chosen.content"]))
-        db.load_rows("chosen", pa.schema({"nth": pa.int64(), "content": pa.string()}), chosen)
-        query = "SELECT min(speaker) FROM chosen LEFT JOIN clips USING (content) GROUP BY nth ORDER BY nth"
-        yield from (speaker for (speaker,) in db.stream(query))
