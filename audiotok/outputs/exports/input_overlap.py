@@ -9,10 +9,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from audiotok.ingest.cells import MEDIA_SUFFIXES
-from audiotok.ingest.table_files import glob_root
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.io import files
 from audiotok.io.export_overlap import ExportFolder, folder_contains
+from audiotok.io.glob_patterns import glob_root
 
 RecipeDict = Mapping[str, Any]  # a recipe as plain data, the way that a version's manifest records it
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from audiotok.ingest.record import to_json
 from audiotok.io.digests import digest_of
+from audiotok.io.json_text import to_json
 from audiotok.outputs.dataset.dataset import Clip
 from audiotok.outputs.exports.audio.metadata_columns import MetadataColumns
 from audiotok.outputs.exports.audio.write_clips import clip_file_stem

@@ -9,11 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from audiotok.ingest.cells import TEXT_NAMES
-from audiotok.ingest.clip_layout import SPEAKER_NAMES, is_recognized_column
 from audiotok.io.user_values import normalize_name
 from audiotok.outputs.dataset.dataset import Clip
 from audiotok.outputs.exports.extra_columns import ExtraColumns
+from audiotok.recipe.column_names import SPEAKER_NAMES, TEXT_NAMES, is_recognized_column
 from audiotok.store.versions import Version
 
 _CLIP_FIELD_TYPES = {"speaker": pa.string(), "seconds": pa.float64()}

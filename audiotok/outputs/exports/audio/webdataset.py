@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from audiotok.ingest.record import to_json
+from audiotok.io.json_text import to_json
 from audiotok.io.scratch import scratch_folder
 from audiotok.outputs.dataset.dataset import Clip
 from audiotok.outputs.exports.audio.metadata_columns import MetadataColumns

@@ -21,7 +21,7 @@ from audiotok.errors import AudiotokError, BadInput
 from audiotok.io import files
 from audiotok.io.archives import member_offset
 from audiotok.io.digests import digest_of, digest_stream
-from audiotok.steps.probe.probe_records import possible_content_keys
+from audiotok.store.content_keys import possible_content_keys
 
 REVISION = 1  # Raise this when the same clip would be written with different bytes.
 MAX_WAV_BYTES = (1 << 32) - 1024
