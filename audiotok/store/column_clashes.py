@@ -1,26 +1,29 @@
-"""What a table's column is called where audiotok, or a stage, has a column of the same name."""
+"""Handle columns of a user's table that have the same name as a column of audiotok or of a stage."""
 
 from collections.abc import Callable, Collection
 
 from audiotok.io.user_values import parse_exact_number
 
-# Ours are taken from the table's, so the two differ only where a recipe overrides the table.
+# audiotok copies these columns from the user's table, so the two values differ only where the recipe overrides one.
 TAKEN_FROM_TABLE = ("speaker", "split", "group", "start_s", "end_s")
 
 
 def rename_clashing_columns(names: Collection[str], is_taken: Callable[[str], bool]) -> dict[str, str]:
-    """Return `table_NAME` for each column whose name is taken. The prefix is repeated until it is free."""
+    """Map each name that is taken to `table_NAME`. The prefix is repeated until the new name is free."""
     renamed: dict[str, str] = {}
-    for name in sorted(filter(is_taken, names)):
-        new = f"table_{name}"
-        while new in names or new in renamed.values() or is_taken(new):
-            new = f"table_{new}"
-        renamed[name] = new
+    clashing = [name for name in names if is_taken(name)]
+    for name in sorted(clashing):
+        new_name = f"table_{name}"
+        while new_name in names or new_name in renamed.values() or is_taken(new_name):
+            new_name = f"table_{new_name}"
+        renamed[name] = new_name
     return renamed
 
 
-def is_redundant_cell(cell: object, ours: object) -> bool:
-    """Return True if a table's cell is empty, or is the value that audiotok took from it."""
+def is_redundant_cell(cell: object, own_value: object) -> bool:
+    """Return True if a cell of the user's table is empty, or equals audiotok's own value as text or as a number."""
     text = "" if cell is None else str(cell).strip()
+    if text in ("", str(own_value)):
+        return True
     number = parse_exact_number(text)
-    return text in ("", str(ours)) or (number is not None and number == parse_exact_number(ours))
+    return number is not None and number == parse_exact_number(own_value)

@@ -1,6 +1,8 @@
-"""Of two runs that race, the one that read its inputs later decides what is current.
+"""Decide which of two overlapping runs on one store may publish: the run that read its inputs later.
 
-Only what has appeared since a run started can outrun it, so a machine with a wrong clock cannot block a store for good.
+A run is superseded when another run, with newer inputs, has published a version or has confirmed that the current
+version is up to date. Only what happens after a run starts can supersede it. So a timestamp from a machine with a wrong
+clock cannot block the store forever.
 """
 
 from typing import NamedTuple
@@ -9,27 +11,45 @@ from audiotok.io import files
 from audiotok.store.leases import live_leases
 from audiotok.store.versions import Store, Version
 
+_CONFIRMATION_FILE = "confirmed.json"
+
 
 class StoreSnapshot(NamedTuple):
-    newest: int  # version
-    confirmed_at: float  # when the last run to find it unchanged, beside another run, had read its inputs
+    """The state of a store when a run starts."""
+
+    newest_version: int  # 0 if there is none
+    confirmed_read_at: float  # see `_confirmed_read_at`
 
 
-def _confirmed_at(store: Store) -> float:
-    return float(files.read_json_or_empty(f"{store.uri}/confirmed.json").get("read_at", 0))
+def _confirmed_read_at(store: Store) -> float:
+    """Return the Unix time at which the last run to call `confirm_unchanged` read its inputs, or 0 if none has."""
+    confirmation = files.read_json_or_empty(f"{store.uri}/{_CONFIRMATION_FILE}")
+    return float(confirmation.get("read_at", 0))
 
 
 def take_snapshot(store: Store) -> StoreSnapshot:
-    return StoreSnapshot(max(store.numbers(), default=0), _confirmed_at(store))
+    """Return the store's present state, which `is_superseded` later compares with."""
+    return StoreSnapshot(max(store.numbers(), default=0), _confirmed_read_at(store))
 
 
-def is_superseded(store: Store, last: Version, at_start: StoreSnapshot, read_at: float) -> bool:
-    if last.number > at_start.newest and last.manifest.get("read_at", 0) > read_at:
+def is_superseded(store: Store, latest: Version, at_start: StoreSnapshot, read_at: float) -> bool:
+    """Return True if, since this run started, a run with newer inputs has published or confirmed a version.
+
+    `latest` is the store's current version, and `read_at` is the Unix time at which this run read its inputs.
+    """
+    published_since_start = latest.number > at_start.newest_version
+    if published_since_start and latest.manifest.get("read_at", 0) > read_at:
         return True
-    return at_start.confirmed_at != _confirmed_at(store) > read_at
+    confirmed_read_at = _confirmed_read_at(store)
+    confirmed_since_start = confirmed_read_at != at_start.confirmed_read_at
+    return confirmed_since_start and confirmed_read_at > read_at
 
 
 def confirm_unchanged(store: Store, run_id: str, read_at: float) -> None:
-    """A run that has nothing to publish must still stop a slower one from publishing what has since been undone."""
-    if live_leases(store.uri).keys() - {run_id}:
-        files.write_json(f"{store.uri}/confirmed.json", {"read_at": read_at})
+    """Record that the current version matches the inputs as they were at `read_at`, if any other run is active.
+
+    A slower run may have read an edit that the user has since undone. This record stops that run from publishing.
+    """
+    other_runs = live_leases(store.uri).keys() - {run_id}
+    if other_runs:
+        files.write_json(f"{store.uri}/{_CONFIRMATION_FILE}", {"read_at": read_at})

@@ -1,35 +1,39 @@
-"""Find the shards that no longer have the digest in their names, without reading all of them each night.
+"""Find damaged shards without reading every shard on every run.
 
-No run takes results from a damaged shard. But it stays while a version needs it, since only the damaged row group is
-lost to that version's readers.
+A shard is a Parquet file of one stage's results, and its name ends in the digest of its bytes. It is damaged if its
+bytes no longer have that digest. No run takes results from a damaged shard. But the file stays while a published
+version needs it, because that version's readers lose only the damaged row group.
 """
 
 import random
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
 from typing import NamedTuple
 
 from audiotok.io import files
 from audiotok.io.digests import digest_file
-from audiotok.store.shards import digest_in_name
+from audiotok.store.shards import digest_in_name, shard_name
 from audiotok.store.versions import Store, Version
 
-SAMPLE_BYTES = 64 << 20  # of a local folder's shards that look unchanged, drawn anew for each run
+SAMPLE_BYTES = 64 << 20  # each run checks this much of a local folder's unchanged-looking shards, chosen at random
 THREADS = 8
-_SUSPECTS, _KNOWN = "cache/suspects", "cache/damaged"  # each holds a note for a shard, under the shard's name
+# Each of these folders holds one small JSON marker file per shard, named like the shard.
+_REPORTED_FOLDER = "cache/suspects"  # shards that the next run must check
+_DAMAGED_FOLDER = "cache/damaged"  # shards that were found damaged, and that a version still needs
 
 
-def _store_of(shard_or_folder: str) -> str:
-    return shard_or_folder.rpartition("/results/")[0]
+def _store_uri(results_uri: str) -> str:
+    """Return the URI of the store that contains this shard or this folder of shards."""
+    return results_uri.rpartition("/results/")[0]
 
 
-def report_damage(shard: str) -> None:
-    """Have the next run check a shard."""
-    files.write_json(f"{_store_of(shard)}/{_SUSPECTS}/{shard.rpartition('/')[2]}", {})
+def report_damage(shard_uri: str) -> None:
+    """Leave a marker file that makes the next run check this shard."""
+    files.write_json(f"{_store_uri(shard_uri)}/{_REPORTED_FOLDER}/{shard_name(shard_uri)}", {})
 
 
 def check_file(uri: str, digest: str) -> str | None:
+    """Return None if the file has this digest, and otherwise the problem: "damaged" or "missing"."""
     try:
         return None if digest_file(uri) == digest else "damaged"
     except FileNotFoundError:
@@ -37,75 +41,104 @@ def check_file(uri: str, digest: str) -> str | None:
 
 
 class DamagedShards(NamedTuple):
-    """The names of a folder's damaged shards."""
+    """The file names of the damaged shards in one folder."""
 
     all: set[str]
-    new: set[str]  # those that no earlier run had found
+    new: set[str]  # the shards that no earlier run had found damaged
 
 
 def find_damaged_shards(
     folder: str, listed: Mapping[str, files.FileStat], checked: Mapping[str, files.FileStat], *, heal: bool
 ) -> DamagedShards:
-    """Read those that are new or rewritten since they were `checked`, those that were reported, and a sample.
+    """Check the shards that are new, rewritten or reported, and a random sample of the rest of a local folder.
 
-    With `heal`, note what was found in the store, and remove the damaged shards that no version needs.
+    `listed` maps each shard's name to its size and etag now. `checked` has the same from when the shards were last
+    checked. With `heal`, the findings are recorded in the store, and damaged shards that no version needs are removed.
     """
-    store = _store_of(folder)
-    reported = listed.keys() & set(files.list_names(f"{store}/{_SUSPECTS}"))
-    noted = listed.keys() & set(files.list_names(f"{store}/{_KNOWN}"))
-    known = {
-        name
-        for name in noted
-        if files.read_json_or_empty(f"{store}/{_KNOWN}/{name}").get("stamp") == list(listed[name])
-    }
-    changed = {name for name, stamp in listed.items() if checked.get(name) != stamp}
-    suspects = reported | ((changed | noted) - known)
+    store_uri = _store_uri(folder)
+    reported = listed.keys() & set(files.list_names(f"{store_uri}/{_REPORTED_FOLDER}"))
+    marked_damaged = listed.keys() & set(files.list_names(f"{store_uri}/{_DAMAGED_FOLDER}"))
+    known_damaged = {name for name in marked_damaged if _is_unchanged_since_marked(store_uri, name, listed[name])}
+    changed = {name for name, stat in listed.items() if checked.get(name) != stat}
+
+    to_check = reported | ((changed | marked_damaged) - known_damaged)
     if not files.is_remote(folder):
-        suspects |= _sample({name: listed[name] for name in listed.keys() - suspects - known})
+        remaining = listed.keys() - to_check - known_damaged
+        to_check |= _random_sample({name: listed[name] for name in remaining})
+    found_damaged = _check_shards(folder, to_check)
+
+    if heal:
+        _mark_or_remove(folder, {name: listed[name] for name in found_damaged})
+        restored_from_backup = marked_damaged & (to_check - found_damaged)
+        for name in restored_from_backup:
+            files.remove(f"{store_uri}/{_DAMAGED_FOLDER}/{name}")
+        for name in reported:
+            files.remove(f"{store_uri}/{_REPORTED_FOLDER}/{name}")
+    return DamagedShards(all=found_damaged | (known_damaged - to_check), new=found_damaged - known_damaged)
+
+
+def _is_unchanged_since_marked(store_uri: str, name: str, stat: files.FileStat) -> bool:
+    """Return True if a shard has the same size and etag as when it was marked as damaged."""
+    marker = files.read_json_or_empty(f"{store_uri}/{_DAMAGED_FOLDER}/{name}")
+    return marker.get("stamp") == list(stat)
+
+
+def _random_sample(stats: Mapping[str, files.FileStat]) -> set[str]:
+    """Pick shards at random until their sizes add up to `SAMPLE_BYTES`, and return their names."""
+    sample = set()
+    total_bytes = 0
+    for name in random.sample(sorted(stats), len(stats)):
+        if total_bytes >= SAMPLE_BYTES:
+            break
+        sample.add(name)
+        size, _etag = stats[name]
+        total_bytes += size
+    return sample
+
+
+def _check_shards(folder: str, names: set[str]) -> set[str]:
+    """Read these shards in parallel, and return the names of the damaged or missing ones."""
+
+    def check(name: str) -> str | None:
+        return check_file(f"{folder}/{name}", digest_in_name(name))
 
     with ThreadPoolExecutor(THREADS) as threads:
-        problems = threads.map(lambda name: check_file(f"{folder}/{name}", digest_in_name(name)), suspects)
-        found = {name for name, problem in zip(suspects, problems, strict=True) if problem}
-    if heal:
-        _set_aside(folder, {name: listed[name] for name in found})
-        for name in noted & (suspects - found):  # it was restored from a backup
-            files.remove(f"{store}/{_KNOWN}/{name}")
-        for name in reported:
-            files.remove(f"{store}/{_SUSPECTS}/{name}")
-    return DamagedShards(found | (known - suspects), found - known)
+        problems = threads.map(check, names)
+        return {name for name, problem in zip(names, problems, strict=True) if problem}
 
 
-def _sample(stamps: Mapping[str, files.FileStat]) -> set[str]:
-    names = random.sample(sorted(stamps), len(stamps))
-    totals = accumulate(stamps[name][0] for name in names)
-    return {name for name, total in zip(names, totals, strict=True) if total - stamps[name][0] < SAMPLE_BYTES}
-
-
-def _set_aside(folder: str, damaged: Mapping[str, files.FileStat]) -> None:
+def _mark_or_remove(folder: str, damaged: Mapping[str, files.FileStat]) -> None:
+    """Mark each damaged shard that a version still needs, and delete the other damaged shards."""
     if not damaged:
         return
-    store = Store(_store_of(folder))
+    store = Store(_store_uri(folder))
     needed = _needed_by_a_version(store, {f"{folder}/{name}" for name in damaged})
-    for name, stamp in damaged.items():
-        if f"{folder}/{name}" in needed:
-            files.write_json(f"{store.uri}/{_KNOWN}/{name}", {"stamp": stamp})
+    for name, stat in damaged.items():
+        shard_uri = f"{folder}/{name}"
+        marker_uri = f"{store.uri}/{_DAMAGED_FOLDER}/{name}"
+        if shard_uri in needed:
+            files.write_json(marker_uri, {"stamp": stat})
         else:
-            files.remove(f"{folder}/{name}")
-            files.remove(f"{store.uri}/{_KNOWN}/{name}")
+            files.remove(shard_uri)
+            files.remove(marker_uri)
 
 
-def _needed_by_a_version(store: Store, shards: set[str]) -> set[str]:
+def _needed_by_a_version(store: Store, shard_uris: set[str]) -> set[str]:
+    """Return the subset of these shards that any published version needs, or may need."""
     needed: set[str] = set()
-    for version in map(store.version_if_intact, store.numbers()):
-        if version and version.is_readable("shards"):
-            needed |= shards & version.shards()
-        else:  # a backup may yet mend this version, and nothing says which shards it has
-            return shards
+    for number in store.numbers():
+        version = store.version_if_intact(number)
+        if version is None or not version.is_readable("shards"):
+            # This version's list of shards cannot be read. It may yet be restored from a backup, so keep every shard.
+            return shard_uris
+        needed |= shard_uris & version.shards()
     return needed
 
 
 def known_damaged_shards(version: Version) -> list[str]:
-    """Return those of a version's shards that a run found damaged, and that still are."""
-    noted = set(files.list_names(f"{version.store}/{_KNOWN}"))
-    suspects = sorted(uri for uri in version.shards() if uri.rpartition("/")[2] in noted) if noted else []
-    return [uri for uri in suspects if check_file(uri, digest_in_name(uri))]
+    """Return the URIs of a version's shards that a run marked as damaged, and that are still damaged."""
+    marked = set(files.list_names(f"{version.store}/{_DAMAGED_FOLDER}"))
+    if not marked:
+        return []
+    marked_uris = sorted(uri for uri in version.shards() if shard_name(uri) in marked)
+    return [uri for uri in marked_uris if check_file(uri, digest_in_name(uri))]

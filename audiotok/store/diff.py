@@ -1,4 +1,8 @@
-"""What differs between two versions."""
+"""Compare two published versions: their clips, their preference pairs and their settings.
+
+A clip or pair is "added", "removed", "changed" in its content, or "moved" to another split. A clip's `content` is the
+digest of its audio, and its `extras` are the other columns of the user's table, as one JSON object.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,118 +14,185 @@ from audiotok.io.database import Database, open_database, select_in_memory
 from audiotok.io.parquet_batches import read_batches, row_group_digests
 from audiotok.store.versions import Version
 
-_CLIP_PARTS = {
-    "audio": "{it}.content",
-    "captions": "{it}.captions",
-    "speaker": "{it}.speaker",
-    # A change of `split` alone is a move. Parsing is slow, so only what differs as text is parsed.
-    "columns": "CASE WHEN a.extras <> b.extras THEN json_merge_patch({it}.extras, json_object('split', NULL)) END",
-}
-_CLIPS = pa.schema(
-    dict.fromkeys(("id", "split", "content", "speaker", "extras"), pa.string()) | {"captions": pa.list_(pa.string())}
-)
-_PAIRS = ["split", *(f"{side}.{field}" for side in ("chosen", "rejected") for field in ("content", "prompt", "name"))]
-_LONG_BYTES = 1000
 CHANGE_KINDS = ("added", "removed", "changed", "moved")
 
+# The aspects of a row that can change. Each has a label and a SQL expression, in which `{side}` is `old` or `new`.
+_CLIP_ASPECTS = {
+    "audio": "{side}.content",
+    "captions": "{side}.captions",
+    "speaker": "{side}.speaker",
+    # `split` is left out, because a change of split is a move. Parsing JSON is slow, so equal text is not parsed.
+    "columns": """
+        CASE WHEN old.extras <> new.extras THEN json_merge_patch({side}.extras, json_object('split', NULL)) END""",
+}
+_PAIR_ASPECTS = {"winner": "{side}.winner"}
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+_CLIP_SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "split": pa.string(),
+        "content": pa.string(),
+        "speaker": pa.string(),
+        "extras": pa.string(),
+        "captions": pa.list_(pa.string()),
+    }
+)
+_PAIR_COLUMNS = [
+    "split",
+    "chosen.content",
+    "chosen.prompt",
+    "chosen.name",
+    "rejected.content",
+    "rejected.prompt",
+    "rejected.name",
+]
+# For each kind of change, a query that gives the name of each such row and a detail to show beside it.
+_CHANGE_QUERIES = {
+    "added": "SELECT name, new_split FROM differing WHERE old_split IS NULL",
+    "removed": "SELECT name, old_split FROM differing WHERE new_split IS NULL",
+    "changed": """
+        SELECT name, aspects FROM differing WHERE old_split IS NOT NULL AND new_split IS NOT NULL AND aspects <> ''""",
+    "moved": "SELECT name, old_split || ' to ' || new_split FROM differing WHERE old_split <> new_split",
+}
+_MAX_EXTRAS_BYTES = 1000  # longer `extras` are compared by their digest
+_MANIFEST_EXAMPLES = 2
+
+
+def diff_versions(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
+    """Return the differences between two versions, with up to `examples` examples of each kind of change.
+
+    Clips are matched by id. Pairs are matched by their prompt and the audio of their two sides, whichever side won.
+    """
+    with open_database() as db:
+        identical_groups = _identical_row_groups(old.table("clips"), new.table("clips"))
+        for side, version in (("old", old), ("new", new)):
+            _load_clips(db, version, side, skip_groups=identical_groups)
+            _load_pairs(db, version, side)
+        return {
+            "from": old.number,
+            "to": new.number,
+            "clips": _compare_tables(db, "clips", _CLIP_ASPECTS, examples),
+            "pairs": _compare_tables(db, "pairs", _PAIR_ASPECTS, examples),
+            "settings": changed_settings(old, new),
+        }
+
+
+def changes_since(previous: Version | None, new: Version) -> dict[str, Any] | None:
+    """Return the short diff that a new version's manifest records, or None if there is nothing to compare with.
+
+    A damaged previous version also gives None, because it must not stop an intact version from being published.
+    """
+    if previous is None or not previous.is_readable("clips", "pairs"):
+        return None
+    return diff_versions(previous, new, _MANIFEST_EXAMPLES)
+
+
+def changed_settings(old: Version, new: Version) -> list[dict[str, Any]]:
+    """Return each setting that differs between two versions, as a dict with the keys `key`, `from` and `to`."""
+    before = _flat_settings(old)
+    after = _flat_settings(new)
+    changed_keys = [key for key in before | after if before.get(key) != after.get(key)]
+    return [{"key": key, "from": before.get(key), "to": after.get(key)} for key in changed_keys]
+
+
+def _flat_settings(version: Version) -> dict[str, Any]:
+    """Return a version's recipe as a flat dict, plus the digest of each model's weights.
+
+    The digests are included because a model's weights can change while its name stays the same.
+    """
+    weights = {name: stage.get("weights") for name, stage in version.stages.items()}
+    return dict(_flatten(version.manifest["recipe"] | {"weights": weights}))
+
+
+def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (path, value) for each value in nested dicts and lists of dicts, such as ("sources[0].audio", "clips").
+
+    Values that are None are left out.
+    """
     if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _leaves(inner, f"{path}.{key}".lstrip("."))
-    elif isinstance(value, list) and all(isinstance(inner, dict) for inner in value):
-        for at, inner in enumerate(value):
-            yield from _leaves(inner, f"{path}[{at}]")
+        for key, child in value.items():
+            yield from _flatten(child, f"{path}.{key}".lstrip("."))
+    elif isinstance(value, list) and all(isinstance(child, dict) for child in value):
+        for index, child in enumerate(value):
+            yield from _flatten(child, f"{path}[{index}]")
     elif value is not None:
         yield path, value
 
 
-def changed_settings(old: Version, new: Version) -> list[dict[str, Any]]:
-    """The recipe's keys, and the digests of the models' weights, which may change under the same name."""
-
-    def settings(version: Version) -> dict[str, Any]:
-        weights = {name: stage.get("weights") for name, stage in version.stages.items()}
-        return dict(_leaves(version.manifest["recipe"] | {"weights": weights}))
-
-    before, after = settings(old), settings(new)
-    keys = [key for key in before | after if before.get(key) != after.get(key)]
-    return [{"key": key, "from": before.get(key), "to": after.get(key)} for key in keys]
+def _identical_row_groups(old_uri: str, new_uri: str) -> set[int]:
+    """Return the indexes of the row groups that have the same bytes in both Parquet files, and so need not be read."""
+    digests = zip(row_group_digests(old_uri), row_group_digests(new_uri), strict=False)
+    return {index for index, (old_digest, new_digest) in enumerate(digests) if old_digest == new_digest}
 
 
-def _compare(db: Database, rows: str, parts: dict[str, str], examples: int) -> dict[str, Any]:
-    """Compare `ROWS_a` with `ROWS_b` by `id`. `parts` has a word for each expression of `{it}` that may change."""
-    changed = ", ".join(
-        f"CASE WHEN {value.format(it='a')} IS DISTINCT FROM {value.format(it='b')} THEN '{word}' END"
-        for word, value in parts.items()
-    )
+def _load_clips(db: Database, version: Version, side: str, skip_groups: set[int]) -> None:
+    """Load a version's clips, except the row groups in `skip_groups`, as the view `clips_SIDE`."""
+    batches = read_batches(version.table("clips"), _CLIP_SCHEMA.names, skip_groups=skip_groups)
+    db.load(f"loaded_clips_{side}", _CLIP_SCHEMA, (_digest_long_extras(batch) for batch in batches))
+    db.view(f"clips_{side}", f"SELECT *, id AS name FROM loaded_clips_{side}")
+
+
+def _load_pairs(db: Database, version: Version, side: str) -> None:
+    """Load a version's pairs as the table `pairs_SIDE`. A pair's `id` does not depend on which clip won."""
+    db.load_file("loaded_pairs", version.table("pairs"), _PAIR_COLUMNS)
     db.create(
-        "differing",
-        f"""
-        SELECT coalesce(b.name, a.name) AS name, a.split AS before, b.split AS after, concat_ws(', ', {changed}) AS what
-        FROM {rows}_a AS a FULL JOIN {rows}_b AS b USING (id) WHERE before IS DISTINCT FROM after OR what <> ''""",
+        f"pairs_{side}",
+        """
+        SELECT
+            md5(list_sort([chosen.content, rejected.content])::VARCHAR || chosen.prompt) AS id,
+            split,
+            chosen.content AS winner,
+            chosen.name || ' over ' || rejected.name AS name
+        FROM loaded_pairs""",
     )
-    queries = {
-        "added": "SELECT name, after FROM differing WHERE before IS NULL",
-        "removed": "SELECT name, before FROM differing WHERE after IS NULL",
-        "changed": "SELECT name, what FROM differing WHERE before IS NOT NULL AND after IS NOT NULL AND what <> ''",
-        "moved": "SELECT name, before || ' to ' || after FROM differing WHERE before <> after",
-    }
-    found: dict[str, Any] = {kind: db.value(f"SELECT count(*) FROM ({queries[kind]})") for kind in CHANGE_KINDS}
-    found["examples"] = [
-        {"change": kind, "id": name, "detail": detail}
-        for kind in CHANGE_KINDS
-        for name, detail in db.rows(f"{queries[kind]} ORDER BY ALL LIMIT {examples}")
-    ]
-    return found
 
 
-def _groups_alike(old: str, new: str) -> set[int]:
-    """Row groups that are the same bytes in both hold nothing that differs, so they need not be read."""
-    return {at for at, (a, b) in enumerate(zip(row_group_digests(old), row_group_digests(new), strict=False)) if a == b}
+def _digest_long_extras(clips: pa.RecordBatch) -> pa.RecordBatch:
+    """Replace each long value in the `extras` column with a digest of all its keys except `split`.
 
-
-def _with_long_columns_digested(clips: pa.RecordBatch) -> pa.RecordBatch:
-    """Every clip that is cut from a recording has its columns, which together may be more than fits in memory."""
-    if (pc.max(pc.binary_length(clips["extras"])).as_py() or 0) <= _LONG_BYTES:
+    Every clip that is cut from a recording repeats the recording's `extras`, and the copies may not fit in memory.
+    """
+    longest_bytes = pc.max(pc.binary_length(clips["extras"])).as_py() or 0
+    if longest_bytes <= _MAX_EXTRAS_BYTES:
         return clips
     distinct = clips["extras"].dictionary_encode()
     digested = select_in_memory(
-        f"""json_merge_patch(extras, json_object('split', NULL)) AS compared,
-        if(strlen(compared) > {_LONG_BYTES}, json_object('digest', md5(compared))::VARCHAR, extras)""",
+        f"""
+        json_merge_patch(extras, json_object('split', NULL)) AS without_split,
+        if(strlen(without_split) > {_MAX_EXTRAS_BYTES}, json_object('digest', md5(without_split))::VARCHAR, extras)
+            AS shortened""",
         pa.table({"extras": distinct.dictionary}),
     )
-    extras = digested[1].combine_chunks().take(distinct.indices)
+    extras = digested["shortened"].combine_chunks().take(distinct.indices)
     return clips.set_column(clips.schema.get_field_index("extras"), "extras", extras)
 
 
-def _diff(db: Database, old: Version, new: Version, examples: int) -> dict[str, Any]:
-    alike = _groups_alike(old.table("clips"), new.table("clips"))
-    for version, which in ((old, "a"), (new, "b")):
-        batches = read_batches(version.table("clips"), _CLIPS.names, skip_groups=alike)
-        db.load(f"listed_{which}", _CLIPS, map(_with_long_columns_digested, batches))
-        db.view(f"clips_{which}", f"SELECT *, id AS name FROM listed_{which}")
-        db.load_file("compared", version.table("pairs"), _PAIRS)
-        db.create(
-            f"pairs_{which}",
-            """
-            SELECT md5(list_sort([chosen.content, rejected.content])::VARCHAR || chosen.prompt) AS id, split,
-                chosen.content AS winner, chosen.name || ' over ' || rejected.name AS name FROM compared""",
-        )
-    return {
-        "from": old.number,
-        "to": new.number,
-        "clips": _compare(db, "clips", _CLIP_PARTS, examples),
-        "pairs": _compare(db, "pairs", {"winner": "{it}.winner"}, examples),
-        "settings": changed_settings(old, new),
-    }
+def _compare_tables(db: Database, table: str, aspects: dict[str, str], examples: int) -> dict[str, Any]:
+    """Join `TABLE_old` with `TABLE_new` by `id`, and return the count of each kind of change and some examples.
 
-
-def diff_versions(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
-    """A clip is known by its id, and a pair by its prompt and its two sides' audio, whichever won."""
-    with open_database() as db:
-        return _diff(db, old, new, examples)
-
-
-def changes_since(last: Version | None, new: Version) -> dict[str, Any] | None:
-    """For the new version's manifest. A last version that is damaged must not keep a whole one from being published."""
-    return diff_versions(last, new, 2) if last and last.is_readable("clips", "pairs") else None
+    `aspects` maps a label, such as "captions", to the SQL expression whose change gets that label.
+    """
+    labels = []
+    for label, expression in aspects.items():
+        old_value = expression.format(side="old")
+        new_value = expression.format(side="new")
+        labels.append(f"CASE WHEN {old_value} IS DISTINCT FROM {new_value} THEN '{label}' END")
+    db.create(
+        "differing",
+        f"""
+        SELECT
+            coalesce(new.name, old.name) AS name,
+            old.split AS old_split,
+            new.split AS new_split,
+            concat_ws(', ', {", ".join(labels)}) AS aspects
+        FROM {table}_old AS old FULL JOIN {table}_new AS new USING (id)
+        WHERE old_split IS DISTINCT FROM new_split OR aspects <> ''""",
+    )
+    counts = {}
+    example_rows = []
+    for change in CHANGE_KINDS:
+        query = _CHANGE_QUERIES[change]
+        counts[change] = db.value(f"SELECT count(*) FROM ({query})")
+        for name, detail in db.rows(f"{query} ORDER BY ALL LIMIT {examples}"):
+            example_rows.append({"change": change, "id": name, "detail": detail})
+    return {**counts, "examples": example_rows}

@@ -1,4 +1,8 @@
-"""Remove what crashes left behind and, when asked, old versions with the shards that only they need."""
+"""Implement `audiotok gc`: remove what crashed runs left behind and, if asked, old versions and their shards.
+
+A shard is a Parquet file of one stage's results. A lease is a file that shows that a run is using the store. While
+another process holds a lease, the store is "busy", and no version, shard or cached table is removed.
+"""
 
 import math
 import os
@@ -8,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from audiotok.errors import AudiotokError
 from audiotok.io import files
@@ -19,93 +23,192 @@ from audiotok.store.shards import holds_arrays, list_shards
 from audiotok.store.table_cache import CHECKSUM_SUFFIX, WANTED_SHARDS_FILE
 from audiotok.store.versions import TAKEN_FOLDER, Store, Version
 
-_OURS = ("cache", "leases", "models", PINNED_FOLDER, TAKEN_FOLDER, "results", "tables", "versions")
-_CACHED = re.compile(rf"(index-\w+|blocks|ingest|near|pairs)-[0-9a-f]{{32}}\.parquet({re.escape(CHECKSUM_SUFFIX)})?")
-_KINDS = {"cache": "cached", "leases": "dead leases", "results": "shards", "tables": "tables", "versions": "manifests"}
+# A store may share its folder with a user's own files, so only names that audiotok itself uses are ever removed.
+_STORE_FOLDERS = ("cache", "leases", "models", PINNED_FOLDER, TAKEN_FOLDER, "results", "tables", "versions")
+_CACHED_TABLE_NAME = re.compile(
+    rf"(index-\w+|blocks|ingest|near|pairs)-[0-9a-f]{{32}}\.parquet({re.escape(CHECKSUM_SUFFIX)})?"
+)
 _RUN_ID = re.compile(r"\d{20}-[0-9a-f]{8}")
+_PARTIAL_FILE_PREFIX = ".draft-"  # a file has such a name until it is completely written
+
+_LABEL_BY_FOLDER = {
+    "cache": "cached",
+    "leases": "dead leases",
+    "results": "shards",
+    "tables": "tables",
+    "versions": "manifests",
+}
+_MTIME_MARGIN_SECONDS = 2  # some file systems round modification times
+_SHARDS_INSPECTED = 3  # per folder, to learn whether its stage stores arrays; one shard could be damaged
 
 
-def _drafts(store: str, before: float) -> Iterator[str]:
-    """Half-written files. On S3 a file appears whole or not at all, so there are none."""
-    if files.is_remote(store):
-        return
-    root = Path(store)
-    for draft in (*root.glob(".draft-*"), *(it for name in _OURS for it in (root / name).rglob(".draft-*"))):
-        with suppress(FileNotFoundError):
-            if draft.stat().st_mtime < before:
-                yield str(draft)
+class _Garbage(NamedTuple):
+    """Everything that one `gc` removes, and the versions that it keeps."""
 
-
-def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
-    """Beside the versions' own, two kinds stay, as work towards the next version.
-
-    They are those that the last run wanted and did not publish, and those written since the current version was begun.
-    """
-    if damaged := next((version for version in kept if not version.is_readable("shards")), None):
-        raise AudiotokError(
-            f"{damaged.table('shards')} is missing or damaged, so it is not known what version {damaged.number} needs, "
-            "and nothing was removed. Run the recipe, and then gc with a --keep that leaves that version out."
-        )
-    wanted = files.read_json_or_empty(f"{store.uri}/{WANTED_SHARDS_FILE}").get("shards", [])
-    needed = {f"{store.uri}/{path}" for path in wanted}.union(*(version.shards() for version in kept))
-    current = kept[-1].manifest
-    begun = _time_of(current["tables"].removeprefix("tables/"))
-    since = datetime.fromisoformat(current["created"]).timestamp() if "rolled_back_to" in current else begun
-    unneeded = defaultdict(list)
-    for uri in list_shards(store.uri):
-        folder, _, name = uri.rpartition("/")
-        if uri not in needed and _time_of(name) < since and files.modified_time(uri) < since:
-            unneeded[folder].append(uri)
-    # No version points at results that have no array, but they are small, and spare a run from computing them again.
-    return [uri for uris in unneeded.values() if any(map(holds_arrays, uris[:3])) for uri in uris]
-
-
-def _time_of(name: str) -> float:
-    """When the run that made it started."""
-    return int(name.partition("-")[0]) / 1e9
-
-
-def _stale_cache(store: Store) -> list[str]:
-    used = files.read_json_or_empty(f"{store.uri}/last-run.json").get("cache")
-    names = filter(_CACHED.fullmatch, files.list_names(f"{store.uri}/cache"))
-    return [f"{store.uri}/cache/{name}" for name in names if used and name.removesuffix(CHECKSUM_SUFFIX) not in used]
+    uris: list[str]  # the files, in the order in which to remove them
+    table_folders: list[str]  # folders that are empty once those files are gone
+    removed_versions: list[int]
+    kept_versions: list[int]
+    busy: bool  # another process holds a lease
 
 
 def collect_garbage(store: Store, keep: int | None = None, *, dry_run: bool = False) -> dict[str, Any]:
-    """`keep` is how many of the newest versions stay, beside the pinned ones. With None, all do."""
-    own = new_run_id()
-    with nullcontext() if dry_run else hold_lease(store.uri, own, collecting=True):
-        # In this order: a run whose tables are listed either still has its lease, or has its manifest if it ever will.
-        tables = [name for name in files.list_names(f"{store.uri}/tables") if _RUN_ID.fullmatch(name)]
-        leases = list(filter(_RUN_ID.fullmatch, files.list_names(f"{store.uri}/leases")))
-        live = live_leases(store.uri)
-        busy = bool(live.keys() - {own})
-        kept = versions = list(map(store.version, store.numbers()))
-        if keep and not busy:
-            pinned = store.numbers(PINNED_FOLDER)
-            kept = [version for version in versions[:-keep] if version.number in pinned] + versions[-keep:]
-        removed = sorted({version.number for version in versions} - {version.number for version in kept})
-        in_use = {version.manifest["tables"].removeprefix("tables/") for version in kept} | live.keys()
-        folders = [f"{store.uri}/tables/{name}" for name in tables if name not in in_use]
+    """Remove the files that the store no longer needs, and return a summary. With `dry_run`, only list them.
 
-        garbage = list(map(store.manifest_uri, removed))  # first, so that a killed gc leaves no version half there
-        garbage += [uri for folder in folders for uri in FolderWalk(folder)]
-        garbage += [f"{store.uri}/leases/{name}" for name in leases if name not in live]
-        garbage += _drafts(store.uri, min(it["started"] - 2 for it in live.values()) if busy else math.inf)
-        if not busy:
-            garbage += _stale_cache(store) + (_unneeded_shards(store, kept) if keep and kept else [])
-        size = 0
-        for uri in garbage:
+    The newest `keep` versions stay, and so do pinned versions. If `keep` is None, all versions stay.
+    """
+    own_lease = new_run_id()
+    with nullcontext() if dry_run else hold_lease(store.uri, own_lease, collecting=True):
+        garbage = _find_garbage(store, keep, own_lease)
+        total_bytes = 0
+        for uri in garbage.uris:
             with suppress(FileNotFoundError):
-                size += files.stat(uri)[0]
+                size, _etag = files.stat(uri)
+                total_bytes += size
             if not dry_run:
                 files.remove(uri)
-        for folder in () if dry_run or files.is_remote(store.uri) else folders:
-            with suppress(OSError):
-                os.rmdir(folder)
-    places = (uri.removeprefix(f"{store.uri}/").partition("/")[0] for uri in garbage if "/.draft-" not in uri)
-    kinds = Counter(_KINDS[place] for place in places) + Counter(
-        {"half-written": sum("/.draft-" in it for it in garbage)}
-    )
-    about = {"versions": removed, "kept": [version.number for version in kept], "busy": busy, "dry_run": dry_run}
-    return {"files": garbage, "bytes": size, "kinds": dict(kinds), **about}
+        if not dry_run and not files.is_remote(store.uri):
+            for folder in garbage.table_folders:
+                with suppress(OSError):
+                    os.rmdir(folder)
+    return {
+        "files": garbage.uris,
+        "bytes": total_bytes,
+        "kinds": _count_by_label(store, garbage.uris),
+        "versions": garbage.removed_versions,
+        "kept": garbage.kept_versions,
+        "busy": garbage.busy,
+        "dry_run": dry_run,
+    }
+
+
+def _find_garbage(store: Store, keep: int | None, own_lease: str) -> _Garbage:
+    """List what can be removed from the store. `own_lease` is the name of this `gc`'s lease."""
+    # List tables, then leases, then versions. In this order, a run whose tables are listed either still has its lease,
+    # or has already written its manifest, or never will.
+    runs_with_tables = _list_run_ids(f"{store.uri}/tables")
+    lease_names = _list_run_ids(f"{store.uri}/leases")
+    live = live_leases(store.uri)
+    versions = [store.version(number) for number in store.numbers()]
+
+    busy = bool(live.keys() - {own_lease})
+    kept = _newest_and_pinned(store, versions, keep) if keep and not busy else versions
+    kept_numbers = [version.number for version in kept]
+    removed_numbers = sorted({version.number for version in versions} - set(kept_numbers))
+    runs_in_use = {version.run_id for version in kept} | live.keys()
+    table_folders = [f"{store.uri}/tables/{run_id}" for run_id in runs_with_tables if run_id not in runs_in_use]
+
+    # Manifests go first, so that a `gc` that is killed leaves no version with only some of its files.
+    uris = [store.manifest_uri(number) for number in removed_numbers]
+    for folder in table_folders:
+        uris += FolderWalk(folder)
+    uris += [f"{store.uri}/leases/{name}" for name in lease_names if name not in live]
+    if busy:
+        earliest_start = min(lease["started"] for lease in live.values())
+        uris += _partial_files(store.uri, modified_before=earliest_start - _MTIME_MARGIN_SECONDS)
+    else:
+        uris += _partial_files(store.uri, modified_before=math.inf)
+        uris += _unused_cached_tables(store)
+        if keep and kept:
+            uris += _unneeded_shards(store, kept)
+    return _Garbage(uris, table_folders, removed_numbers, kept_numbers, busy)
+
+
+def _list_run_ids(folder: str) -> list[str]:
+    return [name for name in files.list_names(folder) if _RUN_ID.fullmatch(name)]
+
+
+def _newest_and_pinned(store: Store, versions: list[Version], keep: int) -> list[Version]:
+    """Return the last `keep` of these versions and any earlier pinned versions, oldest first."""
+    pinned = store.numbers(PINNED_FOLDER)
+    older_pinned = [version for version in versions[:-keep] if version.number in pinned]
+    return older_pinned + versions[-keep:]
+
+
+def _partial_files(store_uri: str, modified_before: float) -> Iterator[str]:
+    """Yield the half-written files that were last modified before this Unix time.
+
+    S3 has no such files, because an object appears there complete or not at all.
+    """
+    if files.is_remote(store_uri):
+        return
+    root = Path(store_uri)
+    pattern = f"{_PARTIAL_FILE_PREFIX}*"
+    paths = list(root.glob(pattern))
+    for folder in _STORE_FOLDERS:
+        paths += (root / folder).rglob(pattern)
+    for path in paths:
+        with suppress(FileNotFoundError):
+            if path.stat().st_mtime < modified_before:
+                yield str(path)
+
+
+def _unused_cached_tables(store: Store) -> list[str]:
+    """Return the URIs of the cached tables that the last run did not use, and of their checksum files."""
+    used = files.read_json_or_empty(f"{store.uri}/last-run.json").get("cache")
+    if not used:
+        return []
+    names = [name for name in files.list_names(f"{store.uri}/cache") if _CACHED_TABLE_NAME.fullmatch(name)]
+    return [f"{store.uri}/cache/{name}" for name in names if name.removesuffix(CHECKSUM_SUFFIX) not in used]
+
+
+def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
+    """Return the URIs of the shards that can be removed when only the `kept` versions stay.
+
+    Shards that were written since the current version's run started also stay, as work towards the next version.
+    """
+    needed = _needed_shards(store, kept)
+    cutoff = _start_time_of_version(kept[-1])
+    candidates_by_folder = defaultdict(list)
+    for uri in list_shards(store.uri):
+        folder, _, name = uri.rpartition("/")
+        if uri not in needed and _start_time_of_run(name) < cutoff and files.modified_time(uri) < cutoff:
+            candidates_by_folder[folder].append(uri)
+
+    # A version never points at results without arrays. Keep them all the same: they are small, and save computing.
+    unneeded = []
+    for uris in candidates_by_folder.values():
+        if any(holds_arrays(uri) for uri in uris[:_SHARDS_INSPECTED]):
+            unneeded += uris
+    return unneeded
+
+
+def _needed_shards(store: Store, kept: list[Version]) -> set[str]:
+    """Return the URIs of the `kept` versions' shards, and of the shards that the last run used but did not publish."""
+    for version in kept:
+        if not version.is_readable("shards"):
+            raise AudiotokError(
+                f"{version.table('shards')} is missing or damaged, so it is not known what version {version.number} "
+                "needs, and nothing was removed. Run the recipe, and then gc with a --keep that leaves that version "
+                "out."
+            )
+    unpublished = files.read_json_or_empty(f"{store.uri}/{WANTED_SHARDS_FILE}").get("shards", [])
+    needed = {f"{store.uri}/{path}" for path in unpublished}
+    for version in kept:
+        needed |= version.shards()
+    return needed
+
+
+def _start_time_of_version(version: Version) -> float:
+    """Return the Unix time at which this version's run started, or for a rollback, the time of the rollback."""
+    if "rolled_back_to" in version.manifest:
+        return datetime.fromisoformat(version.manifest["created"]).timestamp()
+    return _start_time_of_run(version.run_id)
+
+
+def _start_time_of_run(name: str) -> float:
+    """Return the Unix time at which a run started, given its id or a file name that starts with its id."""
+    nanoseconds = int(name.partition("-")[0])
+    return nanoseconds / 1e9
+
+
+def _count_by_label(store: Store, uris: list[str]) -> dict[str, int]:
+    """Count these files by the label that `audiotok gc` prints for them, such as "shards" or "half-written"."""
+    complete = [uri for uri in uris if f"/{_PARTIAL_FILE_PREFIX}" not in uri]
+    counts: Counter[str] = Counter()
+    for uri in complete:
+        top_folder = uri.removeprefix(f"{store.uri}/").partition("/")[0]
+        counts[_LABEL_BY_FOLDER[top_folder]] += 1
+    if partial_count := len(uris) - len(complete):
+        counts["half-written"] = partial_count
+    return dict(counts)

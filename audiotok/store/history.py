@@ -1,4 +1,4 @@
-"""List, pin and roll back a store's versions."""
+"""List, pin and roll back the published versions of a store."""
 
 from contextlib import suppress
 from typing import Any
@@ -10,51 +10,69 @@ from audiotok.store.diff import changes_since
 from audiotok.store.leases import hold_lease, new_run_id
 from audiotok.store.versions import Store, Version
 
-PINNED_FOLDER = "pinned"
+PINNED_FOLDER = "pinned"  # holds an empty marker file for each pinned version
 
 
 def list_versions(store: Store) -> list[dict[str, Any]]:
+    """Return a summary of each version, oldest first."""
     pinned = store.numbers(PINNED_FOLDER)
-    return [
-        {
-            "version": version.number,
-            **{key: version.manifest.get(key) for key in ("created", "rows", "hours", "rolled_back_to")},
-            **{table: sum(version.manifest[table].values()) for table in ("clips", "pairs")},
-            "pinned": version.number in pinned,
-        }
-        for version in map(store.version, store.numbers())
-    ]
+    summaries = []
+    for number in store.numbers():
+        manifest = store.version(number).manifest
+        summaries.append(
+            {
+                "version": number,
+                "created": manifest.get("created"),
+                "rows": manifest.get("rows"),
+                "hours": manifest.get("hours"),
+                "rolled_back_to": manifest.get("rolled_back_to"),
+                "clips": sum(manifest["clips"].values()),
+                "pairs": sum(manifest["pairs"].values()),
+                "pinned": number in pinned,
+            }
+        )
+    return summaries
 
 
 def pin(store: Store, number: int) -> None:
-    """Keep a version from `gc`."""
+    """Protect a version from `audiotok gc`."""
     with hold_lease(store.uri, new_run_id()):
-        files.write_json(store.manifest_uri(store.version(number).number, PINNED_FOLDER), {})
+        version = store.version(number)  # raises if there is no such version
+        files.write_json(store.manifest_uri(version.number, PINNED_FOLDER), {})
 
 
 def unpin(store: Store, number: int) -> None:
-    files.remove(store.manifest_uri(store.version(number).number, PINNED_FOLDER))
+    """Allow `audiotok gc` to remove a pinned version again."""
+    version = store.version(number)  # raises if there is no such version
+    files.remove(store.manifest_uri(version.number, PINNED_FOLDER))
 
 
 def roll_back(store: Store, number: int) -> Version:
-    """Publish an old version again under the next number. While that is the current one, the store is held."""
+    """Publish an old version again under the next free number, and return the new version.
+
+    While a rollback is the current version, the store is "held": runs export that version and publish nothing new.
+    """
     with hold_lease(store.uri, new_run_id()):
-        old = store.version(number)
-        if missing := old.missing():
+        target = store.version(number)
+        if missing := target.missing():
             raise AudiotokError(f"Cannot roll back to version {number}: {missing[0]} is gone.")
-        if damaged := known_damaged_shards(old):
+        if damaged := known_damaged_shards(target):
             raise AudiotokError(f"Cannot roll back to version {number}: {damaged[0]} is damaged.")
+        manifest = target.manifest | {"rolled_back_to": number}
         while True:
-            next_number, last = store.next_number(), store.current()
-            draft = Version(store.uri, next_number, old.manifest | {"rolled_back_to": number})
-            with suppress(FileExistsError):  # a run took that number
-                return store.commit(draft.number, draft.manifest | {"changes": changes_since(last, draft)})
+            new_number = store.next_number()
+            current = store.current()
+            changes = changes_since(current, Version(store.uri, new_number, manifest))
+            with suppress(FileExistsError):  # a run took that number first, so try the next
+                return store.commit(new_number, manifest | {"changes": changes})
 
 
 def rollback_warning(version: Version) -> str | None:
-    if not (number := version.manifest.get("rolled_back_to")):
+    """Return a warning that runs publish nothing new if this version is a rollback, and otherwise None."""
+    target_number = version.manifest.get("rolled_back_to")
+    if not target_number:
         return None
     return (
-        f"The store is held: version {version.number} is a rollback to version {number}. Runs export it and publish "
-        "nothing new. To publish again, run once with --override-gates."
+        f"The store is held: version {version.number} is a rollback to version {target_number}. Runs export it and "
+        "publish nothing new. To publish again, run once with --override-gates."
     )

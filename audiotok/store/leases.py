@@ -1,7 +1,10 @@
-"""Who is using a store, so that `gc` never takes what a run needs.
+"""Track which processes are using a store, so that `audiotok gc` never removes what a run needs.
 
-Each writes its own lease and then reads the others'. So of a run and a `gc` that start together, at least one sees the
-other: the run waits, or `gc` holds back.
+A lease is a JSON file in the store's `leases` folder, which its process rewrites regularly. Its keys are `machine`,
+`pid`, `collecting` (True for `gc`), and the Unix times `started` and `renewed`.
+
+Each process first writes its own lease and then reads the others. So if a run and a `gc` start together, at least one
+of them sees the other: the run waits, or `gc` removes only what no run can need.
 """
 
 import errno
@@ -23,93 +26,127 @@ from audiotok.io import files
 from audiotok.io.folder_walk import FolderWalk
 
 RENEW_SECONDS = 60
-EXPIRY_SECONDS = 900  # for a lease from another machine; on this one, the process itself is looked for
+EXPIRY_SECONDS = 900  # applies to other machines' leases; on this machine we can check the process itself
+_GC_POLL_SECONDS = 5
+_START_TIME_MARGIN_SECONDS = 1  # the system reports a process's start time only roughly
 
-_STARTS_WITH_ID = re.compile(r"(\d{20})-[0-9a-f]{8}")
+_RUN_ID_PREFIX = re.compile(r"(\d{20})-[0-9a-f]{8}")  # the group is the run's start time in nanoseconds
 
 log = logging.getLogger("audiotok")
 
 
 def new_run_id() -> str:
-    """Names a run, its lease, its shards and its tables. Ids sort by time."""
+    """Return a new id for a run, which also names its lease, shards and tables. Ids sort by time."""
     return f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
 
 
-def order_after_stored_runs(run_id: str, store: str) -> str:
-    """Return this id, moved past that of every run whose results or tables are stored.
+def order_after_stored_runs(run_id: str, store_uri: str) -> str:
+    """Return `run_id`, with its timestamp raised if needed to sort after every run that has files in the store.
 
-    Of two results for one input, the one whose run has the later id counts. So a run on a clock that was ahead would
-    otherwise outrank all later ones.
+    When an input has two stored results, the result of the run with the later id is used. Without this function, a run
+    on a machine whose clock was ahead would outrank all the runs that follow it.
     """
-    names = [*files.list_names(f"{store}/tables"), *(uri.rpartition("/")[2] for uri in FolderWalk(f"{store}/results"))]
-    latest = max((int(found[1]) for found in map(_STARTS_WITH_ID.match, names) if found), default=0)
-    started, _, random_part = run_id.partition("-")
-    return f"{max(int(started), latest + 1):020d}-{random_part}"
+    table_folder_names = files.list_names(f"{store_uri}/tables")
+    shard_names = [uri.rpartition("/")[2] for uri in FolderWalk(f"{store_uri}/results")]
+    latest_ns = 0
+    for name in (*table_folder_names, *shard_names):
+        if match := _RUN_ID_PREFIX.match(name):
+            latest_ns = max(latest_ns, int(match[1]))
+    started_ns, _, random_part = run_id.partition("-")
+    return f"{max(int(started_ns), latest_ns + 1):020d}-{random_part}"
 
 
-def _machine() -> str:
-    namespace = "/proc/self/ns/pid"  # containers may share a host's name, and not see each other's processes
-    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"
+def _machine_id() -> str:
+    """Return a name that two processes share only if they can see each other's process ids."""
+    # Containers may have the same host name but separate PID namespaces.
+    namespace_link = "/proc/self/ns/pid"
+    namespace = os.readlink(namespace_link) if os.path.islink(namespace_link) else ""
+    return f"{socket.gethostname()} {namespace}"
 
 
 def _is_live(lease: dict[str, Any]) -> bool:
-    if lease["machine"] == _machine():
+    """Return True if the lease's process is still running or, where that is unknown, renewed the lease recently."""
+    if lease["machine"] == _machine_id():
         try:
             process = psutil.Process(lease["pid"])
             if process.status() == psutil.STATUS_ZOMBIE:
                 return False
-            if process.create_time() <= lease["started"] + 1:  # the same one, though it may have slept for hours
+            # A process that is older than the lease is its owner, and did not just inherit the pid. It counts even if
+            # the machine slept for hours and the lease was not renewed.
+            if process.create_time() <= lease["started"] + _START_TIME_MARGIN_SECONDS:
                 return True
         except psutil.NoSuchProcess:
             return False
     return bool(time.time() - lease["renewed"] < EXPIRY_SECONDS)
 
 
-def _read(uri: str) -> dict[str, Any] | None:
-    """An empty file is the lease of a `gc` on a full disk."""
+def _read_lease(uri: str) -> dict[str, Any] | None:
+    """Return the lease in this file, or None if there is none.
+
+    On a full disk, `gc` can only create an empty file. So an empty file with a recent time counts as a lease of `gc`.
+    """
     if lease := files.read_json_or_empty(uri):
         return lease
     try:
-        renewed = files.modified_time(uri)
+        modified = files.modified_time(uri)
     except FileNotFoundError:
         return None
-    is_fresh = time.time() - renewed < 2 * RENEW_SECONDS
-    return {"machine": "", "collecting": True, "started": renewed, "renewed": renewed} if is_fresh else None
+    if time.time() - modified >= 2 * RENEW_SECONDS:
+        return None
+    return {"machine": "", "collecting": True, "started": modified, "renewed": modified}
 
 
-def live_leases(store: str) -> dict[str, dict[str, Any]]:
-    leases = {name: _read(f"{store}/leases/{name}") for name in files.list_names(f"{store}/leases")}
-    return {name: lease for name, lease in leases.items() if lease and _is_live(lease)}
+def live_leases(store_uri: str) -> dict[str, dict[str, Any]]:
+    """Return the leases of the processes that are using the store now, by file name."""
+    live = {}
+    for name in files.list_names(f"{store_uri}/leases"):
+        lease = _read_lease(f"{store_uri}/leases/{name}")
+        if lease and _is_live(lease):
+            live[name] = lease
+    return live
+
+
+def _write_lease(uri: str, lease: dict[str, Any]) -> None:
+    """Write or renew a lease. On a full disk, `gc` only touches the file, since it must still be able to free space."""
+    try:
+        files.write_json(uri, lease | {"renewed": time.time()})
+    except OSError as error:
+        is_disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if not (lease["collecting"] and is_disk_full):
+            raise
+        Path(uri).touch()
+
+
+def _wait_for_gc(store_uri: str) -> None:
+    while any(lease["collecting"] for lease in live_leases(store_uri).values()):
+        log.info("Waiting for `audiotok gc` to end.")
+        time.sleep(_GC_POLL_SECONDS)
 
 
 @contextmanager
-def hold_lease(store: str, name: str, *, collecting: bool = False) -> Iterator[None]:
-    uri, ended = f"{store}/leases/{name}", threading.Event()
-    lease = {"machine": _machine(), "pid": os.getpid(), "collecting": collecting, "started": time.time()}
+def hold_lease(store_uri: str, name: str, *, collecting: bool = False) -> Iterator[None]:
+    """Hold a lease on the store during the `with` block, and renew it from a background thread.
 
-    def renew() -> None:
-        try:
-            files.write_json(uri, lease | {"renewed": time.time()})
-        except OSError as error:
-            if not collecting or error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            Path(uri).touch()
+    `gc` passes `collecting=True`. Every other caller first waits until no `gc` is running.
+    """
+    uri = f"{store_uri}/leases/{name}"
+    lease = {"machine": _machine_id(), "pid": os.getpid(), "collecting": collecting, "started": time.time()}
+    released = threading.Event()
 
-    def keep_renewing() -> None:
-        while not ended.wait(RENEW_SECONDS):
+    def renew_until_released() -> None:
+        while not released.wait(RENEW_SECONDS):
             with suppress(*files.storage_errors()):
-                renew()
+                _write_lease(uri, lease)
 
-    renew()
-    renewing = threading.Thread(target=keep_renewing, daemon=True)
-    renewing.start()
+    _write_lease(uri, lease)
+    renewer = threading.Thread(target=renew_until_released, daemon=True)
+    renewer.start()
     try:
-        while not collecting and any(other["collecting"] for other in live_leases(store).values()):
-            log.info("Waiting for `audiotok gc` to end.")
-            time.sleep(5)
+        if not collecting:
+            _wait_for_gc(store_uri)
         yield
     finally:
-        ended.set()
-        renewing.join()
-        with suppress(*files.storage_errors()):  # it lapses by itself
+        released.set()
+        renewer.join()
+        with suppress(*files.storage_errors()):  # a lease that is left behind expires by itself
             files.remove(uri)

@@ -1,7 +1,14 @@
-"""Find a stage's stored results by key, at a cost that follows the keys asked for and not the size of the store.
+"""Look up a stage's stored results by key, in a time that depends on the number of keys and not on the store's size.
 
-The shards are the truth. A saved index only spares opening each one, and is mended against their listing. During a run
-the index lies in scratch files that are mapped while they are searched, so its memory does not grow either.
+Results are stored in shards, which are immutable Parquet files. The index has one entry per result: its key, its values
+other than arrays, and its shard and row. The shards are the source of truth. A saved copy of the index only avoids
+opening every shard, and is corrected against the folder's listing when it is loaded.
+
+During a run the index lives in scratch files that are memory-mapped only while they are searched, so its memory use
+does not grow with the store either. There are two kinds of scratch file:
+
+- A chunk is an Arrow file of entries. Entries are numbered consecutively across the chunks.
+- A hash file is a NumPy array of shape [2, length]: the hashes of some keys in sorted order, and their entry numbers.
 """
 
 import json
@@ -9,7 +16,9 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,140 +36,244 @@ from audiotok.store.shards import SHARD_NAME, index_schema, read_shard_index
 from audiotok.store.table_cache import matches_checksum, write_checksum
 
 CHUNK_ROWS = 1 << 16
-SORTED_ROWS = 1 << 20  # lists of sorted hashes are merged up to this length
-UNSAVED_SHARDS, UNSAVED_BYTES = 16, 64 << 20  # reading this much costs less than writing a large index again
+SORTED_ROWS = 1 << 20  # hash files are merged up to this length
+# A large index is not saved again for fewer new shards and bytes than this, because reading them costs less.
+UNSAVED_SHARDS = 16
+UNSAVED_BYTES = 64 << 20
 READ_THREADS = 8
-_MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
+_SHARDS_READ_AHEAD = 8 * READ_THREADS  # bounds the entries that wait in memory
+_HASH_MULTIPLIERS = np.array(
+    [0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64
+)
+_WORDS_PER_KEY = 4  # a key is 32 hex digits, which are read as four 64-bit words
+_UNKNOWN_STAT = (0, "")  # a size and etag that match no file
 
 
-def _hashes(keys: pa.Array) -> NDArray[np.uint64]:
-    fixed = keys.cast(pa.binary(HEX_DIGITS))
-    words = np.frombuffer(fixed.buffers()[1], np.uint64, 4 * len(fixed), HEX_DIGITS * fixed.offset)
-    return np.asarray(words.reshape(-1, 4) @ _MIXERS)
+def _hash_keys(keys: pa.Array) -> NDArray[np.uint64]:
+    """Return a 64-bit hash of each key: a weighted sum of its four words, which wraps around on overflow."""
+    fixed_width = keys.cast(pa.binary(HEX_DIGITS))
+    key_bytes = fixed_width.buffers()[1]
+    words = np.frombuffer(
+        key_bytes, np.uint64, count=_WORDS_PER_KEY * len(fixed_width), offset=HEX_DIGITS * fixed_width.offset
+    )
+    return np.asarray(words.reshape(-1, _WORDS_PER_KEY) @ _HASH_MULTIPLIERS)
+
+
+def _may_have_repeated_keys(entries: pa.Table) -> bool:
+    """Return True if the keys of any two entries have the same hash."""
+    if len(entries) <= 1:
+        return False
+    hashes = np.sort(_hash_keys(entries["key"].combine_chunks()))
+    return not np.diff(hashes).all()
+
+
+class _HashFile(NamedTuple):
+    """A scratch file with an array of shape [2, length]: sorted hashes of keys, and their entry numbers."""
+
+    path: str
+    length: int
 
 
 class ResultIndex:
-    """Use it from one thread at a time."""
+    """The index of one stage's folder of shards. Use it from one thread at a time."""
 
     def __init__(self, folder: str, saved_uri: str, schema: pa.Schema, scratch: str, *, heal: bool = True) -> None:
-        """Damaged shards are left out. With `heal`, the store may be written to, to set them aside."""
+        """Index the intact shards in `folder`, starting from the index that was saved at `saved_uri`, if there is one.
+
+        `schema` is the schema of the stage's results. With `heal`, damaged shards are also marked in the store or
+        removed from it. Without `heal`, the store is only read.
+        """
         self.folder = folder
+        self.shards: set[str] = set()  # the file names of the shards that have entries in the index
         self._saved_uri = saved_uri
-        self._result_schema, self._schema = schema, index_schema(schema)
+        self._result_schema = schema
+        self._entry_schema = index_schema(schema)
         self._scratch = scratch
-        self._chunks: list[str] = []  # Arrow files of entries
-        self._starts = [0]  # each chunk's first entry, and then the count of all
-        self._sorted: list[tuple[str, int]] = []  # files of [2, length]: hashes in order, and their entries
-        listed, saved = self._listed(), self._saved_stamps()
-        damaged, newly_damaged = find_damaged_shards(folder, listed, saved, heal=heal)
-        self.newly_damaged = [f"{folder}/{name}" for name in sorted(newly_damaged)]
-        self._left_out = damaged
-        self._stamps = {name: stamp for name, stamp in listed.items() if name not in damaged}  # as they were checked
-        self._saved = saved
-        self.shards: set[str] = set()
-        if good := pa.array(sorted(saved.keys() & self._stamps.keys()), pa.string()):
-            batches = read_batches(saved_uri, rows=CHUNK_ROWS)
-            whole = len(good) == len(saved)
-            self.add(pa.table(it if whole else it.filter(pc.is_in(it["shard"], good))) for it in batches)
-        self._add_shards(set(self._stamps))
+        self._chunk_paths: list[str] = []
+        self._chunk_starts = [0]  # the number of each chunk's first entry, followed by the total number of entries
+        self._hash_files: list[_HashFile] = []
 
-    def _listed(self) -> dict[str, files.FileStat]:
-        return {name: stamp for name, stamp in files.stat_folder(self.folder).items() if SHARD_NAME.fullmatch(name)}
+        listed = self._list_shards()
+        self._saved_stats = self._read_saved_stats()
+        damaged = find_damaged_shards(folder, listed, self._saved_stats, heal=heal)
+        self.newly_damaged = [f"{folder}/{name}" for name in sorted(damaged.new)]
+        self._damaged = damaged.all
+        # The size and etag of each intact shard at the time of that check.
+        self._checked_stats = {name: stat for name, stat in listed.items() if name not in damaged.all}
+        self.add(self._read_saved_entries())
+        self._add_shards(set(self._checked_stats))
 
-    def _saved_stamps(self) -> dict[str, files.FileStat]:
+    def _list_shards(self) -> dict[str, files.FileStat]:
+        """Return the size and etag of each shard that is in the folder now, by file name."""
+        return {name: stat for name, stat in files.stat_folder(self.folder).items() if SHARD_NAME.fullmatch(name)}
+
+    def _read_saved_stats(self) -> dict[str, files.FileStat]:
+        """Return the size and etag of each shard in the saved index, or {} if that index is missing or damaged."""
         if not matches_checksum(self._saved_uri):
             return {}
         with files.open_read(self._saved_uri) as file:
-            stamps = json.loads(pq.read_metadata(file).metadata[b"stamps"])
-        return {name: (size, mark) for name, (size, mark) in stamps.items()}
+            stats = json.loads(pq.read_metadata(file).metadata[b"stamps"])
+        return {name: (size, etag) for name, (size, etag) in stats.items()}
+
+    def _read_saved_entries(self) -> Iterator[pa.Table]:
+        """Yield the entries of the saved index, except for shards that are now missing or damaged."""
+        usable_shards = self._saved_stats.keys() & self._checked_stats.keys()
+        if not usable_shards:
+            return
+        all_usable = len(usable_shards) == len(self._saved_stats)
+        usable_names = pa.array(sorted(usable_shards), pa.string())
+        for batch in read_batches(self._saved_uri, rows=CHUNK_ROWS):
+            if not all_usable:
+                batch = batch.filter(pc.is_in(batch["shard"], usable_names))
+            yield pa.table(batch)
 
     def refresh(self) -> None:
-        """Take in shards that nobody reported, such as those of a job that then failed."""
-        self._add_shards(self._listed().keys() - self._left_out)
+        """List the folder again and index the new shards, such as shards from a job that failed after writing them."""
+        self._add_shards(self._list_shards().keys() - self._damaged)
 
-    def _add_shards(self, listed: set[str]) -> None:
-        def indexes(uris: list[str]) -> Iterator[pa.Table]:
-            with ThreadPoolExecutor(READ_THREADS) as threads:
-                for start in range(0, len(uris), 8 * READ_THREADS):
-                    group = uris[start : start + 8 * READ_THREADS]
-                    yield from threads.map(lambda uri: read_shard_index(uri, self._result_schema), group)
+    def _add_shards(self, names: set[str]) -> None:
+        """Read and add the entries of each of these shards that is not yet in the index."""
+        new_uris = [f"{self.folder}/{name}" for name in sorted(names - self.shards)]
+        self.add(self._read_shard_entries(new_uris))
 
-        self.add(indexes([f"{self.folder}/{name}" for name in sorted(listed - self.shards)]))
+    def _read_shard_entries(self, uris: list[str]) -> Iterator[pa.Table]:
+        """Yield one table of entries for each shard. Several shards are read in parallel."""
+        read_entries = partial(read_shard_index, schema=self._result_schema)
+        with ThreadPoolExecutor(READ_THREADS) as threads:
+            for start in range(0, len(uris), _SHARDS_READ_AHEAD):
+                yield from threads.map(read_entries, uris[start : start + _SHARDS_READ_AHEAD])
 
     def add(self, tables: Iterable[pa.Table]) -> None:
-        waiting: list[pa.Table] = []
+        """Add tables of entries to the index. Small tables are combined into chunks of about `CHUNK_ROWS` rows."""
+        pending: list[pa.Table] = []
+        pending_rows = 0
         for table in tables:
-            waiting.append(table.cast(self._schema))
-            if sum(map(len, waiting)) >= CHUNK_ROWS:
-                self._add_chunk(pa.concat_tables(waiting))
-                waiting = []
-        if sum(map(len, waiting)):
-            self._add_chunk(pa.concat_tables(waiting))
+            pending.append(table.cast(self._entry_schema))
+            pending_rows += len(table)
+            if pending_rows >= CHUNK_ROWS:
+                self._add_chunk(pa.concat_tables(pending))
+                pending = []
+                pending_rows = 0
+        if pending_rows:
+            self._add_chunk(pa.concat_tables(pending))
 
     def _add_chunk(self, table: pa.Table) -> None:
+        """Write these entries to a new chunk file, and make their keys searchable."""
         [entries] = table.combine_chunks().to_batches()
-        with pa.ipc.new_file(chunk := new_scratch_path(self._scratch), self._schema) as writer:
+        chunk_path = new_scratch_path(self._scratch)
+        with pa.ipc.new_file(chunk_path, self._entry_schema) as writer:
             writer.write_batch(entries)
-        first, kept = self._starts[-1], list(self._sorted)
-        pairs = np.stack([_hashes(entries["key"]), np.arange(first, first + len(entries), dtype=np.uint64)])
-        while kept and kept[-1][1] <= 2 * pairs.shape[1] and kept[-1][1] + pairs.shape[1] <= SORTED_ROWS:
-            pairs = np.concatenate([np.load(kept.pop()[0]), pairs], axis=1)
-        path = f"{new_scratch_path(self._scratch)}.npy"
-        Path(path).write_bytes(npy_bytes(pairs.take(pairs[0].argsort(), axis=1)))
-        # Only now, so that a full disk leaves the index as it was.
-        merged, self._sorted = self._sorted[len(kept) :], [*kept, (path, pairs.shape[1])]
-        self._chunks.append(chunk)
-        self._starts.append(first + len(entries))
+        first_entry = self._chunk_starts[-1]
+        hash_files = self._write_hashes(entries["key"], first_entry)
+
+        # The index changes only after all files are written, so that a full disk leaves it as it was.
+        obsolete = [hash_file for hash_file in self._hash_files if hash_file not in hash_files]
+        self._hash_files = hash_files
+        self._chunk_paths.append(chunk_path)
+        self._chunk_starts.append(first_entry + len(entries))
         self.shards.update(entries["shard"].unique().to_pylist())
-        for path, _ in merged:
-            os.unlink(path)
+        for hash_file in obsolete:
+            os.unlink(hash_file.path)
+
+    def _write_hashes(self, keys: pa.Array, first_entry: int) -> list[_HashFile]:
+        """Write a hash file for these new keys, and return the list that should replace `self._hash_files`.
+
+        As in a log-structured merge tree, the newest files are merged into the new file while they are at most twice as
+        long as it is. That keeps the number of files small.
+        """
+        entry_numbers = np.arange(first_entry, first_entry + len(keys), dtype=np.uint64)
+        contents = np.stack([_hash_keys(keys), entry_numbers])  # [2, length]
+        unmerged = list(self._hash_files)
+        while unmerged:
+            length = contents.shape[1]
+            newest = unmerged[-1]
+            if newest.length > 2 * length or newest.length + length > SORTED_ROWS:
+                break
+            contents = np.concatenate([np.load(newest.path), contents], axis=1)
+            unmerged.pop()
+        sorted_by_hash = contents.take(contents[0].argsort(), axis=1)
+        path = f"{new_scratch_path(self._scratch)}.npy"
+        Path(path).write_bytes(npy_bytes(sorted_by_hash))
+        return [*unmerged, _HashFile(path, contents.shape[1])]
 
     def find(self, keys: pa.ChunkedArray) -> pa.Table:
-        """The newest entry for each key, in their order: a row of nulls where there is none, or the key is null."""
-        wanted = keys.combine_chunks().drop_null()
-        hashes = np.sort(_hashes(wanted)) if len(wanted) else np.zeros(0, np.uint64)
-        numbers = np.sort(np.concatenate([np.zeros(0, np.uint64), *self._matches(hashes)])).astype(np.int64)
-        numbers = np.delete(numbers, np.flatnonzero(np.diff(numbers) == 0))  # several times faster than np.unique
-        parts = [self._schema.empty_table()]
-        while len(numbers):
-            at = bisect_right(self._starts, numbers[0]) - 1
-            here, numbers = np.split(numbers, [np.searchsorted(numbers, self._starts[at + 1])])
-            with pa.memory_map(self._chunks[at]) as file:
-                parts.append(pa.ipc.open_file(file).read_all().take(here - self._starts[at]))
-        entries = pa.concat_tables(parts)
-        if self._repeats(entries):
-            entries = entries.sort_by([("shard", "descending")])  # a shard's name starts with its run's time
+        """Return the newest entry for each key, in the keys' order. A null or unknown key gets a row of nulls."""
+        entries = self._read_entries(self._candidate_entry_numbers(keys))
+        if _may_have_repeated_keys(entries):
+            # `index_in` takes the first match. A shard's name starts with its run's time, so sort the newest first.
+            entries = entries.sort_by([("shard", "descending")])
         return entries.take(pc.index_in(keys, entries["key"]))
 
-    @staticmethod
-    def _repeats(entries: pa.Table) -> bool:
-        return len(entries) > 1 and not np.diff(np.sort(_hashes(entries["key"].combine_chunks()))).all()
+    def _candidate_entry_numbers(self, keys: pa.ChunkedArray) -> NDArray[np.int64]:
+        """Return the sorted, distinct numbers of all entries whose hash equals the hash of one of these keys."""
+        no_values = np.zeros(0, np.uint64)
+        valid_keys = keys.combine_chunks().drop_null()
+        hashes = np.sort(_hash_keys(valid_keys)) if len(valid_keys) else no_values
+        numbers = np.sort(np.concatenate([no_values, *self._search_hash_files(hashes)])).astype(np.int64)
+        repeats = np.flatnonzero(np.diff(numbers) == 0)
+        return np.delete(numbers, repeats)  # several times faster than np.unique
 
-    def _matches(self, hashes: NDArray[np.uint64]) -> Iterator[NDArray[np.uint64]]:
-        for path, length in self._sorted:
-            known, entries = np.load(path, mmap_mode="r")
-            at, left = np.searchsorted(known, hashes), hashes
-            while len(at):  # a key that was computed again has several entries
-                same = (at < length) & (known[at.clip(max=length - 1)] == left)
-                yield entries[at[same]]
-                at, left = at[same] + 1, left[same]
+    def _search_hash_files(self, hashes: NDArray[np.uint64]) -> Iterator[NDArray[np.uint64]]:
+        """Yield arrays that together hold the number of every entry with one of these hashes."""
+        for path, length in self._hash_files:
+            stored_hashes, entry_numbers = np.load(path, mmap_mode="r")
+            positions = np.searchsorted(stored_hashes, hashes)
+            sought = hashes
+            # A key that was computed again has several adjacent entries, so step forward while the hash still matches.
+            while len(positions):
+                matches = (positions < length) & (stored_hashes[positions.clip(max=length - 1)] == sought)
+                yield entry_numbers[positions[matches]]
+                positions = positions[matches] + 1
+                sought = sought[matches]
+
+    def _read_entries(self, numbers: NDArray[np.int64]) -> pa.Table:
+        """Return the entries with these sorted numbers. Only the chunks that hold any of them are opened."""
+        tables = [self._entry_schema.empty_table()]
+        remaining = numbers
+        while len(remaining):
+            chunk = bisect_right(self._chunk_starts, remaining[0]) - 1
+            count_in_chunk = np.searchsorted(remaining, self._chunk_starts[chunk + 1])
+            rows = remaining[:count_in_chunk] - self._chunk_starts[chunk]
+            with pa.memory_map(self._chunk_paths[chunk]) as file:
+                tables.append(pa.ipc.open_file(file).read_all().take(rows))
+            remaining = remaining[count_in_chunk:]
+        return pa.concat_tables(tables)
 
     def save(self) -> None:
-        listed = self._listed() if self.shards - self._stamps.keys() else {}
-        stamps = {name: it for name in sorted(self.shards) if (it := self._stamps.get(name) or listed.get(name))}
-        unsaved = [size for name, (size, mark) in stamps.items() if self._saved.get(name) != (size, mark)]
-        is_large = self._starts[-1] > CHUNK_ROWS
-        if stamps == self._saved or (is_large and len(unsaved) < UNSAVED_SHARDS and sum(unsaved) < UNSAVED_BYTES):
+        """Save the index in the store for later runs, unless too little has changed to be worth the write."""
+        stats = self._indexed_shard_stats()
+        if not self._is_worth_saving(stats):
             return
+        recorded_stats = {name: stats.get(name, _UNKNOWN_STAT) for name in sorted(self.shards)}
         with (
             files.atomic_write(self._saved_uri) as file,
             pq.ParquetWriter(
-                file, self._schema, compression="zstd", use_dictionary=["shard"], write_statistics=False
+                file, self._entry_schema, compression="zstd", use_dictionary=["shard"], write_statistics=False
             ) as writer,
         ):
-            for chunk in self._chunks:
-                with pa.memory_map(chunk) as entries:
-                    writer.write_table(pa.ipc.open_file(entries).read_all())
-            writer.add_key_value_metadata({"stamps": json.dumps(dict.fromkeys(sorted(self.shards), (0, "")) | stamps)})
+            for chunk_path in self._chunk_paths:
+                with pa.memory_map(chunk_path) as chunk:
+                    writer.write_table(pa.ipc.open_file(chunk).read_all())
+            writer.add_key_value_metadata({"stamps": json.dumps(recorded_stats)})
         write_checksum(self._saved_uri)
-        self._saved = stamps
+        self._saved_stats = stats
+
+    def _indexed_shard_stats(self) -> dict[str, files.FileStat]:
+        """Return the size and etag of each indexed shard. The folder is listed only if some shards are new."""
+        has_new_shards = bool(self.shards - self._checked_stats.keys())
+        listed = self._list_shards() if has_new_shards else {}
+        stats = {}
+        for name in sorted(self.shards):
+            if stat := self._checked_stats.get(name) or listed.get(name):
+                stats[name] = stat
+        return stats
+
+    def _is_worth_saving(self, stats: dict[str, files.FileStat]) -> bool:
+        """Return True if the shards in `stats` differ enough from the shards in the saved index to save it again."""
+        if stats == self._saved_stats:
+            return False
+        entry_count = self._chunk_starts[-1]
+        if entry_count <= CHUNK_ROWS:  # a small index is cheap to write
+            return True
+        unsaved_sizes = [size for name, (size, etag) in stats.items() if self._saved_stats.get(name) != (size, etag)]
+        return len(unsaved_sizes) >= UNSAVED_SHARDS or sum(unsaved_sizes) >= UNSAVED_BYTES

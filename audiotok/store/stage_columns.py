@@ -1,4 +1,8 @@
-"""What a version records of its stages' columns. The reader, the exports and the report go by this alone."""
+"""Describe the columns that stages add to a dataset, such as `tokens` or `clap_score`.
+
+A version's manifest records these descriptions. The dataset reader, the exports and the report rely only on them, and
+never on the stages' code.
+"""
 
 from dataclasses import dataclass
 
@@ -9,16 +13,18 @@ from audiotok.io.array_cells import is_array
 
 @dataclass(frozen=True)
 class Column:
-    name: str  # as users see it
+    """The description of one column that a stage computes. Its fields are written to manifests under these names."""
+
+    name: str  # the name that users see
     stage: str
-    field: str  # its name in the stage's shards
-    type: str  # "array", which stays in the shards, or Arrow's name for a value that the version holds itself
-    per_caption: bool = False
-    varying: int = 0  # how many of the first dimensions of a clip's array differ from clip to clip
-    lengths: str = ""  # the column that says how much of each array is not padding
-    title: str = ""  # in the report
-    better: str = ""  # of a score: "higher" or "lower"
-    optional: bool = False  # a `where` on it lets through a clip that has none
+    field: str  # the column's name in the stage's shards (its files of results)
+    type: str  # "array" for arrays, which stay in the shards; otherwise the Arrow type of a value in the clips table
+    per_caption: bool = False  # a clip has one value for each of its captions
+    varying: int = 0  # how many leading dimensions of a clip's array differ in size from clip to clip
+    lengths: str = ""  # the name of the column that gives each array's length without padding
+    title: str = ""  # the heading in the report
+    better: str = ""  # "higher" or "lower" if the column is a score
+    optional: bool = False  # a `where` filter on this column accepts a clip that has no value
 
     @property
     def is_array(self) -> bool:
@@ -30,29 +36,55 @@ class Column:
 
     @property
     def arrow_type(self) -> pa.DataType:
-        return pa.list_(pa.type_for_alias(self.type)) if self.per_caption else pa.type_for_alias(self.type)
+        """Return the Arrow type of a clip's cell, for a column that is not an array."""
+        value_type = pa.type_for_alias(self.type)
+        return pa.list_(value_type) if self.per_caption else value_type
 
     @property
     def in_records(self) -> str:
-        """Its name beside a record's own columns, with which it must not clash."""
+        """Return the column's name in a run's working tables, where a prefix keeps it apart from built-in columns."""
         return f"stage_{self.name}"
 
 
 def columns_from_schema(stage: str, schema: pa.Schema, prefix: str, per_caption: bool) -> list[Column]:
+    """Describe each field of a stage's result schema as a `Column`, except the fields that are marked as hidden.
+
+    `prefix` is put before each column's name. It is not empty when the recipe gives the stage a name of its own.
+    """
     columns = []
     for field in schema:
-        about = {key.decode(): value.decode() for key, value in (field.metadata or {}).items()}
-        if "hidden" not in about:
-            lengths = about.get("lengths", "")
-            varying = int(about.get("varying", 0)) + per_caption + bool(lengths) if is_array(field) else 0
-            kind = "array" if is_array(field) else str(field.type)
-            details = per_caption, varying, lengths and prefix + lengths, "" if prefix else about.get("title", "")
-            score = about.get("better", ""), bool(about.get("optional"))
-            columns.append(Column(prefix + field.name, stage, field.name, kind, *details, *score))
+        metadata = {key.decode(): value.decode() for key, value in (field.metadata or {}).items()}
+        if "hidden" in metadata:
+            continue
+        lengths_field = metadata.get("lengths", "")
+        columns.append(
+            Column(
+                name=prefix + field.name,
+                stage=stage,
+                field=field.name,
+                type="array" if is_array(field) else str(field.type),
+                per_caption=per_caption,
+                varying=_count_varying_dimensions(metadata, per_caption) if is_array(field) else 0,
+                lengths=prefix + lengths_field if lengths_field else "",
+                title="" if prefix else metadata.get("title", ""),
+                better=metadata.get("better", ""),
+                optional=bool(metadata.get("optional")),
+            )
+        )
     return columns
 
 
-# The first release recorded none, since these were the only ones.
+def _count_varying_dimensions(metadata: dict[str, str], per_caption: bool) -> int:
+    """Return how many leading dimensions of an array column differ in size from clip to clip."""
+    count = int(metadata.get("varying", 0))
+    if per_caption:  # the number of captions
+        count += 1
+    if metadata.get("lengths"):  # the length without padding
+        count += 1
+    return count
+
+
+# The first release's manifests describe no columns, because these were the only possible columns.
 LEGACY_COLUMNS = (
     Column("mel", "mel", "mel", "array"),
     Column("tokens", "codec", "tokens", "array", varying=1),
@@ -65,5 +97,12 @@ LEGACY_COLUMNS = (
 
 
 def find_column(columns: list[Column], field: str) -> Column | None:
-    """The column of that very name, or else the first that a stage under another name gives for it."""
-    return min((it for it in columns if it.field == field), key=lambda it: it.name != field, default=None)
+    """Return the column that holds a stage's output `field`, or None if no stage computes that field.
+
+    A column that is itself named `field` is preferred. Otherwise the first prefixed one is used, such as `snac_tokens`.
+    """
+    candidates = [column for column in columns if column.field == field]
+    for column in candidates:
+        if column.name == field:
+            return column
+    return candidates[0] if candidates else None

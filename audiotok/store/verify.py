@@ -1,4 +1,7 @@
-"""Check a store's files against the digests that were recorded as they were written."""
+"""Implement `audiotok verify`: check a store's files against the digests that were recorded when they were written.
+
+A version's files are its manifest, its tables, and the shards (Parquet files of stage results) that it points at.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -6,41 +9,65 @@ from typing import Any
 
 from audiotok.io import files
 from audiotok.store.damage import check_file, report_damage
-from audiotok.store.shards import SHARD_NAME, digest_in_name, list_shards
+from audiotok.store.shards import digest_in_name, is_shard, list_shards
 from audiotok.store.versions import Store
 
 THREADS = 8
 
 
 def verify_store(store: Store, number: int | None = None) -> dict[str, Any]:
-    """Read all of one version's files, or of every version's and every other shard. A shared file is read once.
+    """Check every file of version `number`, or if that is None, of all versions and all other shards too.
 
-    It leaves word of each damaged shard for the next run.
+    Return the version numbers, the count of files checked, and the problems found. Damaged shards are also marked in
+    the store, so that the next run checks them and computes their results again.
     """
-    found: dict[str, str | None] = {}
-    users: dict[str, list[int]] = {}
     numbers = store.numbers() if number is None else [store.version(number).number]
     with ThreadPoolExecutor(THREADS) as threads:
-
-        def check(digests: dict[str, str], *needed_by: int) -> None:
-            new = [uri for uri in digests if uri not in found]
-            found.update(zip(new, threads.map(check_file, new, map(digests.__getitem__, new)), strict=True))
-            for uri in filter(found.get, digests):
-                users.setdefault(uri, []).extend(needed_by)
-
-        for at in numbers:
-            if (version := store.version_if_intact(at)) is None:
-                if files.path_type(uri := store.manifest_uri(at)):  # or else `gc` has just removed it
-                    found[uri], users[uri] = "damaged", [at]
-                continue
-            found[store.manifest_uri(at)] = None
-            check({version.table(name): digest for name, digest in version.manifest["digests"].items()}, at)
-            if not found[version.table("shards")]:
-                check({uri: digest_in_name(uri) for uri in version.shards()}, at)
+        verifier = _Verifier(store, threads)
+        for version_number in numbers:
+            verifier.check_version(version_number)
         if number is None:
-            check({uri: digest_in_name(uri) for uri in list_shards(store.uri)})
-    for uri in (uri for uri in users if found[uri] == "damaged" and SHARD_NAME.fullmatch(uri.rpartition("/")[2])):
-        with suppress(*files.storage_errors()):  # a store may be read-only, or full
-            report_damage(uri)
-    problems = [{"file": uri, "problem": found[uri], "versions": users[uri]} for uri in sorted(users)]
-    return {"versions": numbers, "files": len(found), "problems": problems}
+            verifier.check_files({uri: digest_in_name(uri) for uri in list_shards(store.uri)}, needed_by=[])
+
+    problems = []
+    for uri, affected_versions in sorted(verifier.affected_versions.items()):
+        problem = verifier.problems[uri]
+        problems.append({"file": uri, "problem": problem, "versions": affected_versions})
+        if problem == "damaged" and is_shard(uri):
+            with suppress(*files.storage_errors()):  # the store may be read-only or full
+                report_damage(uri)
+    return {"versions": numbers, "files": len(verifier.problems), "problems": problems}
+
+
+class _Verifier:
+    """A checker of files that remembers its findings, so that a file shared by several versions is read only once."""
+
+    def __init__(self, store: Store, threads: ThreadPoolExecutor) -> None:
+        self._store = store
+        self._threads = threads
+        self.problems: dict[str, str | None] = {}  # for each checked URI: "damaged", "missing", or None if intact
+        self.affected_versions: dict[str, list[int]] = {}  # for each URI with a problem: the versions that need it
+
+    def check_version(self, number: int) -> None:
+        """Check a version's manifest, then its tables, then its shards. Each must be intact to list the next."""
+        manifest_uri = self._store.manifest_uri(number)
+        version = self._store.version_if_intact(number)
+        if version is None:
+            if files.path_type(manifest_uri):  # otherwise `gc` has just removed this version
+                self.problems[manifest_uri] = "damaged"
+                self.affected_versions[manifest_uri] = [number]
+            return
+        self.problems[manifest_uri] = None
+        table_digests = {version.table(name): digest for name, digest in version.manifest["digests"].items()}
+        self.check_files(table_digests, needed_by=[number])
+        if not self.problems[version.table("shards")]:
+            self.check_files({uri: digest_in_name(uri) for uri in version.shards()}, needed_by=[number])
+
+    def check_files(self, digests: dict[str, str], needed_by: list[int]) -> None:
+        """Check files against their expected `digests`, by URI. `needed_by` lists the versions that need them."""
+        unchecked = [uri for uri in digests if uri not in self.problems]
+        problems = self._threads.map(check_file, unchecked, [digests[uri] for uri in unchecked])
+        self.problems.update(zip(unchecked, problems, strict=True))
+        for uri in digests:
+            if self.problems[uri]:
+                self.affected_versions.setdefault(uri, []).extend(needed_by)

@@ -1,4 +1,9 @@
-"""A store's numbered versions. A manifest is written last and create-only, so a version is whole or absent."""
+"""Open a store, and read and commit its numbered versions.
+
+A version is one published state of a dataset. It consists of a JSON manifest and some Parquet tables, which point at
+shards (Parquet files of stage results). The manifest is written last, and never over an existing file. So a version is
+either complete or absent, and two runs cannot publish the same number.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,79 +16,111 @@ from typing import Any
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_file, digest_of
-from audiotok.io.parquet_batches import BATCH_ROWS as BATCH_ROWS  # it was released under this module
+from audiotok.io.parquet_batches import BATCH_ROWS as BATCH_ROWS  # released plug-ins import it from here
 from audiotok.io.parquet_batches import read_batches
 from audiotok.store.stage_columns import LEGACY_COLUMNS, Column, find_column
 
-FORMAT = 1
-TAKEN_FOLDER = "taken"  # the folder of every number that was ever published
+FORMAT = 1  # the newest store format that this code can read, and the format that it writes
+TAKEN_FOLDER = "taken"  # holds an empty marker file for every version number that was ever published
+_MARKER_FILE = "audiotok.json"  # marks a folder as a store, and holds the store's format
 
 
 def manifest_digest(manifest: dict[str, Any]) -> str:
+    """Return the digest of a manifest's contents, leaving out the `digest` key where that value is stored."""
     return digest_of({key: value for key, value in manifest.items() if key != "digest"})
+
+
+def _missing_files(uris: set[str]) -> list[str]:
+    """Return the sorted URIs of the files that do not exist. Each folder is listed once."""
+    folders = {uri.rpartition("/")[0] for uri in uris}
+    existing = {f"{folder}/{name}" for folder in folders for name in files.list_names(folder)}
+    return sorted(uris - existing)
 
 
 @dataclass(frozen=True)
 class Version:
-    store: str
+    """One published version of a dataset."""
+
+    store: str  # the store's URI
     number: int
     manifest: dict[str, Any]
 
     @property
+    def run_id(self) -> str:
+        """Return the id of the run that wrote this version's tables."""
+        return str(self.manifest["tables"]).removeprefix("tables/")
+
+    @property
     def stages(self) -> dict[str, dict[str, Any]]:
+        """Return each stage's description by name: its settings, its model and the `folder` of its shards."""
         return dict(self.manifest["stages"])
 
     @cached_property
     def columns(self) -> list[Column]:
-        if "stage_columns" not in self.manifest:
+        """Return the descriptions of the columns that the version's stages computed."""
+        if "stage_columns" not in self.manifest:  # the first release did not record them
             return [column for column in LEGACY_COLUMNS if column.stage in self.stages]
-        return [Column(**column) for column in self.manifest["stage_columns"]]
+        return [Column(**description) for description in self.manifest["stage_columns"]]
 
     def column(self, field: str) -> Column | None:
+        """Return the column that holds a stage's output `field`, such as "tokens", or None if there is none."""
         return find_column(self.columns, field)
 
     @property
     def gain(self) -> Column | None:
-        """What brings each clip to the recipe's `loudness`."""
-        return self.column("gain_db") if self.manifest["recipe"].get("loudness") is not None else None
+        """Return the column with the gain in dB that brings each clip to the recipe's `loudness`, if that is set."""
+        if self.manifest["recipe"].get("loudness") is None:
+            return None
+        return self.column("gain_db")
 
     def table(self, name: str) -> str:
-        """The URI of "clips", "pairs", "ledger", "duplicates", "figures", "shards" or, if any was cut, "recordings"."""
+        """Return the URI of one of the version's tables.
+
+        The names are "clips", "pairs", "ledger", "duplicates", "figures", "shards" and, if any were cut, "recordings".
+        """
         return f"{self.store}/{self.manifest['tables']}/{name}.parquet"
 
     def rows(self, table: str, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
+        """Yield each row of one of the version's tables as a dict."""
         for batch in read_batches(self.table(table), columns):
             yield from batch.to_pylist()
 
     def place(self, stage: str, at: dict[str, Any]) -> tuple[str, int]:
-        """The shard's URI and the row in it, for a cell of a `STAGE_at` column."""
-        return f"{self.store}/{self.manifest['stages'][stage]['folder']}/{at['shard']}", at["row"]
+        """Return the shard's URI and the row number of one of a stage's results.
+
+        `at` is the result's location as the version's `STAGE_at` column gives it: `{"shard": file name, "row": row}`.
+        """
+        folder = self.manifest["stages"][stage]["folder"]
+        return f"{self.store}/{folder}/{at['shard']}", at["row"]
 
     def shards(self) -> set[str]:
+        """Return the URIs of all the shards that this version needs."""
         return {f"{self.store}/{row['shard']}" for row in self.rows("shards")}
 
     def is_readable(self, *tables: str) -> bool:
+        """Return True if each of the named tables exists and has the digest that the manifest records."""
         try:
             return all(digest_file(self.table(name)) == self.manifest["digests"][name] for name in tables)
         except FileNotFoundError:
             return False
 
     def missing(self) -> list[str]:
-        """The files that it needs and that are gone, by listings alone."""
+        """Return the URIs of the version's missing tables, or if there are none, of its missing shards.
 
-        def gone(uris: set[str]) -> list[str]:
-            folders = {uri.rpartition("/")[0] for uri in uris}
-            return sorted(uris - {f"{folder}/{name}" for folder in folders for name in files.list_names(folder)})
-
-        return gone(set(map(self.table, self.manifest["digests"]))) or gone(self.shards())
+        This only lists folders, so it does not detect damaged files.
+        """
+        table_uris = {self.table(name) for name in self.manifest["digests"]}
+        return _missing_files(table_uris) or _missing_files(self.shards())
 
 
 class Store:
+    """A folder or S3 prefix that holds stage results and published versions. It need not exist yet."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.uri = files.absolute(location)
         if files.path_type(self.uri) == "file":
             raise AudiotokError(f"{self.uri} is a file, so it cannot be a store.")
-        self._marker = files.read_json_or_empty(f"{self.uri}/audiotok.json")
+        self._marker = files.read_json_or_empty(f"{self.uri}/{_MARKER_FILE}")
         if self._marker.get("format", 0) > FORMAT:
             raise AudiotokError(
                 f"{self.uri} is a store of format {self._marker['format']}, and this audiotok reads up to {FORMAT}. "
@@ -92,62 +129,84 @@ class Store:
 
     @classmethod
     def existing(cls, location: str | os.PathLike[str]) -> "Store":
-        if not ((store := cls(location))._marker or store.numbers()):
+        """Open a store, or raise AudiotokError if there is none at this location."""
+        store = cls(location)
+        if not store._marker and not store.numbers():
             raise AudiotokError(f"{store.uri} is not an audiotok store.")
         return store
 
     def create(self) -> None:
+        """Mark the location as a store, unless it is already marked."""
         if not self._marker:
-            files.write_json(f"{self.uri}/audiotok.json", {"format": FORMAT})
+            files.write_json(f"{self.uri}/{_MARKER_FILE}", {"format": FORMAT})
 
     def numbers(self, folder: str = "versions") -> list[int]:
-        stems = (name.removesuffix(".json") for name in files.list_names(f"{self.uri}/{folder}"))
+        """Return the sorted version numbers that have a file in `folder`. By default these are all stored versions."""
+        stems = [name.removesuffix(".json") for name in files.list_names(f"{self.uri}/{folder}")]
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
     def current(self) -> Version | None:
-        """For a run to build on: the newest version whose manifest is whole."""
-        return next(filter(None, map(self.version_if_intact, reversed(self.numbers()))), None)
+        """Return the newest version whose manifest is intact, which is the version that a run builds on."""
+        for number in reversed(self.numbers()):
+            if version := self.version_if_intact(number):
+                return version
+        return None
 
     def version_if_intact(self, number: int) -> Version | None:
+        """Return the version with this number, or None if its manifest is missing or damaged."""
         manifest = files.read_json_or_empty(self.manifest_uri(number))
-        return Version(self.uri, number, manifest) if manifest.get("digest") == manifest_digest(manifest) else None
+        if manifest.get("digest") != manifest_digest(manifest):
+            return None
+        return Version(self.uri, number, manifest)
 
     def next_number(self) -> int:
-        """Ask before `current`, and again if that is no lower. A number stays taken when its manifest is gone."""
+        """Return the number for the next version. A number is never reused, even after its version is removed.
+
+        Call this before `current`. If the current version's number is then not lower, another run has published between
+        the two calls, and both must be repeated.
+        """
         return max([0, *self.numbers(), *self.numbers(TAKEN_FOLDER)]) + 1
 
     def mark_taken(self, number: int) -> None:
-        if not files.path_type(uri := self.manifest_uri(number, TAKEN_FOLDER)):
-            files.write_json(uri, {})
+        """Record that this version number has been used, so that `next_number` never returns it again."""
+        marker_uri = self.manifest_uri(number, TAKEN_FOLDER)
+        if not files.path_type(marker_uri):
+            files.write_json(marker_uri, {})
 
     def version(self, number: int | None = None) -> Version:
-        """The version of that number, or the current one."""
-        if number is not None and (version := self.version_if_intact(number)):
-            return version
-        if number in (numbers := self.numbers()):
+        """Return the version with this number, or by default the newest. Raise AudiotokError if it cannot be read."""
+        if number is not None:
+            version = self.version_if_intact(number)
+            if version:
+                return version
+        numbers = self.numbers()
+        if not numbers:
+            state = "has no published version yet" if self._marker else "is not an audiotok store"
+            raise AudiotokError(f"{self.uri} {state}.")
+        if number is None:
+            return self.version(numbers[-1])
+        if number in numbers:
             raise AudiotokError(
                 f"{self.manifest_uri(number)} is damaged. Restore it from a copy, or delete it. "
                 "A run publishes a whole version in its place."
             )
-        if not numbers:
-            state = "has no published version yet" if self._marker else "is not an audiotok store"
-            raise AudiotokError(f"{self.uri} {state}.")
-        if number is not None:
-            raise AudiotokError(f"{self.uri} has no version {number}; its newest is {numbers[-1]}.")
-        return self.version(numbers[-1])
+        raise AudiotokError(f"{self.uri} has no version {number}; its newest is {numbers[-1]}.")
 
     def before(self, version: Version) -> Version | None:
+        """Return the newest stored version that is older than `version`, or None if there is none."""
         earlier = [number for number in self.numbers() if number < version.number]
         return self.version(earlier[-1]) if earlier else None
 
     def commit(self, number: int, manifest: dict[str, Any]) -> Version:
-        """Raise FileExistsError if another run has taken the number."""
+        """Publish a version by writing its manifest. Raise FileExistsError if another run has taken this number."""
         manifest = manifest | {"created": datetime.now(UTC).isoformat()}
         manifest["digest"] = manifest_digest(manifest)
         files.write_json(self.manifest_uri(number), manifest, create_only=True)
-        with suppress(*files.storage_errors()):  # it is published, and the next run marks it
+        # The version is now published. If the marker cannot be written, the next run writes it.
+        with suppress(*files.storage_errors()):
             self.mark_taken(number)
         return Version(self.uri, number, manifest)
 
     def manifest_uri(self, number: int, folder: str = "versions") -> str:
+        """Return the URI of a version's manifest, or with another `folder`, of the version's marker file there."""
         return f"{self.uri}/{folder}/{number:06d}.json"
