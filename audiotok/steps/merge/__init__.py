@@ -1,1 +1,1 @@
-"""Where the partitions meet: rows of one clip become one, and copies of one sound are found."""
+"""The merge step joins the partitions of a corpus, merges rows that name the same clip, and finds duplicate audio."""

@@ -1,4 +1,9 @@
-"""Every partition's records and results, as one table."""
+"""Collect the records and stage results of all partitions in one table, and compute totals over that table.
+
+A partition is a slice of the corpus that fits in memory. A record is one use of some audio: a clip, or one side of a
+vote. In SQL, the table is called `records`. Its `verdict` column holds the reason and detail of a record's rejection,
+and is null for an accepted record.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,58 +18,103 @@ from audiotok.runtime.stage_inputs import key_sql
 from audiotok.stages.base import Stage
 from audiotok.steps.filter import FilteredPartition
 
-ProcessedPartition = tuple[
-    FilteredPartition, Sequence[StageGroupResults]
-]  # a partition that has been through every stage
+# A partition that has been through every stage: its records, and the results of the stages after the last filter.
+ProcessedPartition = tuple[FilteredPartition, Sequence[StageGroupResults]]
 
-_UNUSED = ("size", "mark", "window_s", "in_samples")
+_UNUSED_COLUMNS = ("size", "mark", "window_s", "in_samples")  # no step after the stages reads these
+
+
+def scratch_folder_of(partitions: Sequence[ProcessedPartition]) -> str:
+    """Return the run's scratch folder, which all partitions share."""
+    first_partition, _ = partitions[0]
+    return first_partition.scratch
 
 
 def gather_records(
-    partitions: Sequence[ProcessedPartition], extend: Callable[[pa.Table], pa.Table] = lambda records: records
+    partitions: Sequence[ProcessedPartition], add_columns: Callable[[pa.Table], pa.Table] | None = None
 ) -> Table:
-    def tables() -> Iterator[pa.Table]:
-        for kept, results in partitions:
-            yield extend(read_with_results(kept, results).drop_columns(_UNUSED))
+    """Write all records, with their stage results, to one scratch table. `add_columns` is applied to each partition."""
 
-    return Table.write(partitions[0][0].scratch, tables())
+    def read_partitions() -> Iterator[pa.Table]:
+        for partition, results in partitions:
+            records = read_with_results(partition, results).drop_columns(_UNUSED_COLUMNS)
+            yield add_columns(records) if add_columns else records
+
+    return Table.write(scratch_folder_of(partitions), read_partitions())
 
 
 def count_rows_read(partitions: Sequence[ProcessedPartition]) -> dict[str, int]:
-    """By source: what ingest counted, and a row for each further window."""
-    return sum((Counter(kept.added_rows) for kept, _ in partitions), Counter(partitions[-1][0].reading.rows))
+    """Return the number of rows of each source: the rows that ingest read, plus the rows that cutting added."""
+    last_partition, _ = partitions[-1]
+    counts = Counter(last_partition.reading.rows)  # ingest's counts are cumulative, so the last has the totals
+    for partition, _ in partitions:
+        counts += Counter(partition.added_rows)
+    return counts
 
 
 def empty_caption_locations(partitions: Sequence[ProcessedPartition]) -> dict[str, Any]:
-    kept, results = partitions[0]
-    return {stage: place for it in (*kept.stage_results, *results) for stage, place in it.empty_caption_at.items()}
+    """Return, for each stage that reads only captions, the shard and row of its result for the empty caption."""
+    partition, later_results = partitions[0]  # every partition has the same locations
+    locations: dict[str, Any] = {}
+    for results in (*partition.stage_results, *later_results):
+        locations |= results.empty_caption_at
+    return locations
 
 
-def stage_inputs_sql(stage: Stage[Any], *more: str) -> str:
-    """SQL over `records`: a row for each `key` that a stage needs, and each `item`, a clip or a caption, that needs it.
+def stage_inputs_sql(stage: Stage[Any], *extra_columns: str) -> str:
+    """Return a query over `records` with one row for each input of the stage, which is a clip or a caption.
 
-    `more` are columns of the stage's to bring along.
+    Its columns are `key` (under which the result is stored), `item` (which identifies the clip or caption), `seconds`
+    and the `extra_columns`. Two copies of one audio file are different items with the same key.
     """
-    wanted = f"FROM records WHERE {stage.name}_wanted"
+    wanted_records = f"FROM records WHERE {stage.name}_wanted"
     if not runs_per_caption(stage):
-        item = "hash(path, cell, start_s, end_s, archive_key, channel)"
-        return f"SELECT {', '.join([f'{key_sql(stage)} AS key, {item} AS item, seconds', *more])} {wanted}"
-    each = ", ".join(["content, unnest(captions) AS caption", *(f"unnest({it}) AS {it}" for it in more)])
-    return f"SELECT {key_sql(stage)} AS key, key AS item, 0 AS seconds, * FROM (SELECT {each} {wanted})"
+        clip_columns = [
+            f"{key_sql(stage)} AS key",
+            "hash(path, cell, start_s, end_s, archive_key, channel) AS item",
+            "seconds",
+            *extra_columns,
+        ]
+        return f"SELECT {', '.join(clip_columns)} {wanted_records}"
+
+    # The extra columns hold lists with one value per caption, so they are unnested together with the captions.
+    caption_columns = ["content", "unnest(captions) AS caption"]
+    caption_columns += [f"unnest({column}) AS {column}" for column in extra_columns]
+    return f"""
+        SELECT {key_sql(stage)} AS key, key AS item, 0 AS seconds, *
+        FROM (SELECT {", ".join(caption_columns)} {wanted_records})"""
 
 
 def count_stage_inputs(db: Database, stages: Sequence[Stage[Any]]) -> dict[str, int]:
-    """How many clips, or distinct captions, each stage serves. A stage that reads captions alone has the empty one."""
-    return {
-        stage.name: db.value(f"SELECT count(DISTINCT item) FROM ({stage_inputs_sql(stage)})")
-        + (not stage.depends_on("audio"))
-        for stage in stages
-    }
+    """Return how many clips, or distinct captions, each stage has as inputs."""
+    counts = {}
+    for stage in stages:
+        count = db.value(f"SELECT count(DISTINCT item) FROM ({stage_inputs_sql(stage)})")
+        if not stage.depends_on("audio"):
+            count += 1  # a stage that reads only captions also processes the empty caption
+        counts[stage.name] = count
+    return counts
 
 
 def rejected_hours_by_reason(db: Database) -> dict[str, float]:
-    """Of the rejected `records` whose length is known, by reason, and for `where`, by column. The most come first."""
-    why = "if(verdict.reason = 'where', 'where ' || split_part(verdict.detail, ' is ', 1), verdict.reason)"
-    each = f"SELECT DISTINCT {why} AS why, id, seconds FROM records WHERE role = 'clip' AND verdict IS NOT NULL"
-    summed = f"SELECT why, round(sum(seconds) / 3600, 6) AS hours FROM ({each}) GROUP BY why HAVING hours > 0"
-    return dict(db.rows(f"{summed} ORDER BY hours DESC, why"))
+    """Return the hours of rejected clips for each reason, largest first. Clips of unknown length are not counted.
+
+    The `where` filter's rejections are listed by column, such as "where rating".
+    """
+    # The detail of a `where` rejection starts with "COLUMN is ".
+    query = """
+        WITH rejected_clips AS (
+            SELECT DISTINCT
+                if(verdict.reason = 'where', 'where ' || split_part(verdict.detail, ' is ', 1), verdict.reason)
+                    AS label,
+                id,
+                seconds
+            FROM records
+            WHERE role = 'clip' AND verdict IS NOT NULL
+        )
+        SELECT label, round(sum(seconds) / 3600, 6) AS hours
+        FROM rejected_clips
+        GROUP BY label
+        HAVING hours > 0
+        ORDER BY hours DESC, label"""
+    return dict(db.rows(query))

@@ -1,4 +1,12 @@
-"""Which clips are the same sound, and which of those to keep."""
+"""List the clips that are copies of another clip, and choose which copy to keep.
+
+A copy is "exact" if it has the same `content` (the digest of its audio), "near" if its acoustic fingerprint is almost
+the same, and "partial" if it overlaps another span of the same recording. A copy "leaks" if it is in a different split
+from the clip that is kept. The recipe's policy keeps all copies, drops all, or drops only the copies that leak.
+
+The table of duplicates has one row per copy, with the columns `position`, `id`, `split`, `copy_of`, `copy_of_split`,
+`kind`, `leaks` and `dropped`.
+"""
 
 from typing import Any, Literal
 
@@ -20,93 +28,140 @@ from audiotok.store.table_cache import TableCache, write_checksum
 
 DuplicatePolicy = Literal["keep", "drop", "drop_leaks"]
 
-# The copy to keep is the one that is most held out.
-_HELD_OUT = "regexp_matches(split, '^(test|eval)', 'i') DESC, regexp_matches(split, '^(train|development)', 'i')"
-_SPLIT = "if(split = 'validation', 'val', split)"
+# This ORDER BY puts test splits first and training splits last. Of several copies, the first in this order is kept.
+_HELD_OUT_FIRST = "regexp_matches(split, '^(test|eval)', 'i') DESC, regexp_matches(split, '^(train|development)', 'i')"
+# For each policy, the SQL condition under which a copy is dropped.
+_DROP_CONDITIONS = {"keep": "false", "drop": "true", "drop_leaks": "leaks"}
 
 
-def _read(uri: str) -> NearDuplicateSearch:
-    with files.open_read(uri) as file:
-        hashes, pairs = (it[0].values.to_numpy() for it in pq.ParquetFile(file).read().columns)
-    return NearDuplicateSearch(hashes, pairs.reshape(2, -1))
+def _canonical_split_sql(column: str) -> str:
+    """Return SQL for the split in `column`, with "validation" and "val" treated as one split."""
+    return f"if({column} = 'validation', 'val', {column})"
 
 
-def _write(found: NearDuplicateSearch, uri: str) -> None:
+def find_duplicates(
+    db: Database, policy: DuplicatePolicy, cache: TableCache, probe_folder: str, recompute: bool
+) -> None:
+    """Create the table `duplicates`, which lists the exact and near copies in the table `clips`.
+
+    Of each group of copies, the clip in the most held-out split is kept, and the earliest clip breaks a tie.
+    `probe_folder` identifies the stage that computed the acoustic fingerprints. `recompute` ignores the cached search.
+    """
+    # The column `soundprint` holds the acoustic fingerprint.
+    fingerprints_sql = "SELECT content, seconds, soundprint FROM clips WHERE soundprint IS NOT NULL"
+    search = _search_with_cache(db, fingerprints_sql, cache, probe_folder, recompute)
+    db.load("near_groups", GROUPS_SCHEMA, group_near_duplicates(db, fingerprints_sql, search).to_batches())
+    db.create(
+        "duplicates",
+        f"""
+        WITH grouped AS NOT MATERIALIZED (
+            SELECT position, id, split, content, coalesce(near_groups.sound, content) AS group_id
+            FROM clips LEFT JOIN near_groups USING (content)
+        ), copies AS (
+            SELECT *, first({{id: id, split: split, content: content}}) OVER by_preference AS kept
+            FROM grouped
+            WHERE group_id IN (SELECT group_id FROM grouped GROUP BY group_id HAVING count(*) > 1)
+            WINDOW by_preference AS (PARTITION BY group_id ORDER BY {_HELD_OUT_FIRST}, position)
+        )
+        SELECT
+            position,
+            id,
+            split,
+            kept.id AS copy_of,
+            kept.split AS copy_of_split,
+            if(content = kept.content, 'exact', 'near') AS kind,
+            {_canonical_split_sql("split")} <> {_canonical_split_sql("kept.split")} AS leaks,
+            {_DROP_CONDITIONS[policy]} AS dropped
+        FROM copies
+        WHERE id <> kept.id""",
+    )
+
+
+def _search_with_cache(
+    db: Database, fingerprints_sql: str, cache: TableCache, probe_folder: str, recompute: bool
+) -> NearDuplicateSearch:
+    """Search for near duplicates, building on the last run's cached search, and cache the result if it is new."""
+    uri, is_cached = cache.locate("near", digest_of(REVISION, probe_folder), recompute)
+    earlier = _read_search(uri) if is_cached else None
+    search = search_near_duplicates(db, fingerprints_sql, earlier)
+    if search is not earlier:
+        _write_search(search, uri)
+    return search
+
+
+def _write_search(search: NearDuplicateSearch, uri: str) -> None:
+    """Save a search as a Parquet file with one row, in which each cell is a flattened array."""
+    table = pa.table({"hashes": [search.hashes.ravel()], "pairs": [search.pairs.ravel()]})
     with files.atomic_write(uri) as file:
-        table = pa.table({name: [it.ravel()] for name, it in found._asdict().items()})
         pq.write_table(table, file, compression="none", use_dictionary=False)
     write_checksum(uri)
 
 
-def find_duplicates(
-    db: Database, clips: str, into: str, policy: DuplicatePolicy, cache: TableCache, prints_key: str, forced: bool
-) -> None:
-    """List each of the `clips` that has a copy which is more held out or comes earlier.
+def _read_search(uri: str) -> NearDuplicateSearch:
+    """Load a search that `_write_search` saved."""
+    with files.open_read(uri) as file:
+        table = pq.ParquetFile(file).read()
+    hashes = table["hashes"][0].values.to_numpy()
+    pairs = table["pairs"][0].values.to_numpy()
+    return NearDuplicateSearch(hashes, pairs.reshape(2, -1))
 
-    `prints_key` names the stage that made their prints.
+
+def add_partial_copies(db: Database, policy: DuplicatePolicy) -> None:
+    """Add to `duplicates` each clip that overlaps a span of the same recording in a more held-out split.
+
+    Such a clip always leaks. If it is already listed as a copy that does not leak, that row is replaced.
     """
-    prints = f"SELECT content, seconds, soundprint FROM {clips} WHERE soundprint IS NOT NULL"
-    uri, there = cache.locate("near", digest_of(REVISION, prints_key), forced)
-    earlier = _read(uri) if there else None
-    if (found := search_near_duplicates(db, prints, earlier)) is not earlier:
-        _write(found, uri)
-    db.load("near", GROUPS_SCHEMA, group_near_duplicates(db, prints, found).to_batches())
-    drops = {"keep": "false", "drop": "true", "drop_leaks": "leaks"}[policy]
-    db.create(
-        into,
-        f"""
-        WITH sounds AS NOT MATERIALIZED (
-            SELECT position, id, split, content, coalesce(near.sound, content) AS sound
-            FROM {clips} LEFT JOIN near USING (content)
-        ), copies AS (
-            SELECT *, first({{id: id, split: split, content: content}}) OVER ranked AS kept FROM sounds
-            WHERE sound IN (SELECT sound FROM sounds GROUP BY sound HAVING count(*) > 1)
-            WINDOW ranked AS (PARTITION BY sound ORDER BY {_HELD_OUT}, position)
-        )
-        SELECT position, id, split, kept.id AS copy_of, kept.split AS copy_of_split,
-            if(content = kept.content, 'exact', 'near') AS kind,
-            {_SPLIT} <> {_SPLIT.replace("split", "kept.split")} AS leaks, {drops} AS dropped
-        FROM copies WHERE id <> kept.id""",
-    )
-
-
-def add_partial_copies(db: Database, clips: str, records: str, into: str, policy: DuplicatePolicy) -> None:
-    """Add to the duplicates each clip that overlaps a span of the same recording in a split that is more held out."""
     db.view(
         "spans",
         f"""
-        SELECT position, clip.id, clip.split, {_SPLIT.replace("split", "clip.split")} AS same_split,
+        SELECT
+            position, clip.id, clip.split, {_canonical_split_sql("clip.split")} AS canonical_split,
             record.digest, record.channel, record.start_s, record.seconds
-        FROM (SELECT position, id, split FROM {clips}) AS clip JOIN {records} AS record USING (position)
-        WHERE position NOT IN (SELECT position FROM {into} WHERE leaks)""",
+        FROM (SELECT position, id, split FROM clips) AS clip
+        JOIN records AS record USING (position)
+        WHERE position NOT IN (SELECT position FROM duplicates WHERE leaks)""",
     )
-    find_overlaps(db, "spans", "overlapping", _HELD_OUT)
-    db.rows(f"DELETE FROM {into} WHERE position IN (SELECT position FROM overlapping)")
+    find_overlaps(db, spans_table="spans", output_table="overlapping", split_order=_HELD_OUT_FIRST)
+    db.rows("DELETE FROM duplicates WHERE position IN (SELECT position FROM overlapping)")
+    is_dropped = policy != "keep"
     db.rows(
-        f"INSERT INTO {into} SELECT position, id, split, kept.id, kept.split, 'partial', true, ? FROM overlapping",
-        policy != "keep",
+        """
+        INSERT INTO duplicates (position, id, split, copy_of, copy_of_split, kind, leaks, dropped)
+        SELECT position, id, split, kept.id, kept.split, 'partial', true, ? FROM overlapping""",
+        is_dropped,
     )
 
 
-def count_duplicates(db: Database, duplicates: str) -> dict[str, Any]:
-    """`leaks` counts the copies that are still in the dataset, in another split than the clip that they copy."""
-    counts = {
-        "exact": "kind = 'exact'",
-        "near": "kind = 'near'",
-        "partial": "kind = 'partial'",
-        "dropped": "dropped",
-        "leaks": "leaks AND NOT dropped",
-    }
-    [row] = db.rows(f"SELECT {', '.join(f'count(*) FILTER ({it})' for it in counts.values())} FROM {duplicates}")
-    return {name: count for name, count in zip(counts, row, strict=True) if count or name != "partial"}
+def count_duplicates(db: Database) -> dict[str, Any]:
+    """Count the rows of `duplicates` by kind, the copies that were dropped, and the leaks that remain in the dataset.
+
+    The key "partial" is left out when its count is 0.
+    """
+    [counts] = db.dicts("""
+        SELECT
+            count(*) FILTER (kind = 'exact') AS exact,
+            count(*) FILTER (kind = 'near') AS near,
+            count(*) FILTER (kind = 'partial') AS partial,
+            count(*) FILTER (dropped) AS dropped,
+            count(*) FILTER (leaks AND NOT dropped) AS leaks
+        FROM duplicates""")
+    if not counts["partial"]:
+        del counts["partial"]
+    return counts
 
 
-def describe_leaks(db: Database, duplicates: str) -> str | None:
-    for *example, count in db.rows(f"""
-        SELECT id, split, kind, copy_of, copy_of_split, count(*) OVER () FROM {duplicates}
-        WHERE leaks AND NOT dropped ORDER BY position LIMIT 1"""):
-        return (
-            "Clips that are copies of one in another split: {5:,}, such as {0} in {1} ({2} copy of {3} in {4}). "
-            "`duplicates: drop_leaks` keeps the held-out ones."
-        ).format(*example, count)
-    return None
+def describe_leaks(db: Database) -> str | None:
+    """Return a warning about the copies that remain in a different split from their original, or None if none do."""
+    first_leak = db.rows("""
+        SELECT id, split, kind, copy_of, copy_of_split, count(*) OVER () AS leak_count
+        FROM duplicates
+        WHERE leaks AND NOT dropped
+        ORDER BY position
+        LIMIT 1""")
+    if not first_leak:
+        return None
+    [(clip_id, split, kind, original_id, original_split, leak_count)] = first_leak
+    return (
+        f"Clips that are copies of one in another split: {leak_count:,}, such as {clip_id} in {split} "
+        f"({kind} copy of {original_id} in {original_split}). `duplicates: drop_leaks` keeps the held-out ones."
+    )

@@ -1,4 +1,9 @@
-"""The merge step: the last verdicts on clips, which need the whole corpus, and the table of clips."""
+"""The merge step, which builds the table of clips and makes the rejections that need the whole corpus.
+
+Earlier steps work on one partition, a slice of the corpus that fits in memory. This step joins all partitions' records
+(one for each row of a source, or each side of a vote), merges the rows that name the same audio, assigns splits and
+finds duplicates. In SQL, `position` is a record's place in the corpus, and `verdict` is its rejection or null.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +19,6 @@ from audiotok.audio.audio_stats import AUDIO_STAT_TYPES
 from audiotok.ingest.read_sources import IngestTotals
 from audiotok.io.database import Database, open_database, sql_identifier
 from audiotok.io.scratch_tables import OrderedTable, Table, with_columns
-from audiotok.recipe.filters.clip_ids import SPAN_SUFFIX
 from audiotok.recipe.splits import Splits, choose_split
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.stages.base import Stage
@@ -24,6 +28,7 @@ from audiotok.steps.merge.corpus_records import (
     count_stage_inputs,
     empty_caption_locations,
     gather_records,
+    scratch_folder_of,
 )
 from audiotok.steps.merge.duplicates import (
     DuplicatePolicy,
@@ -33,210 +38,171 @@ from audiotok.steps.merge.duplicates import (
     find_duplicates,
 )
 from audiotok.steps.merge.held_out import HeldOutRules
+from audiotok.steps.merge.merge_rows import merge_rows
+from audiotok.steps.merge.merge_warnings import collect_merge_warnings
 from audiotok.steps.merge.recording_extras import RECORDING_POSITION, write_cut_clips
 from audiotok.steps.merge.recording_totals import RecordingTotals, total_recordings
 from audiotok.store.stage_columns import Column
 from audiotok.store.table_cache import TableCache
 
-# Every clip has these, so no stage can give a column of the same name.
+# Every clip has these columns, so no stage may add a column with one of these names.
 CLIP_FIELDS = (
-    *("position", "id", "source", "row", "name", "audio", "cell", "start_s", "end_s", "speaker", "group", "split"),
-    *("extras", "content", *AUDIO_STAT_TYPES, "captions", "soundprint"),
+    "position",
+    "id",
+    "source",
+    "row",
+    "name",
+    "audio",
+    "cell",
+    "start_s",
+    "end_s",
+    "speaker",
+    "group",
+    "split",
+    "extras",
+    "content",
+    *AUDIO_STAT_TYPES,
+    "captions",
+    "soundprint",
 )
 
-_REPEATED_CAPTIONS = """
-    SELECT position, list(caption) AS given_before FROM (
-        SELECT position, caption FROM (
-            SELECT id, position, unnest(captions) AS caption FROM accepted SEMI JOIN repeated USING (id) WHERE {part})
-        QUALIFY position > min(position) OVER (PARTITION BY id, caption)
-    ) GROUP BY position"""
+# The records that this step rejects: rows that name a second split for their clip, and all rows of a dropped duplicate.
+_REJECTIONS_SQL = """
+    FROM split_conflicts
+    UNION ALL
+    SELECT
+        accepted.position,
+        {reason: 'duplicate', detail: printf('%s copy of %s in %s', kind, copy_of, copy_of_split), broken: false}
+    FROM accepted JOIN duplicates USING (id)
+    WHERE dropped"""
+_KEPT_CLIPS_SQL = "SELECT * EXCLUDE (soundprint) FROM clips ANTI JOIN (FROM duplicates WHERE dropped) USING (position)"
 
 
 @dataclass(frozen=True)
 class MergeConfig:
+    """The parts of a recipe and of a run that the merge step needs."""
+
     stages: Sequence[Stage[Any]]
-    columns: list[Column]
-    splits: Splits
+    columns: list[Column]  # the columns that those stages compute
+    splits: Splits  # each split's share of the corpus
     held_out: HeldOutRules
     duplicates: DuplicatePolicy
-    has_cut_sources: bool  # from recordings
-    probe_folder: str  # names the stage that makes the prints
-    recompute: bool  # to seek near copies again
+    has_cut_sources: bool  # some source cuts its recordings into clips
+    probe_folder: str  # identifies the stage that computes acoustic fingerprints, for the cache key
+    recompute: bool  # search for near duplicates from scratch, ignoring the cached search
     cache: TableCache
-    named_ids: Sequence[str] = ()  # in conditions, each of which should match a row
+    named_ids: Sequence[str] = ()  # the clip ids in the recipe's conditions, each of which should match a row
 
 
 @frozen
 class MergedCorpus:
-    gathered: Table  # every record, with its results
-    rejections: Table  # `position` and `verdict`, for the records that this step rejected
+    """The result of the merge step. Its tables are files in the run's scratch folder."""
+
+    gathered: Table  # every record, with its stage results
+    rejections: Table  # the `position` and `verdict` of each record that this step rejected
     clips: OrderedTable
     duplicates: OrderedTable
     duplicate_counts: dict[str, int]
-    leak_warning: str | None  # a warning
-    warnings: list[str]  # of repairs, and the stages' own
-    recordings: RecordingTotals | None
-    input_counts: dict[str, int]  # by stage
-    rows_read: dict[str, int]  # by source, as ingest counted them
+    leak_warning: str | None  # about duplicates that remain in different splits
+    warnings: list[str]
+    recordings: RecordingTotals | None  # None if no recording was cut
+    input_counts: dict[str, int]  # how many clips or captions each stage has as inputs
+    rows_read: dict[str, int]  # how many rows ingest read from each source, plus the rows that cutting added
     reading: IngestTotals
-    empty_caption_at: dict[str, Any]  # by stage
+    empty_caption_at: dict[str, Any]  # the shard and row of each text stage's result for the empty caption
 
     @contextmanager
-    def open_database(self, **more: Table) -> Iterator[Database]:
-        """A database of `clips`, `duplicates` and `records`, the last with every verdict so far."""
-        own = {"gathered": self.gathered, "rejections": self.rejections, "clips": self.clips}
-        with open_database(**own, duplicates=self.duplicates, **more) as db:
+    def open_database(self, **extra_tables: Table) -> Iterator[Database]:
+        """Open a database with this result's tables, the `extra_tables`, and the view `records`.
+
+        `records` is `gathered` with this step's rejections added to its `verdict` column.
+        """
+        with open_database(
+            gathered=self.gathered,
+            rejections=self.rejections,
+            clips=self.clips,
+            duplicates=self.duplicates,
+            **extra_tables,
+        ) as db:
             db.view(
                 "records",
-                """SELECT gathered.* REPLACE (coalesce(gathered.verdict, rejections.verdict) AS verdict)
+                """
+                SELECT gathered.* REPLACE (coalesce(gathered.verdict, rejections.verdict) AS verdict)
                 FROM gathered LEFT JOIN rejections USING (position)""",
             )
             yield db
 
 
 def merge_partitions(
-    partitions: Sequence[ProcessedPartition], merging: MergeConfig, computer: StageRunner
+    partitions: Sequence[ProcessedPartition], config: MergeConfig, runner: StageRunner
 ) -> MergedCorpus:
-    computer.save()
-    scratch = partitions[0][0].scratch
-    gathered = gather_records(partitions, partial(_dealt, merging.splits, merging.held_out))
-    if merging.has_cut_sources:  # which so far share their recording's position
-        with open_database(records=gathered) as db:
-            numbered = f"""
-                SELECT * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position),
-                    position AS {sql_identifier(RECORDING_POSITION)}
-                FROM records"""
-            gathered = db.to_parquet(numbered, scratch)
-    with open_database(records=gathered) as db:
-        _merge_rows(db, merging.columns)
-        find_duplicates(
-            db, "clips", "duplicates", merging.duplicates, merging.cache, merging.probe_folder, merging.recompute
-        )
-        if db.value("SELECT bool_or(start_s IS NOT NULL OR channel IS NOT NULL) FROM records"):
-            add_partial_copies(db, "clips", "records", "duplicates", merging.duplicates)
-        rejections = """
-            FROM two_splits UNION ALL
-            SELECT accepted.position, {
-                reason: 'duplicate', detail: printf('%s copy of %s in %s', kind, copy_of, copy_of_split), broken: false}
-            FROM accepted JOIN duplicates USING (id) WHERE dropped"""
-        kept = "SELECT * EXCLUDE (soundprint) FROM clips ANTI JOIN (FROM duplicates WHERE dropped) USING (position)"
+    """Join all partitions, merge the rows of each clip, assign splits, and find duplicates."""
+    runner.save()  # every stage has finished, so save its index and its speed for the next run
+    scratch = scratch_folder_of(partitions)
+    last_partition, _ = partitions[-1]
+    records = gather_records(partitions, partial(_add_split_columns, config.splits, config.held_out))
+    if config.has_cut_sources:
+        records = _renumber_cut_clips(records, scratch)
+
+    with open_database(records=records) as db:
+        merge_rows(db, config.columns)
+        find_duplicates(db, config.duplicates, config.cache, config.probe_folder, config.recompute)
+        has_spans = db.value("SELECT bool_or(start_s IS NOT NULL OR channel IS NOT NULL) FROM records")
+        if has_spans:
+            add_partial_copies(db, config.duplicates)
+
+        rejections = db.to_parquet(_REJECTIONS_SQL, scratch)
+        if config.has_cut_sources:
+            clips = write_cut_clips(db, _KEPT_CLIPS_SQL, scratch)
+        else:
+            clips = db.to_ordered_parquet(_KEPT_CLIPS_SQL, scratch)
         return MergedCorpus(
-            gathered,
-            rejections=db.to_parquet(rejections, scratch),
-            clips=write_cut_clips(db, kept, scratch)
-            if merging.has_cut_sources
-            else db.to_ordered_parquet(kept, scratch),
+            gathered=records,
+            rejections=rejections,
+            clips=clips,
             duplicates=db.to_ordered_parquet("FROM duplicates", scratch),
-            duplicate_counts=count_duplicates(db, "duplicates"),
-            leak_warning=describe_leaks(db, "duplicates"),
-            warnings=[*_warnings(db, merging.stages), *_repeated_captions(db), *_unmatched_ids(db, merging.named_ids)],
+            duplicate_counts=count_duplicates(db),
+            leak_warning=describe_leaks(db),
+            warnings=collect_merge_warnings(db, config.stages, config.named_ids),
             recordings=total_recordings(db, partitions),
-            input_counts=count_stage_inputs(db, merging.stages),
+            input_counts=count_stage_inputs(db, config.stages),
             rows_read=count_rows_read(partitions),
-            reading=partitions[-1][0].reading,
+            reading=last_partition.reading,
             empty_caption_at=empty_caption_locations(partitions),
         )
 
 
-def _warnings(db: Database, stages: Sequence[Stage[Any]]) -> list[str]:
-    forms = {f"{stage.name}_warning": "{2}: {0:,}, such as {1}." for stage in stages if stage.warns}
-    return [
-        form.format(*row)
-        for column, form in {"repair": "Clips whose file needed repair: {:,}, such as {}: {}.", **forms}.items()
-        for row in db.rows(f"""
-            SELECT count(*), arg_min(id, position), {column} FROM records WHERE {column} IS NOT NULL AND verdict IS NULL
-            GROUP BY {column} ORDER BY {column}""")
-    ]
+def _add_split_columns(splits: Splits, held_out: HeldOutRules, records: pa.Table) -> pa.Table:
+    """Add two candidate splits to each record: `held_split` and `hashed_split`.
 
-
-def _repeated_captions(db: Database) -> Iterator[str]:
-    [(count, position)] = db.rows("SELECT count(*), min(position) FROM repeats")
-    if count:
-        example = db.value("SELECT id FROM records WHERE position = ?", position)
-        yield f"Rows that repeat a caption of their clip, which counts once: {count:,}, such as one of {example}."
-
-
-def _unmatched_ids(db: Database, named_ids: Sequence[str]) -> Iterator[str]:
-    if not named_ids:
-        return
-    known = "SELECT unnest([id, regexp_replace(id, ?, '')]) AS id FROM records"
-    unmatched = db.rows(
-        f"SELECT id FROM (SELECT unnest(?::VARCHAR[]) AS id) ANTI JOIN ({known}) USING (id) ORDER BY id",
-        list(named_ids),
-        SPAN_SUFFIX.pattern,
-    )
-    if unmatched:
-        example = db.value("SELECT arg_min(id, position) FROM records")
-        yield (
-            f"Ids in the recipe's conditions that match no row: {len(unmatched):,}, such as {unmatched[0][0]}. "
-            f"An id looks like {example}."
-        )
-
-
-def _dealt(splits: Splits, held_out: HeldOutRules, records: pa.Table) -> pa.Table:
-    """Add the split that each record is held out in, and the one that it would get if nothing else named one."""
-    records = with_columns(records, {"held_split": held_out.splits(records)})
-    groups = pc.coalesce(records["group_name"], records["digest"]).fill_null("")
-    if len(splits) == 1:
-        return with_columns(records, {"dealt_split": pa.repeat(next(iter(splits)), len(records))})
-    distinct = groups.unique()
-    dealt = pa.array([choose_split(group, splits) for group in distinct.to_pylist()])
-    return with_columns(records, {"dealt_split": dealt.take(pc.index_in(groups, distinct))})
-
-
-def _merge_rows(db: Database, columns: list[Column]) -> None:
-    """Make `two_splits`, the verdicts on rows that contradict an earlier one; `accepted`, the other rows; and `clips`.
-
-    Rows of one clip merge: their captions in order, and all else from the first. A caption that an earlier row
-    gave counts once, and is listed in `repeats`.
+    `held_split` comes from the recipe's `held_out` rules, and may be null. `hashed_split` is the fallback for a clip
+    whose split neither those rules nor its own row give.
     """
-    db.create("repeated", "SELECT id, count(*) AS rows FROM records WHERE role = 'clip' GROUP BY id HAVING rows > 1")
-    repeated_rows = db.value("SELECT coalesce(sum(rows), 0)::BIGINT FROM repeated")
-    db.create(
-        "two_splits",
-        """
-        SELECT position, {
-            reason: 'malformed_row', detail: 'an earlier row puts this clip in ' || first_split, broken: true
-        } AS verdict
-        FROM records JOIN (
-            SELECT id, arg_min(split, position) AS first_split FROM records SEMI JOIN repeated USING (id) GROUP BY id
-        ) USING (id) WHERE records.verdict IS NULL AND split <> first_split""",
+    return with_columns(
+        records, {"held_split": held_out.splits(records), "hashed_split": _assign_splits(records, splits)}
     )
-    db.view("accepted", "FROM records ANTI JOIN two_splits USING (position) WHERE role = 'clip' AND verdict IS NULL")
 
-    def carried(per_caption: bool) -> dict[str, str]:
-        """A version holds a stage's values themselves, and of its arrays, where they lie."""
-        own = [column for column in columns if column.per_caption == per_caption]
-        places = {f"{column.stage}_at": f"{column.stage}_at" for column in own if column.is_array}
-        return {column.name: column.in_records for column in own if not column.is_array} | places
 
-    db.create_in_parts("repeats", _REPEATED_CAPTIONS, repeated_rows, "id")
-    is_new = (
-        "list_transform(captions, lambda caption: NOT coalesce(list_contains(repeats.given_before, caption), false))"
-    )
-    lists = {"captions": "captions", **carried(per_caption=True)}
-    joined = [
-        f"flatten(list(list_where({column}, {is_new}) ORDER BY position)) AS {column}" for column in lists.values()
-    ]
-    db.create_in_parts(
-        "merged",
-        f"""
-        SELECT id, min(position) AS position,
-            coalesce(arg_min(held_split, position), arg_min(split, position)) AS split,
-            {", ".join(joined)}
-        FROM accepted SEMI JOIN repeated USING (id) LEFT JOIN repeats USING (position) WHERE {{part}} GROUP BY id""",
-        repeated_rows,
-        "id",
-    )
-    # Before the join, which would otherwise give each of a clip's rows all of its captions.
-    firsts = "FROM accepted ANTI JOIN merged ON accepted.id = merged.id AND accepted.position <> merged.position"
-    of_clip = [f"first.{it} AS {sql_identifier(name)}" for name, it in carried(per_caption=False).items()]
-    of_captions = [f"coalesce(merged.{it}, first.{it}) AS {sql_identifier(name)}" for name, it in lists.items()]
-    db.view(
-        "clips",
-        f"""
-        SELECT position, first.id, source, row, first.audio AS name, path AS audio, cell, start_s, end_s, speaker,
-            group_name AS "group", coalesce(merged.split, held_split, first.split, dealt_split) AS split,
-            extras, content, {", ".join([*AUDIO_STAT_TYPES, *of_clip, *of_captions])}, soundprint
-        FROM ({firsts}) AS first LEFT JOIN merged USING (position)""",
-    )
+def _assign_splits(records: pa.Table, splits: Splits) -> pa.Array | pa.ChunkedArray:
+    """Return each record's split, chosen by a hash of its group, or if it has no group, of its audio file's digest."""
+    if len(splits) == 1:
+        [only_split] = splits
+        return pa.repeat(only_split, len(records))
+    groups = pc.coalesce(records["group_name"], records["digest"]).fill_null("")
+    distinct_groups = groups.unique()
+    group_splits = pa.array([choose_split(group, splits) for group in distinct_groups.to_pylist()])
+    return group_splits.take(pc.index_in(groups, distinct_groups))
+
+
+def _renumber_cut_clips(records: Table, scratch: str) -> Table:
+    """Give every record a `position` of its own, and keep its old position in the column `RECORDING_POSITION`.
+
+    Until now, all clips that were cut from one recording have had that recording's position.
+    """
+    query = f"""
+        SELECT
+            * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position),
+            position AS {sql_identifier(RECORDING_POSITION)}
+        FROM records"""
+    with open_database(records=records) as db:
+        return db.to_parquet(query, scratch)

@@ -1,6 +1,13 @@
-"""Find the sounds whose prints are nearly the same, without comparing each with every other."""
+"""Find clips whose acoustic fingerprints are almost equal, without comparing every clip with every other.
 
-from collections.abc import Iterable, Iterator
+A fingerprint has 512 bits, held as eight 64-bit words. The distance between two fingerprints is their Hamming distance:
+the number of bits that differ. The search is a sorted-neighbourhood method. Each pass sorts the fingerprints by a
+different window of four bytes, and compares each fingerprint only with the next few in that order.
+
+In SQL, `soundprint` is a clip's fingerprint, and `content` is the digest of its audio.
+"""
+
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -13,175 +20,269 @@ from audiotok.audio.acoustic_fingerprint import FINGERPRINT_BITS
 from audiotok.io.database import Database
 from audiotok.io.scratch_tables import new_scratch_path
 
-REVISION = 3  # raise it when the same prints would give other groups
-MAX_BITS_APART = 120  # unrelated sounds are 256 apart, give or take 15
-# A short clip has few independent parts, so two takes of one word can come near by chance: as near as 111 bits.
-SHORT_BITS_APART, SHORT_SECONDS, LONG_SECONDS = 80, 1.0, 2.5
-MAX_SECONDS_APART = 0.3  # encoders pad a little
-# Prints are sorted many times, each time from another of their bytes, and each is compared with the next few only.
-SORT_PASSES, NEIGHBOURS = 32, 8
+REVISION = 3  # raise it when the same fingerprints would give different groups
+
+MAX_BITS_APART = 120  # unrelated clips are 256 ± 15 bits apart
+# A short clip has few independent parts, so two takes of one word can be as close as 111 bits by chance. The limit
+# therefore rises linearly from `SHORT_BITS_APART` at `SHORT_SECONDS` to `MAX_BITS_APART` at `LONG_SECONDS`.
+SHORT_BITS_APART = 80
+SHORT_SECONDS = 1.0
+LONG_SECONDS = 2.5
+MAX_SECONDS_APART = 0.3  # copies may differ in length by this much, because audio encoders add some padding
+# A quick screen compares only two of the eight words. In those 128 bits, unrelated fingerprints are 64 ± 6 bits apart,
+# and a pair at the limit of `MAX_BITS_APART` is 30 ± 4 bits apart.
+SCREEN_BITS_APART = 49
+
+SORT_PASSES = 32
+NEIGHBOURS = 8  # in each pass, a fingerprint is compared with this many that follow it
+CHUNK_FINGERPRINTS = 16_384  # few enough for the comparisons to stay in the CPU's cache
+MAX_NEW_SHARE = 0.1  # if more of the fingerprints are new, a full search is faster than an incremental search
+
 WORDS = FINGERPRINT_BITS // 64
-CHUNK_FINGERPRINTS = 16_384  # so that the comparisons stay in the processor's cache
-# Two of a print's eight words are looked at first. Unrelated prints are 64 apart in those, give or take 6, and a pair
-# at the limit 30, give or take 4.
-FIRST_BITS_APART = 49
+_FINGERPRINT_BYTES = FINGERPRINT_BITS // 8
+_WORD_BYTES = 8
+_WINDOW_BYTES = 4
 
-NEW_SHARE = 0.1  # with more new prints than this, it is quicker to search all again
-
+# `sound` names a group of near duplicates. It is the smallest `content` in the group.
 GROUPS_SCHEMA = pa.schema({"content": pa.string(), "sound": pa.string()})
-Rows = NDArray[np.int64]
+Rows = NDArray[np.int64]  # indexes into the fingerprints
 Words = NDArray[np.uint64]
 
 
 class NearDuplicateSearch(NamedTuple):
-    """What a search found. A print goes by the hash of its content."""
+    """The result of a search. Each fingerprint is identified by a 64-bit hash of its clip's `content`."""
 
-    hashes: Words  # of all that it searched, in order
-    pairs: Words  # [2, pairs]
+    hashes: Words  # sorted; the hashes of all fingerprints that were searched
+    pairs: Words  # [2, pairs]; the hashes of each two fingerprints that are near duplicates
 
 
-class _Prints:
-    """Each content once, in the order of its length and its hash.
+class _Increment(NamedTuple):
+    """The work left for a search that builds on an earlier search."""
 
-    Each of a print's words, its length and its hash lie in scratch files, which are mapped only while they are read.
+    new_rows: Rows  # the fingerprints that the earlier search did not have
+    earlier_pairs: Rows  # [2, pairs]; the pairs that the earlier search found
+
+
+class _Fingerprints:
+    """The fingerprints to search: one row per distinct `content`, sorted by the clip's length and then by its hash.
+
+    Each of the eight words, the length and the hash is a column in its own scratch file. A file is memory-mapped only
+    while it is read, which keeps memory use low.
     """
 
-    def __init__(self, db: Database, prints: str) -> None:
-        paths = [new_scratch_path(db.scratch) for _ in range(WORDS + 2)]
-        *self._words, self._seconds, self._hashes = paths
+    def __init__(self, db: Database, fingerprints_sql: str) -> None:
+        self._word_paths = [new_scratch_path(db.scratch) for _ in range(WORDS)]
+        self._seconds_path = new_scratch_path(db.scratch)
+        self._hashes_path = new_scratch_path(db.scratch)
+        self._all_paths = [*self._word_paths, self._seconds_path, self._hashes_path]
+        self._write_columns(db, fingerprints_sql)
+        self._deduplicate_and_sort()
+
+    def _write_columns(self, db: Database, fingerprints_sql: str) -> None:
+        """Run the query, and append each word of the fingerprints, the lengths and the hashes to their own files."""
+        query = f"SELECT hash(content) AS hash, seconds::DOUBLE AS seconds, soundprint FROM ({fingerprints_sql})"
         with ExitStack() as stack:
-            opened = [stack.enter_context(open(path, "wb")) for path in paths]
-            query = f"SELECT hash(content) AS hash, seconds::DOUBLE AS seconds, soundprint FROM ({prints})"
+            column_files = [stack.enter_context(open(path, "wb")) for path in self._all_paths]
             for batch in db.batches(query, CHUNK_FINGERPRINTS):
-                content = batch["soundprint"].cast(pa.binary(FINGERPRINT_BITS // 8)).buffers()[1]
-                words = np.frombuffer(content, ">u8", len(batch) * WORDS).reshape(-1, WORDS).T.astype(np.uint64, "C")
-                for file, cells in zip(opened, [*words, batch["seconds"], batch["hash"]], strict=True):
-                    file.write(np.asarray(cells).data)
+                raw_bytes = batch["soundprint"].cast(pa.binary(_FINGERPRINT_BYTES)).buffers()[1]
+                big_endian_words = np.frombuffer(raw_bytes, ">u8", len(batch) * WORDS).reshape(-1, WORDS)
+                words = big_endian_words.T.astype(np.uint64, order="C")  # [WORDS, rows]
+                for file, column in zip(column_files, [*words, batch["seconds"], batch["hash"]], strict=True):
+                    file.write(np.asarray(column).data)
+
+    def _deduplicate_and_sort(self) -> None:
+        """Rewrite the files with one row per hash, sorted by length and then by hash."""
         order = self.hashes.argsort().astype(np.uint32)
-        order = np.delete(order, np.flatnonzero(np.diff(self.hashes[order]) == 0))
+        repeats = np.flatnonzero(np.diff(self.hashes[order]) == 0)
+        order = np.delete(order, repeats)
         order = order[self.seconds[order].argsort(stable=True)]
-        for path in paths:
-            Path(path).write_bytes(_mapped(path)[order].data)
+        for path in self._all_paths:
+            Path(path).write_bytes(_memory_map(path)[order].data)
 
     @property
     def hashes(self) -> Words:
-        return _mapped(self._hashes)
+        return _memory_map(self._hashes_path)
 
     @property
     def seconds(self) -> NDArray[np.float64]:
-        return _mapped(self._seconds).view(np.float64)
+        return _memory_map(self._seconds_path).view(np.float64)
 
-    def near(self, sort: int, only: tuple[Rows, Rows] | None) -> Rows:
-        """The pairs of rows that one sort finds. With `only`, those of some rows, and those among some pairs."""
-        at, skipped = divmod(sort * (FINGERPRINT_BITS // 8 - 4) // (SORT_PASSES - 1), 8)
-        keys, first_words = self._keys(at, skipped), (self._words[at - 2], self._words[at - 3])
-        sought = [keys[rows] for rows in only or ()]
-        keys.sort()
-        if only is None:
-            pairs = np.concatenate(list(_all_neighbours(keys, *map(_mapped, first_words))), axis=1)
+    def find_pairs(self, sort_pass: int, increment: _Increment | None) -> Rows:
+        """Return the near duplicates that one pass finds, as rows of shape [2, pairs].
+
+        With an `increment`, only pairs that include a new row, and pairs that the earlier search found, are compared.
+        """
+        # The passes' windows are spread evenly over the fingerprint.
+        window_start = sort_pass * (_FINGERPRINT_BYTES - _WINDOW_BYTES) // (SORT_PASSES - 1)
+        word_index, byte_offset = divmod(window_start, _WORD_BYTES)
+        keys = self._sort_keys(word_index, byte_offset)
+        # The screen uses two words outside the window, because neighbours agree inside it even when unrelated.
+        screen_paths = (self._word_paths[word_index - 2], self._word_paths[word_index - 3])
+        if increment is None:
+            candidates = _screen_all_neighbours(keys, screen_paths)
         else:
-            pairs = _rows(keys[_some_neighbours(keys.searchsorted(sought[0]), keys.searchsorted(sought[1]), len(keys))])
-            pairs = pairs[:, _bits_apart(map(_mapped, first_words), pairs) <= FIRST_BITS_APART]
-        return self._within_limits(pairs)
+            candidates = _screen_increment(keys, screen_paths, increment)
+        return self._keep_near_duplicates(candidates)
 
-    def _keys(self, at: int, skipped: int) -> Words:
-        """Four bytes of each print, from a place in a word, and then its row."""
-        keys = _mapped(self._words[at]) << np.uint64(8 * skipped)
-        following = _mapped(self._words[(at + 1) % WORDS])
+    def _sort_keys(self, word_index: int, byte_offset: int) -> Words:
+        """Return one sort key per row, with 4 bytes of the fingerprint in its high half and the row in its low half.
+
+        Those bytes start `byte_offset` bytes into the word `word_index`, and may continue into the next word.
+        """
+        bit_offset = 8 * byte_offset
+        keys = _memory_map(self._word_paths[word_index]) << np.uint64(bit_offset)
+        next_words = _memory_map(self._word_paths[(word_index + 1) % WORDS])
+        crosses_words = byte_offset + _WINDOW_BYTES > _WORD_BYTES
         for start in range(0, len(keys), CHUNK_FINGERPRINTS):
-            part = keys[start : start + CHUNK_FINGERPRINTS]
-            if skipped > 4:
-                part |= following[start : start + len(part)] >> 64 - 8 * skipped
-            part[:] = part >> 32 << 32 | np.arange(start, start + len(part), dtype=np.uint64)
+            chunk = keys[start : start + CHUNK_FINGERPRINTS]  # a view, so `keys` is changed in place
+            end = start + len(chunk)
+            if crosses_words:
+                chunk |= next_words[start:end] >> (64 - bit_offset)
+            high_half = (chunk >> 32) << 32
+            chunk[:] = high_half | np.arange(start, end, dtype=np.uint64)
         return keys
 
-    def _within_limits(self, pairs: Rows) -> Rows:
-        apart = _bits_apart(map(_mapped, self._words), pairs)
-        pairs, apart = pairs[:, apart <= MAX_BITS_APART], apart[apart <= MAX_BITS_APART]
-        shorter, longer = np.sort(self.seconds[pairs], axis=0)
-        most = np.interp(shorter, [SHORT_SECONDS, LONG_SECONDS], [SHORT_BITS_APART, MAX_BITS_APART])
-        return pairs[:, (apart <= most) & (longer - shorter <= MAX_SECONDS_APART)]
+    def _keep_near_duplicates(self, pairs: Rows) -> Rows:
+        """Return the pairs, of shape [2, pairs], whose whole fingerprints and whose lengths are close enough."""
+        distances = _hamming_distances(self._word_paths, pairs)
+        is_close = distances <= MAX_BITS_APART
+        pairs = pairs[:, is_close]
+        distances = distances[is_close]
+        shorter_s, longer_s = np.sort(self.seconds[pairs], axis=0)
+        max_distances = np.interp(shorter_s, [SHORT_SECONDS, LONG_SECONDS], [SHORT_BITS_APART, MAX_BITS_APART])
+        return pairs[:, (distances <= max_distances) & (longer_s - shorter_s <= MAX_SECONDS_APART)]
 
 
-def _mapped(path: str) -> Words:
+def _memory_map(path: str) -> Words:
     return np.asarray(np.memmap(path, np.uint64, "r"))
 
 
-def _rows(keys: Words) -> Rows:
+def _rows_of_keys(keys: Words) -> Rows:
+    """Return the row that each sort key holds in its low 32 bits."""
     return keys.astype(np.uint32).astype(np.int64)
 
 
-def _bits_apart(words: Iterable[Words], pairs: Rows) -> NDArray[np.uint16]:
-    return np.asarray(sum(np.bitwise_count(it.take(pairs[0]) ^ it.take(pairs[1])).astype(np.uint16) for it in words))
+def _hamming_distances(word_paths: Iterable[str], pairs: Rows) -> NDArray[np.uint16]:
+    """Return the number of bits that differ in each pair of rows, counting only the words in these files."""
+    distances = np.zeros(pairs.shape[1], np.uint16)
+    for path in word_paths:
+        words = _memory_map(path)
+        distances += np.bitwise_count(words.take(pairs[0]) ^ words.take(pairs[1]))
+    return distances
 
 
-def _all_neighbours(order: Words, first_word: Words, second_word: Words) -> Iterator[Rows]:
-    """Those that are near in two words."""
-    for start in range(0, len(order), CHUNK_FINGERPRINTS):
-        rows, found = _rows(order[start : start + CHUNK_FINGERPRINTS + NEIGHBOURS]), []
-        a, b = first_word.take(rows), second_word.take(rows)
-        for step in range(1, NEIGHBOURS + 1):
-            apart = np.bitwise_count(a[:-step] ^ a[step:]) + np.bitwise_count(b[:-step] ^ b[step:])
-            near = np.flatnonzero(apart <= FIRST_BITS_APART)
-            found.append(np.stack([rows[near], rows[near + step]]))
-        yield np.concatenate(found, axis=1)
+def _screen_all_neighbours(keys: Words, screen_paths: tuple[str, str]) -> Rows:
+    """Sort `keys` in place, and return the rows [2, pairs] of all neighbours that are close in the two screen words."""
+    keys.sort()
+    first_words = _memory_map(screen_paths[0])
+    second_words = _memory_map(screen_paths[1])
+    pairs = []
+    for start in range(0, len(keys), CHUNK_FINGERPRINTS):
+        # Chunks overlap, so that the last rows of a chunk also meet their neighbours.
+        rows = _rows_of_keys(keys[start : start + CHUNK_FINGERPRINTS + NEIGHBOURS])
+        first = first_words.take(rows)
+        second = second_words.take(rows)
+        for gap in range(1, NEIGHBOURS + 1):
+            distances = np.bitwise_count(first[:-gap] ^ first[gap:]) + np.bitwise_count(second[:-gap] ^ second[gap:])
+            close = np.flatnonzero(distances <= SCREEN_BITS_APART)
+            pairs.append(np.stack([rows[close], rows[close + gap]]))
+    return np.concatenate(pairs, axis=1)
 
 
-def _some_neighbours(places: Rows, pairs: Rows, count: int) -> Rows:
-    """Each of some places with its neighbours, and those of some pairs of places that are neighbours."""
-    steps = np.r_[-NEIGHBOURS:0, 1 : NEIGHBOURS + 1]
-    around = np.stack([places.repeat(len(steps)), np.add.outer(places, steps).ravel()])
-    inside, close = (around[1] >= 0) & (around[1] < count), np.abs(pairs[0] - pairs[1]) <= NEIGHBOURS
-    return np.concatenate([around[:, inside], pairs[:, close]], axis=1)
+def _screen_increment(keys: Words, screen_paths: tuple[str, str], increment: _Increment) -> Rows:
+    """Sort `keys` in place, and return the rows [2, pairs] of some neighbours that are close in the two screen words.
+
+    Only two kinds of pair are checked: each new row with its neighbours, and earlier pairs that are still neighbours.
+    """
+    new_keys = keys[increment.new_rows]
+    earlier_pair_keys = keys[increment.earlier_pairs]
+    keys.sort()
+    # A rank is an index into the sorted keys.
+    new_ranks = keys.searchsorted(new_keys)
+    earlier_ranks = keys.searchsorted(earlier_pair_keys)  # [2, pairs]
+    still_neighbours = np.abs(earlier_ranks[0] - earlier_ranks[1]) <= NEIGHBOURS
+    ranks = np.concatenate([_pair_with_neighbours(new_ranks, len(keys)), earlier_ranks[:, still_neighbours]], axis=1)
+    pairs = _rows_of_keys(keys[ranks])
+    del ranks  # free its memory before the next step
+    return pairs[:, _hamming_distances(screen_paths, pairs) <= SCREEN_BITS_APART]
+
+
+def _pair_with_neighbours(ranks: Rows, length: int) -> Rows:
+    """Pair each index into an array of this `length` with the `NEIGHBOURS` indexes on each side. Return [2, pairs]."""
+    offsets = np.r_[-NEIGHBOURS:0, 1 : NEIGHBOURS + 1]
+    pairs = np.stack([ranks.repeat(len(offsets)), np.add.outer(ranks, offsets).ravel()])
+    in_bounds = (pairs[1] >= 0) & (pairs[1] < length)
+    return pairs[:, in_bounds]
 
 
 def search_near_duplicates(
-    db: Database, prints: str, earlier: NearDuplicateSearch | None = None
+    db: Database, fingerprints_sql: str, earlier: NearDuplicateSearch | None = None
 ) -> NearDuplicateSearch:
-    """The query gives `content`, `seconds` and `soundprint`. An `earlier` search saves time, and changes no result.
+    """Find the pairs of near duplicates among the rows of a query that gives `content`, `seconds` and `soundprint`.
 
-    New prints only push old ones apart. So where none is gone, a pair was found before or has a new print in it.
+    Passing the `earlier` search saves time and never changes the result. If nothing is new, it is returned as it is.
     """
-    if not db.value(f"SELECT EXISTS ({prints})"):
+    if not db.value(f"SELECT EXISTS ({fingerprints_sql})"):
         return NearDuplicateSearch(np.zeros(0, np.uint64), np.zeros((2, 0), np.uint64))
-    loaded = _Prints(db, prints)
-    only = _since(earlier, loaded) if earlier else None
-    if earlier and only and not len(only[0]):
+    fingerprints = _Fingerprints(db, fingerprints_sql)
+    increment = _find_increment(earlier, fingerprints) if earlier else None
+    if earlier and increment and not len(increment.new_rows):
         return earlier
-    edges, count = np.zeros(0, np.int64), len(loaded.hashes)
-    for sort in range(SORT_PASSES):
-        first, second = np.sort(loaded.near(sort, only), axis=0)
-        edges = np.unique(np.concatenate([edges, first * count + second]))
-    return NearDuplicateSearch(np.sort(loaded.hashes), loaded.hashes[np.stack(divmod(edges, count))])
+
+    # Each pair of rows is packed into one integer, so that `np.unique` can remove the pairs that are found twice.
+    count = len(fingerprints.hashes)
+    packed_pairs = np.zeros(0, np.int64)
+    for sort_pass in range(SORT_PASSES):
+        lower_rows, higher_rows = np.sort(fingerprints.find_pairs(sort_pass, increment), axis=0)
+        packed_pairs = np.unique(np.concatenate([packed_pairs, lower_rows * count + higher_rows]))
+    pair_rows = np.stack(divmod(packed_pairs, count))
+    return NearDuplicateSearch(np.sort(fingerprints.hashes), fingerprints.hashes[pair_rows])
 
 
-def _since(earlier: NearDuplicateSearch, loaded: _Prints) -> tuple[Rows, Rows] | None:
-    """The rows that are new, and the earlier pairs as rows. None if a print is gone, or many are new."""
-    rows = loaded.hashes.argsort().astype(np.uint32)
-    if not 0 <= len(rows) - len(earlier.hashes) <= NEW_SHARE * len(rows):
+def _find_increment(earlier: NearDuplicateSearch, fingerprints: _Fingerprints) -> _Increment | None:
+    """Return the rows that are new since the `earlier` search, and its pairs. Return None if a full search is needed.
+
+    Adding fingerprints can only push old neighbours apart. So if none was removed, every pair either was found before
+    or includes a new fingerprint. A full search is needed if a fingerprint was removed, or if many are new.
+    """
+    rows_by_hash = fingerprints.hashes.argsort().astype(np.uint32)
+    count = len(rows_by_hash)
+    added_count = count - len(earlier.hashes)
+    if not 0 <= added_count <= MAX_NEW_SHARE * count:
         return None
-    hashes, is_new = loaded.hashes[rows], np.ones(len(rows), bool)
+    sorted_hashes = fingerprints.hashes[rows_by_hash]
+    is_new = np.ones(count, bool)
     for start in range(0, len(earlier.hashes), CHUNK_FINGERPRINTS):
-        part = earlier.hashes[start : start + CHUNK_FINGERPRINTS]
-        if not np.array_equal(hashes[known := hashes.searchsorted(part).clip(max=len(rows) - 1)], part):
+        earlier_hashes = earlier.hashes[start : start + CHUNK_FINGERPRINTS]
+        indexes = sorted_hashes.searchsorted(earlier_hashes).clip(max=count - 1)
+        if not np.array_equal(sorted_hashes[indexes], earlier_hashes):  # a fingerprint was removed
             return None
-        is_new[known] = False
-    return rows[is_new].astype(np.int64), rows[hashes.searchsorted(earlier.pairs)].astype(np.int64)
+        is_new[indexes] = False
+    return _Increment(
+        new_rows=rows_by_hash[is_new].astype(np.int64),
+        earlier_pairs=rows_by_hash[sorted_hashes.searchsorted(earlier.pairs)].astype(np.int64),
+    )
 
 
-def group_near_duplicates(db: Database, prints: str, found: NearDuplicateSearch) -> pa.Table:
-    """Name the group of each `content` that has a near copy."""
-    if not found.pairs.size:
+def group_near_duplicates(db: Database, fingerprints_sql: str, search: NearDuplicateSearch) -> pa.Table:
+    """Join the search's pairs into groups (connected components), and return a table of `GROUPS_SCHEMA`.
+
+    The table has one row for each `content` that has a near duplicate.
+    """
+    if not search.pairs.size:
         return GROUPS_SCHEMA.empty_table()
 
+    # These are slow to import, and many corpora have no near duplicates.
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    hashes, ends = np.unique(found.pairs.ravel(), return_inverse=True)
-    graph = coo_array((np.ones(len(ends) // 2, bool), ends.reshape(2, -1)), shape=(len(hashes), len(hashes)))
-    linked = pa.table({"hash": hashes, "component": connected_components(graph, directed=False)[1]})
-    db.load("linked", linked.schema, linked.to_batches())
-    groups = f"""
+    hashes, nodes = np.unique(search.pairs.ravel(), return_inverse=True)
+    edges = nodes.reshape(2, -1)
+    graph = coo_array((np.ones(edges.shape[1], bool), edges), shape=(len(hashes), len(hashes)))
+    _, labels = connected_components(graph, directed=False)
+    components = pa.table({"hash": hashes, "component": labels})
+    db.load("components", components.schema, components.to_batches())
+    query = f"""
         SELECT DISTINCT content, min(content) OVER (PARTITION BY component) AS sound
-        FROM ({prints}) JOIN linked ON hash = hash(content)"""
-    return pa.Table.from_batches(db.batches(groups), GROUPS_SCHEMA)
+        FROM ({fingerprints_sql}) JOIN components ON hash = hash(content)"""
+    return pa.Table.from_batches(db.batches(query), GROUPS_SCHEMA)

@@ -1,39 +1,58 @@
-"""Find clips that share sound with a clip in another split, because they are spans of the same recording."""
+"""Find clips that share audio with a clip in another split, because they are overlapping spans of one recording."""
 
 from audiotok.io.database import Database
 
-LEAST_SECONDS = 0.1  # neighbours' times often overlap by a rounding error
+MIN_OVERLAP_SECONDS = 0.1  # the times of adjacent spans often overlap a little because of rounding
 _BUCKET_SECONDS = 60  # only spans that touch the same minute of a recording are compared
 
 
-def find_overlaps(db: Database, spans: str, into: str, split_rank: str) -> None:
-    """List each of the `spans` that overlaps one in a split that comes earlier by `split_rank`, and that one.
+def find_overlaps(db: Database, spans_table: str, output_table: str, split_order: str) -> None:
+    """Create `output_table`, with a row for each span that overlaps a span in a split of higher priority.
 
-    A span has a `position`, an `id`, a `split`, its recording's `digest`, a `channel`, a `start_s` and its `seconds`.
-    `same_split` is equal for the names of one split.
+    `split_order` is an ORDER BY expression that puts the split of highest priority first. `spans_table` has the columns
+    `position`, `id`, `split`, `canonical_split` (the same for all spellings of one split), `digest` (of the recording),
+    `channel`, `start_s` and `seconds`.
+
+    The output has the span's `position`, `id` and `split`, and `kept`: the id and split of the span that it overlaps.
     """
+    # Only recordings with spans in several splits matter. Each span gets one row for each bucket that it touches.
     db.create(
-        "shared_spans",
+        "bucketed_spans",
         f"""
-        WITH shared AS (
-            SELECT *, coalesce(start_s, 0) AS first_s, first_s + seconds AS last_s,
-                min(position) OVER (PARTITION BY digest, same_split) AS split_start
-            FROM {spans}
-            WHERE digest IN (SELECT digest FROM {spans} GROUP BY digest HAVING min(same_split) <> max(same_split))
+        WITH candidates AS (
+            SELECT
+                *,
+                coalesce(start_s, 0) AS from_s,
+                from_s + seconds AS to_s,
+                min(position) OVER (PARTITION BY digest, canonical_split) AS first_position_of_split
+            FROM {spans_table}
+            WHERE digest IN (
+                SELECT digest FROM {spans_table} GROUP BY digest HAVING min(canonical_split) <> max(canonical_split)
+            )
         ), ranked AS (
-            SELECT *, dense_rank() OVER (PARTITION BY digest ORDER BY {split_rank}, split_start) AS rank FROM shared
+            SELECT *, dense_rank() OVER (PARTITION BY digest ORDER BY {split_order}, first_position_of_split) AS rank
+            FROM candidates
         )
-        SELECT *, unnest(generate_series(
-            floor(first_s / {_BUCKET_SECONDS})::BIGINT, floor(last_s / {_BUCKET_SECONDS})::BIGINT)) AS bucket
+        SELECT
+            *,
+            unnest(generate_series(
+                floor(from_s / {_BUCKET_SECONDS})::BIGINT, floor(to_s / {_BUCKET_SECONDS})::BIGINT
+            )) AS bucket
         FROM ranked""",
     )
+    # A null channel means all channels, so it overlaps any channel.
     db.create(
-        into,
+        output_table,
         f"""
-        SELECT copy.position, copy.id, copy.split,
+        SELECT
+            copy.position,
+            copy.id,
+            copy.split,
             arg_min({{id: kept.id, split: kept.split}}, (kept.rank, kept.position)) AS kept
-        FROM shared_spans AS copy JOIN shared_spans AS kept USING (digest, bucket)
-        WHERE kept.rank < copy.rank AND coalesce(copy.channel = kept.channel, true)
-            AND least(copy.last_s, kept.last_s) - greatest(copy.first_s, kept.first_s) > {LEAST_SECONDS}
+        FROM bucketed_spans AS copy
+        JOIN bucketed_spans AS kept USING (digest, bucket)
+        WHERE kept.rank < copy.rank
+            AND coalesce(copy.channel = kept.channel, true)
+            AND least(copy.to_s, kept.to_s) - greatest(copy.from_s, kept.from_s) > {MIN_OVERLAP_SECONDS}
         GROUP BY ALL""",
     )

@@ -1,52 +1,75 @@
-"""Write the table of clips, and give each cut clip its recording's long columns on the way.
+"""Write the table of clips for a corpus in which long recordings were cut into clips.
 
-Until here, only a recording's first record holds them. The others have null for `extras`.
+The `extras` column holds the other columns of the user's table as JSON, and all clips of a recording have the same
+value. If that value is long, earlier steps save memory by keeping it only on the recording's first record, and leaving
+it null on the others. This module fills in those nulls while the table is written.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import pyarrow as pa
 
 from audiotok.io.database import Database, sql_identifier
 from audiotok.io.scratch_tables import OrderedTable
 
-RECORDING_POSITION = "recording position"  # no stage can give a column of this name
-GROUP_BYTES = 8 << 20
-_FETCHED_ROWS = 64
+# This column identifies a clip's recording. Its name has a space, so that no stage's column can have the same name.
+RECORDING_POSITION = "recording position"
+GROUP_BYTES = 8 << 20  # the approximate limit on the `extras` in one written row group
+_FETCH_ROWS = 64  # few, because each row may be very long
 
 
-def write_cut_clips(db: Database, clips: str, scratch: str) -> OrderedTable:
-    """`clips` is a query over the database's `records`."""
+def write_cut_clips(db: Database, clips_sql: str, scratch: str) -> OrderedTable:
+    """Write the clips that `clips_sql` selects from `records` to a scratch table, with all `extras` filled in."""
+    null_count = db.value("SELECT count(*) - count(extras) FROM records")
+    if not null_count:
+        return db.to_ordered_parquet(clips_sql, scratch)
+
     recording = sql_identifier(RECORDING_POSITION)
-    if not db.value("SELECT count(*) - count(extras) FROM records"):
-        return db.to_ordered_parquet(clips, scratch)
-
-    shared = f"""
-        SELECT {recording}, extras FROM records
-        WHERE extras IS NOT NULL AND {recording} IN (SELECT {recording} FROM records WHERE extras IS NULL)"""
-    db.create("shared_extras", shared)
-    in_order = db.batches(f"FROM shared_extras ORDER BY {recording}", _FETCHED_ROWS)
-    extras = (pair for batch in in_order for pair in zip(*batch.to_pydict().values(), strict=True))
-    keyed = f"FROM ({clips}) JOIN (SELECT position, {recording} FROM records) USING (position)"
-    return db.to_ordered_parquet(
-        keyed, scratch, lambda batches: _filled_in(batches, extras), dropped_columns=[RECORDING_POSITION]
+    db.create(
+        "shared_extras",
+        f"""
+        SELECT {recording}, extras
+        FROM records
+        WHERE extras IS NOT NULL AND {recording} IN (SELECT {recording} FROM records WHERE extras IS NULL)""",
     )
+    clips_with_recording = f"FROM ({clips_sql}) JOIN (SELECT position, {recording} FROM records) USING (position)"
+    fill_in = partial(_fill_in_extras, recording_extras=_stream_shared_extras(db))
+    return db.to_ordered_parquet(clips_with_recording, scratch, fill_in, dropped_columns=[RECORDING_POSITION])
 
 
-def _filled_in(batches: Iterable[pa.RecordBatch], extras: Iterator[tuple[int, str]]) -> Iterator[pa.RecordBatch]:
-    """Both the clips and the `extras` come in the order of their recordings. Each batch is of bounded size."""
-    current, shared = -1, ""
+def _stream_shared_extras(db: Database) -> Iterator[tuple[int, str]]:
+    """Yield (recording position, extras) for each row of the table `shared_extras`, in order of recording."""
+    query = f"FROM shared_extras ORDER BY {sql_identifier(RECORDING_POSITION)}"
+    for batch in db.batches(query, _FETCH_ROWS):
+        yield from zip(batch[RECORDING_POSITION].to_pylist(), batch["extras"].to_pylist(), strict=True)
+
+
+def _fill_in_extras(
+    batches: Iterable[pa.RecordBatch], recording_extras: Iterator[tuple[int, str]]
+) -> Iterator[pa.RecordBatch]:
+    """Yield the clips with each null `extras` replaced by its recording's, in batches of about `GROUP_BYTES` at most.
+
+    The clips and the (recording position, extras) pairs are both in order of recording, so each is read only once.
+    """
+    current_recording = -1
+    current_extras = ""
     for batch in batches:
-        clips, start, size = batch.drop_columns([RECORDING_POSITION]), 0, 0
-        texts: list[str] = []
-        for end, (recording, own) in enumerate(
-            zip(batch[RECORDING_POSITION].to_pylist(), clips["extras"], strict=True), 1
-        ):
-            while not own.is_valid and current < recording:
-                current, shared = next(extras)
-            texts.append(own.as_py() or shared)
-            size += len(texts[-1])
-            if size >= GROUP_BYTES or end == len(clips):
-                column = clips.schema.get_field_index("extras")
-                yield clips[start:end].set_column(column, "extras", pa.array(texts, pa.string()))
-                start, size, texts = end, 0, []
+        recordings = batch[RECORDING_POSITION].to_pylist()
+        clips = batch.drop_columns([RECORDING_POSITION])
+        extras_index = clips.schema.get_field_index("extras")
+        pending: list[str] = []  # the `extras` of the rows that have not been yielded yet
+        pending_bytes = 0
+        for row, own_extras in enumerate(clips["extras"]):
+            if not own_extras.is_valid:
+                while current_recording < recordings[row]:
+                    current_recording, current_extras = next(recording_extras)
+            extras = own_extras.as_py() or current_extras
+            pending.append(extras)
+            pending_bytes += len(extras)
+            end = row + 1
+            if pending_bytes >= GROUP_BYTES or end == len(clips):
+                pending_clips = clips[end - len(pending) : end]
+                yield pending_clips.set_column(extras_index, "extras", pa.array(pending, pa.string()))
+                pending = []
+                pending_bytes = 0

@@ -1,36 +1,50 @@
-"""The account of the recordings that were cut: where each one's seconds went."""
+"""Add up, for the recordings that were cut into clips, how many seconds were kept and how many were lost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from audiotok.io.database import Database
-from audiotok.io.scratch_tables import OrderedTable
+from audiotok.io.scratch_tables import OrderedTable, Table
 from audiotok.steps.cut.cut_recordings import CUT_BY_VAD, DURATION_COLUMNS, RECORDING_SCHEMA
-from audiotok.steps.merge.corpus_records import ProcessedPartition
+from audiotok.steps.merge.corpus_records import ProcessedPartition, scratch_folder_of
 
-LISTED = 1000  # in a summary. The version has them all.
+MAX_LISTED_RECORDINGS = 1000  # in a run's summary; the published table has all of them
 
 
 class RecordingTotals(NamedTuple):
-    table: OrderedTable
-    summary: dict[str, Any]
-    sources: list[str]
-    vad_count: int  # for speech, as they have no subtitles
+    """The result of cutting, for all the recordings of a corpus."""
+
+    table: OrderedTable  # one row per recording, which is published as the version's `recordings` table
+    summary: dict[str, Any]  # the total seconds of each kind, and under "each" the first recordings' rows
+    sources: list[str]  # the names of the sources that had recordings
+    vad_count: int  # how many recordings had no subtitles, and so were cut by voice activity detection
 
 
 def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> RecordingTotals | None:
-    if not (tables := [kept.recordings for kept, _ in partitions if kept.recordings]):
+    """Combine the partitions' tables of cut recordings and sum their seconds. Return None if nothing was cut."""
+    tables = [partition.recordings for partition, _ in partitions if partition.recordings]
+    if not tables:
         return None
-    db.load("listed", RECORDING_SCHEMA, (batch for it in tables for batch in pq.read_table(it.path).to_batches()))
-    # A table may list one recording twice.
-    db.create("recordings", "SELECT * EXCLUDE (id) FROM listed QUALIFY position = min(position) OVER (PARTITION BY id)")
-    sums = ", ".join(f"round(coalesce(sum({it}), 0), 3) AS {it}" for it in DURATION_COLUMNS)
-    [totals] = db.dicts(f"SELECT count(*) AS recordings, {sums} FROM recordings")
-    each = db.dicts(f"SELECT * EXCLUDE (position) FROM recordings ORDER BY position LIMIT {LISTED}")
-    searched = db.value("SELECT count(*) FROM recordings WHERE cut_by = ?", CUT_BY_VAD)
-    sources = [name for (name,) in db.rows("SELECT DISTINCT source FROM recordings")]
-    return RecordingTotals(
-        db.to_ordered_parquet("FROM recordings", partitions[0][0].scratch), totals | {"each": each}, sources, searched
+    db.load("listed_recordings", RECORDING_SCHEMA, _read_all_batches(tables))
+    # The user's table may list a recording twice. Only the first listing counts.
+    db.create(
+        "recordings",
+        "SELECT * EXCLUDE (id) FROM listed_recordings QUALIFY position = min(position) OVER (PARTITION BY id)",
     )
+    sums = ", ".join(f"round(coalesce(sum({column}), 0), 3) AS {column}" for column in DURATION_COLUMNS)
+    [totals] = db.dicts(f"SELECT count(*) AS recordings, {sums} FROM recordings")
+    listed = db.dicts(f"SELECT * EXCLUDE (position) FROM recordings ORDER BY position LIMIT {MAX_LISTED_RECORDINGS}")
+    return RecordingTotals(
+        table=db.to_ordered_parquet("FROM recordings", scratch_folder_of(partitions)),
+        summary=totals | {"each": listed},
+        sources=[name for (name,) in db.rows("SELECT DISTINCT source FROM recordings")],
+        vad_count=db.value("SELECT count(*) FROM recordings WHERE cut_by = ?", CUT_BY_VAD),
+    )
+
+
+def _read_all_batches(tables: list[Table]) -> Iterator[pa.RecordBatch]:
+    for table in tables:
+        yield from pq.read_table(table.path).to_batches()
