@@ -1,1 +1,1 @@
-"""From votes and scored takes to pairs that a preference run can trust."""
+"""The pairs step turns votes, and scored takes of a prompt, into chosen/rejected pairs for preference training."""

@@ -1,73 +1,49 @@
-"""The pairs step: from records of votes and takes to a version's table of pairs."""
+"""The pairs step, which builds a version's table of preference pairs from votes and from scored takes of a prompt.
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+The decisions are cached in the store as the table `outcomes`, which has a row for each pair, kept or not. This module
+finds or fills that cache, and joins the kept pairs with their clips' records. In SQL, `position` identifies a record,
+and `verdict` is a rejection, or null for a record or pair that is kept.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby, starmap
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from attrs import frozen
 
-from audiotok.audio.audio_stats import AUDIO_STAT_TYPES
-from audiotok.ingest.vote_reader import score_key
-from audiotok.io import files
-from audiotok.io.database import Database, sql_literal, sql_strip
+from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
 from audiotok.io.parquet_batches import read_batches
-from audiotok.io.scratch_tables import REJECTION_TYPE, OrderedTable, Table
-from audiotok.io.user_values import normalize_name, parse_number
+from audiotok.io.scratch_tables import OrderedTable, Table
 from audiotok.recipe.pair_settings import PairTable
 from audiotok.recipe.splits import Splits
 from audiotok.steps.merge.merge_partitions import MergedCorpus
 from audiotok.steps.pairs.audit import audit_pairs
-from audiotok.steps.pairs.mining import mine_pairs
-from audiotok.steps.pairs.pair_splits import assign_pair_splits
-from audiotok.steps.pairs.pair_types import Pair, PairRejection, PairSide
-from audiotok.steps.pairs.voting import count_votes
+from audiotok.steps.pairs.candidates import PairSource
+from audiotok.steps.pairs.decide_pairs import OUTCOMES_SCHEMA, write_pair_outcomes
 from audiotok.store.stage_columns import Column
 from audiotok.store.table_cache import TableCache, write_checksum
 from audiotok.store.versions import Store, Version
 
-REVISION = 2
-_SIDE_FIELDS = len(PairSide.__dataclass_fields__)
+REVISION = 2  # part of the cache key; raise it when the same inputs would give different pairs
 
-_OUTCOMES = pa.schema(
-    {
-        "positions": pa.list_(pa.int64()),
-        "verdict": REJECTION_TYPE,
-        **dict.fromkeys(("chosen", "rejected", "votes_for", "votes_against", "linked_group"), pa.int64()),
-        **dict.fromkeys(("chosen_prompt", "rejected_prompt", "split"), pa.string()),
-        "margin": pa.float64(),
-    }
-)
-_DECIDED = pa.schema(
-    [
-        ("nth", pa.int64()),
-        *map(_OUTCOMES.field, ("positions", "verdict", "votes_for", "votes_against", "margin", "split")),
-        *[("chosen", pa.int64()), ("chosen_prompt", pa.string()), ("chosen_content", pa.string())],
-        *[("rejected", pa.int64()), ("rejected_prompt", pa.string()), ("rejected_content", pa.string())],
-    ]
-)
-_PUBLISHED = pa.schema(
-    {"nth": pa.int64()} | dict.fromkeys(("chosen_content", "rejected_content", "split"), pa.string())
-)
-# A record that is in several pairs stands if any of them does.
-_VERDICTS = """
+# Each record's rejection. A record that is in several pairs is rejected only if all of them are.
+_RECORD_VERDICTS_SQL = """
     SELECT position, CASE WHEN count(verdict) = count(*) THEN min(verdict) END AS verdict
-    FROM (SELECT unnest(positions) AS position, verdict FROM outcomes) GROUP BY position"""
+    FROM (SELECT unnest(positions) AS position, verdict FROM outcomes)
+    GROUP BY position"""
 
 
 @dataclass(frozen=True)
 class PairsConfig:
-    tables: Mapping[str, PairTable]
-    score_columns: Mapping[str, Mapping[str, Column]]  # for each table: those of its scores that are stages' columns
-    token_stage: str | None  # the stage whose tokens pairs are made of
-    extra_token_stages: Sequence[str]  # the other codecs that exports of pairs name
-    splits: Splits
-    recompute: bool
+    """The parts of a recipe and of a run that the pairs step needs."""
+
+    tables: Mapping[str, PairTable]  # the items of the recipe's `pairs`, by name
+    score_columns: Mapping[str, Mapping[str, Column]]  # for each item, the scores that stages compute, by name
+    token_stage: str | None  # the stage whose tokens the pairs point at
+    extra_token_stages: Sequence[str]  # other codec stages whose tokens an export of pairs asks for
+    splits: Splits  # each split's share
+    recompute: bool  # decide the pairs again even if the outcomes are cached
     store: Store
     cache: TableCache
     scratch: str
@@ -75,173 +51,133 @@ class PairsConfig:
 
 @frozen
 class PairsResult:
-    pairs: OrderedTable
-    verdicts: Table  # `position` and `verdict`, for each record that was in a vote or was a take
-    description: dict[str, Any] | None  # what a version records of them; None for a recipe that has no pairs
-    audit: dict[str, Any] | None
+    """The result of the pairs step. Its tables are files in the run's scratch folder."""
+
+    pairs: OrderedTable  # the kept pairs
+    verdicts: Table  # the `position` and `verdict` of each record that was a side of a vote or was a take
+    description: dict[str, Any] | None  # the manifest's `pairing`; None if the recipe has no pairs
+    audit: dict[str, Any] | None  # statistics on the pairs; None if the recipe has no pairs
     warnings: Sequence[str]
-    reused: bool  # nothing had to be decided again
+    reused: bool  # the outcomes came from the cache
 
 
-def build_pairs(merged: MergedCorpus, pairing: PairsConfig) -> PairsResult:
-    with merged.open_database() as db:
-        uri, description, reused = _outcomes(db, pairing) if pairing.tables else (None, None, False)
-        db.load("outcomes", _OUTCOMES, read_batches(uri) if uri else [])
-        pairs = db.to_ordered_parquet(_kept_pairs(pairing.token_stage, pairing.extra_token_stages), pairing.scratch)
-        db.attach("pairs", pairs)
-        audit, warnings = audit_pairs(db) if pairing.tables else (None, [])
-        return PairsResult(pairs, db.to_parquet(_VERDICTS, pairing.scratch), description, audit, warnings, reused)
+class _CachedOutcomes(NamedTuple):
+    """A table of outcomes in the cache."""
+
+    uri: str
+    description: dict[str, Any]  # the manifest's `pairing`
+    reused: bool  # the table was already there
 
 
-def _candidates(name: str, pairing: PairsConfig) -> str:
-    """A pair table's records, or for mining with no table, each caption of each accepted clip.
+def build_pairs(merged: MergedCorpus, config: PairsConfig) -> PairsResult:
+    """Decide the preference pairs, or load the cached decisions, and write the table of kept pairs.
 
-    The scores follow the verdict. Where one is among a clip's `extras`, it is all of those.
+    If the recipe has no pairs, the result's tables are empty.
     """
-    table, columns = pairing.tables[name], pairing.score_columns[name]
-    prompt, which = "unnest(captions)", "role = 'clip' AND verdict IS NULL"
-    if table.table:
-        prompt, which = "coalesce(captions[1], '')", f"source = {sql_literal(name)}"
-
-    def score(nth: int, by: str) -> str:
-        if not (column := columns.get(by)):
-            return (
-                f"extras ->> '{score_key(nth)}'"
-                if table.table
-                else normalize_name(by)
-                if normalize_name(by) in AUDIO_STAT_TYPES
-                else "extras"
-            )
-        if column.per_caption:
-            return f"{column.in_records}[1]" if table.table else f"unnest({column.in_records})"
-        return column.in_records
-
-    first, *more = starmap(score, enumerate(table.mine.score_names if table.mine else [""]))
-    return f"""
-        SELECT position, source, vote, won, audio, content, {prompt} AS prompt,
-            coalesce(held_split, split) AS split, {first} AS score, verdict,
-            {", ".join(f"{it} AS {score_key(nth)}" for nth, it in enumerate(more, 1))}
-        FROM records WHERE {which}"""
+    with merged.open_database() as db:
+        outcomes = _get_or_decide_outcomes(db, config) if config.tables else None
+        db.load("outcomes", OUTCOMES_SCHEMA, read_batches(outcomes.uri) if outcomes else [])
+        pairs = db.to_ordered_parquet(_kept_pairs_sql(config.token_stage, config.extra_token_stages), config.scratch)
+        verdicts = db.to_parquet(_RECORD_VERDICTS_SQL, config.scratch)
+        if outcomes is None:
+            return PairsResult(pairs, verdicts, description=None, audit=None, warnings=[], reused=False)
+        db.attach("pairs", pairs)
+        audit, warnings = audit_pairs(db)
+        return PairsResult(pairs, verdicts, outcomes.description, audit, warnings, outcomes.reused)
 
 
-def _rivals(db: Database, name: str, pairing: PairsConfig) -> Iterator[Iterator[PairSide]]:
-    """A mined table's takes, a prompt at a time."""
-    table = pairing.tables[name]
-    names = table.mine.score_names if table.mine else []
-    in_extras = [
-        not (table.table or by in pairing.score_columns[name] or normalize_name(by) in AUDIO_STAT_TYPES) for by in names
-    ]
-    prompt = sql_strip("prompt")
-    alone = f"if(verdict IS NULL AND {prompt} <> '', NULL, position)"
-    query = f"""
-        SELECT min(position) OVER (PARTITION BY {prompt}, split, {alone}), {prompt}, *
-        FROM ({_candidates(name, pairing)}) ORDER BY 1, 2, position, prompt"""
+def _get_or_decide_outcomes(db: Database, config: PairsConfig) -> _CachedOutcomes:
+    """Find the table of outcomes for the present inputs in the cache, and write it there first if it is missing."""
+    sources = [PairSource(name, table, config.score_columns[name]) for name, table in config.tables.items()]
+    inputs_digest = _digest_inputs(db, sources, config.splits)
+    published = _current_version_with_splits(config.store, config.splits)
+    published_description = published.manifest["pairing"] if published else {}
+    if published_description.get("inputs") == inputs_digest:
+        cache_key = published_description["key"]  # nothing has changed since that version
+    else:
+        # Published pairs keep their splits, so the published version is an input too.
+        cache_key = digest_of(inputs_digest, published_description)
 
-    def cell(extras: str, by: str) -> Any:
-        return next(
-            (cell for column, cell in json.loads(extras).items() if normalize_name(column) == normalize_name(by)), None
-        )
-
-    def side(*fields: Any) -> PairSide:
-        *rest, first, verdict = fields[:_SIDE_FIELDS]
-        each = zip((first, *fields[_SIDE_FIELDS:]), names, in_extras, strict=True)
-        return _side(*rest, [parse_number(cell(it, by) if is_in else it) for it, by, is_in in each], verdict)
-
-    return ((side(*row[2:]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0, 1)))
-
-
-def _contests(db: Database, pairing: PairsConfig) -> Iterator[Iterator[PairSide]]:
-    """The sides of all the votes, those on the same two clips at a time."""
-    if not (voted := [_candidates(name, pairing) for name, table in pairing.tables.items() if not table.mine]):
-        return iter(())
-    query = f"""
-        SELECT coalesce(min(content) OVER ballot || max(content) OVER ballot, (min(position) OVER ballot)::VARCHAR), *
-        FROM ({" UNION ALL ".join(voted)}) WINDOW ballot AS (PARTITION BY source, vote) ORDER BY 1, position"""
-    return ((_side(*row[1:-2], [], row[-1]) for row in rows) for _, rows in groupby(db.stream(query), itemgetter(0)))
-
-
-def _side(*fields: Any) -> PairSide:
-    *rest, verdict = fields
-    return PairSide(*rest, verdict and PairRejection(**verdict))  # type: ignore[call-arg]
-
-
-def _outcomes(db: Database, pairing: PairsConfig) -> tuple[str, dict[str, Any], bool]:
-    """Give the table of every pair, kept or rejected; its description; and whether the store had it."""
-    each = [
-        (db.checksum(_candidates(name, pairing)), it.mine and it.mine.model_dump())
-        for name, it in pairing.tables.items()
-    ]
-    inputs = digest_of(REVISION, each, pairing.splits)
-    # The published splits are an input too, unless they came from these very inputs. New shares deal all again.
-    last = pairing.store.current()
-    same_shares = last and last.manifest["pairing"] and last.manifest["pairing"]["splits"] == pairing.splits
-    published = last if same_shares else None
-    earlier = published.manifest["pairing"] if published else {}
-    key = earlier["key"] if earlier.get("inputs") == inputs else digest_of(inputs, earlier)
-    uri, reused = pairing.cache.locate("pairs", key, pairing.recompute)
-    if not reused:
-        _decide(db, pairing, published, uri)
+    uri, is_cached = config.cache.locate("pairs", cache_key, config.recompute)
+    if not is_cached:
+        write_pair_outcomes(db, sources, config.splits, published, uri)
         write_checksum(uri)
-    more = {"more_tokens": list(pairing.extra_token_stages)} if pairing.extra_token_stages else {}
-    return uri, {"inputs": inputs, "key": key, "splits": pairing.splits, "tokens": pairing.token_stage, **more}, reused
+
+    description: dict[str, Any] = {
+        "inputs": inputs_digest,
+        "key": cache_key,
+        "splits": config.splits,
+        "tokens": config.token_stage,
+    }
+    if config.extra_token_stages:
+        description["more_tokens"] = list(config.extra_token_stages)
+    return _CachedOutcomes(uri, description, reused=is_cached)
 
 
-def _decided(db: Database, pairing: PairsConfig) -> Iterator[Pair]:
-    for sides in _contests(db, pairing):
-        yield from count_votes(sides)
-    for name, table in pairing.tables.items():
-        if table.mine:
-            for takes in _rivals(db, name, pairing):
-                yield from mine_pairs(takes, table.mine)
+def _digest_inputs(db: Database, sources: Sequence[PairSource], splits: Splits) -> str:
+    """Return a digest of the candidate records, the mining settings and the splits' shares."""
+    inputs = []
+    for source in sources:
+        mining_settings = source.settings.mine.model_dump() if source.settings.mine else None
+        inputs.append((db.checksum(source.candidates_sql()), mining_settings))
+    return digest_of(REVISION, inputs, splits)
 
 
-def _as_row(nth: int, pair: Pair) -> tuple[Any, ...]:
-    """Of `_DECIDED`."""
-    sides = ((it.position, it.prompt, it.content) if it else (None,) * 3 for it in (pair.chosen, pair.rejected))
-    split = pair.chosen and pair.chosen.split
-    return nth, pair.positions, pair.verdict, pair.votes_for, pair.votes_against, pair.margin, split, *chain(*sides)
+def _current_version_with_splits(store: Store, splits: Splits) -> Version | None:
+    """Return the store's current version if it has pairs that were assigned with these shares, and otherwise None.
+
+    Only then do published pairs keep their splits. When the shares change, all pairs are assigned again.
+    """
+    current = store.current()
+    if current is None:
+        return None
+    description = current.manifest["pairing"]
+    return current if description and description["splits"] == splits else None
 
 
-def _decide(db: Database, pairing: PairsConfig, published: Version | None, uri: str) -> None:
-    """Memory holds only the votes on one pair of clips, or the takes of one prompt."""
-    db.load_rows("unsorted", _DECIDED, starmap(_as_row, enumerate(_decided(db, pairing))))
-    db.create("decided", "SELECT row_number() OVER (ORDER BY list_sort(positions), nth) AS number, * FROM unsorted")
-    db.rows("DROP TABLE unsorted")
-    is_readable = published and published.is_readable("pairs")
-    rows = published.rows("pairs", ["chosen.content", "rejected.content", "split"]) if published and is_readable else ()
-    each = ((nth, it["chosen"]["content"], it["rejected"]["content"], it["split"]) for nth, it in enumerate(rows))
-    db.load_rows("published", _PUBLISHED, each)
-    contents = "least(chosen_content, rejected_content) || greatest(chosen_content, rejected_content)"
-    db.view(
-        "standing",
-        f"""
-        SELECT decided.* REPLACE (coalesce(nullif(split, ''), earlier) AS split) FROM decided LEFT JOIN (
-            SELECT {contents} AS contents, arg_max(split, nth) AS earlier FROM published GROUP BY 1
-        ) ON contents = {contents} WHERE verdict IS NULL""",
-    )
-    assign_pair_splits(db, pairing.splits)
-    outcomes = f"""
-        SELECT {", ".join(_OUTCOMES.names)} FROM (
-            SELECT decided.* REPLACE (linked.split AS split, coalesce(decided.verdict, linked.verdict) AS verdict),
-                linked_group FROM decided LEFT JOIN linked USING (number))"""
-    with files.atomic_write(uri) as file, pq.ParquetWriter(file, _OUTCOMES, compression="zstd") as writer:
-        for batch in db.batches(outcomes):
-            writer.write_batch(batch.cast(_OUTCOMES))
-
-
-def _kept_pairs(stage: str | None, more: Sequence[str]) -> str:
-    def side(name: str, it: str) -> str:
-        fields = ", ".join(f"{field}: {it}.{field}" for field in ("content", "seconds", "start_s", "end_s", "extras"))
-        frames, at = (f"{it}.{stage}_frames", f"{it}.{stage}_at") if stage else ("NULL::BIGINT", "NULL::INTEGER")
-        name_it = f"{it}.id[length({it}.source) + 2:]"
-        others = "".join(f', {it}.{of}_{part} AS "{name}_{of}_{part}"' for of in more for part in ("at", "frames"))
-        return f"""
-            {{name: {name_it}, audio: {it}.path, prompt: {name}_prompt, frames: {frames}, {fields}}} AS {name},
-            {at} AS {name}_at{others}"""
-
+def _kept_pairs_sql(token_stage: str | None, extra_token_stages: Sequence[str]) -> str:
+    """Return the query for a version's `pairs` table, which joins each kept outcome with its two sides' records."""
     return f"""
-        SELECT row_number() OVER (ORDER BY list_sort(positions), chosen_prompt) AS position, won.source, won.row,
-            outcomes.split, votes_for, votes_against, margin, linked_group, won.shown_as = 'A' AS a_won,
-            {side("chosen", "won")}, {side("rejected", "lost")}
-        FROM outcomes JOIN gathered won ON won.position = chosen JOIN gathered lost ON lost.position = rejected
+        SELECT
+            row_number() OVER (ORDER BY list_sort(positions), chosen_prompt) AS position,
+            winner.source,
+            winner.row,
+            outcomes.split,
+            votes_for,
+            votes_against,
+            margin,
+            linked_group,
+            winner.shown_as = 'A' AS a_won,
+            {_side_columns_sql("chosen", "winner", token_stage, extra_token_stages)},
+            {_side_columns_sql("rejected", "loser", token_stage, extra_token_stages)}
+        FROM outcomes
+        JOIN gathered AS winner ON winner.position = chosen
+        JOIN gathered AS loser ON loser.position = rejected
         WHERE outcomes.verdict IS NULL"""
+
+
+def _side_columns_sql(side: str, record: str, token_stage: str | None, extra_token_stages: Sequence[str]) -> str:
+    """Return the SELECT columns for one side of a pair: a struct named `SIDE`, and `SIDE_at`, its tokens' location.
+
+    `side` is "chosen" or "rejected", and `record` is the SQL alias of that side's record. Each extra token stage adds
+    the columns `SIDE_STAGE_at` and `SIDE_STAGE_frames`.
+    """
+    frames = f"{record}.{token_stage}_frames" if token_stage else "NULL::BIGINT"
+    token_location = f"{record}.{token_stage}_at" if token_stage else "NULL::INTEGER"
+    id_without_source = f"{record}.id[length({record}.source) + 2:]"  # an id is "SOURCE/NAME", and SQL counts from 1
+    struct = f"""{{
+        name: {id_without_source},
+        audio: {record}.path,
+        prompt: {side}_prompt,
+        frames: {frames},
+        content: {record}.content,
+        seconds: {record}.seconds,
+        start_s: {record}.start_s,
+        end_s: {record}.end_s,
+        extras: {record}.extras
+    }}"""
+    columns = [f"{struct} AS {side}", f"{token_location} AS {side}_at"]
+    for stage in extra_token_stages:
+        columns.append(f'{record}.{stage}_at AS "{side}_{stage}_at"')
+        columns.append(f'{record}.{stage}_frames AS "{side}_{stage}_frames"')
+    return ", ".join(columns)

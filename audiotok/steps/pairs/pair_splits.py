@@ -1,6 +1,8 @@
-"""Pairs that share a prompt or a clip share a split, and a published pair never moves.
+"""Assign preference pairs to splits, so that pairs that share a prompt or a clip are in the same split.
 
-Prompts and clips are the nodes of a graph. They are numbered in SQL, and joined in arrays that lie in scratch files.
+Prompts and clips are the nodes of a graph, and each pair connects its nodes. SQL numbers the nodes, and a union-find
+joins them into groups. A pair's split is "fixed" if the user named it or if the pair is already published. Such a pair
+never moves, and the other pairs of its group follow it. A group without a fixed split gets one by a hash.
 """
 
 from collections.abc import Iterator
@@ -14,80 +16,130 @@ from audiotok.io.database import Database, sql_rejection, sql_strip
 from audiotok.io.scratch_tables import new_scratch_path
 from audiotok.recipe.splits import Splits, canonical_split_name, choose_split
 
-# A group is dealt by its least node, and prompts sort first.
-_USES = f"""
-    SELECT number, split, name, (dense_rank() OVER (ORDER BY is_clip, name) - 1)::INT AS node FROM (
-        SELECT DISTINCT number, split, unnest([false, false, true, true]) AS is_clip,
+# One row for each node of each pair. A node's `name` is a prompt or a clip's digest, and an empty prompt is no node.
+# Prompts get the lowest node numbers. So a group's split is hashed from a prompt, if the group has one.
+_PAIR_NODES_SQL = f"""
+    SELECT number, split, name, (dense_rank() OVER (ORDER BY is_clip, name) - 1)::INT AS node
+    FROM (
+        SELECT DISTINCT
+            number,
+            split,
+            unnest([false, false, true, true]) AS is_clip,
             unnest([{sql_strip("chosen_prompt")}, {sql_strip("rejected_prompt")}, chosen_content, rejected_content])
                 AS name
         FROM standing
-    ) WHERE name <> ''"""
-_REFUSED = pa.schema({"number": pa.int64(), "detail": pa.string()})
-_ROOTS = pa.schema({"node": pa.int32(), "root": pa.int32(), "bound": pa.string()})
-_DEALT = pa.schema({"root": pa.int32(), "dealt": pa.string(), "linked_group": pa.int64()})
+    )
+    WHERE name <> ''"""
+# One row for each pair that is not a conflict. `root_name` is null unless the pair uses its group's root node.
+_MEMBERS_SQL = """
+    SELECT
+        number,
+        any_value(split) AS split,
+        any_value(root) AS root,
+        any_value(fixed_split) AS fixed_split,
+        any_value(name) FILTER (node = root) AS root_name
+    FROM pair_nodes
+    JOIN roots USING (node)
+    ANTI JOIN conflicts USING (number)
+    GROUP BY number"""
+_LINKED_SQL = f"""
+    SELECT number, coalesce(split, group_split) AS split, linked_group, NULL AS verdict
+    FROM members JOIN groups USING (root)
+    UNION ALL
+    SELECT number, NULL, NULL, {sql_rejection("'links_splits'", "detail", "false")}
+    FROM conflicts"""
+
+_CONFLICTS_SCHEMA = pa.schema({"number": pa.int64(), "detail": pa.string()})
+_ROOTS_SCHEMA = pa.schema({"node": pa.int32(), "root": pa.int32(), "fixed_split": pa.string()})
+_GROUPS_SCHEMA = pa.schema({"root": pa.int32(), "group_split": pa.string(), "linked_group": pa.int64()})
 
 
-class _Groups:
-    """A group's root is its least node. Each knows the splits that its pairs are bound to."""
+class _UnionFind:
+    """Disjoint groups of numbered nodes, each with the set of its pairs' fixed splits. The lowest node is the root.
 
-    def __init__(self, scratch: str, nodes: int) -> None:
-        arrays = np.memmap(new_scratch_path(scratch), np.int32, "w+", shape=(2, nodes + 1))
-        self._below, self._bound = arrays[0].data, arrays[1].data  # how far below a node its parent is; a place in:
-        self._sets: list[frozenset[str]] = [frozenset()]
+    The arrays are memory-mapped scratch files, which start as all zeros. So a node stores the distance down to its
+    parent, where 0 means that it is a root, and the index of its set of splits, where 0 is the empty set.
+    """
 
-    def root(self, node: int) -> int:
-        below = self._below
-        while step := below[node]:
-            below[node] = step = step + below[node - step]
-            node -= step
+    def __init__(self, scratch: str, node_count: int) -> None:
+        # One extra column, because an empty file cannot be mapped.
+        arrays = np.memmap(new_scratch_path(scratch), np.int32, "w+", shape=(2, node_count + 1))
+        # A memoryview is faster than a NumPy array for single elements.
+        self._parent_distance = arrays[0].data
+        self._split_set_index = arrays[1].data
+        self._split_sets: list[frozenset[str]] = [frozenset()]
+
+    def find_root(self, node: int) -> int:
+        """Return the root of this node's group, and shorten the path to it for later calls (path halving)."""
+        parent_distance = self._parent_distance
+        while to_parent := parent_distance[node]:
+            to_grandparent = to_parent + parent_distance[node - to_parent]
+            parent_distance[node] = to_grandparent
+            node -= to_grandparent
         return node
 
-    def bound(self, root: int) -> frozenset[str]:
-        return self._sets[int(self._bound[root])]
+    def fixed_splits(self, root: int) -> frozenset[str]:
+        """Return the fixed splits of the pairs in the group with this root."""
+        return self._split_sets[int(self._split_set_index[root])]
 
-    def join(self, roots: set[int], bound: frozenset[str]) -> None:
-        least = min(roots)
+    def union(self, roots: set[int], fixed_splits: frozenset[str]) -> None:
+        """Join the groups with these roots into one group, whose fixed splits become `fixed_splits`."""
+        new_root = min(roots)
         for root in roots:
-            self._below[root] = root - least
-        if bound not in self._sets:
-            self._sets.append(bound)
-        self._bound[least] = self._sets.index(bound)
+            self._parent_distance[root] = root - new_root
+        if fixed_splits not in self._split_sets:
+            self._split_sets.append(fixed_splits)
+        self._split_set_index[new_root] = self._split_sets.index(fixed_splits)
 
 
 def assign_pair_splits(db: Database, splits: Splits) -> None:
-    """Make `linked`: for each pair's `number`, its `split` and `linked_group`, or a `verdict` if it joins two splits.
+    """Read the pairs in the table `standing`, and create the view `linked` with each pair's split.
 
-    `standing` has each pair's `number`, any `split` that it is bound to, and each side's prompt and content.
+    `standing` has each pair's `number`, its fixed `split` or null, and the prompt and content (audio digest) of each
+    side. `linked` has the `number`, the `split` and the `linked_group`. A pair that would connect two splits has a
+    rejection in `verdict` instead.
     """
-    db.create("uses", _USES)
-    groups = _Groups(db.scratch, nodes := db.value("SELECT coalesce(max(node) + 1, 0) FROM uses"))
+    db.create("pair_nodes", _PAIR_NODES_SQL)
+    node_count = db.value("SELECT coalesce(max(node) + 1, 0) FROM pair_nodes")
+    groups = _UnionFind(db.scratch, node_count)
+    db.load_rows("conflicts", _CONFLICTS_SCHEMA, _join_groups(db, groups))
+    db.load_rows("roots", _ROOTS_SCHEMA, _list_roots(groups, node_count))
+    db.create("members", _MEMBERS_SQL)
+    db.load_rows("groups", _GROUPS_SCHEMA, _choose_group_splits(db, splits))
+    db.view("linked", _LINKED_SQL)
 
-    def refused() -> Iterator[tuple[int, str]]:
-        uses = db.stream("SELECT number, split, node FROM uses ORDER BY split IS NULL, number")
-        for (number, split), own in groupby(uses, itemgetter(0, 1)):
-            roots = {groups.root(node) for *_, node in own}
-            bound = frozenset([split] if split else ()).union(*map(groups.bound, roots))
-            if not split and len(set(map(canonical_split_name, bound))) > 1:
-                yield number, f"it shares a prompt or a clip with {' and '.join(sorted(bound))}"
-            else:
-                groups.join(roots, bound)
 
-    db.load_rows("refused", _REFUSED, refused())
-    roots = ((node, root := groups.root(node), min(groups.bound(root), default=None)) for node in range(nodes))
-    db.load_rows("roots", _ROOTS, roots)
-    db.create(
-        "members",
-        """SELECT number, any_value(split) AS split, any_value(root) AS root, any_value(bound) AS bound,
-            any_value(name) FILTER (node = root) AS name
-        FROM uses JOIN roots USING (node) ANTI JOIN refused USING (number) GROUP BY number""",
-    )
-    each = db.stream("SELECT root, any_value(bound), any_value(name) FROM members GROUP BY root ORDER BY min(number)")
-    dealt = ((root, bound or choose_split(name, splits), nth) for nth, (root, bound, name) in enumerate(each))
-    db.load_rows("groups", _DEALT, dealt)
-    db.view(
-        "linked",
-        f"""
-        SELECT number, coalesce(split, dealt) AS split, linked_group, NULL AS verdict
-        FROM members JOIN groups USING (root)
-        UNION ALL SELECT number, NULL, NULL, {sql_rejection("'links_splits'", "detail", "false")} FROM refused""",
-    )
+def _join_groups(db: Database, groups: _UnionFind) -> Iterator[tuple[int, str]]:
+    """Join each pair's nodes in `groups`, and yield (pair number, explanation) for each pair that is a conflict.
+
+    Pairs with a fixed split are joined first, and are never conflicts. Any other pair is a conflict if it would connect
+    two different fixed splits. Its nodes are then not joined.
+    """
+    pair_nodes = db.stream("SELECT number, split, node FROM pair_nodes ORDER BY split IS NULL, number")
+    for (number, own_split), rows in groupby(pair_nodes, itemgetter(0, 1)):
+        roots = {groups.find_root(node) for _, _, node in rows}
+        fixed_splits = frozenset([own_split] if own_split else [])
+        for root in roots:
+            fixed_splits |= groups.fixed_splits(root)
+        if not own_split and len({canonical_split_name(split) for split in fixed_splits}) > 1:
+            yield number, f"it shares a prompt or a clip with {' and '.join(sorted(fixed_splits))}"
+        else:
+            groups.union(roots, fixed_splits)
+
+
+def _list_roots(groups: _UnionFind, node_count: int) -> Iterator[tuple[int, int, str | None]]:
+    """Yield (node, its root, its group's fixed split or None). Of several fixed splits, the first by name is used."""
+    for node in range(node_count):
+        root = groups.find_root(node)
+        yield node, root, min(groups.fixed_splits(root), default=None)
+
+
+def _choose_group_splits(db: Database, splits: Splits) -> Iterator[tuple[int, str, int]]:
+    """Yield (root, split, group number) for each group in the table `members`, in the order of their first pairs."""
+    groups = db.stream("""
+        SELECT root, any_value(fixed_split), any_value(root_name)
+        FROM members
+        GROUP BY root
+        ORDER BY min(number)""")
+    for group_number, (root, fixed_split, root_name) in enumerate(groups):
+        yield root, fixed_split or choose_split(root_name, splits), group_number

@@ -1,4 +1,8 @@
-"""Join sides into votes, and votes on the same two clips into one pair. A pair is kept or rejected whole."""
+"""Turn votes into preference pairs. All votes on the same two clips become one pair, which the majority decides.
+
+A vote has two sides, one per clip. A side's `content` is the digest of its audio, and its `position` identifies its
+record. If one side is rejected, the whole vote is rejected.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,53 +11,86 @@ from audiotok.io.user_values import normalize_name
 from audiotok.steps.pairs.pair_types import Pair, PairRejection, PairSide
 
 
-def _verdict(sides: list[PairSide]) -> PairRejection | None:
-    if faulty := next((side for side in sides if side.verdict), None):
-        assert faulty.verdict
-        blamed = all(side.verdict == faulty.verdict for side in sides) or not faulty.audio
-        return faulty.verdict if blamed else faulty.verdict._replace(detail=f"{faulty.audio}: {faulty.verdict.detail}")
+def count_votes(sides: Iterable[PairSide]) -> Iterator[Pair]:
+    """Yield each rejected vote with its reason, and then one pair for each two clips that have valid votes."""
+    sides_by_vote = defaultdict(list)
+    for side in sides:
+        sides_by_vote[side.source, side.vote].append(side)
+
+    # The key of both dicts is the set of the two clips' digests.
+    valid_votes = defaultdict(list)
+    draws: dict[frozenset[str], Counter[str]] = defaultdict(Counter)  # counts of "tie" and "both_bad" answers
+    for vote_sides in sides_by_vote.values():
+        rejection = _check_vote(vote_sides)
+        vote = Pair([side.position for side in vote_sides], verdict=rejection)
+        if rejection is None:
+            loser, winner = sorted(vote_sides, key=lambda side: bool(side.won))
+            vote.chosen = winner
+            vote.rejected = loser
+            valid_votes[vote.contents].append(vote)
+            continue
+        if rejection.reason == "tie":
+            answer = "both_bad" if "both_bad" in normalize_name(rejection.detail) else "tie"
+            draws[frozenset(side.content for side in vote_sides)][answer] += 1
+        yield vote
+
+    for contents, votes in valid_votes.items():
+        yield _decide_by_majority(votes, draws.get(contents, Counter()))
+
+
+def _check_vote(sides: list[PairSide]) -> PairRejection | None:
+    """Return the reason why the sides of one vote cannot make a pair, or None if they can."""
+    if rejection := _inherited_rejection(sides):
+        return rejection
     if len(sides) != 2:
         return PairRejection("incomplete_pair", f"{sides[0].vote} has {len(sides)} clips, not 2", broken=True)
-    if sides[0].won == sides[1].won:
-        return PairRejection("tie", f"both clips of {sides[0].vote} are marked {sides[0].won}")
-    if sides[0].content == sides[1].content:
-        return PairRejection("identical_audio", f"{sides[0].audio} and {sides[1].audio} have the same content")
-    if sides[0].split != sides[1].split:
-        return PairRejection("links_splits", f"its clips are in {sides[0].split} and {sides[1].split}")
+    first, second = sides
+    if first.won == second.won:
+        return PairRejection("tie", f"both clips of {first.vote} are marked {first.won}")
+    if first.content == second.content:
+        return PairRejection("identical_audio", f"{first.audio} and {second.audio} have the same content")
+    if first.split != second.split:
+        return PairRejection("links_splits", f"its clips are in {first.split} and {second.split}")
     return None
 
 
-def count_votes(sides: Iterable[PairSide]) -> Iterator[Pair]:
-    ballots = defaultdict(list)
+def _inherited_rejection(sides: list[PairSide]) -> PairRejection | None:
+    """Return the rejection of the first side that an earlier step rejected, or None if no side was rejected.
+
+    If that rejection does not apply to every side, the name of the side's audio file is added to its detail.
+    """
     for side in sides:
-        ballots[side.source, side.vote].append(side)
-    contests = defaultdict(list)
-    ties: dict[frozenset[str], Counter[bool]] = defaultdict(Counter)  # by whether they say that both are bad
-    for ballot in ballots.values():
-        vote = Pair([side.position for side in ballot], verdict=_verdict(ballot))
-        if vote.verdict:
-            if vote.verdict.reason == "tie":
-                ties[frozenset(side.content for side in ballot)]["both_bad" in normalize_name(vote.verdict.detail)] += 1
-            yield vote
-        else:
-            vote.rejected, vote.chosen = sorted(ballot, key=lambda side: bool(side.won))
-            contests[vote.contents].append(vote)
-    yield from (_majority(votes, ties.get(contents, Counter())) for contents, votes in contests.items())
+        if rejection := side.rejection:
+            applies_to_all = all(other.rejection == rejection for other in sides)
+            if applies_to_all or not side.audio:
+                return rejection
+            return rejection._replace(detail=f"{side.audio}: {rejection.detail}")
+    return None
 
 
-def _majority(votes: list[Pair], ties: Counter[bool]) -> Pair:
-    """The winner must have more votes than any other answer, and no fewer than TIE and BOTH_BAD together."""
-    camps = defaultdict(list)
+def _decide_by_majority(votes: list[Pair], draws: Counter[str]) -> Pair:
+    """Combine the valid votes on two clips into one pair, which is rejected if no clip clearly won.
+
+    `draws` counts the "tie" and "both_bad" answers on the same two clips. The winner needs more votes than the other
+    clip and than each of those two answers, and at least as many votes as those two answers together.
+    """
+    votes_by_winner = defaultdict(list)
     for vote in votes:
-        camps[vote.sides[0].content].append(vote)
-    majority = max(camps.values(), key=len)
+        winner, _ = vote.sides
+        votes_by_winner[winner.content].append(vote)
+    majority = max(votes_by_winner.values(), key=len)
+
     pair = majority[0]
     pair.positions = [position for vote in votes for position in vote.positions]
-    pair.votes_for, pair.votes_against = len(majority), len(votes) - len(majority)
+    pair.votes_for = len(majority)
+    pair.votes_against = len(votes) - len(majority)
+    chosen, rejected = pair.sides
+    draw_count = draws.total()
     if pair.votes_for == pair.votes_against:
-        names = " and ".join(side.audio for side in pair.sides)
-        pair.verdict = PairRejection("contradiction", f"{names} have {pair.votes_for} of {len(votes)} votes each")
-    elif pair.votes_for <= max(ties.values(), default=0) or pair.votes_for < ties.total():
-        counts = f"{pair.votes_for} of {len(votes) + ties.total()} votes, and {ties.total()} say that neither wins"
-        pair.verdict = PairRejection("contradiction", f"{pair.sides[0].audio} has {counts}")
+        detail = f"{chosen.audio} and {rejected.audio} have {pair.votes_for} of {len(votes)} votes each"
+        pair.verdict = PairRejection("contradiction", detail)
+    elif pair.votes_for <= max(draws.values(), default=0) or pair.votes_for < draw_count:
+        total = len(votes) + draw_count
+        detail = f"{chosen.audio} has {pair.votes_for} of {total} votes, and {draw_count} say that neither wins"
+        pair.verdict = PairRejection("contradiction", detail)
     return pair
