@@ -1,1 +1,1 @@
-"""Account for every row, and write a version if the account is right and the gates let it through."""
+"""The ledger and publish steps account for every input row, run the quality gates, and write a new version."""

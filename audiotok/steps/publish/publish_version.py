@@ -1,4 +1,9 @@
-"""The publish step: write a version, unless the current one holds the same."""
+"""The publish step, which writes a new version to the store unless the current version has the same contents.
+
+The input is a staged version, whose tables are complete in the run's scratch folder. Gates are the quality checks that
+can refuse to publish it. Publishing is optimistic: if another run publishes at the same time, this run compares itself
+with that run's version and tries again.
+"""
 
 import posixpath
 from typing import Any
@@ -25,116 +30,176 @@ from audiotok.store.rejects import save_rejects
 from audiotok.store.table_cache import WANTED_SHARDS_FILE
 from audiotok.store.versions import Store, Version
 
+_LAST_RUN_FILE = "last-run.json"
+# The keys of a recipe that decide which rows the dataset has. A change to any of them may shrink it on purpose.
+_ROW_SELECTION_KEYS = ("sources", "filters", "duplicates", "pairs", "plugins")
+
 
 @frozen
 class PublishResult:
-    version: Version  # the one to export
-    reused: bool  # this run did not make it
-    superseded: bool = False  # by a run that read its inputs later
+    """The result of the publish step."""
+
+    version: Version  # the version to export
+    reused: bool  # the version already existed, so this run published nothing
+    superseded: bool = False  # this run published nothing because another run read the inputs later
 
 
-def publish_version(draft: StagedVersion, publishing: PublishConfig, override_gates: bool = False) -> PublishResult:
-    check_row_counts(draft)
-    with draft.open_database() as db:
-        check_results(db, publishing)
-        publisher = _Publisher(db, draft, publishing, override_gates)
+def publish_version(staged: StagedVersion, config: PublishConfig, override_gates: bool = False) -> PublishResult:
+    """Check the staged version, and publish it unless the store's current version can be used instead.
+
+    If a gate refuses, the run's rejected rows are saved in the store, and GateTripped says how to list them.
+    """
+    check_row_counts(staged)
+    with staged.open_database() as db:
+        check_results(db, config)
+        publisher = _Publisher(db, staged, config, override_gates)
         try:
-            while not (published := publisher.attempt()):
-                pass
+            while True:
+                if result := publisher.try_publish():
+                    return result
         except GateTripped as error:
-            if not draft.reject_counts:
+            if not staged.reject_counts:
                 raise
-            command = save_rejects(publishing.store, publishing.run_id, draft.ledger.path)
+            command = save_rejects(config.store, config.run_id, staged.ledger.path)
             raise GateTripped(f"{error} To list this run's rejected rows: {command}") from None
-    return published
 
 
 class _Publisher:
-    def __init__(self, db: Database, draft: StagedVersion, publishing: PublishConfig, override_gates: bool) -> None:
-        self._db, self._draft, self._publishing, self._override_gates = db, draft, publishing, override_gates
-        self._store = publishing.store
-        self._manifest = build_manifest(db, draft, publishing)
-        self._shards = referenced_shards(db, draft, publishing.stages)
-        self._last_run = files.read_json_or_empty(f"{self._store.uri}/last-run.json")
+    """The state that all attempts to publish one staged version share."""
 
-    def attempt(self) -> PublishResult | None:
-        """None if another run has published meanwhile, so that ours must be held against its version."""
-        store, publishing = self._store, self._publishing
-        number, last = store.next_number(), store.current()
-        if last and last.number >= number:
+    def __init__(self, db: Database, staged: StagedVersion, config: PublishConfig, override_gates: bool) -> None:
+        self._db = db
+        self._staged = staged
+        self._config = config
+        self._override_gates = override_gates
+        self._store = config.store
+        self._read_at = staged.merged.reading.started_at  # the Unix time at which this run read its inputs
+        self._manifest = build_manifest(db, staged, config)
+        self._shard_paths = referenced_shards(db, staged, config.stages)
+        self._last_run = files.read_json_or_empty(f"{self._store.uri}/{_LAST_RUN_FILE}")
+
+    def try_publish(self) -> PublishResult | None:
+        """Make one attempt to publish. Return None if another run published meanwhile, so that a retry is needed."""
+        number = self._store.next_number()
+        current = self._store.current()
+        if current and current.number >= number:  # another run published between those two calls
             return None
-        held = last and last.manifest.get("rolled_back_to")
-        _note_wanted(store, self._shards, last)
-        if last and held and not self._override_gates:
-            return PublishResult(last, reused=True)
-        if last and self._is_outrun(last):
-            return PublishResult(last, reused=True, superseded=True)
+        _record_unpublished_shards(self._store, self._shard_paths, current)
+
+        # After a rollback, runs publish nothing until the user overrides the gates.
+        is_rollback = bool(current and current.manifest.get("rolled_back_to"))
+        if current and is_rollback and not self._override_gates:
+            return PublishResult(current, reused=True)
+        if current and self._is_superseded(current):
+            return PublishResult(current, reused=True, superseded=True)
         refuse_empty(self._db)
-        if last and not (publishing.recomputed or held) and _holds_the_same(store, last, self._manifest):
-            store.mark_taken(last.number)
-            concurrent_runs.confirm_unchanged(store, publishing.run_id, self._draft.merged.reading.started_at)
-            published = PublishResult(last, reused=True) if store.next_number() == number else None
+
+        must_publish = self._config.recomputed or is_rollback
+        if current and not must_publish and _is_intact_and_identical(self._store, current, self._manifest):
+            result = self._reuse(current, number)
         else:
-            published = self._commit(number, last)
-        # Kept apart from the manifests, since a change of recipe that changes no row publishes nothing.
-        this_run = {"choices": _choices(self._manifest), "cache": sorted(publishing.cache.used)}
-        if published and this_run != self._last_run:
-            files.write_json(f"{store.uri}/last-run.json", this_run)
-        return published
+            result = self._commit(number, current)
+        if result:
+            self._record_last_run()
+        return result
 
-    def _is_outrun(self, last: Version) -> bool:
-        return concurrent_runs.is_superseded(
-            self._store, last, self._publishing.store_at_start, self._draft.merged.reading.started_at
-        )
+    def _is_superseded(self, current: Version) -> bool:
+        """Return True if a run that read the inputs later than this run has already finished."""
+        return concurrent_runs.is_superseded(self._store, current, self._config.store_at_start, self._read_at)
 
-    def _commit(self, number: int, last: Version | None) -> PublishResult | None:
-        manifest = self._manifest
+    def _reuse(self, current: Version, next_number: int) -> PublishResult | None:
+        """Confirm that the `current` version is up to date. Return None if another run has taken `next_number`."""
+        self._store.mark_taken(current.number)  # in case the run that published it could not
+        concurrent_runs.confirm_unchanged(self._store, self._config.run_id, self._read_at)
+        if self._store.next_number() != next_number:
+            return None
+        return PublishResult(current, reused=True)
+
+    def _commit(self, number: int, current: Version | None) -> PublishResult | None:
+        """Check the gates, and write the tables and then the manifest. Return None if another run got there first."""
         if not self._override_gates:
-            before = self._last_run.get("choices") or (last and _choices(last.manifest))
-            check_gates(self._db, self._draft, self._publishing.gates, last, same_recipe=before == _choices(manifest))
-        new = Version(self._store.uri, number, manifest)
-        if "digests" not in manifest:
-            write_tables(self._db, self._draft, self._publishing, new, self._shards)
-        changes = changes_since(last, new)
-        if last and self._is_outrun(last):
+            same_recipe = self._has_same_row_selection(current)
+            check_gates(self._db, self._staged, self._config.gates, current, same_recipe=same_recipe)
+        new_version = Version(self._store.uri, number, self._manifest)
+        if "digests" not in self._manifest:  # otherwise an earlier attempt has written the tables and added this key
+            write_tables(self._db, self._staged, self._config, new_version, self._shard_paths)
+        changes = changes_since(current, new_version)
+        if current and self._is_superseded(current):  # checked again, because the lines above can take long
             return None
         try:
-            version = self._store.commit(number, manifest | {"changes": changes})
+            published = self._store.commit(number, self._manifest | {"changes": changes})
         except FileExistsError:
             return None
-        files.remove(f"{self._store.uri}/{WANTED_SHARDS_FILE}")
-        return PublishResult(version, reused=False)
+        files.remove(f"{self._store.uri}/{WANTED_SHARDS_FILE}")  # the new version now protects those shards from `gc`
+        return PublishResult(published, reused=False)
+
+    def _has_same_row_selection(self, current: Version | None) -> bool:
+        """Return True if this recipe selects rows as the last run's did, or if that is unknown, as `current`'s did."""
+        previous_digest = self._last_run.get("choices")
+        if not previous_digest and current:
+            previous_digest = _row_selection_digest(current.manifest)
+        return previous_digest == _row_selection_digest(self._manifest)
+
+    def _record_last_run(self) -> None:
+        """Record the digest of this run's recipe, for the `max_shrink` gate, and its cached tables, for `gc`.
+
+        The manifests cannot hold this, because a change of recipe that changes no row publishes no manifest.
+        """
+        this_run = {"choices": _row_selection_digest(self._manifest), "cache": sorted(self._config.cache.used)}
+        if this_run != self._last_run:
+            files.write_json(f"{self._store.uri}/{_LAST_RUN_FILE}", this_run)
 
 
-def _holds_the_same(store: Store, last: Version, manifest: dict[str, Any]) -> bool:
-    """And is the newest, and whole."""
-    if last.manifest["rows"] != manifest["rows"] or max(store.numbers()) != last.number:
+def _is_intact_and_identical(store: Store, current: Version, new_manifest: dict[str, Any]) -> bool:
+    """Return True if `current` is the store's newest version, is intact, and has the contents of the new manifest."""
+    if current.manifest["rows"] != new_manifest["rows"]:
         return False
-    is_whole = last.is_readable(*last.manifest["digests"]) and not last.missing() and not known_damaged_shards(last)
-    return is_whole and version_checksum(last) == manifest["checksum"]
+    if current.number != max(store.numbers()):  # a newer version exists, but its manifest is damaged
+        return False
+    table_names = current.manifest["digests"]
+    if not current.is_readable(*table_names) or current.missing() or known_damaged_shards(current):
+        return False
+    return bool(version_checksum(current) == new_manifest["checksum"])
 
 
-def _choices(manifest: dict[str, Any]) -> str:
-    """Name the parts of a recipe that may shrink a dataset on purpose. Where its files lie is not one."""
+def _row_selection_digest(manifest: dict[str, Any]) -> str:
+    """Return a digest of the parts of a manifest's recipe that decide which rows the dataset has.
 
-    def placeless(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: placeless(it) for key, it in value.items() if it is not None}
-        if isinstance(value, list):
-            return list(map(placeless, value))
-        if not (isinstance(value, str) and (value.startswith("/") or files.is_remote(value))):
-            return value
-        return value.removeprefix(home) if f"{value}/".startswith(f"{home}/") else posixpath.basename(value)
-
-    home = posixpath.dirname(manifest["recipe"]["store"])
-    return digest_of(
-        [placeless(manifest["recipe"][key]) for key in ("sources", "filters", "duplicates", "pairs", "plugins")]
-    )
+    The digest ignores where the files are, so moving a project does not count as a change of recipe.
+    """
+    recipe = manifest["recipe"]
+    project_folder = posixpath.dirname(recipe["store"])
+    return digest_of([_strip_locations(recipe[key], project_folder) for key in _ROW_SELECTION_KEYS])
 
 
-def _note_wanted(store: Store, shards: set[str], last: Version | None) -> None:
-    """Whatever keeps this run from publishing, `gc` must spare what it would have."""
-    listed = {row["shard"] for row in last.rows("shards")} if last and last.is_readable("shards") else set()
-    wanted = {"shards": sorted(shards - listed)} if last and shards - listed else {}
-    if wanted != files.read_json_or_empty(uri := f"{store.uri}/{WANTED_SHARDS_FILE}"):
-        files.write_json(uri, wanted)
+def _strip_locations(value: Any, project_folder: str) -> Any:
+    """Return a copy of a JSON value in which absolute paths and URLs are shortened, and dicts have no None values.
+
+    A path inside `project_folder` loses that prefix. Any other path is reduced to its last part.
+    """
+    if isinstance(value, dict):
+        return {key: _strip_locations(child, project_folder) for key, child in value.items() if child is not None}
+    if isinstance(value, list):
+        return [_strip_locations(child, project_folder) for child in value]
+    is_location = isinstance(value, str) and (value.startswith("/") or files.is_remote(value))
+    if not is_location:
+        return value
+    if f"{value}/".startswith(f"{project_folder}/"):
+        return value.removeprefix(project_folder)
+    return posixpath.basename(value)
+
+
+def _record_unpublished_shards(store: Store, shard_paths: set[str], current: Version | None) -> None:
+    """Record which of this run's shards (files of stage results) the `current` version does not list.
+
+    `gc` keeps the recorded shards. So the run's work is not lost if something now stops it from publishing.
+    """
+    unpublished: set[str] = set()
+    if current:  # without any version, `gc` removes no shards
+        unpublished = set(shard_paths)
+        if current.is_readable("shards"):
+            unpublished -= {row["shard"] for row in current.rows("shards")}
+    record = {"shards": sorted(unpublished)} if unpublished else {}
+    uri = f"{store.uri}/{WANTED_SHARDS_FILE}"
+    if record != files.read_json_or_empty(uri):
+        files.write_json(uri, record)

@@ -1,4 +1,9 @@
-"""All that a report says of a whole version, worked out as it is published. Its size does not grow with the corpus."""
+"""Compute the statistics and samples that the HTML report shows. They are stored when a version is published.
+
+Their size does not grow with the corpus. The queries read the database of the staged (not yet published) version. In
+its tables, `position` gives the order of the rows, `content` is the digest of a clip's audio, and a record's `verdict`
+is null unless it was rejected.
+"""
 
 from typing import Any
 
@@ -7,114 +12,192 @@ from audiotok.steps.merge.corpus_records import rejected_hours_by_reason
 from audiotok.steps.publish.ledger import StagedVersion
 from audiotok.store.stage_columns import Column, find_column
 
-BINS = 24
-LARGEST = 8  # sources, splits or speakers; the rest are summed
-EXAMPLES = 5
-SAMPLE_CLIPS, SAMPLE_PAIRS = 6, 3
-WORST = 3
-CODEBOOK_CLIPS = 400
-_RECORDING = """{
-    uri: path, cell: cell, start_s: start_s, end_s: end_s, channel: channel, digest: digest, ready_made: ready_made}"""
+HISTOGRAM_BINS = 24
+MAX_LISTED_NAMES = 8  # the largest sources, splits or speakers are listed, and the rest are summed
+EXAMPLES = 5  # for each reason for rejection
+DUPLICATE_EXAMPLES = 10
+SAMPLE_CLIPS = 6
+SAMPLE_PAIRS = 3
+WORST_CLIPS = 3
+CODEBOOK_CLIPS = 400  # the report estimates codebook usage from the tokens of this many clips
+_QUANTILE_SAMPLE_ROWS = 10_000
+_MAX_EXAMPLE_CHARS = 300
+
+_Row = dict[str, Any]
 
 
-def _histogram(db: Database, values: str) -> dict[str, Any] | None:
-    [(low, high, mean)] = db.rows(f"SELECT min(x), max(x), avg(x) FROM ({values})")
-    if low is None:
-        return None
-    # By a stable sample, so that one long recording does not squeeze all else into the first bin.
-    sample = f"SELECT x FROM ({values}) ORDER BY hash(x) LIMIT 10000"
-    top = db.value(f"SELECT quantile_disc(x, 0.99) FROM ({sample})")
-    top = top if high - low > 2 * (top - low) > 0 else high
-    width = (top - low) / BINS or 1
-    counts = dict(
-        db.rows(f"SELECT least(floor((x - ?) / ?), ?)::INT, count(*) FROM ({values}) GROUP BY 1", low, width, BINS - 1)
-    )
-    bins = [counts.get(at, 0) for at in range(BINS)]
-    return {"low": low, "top": top, "high": high, "mean": round(mean, 6), "counts": bins}
+def compute_report_figures(db: Database, staged: StagedVersion, columns: list[Column]) -> dict[str, Any]:
+    """Return all the data that the report needs. `db` is the staged version's database, and `columns` its stages'."""
+    sample_clips = _sample_rows(db, "clips", "id", SAMPLE_CLIPS, columns="* EXCLUDE (extras)")
+    sample_pairs = _sample_rows(db, "pairs", "chosen.content || rejected.content", SAMPLE_PAIRS)
+    worst = _worst_clips_by_score(db, columns)
+
+    shown_contents = [clip["content"] for clip in sample_clips]
+    for pair in sample_pairs:
+        shown_contents += [pair["chosen"]["content"], pair["rejected"]["content"]]
+    for ranking in worst:
+        shown_contents += [clip["content"] for clip in ranking["clips"]]
+
+    duplicate_examples = db.dicts(f"FROM duplicates ORDER BY leaks DESC, position LIMIT {DUPLICATE_EXAMPLES}")
+    recordings = staged.merged.recordings
+    cut_totals = recordings.summary | {"each": None} if recordings else None  # without the list of each recording
+    return {
+        "hours": {column: _hours_by(db, column) for column in ("source", "split", "speaker")},
+        "histograms": {
+            "seconds": _histogram(db, "seconds"),
+            "level": _histogram(db, "20 * log10(rms + 1e-12)"),  # in dBFS
+        },
+        "stage_histograms": _stage_histograms(db, columns),
+        "rejects": _rejects_by_reason(db),
+        "lost_hours": rejected_hours_by_reason(db),
+        "cut": cut_totals,
+        "worst": worst,
+        "duplicates": staged.merged.duplicate_counts | {"examples": duplicate_examples},
+        "audit": staged.pairs.audit,
+        "warnings": staged.pairs.warnings,
+        "clips": sample_clips,
+        "pairs": sample_pairs,
+        "recordings": _audio_locations(db, shown_contents),
+        "token_places": _sample_token_locations(db, columns, sample_clips, sample_pairs),
+    }
 
 
-def _hours(db: Database, column: str) -> list[dict[str, Any]]:
-    return db.dicts(f"""
-        SELECT if(nth <= {LARGEST}, name, NULL) AS name, count(*) AS names, sum(clips)::BIGINT AS clips,
-            round(sum(seconds) / 3600, 6) AS hours
-        FROM (
-            SELECT {column} AS name, count(*) AS clips, sum(seconds) AS seconds,
-                row_number() OVER (ORDER BY round(sum(seconds), 3) DESC, {column}) AS nth
-            FROM clips WHERE {column} IS NOT NULL GROUP BY {column}
-        ) GROUP BY 1 ORDER BY min(nth)""")
-
-
-def _rejects(db: Database) -> list[dict[str, Any]]:
-    example = "{source: source, row: row, audio: left(audio, 300), detail: left(detail, 300)}"
-    return db.dicts(f"""
-        SELECT reason, count(*) AS rows, arg_min({example}, position, {EXAMPLES}) AS examples
-        FROM ledger WHERE reason IS NOT NULL GROUP BY reason ORDER BY count(*) DESC, reason""")
-
-
-def _samples(db: Database, table: str, key: str, count: int, columns: str = "*") -> list[dict[str, Any]]:
-    chosen = f"SELECT position FROM {table} ORDER BY md5({key}), position LIMIT {count}"
+def _sample_rows(db: Database, table: str, key_sql: str, count: int, columns: str = "*") -> list[_Row]:
+    """Return `count` rows of a table in their order. A hash of `key_sql` picks them, so the sample is stable."""
+    chosen = f"SELECT position FROM {table} ORDER BY md5({key_sql}), position LIMIT {count}"
     return db.dicts(f"SELECT {columns} FROM {table} WHERE position IN ({chosen}) ORDER BY position")
 
 
-def _worst(db: Database, columns: list[Column]) -> list[dict[str, Any]]:
-    """By each stage's first score: the worst of the clips that were kept, and of those that were not."""
-    scores = {it.stage: it for it in reversed(columns) if it.better and not it.per_caption}
-    values = [it for it in columns if not (it.is_array or it.per_caption)]
-    cells = ", ".join(f"if({it.stage}_wanted, {it.in_records}, NULL) AS {sql_identifier(it.name)}" for it in values)
-    found = []
-    for score in reversed(scores.values()):
-        clips = [
-            clip
-            for verdict in ("IS NULL", "IS NOT NULL")
-            for clip in db.dicts(f"""
-                SELECT id, content, seconds, captions, verdict.reason AS reason, {cells} FROM records
-                WHERE role = 'clip' AND {score.stage}_wanted AND {score.in_records} IS NOT NULL AND verdict {verdict}
-                ORDER BY {score.in_records} {"ASC" if score.better == "higher" else "DESC"}, position LIMIT {WORST}""")
-        ]
-        found += [{"by": score.title or score.name, "clips": clips}] * bool(clips)
-    return found
+def _sample_token_locations(
+    db: Database, columns: list[Column], sample_clips: list[_Row], sample_pairs: list[_Row]
+) -> list[dict[str, Any]]:
+    """Return the shard and row of the tokens of some clips, or if clips have no tokens, of some pairs' chosen sides."""
+    token_column = find_column(columns, "tokens")
+    if sample_clips and token_column:
+        rows = _sample_rows(db, "clips", "id", CODEBOOK_CLIPS, columns=f"{token_column.stage}_at AS location")
+    elif sample_pairs and sample_pairs[0]["chosen_at"]:
+        rows = _sample_rows(db, "pairs", "chosen.content", CODEBOOK_CLIPS, columns="chosen_at AS location")
+    else:
+        rows = []
+    return [row["location"] for row in rows]
 
 
-def compute_report_figures(db: Database, draft: StagedVersion, columns: list[Column]) -> dict[str, Any]:
-    """`db` is the draft's."""
-    clips = _samples(db, "clips", "id", SAMPLE_CLIPS, "* EXCLUDE (extras)")
-    pairs = _samples(db, "pairs", "chosen.content || rejected.content", SAMPLE_PAIRS)
-    contents = [it["content"] for it in (*clips, *(pair[side] for pair in pairs for side in ("chosen", "rejected")))]
-    worst = _worst(db, columns)
-    contents += [clip["content"] for it in worst for clip in it["clips"]]
-    recordings = f"SELECT content, arg_min({_RECORDING}, position) FROM gathered WHERE content IN ? GROUP BY content"
-    tokens = []
-    if clips and (column := find_column(columns, "tokens")):
-        tokens = _samples(db, "clips", "id", CODEBOOK_CLIPS, f"{column.stage}_at AS place")
-    elif pairs and pairs[0]["chosen_at"]:
-        tokens = _samples(db, "pairs", "chosen.content", CODEBOOK_CLIPS, "chosen_at AS place")
-    built_in = {"seconds": "seconds", "level": "20 * log10(rms + 1e-12)"}
-    measured = {
-        it.name: f"unnest({sql_identifier(it.name)})" if it.per_caption else sql_identifier(it.name)
-        for it in columns
-        if it.is_number
-    }
-    copies = db.dicts(f"FROM duplicates ORDER BY leaks DESC, position LIMIT {2 * EXAMPLES}")
+def _audio_locations(db: Database, contents: list[str]) -> dict[str, _Row]:
+    """Map each of these audio digests to the file and span from which the report can read that audio."""
+    query = """
+        SELECT
+            content,
+            arg_min(
+                {
+                    uri: path, cell: cell, start_s: start_s, end_s: end_s, channel: channel, digest: digest,
+                    ready_made: ready_made
+                },
+                position
+            )
+        FROM gathered
+        WHERE content IN ?
+        GROUP BY content
+        ORDER BY content"""
+    return dict(db.rows(query, contents))
 
-    def histograms(values: dict[str, str]) -> dict[str, Any]:
-        return {
-            name: _histogram(db, f"FROM (SELECT {it} AS x FROM clips) WHERE x IS NOT NULL")
-            for name, it in values.items()
-        }
 
-    return {
-        "hours": {column: _hours(db, column) for column in ("source", "split", "speaker")},
-        "histograms": histograms(built_in),
-        "stage_histograms": histograms(measured),
-        "rejects": _rejects(db),
-        "lost_hours": rejected_hours_by_reason(db),
-        "cut": draft.merged.recordings and draft.merged.recordings.summary | {"each": None},
-        "worst": worst,
-        "duplicates": draft.merged.duplicate_counts | {"examples": copies},
-        "audit": draft.pairs.audit,
-        "warnings": draft.pairs.warnings,
-        "clips": clips,
-        "pairs": pairs,
-        "recordings": dict(db.rows(f"{recordings} ORDER BY content", contents)),
-        "token_places": [row["place"] for row in tokens],
-    }
+def _stage_histograms(db: Database, columns: list[Column]) -> dict[str, Any]:
+    """Return a histogram of each numeric column that a stage computed, by the column's name."""
+    histograms = {}
+    for column in columns:
+        if column.is_number:
+            identifier = sql_identifier(column.name)
+            histograms[column.name] = _histogram(db, f"unnest({identifier})" if column.per_caption else identifier)
+    return histograms
+
+
+def _histogram(db: Database, value_sql: str) -> dict[str, Any] | None:
+    """Return a histogram of a SQL expression over the clips, or None if it is null for all of them.
+
+    `low` and `high` are the extreme values. The bins span `low` to `top`, and the last bin also holds higher values.
+    """
+    values = f"(FROM (SELECT {value_sql} AS x FROM clips) WHERE x IS NOT NULL)"
+    [(low, high, mean)] = db.rows(f"SELECT min(x), max(x), avg(x) FROM {values}")
+    if low is None:
+        return None
+    # If there is a long tail, the bins end at the 99th percentile of a stable sample. Otherwise one long recording
+    # would squeeze all other clips into the first bin.
+    sample = f"SELECT x FROM {values} ORDER BY hash(x) LIMIT {_QUANTILE_SAMPLE_ROWS}"
+    percentile_99 = db.value(f"SELECT quantile_disc(x, 0.99) FROM ({sample})")
+    has_long_tail = high - low > 2 * (percentile_99 - low) > 0
+    top = percentile_99 if has_long_tail else high
+
+    bin_width = (top - low) / HISTOGRAM_BINS or 1  # 1 if all values are equal
+    query = f"SELECT least(floor((x - ?) / ?), ?)::INT AS bin, count(*) FROM {values} GROUP BY 1"
+    count_by_bin = dict(db.rows(query, low, bin_width, HISTOGRAM_BINS - 1))
+    counts = [count_by_bin.get(index, 0) for index in range(HISTOGRAM_BINS)]
+    return {"low": low, "top": top, "high": high, "mean": round(mean, 6), "counts": counts}
+
+
+def _hours_by(db: Database, column: str) -> list[_Row]:
+    """Return the clips and hours for each value of a column, such as each speaker, with the most hours first.
+
+    Values beyond `MAX_LISTED_NAMES` are summed in a last row, whose `name` is null. `names` counts a row's values.
+    """
+    return db.dicts(f"""
+        SELECT
+            if(rank <= {MAX_LISTED_NAMES}, name, NULL) AS name,
+            count(*) AS names,
+            sum(clips)::BIGINT AS clips,
+            round(sum(seconds) / 3600, 6) AS hours
+        FROM (
+            SELECT
+                {column} AS name,
+                count(*) AS clips,
+                sum(seconds) AS seconds,
+                row_number() OVER (ORDER BY round(sum(seconds), 3) DESC, {column}) AS rank
+            FROM clips
+            WHERE {column} IS NOT NULL
+            GROUP BY {column}
+        )
+        GROUP BY 1
+        ORDER BY min(rank)""")
+
+
+def _rejects_by_reason(db: Database) -> list[_Row]:
+    """Return each reason for rejection with its number of rows and its first examples, the most common reason first."""
+    example = f"""{{
+        source: source, row: row, audio: left(audio, {_MAX_EXAMPLE_CHARS}), detail: left(detail, {_MAX_EXAMPLE_CHARS})
+    }}"""
+    return db.dicts(f"""
+        SELECT reason, count(*) AS rows, arg_min({example}, position, {EXAMPLES}) AS examples
+        FROM ledger
+        WHERE reason IS NOT NULL
+        GROUP BY reason
+        ORDER BY count(*) DESC, reason""")
+
+
+def _worst_clips_by_score(db: Database, columns: list[Column]) -> list[dict[str, Any]]:
+    """Return, for each stage's first per-clip score, the worst accepted clips followed by the worst rejected clips."""
+    # Going backwards lets a stage's first score overwrite its later scores.
+    score_by_stage = {column.stage: column for column in reversed(columns) if column.better and not column.per_caption}
+    shown_columns = [column for column in columns if not column.is_array and not column.per_caption]
+    rankings = []
+    for score in reversed(score_by_stage.values()):
+        clips = _worst_clips(db, score, shown_columns, accepted=True)
+        clips += _worst_clips(db, score, shown_columns, accepted=False)
+        if clips:
+            rankings.append({"by": score.title or score.name, "clips": clips})
+    return rankings
+
+
+def _worst_clips(db: Database, score: Column, shown_columns: list[Column], *, accepted: bool) -> list[_Row]:
+    """Return the accepted, or the rejected, clips with the worst `score`, and their values in `shown_columns`."""
+    # `STAGE_wanted` is true for the records that the stage was asked to process.
+    stage_values = [
+        f"if({column.stage}_wanted, {column.in_records}, NULL) AS {sql_identifier(column.name)}"
+        for column in shown_columns
+    ]
+    verdict_condition = "verdict IS NULL" if accepted else "verdict IS NOT NULL"
+    worst_first = "ASC" if score.better == "higher" else "DESC"
+    return db.dicts(f"""
+        SELECT id, content, seconds, captions, verdict.reason AS reason, {", ".join(stage_values)}
+        FROM records
+        WHERE role = 'clip' AND {score.stage}_wanted AND {score.in_records} IS NOT NULL AND {verdict_condition}
+        ORDER BY {score.in_records} {worst_first}, position
+        LIMIT {WORST_CLIPS}""")

@@ -1,4 +1,9 @@
-"""What a version holds: its manifest and its tables."""
+"""Build the contents of a new version: its JSON manifest, its tables, and its list of shards.
+
+A shard is a Parquet file of one stage's results. The queries read the database of the staged (not yet published)
+version. There, `gathered` has every record, its `verdict` is null unless it was rejected, and its `STAGE_at` column
+gives the shard and row of its result. For a stage that runs per caption, that column is a list.
+"""
 
 import json
 import shutil
@@ -25,98 +30,149 @@ from audiotok.store.stage_columns import Column
 from audiotok.store.table_cache import TableCache
 from audiotok.store.versions import FORMAT, Store, Version
 
-CHECKSUM_REVISION = 2
+CHECKSUM_REVISION = 2  # identifies the method by which a manifest's `checksum` was computed
+_MAX_USER_COLUMNS = 1000  # a manifest lists the names of at most this many of the user's own columns
 
 
 @dataclass(frozen=True)
 class PublishConfig:
+    """The parts of a recipe and of a run that the publish step needs."""
+
     store: Store
     run_id: str
-    stages: Sequence[Stage[Any]]  # whose results a version has
-    columns: list[Column]
+    stages: Sequence[Stage[Any]]  # the stages whose results the version has
+    columns: list[Column]  # the columns that those stages compute
     manifest_fields: dict[str, Any]  # the manifest's `contents`, `constants` and `recipe`
     gates: Gates
     store_at_start: concurrent_runs.StoreSnapshot
-    recomputed: bool  # results were computed again, so the same rows make a new version
+    recomputed: bool  # the user asked to compute results again, so a version is published even if no row changed
     cache: TableCache
 
 
-def check_results(db: Database, publishing: PublishConfig) -> None:
-    """Every accepted clip has every result."""
-    for stage in (stage for stage in publishing.stages if any(it.stage == stage.name for it in publishing.columns)):
-        at = f"{stage.name}_at"
-        lacks = f"list_count({at}) <> len(captions)" if runs_per_caption(stage) else f"{at} IS NULL"
-        if clip := db.value(f"SELECT min(id) FROM gathered WHERE role = 'clip' AND verdict IS NULL AND {lacks}"):
-            raise internal_error(f"{clip} was accepted, but has no result of {stage.name}")
+def check_results(db: Database, config: PublishConfig) -> None:
+    """Raise AudiotokError if an accepted clip has no result of a stage that adds columns to the dataset."""
+    stages_with_columns = {column.stage for column in config.columns}
+    for stage in config.stages:
+        if stage.name not in stages_with_columns:
+            continue
+        if runs_per_caption(stage):
+            is_missing = f"list_count({stage.name}_at) <> len(captions)"
+        else:
+            is_missing = f"{stage.name}_at IS NULL"
+        clip_id = db.value(f"SELECT min(id) FROM gathered WHERE role = 'clip' AND verdict IS NULL AND {is_missing}")
+        if clip_id:
+            raise internal_error(f"{clip_id} was accepted, but has no result of {stage.name}")
 
 
-def build_manifest(db: Database, draft: StagedVersion, publishing: PublishConfig) -> dict[str, Any]:
-    stages = {stage.name: {"folder": results_folder(stage), **stage.description()} for stage in publishing.stages}
-    for name, place in draft.merged.empty_caption_at.items():
-        stages[name]["empty_caption_at"] = place
-    cells = "SELECT DISTINCT unnest(json_keys(extras)) FROM (SELECT DISTINCT extras FROM clips) ORDER BY 1 LIMIT 1000"
+def build_manifest(db: Database, staged: StagedVersion, config: PublishConfig) -> dict[str, Any]:
+    """Return the staged version's manifest, without the keys that are added as it is written, such as `digests`."""
+    stages = {stage.name: {"folder": results_folder(stage), **stage.description()} for stage in config.stages}
+    for stage_name, location in staged.merged.empty_caption_at.items():
+        stages[stage_name]["empty_caption_at"] = location
+    table_checksums = {name: table.checksum for name, table in staged.tables.items()}
     manifest = {
         "format": FORMAT,
-        "checksum": _checksum({name: table.checksum for name, table in draft.tables.items()}, stages),
+        "checksum": _combine_checksums(table_checksums, stages),
         "checksum_revision": CHECKSUM_REVISION,
-        "tables": f"tables/{publishing.run_id}",
-        **{
-            it: dict(db.rows(f"SELECT split, count(*) FROM {it} GROUP BY split ORDER BY split"))
-            for it in ("clips", "pairs")
-        },
-        "read_at": draft.merged.reading.started_at,
-        "rows": draft.rows,
-        "hours": draft.hours,
-        "columns": [name for (name,) in db.rows(cells)],
+        "tables": f"tables/{config.run_id}",
+        "clips": _count_by_split(db, "clips"),
+        "pairs": _count_by_split(db, "pairs"),
+        "read_at": staged.merged.reading.started_at,
+        "rows": staged.rows,
+        "hours": staged.hours,
+        "columns": _user_column_names(db),
         "stages": stages,
-        "stage_columns": list(map(asdict, publishing.columns)),
-        "pairing": draft.pairs.description,
-        **publishing.manifest_fields,
+        "stage_columns": [asdict(column) for column in config.columns],
+        "pairing": staged.pairs.description,
+        **config.manifest_fields,
     }
+    # The round trip makes the manifest equal to what a reader of the file gets. For example, tuples become lists.
     return dict(json.loads(to_json(manifest)))
 
 
-def _checksum(of_tables: dict[str, str], stages: dict[str, Any]) -> str:
-    return digest_of(of_tables, {name: stage["folder"] for name, stage in stages.items()})
+def _count_by_split(db: Database, table: str) -> dict[str, int]:
+    return dict(db.rows(f"SELECT split, count(*) FROM {table} GROUP BY split ORDER BY split"))
+
+
+def _user_column_names(db: Database) -> list[str]:
+    """Return the sorted names of the user's own columns, which each clip holds in its JSON column `extras`."""
+    rows = db.rows(f"""
+        SELECT DISTINCT unnest(json_keys(extras)) AS name
+        FROM (SELECT DISTINCT extras FROM clips)
+        ORDER BY 1
+        LIMIT {_MAX_USER_COLUMNS}""")
+    return [name for (name,) in rows]
+
+
+def _combine_checksums(table_checksums: dict[str, str], stages: dict[str, Any]) -> str:
+    """Return a version's identity: a digest of its tables' checksums and its stages' folders.
+
+    A folder's name includes the stage's fingerprint, so a change of model or of settings changes the identity.
+    """
+    stage_folders = {name: description["folder"] for name, description in stages.items()}
+    return digest_of(table_checksums, stage_folders)
 
 
 def version_checksum(version: Version) -> str:
-    """The first release took it another way, so for its versions it is taken again."""
+    """Return a published version's checksum, in a form that can be compared with a new manifest's.
+
+    The first release computed checksums differently, so its versions' checksums are computed again from the tables.
+    """
     if version.manifest.get("checksum_revision") == CHECKSUM_REVISION:
         return str(version.manifest["checksum"])
-    of_tables = {name: Checksum() for name in ("clips", "pairs", "ledger", "duplicates")}
-    for name, checksum in of_tables.items():
+    table_checksums = {}
+    for name in ("clips", "pairs", "ledger", "duplicates"):
+        checksum = Checksum()
         for batch in read_batches(version.table(name)):
             checksum.add(batch)
-    return _checksum({name: str(it) for name, it in of_tables.items()}, version.stages)
+        table_checksums[name] = str(checksum)
+    return _combine_checksums(table_checksums, version.stages)
 
 
-def referenced_shards(db: Database, draft: StagedVersion, stages: Sequence[Stage[Any]]) -> set[str]:
-    """Those that hold any record's arrays or faults, by their paths in the store."""
+def referenced_shards(db: Database, staged: StagedVersion, stages: Sequence[Stage[Any]]) -> set[str]:
+    """Return the paths, relative to the store, of the shards that the staged version needs.
+
+    These are the shards that hold any record's result or failure, for the stages that compute arrays.
+    """
     paths: set[str] = set()
-    for stage in (stage for stage in stages if any(map(is_array, stage.schema))):
-        places = f"unnest({stage.name}_at)" if runs_per_caption(stage) else f"{stage.name}_at"
-        names = {
-            name for (name,) in db.rows(f"SELECT DISTINCT place.shard FROM (SELECT {places} AS place FROM gathered)")
-        }
-        names.add(draft.merged.empty_caption_at.get(stage.name, {}).get("shard"))
-        paths.update(f"{results_folder(stage)}/{name}" for name in names if name)
+    for stage in stages:
+        if not any(is_array(field) for field in stage.schema):
+            continue
+        locations = f"unnest({stage.name}_at)" if runs_per_caption(stage) else f"{stage.name}_at"
+        rows = db.rows(f"SELECT DISTINCT location.shard FROM (SELECT {locations} AS location FROM gathered)")
+        shard_names = {name for (name,) in rows}
+        empty_caption_location = staged.merged.empty_caption_at.get(stage.name, {})
+        shard_names.add(empty_caption_location.get("shard"))
+        paths.update(f"{results_folder(stage)}/{name}" for name in shard_names if name)
     return paths
 
 
-def write_tables(db: Database, draft: StagedVersion, publishing: PublishConfig, new: Version, shards: set[str]) -> None:
-    db.create("shards", "SELECT shard, shard AS position FROM (SELECT unnest(?::VARCHAR[]) AS shard)", list(shards))
+def write_tables(
+    db: Database, staged: StagedVersion, config: PublishConfig, version: Version, shard_paths: set[str]
+) -> None:
+    """Copy the staged tables into the store as the tables of `version`, and add their `digests` to its manifest.
+
+    Two tables are created here: `figures`, for the report, and `shards`, which lists `shard_paths`. Raise AudiotokError
+    if any file that the version needs is then missing from the store.
+    """
+    # `to_ordered_parquet` sorts a table by its `position` column.
     db.create(
-        "figures", "SELECT 0 AS position, ? AS json", to_json(compute_report_figures(db, draft, publishing.columns))
+        "shards", "SELECT shard, shard AS position FROM (SELECT unnest(?::VARCHAR[]) AS shard)", list(shard_paths)
     )
-    tables = draft.tables | {name: db.to_ordered_parquet(f"FROM {name}", db.scratch) for name in ("figures", "shards")}
-    if draft.merged.recordings:
-        tables["recordings"] = draft.merged.recordings.table
+    figures = compute_report_figures(db, staged, config.columns)
+    db.create("figures", "SELECT 0 AS position, ? AS json", to_json(figures))
+    tables = staged.tables | {
+        "figures": db.to_ordered_parquet("FROM figures", db.scratch),
+        "shards": db.to_ordered_parquet("FROM shards", db.scratch),
+    }
+    if staged.merged.recordings:
+        tables["recordings"] = staged.merged.recordings.table
+
     for name, table in tables.items():
-        with open(table.path, "rb") as finished, files.atomic_write(new.table(name)) as file:
-            shutil.copyfileobj(finished, file, files.BLOCK_BYTES)
-    new.manifest["digests"] = {name: digest_file(table.path) for name, table in tables.items()}
-    if missing := new.missing():
+        with open(table.path, "rb") as source, files.atomic_write(version.table(name)) as destination:
+            shutil.copyfileobj(source, destination, files.BLOCK_BYTES)
+    version.manifest["digests"] = {name: digest_file(table.path) for name, table in tables.items()}
+    if missing := version.missing():
         raise AudiotokError(
             f"{missing[0]} is not in the store, so nothing was published. If it was deleted during the run, run again. "
             "On a cluster, the store must be one that every worker shares."
