@@ -19,6 +19,7 @@ from audiotok.io.digests import digest_file, digest_of
 from audiotok.io.parquet_batches import BATCH_ROWS as BATCH_ROWS  # released plug-ins import it from here
 from audiotok.io.parquet_batches import read_batches
 from audiotok.store.stage_columns import LEGACY_COLUMNS, Column, find_column
+from audiotok.version import __version__
 
 FORMAT = 1  # the newest store format that this code can read, and the format that it writes
 TAKEN_FOLDER = "taken"  # holds an empty marker file for every version number that was ever published
@@ -198,8 +199,12 @@ class Store:
         return self.version(earlier[-1]) if earlier else None
 
     def commit(self, number: int, manifest: dict[str, Any]) -> Version:
-        """Publish a version by writing its manifest. Raise FileExistsError if another run has taken this number."""
-        manifest = manifest | {"created": datetime.now(UTC).isoformat()}
+        """Publish a version by writing its manifest. Raise FileExistsError if another run has taken this number.
+
+        The time and audiotok's own version are added as a record only. They are not part of the `checksum` that
+        identifies the contents, and manifests from audiotok 0.1 have no `audiotok_version`.
+        """
+        manifest = manifest | {"created": datetime.now(UTC).isoformat(), "audiotok_version": __version__}
         manifest["digest"] = manifest_digest(manifest)
         files.write_json(self.manifest_uri(number), manifest, create_only=True)
         # The version is now published. If the marker cannot be written, the next run writes it.
