@@ -1,4 +1,8 @@
-"""What every part of a recipe shares: no unknown keys, and paths that start at the recipe's folder."""
+"""The schema of a recipe, which is the YAML file (or dict) that says what a run reads, computes and writes.
+
+This module holds what all sections of a recipe share: unknown keys are refused, and relative paths start at the
+recipe's folder. The `Recipe` class that combines the sections is in `audiotok.pipeline.recipe`.
+"""
 
 import difflib
 from collections.abc import Collection
@@ -10,28 +14,39 @@ from audiotok.io import files
 
 
 def recipe_folder(info: ValidationInfo) -> str:
-    return str((info.context or {}).get("folder", ""))
+    """Return the folder of the recipe that pydantic is validating, or "" if the context names none."""
+    context = info.context or {}
+    return str(context.get("folder", ""))
 
 
-Name = Annotated[str, Field(min_length=1)]
-Location = Annotated[Name, AfterValidator(lambda location, info: files.absolute(location, recipe_folder(info)))]
-Share = Annotated[float, Field(ge=0, le=1)]
+def _resolve_location(location: str, info: ValidationInfo) -> str:
+    return files.absolute(location, recipe_folder(info))
+
+
+Name = Annotated[str, Field(min_length=1)]  # any string that is not empty
+Location = Annotated[Name, AfterValidator(_resolve_location)]  # a path or URI, made absolute when it is validated
+Share = Annotated[float, Field(ge=0, le=1)]  # a fraction of the whole
 
 
 def check_key(key: object, known: Collection[str]) -> None:
+    """Raise ValueError if `key` is not one of the `known` keys, and suggest the most similar one."""
     if key not in known:
         [nearest] = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0)
         raise ValueError(f"unknown key '{key}'; the nearest known one is '{nearest}'")
 
 
 class Settings(BaseModel):
+    """The base class for a section of a recipe. It is immutable, and it refuses unknown keys with a suggestion."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if given is None:  # YAML for a key with nothing under it, as in `mel:`
+    def _known_keys(cls, section: Any) -> Any:
+        if section is None:  # YAML gives None for a key with nothing under it, as in `mel:`
             return {}
-        for key in given if isinstance(given, dict) and cls.model_config["extra"] == "forbid" else ():
-            check_key(key, [field.alias or name for name, field in cls.model_fields.items()])
-        return given
+        if isinstance(section, dict) and cls.model_config["extra"] == "forbid":
+            known_keys = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in section:
+                check_key(key, known_keys)
+        return section

@@ -1,4 +1,9 @@
-"""The `where` of a recipe: for each column a value, a list of values, or bounds."""
+"""The `where` conditions of a recipe, which test the cells of a row.
+
+A `where` maps each column to one value, a list of values, or a dict of rules:
+
+    where: {lang: en, speaker: [tara, leo], votes: {min: 2}, gender: {none_of: [""]}}
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,10 +15,12 @@ from audiotok.io.user_values import normalize_name, parse_bool, parse_exact_numb
 from audiotok.recipe import Settings
 from audiotok.recipe.source_settings import OneOrMore
 
+_FLOAT_EXACT_LIMIT = 2**53  # a float holds every integer below this exactly
+
 
 def _float_if_exact(number: float) -> float:
-    """A whole number stays an int only where a float would round it."""
-    return float(number) if abs(number) < 2**53 else number
+    """Convert a number to a float, unless it is so large that a float might round it."""
+    return float(number) if abs(number) < _FLOAT_EXACT_LIMIT else number
 
 
 Number = Annotated[int | float, AfterValidator(_float_if_exact)]
@@ -21,57 +28,86 @@ Value = bool | Number | str | None
 
 
 class Aliases(list[Any]):
-    """Several values by which one cell is known. A condition may name any of them, and a message shows the first."""
+    """A cell that has several equivalent values. A condition may match any of them, and messages show the first."""
 
     def __repr__(self) -> str:
         return repr(self[0])
 
 
 def _equals(cell: object, value: Value) -> bool:
-    """A table may hold any cell as text, so the recipe's value says how to read it."""
+    """Return True if a table's cell equals a value from the recipe.
+
+    A table may hold any cell as text, so the cell is parsed as the type of `value`. None equals an empty cell.
+    """
     if isinstance(value, bool):
         return parse_bool(cell) is value
     if isinstance(value, int | float):
         return parse_exact_number(cell) == value
-    return ("" if cell is None else str(cell).strip()) == (value or "")
+    cell_text = "" if cell is None else str(cell).strip()
+    return cell_text == (value or "")
+
+
+def _any_equal(items: list[Any], values: list[Value]) -> bool:
+    return any(_equals(item, value) for item in items for value in values)
 
 
 class Condition(Settings):
+    """The rules that one column's cell must meet. `min` and `max` are inclusive."""
+
     one_of: OneOrMore[Value] | None = None
-    none_of: OneOrMore[Value] = []  # noqa: RUF012
+    none_of: OneOrMore[Value] = []  # noqa: RUF012  pydantic copies the default
     min: Number | None = None
     max: Number | None = None
 
     def holds(self, cell: object) -> bool:
-        """A cell that is a list, such as `captions`, equals a value or is within bounds if any of its items is."""
+        """Return True if the cell meets every rule.
+
+        A cell that is a list, such as `captions`, equals a value or is within the bounds if any of its items is.
+        """
         items = cell if isinstance(cell, list) else [cell]
-        if any(_equals(item, value) for item in items for value in self.none_of):
+        if _any_equal(items, self.none_of):
             return False
-        if self.one_of is not None and not any(_equals(item, value) for item in items for value in self.one_of):
+        if self.one_of is not None and not _any_equal(items, self.one_of):
             return False
         if self.min is None and self.max is None:
             return True
-        least, most = -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
-        return any(number is not None and least <= number <= most for number in map(parse_exact_number, items))
+
+        lower = -math.inf if self.min is None else self.min
+        upper = math.inf if self.max is None else self.max
+        for item in items:
+            number = parse_exact_number(item)
+            if number is not None and lower <= number <= upper:
+                return True
+        return False
 
 
 class OptionalCondition(Condition):
-    """On a column that some clips have no need of."""
+    """A condition that a missing value also meets. It is for a column that does not apply to every clip."""
 
     def holds(self, cell: object) -> bool:
         return cell is None or super().holds(cell)
 
 
-Where = dict[str, Annotated[Condition, BeforeValidator(lambda it: it if isinstance(it, dict) else {"one_of": it})]]
+def _expand_shorthand(condition: Any) -> Any:
+    """Read a bare value or list, as in `lang: en`, as `lang: {one_of: en}`."""
+    return condition if isinstance(condition, dict) else {"one_of": condition}
+
+
+Where = dict[str, Annotated[Condition, BeforeValidator(_expand_shorthand)]]  # a condition for each column
 
 
 def describe_failed_condition(row: Mapping[str, Any], where: Where) -> str | None:
-    """Say which cell fails its condition. A condition on a column that the row's table lacks does not apply."""
-    cells = {normalize_name(column): cell for column, cell in row.items()}
+    """Return a message about the first cell that fails its condition, or None if the row meets all conditions.
+
+    A condition on a column that the row does not have is skipped. Column names are compared in normalised form, but a
+    column with the exact name is preferred.
+    """
+    cells_by_normalized_name = {normalize_name(column): cell for column, cell in row.items()}
     for column, condition in where.items():
-        if normalize_name(column) not in cells:
+        normalized_name = normalize_name(column)
+        if normalized_name not in cells_by_normalized_name:
             continue
-        cell = row[column] if column in row else cells[normalize_name(column)]  # the exact spelling goes first
+        cell = row[column] if column in row else cells_by_normalized_name[normalized_name]
         if not condition.holds(cell):
             return f"{column} is {short_repr(cell)}"
     return None

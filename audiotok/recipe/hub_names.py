@@ -1,23 +1,38 @@
-"""A model or dataset is named by a path, or by its name on the Hugging Face hub."""
+"""Decide whether a model or dataset is given as a path or as a name on the Hugging Face hub."""
 
 import os
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, ValidationInfo
 
 from audiotok.io import files
 from audiotok.recipe import Name, recipe_folder
 
-BUILT_IN_CODEC = "dmel"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+BUILT_IN_CODEC = "dmel"  # this codec has no model files
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # "name" or "owner/name"
+_MODEL_FILE_SUFFIXES = (".nemo", ".onnx")
 
 
 def resolve_path_or_name(given: str | os.PathLike[str], folder: str = "") -> str:
-    """Give an absolute path, unless it is spelled like a name on the hub and nothing is at that path."""
+    """Return a name on the hub unchanged, and return a path as an absolute path that starts at `folder`.
+
+    A string counts as a name if it has the form of one and no file or folder exists at that path. The built-in codec's
+    name is never a path.
+    """
     path = files.absolute(given, folder)
-    is_name = isinstance(given, str) and _HUB_NAME.fullmatch(given) and not given.endswith((".nemo", ".onnx"))
-    return str(given) if given == BUILT_IN_CODEC or (is_name and not os.path.exists(path)) else path
+    if not isinstance(given, str):
+        return path
+    if given == BUILT_IN_CODEC:
+        return given
+    looks_like_hub_name = _HUB_NAME.fullmatch(given) and not given.endswith(_MODEL_FILE_SUFFIXES)
+    if looks_like_hub_name and not os.path.exists(path):
+        return given
+    return path
 
 
-PathOrName = Annotated[Name, AfterValidator(lambda given, info: resolve_path_or_name(given, recipe_folder(info)))]
+def _resolve_in_recipe_folder(path_or_name: str, info: ValidationInfo) -> str:
+    return resolve_path_or_name(path_or_name, recipe_folder(info))
+
+
+PathOrName = Annotated[Name, AfterValidator(_resolve_in_recipe_folder)]

@@ -1,4 +1,8 @@
-"""The `pairs` part of a recipe."""
+"""The `pairs` section of a recipe, which describes preference pairs: a prompt, a chosen clip and a rejected clip.
+
+Pairs come from a table of votes, or they are mined. Mining ranks several takes (clips for the same prompt) by a score,
+and pairs a better take with a worse one.
+"""
 
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -8,8 +12,15 @@ from audiotok.recipe import Name, Settings
 from audiotok.recipe.conditions import Where
 from audiotok.recipe.source_settings import OneOrMore, TableSettings
 
+Better = Literal["higher", "lower"]
+
+# These keys of `mine` hold either one value, or a dict with a value for each score.
+_PER_SCORE_KEYS = ("better", "chosen_no_worse_than", "rejected_no_worse_than", "min_margin", "max_margin")
+
 
 class PairColumns(Settings):
+    """The name of the table's column for each role. A role that is None is looked for under its usual names."""
+
     prompt: Name | None = None
     chosen: Name | None = None
     rejected: Name | None = None
@@ -27,26 +38,26 @@ class PairColumns(Settings):
     tags: Name | None = None
 
 
-Better = Literal["higher", "lower"]
-
-
 class Criterion(NamedTuple):
-    """One of the scores that takes are ranked by."""
+    """One score by which takes are ranked, and the limits that a pair must meet in it. None means no limit."""
 
-    name: str
-    sign: int  # 1 where higher is better
-    chosen_no_worse_than: float | None
-    rejected_no_worse_than: float | None
-    min_margin: float | None
-    max_margin: float | None
+    name: str  # the score's column
+    sign: int  # 1 if a higher score is better, and -1 if a lower one is
+    chosen_no_worse_than: float | None  # the worst score that the chosen take may have
+    rejected_no_worse_than: float | None  # the worst score that the rejected take may have
+    min_margin: float | None  # the smallest allowed difference between the two takes' scores
+    max_margin: float | None  # the largest allowed difference
 
 
 class MiningSettings(Settings):
-    """With several scores in `by`, each other key holds a value for any of them, by its name."""
+    """The keys of `pairs.mine`, which say how to make pairs from scored takes.
+
+    If `by` lists several scores, then `better` and each limit is a dict that holds values by the score's name.
+    """
 
     by: Name | Annotated[list[Name], Field(min_length=1)] = "clap_score"
     better: Better | dict[Name, Better] = "higher"
-    against: Literal["worst", "each"] = "worst"
+    against: Literal["worst", "each"] = "worst"  # pair the best take with the worst take, or with each other take
     chosen_no_worse_than: float | dict[Name, float] | None = None
     rejected_no_worse_than: float | dict[Name, float] | None = None
     min_margin: NonNegativeFloat | dict[Name, NonNegativeFloat] = 0.0
@@ -58,48 +69,74 @@ class MiningSettings(Settings):
 
     @property
     def criteria(self) -> list[Criterion]:
-        def of(name: str, key: str) -> Any:
-            return given.get(name) if isinstance(given := getattr(self, key), dict) else given
-
+        """Return the direction and the limits of each score, in the order of `by`."""
         return [
-            Criterion(name, -1 if of(name, "better") == "lower" else 1, *(of(name, it) for it in Criterion._fields[2:]))
+            Criterion(
+                name=name,
+                sign=-1 if _value_for_score(self.better, name) == "lower" else 1,
+                chosen_no_worse_than=_value_for_score(self.chosen_no_worse_than, name),
+                rejected_no_worse_than=_value_for_score(self.rejected_no_worse_than, name),
+                min_margin=_value_for_score(self.min_margin, name),
+                max_margin=_value_for_score(self.max_margin, name),
+            )
             for name in self.score_names
         ]
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _check_keys_agree(self) -> Self:
         if len(set(self.score_names)) < len(self.score_names):
             raise ValueError("`by` names a score twice")
-        for key in self.model_fields_set.intersection(["better", *Criterion._fields[2:]]):
-            if isinstance(given := getattr(self, key), dict):
-                if stray := sorted(given.keys() - set(self.score_names)):
-                    raise ValueError(f"{key} names {stray[0]}, which is not in `by`")
-            elif given is not None and len(self.score_names) > 1:
-                raise ValueError(f"say which score {key} is of, as in `{key}: {{{self.score_names[0]}: {given}}}`")
-        if any(it.max_margin is not None and it.max_margin < (it.min_margin or 0) for it in self.criteria):
-            raise ValueError("max_margin is under min_margin")
+        for key in _PER_SCORE_KEYS:
+            if key in self.model_fields_set:
+                _check_per_score_setting(key, getattr(self, key), self.score_names)
+        for criterion in self.criteria:
+            min_margin = criterion.min_margin or 0
+            if criterion.max_margin is not None and criterion.max_margin < min_margin:
+                raise ValueError("max_margin is under min_margin")
         return self
 
 
+def _value_for_score(setting: Any, score_name: str) -> Any:
+    """Return a setting's value for one score. The setting is a single value, or a dict of values by score."""
+    return setting.get(score_name) if isinstance(setting, dict) else setting
+
+
+def _check_per_score_setting(key: str, setting: Any, score_names: list[str]) -> None:
+    """Raise ValueError if a setting names an unknown score, or does not say which of several scores it is for."""
+    if isinstance(setting, dict):
+        unknown_scores = sorted(setting.keys() - set(score_names))
+        if unknown_scores:
+            raise ValueError(f"{key} names {unknown_scores[0]}, which is not in `by`")
+    elif setting is not None and len(score_names) > 1:
+        raise ValueError(f"say which score {key} is of, as in `{key}: {{{score_names[0]}: {setting}}}`")
+
+
 class TokenFiles(Settings):
+    """A rule that finds the token file for each row that meets `where`."""
+
     where: Where = Field(default_factory=dict)
-    path: Name
-    key: Name | None = None
+    path: Name  # a template with columns in braces, such as "tokens/{id}.npz"
+    key: Name | None = None  # the name of the array inside an .npz file
 
 
 class ReadyMadeTokenSettings(Settings):
-    frame_rate: PositiveFloat
+    """The keys of `pairs.tokens`, for pairs whose tokens were computed elsewhere and saved as .npy or .npz files."""
+
+    frame_rate: PositiveFloat  # in Hz
     codebook_sizes: Annotated[list[Annotated[int, Field(ge=1, le=65_535)]], Field(min_length=1)]
+    # The first rule that matches a row is used. With no rules, the table's cells name the files.
     files: OneOrMore[TokenFiles] = Field(default_factory=list)
 
 
 class PairTable(TableSettings):
+    """One item of `pairs`: a table of votes, a table of takes to mine, or `mine` alone to mine the recipe's clips."""
+
     columns: PairColumns = PairColumns()
     mine: MiningSettings | None = None
     tokens: ReadyMadeTokenSettings | None = None
 
     @model_validator(mode="after")
-    def _has_an_origin(self) -> Self:
+    def _check_has_input(self) -> Self:
         if not (self.table or self.mine):
             raise ValueError("give `table`, or `mine` to make pairs from the clips in `sources`")
         if self.tokens and not self.table:

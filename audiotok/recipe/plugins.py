@@ -1,4 +1,4 @@
-"""Users' plug-ins: Python files that register stages and filters."""
+"""Load plug-ins, which are users' Python files that register their own stages, filters or exports."""
 
 import linecache
 import sys
@@ -14,37 +14,56 @@ from audiotok.io.digests import digest_of
 
 @dataclass(frozen=True)
 class Plugin:
-    """It carries its source, so that a worker on another machine runs the very code that the flow read."""
+    """A plug-in's file and its source code.
+
+    The source is kept so that a worker on another machine runs exactly the code that the main process read.
+    """
 
     uri: str
     source: str
 
     @property
     def module_name(self) -> str:
+        """Return a name that is the same in every process, and that changes when the file is edited."""
         return f"audiotok_plugin_{digest_of(self.uri, self.source)}"
 
     def run(self) -> None:
-        module = sys.modules[self.module_name] = ModuleType(self.module_name)
+        """Execute the source as a new module, and record it in `sys.modules` and `LOADED_PLUGINS`."""
+        module = ModuleType(self.module_name)
         module.__file__ = self.uri
-        linecache.cache[self.uri] = (len(self.source), None, self.source.splitlines(keepends=True), self.uri)
+        sys.modules[self.module_name] = module
+
+        # Tracebacks and `inspect.getsource` read from linecache. An entry is (size, mtime, lines, path), and an mtime
+        # of None stops linecache from reading the file again.
+        lines = self.source.splitlines(keepends=True)
+        linecache.cache[self.uri] = (len(self.source), None, lines, self.uri)
+
         LOADED_PLUGINS[self.module_name] = self
-        exec(compile(self.source, self.uri, "exec"), module.__dict__)
+        code = compile(self.source, self.uri, "exec")
+        exec(code, module.__dict__)
 
 
-LOADED_PLUGINS: dict[str, Plugin] = {}
+LOADED_PLUGINS: dict[str, Plugin] = {}  # the plug-ins that this process has run, by module name
 
 
 def is_audiotok_code(definition: object) -> bool:
     """Return True for a class or function that is built into audiotok."""
-    return str(getattr(definition, "__module__", "")).startswith("audiotok.")
+    module_name = str(getattr(definition, "__module__", ""))
+    return module_name.startswith("audiotok.")
 
 
 def catching_plugin_errors(definition: object, failure: str) -> AbstractContextManager[None]:
-    """Return `running_user_code` for a plug-in's class, and a context that does nothing for a built-in one."""
-    return nullcontext() if is_audiotok_code(definition) else wrap_plugin_errors(failure)
+    """Return a context manager that raises a plug-in's programming errors as AudiotokError, which is not retried.
+
+    `failure` starts the error's message. If `definition` is a built-in class or function, the context does nothing.
+    """
+    if is_audiotok_code(definition):
+        return nullcontext()
+    return wrap_plugin_errors(failure)
 
 
 def load_plugin(uri: str) -> str:
+    """Read and run a plug-in's file, and return `uri`. Any error is raised as ValueError, which pydantic reports."""
     try:
         with files.open_read(uri) as file:
             source = decode_source(file.read())

@@ -1,4 +1,4 @@
-"""The `sources` part of a recipe."""
+"""The `sources` section of a recipe. A source is a table, a folder or a Hugging Face dataset of audio clips."""
 
 import codecs
 import re
@@ -9,13 +9,20 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from audiotok.recipe import Location, Name, Settings
 from audiotok.recipe.hub_names import PathOrName
 
-PATTERN_PLACEHOLDER = r"\{([^{}/]+)\}|\*"  # in a `pattern`
+# This matches `{column}` or `*` in a source's `pattern`. Its one group captures the column's name.
+PATTERN_PLACEHOLDER = r"\{([^{}/]+)\}|\*"
 
 T = TypeVar("T")
-OneOrMore = Annotated[list[T], BeforeValidator(lambda given: given if isinstance(given, list) else [given])]
 
 
-def _known_encoding(name: str) -> str:
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]  # a list, for which a recipe may give one bare item
+
+
+def _check_encoding(name: str) -> str:
     try:
         codecs.lookup(name)
     except LookupError:
@@ -23,32 +30,38 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-def _sound_pattern(pattern: str) -> str:
-    names, texts = (
-        [name for name in re.findall(PATTERN_PLACEHOLDER, pattern) if name],
-        re.split(PATTERN_PLACEHOLDER, pattern)[::2],
-    )
-    if not names or len(set(names)) < len(names) or not all(texts[1:-1]) or set("".join(texts)) & set("{}"):
+def _check_file_name_pattern(pattern: str) -> str:
+    """Return a pattern such as "{text}_{speaker}.wav" unchanged, or raise ValueError if it is malformed."""
+    columns = [name for name in re.findall(PATTERN_PLACEHOLDER, pattern) if name]
+    # `re.split` alternates between the literal text and the captured group, so every second item is literal text.
+    literals = re.split(PATTERN_PLACEHOLDER, pattern)[::2]
+
+    repeats_a_column = len(set(columns)) < len(columns)
+    has_adjacent_placeholders = "" in literals[1:-1]
+    has_stray_brace = any("{" in literal or "}" in literal for literal in literals)
+    if not columns or repeats_a_column or has_adjacent_placeholders or has_stray_brace:
         raise ValueError("should be like {text}_{speaker}.wav: columns in braces, each once, with something between")
     return pattern
 
 
 class TableSettings(Settings):
-    """Where a table and its audio are. Clip sources and pair tables share these keys."""
+    """The keys that say where a table and its audio are. Items of `sources` and of `pairs` both have them."""
 
-    name: Name | None = None
+    name: Name | None = None  # by default, the table's file name without its suffix
     table: Location | None = None
-    audio: Location | None = None
-    split: Name | None = None
-    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
-    strip_prefix: Name | None = None
+    audio: Location | None = None  # where the table's audio paths start; with no table, the audio to read
+    split: Name | None = None  # the split for all rows
+    encoding: Annotated[str, AfterValidator(_check_encoding)] = "utf-8"
+    strip_prefix: Name | None = None  # removed from the start of absolute paths that were written on another machine
 
 
 class SourceColumns(Settings):
+    """The name of the table's column for each role. A role that is None is looked for under its usual names."""
+
     audio: Name | None = None
     text: OneOrMore[Name] | None = None
     speaker: Name | None = None
-    group: Name | None = None
+    group: Name | None = None  # clips with the same value go to the same split
     split: Name | None = None
     start: Name | None = None
     end: Name | None = None
@@ -57,51 +70,65 @@ class SourceColumns(Settings):
 
 
 class CutSettings(Settings):
+    """The keys of a source's `cut`, which cuts long recordings into clips at pauses or by their subtitles."""
+
     min_seconds: float = Field(3, ge=0.1)
     max_seconds: float = Field(20, ge=1, le=3600)
-    subtitles: bool | Name = True  # or the language of those to take
+    subtitles: bool | Name = True  # whether to use subtitle files, or the language of the ones to use
 
     @property
     def bounds_ms(self) -> tuple[int, int]:
+        """Return the shortest and the longest allowed length of a clip, in milliseconds."""
         return round(1000 * self.min_seconds), round(1000 * self.max_seconds)
 
     @model_validator(mode="after")
-    def _bounds_in_order(self) -> Self:
+    def _check_bounds_in_order(self) -> Self:
         if self.max_seconds <= self.min_seconds:
             raise ValueError(f"max_seconds ({self.max_seconds:g}) should be over min_seconds ({self.min_seconds:g})")
         return self
 
 
 class Source(TableSettings):
-    dataset: PathOrName | None = None
+    """One item of a recipe's `sources`."""
+
+    dataset: PathOrName | None = None  # a Hugging Face dataset, to which the next two keys apply
     configuration: Name | None = None
     revision: Name | None = None
     columns: SourceColumns = SourceColumns()
-    constants: dict[str, Any] = Field(default_factory=dict)
-    spans: bool = True
-    time_unit: Literal["seconds", "milliseconds", "samples"] | None = None
-    channel: int | None = Field(None, ge=0, lt=1000)
-    pattern: Annotated[str, AfterValidator(_sound_pattern)] | None = None
-    window_seconds: float | None = Field(None, ge=0.1)
+    constants: dict[str, Any] = Field(default_factory=dict)  # columns to add to every row
+    spans: bool = True  # False ignores the table's start and end times, for files that are already cut
+    time_unit: Literal["seconds", "milliseconds", "samples"] | None = None  # the unit of those times
+    channel: int | None = Field(None, ge=0, lt=1000)  # the channel to read, counting from 0
+    pattern: Annotated[str, AfterValidator(_check_file_name_pattern)] | None = None  # reads columns from file names
+    window_seconds: float | None = Field(None, ge=0.1)  # cuts each recording into windows of this length
     cut: CutSettings | None = None
 
     @field_validator("cut", mode="before")
     @classmethod
-    def _bare_cut(cls, given: Any) -> Any:
-        """`cut: true` takes the defaults."""
-        return ({} if given else None) if isinstance(given, bool) else given
+    def _expand_boolean_cut(cls, cut: Any) -> Any:
+        """Read `cut: true` as cutting with the default settings, and `cut: false` as no cutting."""
+        if cut is True:
+            return {}
+        if cut is False:
+            return None
+        return cut
 
     @property
     def cut_by(self) -> str | None:
-        """The key that makes many clips of each of its recordings."""
-        return "cut" if self.cut else "window_seconds" if self.window_seconds else None
+        """Return the name of the key that splits this source's recordings into clips, or None if none does."""
+        if self.cut:
+            return "cut"
+        if self.window_seconds:
+            return "window_seconds"
+        return None
 
     @property
     def speaker(self) -> str | None:
+        """Return the speaker that `constants` gives to every row, if it names one."""
         return str(self.constants["speaker"]) if "speaker" in self.constants else None
 
     @model_validator(mode="after")
-    def _one_origin(self) -> Self:
+    def _check_keys_agree(self) -> Self:
         if self.cut and self.window_seconds:
             raise ValueError("give `cut` or `window_seconds`, not both")
         if self.table and self.dataset:

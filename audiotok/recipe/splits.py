@@ -1,19 +1,26 @@
-"""Deal a group to a split by a hash of its name, so that it keeps its split as the corpus grows."""
-
-from itertools import accumulate
+"""Assign a group of clips to a split, such as train or val, by a hash of the group's name."""
 
 from audiotok.io.digests import hash_to_fraction
 
-Splits = dict[str, float]
+Splits = dict[str, float]  # each split's share of the data, such as {"train": 0.95, "val": 0.05}
 
 
 def choose_split(group: str, splits: Splits) -> str:
-    names = sorted(name for name, share in splits.items() if share)  # sorted, so the recipe's order does not matter
-    drawn = hash_to_fraction("split", group) * sum(splits.values())
-    bounds = accumulate(splits[name] for name in names)
-    return next((name for name, bound in zip(names, bounds, strict=True) if drawn < bound), names[-1])
+    """Return the split for a group. It depends only on the arguments, so a group keeps its split as the corpus grows.
+
+    The shares are laid end to end on a line, and the hash picks a point on that line.
+    """
+    # Sort the names, so that their order in the recipe does not matter.
+    names = sorted(name for name, share in splits.items() if share)
+    point = hash_to_fraction("split", group) * sum(splits.values())
+    upper_bound = 0.0
+    for name in names:
+        upper_bound += splits[name]
+        if point < upper_bound:
+            return name
+    return names[-1]  # rounding put the point just past the end
 
 
 def canonical_split_name(split: str) -> str:
-    """Two spellings that trainers take for one split."""
+    """Return "val" for "validation", since trainers treat them as one split. Other names are returned unchanged."""
     return "val" if split == "validation" else split
