@@ -1,8 +1,12 @@
-"""Find a model's files, and name them by their content."""
+"""Find a model's files in a local folder or on the Hugging Face hub, and compute a digest (hash) of their content.
+
+In this module, `model` is an absolute path if the model is local, and otherwise a name on the hub such as
+"kyutai/mimi". `revision` is a branch, tag or commit on the hub.
+"""
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +18,20 @@ from audiotok.models.model_files import fetch_model_file, missing_file_error, re
 from audiotok.models.tensors import onnx_data_files, read_nemo_config
 
 ModelConfig = dict[str, Any]
-ConfigCheck = Callable[[str, ModelConfig], object]
+ConfigCheck = Callable[[str, ModelConfig], object]  # takes a model's name and config, and raises if it is unsuitable
 
-_SPEECH_TOKENIZERS = tuple(f"speech_tokenizer_v{version}.onnx" for version in (3, 2, 1))
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
-_COMPANIONS = (
+_CONFIG_FILE = "config.json"
+_SPEECH_TOKENIZER_FILES = ("speech_tokenizer_v3.onnx", "speech_tokenizer_v2.onnx", "speech_tokenizer_v1.onnx")
+# These are in order of preference. An index file lists the shards of a model that is split over several files.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_WEIGHT_SUFFIXES = (".bin", ".data", ".onnx_data", ".safetensors")
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+_PREPROCESSING_FILES = (
     "added_tokens.json",
     "merges.txt",
     "preprocessor_config.json",
@@ -36,162 +48,249 @@ _COMPANIONS = (
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All that planning needs to know of a model, so that a run with nothing new never opens it."""
+    """A description of a model's files. It is enough to plan a run, so a run with nothing new never opens them."""
 
-    model: str  # a hub name or a folder
-    commit: str | None
-    file_names: list[str]
-    digest: str
-    config: ModelConfig  # its `model_type` is transformers', or "nemo", "onnx" or "snac"
+    model: str  # a name on the hub, or a local folder
+    commit: str | None  # None for a local model
+    file_names: list[str]  # relative to the model's folder
+    digest: str  # a hash of the content of those files
+    config: ModelConfig  # its "model_type" is one that transformers defines, or "nemo", "onnx" or "snac"
 
     def folder(self) -> Path:
-        """Give the folder that holds the files, after downloading any that are not there."""
+        """Download any of the model's files that are missing, and return the local folder that holds them."""
         paths = [require_model_file(self.model, name, self.commit) for name in self.file_names]
-        return _folder_of(paths[0], self.file_names[0])
+        return _model_folder(paths[0], self.file_names[0])
 
     def paths(self) -> list[Path]:
+        """Download any of the model's files that are missing, and return their local paths."""
         folder = self.folder()
         return [folder / name for name in self.file_names]
 
     def read_json(self, name: str) -> ModelConfig:
-        """One of its files, which it may lack."""
-        return _read_config(require_model_file(self.model, name, self.commit) if name in self.file_names else None)
+        """Return the content of one of the model's JSON files, or an empty dict if the model has no such file."""
+        if name not in self.file_names:
+            return {}
+        return _read_json_object(require_model_file(self.model, name, self.commit))
 
 
-def _folder_of(path: Path, name: str) -> Path:
+def _model_folder(path: Path, name: str) -> Path:
+    """Return a model's folder, given the path of one of its files and that file's name relative to the folder."""
     return path.parents[name.count("/")]
 
 
 def _commit_of(model: str, path: Path, name: str) -> str | None:
-    return None if os.path.isabs(model) else _folder_of(path, name).name  # the hub's cache has a folder a commit
+    """Return the commit from which the file `name` was downloaded to `path`, or None for a local model."""
+    if os.path.isabs(model):
+        return None
+    return _model_folder(path, name).name  # the hub's cache names each snapshot's folder after its commit
 
 
-def _read_config(path: Path | None) -> ModelConfig:
+def _read_json_object(path: Path | None) -> ModelConfig:
+    """Return the JSON object in a file, or an empty dict if `path` is None."""
+    if path is None:
+        return {}
     try:
-        return dict(json.loads(path.read_bytes())) if path else {}
+        return dict(json.loads(path.read_bytes()))
     except (TypeError, ValueError) as error:
         raise AudiotokError(f"{path} is not a JSON object: {error}") from error
 
 
-def _digests(model: str, names: list[str], commit: str | None) -> dict[str, str]:
-    return {name: digest_file(str(require_model_file(model, name, commit))) for name in names}
+def _digest_files(model: str, names: list[str], commit: str | None) -> dict[str, str]:
+    """Return the digest of each named file, downloading it first if necessary."""
+    digests = {}
+    for name in names:
+        path = require_model_file(model, name, commit)
+        digests[name] = digest_file(str(path))
+    return digests
 
 
-def _one_file(model: str, name: str, revision: str | None, beside: ModelConfig, check: ConfigCheck) -> Checkpoint:
-    """A model that is one file, such as NeMo's archive or an ONNX graph. `beside` is a config.json next to it."""
-    path = require_model_file(model, name, revision)
-    commit, names, config = _commit_of(model, path, name), [name], beside
-    if path.suffix == ".nemo":
-        config = read_nemo_config(path) | {"model_type": "nemo"}
-    elif path.suffix == ".onnx":
-        config = beside | {"model_type": "onnx"}
-        names += [str(Path(name).parent / data) for data in onnx_data_files(path)]
-    elif path.suffix != ".safetensors":
-        raise AudiotokError(f"{path} is not a model's folder, nor a .nemo, .onnx or .safetensors file.")
-    check(str(path) if commit is None else model, config)
-    return Checkpoint(model, commit, names, digest_of([*_digests(model, names, commit).values()], beside), config)
+def _existing_files(model: str, names: Iterable[str], revision: str | None) -> list[str]:
+    """Download the named files that the model has, and return their names."""
+    return [name for name in names if fetch_model_file(model, name, revision)]
 
 
-def _only_file(model: str, revision: str | None) -> str:
-    """Where there is no config to say, look for the usual names. The hub cannot always be listed."""
-    usual = (f"{os.path.basename(model)}.nemo", *_SPEECH_TOKENIZERS, "model.onnx")
-    found = (
-        [name for name in files.list_names(model) if name.endswith((".nemo", ".onnx"))] if os.path.isabs(model) else []
-    )
-    if len(found) > 1 and len(set(found).intersection(usual)) != 1:
-        raise AudiotokError(f"{model} holds several models ({', '.join(found)}). Name the file.")
-    if (
-        name := found[0]
-        if len(found) == 1
-        else next((name for name in usual if fetch_model_file(model, name, revision)), None)
-    ):
-        return name
-    raise missing_file_error(model, "config.json, .nemo or .onnx file")
+def _fetch_first(model: str, names: Iterable[str], revision: str | None) -> tuple[str, Path] | None:
+    """Return the name and local path of the first of these files that the model has, or None if it has none."""
+    for name in names:
+        if path := fetch_model_file(model, name, revision):
+            return name, path
+    return None
+
+
+def _accept_any_config(_model: str, _config: ModelConfig) -> None:
+    pass
 
 
 def find_checkpoint(
-    model: str, revision: str | None = None, check: ConfigCheck = lambda *_: None, more: Sequence[str] = ()
+    model: str, revision: str | None = None, check: ConfigCheck = _accept_any_config, more: Sequence[str] = ()
 ) -> Checkpoint:
-    """Find a model by hub name, folder or file. `check` sees its config before any safetensors are downloaded.
+    """Find a model by its name on the hub, its folder or its file, then download and hash its files.
 
-    `more` are files beyond the usual ones, to take if it has them.
+    `check(model, config)` may raise to refuse the model. It is called before any safetensors file is downloaded.
+    `more` names further files to include if the model has them.
     """
     if os.path.isabs(model) and os.path.isfile(model):
         folder, name = os.path.split(model)
-        if name not in _WEIGHTS or not fetch_model_file(folder, "config.json", None):
-            return _one_file(folder, name, None, _read_config(fetch_model_file(folder, "config.json", None)), check)
-        model = folder
-    config_path = fetch_model_file(model, "config.json", revision)
-    config = _read_config(config_path)
-    commit = _commit_of(model, config_path, "config.json") if config_path else revision
-    if graph := config.get("source_onnx_file"):  # a wrapper around a graph, which may be in another repository
-        if fetch_model_file(model, graph, commit) or not config.get("source_onnx_repo_id"):
-            return _one_file(model, graph, commit, config, check)
-        return _one_file(config["source_onnx_repo_id"], graph, None, config, check)
-    if "vq_strides" in config:  # SNAC's holds only its constructor's arguments
+        config_path = fetch_model_file(folder, _CONFIG_FILE, None)
+        if name not in _WEIGHT_FILES or not config_path:
+            return _single_file_checkpoint(folder, name, None, _read_json_object(config_path), check)
+        model = folder  # the user named the weights of a transformers model, which needs its whole folder
+
+    config_path = fetch_model_file(model, _CONFIG_FILE, revision)
+    config = _read_json_object(config_path)
+    commit = _commit_of(model, config_path, _CONFIG_FILE) if config_path else revision
+
+    if config.get("source_onnx_file"):
+        return _wrapped_onnx_checkpoint(model, commit, config, check)
+    if "vq_strides" in config:  # SNAC's config holds only its constructor's arguments, and no model_type
         config = {"model_type": "snac"} | config
     if "model_type" not in config:
-        return _one_file(model, _only_file(model, commit), commit, config, check)
+        name = _guess_model_file(model, commit)
+        return _single_file_checkpoint(model, name, commit, config, check)
 
     check(model, config)
-    weights = next(filter(None, (fetch_model_file(model, name, commit) for name in _WEIGHTS)), None)
+    return _transformers_checkpoint(model, commit, config, more)
+
+
+def _transformers_checkpoint(
+    model: str, commit: str | None, config: ModelConfig, extra_files: Sequence[str]
+) -> Checkpoint:
+    """Describe a model in the layout of transformers: a config.json, weights, and any preprocessing files."""
+    weights = _fetch_first(model, _WEIGHT_FILES, commit)
     if weights is None:
-        raise missing_file_error(model, _WEIGHTS[0])
-    names = [
-        "config.json",
-        weights.name,
-        *(name for name in (*_COMPANIONS, *more) if fetch_model_file(model, name, commit)),
-    ]
-    if weights.suffix == ".json":
-        names += sorted(set(_read_config(weights)["weight_map"].values()))
-    return Checkpoint(model, commit, names, digest_of(_digests(model, names, commit)), config)
+        raise missing_file_error(model, _WEIGHT_FILES[0])
+    _, weights_path = weights
+
+    optional_names = _existing_files(model, (*_PREPROCESSING_FILES, *extra_files), commit)
+    names = [_CONFIG_FILE, weights_path.name, *optional_names]
+    if weights_path.suffix == ".json":  # an index of sharded weights
+        shard_by_tensor = _read_json_object(weights_path)["weight_map"]
+        names += sorted(set(shard_by_tensor.values()))
+    digest = digest_of(_digest_files(model, names, commit))
+    return Checkpoint(model, commit, names, digest, config)
+
+
+def _wrapped_onnx_checkpoint(model: str, commit: str | None, config: ModelConfig, check: ConfigCheck) -> Checkpoint:
+    """Describe the ONNX graph that a wrapper model's config points to. The graph may be in another repository."""
+    graph_name = config["source_onnx_file"]
+    source_repository = config.get("source_onnx_repo_id")
+    if fetch_model_file(model, graph_name, commit) or not source_repository:
+        return _single_file_checkpoint(model, graph_name, commit, config, check)
+    return _single_file_checkpoint(source_repository, graph_name, None, config, check)
+
+
+def _single_file_checkpoint(
+    model: str, name: str, revision: str | None, json_config: ModelConfig, check: ConfigCheck
+) -> Checkpoint:
+    """Describe a model that is one file: a NeMo archive, a safetensors file, or an ONNX graph with its data files.
+
+    `json_config` is the content of the config.json next to the file, or an empty dict.
+    """
+    path = require_model_file(model, name, revision)
+    commit = _commit_of(model, path, name)
+    names = [name]
+    if path.suffix == ".nemo":
+        config = read_nemo_config(path) | {"model_type": "nemo"}
+    elif path.suffix == ".onnx":
+        config = json_config | {"model_type": "onnx"}
+        names += [str(Path(name).parent / data_name) for data_name in onnx_data_files(path)]
+    elif path.suffix == ".safetensors":
+        config = json_config
+    else:
+        raise AudiotokError(f"{path} is not a model's folder, nor a .nemo, .onnx or .safetensors file.")
+
+    name_for_messages = str(path) if commit is None else model
+    check(name_for_messages, config)
+    file_digests = list(_digest_files(model, names, commit).values())
+    return Checkpoint(model, commit, names, digest_of(file_digests, json_config), config)
+
+
+def _guess_model_file(model: str, revision: str | None) -> str:
+    """Return the name of the .nemo or .onnx file of a model whose config.json is missing or has no model_type.
+
+    A local folder is listed. The hub cannot always be listed, so the usual file names are tried there.
+    """
+    usual_names = (f"{os.path.basename(model)}.nemo", *_SPEECH_TOKENIZER_FILES, "model.onnx")
+    if os.path.isabs(model):
+        candidates = [name for name in files.list_names(model) if name.endswith((".nemo", ".onnx"))]
+        if len(candidates) == 1:
+            return candidates[0]
+        usual_candidates = set(candidates).intersection(usual_names)
+        if candidates and len(usual_candidates) != 1:
+            raise AudiotokError(f"{model} holds several models ({', '.join(candidates)}). Name the file.")
+
+    found = _fetch_first(model, usual_names, revision)
+    if found is None:
+        raise missing_file_error(model, "config.json, .nemo or .onnx file")
+    name, _ = found
+    return name
 
 
 def find_tokenizer(model: str, revision: str | None) -> Checkpoint:
-    """A model's text tokenizer, without its weights."""
-    first = next(((name, path) for name in _VOCABULARIES if (path := fetch_model_file(model, name, revision))), None)
-    if not first:
-        raise missing_file_error(model, _VOCABULARIES[0])
-    commit = _commit_of(model, first[1], first[0])
-    usual = dict.fromkeys(("config.json", "chat_template.jinja", *_VOCABULARIES, *_COMPANIONS))
-    names = [name for name in usual if fetch_model_file(model, name, commit)]
-    return Checkpoint(model, commit, names, digest_of(_digests(model, names, commit)), {})
+    """Download and hash the files of a model's text tokenizer, without the model's weights."""
+    vocabulary = _fetch_first(model, _VOCABULARY_FILES, revision)
+    if vocabulary is None:
+        raise missing_file_error(model, _VOCABULARY_FILES[0])
+    vocabulary_name, vocabulary_path = vocabulary
+    commit = _commit_of(model, vocabulary_path, vocabulary_name)
+
+    candidates = (_CONFIG_FILE, "chat_template.jinja", *_VOCABULARY_FILES, *_PREPROCESSING_FILES)
+    unique_candidates = dict.fromkeys(candidates)
+    names = _existing_files(model, unique_candidates, commit)
+    digest = digest_of(_digest_files(model, names, commit))
+    return Checkpoint(model, commit, names, digest, {})
 
 
-def _local_files(model: Path) -> list[str]:
-    """Files whose change may mean another model."""
+def _files_to_watch(model: Path) -> list[str]:
+    """Return the paths of the files in which a change may mean that a local model has changed."""
     if model.is_file():
-        weights = (".bin", ".data", ".onnx_data", ".safetensors")
-        paths = [it for it in model.parent.iterdir() if it == model or it.name == "config.json" or it.suffix in weights]
+        paths = [
+            path
+            for path in model.parent.iterdir()
+            if path == model or path.name == _CONFIG_FILE or path.suffix in _WEIGHT_SUFFIXES
+        ]
     else:
         paths = [*model.glob("*"), *model.glob("*/*.onnx")]
     return sorted(str(path) for path in paths if path.is_file())
 
 
 class ModelPins:
-    """The checkpoints that a store has used. A hub model stays on its first commit until `revision` changes."""
+    """A cache of the checkpoints that a store has used, kept as JSON files in one of the store's folders.
+
+    It pins a model from the hub to the commit that was first used, until the recipe's `revision` changes. It also saves
+    later runs from contacting the hub and from hashing the weights again.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._new: dict[str, ModelConfig] = {}
+        self._new_entries: dict[str, ModelConfig] = {}  # by the URI to which `save` writes each
 
     def find(
         self, stage: str, model: str, revision: str | None, find: Callable[[str, str | None], Checkpoint]
     ) -> Checkpoint:
-        """Give what `find` gave the first time. Local files are known by their stamps, so they are digested once."""
-        local_files = _local_files(Path(model)) if os.path.isabs(model) else []
-        stamps = [(path, files.stat(path)) for path in local_files]
-        name = f"{stage}-{digest_of(model, revision, stamps)}"
-        return Checkpoint(**self.remember(name, lambda: asdict(find(model, revision))))
+        """Return the checkpoint that is pinned for this kind of stage, or call `find(model, revision)` and pin that.
+
+        A local model is looked up again when the size or modification time of one of its files changes.
+        """
+        local_paths = _files_to_watch(Path(model)) if os.path.isabs(model) else []
+        file_stats = [(path, files.stat(path)) for path in local_paths]
+        name = f"{stage}-{digest_of(model, revision, file_stats)}"
+        fields = self.remember(name, lambda: asdict(find(model, revision)))
+        return Checkpoint(**fields)
 
     def remember(self, name: str, find: Callable[[], ModelConfig]) -> ModelConfig:
-        """For anything else that is slow to find out."""
+        """Return the dict that is cached under `name`, or call `find()` and cache its result.
+
+        Use this for anything that is slow to find out and that JSON can hold.
+        """
         uri = f"{self._folder}/{name}.json"
-        if pinned := self._new.get(uri) or files.read_json_or_empty(uri):
-            return dict(pinned)
-        self._new[uri] = find()
-        return self._new[uri]
+        cached = self._new_entries.get(uri) or files.read_json_or_empty(uri)
+        if cached:
+            return dict(cached)
+        self._new_entries[uri] = find()
+        return self._new_entries[uri]
 
     def save(self) -> None:
-        for uri, found in self._new.items():
-            files.write_json(uri, found)
+        """Write the new entries to the store. Until this is called, they exist only in memory."""
+        for uri, entry in self._new_entries.items():
+            files.write_json(uri, entry)
