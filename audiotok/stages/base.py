@@ -1,4 +1,26 @@
-"""The one central abstraction: a pure function from content to a result."""
+"""The base classes of every stage. A stage is a pure function from a clip's audio or captions to a result.
+
+To add a stage with one function, use `audiotok.register_stage`. To add one that loads a model, takes whole batches, or
+reads captions or another stage's results, write two classes:
+
+- a subclass of `Stage`, `AudioStage` or `ClipStage`, which computes the results;
+- a subclass of `StageSettings`, which declares the stage's keys in the recipe (the user's YAML file) and builds it.
+
+    class Words(Stage):
+        kind = "words"
+        revision = 1
+        reads = ("caption",)
+        schema = pa.schema({"words": pa.int64()})
+
+        def process(self, batch):
+            for caption in batch:
+                yield {"words": len(caption.split())}
+
+    @audiotok.register_stage("words")
+    class WordsSettings(StageSettings):
+        def build(self, pins):
+            return [Words()]
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,7 +44,7 @@ from audiotok.models.checkpoints import ModelPins
 from audiotok.recipe import Settings
 
 Input = TypeVar("Input")
-Result = dict[str, Any]
+Result = dict[str, Any]  # a value for each field of the stage's schema
 InputKind = Literal["audio", "caption", "captions"]
 
 DECODE_THREADS_PER_GPU = 4
@@ -30,147 +52,277 @@ DECODE_THREADS_PER_GPU = 4
 
 @dataclass(frozen=True)
 class StageOutput:
-    """A field of another stage's result, as an input."""
+    """One field of another stage's result. A stage lists this in `reads` to receive that field as its input."""
 
     stage: "Stage[Any]"
     field: str
 
 
 def mark_hidden(field: pa.Field) -> pa.Field:
-    """A part of a result that is for the run's own use, and is no column of the dataset."""
-    return field.with_metadata({**(field.metadata or {}), b"hidden": b""})
+    """Return a copy of a schema field that is stored for the run's own use and is not a column of the dataset."""
+    metadata = field.metadata or {}
+    return field.with_metadata({**metadata, b"hidden": b""})
 
 
 def hidden_field(name: str, type: pa.DataType) -> pa.Field:
+    """Return a schema field that is stored for the run's own use and is not a column of the dataset."""
     return mark_hidden(pa.field(name, type))
 
 
 def score_field(name: str, better: Literal["higher", "lower"], title: str, *, optional: bool = False) -> pa.Field:
-    """A number that ranks clips. If it is `optional`, a `where` on it lets through the clips that have none."""
-    return pa.field(name, pa.float64(), metadata={"better": better, "title": title, "optional": "yes" * optional})
+    """Return a schema field for a float that ranks clips. `title` is its label in the report.
+
+    If the score is `optional`, a `where` filter on it keeps the clips that have no score.
+    """
+    metadata = {"better": better, "title": title, "optional": "yes" if optional else ""}
+    return pa.field(name, pa.float64(), metadata=metadata)
 
 
 class Stage(ABC, Generic[Input]):
-    """A stage's result depends on one input's content and on the stage's fingerprint, and on nothing else.
+    """A pure function from one input, such as a clip's audio or a caption, to a dict of column values.
 
-    It knows nothing of Prefect or the store. Making one is cheap. It is pickled to each worker, which calls
-    `load` once and then `process` for each batch.
+    A result is computed once and stored. It is found again by a hash of the input's content and by the stage's
+    fingerprint, which is a hash of `kind`, `revision` and `identity()`. A result must therefore depend on nothing
+    else: not on the file's path, the other inputs in the batch, or the device. The caller does all lookups and storing.
+
+    A subclass must define:
+
+    - `kind`, `revision` and `schema`;
+    - `process`, which yields one result for each input of a batch;
+    - `reads`, if its input is not audio. To receive decoded samples, subclass `ClipStage` or `AudioStage`;
+    - `identity`, if a setting or a model file affects the results;
+    - `load`, if it has a model or other slow setup.
+
+    A stage is used in this order:
+
+    1. The main process constructs it, even when there is nothing to compute. `__init__` must be cheap.
+    2. It is pickled and sent to each worker process, so it must not yet hold a model, an open file or a lock.
+    3. Each worker calls `load` once, and then `process` once for each batch.
+
+    To reject an input, yield `audiotok.BadInput(reason, detail)` in place of its result. The rejection is stored and
+    the run continues. A programming error in a plug-in, or a result that does not fit `schema`, fails the run at once
+    and names the clip. Other exceptions, such as a lost connection or a GPU error, are retried.
     """
 
+    # The name of this type of stage, such as "mel".
     kind: str
-    revision: int | str  # change it when the same input would give another result
-    # An input is an `AudioRef`, a caption, a list of captions or another stage's field; of several, a tuple.
-    # With "caption", each gets its own result.
+
+    # Change this whenever the code would give a different result for the same input. Results are then recomputed.
+    revision: int | str
+
+    # The Arrow schema of one result. Each field becomes a column of the dataset, unless it is a `hidden_field`.
+    # Declare a NumPy array with `audiotok.io.array_cells.array_field(name, dtype, shape)`.
+    schema: pa.Schema
+
+    # What each input of `process` is. If several things are listed, each input is a tuple of them in this order.
+    #   "audio"                    an `AudioRef`, which says where a clip's audio is
+    #   "caption"                  one caption, so a clip with three captions gets three results
+    #   "captions"                 the list of all of a clip's captions
+    #   StageOutput(stage, field)  that field of another stage's result
     reads: tuple[InputKind | StageOutput, ...] = ("audio",)
-    # A field of its result that later stages go by: the caption of a clip that has none, or the gain that they hear.
+
+    # The name of a field of the result that changes the clip for later stages, if there is one.
+    #   "captions"  a string that becomes the caption of a clip that has none
+    #   "gain_db"   a gain that is applied to the clip's audio
     amends: Literal["captions", "gain_db"] | None = None
-    warns = False  # it has a hidden field `warning`, whose texts the summary counts
-    schema: pa.Schema  # of a result; each field is a column. Arrays are declared with `array_field`.
-    has_model = False  # a stage with a model runs on a GPU where there is one
-    memory_bytes = 0  # that a worker needs for it, where that may be several GB
-    guards_decoder = False  # it is the first to decode a clip, one at a time, so a crash can be laid to that clip
-    max_seconds: float | None = None  # how much of a clip it needs
-    longest_seconds = math.inf  # a longer clip is rejected without being decoded
-    warnings: Sequence[str] = ()  # for the run's summary, once it is loaded
-    waited_seconds = 0.0  # so far, for audio to be decoded
+
+    # True if `schema` has a hidden string field named `warning`. The run's summary counts the clips with each text.
+    warns = False
+
+    # True if the stage should run on a GPU when there is one.
+    has_model = False
+
+    # The memory that one worker needs for this stage. Set it if that may be several GB, so that fewer workers run it.
+    memory_bytes = 0
+
+    # True if this stage is the first to decode each clip, and decodes one clip at a time. A crash of the worker can
+    # then be blamed on that clip.
+    guards_decoder = False
+
+    # The stage needs only this much of the start of each clip. None means the whole clip.
+    max_seconds: float | None = None
+
+    # A clip that is longer than this is rejected without being decoded.
+    longest_seconds = math.inf
+
+    # Messages for the run's summary. `load` may set them.
+    warnings: Sequence[str] = ()
+
+    # The total time that this stage has waited for audio to be decoded. `AudioStage.clips` adds to it.
+    waited_seconds = 0.0
 
     @cached_property
     def name(self) -> str:
-        """A recipe may give it another, which is no part of its fingerprint."""
+        """Return the stage's name. A recipe may set a different one, which does not change the fingerprint."""
         return self.kind
 
     def identity(self) -> dict[str, Any]:
-        """Every setting and model digest that bears on a result."""
+        """Return every setting and model digest (file hash) that affects a result, as values that JSON can hold."""
         return {}
 
     def description(self) -> dict[str, Any]:
-        """What a version records for its readers."""
+        """Return the facts about this stage that a published version of the dataset records for its readers."""
         return self.identity()
 
     @cached_property
     def fingerprint(self) -> str:
+        """Return the hash under which this stage's results are stored."""
         return digest_of(self.kind, self.revision, self.identity())
 
     def depends_on(self, input: InputKind) -> bool:
-        return any(it.stage.depends_on(input) if isinstance(it, StageOutput) else it == input for it in self.reads)
+        """Return True if this stage reads that kind of input, either directly or through another stage's result."""
+        for source in self.reads:
+            if isinstance(source, StageOutput):
+                if source.stage.depends_on(input):
+                    return True
+            elif source == input:
+                return True
+        return False
 
     def shortcuts(self) -> Sequence["Stage[Any]"]:
-        """Stages of this same fingerprint that read only another's stored output. They are tried first."""
+        """Return cheaper stages that derive this stage's results from results that another stage has stored.
+
+        Each must have this stage's fingerprint and read only `StageOutput`s. They are tried before this stage.
+        """
         return ()
 
     @property
     def want(self) -> AudioSpec | None:
-        """The form of its audio, if another process can bring a clip to it."""
+        """Return the sample rate and length at which another process may decode audio in advance for this stage.
+
+        None means that the stage reads no audio, or must prepare the audio itself.
+        """
         return None
 
     def load(self, device: str) -> None:
+        """Prepare to run on `device`, such as "cpu" or "cuda:0". An override should call `super().load(device)`."""
         self.device = device
 
     @abstractmethod
     def process(self, batch: Sequence[Input]) -> Iterator[Result | BadInput]:
-        """Yield each input's result, or its fault, in order. Raise only for a fault that is not the input's."""
+        """Yield exactly one result or `BadInput` for each input, in order.
+
+        Raise an exception only for an error that is not caused by an input.
+        """
 
 
 class AudioStage(Stage[AudioRef]):
-    """A stage that gets each clip as a stream of mono blocks, decoded ahead of it. Where they end must not matter."""
+    """A stage that reads the samples of a whole batch of clips.
 
-    rate_hz: int
+    A subclass sets `rate_hz`, and its `process` calls `self.clips(batch)`. Each clip arrives as a stream of mono
+    float32 blocks. Block sizes vary, so a result must not depend on where one block ends and the next begins.
+    """
+
+    rate_hz: int  # the sample rate at which the stage receives audio
 
     def resample(self, blocks: Iterator[AudioBlock]) -> Iterator[Samples]:
+        """Convert one clip's decoded blocks to mono at `rate_hz`. Override this if a model needs its own resampler."""
         return resample_to_mono(blocks, self.rate_hz, self.max_seconds)
 
     @property
     def want(self) -> AudioSpec | None:
-        is_plain = type(self).resample is AudioStage.resample and hasattr(self, "rate_hz")
-        return AudioSpec(self.name, self.rate_hz, self.max_seconds) if is_plain else None
+        uses_default_resampler = type(self).resample is AudioStage.resample
+        if uses_default_resampler and hasattr(self, "rate_hz"):
+            return AudioSpec(self.name, self.rate_hz, self.max_seconds)
+        return None
 
     def clips(self, batch: Sequence[AudioRef]) -> Iterator[Iterator[Samples]]:
-        def waited(seconds: float) -> None:
+        """Yield an iterator of sample blocks for each clip, in order, with the clip's gain applied.
+
+        A clip that another worker has already decoded comes from the decoded-audio cache in shared memory. Background
+        threads decode the other clips ahead of the caller. Reading a clip's blocks may raise `BadInput`.
+        """
+
+        def add_waiting_time(seconds: float) -> None:
             self.waited_seconds += seconds
 
-        def decoded(opener: AudioOpener, reference: AudioRef) -> Iterator[Samples]:
-            try:
-                yield from self.resample(opener.blocks(reference, self.max_seconds))
-            except BadInput as fault:
-                if fault.reason in DECODER_REASONS:  # the probe decoded these very bytes, so it is not the clip's fault
-                    raise OSError(f"Reading {reference.uri} failed: {fault.detail}") from fault
-                raise
+        cache = batch[0].cache if batch else None
+        spec = self.want
+        cached_contents: set[str] = set()  # the content hashes of the clips in the cache
+        if cache and spec:
+            cached_contents = set(cache.list_entries(spec.subfolder))
 
-        stash, want = batch[0].cache if batch else None, self.want
-        left = set(stash.list_entries(want.subfolder) if stash and want else ())
-        opener = AudioOpener(others := [reference for reference in batch if reference.content not in left])
+        uncached = [reference for reference in batch if reference.content not in cached_contents]
+        opener = AudioOpener(uncached)
         threads = 1 if self.device == "cpu" else DECODE_THREADS_PER_GPU
-        ahead = read_ahead((decoded(opener, reference) for reference in others), threads, waited)
+        decoders = (_decode_clip(self, opener, reference) for reference in uncached)
+        prefetched = read_ahead(decoders, threads, add_waiting_time)
+
         for reference in batch:
-            if stash and want and reference.content and reference.content in left:
-                blocks = stash.take(want, reference.content) or decoded(AudioOpener([reference]), reference)
+            if cache and spec and reference.content and reference.content in cached_contents:
+                blocks = cache.take(spec, reference.content)
+                if blocks is None:  # it was taken from the cache after we listed the entries
+                    blocks = _decode_clip(self, AudioOpener([reference]), reference)
             else:
-                blocks = next(ahead)
-            yield map(partial(apply_gain, gain_db=reference.gain_db), blocks)
+                blocks = next(prefetched)
+            apply_clip_gain = partial(apply_gain, gain_db=reference.gain_db)
+            yield map(apply_clip_gain, blocks)
+
+
+def _decode_clip(stage: AudioStage, opener: AudioOpener, reference: AudioRef) -> Iterator[Samples]:
+    """Decode one clip and yield its samples, resampled for the stage."""
+    try:
+        yield from stage.resample(opener.blocks(reference, stage.max_seconds))
+    except BadInput as error:
+        # The probe step has already decoded these same bytes, so a decoder error now is a failed read and not a bad
+        # clip. An OSError is retried, whereas a BadInput would be stored as a rejection.
+        if error.reason in DECODER_REASONS:
+            raise OSError(f"Reading {reference.uri} failed: {error.detail}") from error
+        raise
 
 
 class ClipStage(AudioStage):
-    """One that takes a clip at a time."""
+    """An audio stage that handles one clip at a time. A subclass sets `rate_hz` and implements `process_clip`."""
 
     @abstractmethod
-    def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput: ...
+    def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput:
+        """Return the result for one clip's mono float32 blocks. To reject the clip, return or raise `BadInput`."""
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         for blocks in self.clips(batch):
             try:
                 yield self.process_clip(blocks)
-            except BadInput as fault:
-                yield fault
+            except BadInput as rejection:
+                yield rejection
 
 
 class StageSettings(Settings, ABC):
-    """The keys of one kind of entry in a recipe's `stages`. Register a subclass with `register_stage`."""
+    """The keys that a user may write under one name in the `stages` section of a recipe.
 
-    order: ClassVar[int] = 100  # of its columns among a dataset's; equals go by name
-    hints: ClassVar[dict[str, str]] = {}  # for a column that it gives only when asked: what to write in the recipe
+    This is a frozen pydantic model that refuses unknown keys. A subclass declares a field for each key, implements
+    `build`, and is registered with `@audiotok.register_stage(KIND)`:
 
-    kind: str | None = None  # where it is not the entry's own key
+        @audiotok.register_stage("pitch")
+        class PitchSettings(StageSettings):
+            floor_hz: float = 50
+
+            def build(self, pins):
+                return [PitchStage(self.floor_hz)]
+
+    A recipe that lists the file under `plugins` can then say `stages: {pitch: {floor_hz: 60}}`.
+
+    Settings are not part of the fingerprint by themselves. The stage must return each setting that affects its results
+    from `Stage.identity`, or old results will be reused after that setting changes.
+    """
+
+    # The dataset's columns are sorted by this number of their stage, and then by the stage's name.
+    order: ClassVar[int] = 100
+
+    # Maps a column's name to the recipe text that would produce the column. It is shown in the error message when a
+    # recipe uses the column without producing it.
+    hints: ClassVar[dict[str, str]] = {}
+
+    # The registered kind. A user sets it to list the stage under another name, as in `low: {kind: pitch}`.
+    kind: str | None = None
 
     @abstractmethod
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
-        """Its stage, or several that are keyed apart, each after those it reads. Their kinds start with its own."""
+        """Return the stage for these settings in a list, or several stages whose results are stored separately.
+
+        Each stage's `kind` must start with the registered kind, as "clap" and "clap_audio" do. A stage must come after
+        any stage whose results it reads.
+
+        This is called in every run, so it should not load a model. `pins` remembers slow lookups between runs:
+        `pins.find(kind, model, revision, audiotok.models.checkpoints.find_checkpoint)` returns a `Checkpoint`, whose
+        `digest` belongs in `Stage.identity` and whose `folder()` holds the files for `Stage.load`.
+        """

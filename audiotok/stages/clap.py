@@ -1,6 +1,7 @@
-"""CLAP's three stages: one on captions, one on audio, and the score of a caption against its clip.
+"""The `clap` stages, which embed captions, embed audio, and score each caption against its clip.
 
-They are keyed apart, so a new caption embeds no audio and turning `audio` on embeds no text.
+The three stages store their results separately. A new caption therefore embeds no audio, and turning on `audio` embeds
+no text again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,70 +22,85 @@ from audiotok.recipe.hub_names import PathOrName
 from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, StageSettings
 from audiotok.stages.registry import register_stage
 
+# The embedder that this process has loaded, by (checkpoint digest, max_tokens, device). It holds at most one.
+_loaded_embedders: dict[tuple[str, int, str], Embedder] = {}
+
 
 @register_stage("clap")
 class ClapSettings(StageSettings):
+    """The keys of `stages.clap` in a recipe."""
+
     order = 3
     hints: ClassVar[dict[str, str]] = {"clap_score": "stages: {clap: {audio: true}}"}
 
-    model: PathOrName = "laion/clap-htsat-unfused"
-    revision: str | None = None
-    max_tokens: int = Field(MAX_TOKENS, ge=3, le=512)
-    audio: bool = False
+    model: PathOrName = "laion/clap-htsat-unfused"  # CLAP, or a plain text encoder such as RoBERTa
+    revision: str | None = None  # a branch, tag or commit on the Hugging Face hub
+    max_tokens: int = Field(MAX_TOKENS, ge=3, le=512)  # captions are truncated or padded to this length
+    audio: bool = False  # also embed the audio and score each caption
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
-        model = _Model(pins.find("clap", self.model, self.revision, find_embedder_files), self.max_tokens)
-        text = ClapTextStage(model)
+        checkpoint = pins.find("clap", self.model, self.revision, find_embedder_files)
+        model = _SharedEmbedder(checkpoint, self.max_tokens)
+        text_stage = ClapTextStage(model)
         if not self.audio:
-            return [text]
-        if model.checkpoint.config["model_type"] != "clap":
+            return [text_stage]
+        if checkpoint.config["model_type"] != "clap":
             raise AudiotokError(f"{self.model} is a text encoder, so it cannot embed audio. Remove `audio: true`.")
-        audio = ClapAudioStage(model)
-        return [text, audio, ClapScoreStage(text, audio)]
+        audio_stage = ClapAudioStage(model)
+        return [text_stage, audio_stage, ClapScoreStage(text_stage, audio_stage)]
 
 
 @dataclass
-class _Model:
-    """The two towers' stages share one copy of the model in a worker."""
+class _SharedEmbedder:
+    """A picklable reference to a model, through which the text and audio stages share one copy in each worker."""
 
     checkpoint: Checkpoint
     max_tokens: int
 
     def load(self, device: str) -> Embedder:
+        """Return this process's copy of the model. If it is not loaded, drop any other model and load it."""
         key = (self.checkpoint.digest, self.max_tokens, device)
-        if key not in _resident:
-            _resident.clear()
-            _resident[key] = Embedder(self.checkpoint, device, self.max_tokens)
-        return _resident[key]
+        if key not in _loaded_embedders:
+            _loaded_embedders.clear()
+            _loaded_embedders[key] = Embedder(self.checkpoint, device, self.max_tokens)
+        return _loaded_embedders[key]
 
     def identity(self) -> dict[str, Any]:
+        """Return the facts about the model that go into both stages' fingerprints."""
         return {"weights": self.checkpoint.digest, "precision": "float32"}
 
 
-_resident: dict[tuple[str, int, str], Embedder] = {}
-
-
-def _finite(result: Result) -> Result | BadInput:
-    finite = all(np.isfinite(array).all() for array in result.values())
-    return result if finite else BadInput("not_finite", "the embedding does not fit in float16")
+def _reject_if_not_finite(result: Result) -> Result | BadInput:
+    """Return the result, or a rejection if it holds NaN or infinity, as it does after a float16 overflow."""
+    if all(np.isfinite(array).all() for array in result.values()):
+        return result
+    return BadInput("not_finite", "the embedding does not fit in float16")
 
 
 class ClapTextStage(Stage[str]):
+    """A stage that embeds each caption as a sequence of hidden states and as one pooled vector."""
+
     kind = "clap"
     revision = 1
     reads = ("caption",)
     has_model = True
 
-    def __init__(self, model: _Model) -> None:
+    def __init__(self, model: _SharedEmbedder) -> None:
         self._model = model
-        sequence = array_field("text_seq", "<f2", (model.max_tokens, -1), lengths="text_tokens")
-        self.schema = pa.schema([("text_tokens", pa.int32()), sequence, array_field("text_pool", "<f2", (-1,))])
+        self.schema = pa.schema(
+            [
+                ("text_tokens", pa.int32()),  # the number of positions that are not padding
+                array_field("text_seq", "<f2", (model.max_tokens, -1), lengths="text_tokens"),
+                array_field("text_pool", "<f2", (-1,)),
+            ]
+        )
 
     def identity(self) -> dict[str, Any]:
         return {**self._model.identity(), "max_tokens": self._model.max_tokens}
 
     def description(self) -> dict[str, Any]:
-        return {"model": self._model.checkpoint.model, "commit": self._model.checkpoint.commit, **self.identity()}
+        checkpoint = self._model.checkpoint
+        return {"model": checkpoint.model, "commit": checkpoint.commit, **self.identity()}
 
     def load(self, device: str) -> None:
         self._embedder = self._model.load(device)
@@ -93,19 +109,22 @@ class ClapTextStage(Stage[str]):
     def process(self, batch: Sequence[str]) -> Iterator[Result | BadInput]:
         for start in range(0, len(batch), GPU_ROBERTA_BATCH):
             captions = batch[start : start + GPU_ROBERTA_BATCH]
-            for caption, sequence, pooled in zip(captions, *self._embedder.encode_text(captions), strict=True):
-                tokens = self._embedder.count_tokens(caption)
-                yield _finite({"text_tokens": tokens, "text_seq": sequence, "text_pool": pooled})
+            sequences, pooled_vectors = self._embedder.encode_text(captions)
+            for caption, sequence, pooled in zip(captions, sequences, pooled_vectors, strict=True):
+                token_count = self._embedder.count_tokens(caption)
+                yield _reject_if_not_finite({"text_tokens": token_count, "text_seq": sequence, "text_pool": pooled})
 
 
 class ClapAudioStage(ClipStage):
+    """A stage that embeds each clip's audio as one unit vector."""
+
     kind = "clap_audio"
     revision = 1
     has_model = True
-    rate_hz = 48_000  # until the model says
+    rate_hz = 48_000  # `load` replaces this with the model's own rate
     schema = pa.schema([array_field("audio_embedding", "<f2", (-1,))])
 
-    def __init__(self, model: _Model) -> None:
+    def __init__(self, model: _SharedEmbedder) -> None:
         self._model = model
 
     def identity(self) -> dict[str, Any]:
@@ -117,30 +136,39 @@ class ClapAudioStage(ClipStage):
         self.rate_hz = self._embedder.sample_rate_hz
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput:
-        return _finite({"audio_embedding": self._embedder.encode_audio_stream(blocks)})
+        embedding = self._embedder.encode_audio_stream(blocks)
+        return _reject_if_not_finite({"audio_embedding": embedding})
 
 
 class ClapScoreStage(Stage[tuple[Any, Any]]):
-    """The cosine of a caption's pooled vector and its clip's. Stored, so that filtering on it reads no vectors."""
+    """A stage that computes the cosine similarity of a caption's pooled vector and its clip's audio embedding.
+
+    The score is stored, so that filtering on it does not have to read the vectors.
+    """
 
     kind = "clap_score"
     revision = 1
     schema = pa.schema([pa.field("clap_score", pa.float64(), metadata={"title": "CLAP score"})])
 
     def __init__(self, text: ClapTextStage, audio: ClapAudioStage) -> None:
-        self.reads = StageOutput(text, "text_pool"), StageOutput(audio, "audio_embedding")
-        self._towers = {"text": text.fingerprint, "audio": audio.fingerprint}
+        self.reads = (StageOutput(text, "text_pool"), StageOutput(audio, "audio_embedding"))
+        self._input_fingerprints = {"text": text.fingerprint, "audio": audio.fingerprint}
 
     def identity(self) -> dict[str, Any]:
-        return dict(self._towers)
+        return dict(self._input_fingerprints)
 
     def process(self, batch: Sequence[tuple[Any, Any]]) -> Iterator[Result]:
-        for vectors in batch:
-            text, audio = (np.asarray(vector, np.float64) for vector in vectors)
-            yield {"clap_score": round(float(text @ audio / (np.linalg.norm(text) * np.linalg.norm(audio))), 6)}
+        for text_vector, audio_vector in batch:
+            text = np.asarray(text_vector, np.float64)
+            audio = np.asarray(audio_vector, np.float64)
+            cosine = text @ audio / (np.linalg.norm(text) * np.linalg.norm(audio))
+            yield {"clap_score": round(float(cosine), 6)}
 
 
 @register_filter("min_clap_score", float, "low_clap_score", reads=["clap_score"])
-def _min_clap_score(clip: Clip, least: float) -> str | None:
-    best = max(clip["clap_score"], default=least)
-    return f"its best caption scores {best:.3f}, under {least:g}" if best < least else None
+def _min_clap_score(clip: Clip, min_score: float) -> str | None:
+    """Return why the clip is rejected if its best caption scores under `min_score`. A clip with no caption passes."""
+    best_score = max(clip["clap_score"], default=min_score)
+    if best_score < min_score:
+        return f"its best caption scores {best_score:.3f}, under {min_score:g}"
+    return None

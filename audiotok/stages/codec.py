@@ -1,4 +1,7 @@
-"""Codec tokens."""
+"""The `codec` stage, which encodes each clip as discrete tokens of shape [frames, codebooks].
+
+A codec's geometry is its sample rate, its frame rate and the sizes of its codebooks.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -19,25 +22,34 @@ from audiotok.models.codecs.base import Codec, CodecSettings, Geometry, Tokens
 from audiotok.stages.base import AudioStage, Result, Stage, StageOutput, StageSettings, hidden_field
 from audiotok.stages.registry import register_stage
 
-MAX_TOKENS_PER_CLIP = 1 << 24  # of one clip, since whatever reads them holds them whole
+MAX_TOKENS_PER_CLIP = 1 << 24  # readers hold all of a clip's tokens in memory at once
 
 
 @register_stage("codec")
 class CodecStageSettings(CodecSettings, StageSettings):
+    """The keys of `stages.codec` in a recipe. `CodecSettings` declares them."""
+
     order = 2
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
-        widest = find_codec(self.model_copy(update={"codebooks": None}), pins).geometry
-        return [CodecStage(self.model, find_codec(self, pins), widest)]
+        with_all_codebooks = self.model_copy(update={"codebooks": None})
+        full_geometry = find_codec(with_all_codebooks, pins).geometry
+        return [CodecStage(self.model, find_codec(self, pins), full_geometry)]
 
 
 class CodecStage(AudioStage):
+    """A stage that encodes clips with an audio codec."""
+
     kind = "codec"
     revision = 1
 
-    def __init__(self, model: str, codec: Codec, widest: Geometry) -> None:
-        self._model, self._codec, self._widest = model, codec, widest
-        self.longest_seconds = MAX_TOKENS_PER_CLIP // codec.geometry.codebooks / codec.geometry.frame_rate_hz
+    def __init__(self, model: str, codec: Codec, full_geometry: Geometry) -> None:
+        """Wrap `codec`, which may keep only its first codebooks. `full_geometry` has all that the model offers."""
+        self._model = model
+        self._codec = codec
+        self._full_geometry = full_geometry
+        max_frames = MAX_TOKENS_PER_CLIP // codec.geometry.codebooks
+        self.longest_seconds = max_frames / codec.geometry.frame_rate_hz
         self.has_model = codec.checkpoint is not None
         self.schema = pa.schema([hidden_field("frames", pa.int64()), tokens_field(codec.geometry.codebook_sizes)])
 
@@ -45,24 +57,30 @@ class CodecStage(AudioStage):
         codec = self._codec
         return {
             "codec": [codec.kind, codec.revision],
-            "weights": codec.checkpoint and codec.checkpoint.digest,
+            "weights": codec.checkpoint.digest if codec.checkpoint else None,
             "precision": codec.precision,
             **asdict(codec.geometry),
             **codec.options(),
         }
 
     def description(self) -> dict[str, Any]:
-        commit = self._codec.checkpoint and self._codec.checkpoint.commit
-        frame_rate_hz = self._codec.geometry.frame_rate_hz
-        return {"model": self._model, "commit": commit, "frame_rate_hz": frame_rate_hz, **self.identity()}
+        codec = self._codec
+        return {
+            "model": self._model,
+            "commit": codec.checkpoint.commit if codec.checkpoint else None,
+            "frame_rate_hz": codec.geometry.frame_rate_hz,
+            **self.identity(),
+        }
 
     def shortcuts(self) -> list[Stage[Any]]:
+        """Return a stage for each larger number of codebooks, which slices tokens that were stored with that many."""
         shortcuts: list[Stage[Any]] = []
         codebooks = self._codec.geometry.codebooks
-        for more in range(codebooks + 1, self._widest.codebooks + 1):
-            wider = copy.copy(self._codec)
-            wider.geometry = self._widest.first(more)
-            shortcuts.append(FirstCodebooksStage(self, codebooks, CodecStage(self._model, wider, self._widest)))
+        for stored_codebooks in range(codebooks + 1, self._full_geometry.codebooks + 1):
+            wider_codec = copy.copy(self._codec)
+            wider_codec.geometry = self._full_geometry.first(stored_codebooks)
+            wider_stage = CodecStage(self._model, wider_codec, self._full_geometry)
+            shortcuts.append(FirstCodebooksStage(self, codebooks, wider_stage))
         return shortcuts
 
     def load(self, device: str) -> None:
@@ -72,25 +90,38 @@ class CodecStage(AudioStage):
 
     @property
     def want(self) -> AudioSpec | None:
-        return AudioSpec(self.name, self._codec.geometry.sample_rate_hz) if self._codec.resamples_plainly else None
+        """Return the sample rate at which other workers may decode in advance, unless the codec resamples itself."""
+        if self._codec.resamples_plainly:
+            return AudioSpec(self.name, self._codec.geometry.sample_rate_hz)
+        return None
 
     def resample(self, blocks: Iterator[AudioBlock]) -> Iterator[Samples]:
         return self._codec.resample(blocks)
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
-        for tokens in self._codec.encode_each(self.clips(batch)):
-            yield tokens if isinstance(tokens, BadInput) else {"frames": len(tokens), "tokens": tokens}
+        for outcome in self._codec.encode_each(self.clips(batch)):
+            if isinstance(outcome, BadInput):
+                yield outcome
+            else:
+                yield {"frames": len(outcome), "tokens": outcome}
 
 
 class FirstCodebooksStage(Stage[Tokens]):
-    """No codebook depends on a later one, so fewer can be cut from tokens that are stored with more."""
+    """A shortcut that avoids encoding, by keeping the first codebooks of tokens that were stored with more.
+
+    The tokens are the same as if they had been encoded, because no codebook depends on a later one.
+    """
 
     kind = CodecStage.kind
 
-    def __init__(self, stage: CodecStage, codebooks: int, wider: CodecStage) -> None:
-        self.name, self.fingerprint, self.schema = stage.name, stage.fingerprint, stage.schema
-        self.reads = (StageOutput(wider, "tokens"),)
+    def __init__(self, stage: CodecStage, codebooks: int, wider_stage: CodecStage) -> None:
+        """Produce the results of `stage`, under its name and fingerprint, from the results of `wider_stage`."""
+        self.name = stage.name
+        self.fingerprint = stage.fingerprint
+        self.schema = stage.schema
+        self.reads = (StageOutput(wider_stage, "tokens"),)
         self._codebooks = codebooks
 
     def process(self, batch: Sequence[Tokens]) -> Iterator[Result]:
-        return ({"frames": len(tokens), "tokens": tokens[:, : self._codebooks]} for tokens in batch)
+        for tokens in batch:
+            yield {"frames": len(tokens), "tokens": tokens[:, : self._codebooks]}

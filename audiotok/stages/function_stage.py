@@ -1,11 +1,15 @@
-"""A stage made of a user's function."""
+"""Turn a user's function `function(samples, **settings)` into a stage.
+
+The function returns a dict of columns for one clip. Its keyword parameters become the stage's keys in the recipe.
+Column types are strings such as "float" for a scalar, or "float32[2]" for an array with two dimensions.
+"""
 
 import inspect
 import json
-import math
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,194 +18,261 @@ from pydantic import ConfigDict, Field, create_model
 from audiotok.audio.chunking import Samples
 from audiotok.audio.references import AudioRef
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.io.array_cells import array_field
 from audiotok.models.checkpoints import ModelPins
 from audiotok.recipe.user_code import function_source
 from audiotok.stages.base import AudioStage, Result, Stage, StageSettings
-from audiotok.stages.result_checks import cast_without_loss
+from audiotok.stages.function_columns import (
+    SCALAR_TYPES,
+    column_field,
+    convert_to_column_type,
+    infer_column_type,
+    is_storable_type,
+)
 
 DEFAULT_RATE_HZ = 16_000
-MAX_SECONDS = 3600  # the function gets a clip whole
-TRIAL_SECONDS = 3
+MAX_SECONDS = 3600  # the function receives a whole clip in one array
+TRIAL_SECONDS = 3  # the length of the synthetic audio that is used to infer the columns
 
-_TYPES = {"float": pa.float64(), "int": pa.int64(), "bool": pa.bool_(), "str": pa.string()}
-_OF_TRAINERS = ("tokens", "mel", "text_seq", "text_pool")
-_DECLARE = "Say what it gives, as in register_stage(..., columns={'pitch_hz': float})."
-
-
-def _type_of(value: Any) -> str:
-    """One of `_TYPES`, or an array's type and its count of dimensions. Python gives 0 for 0.0 too easily for "int"."""
-    if isinstance(value, str | bool | np.bool_):
-        return "str" if isinstance(value, str) else "bool"
-    if value is None or isinstance(value, numbers.Real):
-        return "float"
-    try:
-        array = np.asarray(value)
-    except ValueError:  # lists of unequal lengths
-        return type(value).__name__
-    if array.dtype.kind not in "biuf":
-        return type(value).__name__
-    return f"{array.dtype.name}[{array.ndim}]" if array.ndim else _type_of(array.item())
+# Exports assume that columns with these names come from the built-in stages.
+_BUILT_IN_COLUMNS = ("tokens", "mel", "text_seq", "text_pool")
+_DECLARE_COLUMNS_ADVICE = "Say what it gives, as in register_stage(..., columns={'pitch_hz': float})."
 
 
-def _field(name: str, kind: str) -> pa.Field:
-    if kind in _TYPES:
-        return pa.field(name, _TYPES[kind])
-    dtype, _, dimensions = kind.removesuffix("]").partition("[")
-    return array_field(name, dtype, (-1,) * int(dimensions), varying=int(dimensions))
-
-
-def _fitted(value: Any, kind: str) -> Any:
-    """Return a value as its column's type. A number that is not finite becomes None.
-
-    Raise TypeError if it is of another kind, and ValueError if the type cannot hold it.
-    """
-    found = _type_of(value)
-    if kind not in _TYPES:
-        if found[-3:] != kind[-3:]:
-            raise TypeError
-        return cast_without_loss(value, kind.partition("[")[0])
-
-    if isinstance(value, np.generic) or hasattr(value, "ndim"):
-        value = value.item()
-    if isinstance(value, int) and found == "float" and kind in ("int", "float"):
-        if abs(value) >= 2**63 or (kind == "float" and float(value) != value):
-            raise ValueError(f"a column of type {kind} cannot hold it exactly")
-    elif value is None or (found == "float" and kind != "str" and not math.isfinite(value)):
-        return None
-    if kind == "int" and found == "float" and value == int(value):
-        return cast_without_loss(value, "int64").item()
-    if found != kind:
-        raise TypeError
-    if kind == "str":
-        return str(value).encode().decode()  # which refuses half of a surrogate pair
-    return float(value) if kind == "float" else bool(value)
-
-
-def _trial_sound(rate_hz: int) -> Samples:
-    """A buzz at a voice's pitch that swells and fades, in faint noise."""
+def _synthetic_audio(rate_hz: int) -> Samples:
+    """Return a voice-like test signal: a 140 Hz sawtooth that swells three times a second, plus faint noise."""
     seconds = np.arange(TRIAL_SECONDS * rate_hz) / rate_hz
-    buzz = (seconds * 140 % 1 - 0.5) * (0.4 + 0.3 * np.sin(2 * np.pi * 3 * seconds))
-    return (buzz + np.random.default_rng(0).normal(0, 0.005, len(seconds))).astype(np.float32)
+    sawtooth = seconds * 140 % 1 - 0.5
+    envelope = 0.4 + 0.3 * np.sin(2 * np.pi * 3 * seconds)
+    noise = np.random.default_rng(0).normal(0, 0.005, len(seconds))
+    return (sawtooth * envelope + noise).astype(np.float32)
 
 
 class FunctionStage(AudioStage):
+    """A stage that calls a user's function on each clip. Call `set_column_types` before using it."""
+
     longest_seconds = MAX_SECONDS
 
     def __init__(
-        self, kind: str, function: Callable[..., Any], source: str, rate_hz: int, revision: int | str, settings: Result
+        self,
+        kind: str,
+        function: Callable[..., Any],
+        source: str,
+        rate_hz: int,
+        revision: int | str,
+        settings: dict[str, Any],
     ) -> None:
-        self.kind, self.rate_hz, self.revision = kind, rate_hz, revision
-        self.function, self._source, self._settings = function, source, settings
+        """Wrap `function`. `source` is its source code, and `settings` are the keyword arguments to call it with."""
+        self.kind = kind
+        self.rate_hz = rate_hz
+        self.revision = revision
+        self.function = function
+        self._source = source
+        self._settings = settings
 
     def description(self) -> dict[str, Any]:
-        return {"rate_hz": self.rate_hz, "settings": json.loads(json.dumps(self._settings, default=str))}
+        json_settings = json.loads(json.dumps(self._settings, default=str))  # other objects become strings
+        return {"rate_hz": self.rate_hz, "settings": json_settings}
 
     def identity(self) -> dict[str, Any]:
         return {"source": self._source, **self.description()}
 
-    def declare(self, types: dict[str, str]) -> None:
-        if taken := [name for name in types if name in _OF_TRAINERS]:
+    def set_column_types(self, column_types: dict[str, str]) -> None:
+        """Set the stage's schema from a dict that maps each column's name to its type."""
+        for name in column_types:
+            if name in _BUILT_IN_COLUMNS:
+                raise AudiotokError(
+                    f"The stage {self.kind} gives a column '{name}', which exports would take for a built-in stage's. "
+                    f"Rename it, as to {self.kind}_{name}."
+                )
+        self._column_types = column_types
+        self.schema = pa.schema([column_field(name, column_type) for name, column_type in column_types.items()])
+
+    def infer_column_types(self) -> dict[str, str]:
+        """Call the function once on synthetic audio, and return the type of each column that it gives."""
+        samples = _synthetic_audio(self.rate_hz)
+        try:
+            result = self._call_function(samples, "a made-up sound, which was to show its columns")
+        except BadInput as rejection:
             raise AudiotokError(
-                f"The stage {self.kind} gives a column '{taken[0]}', which exports would take for a built-in stage's. "
-                f"Rename it, as to {self.kind}_{taken[0]}."
-            )
-        self._types = types
-        self.schema = pa.schema([_field(name, kind) for name, kind in types.items()])
+                f"The stage {self.kind} rejected a made-up sound ({rejection}). {_DECLARE_COLUMNS_ADVICE}"
+            ) from rejection
 
-    def try_out(self) -> dict[str, str]:
-        """Give each column's type."""
-        try:
-            result = self._call(_trial_sound(self.rate_hz), "a made-up sound, which was to show its columns")
-        except BadInput as fault:
-            raise AudiotokError(f"The stage {self.kind} rejected a made-up sound ({fault}). {_DECLARE}") from fault
-        types = {name: _type_of(value) for name, value in result.items()}
-        for name, kind in types.items():
-            if kind not in _TYPES and "[" not in kind:
-                raise AudiotokError(f"The stage {self.kind} gave a {kind} for {name}, not a number, text or an array.")
-        return types
-
-    def _call(self, samples: Samples, clip: str) -> Result:
-        try:
-            result = self.function(samples, **self._settings)
-        except (BadInput, MemoryError, OSError):
-            raise
-        except Exception as error:
-            raise AudiotokError(f"The stage {self.kind} failed on {clip}: {error!r}") from error
-        if not (isinstance(result, Mapping) and result and all(isinstance(name, str) for name in result)):
-            raise AudiotokError(f"The stage {self.kind} gave {result!r:.60}. It should give a dict of its columns.")
-        return dict(result)
+        column_types = {name: infer_column_type(value) for name, value in result.items()}
+        for name, column_type in column_types.items():
+            if not is_storable_type(column_type):
+                raise AudiotokError(
+                    f"The stage {self.kind} gave a {column_type} for {name}, not a number, text or an array."
+                )
+        return column_types
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         for reference, blocks in zip(batch, self.clips(batch), strict=True):
             try:
                 samples = np.concatenate(list(blocks))
-                yield self._checked(self._call(samples, reference.uri), reference.uri)
-            except BadInput as fault:
-                yield fault
+                result = self._call_function(samples, reference.uri)
+                yield self._convert_result(result, reference.uri)
+            except BadInput as rejection:
+                yield rejection
 
-    def _checked(self, result: Result, clip: str) -> Result:
-        if unknown := [name for name in result if name not in self._types]:
-            raise AudiotokError(
-                f"The stage {self.kind} gave {unknown[0]} for {clip}, but its columns are {', '.join(self._types)}. "
-                "Give the same ones for every clip, with None for a value that a clip lacks."
-            )
-        for name, kind in self._types.items():
-            try:
-                result[name] = _fitted(result.get(name), kind)
-            except TypeError:
+    def _call_function(self, samples: Samples, clip_name: str) -> Result:
+        """Call the user's function and return its dict. `clip_name` is used in error messages."""
+        try:
+            result = self.function(samples, **self._settings)
+        except (BadInput, MemoryError, OSError):  # a rejected clip, or an error that a retry may cure
+            raise
+        except Exception as error:
+            raise AudiotokError(f"The stage {self.kind} failed on {clip_name}: {error!r}") from error
+
+        is_dict_of_columns = isinstance(result, Mapping) and result and all(isinstance(name, str) for name in result)
+        if not is_dict_of_columns:
+            raise AudiotokError(f"The stage {self.kind} gave {result!r:.60}. It should give a dict of its columns.")
+        return dict(result)
+
+    def _convert_result(self, result: Result, clip_name: str) -> Result:
+        """Convert each value to its column's type, in place. A missing column counts as None."""
+        for name in result:
+            if name not in self._column_types:
                 raise AudiotokError(
-                    f"The stage {self.kind} gave {result.get(name)!r:.60} as {name} for {clip}, where {kind} was "
-                    f"expected. {_DECLARE if kind in _TYPES else ''}".strip()
-                ) from None
-            except ValueError as error:
-                advice = _DECLARE if kind in _TYPES else "Give an array of one type for every clip."
-                raise AudiotokError(
-                    f"The stage {self.kind} gave {result.get(name)!r:.60} as {name} for {clip}, but {error}. {advice}"
-                ) from None
+                    f"The stage {self.kind} gave {name} for {clip_name}, "
+                    f"but its columns are {', '.join(self._column_types)}. "
+                    "Give the same ones for every clip, with None for a value that a clip lacks."
+                )
+        for name in self._column_types:
+            result[name] = self._convert_value(name, result.get(name), clip_name)
         return result
+
+    def _convert_value(self, name: str, value: Any, clip_name: str) -> Any:
+        """Return a value in the type of the column `name`, or raise an error that tells the user what to change."""
+        column_type = self._column_types[name]
+        is_scalar = column_type in SCALAR_TYPES
+        try:
+            return convert_to_column_type(value, column_type)
+        except TypeError:
+            problem = f"where {column_type} was expected"
+            advice = _DECLARE_COLUMNS_ADVICE if is_scalar else ""
+        except ValueError as error:
+            problem = f"but {error}"
+            advice = _DECLARE_COLUMNS_ADVICE if is_scalar else "Give an array of one type for every clip."
+        message = f"The stage {self.kind} gave {value!r:.60} as {name} for {clip_name}, {problem}. {advice}"
+        raise AudiotokError(message.strip())
+
+
+@dataclass(frozen=True)
+class _RegisteredFunction:
+    """A user's function, with everything that is known about it when `register_stage` is called."""
+
+    name: str
+    function: Callable[..., Any]
+    source: str
+    rate_hz: int
+    revision: int | str
+    column_types: dict[str, str]  # empty if the user declared none
+    defaults: dict[str, Any]  # the keyword defaults that are numbers, strings or None
+
+
+class _FunctionSettings(StageSettings):
+    """The base of the settings class that `make_settings_class` generates for each function."""
+
+    model_config: ClassVar[ConfigDict] = ConfigDict(arbitrary_types_allowed=True, serialize_by_alias=True)
+
+    registered_function: ClassVar[_RegisteredFunction]
+
+    def build(self, pins: ModelPins) -> list[Stage[Any]]:
+        registered = self.registered_function
+        stage = FunctionStage(
+            registered.name,
+            registered.function,
+            registered.source,
+            registered.rate_hz,
+            registered.revision,
+            self._keyword_arguments(),
+        )
+        column_types = registered.column_types
+        if not column_types:
+            # The store remembers the inferred types, so that later runs need not call the function to learn them.
+            column_types = pins.remember(f"{registered.name}-{stage.fingerprint}", stage.infer_column_types)
+        stage.set_column_types(column_types)
+        return [stage]
+
+    def _keyword_arguments(self) -> dict[str, Any]:
+        """Return the keyword arguments for the function: its simple defaults, overridden by the recipe's values.
+
+        These are part of the fingerprint. A value that equals its default is replaced by that default (50.0 by 50), so
+        that writing a default in the recipe recomputes nothing.
+        """
+        defaults = self.registered_function.defaults
+        arguments = dict(defaults)
+        for field_name, field in type(self).model_fields.items():
+            keyword = field.alias  # None for the inherited field `kind`
+            if keyword and field_name in self.model_fields_set:
+                value = getattr(self, field_name)
+                if keyword not in defaults or value != defaults[keyword]:
+                    arguments[keyword] = value
+        return arguments | (self.model_extra or {})
+
+
+class _AnyKeywordFunctionSettings(_FunctionSettings):
+    """The base of the settings class for a function that takes `**kwargs`, and so accepts any key."""
+
+    model_config: ClassVar[ConfigDict] = ConfigDict(extra="allow")
 
 
 def make_settings_class(
     name: str, function: Callable[..., Any], rate_hz: int, revision: int | str, columns: Mapping[str, type] | None
 ) -> type[StageSettings]:
-    """The function's keywords become the recipe's keys, checked against their annotations where they have any."""
+    """Return a settings class whose keys are the function's keyword parameters, and which builds a `FunctionStage`.
+
+    A key's value is validated against the parameter's type annotation, if it has one.
+    """
     if not (isinstance(rate_hz, int) and 1000 <= rate_hz <= 384_000):
         raise AudiotokError(f"rate_hz is {rate_hz!r}; it should be a whole number from 1000 to 384000.")
-    declared = {column: getattr(kind, "__name__", "") for column, kind in (columns or {}).items()}
-    if not _TYPES.keys() >= set(declared.values()):
-        raise AudiotokError(f"The types in `columns` should be among {', '.join(_TYPES)}.")
-    source = function_source(function)  # now, while the file is as it was run
-    keywords = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
-    if any(it.name == "kind" for it in keywords):
+    column_types = _declared_column_types(columns or {})
+    source = function_source(function)  # read it now, before the user can edit the file
+
+    signature = inspect.signature(function, eval_str=True)
+    parameters = list(signature.parameters.values())[1:]  # the first parameter receives the samples
+    if any(parameter.name == "kind" for parameter in parameters):
         raise AudiotokError(f"The stage {name} has a keyword `kind`, which a recipe uses for itself. Rename it.")
-    takes_any = any(it.kind == it.VAR_KEYWORD for it in keywords)
+    keyword_kinds = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    keywords = [parameter for parameter in parameters if parameter.kind in keyword_kinds]
+    takes_any_keyword = any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters)
 
-    class Base(StageSettings):
-        model_config: ClassVar[ConfigDict] = ConfigDict(
-            extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True, serialize_by_alias=True
-        )
+    defaults = _simple_defaults(keywords)
+    base = _AnyKeywordFunctionSettings if takes_any_keyword else _FunctionSettings
+    fields = _pydantic_fields(keywords, defaults)
+    module_name = function.__module__ or __name__  # this marks the class as belonging to the user's code
+    settings_class = cast(type[_FunctionSettings], create_model(name, __base__=base, __module__=module_name, **fields))
+    settings_class.registered_function = _RegisteredFunction(
+        name, function, source, rate_hz, revision, column_types, defaults
+    )
+    return settings_class
 
-        def build(self, pins: ModelPins) -> list[Stage[Any]]:
-            fields = type(self).model_fields
-            given = {
-                it.alias: getattr(self, key) for key, it in fields.items() if it.alias and key in self.model_fields_set
-            }
-            changed = {key: it for key, it in given.items() if key not in defaults or it != defaults[key]}
-            settings = defaults | changed | (self.model_extra or {})
-            stage = FunctionStage(name, function, source, rate_hz, revision, settings)
-            stage.declare(declared or pins.remember(f"{name}-{stage.fingerprint}", stage.try_out))
-            return [stage]
 
-    named = [it for it in keywords if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
-    # So that typing a default out recomputes nothing. Any other default, such as a function, is part of the source.
-    defaults: Result = {it.name: it.default for it in named if isinstance(it.default, int | float | str | None)}
-    # By alias, since a keyword may be named like a method of the class.
-    fields: dict[str, Any] = {
-        f"key_{it.name}": (
-            Any if it.annotation is it.empty else it.annotation,
-            Field(... if it.default is it.empty else defaults.get(it.name), alias=it.name),
-        )
-        for it in named
+def _declared_column_types(columns: Mapping[str, type]) -> dict[str, str]:
+    """Convert a user's declaration such as `{"pitch_hz": float}` to `{"pitch_hz": "float"}`."""
+    column_types = {name: getattr(python_type, "__name__", "") for name, python_type in columns.items()}
+    if any(column_type not in SCALAR_TYPES for column_type in column_types.values()):
+        raise AudiotokError(f"The types in `columns` should be among {', '.join(SCALAR_TYPES)}.")
+    return column_types
+
+
+def _simple_defaults(keywords: list[Parameter]) -> dict[str, Any]:
+    """Return the defaults that are numbers, strings or None, by the parameter's name.
+
+    Any other default, such as a function, reaches the fingerprint only as part of the source code.
+    """
+    return {
+        keyword.name: keyword.default for keyword in keywords if isinstance(keyword.default, int | float | str | None)
     }
-    return create_model(name, __base__=Base, __module__=function.__module__ or __name__, **fields)
+
+
+def _pydantic_fields(keywords: list[Parameter], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Return an (annotation, Field) pair for each keyword parameter, as pydantic's `create_model` takes them."""
+    fields = {}
+    for keyword in keywords:
+        annotation = Any if keyword.annotation is Parameter.empty else keyword.annotation
+        is_required = keyword.default is Parameter.empty
+        default = ... if is_required else defaults.get(keyword.name)
+        # The real name is only an alias, since it may equal the name of a method such as `build`.
+        fields[f"key_{keyword.name}"] = (annotation, Field(default, alias=keyword.name))
+    return fields

@@ -1,4 +1,7 @@
-"""Mel spectrograms as 8-bit images, equal to those of diffusers' `Mel`."""
+"""The `mel` stage, which stores a mel spectrogram of the start of each clip as an 8-bit image.
+
+The images are equal to those of the `Mel` class in the diffusers library, and the settings have the same names.
+"""
 
 import os
 from collections.abc import Iterator
@@ -18,26 +21,30 @@ from audiotok.models.checkpoints import ModelPins
 from audiotok.stages.base import ClipStage, Result, Stage, StageSettings
 from audiotok.stages.registry import register_stage
 
-POWER_FLOOR = 1e-10
-RESAMPLER_REACH_SECONDS = 0.1
+POWER_FLOOR = 1e-10  # keeps the logarithm finite
+RESAMPLER_REACH_SECONDS = 0.1  # the resampler's filter reads up to this far past the last sample that it outputs
 
 
 @register_stage("mel")
 class MelSettings(StageSettings):
+    """The keys of `stages.mel` in a recipe."""
+
     order = 1
 
-    x_res: int = Field(384, ge=1, le=16_384)  # frames
-    y_res: int = Field(256, ge=1, le=4096)  # bands
+    x_res: int = Field(384, ge=1, le=16_384)  # the image's width, in frames
+    y_res: int = Field(256, ge=1, le=4096)  # the image's height, in mel bands
     sample_rate: int = Field(22_050, ge=1000, le=384_000)
     n_fft: int = Field(2048, ge=16, le=32_768)
     hop_length: int = Field(1024, ge=1, le=32_768)
-    top_db: int = Field(80, ge=1)
+    top_db: int = Field(80, ge=1)  # the dynamic range: a pixel this far below the loudest one is 0
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
         return [MelStage(self)]
 
 
 class MelStage(ClipStage):
+    """A stage that computes a uint8 image of shape [y_res, x_res]. A clip too short to fill it is padded with zeros."""
+
     kind = "mel"
     revision = 1
 
@@ -45,30 +52,52 @@ class MelStage(ClipStage):
         self.settings = settings
         self.schema = pa.schema([array_field("mel", "u1", (settings.y_res, settings.x_res))])
         self.rate_hz = settings.sample_rate
-        self._samples = settings.x_res * settings.hop_length - 1
-        self.max_seconds = self._samples / self.rate_hz + RESAMPLER_REACH_SECONDS
+        self._max_samples = settings.x_res * settings.hop_length - 1
+        self.max_seconds = self._max_samples / self.rate_hz + RESAMPLER_REACH_SECONDS
 
     def identity(self) -> dict[str, Any]:
         return self.settings.model_dump(exclude={"kind"})
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
-        n_fft, hop, top_db = self.settings.n_fft, self.settings.hop_length, self.settings.top_db
-        samples = np.concatenate(list(blocks))[: self._samples]
-        # Frames that hold only padding have no power, so they are not transformed.
-        sounding = min(self.settings.x_res, (len(samples) + n_fft // 2) // hop + 1)
-        padded = np.pad(samples, (n_fft // 2, n_fft))[: (sounding - 1) * hop + n_fft]
-        power = np.square(magnitudes(padded, hann_window(n_fft, n_fft), hop))
-        bands = np.zeros((self.settings.y_res, self.settings.x_res), np.float32)
-        bands[:, :sounding] = mel_bands(self.rate_hz, n_fft, self.settings.y_res, 0, self.rate_hz / 2) @ power.T
-        bands = bands.clip(min=POWER_FLOOR)
-        decibels = 10 * np.log10(bands / bands.max())
-        return {"mel": (((decibels + top_db) * (255 / top_db)).clip(0, 255) + 0.5).astype(np.uint8)}
+        samples = np.concatenate(list(blocks))[: self._max_samples]
+        mel_power = self._mel_power(samples)
+        return {"mel": _power_to_image(mel_power, self.settings.top_db)}
+
+    def _mel_power(self, samples: Samples) -> NDArray[np.float32]:
+        """Return the power in each mel band of each frame, with shape [y_res, x_res]. Frames are centred."""
+        settings = self.settings
+        n_fft = settings.n_fft
+        hop = settings.hop_length
+
+        # Frames that hold only padding have no power, so the FFT skips them.
+        frames_with_audio = min(settings.x_res, (len(samples) + n_fft // 2) // hop + 1)
+        padded_length = (frames_with_audio - 1) * hop + n_fft
+        padded = np.pad(samples, (n_fft // 2, n_fft))[:padded_length]
+        power = np.square(magnitudes(padded, hann_window(n_fft, n_fft), hop))  # [frames, FFT bins]
+
+        filterbank = mel_bands(self.rate_hz, n_fft, settings.y_res, 0, self.rate_hz / 2)  # [y_res, FFT bins]
+        mel_power = np.zeros((settings.y_res, settings.x_res), np.float32)
+        mel_power[:, :frames_with_audio] = filterbank @ power.T
+        return mel_power
+
+
+def _power_to_image(power: NDArray[np.float32], top_db: int) -> NDArray[np.uint8]:
+    """Map power to pixels on a decibel scale, where the maximum is 255 and `top_db` below the maximum is 0."""
+    power = power.clip(min=POWER_FLOOR)
+    decibels = 10 * np.log10(power / power.max())
+    pixels = ((decibels + top_db) * (255 / top_db)).clip(0, 255)
+    image: NDArray[np.uint8] = (pixels + 0.5).astype(np.uint8)  # adding 0.5 rounds to the nearest integer
+    return image
 
 
 def mel_image(path: str | os.PathLike[str], **settings: int) -> NDArray[np.uint8]:
-    """The image of a file's start, [y_res, x_res], with the lowest band in row 0. Takes the mel stage's settings."""
-    mel = MelStage(MelSettings(**settings))
-    image: NDArray[np.uint8] = mel.process_clip(resample_to_mono(decode_user_path(path, mel.max_seconds), mel.rate_hz))[
-        "mel"
-    ]
+    """Return the mel spectrogram of the start of an audio file, as a uint8 image of shape [y_res, x_res].
+
+    Row 0 is the lowest band. `settings` may be `x_res`, `y_res`, `sample_rate`, `n_fft`, `hop_length` and `top_db`, as
+    for the `mel` stage.
+    """
+    stage = MelStage(MelSettings(**settings))
+    blocks = decode_user_path(path, stage.max_seconds)
+    result = stage.process_clip(resample_to_mono(blocks, stage.rate_hz))
+    image: NDArray[np.uint8] = result["mel"]
     return image

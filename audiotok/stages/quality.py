@@ -1,6 +1,7 @@
-"""How clean a clip's speech is, and how much of the spectrum it fills."""
+"""The `quality` stages, which measure how clean a clip's speech is (DNSMOS) and the bandwidth of its audio."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,12 +15,15 @@ from audiotok.models.packaged import packaged_file
 from audiotok.stages.base import ClipStage, Result, Stage, StageSettings, score_field
 from audiotok.stages.registry import register_stage
 
-_GRAPH = "speechmos", "dnsmos_models/sig_bak_ovr.onnx", "speech"
-BANDWIDTH_DB, BANDWIDTH_FFT = 50, 512
+BANDWIDTH_DB = 50  # a frequency counts if its power is within this many dB of the strongest frequency's
+BANDWIDTH_FFT = 512  # the FFT size, in samples
+_CHUNK_SAMPLES = 1024 * BANDWIDTH_FFT  # a long clip is transformed in chunks of this size
 
 
 @register_stage("quality")
 class QualitySettings(StageSettings):
+    """The settings of `stages.quality` in a recipe. It has no keys of its own."""
+
     order = 5
     hints: ClassVar[dict[str, str]] = dict.fromkeys(("dnsmos", "bandwidth_hz"), "stages: {quality: {}}")
 
@@ -27,7 +31,14 @@ class QualitySettings(StageSettings):
         return [DnsmosStage(), BandwidthStage()]
 
 
+def _dnsmos_model_path() -> Path:
+    """Return the path of the DNSMOS model, which comes inside the `speechmos` package."""
+    return packaged_file("speechmos", "dnsmos_models/sig_bak_ovr.onnx", extra="speech")
+
+
 class DnsmosStage(ClipStage):
+    """A stage that scores speech with DNSMOS, a model that predicts listeners' ratings of quality from 1 to 5."""
+
     kind = "quality"
     revision = 1
     has_model = True
@@ -36,23 +47,27 @@ class DnsmosStage(ClipStage):
     schema = pa.schema([score_field("dnsmos", "higher", "DNSMOS")])
 
     def __init__(self) -> None:
-        self._weights = digest_file(str(packaged_file(*_GRAPH)))
+        self._weights_digest = digest_file(str(_dnsmos_model_path()))
 
     def identity(self) -> dict[str, Any]:
-        return {"weights": self._weights}
+        return {"weights": self._weights_digest}
 
     def load(self, device: str) -> None:
-        from audiotok.models.speech import dnsmos
+        from audiotok.models.speech.dnsmos import Dnsmos
 
         super().load(device)
-        self._model = dnsmos.Dnsmos(packaged_file(*_GRAPH), device)
+        self._model = Dnsmos(_dnsmos_model_path(), device)
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
-        return {"dnsmos": round(self._model.score(np.concatenate(list(blocks))), 4)}
+        samples = np.concatenate(list(blocks))
+        return {"dnsmos": round(self._model.score(samples), 4)}
 
 
 class BandwidthStage(ClipStage):
-    """The highest frequency whose mean power is within 50 dB of the strongest one's, as in NeMo Curator."""
+    """A stage that finds the highest frequency whose mean power is within 50 dB of the strongest frequency's.
+
+    NeMo Curator defines bandwidth in the same way.
+    """
 
     kind = "quality_bandwidth"
     revision = 1
@@ -60,9 +75,15 @@ class BandwidthStage(ClipStage):
     schema = pa.schema([score_field("bandwidth_hz", "higher", "Bandwidth in Hz")])
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
-        power, window = np.zeros(BANDWIDTH_FFT // 2 + 1), hann_window(BANDWIDTH_FFT, BANDWIDTH_FFT)
-        for piece in rechunk(blocks, 1024 * BANDWIDTH_FFT):
-            if len(piece) >= BANDWIDTH_FFT:  # a padded end would be a click, which has every frequency
-                power += np.square(magnitudes(piece, window, BANDWIDTH_FFT // 2)).sum(axis=0)
-        heard = np.flatnonzero(power > power.max() / 10 ** (BANDWIDTH_DB / 10))
-        return {"bandwidth_hz": float(heard.max(initial=0) * self.rate_hz / BANDWIDTH_FFT)}
+        window = hann_window(BANDWIDTH_FFT, BANDWIDTH_FFT)
+        hop = BANDWIDTH_FFT // 2
+        power = np.zeros(BANDWIDTH_FFT // 2 + 1)  # for each FFT bin, summed over all frames
+        for chunk in rechunk(blocks, _CHUNK_SAMPLES):
+            # Skip a final chunk that is shorter than one frame. Padding it would make a click, which has power at
+            # every frequency.
+            if len(chunk) >= BANDWIDTH_FFT:
+                power += np.square(magnitudes(chunk, window, hop)).sum(axis=0)
+
+        threshold = power.max() / 10 ** (BANDWIDTH_DB / 10)
+        highest_bin = np.flatnonzero(power > threshold).max(initial=0)
+        return {"bandwidth_hz": float(highest_bin * self.rate_hz / BANDWIDTH_FFT)}

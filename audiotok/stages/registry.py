@@ -1,4 +1,4 @@
-"""The kinds of stage that a recipe can name."""
+"""The registry of the kinds of stage that a recipe can list under `stages`, both built-in and from plug-ins."""
 
 import importlib
 import pkgutil
@@ -14,7 +14,7 @@ from audiotok.stages.function_stage import DEFAULT_RATE_HZ, make_settings_class
 
 T = TypeVar("T", bound=Callable[..., Any])
 
-# The run's own steps, and the stages that they store results under.
+# These name the pipeline's own steps, or the internal stages under which those steps store results.
 RESERVED_NAMES = (
     "clips",
     "cut",
@@ -30,18 +30,25 @@ RESERVED_NAMES = (
     "tokens",
 )
 
-_KINDS: dict[str, type[StageSettings]] = {}
-_BUILT_IN: set[str] = set()
+_BUILT_IN_MODULE_PREFIX = f"{stages.__name__}."
+
+_KINDS: dict[str, type[StageSettings]] = {}  # the settings class of each kind of stage
+_built_in_kinds: set[str] = set()
 
 
 @cache
 def stage_kinds() -> Mapping[str, type[StageSettings]]:
-    for module in pkgutil.iter_modules(stages.__path__, f"{stages.__name__}."):
+    """Return the live mapping from each registered kind of stage to its settings class.
+
+    The first call imports every module in this package, which registers the built-in stages.
+    """
+    for module in pkgutil.iter_modules(stages.__path__, _BUILT_IN_MODULE_PREFIX):
         importlib.import_module(module.name)
     return _KINDS
 
 
 def check_stage_name(name: str) -> None:
+    """Raise AudiotokError if a stage may not have this name."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise AudiotokError(f"A stage cannot be named {name!r}. Use up to 64 letters, digits and _, from a letter on.")
     if name.lower() in RESERVED_NAMES:
@@ -54,26 +61,34 @@ def register_stage(
     revision: int | str = 1,
     columns: Mapping[str, type] | None = None,
 ) -> Callable[[T], T]:
-    """Make `function(samples, **settings)` the recipe's `stages.NAME`. It returns a dict of numbers, text or arrays.
+    """Return a decorator that registers a function as a stage, which a recipe can then list as `stages.NAME`.
 
-    `samples` is one clip, as mono float32 at `rate_hz`. The function's source, its settings and `revision` make its
-    fingerprint, so change `revision` when something that it calls has changed. To reject a clip, raise `BadInput`.
-    Its columns are learned by calling it once on a made-up sound, unless `columns` gives each one's type: `float`,
-    `int`, `bool` or `str`.
+    The function is called as `function(samples, **settings)`. `samples` is one whole clip as mono float32 at
+    `rate_hz`, and `settings` are the stage's keys in the recipe. The function returns a dict of numbers, text or
+    arrays, and each item becomes a column of the dataset. To reject a clip, it raises `BadInput`.
 
-    It also takes a subclass of `StageSettings`, for a stage that has a model or reads captions.
+    Stored results are reused until the function's source code, its settings, `rate_hz` or `revision` change. Change
+    `revision` when something that the function calls has changed.
+
+    `columns` maps each column's name to `float`, `int`, `bool` or `str`. Without `columns`, the function is called once
+    on synthetic audio to infer the types.
+
+    The decorator also takes a subclass of `StageSettings`, for a stage that has a model or reads captions. Only `name`
+    is used then.
     """
 
-    def register(given: T) -> T:
+    def register(definition: T) -> T:
         check_stage_name(name)
-        if (given.__module__ or "").startswith(f"{stages.__name__}."):
-            _BUILT_IN.add(name)
-        elif name in stage_kinds() and name in _BUILT_IN:
+        is_built_in = (definition.__module__ or "").startswith(_BUILT_IN_MODULE_PREFIX)
+        if is_built_in:
+            _built_in_kinds.add(name)
+        elif name in stage_kinds() and name in _built_in_kinds:  # `stage_kinds` first registers the built-in stages
             raise AudiotokError(f"There is a built-in stage named '{name}'. Choose another name.")
-        if isinstance(given, type) and issubclass(given, StageSettings):
-            _KINDS[name] = given
+
+        if isinstance(definition, type) and issubclass(definition, StageSettings):
+            _KINDS[name] = definition
         else:
-            _KINDS[name] = make_settings_class(name, given, rate_hz, revision, columns)
-        return given
+            _KINDS[name] = make_settings_class(name, definition, rate_hz, revision, columns)
+        return definition
 
     return register

@@ -1,4 +1,7 @@
-"""What a clip says, by Whisper, and how its captions compare. Keyed apart, so that an edit transcribes nothing."""
+"""The `transcribe` stages, which transcribe each clip with Whisper and compare the transcript with its captions.
+
+The two stages store their results separately, so editing a caption does not transcribe the clip again.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -17,15 +20,18 @@ from audiotok.recipe.hub_names import PathOrName
 from audiotok.stages.base import AudioStage, Result, Stage, StageOutput, StageSettings, hidden_field, score_field
 from audiotok.stages.registry import register_stage
 
-RUNTIME_BYTES = 700 << 20
-_SPELLINGS = "normalizer.json"
-_DOUBTS = {
+RUNTIME_BYTES = 700 << 20  # the memory that a worker needs in addition to the model
+_SPELLINGS_FILE = "normalizer.json"  # Whisper's table of English spelling variants
+_DETAIL_BY_REJECT_REASON = {
     "no_speech": "it has no caption, and no speech was found in it",
     "transcript_loops": "it has no caption, and Whisper repeats itself on it without end",
 }
 
+# The transcript, its language, the reason why there is no transcript (if any), and the clip's captions.
+_ComparisonInput = tuple[str, str | None, str | None, list[str]]
 
-def _check(model: str, config: ModelConfig) -> None:
+
+def _check_is_whisper(model: str, config: ModelConfig) -> None:
     if config.get("model_type") != "whisper":
         raise AudiotokError(
             f"{model} is not Whisper in transformers' format (its model_type is {config.get('model_type')}). "
@@ -33,43 +39,70 @@ def _check(model: str, config: ModelConfig) -> None:
         )
 
 
+def _estimate_memory_bytes(config: ModelConfig) -> int:
+    """Estimate the memory that one worker needs to run a Whisper model in float32."""
+    width: int = config.get("d_model", 0)
+    encoder_layers: int = config.get("encoder_layers", 0)
+    decoder_layers: int = config.get("decoder_layers", 0)
+
+    # Each of these is a count of floats.
+    layer_weights = width**2 * (12 * encoder_layers + 16 * decoder_layers)
+    token_embeddings = width * 104_000  # two copies of the vocabulary
+    kv_caches = width * 31_000 * decoder_layers  # keys and values for the eight clips that are decoded together
+    return 4 * (layer_weights + token_embeddings + kv_caches) + RUNTIME_BYTES
+
+
 @register_stage("transcribe")
 class TranscribeSettings(StageSettings):
+    """The keys of `stages.transcribe` in a recipe."""
+
     order = 4
     hints: ClassVar[dict[str, str]] = dict.fromkeys(("cer", "wer", "model_labelled"), "stages: {transcribe: {}}")
 
     model: PathOrName = "openai/whisper-large-v3-turbo"
-    revision: str | None = None
-    language: Name | None = None
+    revision: str | None = None  # a branch, tag or commit on the Hugging Face hub
+    language: Name | None = None  # None lets Whisper detect the language
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
-        vad = digest_file(str(vad_file()))  # first, so that a missing extra is said before a long download
-        find = partial(find_checkpoint, check=_check, more=("generation_config.json", _SPELLINGS))
-        checkpoint = pins.find("transcribe", self.model, self.revision, find)
-        return [
-            heard := TranscribeStage(checkpoint, vad, self.language and self.language.lower()),
-            CompareCaptionsStage(heard),
-        ]
+        # Find the voice activity detector first, so that a missing package is reported before a long download.
+        vad_digest = digest_file(str(vad_file()))
+        extra_files = ("generation_config.json", _SPELLINGS_FILE)
+        find_whisper = partial(find_checkpoint, check=_check_is_whisper, more=extra_files)
+        checkpoint = pins.find("transcribe", self.model, self.revision, find_whisper)
+
+        language = self.language.lower() if self.language else None
+        transcribe_stage = TranscribeStage(checkpoint, vad_digest, language)
+        return [transcribe_stage, CompareCaptionsStage(transcribe_stage)]
 
 
 class TranscribeStage(AudioStage):
+    """A stage that transcribes each clip with Whisper, skipping the windows in which no speech is detected."""
+
     kind = "transcribe"
     revision = 1
     has_model = True
     rate_hz = RATE_HZ
-    schema = pa.schema([("transcript", pa.string()), ("language", pa.string()), hidden_field("doubt", pa.string())])
+    schema = pa.schema(
+        [
+            ("transcript", pa.string()),
+            ("language", pa.string()),
+            hidden_field("doubt", pa.string()),  # why there is no transcript: "no_speech", "transcript_loops" or None
+        ]
+    )
 
-    def __init__(self, checkpoint: Checkpoint, vad: str, language: str | None) -> None:
-        self.checkpoint, self._vad, self._language = checkpoint, vad, language
-        width, encoder, decoder = (
-            checkpoint.config.get(it, 0) for it in ("d_model", "encoder_layers", "decoder_layers")
-        )
-        # Its weights; and in rows of its width, two copies of the vocabulary and each layer's memory of eight clips.
-        numbers = width**2 * (12 * encoder + 16 * decoder) + width * (104_000 + 31_000 * decoder)
-        self.memory_bytes = 4 * numbers + RUNTIME_BYTES
+    def __init__(self, checkpoint: Checkpoint, vad_digest: str, language: str | None) -> None:
+        self.checkpoint = checkpoint
+        self._vad_digest = vad_digest
+        self._language = language
+        self.memory_bytes = _estimate_memory_bytes(checkpoint.config)
 
     def identity(self) -> dict[str, Any]:
-        return {"weights": self.checkpoint.digest, "vad": self._vad, "language": self._language, "precision": "float32"}
+        return {
+            "weights": self.checkpoint.digest,
+            "vad": self._vad_digest,
+            "language": self._language,
+            "precision": "float32",
+        }
 
     def description(self) -> dict[str, Any]:
         return {"model": self.checkpoint.model, "commit": self.checkpoint.commit, **self.identity()}
@@ -82,12 +115,20 @@ class TranscribeStage(AudioStage):
         self.warnings = self._transcriber.warnings
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
-        for it in self._transcriber.transcribe(self.clips(batch)):
-            yield it if isinstance(it, BadInput) else dict(zip(self.schema.names, it, strict=True))
+        for outcome in self._transcriber.transcribe(self.clips(batch)):
+            if isinstance(outcome, BadInput):
+                yield outcome
+            else:
+                text, language, reject_reason = outcome
+                yield {"transcript": text, "language": language, "doubt": reject_reason}
 
 
-class CompareCaptionsStage(Stage[tuple[str, str | None, str | None, list[str]]]):
-    """Of several captions, the nearest counts. A clip that has none takes the transcript."""
+class CompareCaptionsStage(Stage[_ComparisonInput]):
+    """A stage that computes the character and word error rates between a clip's transcript and its closest caption.
+
+    A clip with no caption gets the transcript as its caption and is marked `model_labelled`. If it has no usable
+    transcript either, it is rejected.
+    """
 
     kind = "transcribe_errors"
     revision = 1
@@ -97,26 +138,32 @@ class CompareCaptionsStage(Stage[tuple[str, str | None, str | None, list[str]]])
             score_field("cer", "lower", "Character error rate", optional=True),
             score_field("wer", "lower", "Word error rate", optional=True),
             ("model_labelled", pa.bool_()),
-            hidden_field("captions", pa.string()),
+            hidden_field("captions", pa.string()),  # the new caption, for a clip that had none
         ]
     )
 
-    def __init__(self, heard: TranscribeStage) -> None:
-        self.reads = (*(StageOutput(heard, name) for name in heard.schema.names), "captions")
-        self._heard = heard
+    def __init__(self, transcribe_stage: TranscribeStage) -> None:
+        self.reads = (
+            StageOutput(transcribe_stage, "transcript"),
+            StageOutput(transcribe_stage, "language"),
+            StageOutput(transcribe_stage, "doubt"),
+            "captions",
+        )
+        self._transcribe_stage = transcribe_stage
 
     def identity(self) -> dict[str, Any]:
-        return {"transcripts": self._heard.fingerprint}
+        return {"transcripts": self._transcribe_stage.fingerprint}
 
     def load(self, device: str) -> None:
-        self._rates = ErrorRates(self._heard.checkpoint.read_json(_SPELLINGS))
+        spellings = self._transcribe_stage.checkpoint.read_json(_SPELLINGS_FILE)
+        self._error_rates = ErrorRates(spellings)
 
-    def process(self, batch: Sequence[tuple[str, str | None, str | None, list[str]]]) -> Iterator[Result | BadInput]:
-        for transcript, language, doubt, captions in batch:
+    def process(self, batch: Sequence[_ComparisonInput]) -> Iterator[Result | BadInput]:
+        for transcript, language, reject_reason, captions in batch:
             if captions:
-                cer, wer = min(self._rates.cer_and_wer(caption, transcript, language) for caption in captions)
+                cer, wer = min(self._error_rates.cer_and_wer(caption, transcript, language) for caption in captions)
                 yield {"cer": cer, "wer": wer, "model_labelled": False, "captions": None}
-            elif doubt:
-                yield BadInput(doubt, _DOUBTS[doubt])
+            elif reject_reason:
+                yield BadInput(reject_reason, _DETAIL_BY_REJECT_REASON[reject_reason])
             else:
                 yield {"cer": None, "wer": None, "model_labelled": True, "captions": transcript}
