@@ -1,1 +1,4 @@
-"""Run stages in worker processes: one a core, and one a GPU."""
+"""Run stages in worker processes, with one process for each CPU core and one for each GPU.
+
+`base.py` defines the interface. `pool.py` implements it on this machine, and `dask_cluster.py` on a Dask cluster.
+"""

@@ -1,12 +1,15 @@
-"""A job is one stage on one batch. It needs nothing but its own fields, so it can run in any process."""
+"""The units of work that are sent to worker processes.
+
+A job runs one stage on one batch of inputs, and writes the results to shards, which are Parquet files in the store. A
+job needs nothing but its own fields, so it can run in any process on any machine.
+"""
 
 import pickle
 import time
-from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
 import pyarrow as pa
@@ -18,19 +21,35 @@ from audiotok.io import files
 from audiotok.recipe.plugins import LOADED_PLUGINS, Plugin, catching_plugin_errors, is_audiotok_code
 from audiotok.runtime.workers.process import ReportProgress
 from audiotok.runtime.workers.user_stages import process_with_checks
-from audiotok.stages.base import AudioStage, Result, Stage, StageOutput
+from audiotok.stages.base import AudioStage, InputKind, Result, Stage, StageOutput
 from audiotok.store.shards import RowReader, read_shard_index, write_shard
 
+# The input columns that say where a clip's audio is, in the order of the fields of `AudioRef`. "mark" is the file's
+# etag, which changes when the file is rewritten.
 AUDIO_COLUMNS = ("path", "size", "mark", "cell", "start_s", "end_s", "archive_key", "channel")
+# The input columns that hold the keys of a file's bytes and of a clip's samples in the decoded-audio cache.
 AUDIO_CACHE_COLUMNS = ("digest", "content")
 
-_loaded_stages: dict[tuple[str, str], Stage[Any]] = {}
-_resident_code: dict[tuple[str, str], tuple[str, tuple[Plugin, ...]]] = {}
+
+class _LoadedStage(NamedTuple):
+    """A stage that this process has loaded, and the values that show whether it is out of date."""
+
+    stage: Stage[Any]
+    fingerprint: str
+    plugins: tuple[Plugin, ...]
+
+
+# The key is the stage's name and the name of its class. A cluster's worker outlives a run, so a newer stage replaces
+# the one with the same key, and memory does not grow.
+_loaded_stages: dict[tuple[str, str], _LoadedStage] = {}
 
 
 @dataclass(frozen=True)
 class PickledStage:
-    """A stage on its way to a worker, with the plug-ins that define it. Only a worker that lacks it unpacks it."""
+    """A stage in the form in which it is sent to workers. A worker unpickles it only if it has not already loaded it.
+
+    Most fields are copies of the stage's attributes, so that a job can be scheduled without unpickling the stage.
+    """
 
     name: str
     class_name: str
@@ -38,116 +57,188 @@ class PickledStage:
     has_model: bool
     guards_decoder: bool
     memory_bytes: int
-    is_probing: bool  # it reads audio before any stage of the recipe
+    is_probing: bool  # True for an internal stage that reads the audio files before any of the recipe's stages do
     pickled: bytes
-    plugins: tuple[Plugin, ...]
+    plugins: tuple[Plugin, ...]  # the users' files that must be run before the stage can be unpickled
 
     @classmethod
     def from_stage(cls, stage: Stage[Any]) -> Self:
-        about = stage.name, type(stage).__name__, stage.fingerprint, stage.has_model, stage.guards_decoder
-        is_probing = "audio" in stage.reads and not isinstance(stage, AudioStage)
+        """Pickle a stage that is not loaded, and find the plug-ins that it needs."""
+        fingerprint = stage.fingerprint  # this is cached on the stage, so it is pickled with it
         with wrap_plugin_errors(f"The stage {stage.name} cannot be sent to a worker"):
             pickled = cloudpickle.dumps(stage)
-        plugins = tuple(it for name, it in LOADED_PLUGINS.items() if name.encode() in pickled)
-        return cls(*about, stage.memory_bytes, is_probing, pickled, plugins)
+        # A pickle holds the name of each module that it refers to.
+        plugins = tuple(plugin for module_name, plugin in LOADED_PLUGINS.items() if module_name.encode() in pickled)
+        return cls(
+            name=stage.name,
+            class_name=type(stage).__name__,
+            fingerprint=fingerprint,
+            has_model=stage.has_model,
+            guards_decoder=stage.guards_decoder,
+            memory_bytes=stage.memory_bytes,
+            is_probing="audio" in stage.reads and not isinstance(stage, AudioStage),
+            pickled=pickled,
+            plugins=plugins,
+        )
 
     def get_loaded(self, device: str) -> Stage[Any]:
-        """Give this process's loaded copy. A cluster's worker outlives a run, so it holds one of each name."""
-        slot = self.name, self.class_name
-        code = self.fingerprint, self.plugins  # an edited plug-in may keep its fingerprint
-        if slot not in _loaded_stages or _resident_code[slot] != code:
-            _loaded_stages.pop(slot, None)
-            for plugin in self.plugins:
-                if plugin.module_name not in LOADED_PLUGINS:
-                    plugin.run()
-            stage = pickle.loads(self.pickled)
-            with catching_plugin_errors(type(stage), f"The stage {self.name} failed to load"):
-                stage.load(device)
-            _loaded_stages[slot], _resident_code[slot] = stage, code
-        return _loaded_stages[slot]
+        """Return this process's loaded copy of the stage. Load it on `device` if it is missing or out of date."""
+        key = (self.name, self.class_name)
+        if not self._is_loaded(key):
+            _loaded_stages.pop(key, None)  # free the old model before the new one is loaded
+            _loaded_stages[key] = _LoadedStage(self._unpickle_and_load(device), self.fingerprint, self.plugins)
+        return _loaded_stages[key].stage
+
+    def _is_loaded(self, key: tuple[str, str]) -> bool:
+        loaded = _loaded_stages.get(key)
+        # The plug-ins are compared too, because an edit to a plug-in may leave the fingerprint unchanged.
+        return loaded is not None and loaded.fingerprint == self.fingerprint and loaded.plugins == self.plugins
+
+    def _unpickle_and_load(self, device: str) -> Stage[Any]:
+        for plugin in self.plugins:
+            if plugin.module_name not in LOADED_PLUGINS:
+                plugin.run()
+        stage: Stage[Any] = pickle.loads(self.pickled)
+        with catching_plugin_errors(type(stage), f"The stage {self.name} failed to load"):
+            stage.load(device)
+        return stage
 
 
 @dataclass(frozen=True)
 class JobResult:
-    index: pa.Table  # each result's key, scalars and place; never an array
+    """The small summary that a finished job sends back. The full results are in the shards that it wrote."""
+
+    index: pa.Table  # each result's key, its scalar values and its place in a shard, but none of its arrays
     device: str
-    seconds: float  # with the model already loaded
-    waited_seconds: float  # of those, for audio to be fetched and decoded
+    seconds: float  # how long the job ran, not counting the time to load the model
+    waited_seconds: float  # the part of `seconds` that was spent waiting for audio to be fetched and decoded
     warnings: Sequence[str]
-    idle_seconds: float = 0  # before it, while its GPU waited for the cores to decode
+    idle_seconds: float = 0  # how long the GPU stood idle before this job, while CPU workers were decoding
 
 
 @dataclass
 class Job:
+    """One stage to run on one batch of inputs.
+
+    `inputs` has a row for each input. Its column "key" identifies the result. The other columns depend on what the
+    stage reads:
+
+    - audio: `AUDIO_COLUMNS`, and optionally `AUDIO_CACHE_COLUMNS` and "gain_db";
+    - captions: "caption" or "captions";
+    - another stage's result, as item N of `stage.reads`: "value_N" for a scalar, or "shard_N" and "row_N" for an array.
+    """
+
     stage: PickledStage
-    prefix: str  # of its shards' URIs
-    # A `key`, and for what the stage reads: `AUDIO_COLUMNS` and any `STASH_COLUMNS` and `gain_db`; `caption`;
-    # `captions`; or for its Nth input, `value_N`, or if that is an array, `shard_N` and `row_N`.
+    prefix: str  # the start of the URI of each shard that the job writes
     inputs: pa.Table
     audio_cache: DecodedAudioCache | None = None
-    decode_jobs: Sequence["DecodeJob"] = ()  # for the cores to do first, where the job is for a GPU
-    resume: bool = False  # an earlier attempt may have finished some shards
-    crashing_inputs: dict[int, BadInput] = field(default_factory=dict)  # inputs known to bring a worker down
+    decode_jobs: Sequence["DecodeJob"] = ()  # for a job on a GPU: the decoding that CPU workers should do first
+    resume: bool = False  # True if an earlier attempt may already have written some shards
+    # The inputs that are known to crash a worker, by row. The stage skips them, and these rejections are stored.
+    crashing_inputs: dict[int, BadInput] = field(default_factory=dict)
 
     def run(self, device: str, report: ReportProgress) -> JobResult:
+        """Compute the results and write them to shards. `report` receives the number of inputs that are finished."""
         stage = self.stage.get_loaded(device)
-        pa.array([0])  # Arrow's first array imports pandas, which is no part of the stage's rate
-        started, waited = time.perf_counter(), stage.waited_seconds
-        earlier = files.list_with_prefix(f"{self.prefix}-") if self.resume else []
-        indexes = [read_shard_index(uri, stage.schema) for uri in earlier]
-        written = len({key for index in indexes for key in index["key"].to_pylist()})  # shards are written in order
-        report(written)
-        with closing(self._outcomes(stage, written, report)) as outcomes:
-            while written < len(self.inputs):
-                indexes.append(write_shard(self.prefix, stage.schema, outcomes))
-                written += len(indexes[-1])
-        seconds = time.perf_counter() - started
-        return JobResult(pa.concat_tables(indexes), device, seconds, stage.waited_seconds - waited, stage.warnings)
+        pa.array([0])  # Arrow imports pandas when it builds its first array, so do that before the timer starts
+        start_time = time.perf_counter()
+        waited_before = stage.waited_seconds
 
-    def _outcomes(
-        self, stage: Stage[Any], first: int, report: ReportProgress
+        shard_indexes = self._read_earlier_shards(stage.schema) if self.resume else []
+        # Results are written in the order of the inputs, so the finished inputs are the first ones.
+        finished_count = len({key for index in shard_indexes for key in index["key"].to_pylist()})
+        report(finished_count)
+
+        with closing(self._compute(stage, finished_count, report)) as outcomes:
+            while finished_count < len(self.inputs):
+                index = write_shard(self.prefix, stage.schema, outcomes)  # this returns when the shard is full
+                shard_indexes.append(index)
+                finished_count += len(index)
+
+        seconds = time.perf_counter() - start_time
+        waited_seconds = stage.waited_seconds - waited_before
+        return JobResult(pa.concat_tables(shard_indexes), device, seconds, waited_seconds, stage.warnings)
+
+    def _read_earlier_shards(self, schema: pa.Schema) -> list[pa.Table]:
+        """Return the index of each shard that an earlier attempt at this job wrote."""
+        return [read_shard_index(uri, schema) for uri in files.list_with_prefix(f"{self.prefix}-")]
+
+    def _compute(
+        self, stage: Stage[Any], first_row: int, report: ReportProgress
     ) -> Generator[tuple[str, Result | BadInput]]:
-        left = self.inputs.slice(first)
-        inputs = zip(
-            *(_values(left, nth, reads, self.audio_cache) for nth, reads in enumerate(stage.reads)), strict=True
-        )
-        batch = [it if len(it) > 1 else it[0] for at, it in enumerate(inputs, first) if at not in self.crashing_inputs]
-        outcomes = stage.process(batch) if is_audiotok_code(type(stage)) else process_with_checks(stage, batch)
-        for at, key in enumerate(left["key"].to_pylist(), first):
-            outcome = self.crashing_inputs.get(at) or next(outcomes)
-            report(at + 1)
+        """Yield the key and the result (or rejection) of each input from `first_row` on."""
+        remaining = self.inputs.slice(first_row)
+        stage_inputs = _read_stage_inputs(stage, remaining, self.audio_cache)
+        batch = [value for row, value in enumerate(stage_inputs, first_row) if row not in self.crashing_inputs]
+        is_built_in = is_audiotok_code(type(stage))
+        outcomes = stage.process(batch) if is_built_in else process_with_checks(stage, batch)
+
+        for row, key in enumerate(remaining["key"].to_pylist(), first_row):
+            outcome = self.crashing_inputs.get(row) or next(outcomes)
+            report(row + 1)
             yield key, outcome
 
 
 @dataclass(frozen=True)
 class DecodeJob:
-    """Clips to decode and resample, and to leave in the stash for the one stage that it names."""
+    """Clips that a CPU worker decodes and resamples into the decoded-audio cache, for one stage on a GPU to take."""
 
-    inputs: pa.Table
-    audio_cache: DecodedAudioCache
+    inputs: pa.Table  # with `AUDIO_COLUMNS` and `AUDIO_CACHE_COLUMNS`
+    audio_cache: DecodedAudioCache  # its one `AudioSpec` gives the stage's sample rate
 
     def run(self, _device: str, _report: ReportProgress) -> None:
-        [want], opener = self.audio_cache.specs, AudioOpener(batch := _references(self.inputs, self.audio_cache))
-        for reference in batch:
+        [spec] = self.audio_cache.specs
+        references = _audio_references(self.inputs, self.audio_cache)
+        opener = AudioOpener(references)
+        for reference in references:
             assert reference.content
-            with suppress(BadInput):  # the stage meets it in its turn
-                deque(self.audio_cache.tee(opener.blocks(reference, want.max_seconds), reference.content), maxlen=0)
+            with suppress(BadInput):  # the stage will meet the same error when it decodes this clip itself
+                blocks = opener.blocks(reference, spec.max_seconds)
+                for _ in self.audio_cache.tee(blocks, reference.content):
+                    pass  # `tee` writes each block to the cache as it is read
 
 
-def _rows(inputs: pa.Table, *names: str) -> "zip[tuple[Any, ...]]":
-    known = inputs.column_names
-    return zip(*(inputs[name].to_pylist() if name in known else [None] * len(inputs) for name in names), strict=True)
+def _read_stage_inputs(stage: Stage[Any], inputs: pa.Table, audio_cache: DecodedAudioCache | None) -> list[Any]:
+    """Return what `stage.process` takes for each row: one value, or a tuple if the stage reads several things."""
+    columns = [_read_input_column(inputs, position, source, audio_cache) for position, source in enumerate(stage.reads)]
+    if len(columns) == 1:
+        return columns[0]
+    return list(zip(*columns, strict=True))
 
 
-def _references(inputs: pa.Table, stash: DecodedAudioCache | None) -> list[AudioRef]:
-    rows = _rows(inputs, *AUDIO_COLUMNS, *AUDIO_CACHE_COLUMNS, "gain_db")
-    return [AudioRef(path, (size, mark), *rest, cache=stash) for path, size, mark, *rest in rows]  # type: ignore[misc]
-
-
-def _values(inputs: pa.Table, nth: int, reads: str | StageOutput, stash: DecodedAudioCache | None) -> list[Any]:
-    if f"value_{nth}" in inputs.column_names:
-        return list(inputs[f"value_{nth}"].to_pylist())
-    if isinstance(reads, StageOutput):
+def _read_input_column(
+    inputs: pa.Table, position: int, source: InputKind | StageOutput, audio_cache: DecodedAudioCache | None
+) -> list[Any]:
+    """Return each row's value for `source`, which is the item at `position` in a stage's `reads`."""
+    if f"value_{position}" in inputs.column_names:  # a scalar from another stage
+        return list(inputs[f"value_{position}"].to_pylist())
+    if isinstance(source, StageOutput):  # an array from another stage, which must be read from its shard
         reader = RowReader()
-        return [reader.array(shard, row, reads.field) for shard, row in _rows(inputs, f"shard_{nth}", f"row_{nth}")]
-    return _references(inputs, stash) if reads == "audio" else list(inputs[reads].to_pylist())
+        locations = _iter_rows(inputs, f"shard_{position}", f"row_{position}")
+        return [reader.array(shard, row, source.field) for shard, row in locations]
+    if source == "audio":
+        return _audio_references(inputs, audio_cache)
+    return list(inputs[source].to_pylist())  # "caption" or "captions"
+
+
+def _audio_references(inputs: pa.Table, audio_cache: DecodedAudioCache | None) -> list[AudioRef]:
+    """Return an `AudioRef` for each row of a job's inputs."""
+    references = []
+    rows = _iter_rows(inputs, *AUDIO_COLUMNS, *AUDIO_CACHE_COLUMNS, "gain_db")
+    for path, size, etag, cell, start_s, end_s, archive_key, channel, digest, content, gain_db in rows:
+        file_stat = (size, etag)
+        references.append(
+            AudioRef(path, file_stat, cell, start_s, end_s, archive_key, channel, digest, content, gain_db, audio_cache)
+        )
+    return references
+
+
+def _iter_rows(table: pa.Table, *column_names: str) -> Iterator[tuple[Any, ...]]:
+    """Return an iterator of tuples, one for each row. A column that the table does not have gives None."""
+    columns = []
+    for name in column_names:
+        if name in table.column_names:
+            columns.append(table[name].to_pylist())
+        else:
+            columns.append([None] * len(table))
+    return zip(*columns, strict=True)

@@ -1,4 +1,8 @@
-"""This machine's workers. Each has one thread of compute and keeps its models loaded until the run ends."""
+"""Run jobs in worker processes on this machine. A job runs one stage on one batch of inputs.
+
+There is one worker for each CPU core and one for each GPU. Each worker computes on a single thread, and keeps its
+models loaded until the run ends.
+"""
 
 import logging
 import math
@@ -24,147 +28,217 @@ from audiotok.runtime.workers.stopwatch import Stopwatch
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
 
-WORKER_BYTES = 3 << 29  # torch, Mimi and CLAP in one process
-LARGE_SHARE = 0.6  # of memory, for the copies of one large model
-JOBS_PER_GPU = 3  # one on the card, while the cores decode for the next two
-# The ways a decoder brings its process down. SIGKILL is not one: that comes from outside, and may pass.
-_DECODER_DEATHS = {
-    -signal.SIGPROF: "the decoder hung",
-    **{-number: f"the decoder crashed ({number.name})" for number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE)},
+WORKER_BYTES = 1536 << 20  # enough for torch, Mimi and CLAP in one process
+LARGE_SHARE = 0.6  # the share of memory that all copies of one large model may take together
+JOBS_PER_GPU = 3  # one job runs on the GPU while CPU workers decode the audio for the next two
+_AUDIO_CACHE_MEMORY_DIVISOR = 16  # one partition's decoded audio may take at most 1/16 of memory
+
+# These are the exit statuses with which a decoder ends its process, and the detail that the clip's rejection gets.
+# SIGKILL is not listed, because it comes from outside the process and may not happen again.
+_DECODER_FAILURES: dict[int, str] = {
+    -signal.SIGPROF: "the decoder hung",  # sent by a timer when decoding makes no progress
+    -signal.SIGSEGV: "the decoder crashed (SIGSEGV)",
+    -signal.SIGABRT: "the decoder crashed (SIGABRT)",
+    -signal.SIGFPE: "the decoder crashed (SIGFPE)",
 }
 
 
-def _unheard(_count: int) -> None:
+def _ignore_progress(_finished_count: int) -> None:
     pass
 
 
-def _load(stage: PickledStage, device: str, _report: ReportProgress) -> None:
+def _load_stage(stage: PickledStage, device: str, _report: ReportProgress) -> None:
     stage.get_loaded(device)
 
 
-class _Team:
-    """Workers that can stand in for each other, and the queue of their jobs."""
+class _WorkerGroup:
+    """Interchangeable worker processes, and a thread pool in which their jobs wait. Each thread handles one job."""
 
-    def __init__(self, devices: list[str], jobs_each: int = 1) -> None:
-        self.workers = list(map(WorkerProcess, devices))
-        self.queue = ThreadPoolExecutor(len(devices) * jobs_each)
-        self._idle: LifoQueue[WorkerProcess] = (
-            LifoQueue()
-        )  # last in, first out: a small run starts only the workers it needs
+    def __init__(self, devices: list[str], jobs_per_worker: int = 1) -> None:
+        self.workers = [WorkerProcess(device) for device in devices]
+        self.executor = ThreadPoolExecutor(len(devices) * jobs_per_worker)
+        # The most recently used worker is used first, so that a small run starts only the processes that it needs.
+        self._idle_workers: LifoQueue[WorkerProcess] = LifoQueue()
         for worker in self.workers:
-            self._idle.put(worker)
+            self._idle_workers.put(worker)
 
     @contextmanager
-    def worker(self) -> Iterator[WorkerProcess]:
-        worker = self._idle.get()
+    def reserve_worker(self) -> Iterator[WorkerProcess]:
+        """Wait for an idle worker, and keep it for the caller until the block ends."""
+        worker = self._idle_workers.get()
         try:
             yield worker
         finally:
-            self._idle.put(worker)
+            self._idle_workers.put(worker)
 
-    def call(self, work: Work[T], report: ReportProgress = _unheard) -> T:
-        with self.worker() as worker:
+    def call(self, work: Work[T], report: ReportProgress = _ignore_progress) -> T:
+        """Call `work` in the next idle worker, and return its result."""
+        with self.reserve_worker() as worker:
             return worker.call(work, report)
 
     def close(self) -> None:
         for worker in self.workers:
             worker.stop()
-        self.queue.shutdown(cancel_futures=True)
+        self.executor.shutdown(cancel_futures=True)
 
 
 class WorkerPool(Workers):
+    """This machine's worker processes. Each process starts when it is first needed.
+
+    By default there is one CPU worker for each core, or fewer if memory is short. If `cpu_workers` is given, that many
+    are used whatever the memory.
+    """
+
     def __init__(self, device: Device = "auto", cpu_workers: int | None = None) -> None:
-        fit_in_memory = max(memory_limit_bytes() // WORKER_BYTES, 1)
-        self.cpu_workers: int = cpu_workers or min(joblib.cpu_count(), fit_in_memory)
-        self.audio_cache_bytes = min(AUDIO_CACHE_BYTES_PER_WORKER * self.cpu_workers, memory_limit_bytes() // 16)
-        self._decoding = Stopwatch()
-        self._freed_at: dict[str, float] = {}  # by that watch: when each GPU last ended a job
+        memory_bytes = memory_limit_bytes()
+        workers_that_fit = max(memory_bytes // WORKER_BYTES, 1)
+        self.cpu_workers: int = cpu_workers or min(joblib.cpu_count(), workers_that_fit)
+        self.audio_cache_bytes = min(
+            AUDIO_CACHE_BYTES_PER_WORKER * self.cpu_workers,
+            memory_bytes // _AUDIO_CACHE_MEMORY_DIVISOR,
+        )
         self._device = device
-        self._cpus = _Team(["cpu"] * self.cpu_workers)
-        self._for_models: _Team | None = None
-        self._for_large: dict[str, _Team] = {}  # by stage: fewer workers, where all of them could not hold its model
-        self._large_bytes = math.inf if cpu_workers else LARGE_SHARE * memory_limit_bytes()
+        self._model_memory_budget = math.inf if cpu_workers else LARGE_SHARE * memory_bytes
+
+        self._cpus = _WorkerGroup(["cpu"] * self.cpu_workers)
+        # The group for stages that have a model: the GPU workers, or `_cpus` if there is no GPU. None until needed.
+        self._model_group: _WorkerGroup | None = None
+        # Smaller groups of CPU workers, by stage name, for models of which a copy in every worker would not fit.
+        self._large_model_groups: dict[str, _WorkerGroup] = {}
         self._lock = threading.Lock()
 
+        # These measure how long a GPU stands idle because its audio is still being decoded.
+        self._decoding_clock = Stopwatch()  # it runs only while some CPU worker is decoding
+        self._clock_at_last_job_end: dict[str, float] = {}  # by GPU device
+
     def max_parallel_jobs(self, stage: PickledStage) -> int:
-        return len(self._team(stage).workers)
+        return len(self._group_for(stage).workers)
 
     def is_on_gpu(self, stage: PickledStage) -> bool:
-        return self._team(stage).workers[0].device != "cpu"
+        return self._group_for(stage).workers[0].device != "cpu"
 
     def usable_gpus(self) -> list[int]:
-        """Those that torch can use. A worker tries them, so that the flow never imports torch."""
-        with self._cpus.worker() as worker:
-            if faults := [] if self._device == "cpu" else worker.call(check_gpus, _unheard):
-                worker.restart()  # it now holds memory on each card
-        usable = [card for card, fault in enumerate(faults) if not fault]
-        self.warnings = [
-            f"torch cannot use GPU {card}, so it is left out: {it}" for card, it in enumerate(faults) if it
-        ]
+        """Return the indices of the GPUs that torch can use, and set `warnings` to a message about each other GPU."""
+        errors = self._test_gpus()
+        usable = []
+        warnings = []
+        for gpu, error in enumerate(errors):
+            if error:
+                warnings.append(f"torch cannot use GPU {gpu}, so it is left out: {error}")
+            else:
+                usable.append(gpu)
+        self.warnings = warnings
+
         if self._device == "cuda" and not usable:
-            raise AudiotokError(
-                " ".join(["The recipe says `device: cuda`, but torch can use no GPU here.", *self.warnings])
-            )
-        for warning in self.warnings:
+            message = "The recipe says `device: cuda`, but torch can use no GPU here."
+            raise AudiotokError(" ".join([message, *warnings]))
+        for warning in warnings:
             logging.getLogger("audiotok").warning(warning)
         return usable
+
+    def _test_gpus(self) -> list[str | None]:
+        """Return None or an error message for each GPU. A worker does the test, so this process never imports torch."""
+        if self._device == "cpu":
+            return []
+        with self._cpus.reserve_worker() as worker:
+            errors = worker.call(check_gpus, _ignore_progress)
+            if errors:  # there is at least one GPU, and the worker now holds memory on each
+                worker.restart()
+        return errors
 
     def close(self) -> None:
         self._cpus.close()
         with self._lock:
-            for team in filter(None, [self._for_models, *self._for_large.values()]):
-                team.close()
+            if self._model_group is not None:
+                self._model_group.close()
+            for group in self._large_model_groups.values():
+                group.close()
 
     def preload(self, stages: Sequence[PickledStage]) -> None:
-        for loading in [self._team(it).queue.submit(self._team(it).call, partial(_load, it)) for it in stages]:
-            loading.result()
+        futures = []
+        for stage in stages:
+            group = self._group_for(stage)
+            futures.append(group.executor.submit(group.call, partial(_load_stage, stage)))
+        for future in futures:
+            future.result()
 
     def submit(self, job: Job, report: ReportProgress) -> Future[JobResult]:
-        return self._team(job.stage).queue.submit(self.run, job, report)
+        return self._group_for(job.stage).executor.submit(self.run, job, report)
 
-    def run(self, job: Job, report: ReportProgress = _unheard) -> JobResult:
-        """Run a job on the next idle worker. A clip on which the decoder dies twice becomes that clip's fault."""
+    def run(self, job: Job, report: ReportProgress = _ignore_progress) -> JobResult:
+        """Run a job in the next idle worker, and wait for its result."""
         if self.is_on_gpu(job.stage):
             return self._run_on_gpu(job, report)
-        suspects: set[int] = set()
+        return self._run_on_cpu(job, report)
+
+    def _run_on_cpu(self, job: Job, report: ReportProgress) -> JobResult:
+        """Run a job, and resume it if a decoder kills the worker. A clip that kills a worker twice is rejected."""
+        group = self._group_for(job.stage)
+        rows_that_crashed: set[int] = set()
         while True:
+            timing = self._decoding_clock.running() if job.stage.is_probing else nullcontext()
             try:
-                with self._decoding.running() if job.stage.is_probing else nullcontext():
-                    return self._team(job.stage).call(job.run, report)
+                with timing:
+                    return group.call(job.run, report)
             except WorkerDied as death:
-                at = death.finished
-                if not job.stage.guards_decoder or death.status not in _DECODER_DEATHS:
+                row = _row_that_crashed_decoder(job, death)
+                if row is None:
                     raise
-                if at is None or at == len(job.inputs) or at in job.crashing_inputs:
-                    raise
-                if at in suspects:
-                    job.crashing_inputs[at] = BadInput("undecodable", _DECODER_DEATHS[death.status])
-                suspects.add(at)
+                if row in rows_that_crashed:
+                    job.crashing_inputs[row] = BadInput("undecodable", _DECODER_FAILURES[death.status])
+                rows_that_crashed.add(row)
                 job.resume = True
 
-    def _feed(self, feed: DecodeJob) -> None:
-        with self._decoding.running():
-            self._cpus.call(feed.run)
-
     def _run_on_gpu(self, job: Job, report: ReportProgress) -> JobResult:
-        for feeding in [self._cpus.queue.submit(self._feed, it) for it in job.decode_jobs]:
-            feeding.result()
-        with self._team(job.stage).worker() as card:
-            started = self._decoding.seconds()
-            idle = started - self._freed_at.get(card.device, started)
-            done = card.call(replace(job, decode_jobs=()).run, report)
-            self._freed_at[card.device] = self._decoding.seconds()
-        return replace(done, idle_seconds=idle)
+        """Decode the job's audio in CPU workers, then run the job on the next idle GPU."""
+        futures = [self._cpus.executor.submit(self._run_decode_job, decode_job) for decode_job in job.decode_jobs]
+        for future in futures:
+            future.result()
 
-    def _team(self, stage: PickledStage) -> _Team:
+        with self._group_for(job.stage).reserve_worker() as worker:
+            # The GPU counts as idle for the time spent on decoding since its last job ended.
+            clock_now = self._decoding_clock.seconds()
+            idle_seconds = clock_now - self._clock_at_last_job_end.get(worker.device, clock_now)
+            gpu_job = replace(job, decode_jobs=())  # they are done, so there is no need to send them
+            result = worker.call(gpu_job.run, report)
+            self._clock_at_last_job_end[worker.device] = self._decoding_clock.seconds()
+        return replace(result, idle_seconds=idle_seconds)
+
+    def _run_decode_job(self, decode_job: DecodeJob) -> None:
+        with self._decoding_clock.running():
+            self._cpus.call(decode_job.run)
+
+    def _group_for(self, stage: PickledStage) -> _WorkerGroup:
+        """Return the group of workers that runs a stage, creating the group on first use.
+
+        A stage with a model runs on the GPUs if there are any. Otherwise it runs in the shared CPU workers, unless that
+        many copies of its model would not fit in memory. In that case it gets a smaller group of its own.
+        """
         if not stage.has_model:
             return self._cpus
         with self._lock:
-            if self._for_models is None:
-                cards = [f"cuda:{gpu}" for gpu in self.usable_gpus()]
-                self._for_models = _Team(cards, JOBS_PER_GPU) if cards else self._cpus
-            if self._for_models is not self._cpus or stage.memory_bytes * self.cpu_workers <= self._large_bytes:
-                return self._for_models
-            if stage.name not in self._for_large:
-                self._for_large[stage.name] = _Team(["cpu"] * max(int(self._large_bytes // stage.memory_bytes), 1))
-            return self._for_large[stage.name]
+            if self._model_group is None:
+                gpu_devices = [f"cuda:{gpu}" for gpu in self.usable_gpus()]
+                self._model_group = _WorkerGroup(gpu_devices, JOBS_PER_GPU) if gpu_devices else self._cpus
+
+            has_gpus = self._model_group is not self._cpus
+            fits_in_every_worker = stage.memory_bytes * self.cpu_workers <= self._model_memory_budget
+            if has_gpus or fits_in_every_worker:
+                return self._model_group
+
+            if stage.name not in self._large_model_groups:
+                copies_that_fit = max(int(self._model_memory_budget // stage.memory_bytes), 1)
+                self._large_model_groups[stage.name] = _WorkerGroup(["cpu"] * copies_that_fit)
+            return self._large_model_groups[stage.name]
+
+
+def _row_that_crashed_decoder(job: Job, death: WorkerDied) -> int | None:
+    """Return the row of the job's input that was being decoded when the worker died, or None if no clip is to blame."""
+    if not job.stage.guards_decoder or death.status not in _DECODER_FAILURES:
+        return None
+    row = death.finished_count  # inputs are processed in order, so this is the first one that was not finished
+    if row is None or row == len(job.inputs):  # the worker died before the first input, or after the last
+        return None
+    if row in job.crashing_inputs:  # this input was being skipped
+        return None
+    return row

@@ -1,7 +1,14 @@
-"""One worker process, from both ends.
+"""Start a worker process and call functions in it. This file holds both the parent's side and the worker's side.
 
-A worker is a fresh interpreter, not a `multiprocessing` child: it must not fork a threaded flow or import the
-user's main script again, it needs its thread limits set before NumPy loads, and its death must cost only its own job.
+A worker is a fresh Python interpreter that runs this module, and not a `multiprocessing` child, for these reasons:
+
+- The parent has threads, so it must not be forked.
+- The user's main script must not be imported again.
+- Thread limits must be set before NumPy loads.
+- A worker's death must cost only its own job.
+
+The parent writes a pickled function to the worker's standard input. The worker answers on its standard output with
+pickled pairs: any number of ("progress", count), and then either ("returned", value) or ("raised", exception).
 """
 
 import os
@@ -19,21 +26,30 @@ from functools import cache
 from typing import IO, Any, NoReturn, TypeVar
 
 T = TypeVar("T")
-ReportProgress = Callable[[int], object]
-Work = Callable[[str, ReportProgress], T]  # takes the worker's device, and a way to report how many inputs are finished
+ReportProgress = Callable[[int], object]  # takes the number of inputs that are finished so far
+Work = Callable[[str, ReportProgress], T]  # a function for a worker to call with its device and a progress callback
 
-REPORT_SECONDS = 0.25  # a message for each clip would cost the flow more than all else that it does for one
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+# This is the shortest time between progress messages. A message for every clip would be the parent's largest cost.
+REPORT_SECONDS = 0.25
+_THREAD_LIMIT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_PROGRESS_BYTES = 8  # the size of the one integer in a worker's progress file
+_LOG_TAIL_BYTES = 300  # how much of a dead worker's log goes into the error message
+_STDOUT_FD = 1
+_STDERR_FD = 2
 
 
 class WorkerDied(RuntimeError):
-    def __init__(self, status: int, last_words: str, finished: int | None) -> None:
-        super().__init__(status, last_words, finished)
-        self.status, self.last_words, self.finished = status, last_words, finished
+    """A worker process ended while it was running a job."""
+
+    def __init__(self, status: int, log_tail: str, finished_count: int | None) -> None:
+        super().__init__(status, log_tail, finished_count)  # passing the arguments on lets the error be pickled
+        self.status = status  # the exit status, or minus the number of the signal that ended the process
+        self.log_tail = log_tail  # the end of what the worker printed
+        self.finished_count = finished_count  # how many inputs it had finished, or None if it never reported
 
     def __str__(self) -> str:
         how = f"was ended by signal {-self.status}" if self.status < 0 else f"exited with status {self.status}"
-        return f"A worker {how}. If memory is short, set `workers` lower in the recipe. {self.last_words}".strip()
+        return f"A worker {how}. If memory is short, set `workers` lower in the recipe. {self.log_tail}".strip()
 
 
 def _send(pipe: IO[bytes], message: object) -> None:
@@ -42,7 +58,7 @@ def _send(pipe: IO[bytes], message: object) -> None:
 
 
 class WorkerProcess:
-    """Starts its process on first use, and again after a death."""
+    """The parent's side of one worker process. The process starts on first use, and starts again if it has died."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -51,70 +67,162 @@ class WorkerProcess:
         self._lock = threading.Lock()
 
     def call(self, work: Work[T], report: ReportProgress) -> T:
-        process = self._running()
-        assert process.stdin
-        assert process.stdout
+        """Call `work` in the worker and return its result, or raise the exception that it raised.
+
+        Raise WorkerDied if the process dies, and InterruptedError if `stop` has been called.
+        """
+        process = self._ensure_running()
         try:
-            self._count.truncate(0)
-            _send(process.stdin, work)
-            while (message := pickle.load(process.stdout))[0] == "finished":
-                report(message[1])
-        except (BrokenPipeError, EOFError, ValueError, pickle.UnpicklingError):
+            self._progress_file.truncate(0)
+            reply_type, payload = _request(process, work, report)
+        except (BrokenPipeError, EOFError, ValueError, pickle.UnpicklingError):  # a pipe was closed or cut short
             if self._stopped:
                 raise InterruptedError("The run has ended.") from None
             process.kill()
             status = process.wait()
-            self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, 0))
-            count = os.pread(self._count.fileno(), 8, 0)
-            finished = int.from_bytes(count) if count else None
-            raise WorkerDied(status, self._log.read().decode(errors="replace"), finished) from None
-        if message[0] == "raised":
-            if self.device != "cpu":  # after an error, CUDA fails all that the same process asks of it
+            raise WorkerDied(status, self._read_log_tail(), self._read_finished_count()) from None
+
+        if reply_type == "raised":
+            if self.device != "cpu":  # after one CUDA error, every later CUDA call in that process also fails
                 self.restart()
-            raise message[1]
-        result: T = message[1]
+            raise payload
+        result: T = payload
         return result
 
     def restart(self) -> None:
+        """Kill the process. The next call starts a new one."""
         with self._lock:
-            self._end()
+            self._kill()
 
     def stop(self) -> None:
+        """Kill the process, and refuse all later calls."""
         with self._lock:
             self._stopped = True
-            self._end()
+            self._kill()
 
-    def _end(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            with suppress(BrokenPipeError), self._process:  # closes the pipes and waits
-                pass
+    def _kill(self) -> None:
+        if self._process is None:
+            return
+        self._process.kill()
+        # Leaving a Popen's `with` block closes its pipes and waits for it to end.
+        with suppress(BrokenPipeError), self._process:
+            pass
 
-    def _running(self) -> "subprocess.Popen[bytes]":
+    def _ensure_running(self) -> "subprocess.Popen[bytes]":
+        """Return the running process, after starting one if there is none or it has ended."""
         with self._lock:
             if self._stopped:
                 raise InterruptedError("The run has ended.")
             if self._process is None or self._process.poll() is not None:
-                self._end()
-                self._log = tempfile.TemporaryFile()  # noqa: SIM115  decoders chatter, which would break up the bars
-                self._count = tempfile.TemporaryFile()  # noqa: SIM115  the last report, which outlives a crash
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, self.device, str(self._count.fileno())],
-                    pass_fds=[self._count.fileno()],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=self._log,
-                    env=os.environ
-                    | dict.fromkeys(_THREAD_LIMITS, "1")
-                    | {"TOKENIZERS_PARALLELISM": "false", "PYTHONPATH": os.pathsep.join(sys.path)},
-                    start_new_session=True,  # Ctrl-C is for the flow, which then stops its workers
-                )
+                self._kill()
+                self._process = self._start()
             return self._process
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        # Decoders print messages that would break up the progress bars, so the worker's output goes to a file.
+        self._log_file = tempfile.TemporaryFile()  # noqa: SIM115
+        # The worker keeps its count of finished inputs in this file, where it can still be read after a crash.
+        self._progress_file = tempfile.TemporaryFile()  # noqa: SIM115
+        progress_fd = self._progress_file.fileno()
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, self.device, str(progress_fd)],
+            pass_fds=[progress_fd],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log_file,
+            env=_worker_environment(),
+            start_new_session=True,  # Ctrl-C then reaches only the parent, which stops its workers itself
+        )
+
+    def _read_log_tail(self) -> str:
+        size = self._log_file.seek(0, os.SEEK_END)
+        self._log_file.seek(max(size - _LOG_TAIL_BYTES, 0))
+        return self._log_file.read().decode(errors="replace")
+
+    def _read_finished_count(self) -> int | None:
+        """Return the last progress that the worker reported in this call, or None if it reported none."""
+        content = os.pread(self._progress_file.fileno(), _PROGRESS_BYTES, 0)
+        return int.from_bytes(content) if content else None
+
+
+def _request(process: "subprocess.Popen[bytes]", work: Work[Any], report: ReportProgress) -> tuple[str, Any]:
+    """Send work to a worker and pass on its progress. Return ("returned", value) or ("raised", exception)."""
+    assert process.stdin
+    assert process.stdout
+    _send(process.stdin, work)
+    while True:
+        reply_type, payload = pickle.load(process.stdout)
+        if reply_type != "progress":
+            return reply_type, payload
+        report(payload)
+
+
+def _worker_environment() -> dict[str, str]:
+    """Return this process's environment and import path, with each numerical library limited to one thread."""
+    return {
+        **os.environ,
+        **dict.fromkeys(_THREAD_LIMIT_VARIABLES, "1"),
+        "TOKENIZERS_PARALLELISM": "false",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+
+
+# Everything below runs in the worker process.
+
+
+def _serve(device: str, progress_fd: int) -> None:
+    """Run the worker's main loop, which calls each function that the parent sends and replies with the outcome."""
+    # Keep the real standard output for replies. Anything that is printed from now on goes to standard error.
+    replies = os.fdopen(os.dup(_STDOUT_FD), "wb")
+    os.dup2(_STDERR_FD, _STDOUT_FD)
+
+    requests: queue.SimpleQueue[Work[Any]] = queue.SimpleQueue()
+    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
+    report = _make_progress_reporter(progress_fd, replies)
+
+    with suppress(BrokenPipeError):  # the parent is gone
+        while True:
+            work = requests.get()
+            try:
+                _use_card(device)
+                _send(replies, ("returned", work(device, report)))
+            except Exception as error:  # noqa: BLE001  the parent raises it again
+                _send(replies, ("raised", _picklable_error(error)))
+    _clean_up_and_exit()
+
+
+def _read_requests(requests: "queue.SimpleQueue[Work[Any]]") -> None:
+    """Put each request from standard input on the queue, and end the process when the parent closes that pipe.
+
+    This runs in its own thread, so that the parent's death is noticed even in the middle of a job.
+    """
+    try:
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    except EOFError:
+        _clean_up_and_exit()
+    except BaseException:  # noqa: BLE001  without this thread, the worker would wait for ever
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _make_progress_reporter(progress_fd: int, replies: IO[bytes]) -> ReportProgress:
+    """Return a callback that writes every count to the progress file, and sends a count to the parent at intervals."""
+    last_sent_time = 0.0
+
+    def report(finished_count: int) -> None:
+        nonlocal last_sent_time
+        os.pwrite(progress_fd, finished_count.to_bytes(_PROGRESS_BYTES), 0)
+        if time.monotonic() - last_sent_time > REPORT_SECONDS:
+            last_sent_time = time.monotonic()
+            _send(replies, ("progress", finished_count))
+
+    return report
 
 
 @cache
 def _use_card(device: str) -> None:
-    """Make the worker's own card torch's current one. Otherwise every worker would also hold memory on GPU 0."""
+    """Make the worker's GPU the current device in torch. Otherwise every worker would also hold memory on GPU 0."""
     if device.startswith("cuda:"):
         import torch
 
@@ -122,57 +230,29 @@ def _use_card(device: str) -> None:
             torch.cuda.set_device(device)
 
 
-def _serve(device: str, count_file: int) -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    requests: queue.SimpleQueue[Work[Any]] = queue.SimpleQueue()
+def _clean_up_and_exit() -> NoReturn:
+    """Remove the shared memory that a dead parent left behind, even after `kill -9`, and then exit.
 
-    def listen() -> None:
-        try:
-            while True:
-                requests.put(pickle.load(sys.stdin.buffer))
-        except EOFError:
-            _clear_up()
-        except BaseException:  # noqa: BLE001
-            traceback.print_exc()
-            os._exit(1)
-
-    reported_at = 0.0
-
-    def report(count: int) -> None:
-        nonlocal reported_at
-        os.pwrite(count_file, count.to_bytes(8), 0)
-        if time.monotonic() - reported_at > REPORT_SECONDS:
-            reported_at = time.monotonic()
-            _send(replies, ("finished", count))
-
-    threading.Thread(target=listen, daemon=True).start()
-    with suppress(BrokenPipeError):
-        while True:
-            work = requests.get()
-            try:
-                _use_card(device)
-                _send(replies, ("returned", work(device, report)))
-            except Exception as error:  # noqa: BLE001  raised again at the other end
-                _send(replies, ("raised", _portable(error)))
-    _clear_up()
-
-
-def _clear_up() -> NoReturn:
-    """The flow is gone, even by kill -9. Becoming another program ends the job, which may be filling the stash."""
+    `execv` replaces this process with the clean-up program. That stops any running job first, which matters because
+    the job may still be writing decoded audio to shared memory.
+    """
     program = "from audiotok.io.scratch import *; remove_abandoned(SHARED_MEMORY)"
     os.execv(sys.executable, [sys.executable, "-P", "-c", program])
 
 
-def _portable(error: Exception) -> Exception:
-    where = "".join(traceback.format_exception(error))
+def _picklable_error(error: Exception) -> Exception:
+    """Return a copy of an exception that can be sent to the parent, with the worker's traceback attached as a note.
+
+    An exception that does not survive pickling is replaced by a RuntimeError with the same message.
+    """
+    worker_traceback = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(error))
     except (pickle.PickleError, AttributeError, TypeError):
         error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(f"In the worker:\n{where}")
+    error.add_note(f"In the worker:\n{worker_traceback}")
     return error
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]))
+    _serve(device=sys.argv[1], progress_fd=int(sys.argv[2]))

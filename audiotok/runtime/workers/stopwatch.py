@@ -1,4 +1,4 @@
-"""The time during which something was going on in any thread."""
+"""Measure how long an activity was going on in at least one thread."""
 
 import threading
 import time
@@ -7,25 +7,32 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
+    """A clock that runs while any thread is inside a `running()` block. Time in overlapping blocks counts once."""
+
     def __init__(self) -> None:
-        self._seconds = self._since = 0.0
-        self._running = 0
+        self._total_seconds = 0.0
+        self._last_update_time = 0.0
+        self._active_blocks = 0
         self._lock = threading.Lock()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._change(1)
+        self._update(active_blocks_change=1)
         try:
             yield
         finally:
-            self._change(-1)
+            self._update(active_blocks_change=-1)
 
     def seconds(self) -> float:
-        return self._change(0)
+        """Return the total so far, including the time in blocks that have not yet ended."""
+        return self._update(active_blocks_change=0)
 
-    def _change(self, by: int) -> float:
+    def _update(self, active_blocks_change: int) -> float:
+        """Bring the total up to date, adjust the count of active blocks, and return the total."""
         with self._lock:
             now = time.perf_counter()
-            self._seconds += (now - self._since) * bool(self._running)
-            self._since, self._running = now, self._running + by
-            return self._seconds
+            if self._active_blocks:
+                self._total_seconds += now - self._last_update_time
+            self._last_update_time = now
+            self._active_blocks += active_blocks_change
+            return self._total_seconds

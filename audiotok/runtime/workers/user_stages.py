@@ -9,34 +9,58 @@ from audiotok.io.user_values import short_repr
 from audiotok.stages.base import ClipStage, Result, Stage
 from audiotok.stages.result_checks import validate_result
 
-_NO_MORE = object()
-
-
-def _name_of(stage_input: Any) -> str:
-    parts = stage_input if type(stage_input) is tuple else [stage_input]
-    clips = [part.uri for part in parts if isinstance(part, AudioRef)]
-    return clips[0] if clips else short_repr(stage_input)
+_EXHAUSTED = object()  # the default for `next`, which shows that an iterator has ended
 
 
 def process_with_checks(stage: Stage[Any], batch: Sequence[Any]) -> Iterator[Result | BadInput]:
-    """Yield what `stage.process` yields, each result checked against the stage's schema."""
-    outcomes: Iterator[Any] | None = None
-    for count, stage_input in enumerate(batch, 1):
-        name = _name_of(stage_input)
-        # A stage may take its whole batch before it gives the first result.
-        is_ambiguous = count == 1 and len(batch) > 1 and not isinstance(stage, ClipStage)
-        with wrap_plugin_errors(f"The stage {stage.name} failed on {name}{', or later in its batch' * is_ambiguous}"):
-            outcomes = outcomes or iter(stage.process(batch))
-            outcome = next(outcomes, _NO_MORE)
-            has_too_many = count == len(batch) and next(outcomes, _NO_MORE) is not _NO_MORE
+    """Yield what `stage.process(batch)` yields, which should be one result or `BadInput` for each input.
 
-        if outcome is _NO_MORE or has_too_many:
-            raise AudiotokError(
-                f"The stage {stage.name} gave too {'many' if has_too_many else 'few'} results for the batch that holds "
-                f"{name}. It should yield one result or BadInput for each input, in order."
-            )
-        try:
-            checked = outcome if isinstance(outcome, BadInput) else validate_result(stage.schema, outcome)
-        except ValueError as error:
-            raise AudiotokError(f"For {name}, the stage {stage.name} gave {error}.") from error
-        yield checked
+    Raise AudiotokError, naming the input, if the stage has a programming error, yields too many or too few results, or
+    yields a result that does not fit its schema.
+    """
+    outcomes: Iterator[Any] | None = None
+    for index, stage_input in enumerate(batch):
+        input_name = _describe_input(stage_input)
+        failure = f"The stage {stage.name} failed on {input_name}"
+        # A stage may process its whole batch before it yields the first result. A ClipStage never does.
+        if index == 0 and len(batch) > 1 and not isinstance(stage, ClipStage):
+            failure += ", or later in its batch"
+
+        with wrap_plugin_errors(failure):
+            if outcomes is None:
+                outcomes = iter(stage.process(batch))
+            outcome = next(outcomes, _EXHAUSTED)
+            is_last_input = index == len(batch) - 1
+            has_extra_outcome = is_last_input and next(outcomes, _EXHAUSTED) is not _EXHAUSTED
+
+        if has_extra_outcome:
+            raise _wrong_count_error(stage, "too many", input_name)
+        if outcome is _EXHAUSTED:
+            raise _wrong_count_error(stage, "too few", input_name)
+        yield _validate_outcome(stage, outcome, input_name)
+
+
+def _describe_input(stage_input: Any) -> str:
+    """Return a name for an input in error messages: the URI of its audio if it has any, or else a short repr."""
+    parts = stage_input if type(stage_input) is tuple else [stage_input]
+    for part in parts:
+        if isinstance(part, AudioRef):
+            return part.uri
+    return short_repr(stage_input)
+
+
+def _wrong_count_error(stage: Stage[Any], how_many: str, input_name: str) -> AudiotokError:
+    return AudiotokError(
+        f"The stage {stage.name} gave {how_many} results for the batch that holds {input_name}. "
+        "It should yield one result or BadInput for each input, in order."
+    )
+
+
+def _validate_outcome(stage: Stage[Any], outcome: object, input_name: str) -> Result | BadInput:
+    """Return a rejection unchanged, or a result after checking it against the stage's schema."""
+    if isinstance(outcome, BadInput):
+        return outcome
+    try:
+        return validate_result(stage.schema, outcome)
+    except ValueError as error:
+        raise AudiotokError(f"For {input_name}, the stage {stage.name} gave {error}.") from error
