@@ -1,4 +1,8 @@
-"""Make sense of a table or folder that has no recipe yet, and write it one."""
+"""Guess how to read a table or folder that has no recipe yet, for the commands `audiotok peek` and `audiotok init`.
+
+In this module, "source keys" are the keys of one item of a recipe's `sources` or `pairs`, such as
+`{"table": "/data/clips.csv"}` or `{"audio": "/data/clips"}`.
+"""
 
 import glob
 import json
@@ -22,11 +26,11 @@ from audiotok.io import archives, files
 from audiotok.recipe.pair_settings import PairTable
 from audiotok.recipe.source_settings import Source
 
-_RECIPE = """\
+_RECIPE_TEMPLATE = """\
 # Relative paths start at this file's folder. Try it with: audiotok run {name} --limit 20
 store: store                   # results and versions are kept here
 {section}:
-{origin}
+{source}
 # splits: {{train: 0.95, val: 0.05}}
 # filters: {{min_seconds: 0.5, max_seconds: 30}}
 stages:                        # a stage that is not listed does not run
@@ -44,94 +48,138 @@ _TABLE_HINTS = """
 _FOLDER_HINTS = """
     # cut: {min_seconds: 3, max_seconds: 20}   # for long recordings: at pauses, or by their .srt or .vtt"""
 
+_SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")  # `save_to_disk` in the datasets library writes these
 
-def _origins_of(uri: str) -> list[dict[str, str]]:
-    """The likeliest first."""
-    if not (archives.is_zip(uri) and files.path_type(uri) == "file") and files.path_type(uri) != "directory":
+
+def _candidate_source_keys(uri: str) -> list[dict[str, str]]:
+    """Return the source keys with which a file or folder might be read, with the most likely first."""
+    path_type = files.path_type(uri)
+    is_zip_file = archives.is_zip(uri) and path_type == "file"
+    if not (is_zip_file or path_type == "directory"):
         return [{"table": uri}]
+
     tree = FileTree(uri)
-    names = list(map(tree.relative, tree.all_files))
-    table = guess_table(names)
-    is_dataset = {"state.json", "dataset_dict.json"} & set(names) or any(it.endswith(".parquet") for it in names)
-    if is_dataset and not tree.archives and not (table and table.startswith("metadata.")):
+    names = [tree.relative(path) for path in tree.all_files]
+    table = guess_table(names)  # a relative path, a glob pattern or None
+    if not tree.archives and _is_hugging_face_dataset(names, table):
         return [{"dataset": uri}]
+
     if not table:
-        zips = [name for name in names if archives.is_zip(name)]
+        zip_names = [name for name in names if archives.is_zip(name)]
         has_audio = any(name.lower().endswith(MEDIA_SUFFIXES) for name in names)
-        return (
-            _origins_of(f"{uri}/{zips[0]}") if len(zips) == 1 and not (has_audio or tree.archives) else [{"audio": uri}]
-        )
-    whole = f"{glob.escape(uri)}/{table}" if table not in names else f"{uri}/{table}"
-    return [{"table": uri if tree.archives else whole.removesuffix(f"/{WAV_SCP}")}, {"audio": uri}]
+        if len(zip_names) == 1 and not has_audio and not tree.archives:
+            return _candidate_source_keys(f"{uri}/{zip_names[0]}")
+        return [{"audio": uri}]
+
+    if tree.archives:  # the reader finds the table inside an archive by itself
+        table_uri = uri
+    else:
+        is_pattern = table not in names
+        folder = glob.escape(uri) if is_pattern else uri
+        table_uri = f"{folder}/{table}".removesuffix(f"/{WAV_SCP}")  # a Kaldi table is named by its folder
+    return [{"table": table_uri}, {"audio": uri}]
 
 
-def _open(keys: dict[str, str]) -> SourceReader:
-    """As votes if it can be, or else as clips."""
+def _is_hugging_face_dataset(names: list[str], table: str | None) -> bool:
+    """Return True if a folder with these files should be opened with the datasets library."""
+    if table and table.startswith("metadata."):  # such as metadata.parquet, which lists the folder's audio files
+        return False
+    return any(name in _SAVED_DATASET_FILES or name.endswith(".parquet") for name in names)
+
+
+def _open_votes_or_clips(source_keys: dict[str, str]) -> SourceReader:
+    """Open a source as a table of preference votes if it has the columns for that, and otherwise as clips."""
     try:
-        source = Source.model_validate(keys)
+        source = Source.model_validate(source_keys)
     except ValidationError as error:
         raise AudiotokError(format_validation_error(error)) from None
     if source.table:
         with suppress(UnknownLayout):
-            return open_reader("votes", PairTable.model_validate(keys))
+            return open_reader("votes", PairTable.model_validate(source_keys))
     return open_reader("clips", source)
 
 
 def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], SourceReader]:
-    """Give the keys that a recipe would need for it, and its reader."""
-    *likelier, last = (
-        keys | ({} if encoding == "utf-8" else {"encoding": encoding}) for keys in _origins_of(files.absolute(location))
-    )
-    for keys in likelier:
+    """Guess how to read a table or folder. Return the source keys that a recipe would need, and an open reader."""
+    candidates = _candidate_source_keys(files.absolute(location))
+    if encoding != "utf-8":
+        candidates = [source_keys | {"encoding": encoding} for source_keys in candidates]
+
+    *preferred, fallback = candidates
+    for source_keys in preferred:
         with suppress(UnknownLayout):
-            return keys, _open(keys)
-    return last, _open(last)
+            return source_keys, _open_votes_or_clips(source_keys)
+    return fallback, _open_votes_or_clips(fallback)
 
 
 def explain_layout(reader: SourceReader) -> list[str]:
-    taken = reader.describe_roles()
-    return [
-        f"Read as {taken.removeprefix('layout: ')}",
-        *(it for it in reader.notes if not it.endswith(taken)),
-        *reader.warnings,
-    ]
+    """Return lines that tell the user which columns or files the reader uses, followed by its notes and warnings."""
+    roles = reader.describe_roles()
+    other_notes = [note for note in reader.notes if not note.endswith(roles)]
+    return [f"Read as {roles.removeprefix('layout: ')}", *other_notes, *reader.warnings]
 
 
 def peek_rows(reader: SourceReader) -> Iterator[dict[str, Any]]:
-    for number, group in groupby(reader.records(), lambda record: record.row):
-        first, *other = sorted(group, key=lambda record: not record.won)
-        row = {"row": number, "audio": first.audio, "captions": first.captions}
-        optional = {
-            "won": first.won,
-            "against": other[0].audio if other else None,
-            "start_sample" if first.in_samples else "start_s": first.start_s,
-            "end_sample" if first.in_samples else "end_s": first.end_s,
-            "channel": first.channel,
-            "speaker": first.speaker,
-            "group": first.group_name,
-            "split": first.split,
-            "columns": json.loads(first.extras) or None,
-            "reason": first.reason,
-            "detail": first.detail,
+    """Yield a dict that shows how each row of a source was understood. Optional fields that are None are left out.
+
+    A row usually gives one record (one use of some audio). A vote gives two, and then the winner is shown, with the
+    loser's audio under "against".
+    """
+    for row_number, row_records in groupby(reader.records(), key=lambda record: record.row):
+        record, *losers = sorted(row_records, key=lambda record: not record.won)
+        row = {"row": row_number, "audio": record.audio, "captions": record.captions}
+        time_unit = "sample" if record.in_samples else "s"
+        optional_fields = {
+            "won": record.won,
+            "against": losers[0].audio if losers else None,
+            f"start_{time_unit}": record.start_s,
+            f"end_{time_unit}": record.end_s,
+            "channel": record.channel,
+            "speaker": record.speaker,
+            "group": record.group_name,
+            "split": record.split,
+            "columns": json.loads(record.extras) or None,
+            "reason": record.reason,
+            "detail": record.detail,
         }
-        yield row | {key: value for key, value in optional.items() if value is not None}
+        yield row | {key: value for key, value in optional_fields.items() if value is not None}
+
+
+def _yaml_string(text: str) -> str:
+    """Return text in double quotes with special characters escaped. A JSON string is also valid YAML."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _source_as_yaml(source_keys: dict[str, Any], recipe_folder: Path) -> str:
+    """Return source keys as an item of a YAML list, followed by comments that suggest more keys.
+
+    A path inside the recipe's folder is written as a relative path.
+    """
+    lines = []
+    for key, value in source_keys.items():
+        is_path = key != "encoding"
+        if is_path and Path(value).is_relative_to(recipe_folder):
+            value = os.path.relpath(value, recipe_folder)
+        lines.append(f"{key}: {_yaml_string(value)}")
+
+    text = "  - " + "\n    ".join(lines)
+    if "table" in source_keys:
+        return text + _TABLE_HINTS
+    if "audio" in source_keys:
+        return text + _FOLDER_HINTS
+    return text
 
 
 def write_recipe(location: str, path: Path, encoding: str) -> list[str]:
-    """Gives what it took for what."""
+    """Write a first recipe to `path` for the table or folder at `location`. Return lines that say how it was read."""
     if path.exists():
         raise AudiotokError(f"{path} already exists. Name another file with --to.")
-    keys, reader = open_guessed(location, encoding)
-    folder = path.absolute().parent
-    lines = []
-    for key, value in keys.items():
-        near = key != "encoding" and Path(value).is_relative_to(folder)
-        lines.append(f"{key}: {json.dumps(os.path.relpath(value, folder) if near else value, ensure_ascii=False)}")
+    source_keys, reader = open_guessed(location, encoding)
     is_votes = reader.name == "votes"
-    text = _RECIPE.format(
-        name=json.dumps(path.name, ensure_ascii=False)[1:-1],
+    text = _RECIPE_TEMPLATE.format(
+        name=_yaml_string(path.name)[1:-1],  # escaped so that it stays on one line, but without the quotes
         section="pairs" if is_votes else "sources",
-        origin="  - " + "\n    ".join(lines) + (_TABLE_HINTS if "table" in keys else _FOLDER_HINTS * ("audio" in keys)),
+        source=_source_as_yaml(source_keys, path.absolute().parent),
         format="dpo" if is_votes else "parquet",
     )
     with files.atomic_write(str(path.absolute())) as file:
