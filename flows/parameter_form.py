@@ -1,4 +1,7 @@
-"""Give each parameter one plain box in Prefect's form, which would otherwise first ask which type to fill in."""
+"""Make the form in Prefect's web UI show one simple input box for each of the flow's parameters.
+
+For a parameter with a union type, the form would otherwise first ask the user which type to fill in.
+"""
 
 import inspect
 from typing import Annotated, Any, TypeVar
@@ -9,15 +12,22 @@ from pydantic_core import MISSING
 
 F = TypeVar("F", bound=Flow[..., Any])
 
-RecipeParameter = Annotated[
-    str | dict[str, Any], WithJsonSchema({"type": "string"})
-]  # only `audiotok.run` gives a dict
+# The form asks for a path. Only `audiotok.run` passes a dict.
+RecipeParameter = Annotated[str | dict[str, Any], WithJsonSchema({"type": "string"})]
 LimitParameter = Annotated[int | None, WithJsonSchema({"type": "integer"})]
 
 
 def hide_none_defaults(flow: F) -> F:
-    """Keep a default of None out of a deployment's schema. Only then does Prefect's server take null for a number."""
+    """Leave each default of None out of the parameter schema of the flow's deployments. Use this as a decorator.
+
+    The parameters stay optional. Without this, Prefect's server refuses null for a number, which is what an empty box
+    sends.
+    """
     signature = inspect.signature(flow.fn)
-    parameters = [it.replace(default=MISSING) if it.default is None else it for it in signature.parameters.values()]
+    parameters = []
+    for parameter in signature.parameters.values():
+        if parameter.default is None:
+            parameter = parameter.replace(default=MISSING)
+        parameters.append(parameter)
     flow.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return flow

@@ -1,4 +1,7 @@
-"""Serve the `manual` and `nightly` deployments, with a local server if Prefect is not set to a running one."""
+"""Serve the flow as two Prefect deployments, `manual` and `nightly`. This is the command `audiotok serve`.
+
+If Prefect is not configured with a server that is running, a local one is started.
+"""
 
 import asyncio
 import logging
@@ -26,9 +29,11 @@ from audiotok.io import files
 from audiotok.pipeline.recipe import load_recipe
 
 DEFAULT_PORT = 4200
-POLL_SECONDS = 2
+POLL_SECONDS = 2  # how often the runner asks the server for new runs
+_STOP_WAIT_SECONDS = 10
+# The user's own environment variables override these.
 _SERVER_DEFAULTS = {
-    # Kept in memory, a run's concurrency slot would stay taken for good after a restart of the server.
+    # If leases were kept in memory, a run's concurrency slot would stay taken for ever after the server restarts.
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
 }
@@ -36,16 +41,70 @@ _SERVER_DEFAULTS = {
 log = logging.getLogger("audiotok")
 
 
-def _end(processes: list[psutil.Process]) -> None:
-    for stop in (psutil.Process.terminate, psutil.Process.kill):
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                stop(process)
-        _, processes = psutil.wait_procs(processes, timeout=10)
+def serve(recipe: str, port: int | None, cron: str, timezone: str, announce: Callable[[str, str], None]) -> None:
+    """Create the two deployments for a recipe, and execute their runs until the process is interrupted.
+
+    `port` is for the local server, if one has to be started. `cron` and `timezone` give the nightly schedule.
+    `announce` is called with the URLs of the API and of the UI once the deployments exist.
+    """
+    load_recipe(recipe)  # report a mistake in the recipe now, and not at the first run
+    try:
+        schedule = CronSchedule(cron=cron, timezone=timezone)
+    except ValidationError as error:
+        raise AudiotokError(format_validation_error(error)) from None
+
+    with _existing_or_new_server(port) as api_url:
+        runner = Runner(query_seconds=POLL_SECONDS, pause_on_shutdown=True)
+        _add_deployment(runner, "manual", recipe, schedules=[], when_busy=ConcurrencyLimitStrategy.ENQUEUE)
+        # A nightly run is cancelled if another is still going, so that missed nights do not pile up.
+        _add_deployment(runner, "nightly", recipe, schedules=[schedule], when_busy=ConcurrencyLimitStrategy.CANCEL_NEW)
+
+        ui_url = get_current_settings().ui_url or api_url.removesuffix("/api")
+        announce(api_url, ui_url)
+        with suppress(KeyboardInterrupt, TerminationSignal):
+            asyncio.run(runner.start())
+
+
+def _add_deployment(
+    runner: Runner, name: str, recipe: str, schedules: list[CronSchedule], when_busy: ConcurrencyLimitStrategy
+) -> None:
+    """Add a deployment that executes one run at a time. `when_busy` says what happens to a second run."""
+    deployment = audiotok.to_deployment(
+        name,
+        schedules=list(schedules),
+        parameters={"recipe": files.absolute(recipe)},
+        concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=when_busy),
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+    runner.add_deployment(deployment)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _existing_or_new_server(port: int | None) -> Iterator[str]:
+    """Yield the API URL of Prefect's configured server if it responds. Otherwise start a local server and use that.
+
+    A configured server on another machine that does not respond is an error.
+    """
+    configured_url = get_current_settings().api.url
+    if configured_url and server_responds(configured_url):
+        yield configured_url
+        return
+    if configured_url and not is_local(configured_url):
+        raise unreachable_server_error(configured_url)
+
+    with ExitStack() as stack:
+        port = port or urlsplit(configured_url or "").port or DEFAULT_PORT
+        api_url = stack.enter_context(_local_server(port))
+        if "PREFECT_API_URL" not in os.environ:
+            stack.enter_context(_profile_pointing_at(api_url, configured_url))
+        os.environ["PREFECT_API_URL"] = api_url  # the runs are subprocesses, and inherit this
+        stack.enter_context(temporary_settings({PREFECT_API_URL: api_url}))
+        yield api_url
 
 
 @contextmanager
 def _local_server(port: int) -> Iterator[str]:
+    """Run a Prefect server with its UI on this port, and yield its API URL. At the end, stop any runs and then it."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -53,62 +112,44 @@ def _local_server(port: int) -> Iterator[str]:
             f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another with --port, or set "
             "PREFECT_API_URL if a Prefect server is running there."
         ) from error
+
     api_url = api_url_of(listener)
-    environment = (
-        _SERVER_DEFAULTS | dict(os.environ) | NO_ANALYTICS | database_environment() | {"PREFECT_API_URL": api_url}
-    )
+    environment = {
+        **_SERVER_DEFAULTS,
+        **os.environ,
+        **NO_ANALYTICS,
+        **database_environment(),
+        "PREFECT_API_URL": api_url,
+    }
     with running_server(listener, environment, is_temporary=False) as server:
         try:
             yield api_url
-        finally:  # the runs first, since they report to the server as they stop
-            _end([child for child in psutil.Process().children(recursive=True) if child.pid != server.pid])
+        finally:
+            # The runs must stop before the server does, because they report to it as they stop.
+            descendants = psutil.Process().children(recursive=True)
+            _stop_processes([process for process in descendants if process.pid != server.pid])
+
+
+def _stop_processes(processes: list[psutil.Process]) -> None:
+    """Ask the processes to terminate, wait for them, and kill any that are still alive."""
+    alive = processes
+    for send_signal in (psutil.Process.terminate, psutil.Process.kill):
+        for process in alive:
+            with suppress(psutil.NoSuchProcess):
+                send_signal(process)
+        _, alive = psutil.wait_procs(alive, timeout=_STOP_WAIT_SECONDS)
 
 
 @contextmanager
-def _in_profile(api_url: str, before: str | None) -> Iterator[None]:
-    """Point Prefect's profile at our server while it runs.
+def _profile_pointing_at(api_url: str, previous_url: str | None) -> Iterator[None]:
+    """Save our server's URL in the user's Prefect profile, and restore `previous_url` when the block ends.
 
-    Otherwise `prefect deployment run --watch` in another shell would watch a temporary server of its own, for ever.
+    Without this, `prefect deployment run --watch` in another shell would start its own temporary server and watch that
+    for ever.
     """
     update_current_profile({PREFECT_API_URL: api_url})
     log.info("Prefect's current profile points at %s until this command ends.", api_url)
     try:
         yield
     finally:
-        update_current_profile({PREFECT_API_URL: before})
-
-
-def serve(recipe: str, port: int | None, cron: str, timezone: str, announce: Callable[[str, str], None]) -> None:
-    """Serve until interrupted. `announce` gets the URLs of the API and the UI once the deployments exist."""
-    load_recipe(recipe)
-    try:
-        schedule = CronSchedule(cron=cron, timezone=timezone)
-    except ValidationError as error:
-        raise AudiotokError(format_validation_error(error)) from None
-    with ExitStack() as stack:
-        api_url = get_current_settings().api.url
-        if not (api_url and server_responds(api_url)):
-            before = api_url
-            if before and not is_local(before):
-                raise unreachable_server_error(before)
-            api_url = stack.enter_context(_local_server(port or urlsplit(before or "").port or DEFAULT_PORT))
-            if "PREFECT_API_URL" not in os.environ:
-                stack.enter_context(_in_profile(api_url, before))
-            os.environ["PREFECT_API_URL"] = api_url  # for the runs
-            stack.enter_context(temporary_settings({PREFECT_API_URL: api_url}))
-        runner = Runner(query_seconds=POLL_SECONDS, pause_on_shutdown=True)
-        for name, schedules, when_busy in (
-            ("manual", [], ConcurrencyLimitStrategy.ENQUEUE),
-            ("nightly", [schedule], ConcurrencyLimitStrategy.CANCEL_NEW),  # so that missed nights do not pile up
-        ):
-            deployment = audiotok.to_deployment(
-                name,
-                schedules=schedules,
-                parameters={"recipe": files.absolute(recipe)},
-                concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=when_busy),
-                entrypoint_type=EntrypointType.MODULE_PATH,
-            )
-            runner.add_deployment(deployment)  # type: ignore[arg-type]
-        announce(api_url, get_current_settings().ui_url or api_url.removesuffix("/api"))
-        with suppress(KeyboardInterrupt, TerminationSignal):
-            asyncio.run(runner.start())
+        update_current_profile({PREFECT_API_URL: previous_url})

@@ -1,7 +1,11 @@
-"""Prefect's own server, but for one thing: a request that finds its database busy is tried again.
+"""Run Prefect's server with one addition: a request that finds the database busy is retried.
 
-SQLite refuses at once a transaction that read before another one wrote, and Prefect answers 503. Its client tries
-again, but its UI does not, so starting a run would fail now and then.
+SQLite immediately refuses a transaction that read the database before another transaction wrote to it, and Prefect then
+answers with HTTP 503. Prefect's Python client retries, but its web UI does not, so starting a run from the UI would
+sometimes fail.
+
+`server_process.py` runs this module in a subprocess, with a socket's file descriptor and "temporary" or "full" as its
+arguments.
 """
 
 import asyncio
@@ -14,68 +18,90 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from http import HTTPStatus
 from typing import Any
 
+# These are the types of ASGI, the standard interface between a Python web server and an application.
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 
-SHUTDOWN_SECONDS = 15
+SHUTDOWN_SECONDS = 15  # the process is ended by force if a graceful shutdown takes longer than this
 RETRY_DELAYS_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 
-class _Attempt:
-    """One go at a request. Its body is kept in `received` for the next, and a refusal never reaches the client."""
+class _RequestAttempt:
+    """The `receive` and `send` functions for one attempt at an HTTP request.
 
-    def __init__(self, received: list[Message], receive: Receive, send: Send) -> None:
-        self.refused = False
-        self._replayed = iter(list(received))
-        self._received, self._receive, self._send = received, receive, send
+    A client sends its request body only once. So the attempts share the list `request_messages`, in which each attempt
+    saves what it receives for the next one to replay.
+    """
+
+    def __init__(self, request_messages: list[Message], receive: Receive, send: Send) -> None:
+        self.was_busy = False  # True once the application has answered with HTTP 503
+        self._request_messages = request_messages
+        self._messages_to_replay = iter(list(request_messages))
+        self._receive = receive
+        self._send = send
 
     async def receive(self) -> Message:
-        if (message := next(self._replayed, None)) is None:
-            self._received.append(message := await self._receive())
+        """Return the next message that an earlier attempt received, or else a new message from the client."""
+        message = next(self._messages_to_replay, None)
+        if message is None:
+            message = await self._receive()
+            self._request_messages.append(message)
         return message
 
     async def send(self, message: Message) -> None:
-        self.refused = self.refused or message.get("status") == HTTPStatus.SERVICE_UNAVAILABLE
-        if not self.refused:
+        """Pass a message on to the client, unless it belongs to an HTTP 503 response."""
+        if message.get("status") == HTTPStatus.SERVICE_UNAVAILABLE:
+            self.was_busy = True
+        if not self.was_busy:
             await self._send(message)
 
 
 def retry_when_busy(app: App) -> App:
+    """Wrap an ASGI application so that a request is retried, after a short delay, when the answer is HTTP 503."""
+
     async def handle(scope: Message, receive: Receive, send: Send) -> None:
-        received: list[Message] = []
-        for delay in RETRY_DELAYS_SECONDS if scope["type"] == "http" else ():
-            attempt = _Attempt(received, receive, send)
+        if scope["type"] != "http":  # a WebSocket, or a start-up or shutdown event
+            await app(scope, receive, send)
+            return
+
+        request_messages: list[Message] = []
+        for delay in RETRY_DELAYS_SECONDS:
+            attempt = _RequestAttempt(request_messages, receive, send)
             try:
                 await app(dict(scope), attempt.receive, attempt.send)
             except Exception:
-                if not attempt.refused:  # Starlette raises again what it has answered
+                # Starlette raises the database's error again after it has answered with 503, and that is expected.
+                if not attempt.was_busy:
                     raise
-            if not attempt.refused:
+            if not attempt.was_busy:
                 return
             await asyncio.sleep(delay)
-        await app(scope, _Attempt(received, receive, send).receive if received else receive, send)
+
+        # The last attempt uses the real `send`, so its answer reaches the client even if it is 503.
+        last_attempt = _RequestAttempt(request_messages, receive, send)
+        await app(scope, last_attempt.receive, send)
 
     return handle
 
 
-def _serve(descriptor: int, *, is_temporary: bool) -> None:
-    """Serve on an inherited socket until standard input closes, as it does however the parent ends."""
+def _serve(socket_fd: int, *, is_temporary: bool) -> None:
+    """Serve on an inherited socket until standard input closes, which happens however the parent process ends."""
     import uvicorn
     from prefect.server.api.server import create_app
 
     app = retry_when_busy(create_app(ephemeral=is_temporary, final=True))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
 
-    def stop_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
+    def stop_when_stdin_closes() -> None:
+        os.read(sys.stdin.fileno(), 1)  # the parent never writes, so this blocks until the pipe closes
         server.should_exit = True
         time.sleep(SHUTDOWN_SECONDS)
         os._exit(1)
 
-    threading.Thread(target=stop_with_parent, daemon=True).start()
-    server.run([socket.socket(fileno=descriptor)])
+    threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
+    server.run([socket.socket(fileno=socket_fd)])
 
 
 if __name__ == "__main__":

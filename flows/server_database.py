@@ -1,4 +1,4 @@
-"""Where the servers that audiotok starts keep Prefect's database."""
+"""Choose where the Prefect servers that audiotok starts keep their SQLite database."""
 
 import logging
 import os
@@ -10,7 +10,8 @@ from prefect.settings import get_current_settings
 
 from audiotok.errors import AudiotokError
 
-_NETWORK = (
+# A file system counts as a network one if the name of its type starts with one of these.
+_NETWORK_FILESYSTEMS = (
     "9p",
     "afs",
     "beegfs",
@@ -27,18 +28,29 @@ _NETWORK = (
 )
 
 
-def _is_on_network(path: Path) -> bool:
-    mounts = [it for it in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(it.mountpoint)]
-    nearest = max(reversed(mounts), key=lambda it: len(it.mountpoint), default=None)
-    return nearest is not None and nearest.fstype.startswith(_NETWORK) and "overlay" not in nearest.fstype
+def _is_on_network_filesystem(path: Path) -> bool:
+    real_path = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real_path.is_relative_to(mount.mountpoint)]
+    if not mounts:
+        return False
+    # The deepest mount holds the path. Of two mounts at the same point, the later one hides the earlier one.
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    is_overlay = "overlay" in mount.fstype  # such as fuse.fuse-overlayfs, which is a container's local disk
+    return mount.fstype.startswith(_NETWORK_FILESYSTEMS) and not is_overlay
 
 
 def database_environment() -> dict[str, str]:
-    """The environment for a server. SQLite's write-ahead log does not work on a network home, so it goes elsewhere."""
+    """Return environment variables that move a server's database to a local disk, or {} if it can stay where it is.
+
+    By default, Prefect keeps an SQLite database in its home folder. SQLite's write-ahead log does not work if that
+    folder is on a network file system.
+    """
     settings = get_current_settings()
     url = settings.server.database.connection_url
-    if not (url and url.get_secret_value().endswith(f"{settings.home}/prefect.db") and _is_on_network(settings.home)):
+    uses_default_database = url and url.get_secret_value().endswith(f"{settings.home}/prefect.db")
+    if not uses_default_database or not _is_on_network_filesystem(settings.home):
         return {}
+
     folder = Path(tempfile.gettempdir(), f"audiotok-prefect-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():

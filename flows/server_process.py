@@ -1,7 +1,8 @@
-"""Start a Prefect server that ends when we do, and no sooner.
+"""Start a Prefect server in a subprocess that lives exactly as long as this process needs it.
 
-`timeout`, Slurm and systemd signal every process of a job. If the server died of that, Prefect would spend minutes
-trying to tell it that the run was stopped. So it takes no signals, and ends when its standard input closes.
+`timeout`, Slurm and systemd send their stop signal to every process of a job. If that killed the server, Prefect would
+spend minutes trying to tell it that the run was stopped. So the server blocks those signals, and instead ends when its
+standard input closes.
 """
 
 import signal
@@ -18,55 +19,77 @@ import httpx
 
 from audiotok.errors import AudiotokError
 
-START_SECONDS, STOP_SECONDS = 180, 10
+START_SECONDS = 180  # how long the server may take to start
+STOP_SECONDS = 10  # how long it may take to stop before it is killed
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+_LOG_TAIL_CHARACTERS = 500
 
 
 def api_url_of(listener: socket.socket) -> str:
-    return f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-
-
-def _wait_until_up(server: "subprocess.Popen[bytes]", api_url: str, output: IO[bytes]) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        try:
-            httpx.get(f"{api_url}/health", timeout=10, trust_env=False)
-        except httpx.TransportError:
-            time.sleep(0.1)
-        else:
-            return
-    output.seek(0)
-    raise AudiotokError(f"Prefect's server did not start: {output.read().decode(errors='replace')[-500:]}")
+    """Return the API URL of a Prefect server that listens on this local socket."""
+    port = listener.getsockname()[1]
+    return f"http://127.0.0.1:{port}/api"
 
 
 @contextmanager
 def running_server(
     listener: socket.socket, environment: Mapping[str, str], *, is_temporary: bool
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Serve on a socket that is already bound, and which this closes. A temporary server has no UI and no scheduler."""
-    api_url, mode = api_url_of(listener), "temporary" if is_temporary else "full"
-    with tempfile.TemporaryFile() as output:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # a child inherits the mask
-        try:
-            server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "audiotok.flows.server", str(listener.fileno()), mode],
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,
-            )
-        finally:
-            listener.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    """Start a Prefect server, yield its process once it responds, and stop it when the block ends.
 
+    `listener` is a socket that is already bound. The server takes it over, and this process's copy is closed. A
+    temporary server has no UI and no scheduler.
+    """
+    api_url = api_url_of(listener)
+    with tempfile.TemporaryFile() as log_file:
+        server = _start_server(listener, environment, log_file, is_temporary=is_temporary)
         try:
-            _wait_until_up(server, api_url, output)
+            _wait_until_ready(server, api_url, log_file)
             yield server
         finally:
-            try:
-                server.communicate(timeout=STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                server.kill()
-                server.wait()
+            _stop_server(server)
+
+
+def _start_server(
+    listener: socket.socket, environment: Mapping[str, str], log_file: IO[bytes], *, is_temporary: bool
+) -> "subprocess.Popen[bytes]":
+    """Start the server's process with the stop signals blocked, and close this process's copy of `listener`."""
+    mode = "temporary" if is_temporary else "full"
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # the child inherits this mask
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "audiotok.flows.server", str(listener.fileno()), mode],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=log_file,
+            stderr=log_file,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+    finally:
+        listener.close()
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+
+
+def _wait_until_ready(server: "subprocess.Popen[bytes]", api_url: str, log_file: IO[bytes]) -> None:
+    """Wait until the server responds. If it exits or takes too long, raise AudiotokError with the end of its log."""
+    deadline = time.monotonic() + START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            httpx.get(f"{api_url}/health", timeout=10, trust_env=False)  # ignore any proxy in the environment
+        except httpx.TransportError:
+            time.sleep(0.1)
+        else:
+            return
+    log_file.seek(0)
+    log_text = log_file.read().decode(errors="replace")
+    raise AudiotokError(f"Prefect's server did not start: {log_text[-_LOG_TAIL_CHARACTERS:]}")
+
+
+def _stop_server(server: "subprocess.Popen[bytes]") -> None:
+    """Close the server's standard input, which tells it to stop. Kill it if it has not stopped in time."""
+    try:
+        server.communicate(timeout=STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        server.kill()
+        server.wait()
