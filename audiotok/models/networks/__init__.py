@@ -1,1 +1,4 @@
-"""Our own fast forms of the networks. They import only torch and NumPy, and on CPU, Numba."""
+"""audiotok's own fast implementations of the neural networks: Mimi, SNAC, NanoCodec, RoBERTa and Whisper.
+
+Their only dependencies are torch and NumPy. The fast CPU paths also use Numba, and the GPU kernels use Triton.
+"""

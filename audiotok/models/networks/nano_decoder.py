@@ -1,4 +1,8 @@
-"""NanoCodec's decoder, a causal HiFi-GAN generator. It is for listening, so it is plain torch."""
+"""NanoCodec's decoder, a causal HiFi-GAN generator.
+
+It is only used to listen to tokens, so it is written in plain torch and not tuned for speed. Unlike in our encoders,
+activations here are [channels, time].
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,47 +13,79 @@ from torch import Tensor
 from torch.nn import functional
 
 from audiotok.audio.chunking import Samples
-from audiotok.models.codecs.base import Tokens
-from audiotok.models.networks.nano_encoder import build_activation
+from audiotok.models.networks.nano_layers import build_activation
+from audiotok.models.networks.packs import Tokens
 from audiotok.models.networks.weights import Weights
 
 
 class NanoDecoder:
+    """A decoder from tokens to audio.
+
+    `config` has the arguments of NeMo's CausalHiFiGANDecoder, and `levels` are those of the finite scalar quantizer.
+    """
+
     def __init__(self, weights: Weights, config: Any, levels: Sequence[int]) -> None:
-        """`config` has the arguments of NeMo's CausalHiFiGANDecoder."""
-        self._weights, self._config, self._levels = weights, config, np.array(levels)
+        self._weights = weights
+        self._config = config
+        self._levels = np.array(levels)
 
     @torch.inference_mode()
     def __call__(self, tokens: Tokens) -> Samples:
-        levels, config = self._levels, self._config
-        digits = tokens[:, :, None] // (levels.cumprod() // levels) % levels
-        latents = (digits / (levels // 2) - 1).reshape(len(tokens), -1)
-        latents = np.pad(
-            latents, ((0, 0), (0, config.input_dim - latents.shape[1]))
-        )  # for codebooks that were not kept
-        x = self._conv(torch.tensor(latents.T, dtype=torch.float32), "pre_conv")
-        for nth, rate in enumerate(config.up_sample_rates):
-            weight, bias = self._tensors(f"up_sample_conv_layers.{nth}")
-            x = self._activated(x, f"activations.{nth}")
-            x = functional.conv_transpose1d(x, weight, bias, rate, groups=len(bias) // weight.shape[1])[:, :-rate]
-            branches = (f"res_layers.{nth}.res_blocks.{at}" for at in range(len(config.resblock_kernel_sizes)))
-            x = torch.stack([self._branch(x, name) for name in branches]).mean(dim=0)
-        x = self._conv(self._activated(x, "post_activation"), "post_conv")[0]
-        return (x.tanh() if config.output_activation == "tanh" else x.clamp(-1, 1)).numpy()
+        """Turn one clip's tokens [frames, codebooks] into mono samples."""
+        x = self._causal_conv(self._dequantize(tokens), "pre_conv")
+        for stage, stride in enumerate(self._config.up_sample_rates):
+            x = self._upsample(x, stage, stride)
+            x = self._mean_of_branches(x, stage)
+        x = self._activate(x, "post_activation")
+        samples = self._causal_conv(x, "post_conv")[0]
+        if self._config.output_activation == "tanh":
+            return samples.tanh().numpy()
+        return samples.clamp(-1, 1).numpy()
 
-    def _branch(self, x: Tensor, name: str) -> Tensor:
-        for at, dilation in enumerate(self._config.resblock_dilation_sizes):
-            unit = f"{name}.res_blocks.{at}"
-            hidden = self._conv(self._activated(x, f"{unit}.input_activation"), f"{unit}.input_conv", dilation)
-            x = x + self._conv(self._activated(hidden, f"{unit}.skip_activation"), f"{unit}.skip_conv")
+    def _dequantize(self, tokens: Tokens) -> Tensor:
+        """Turn tokens [frames, codebooks] into latents [channels, frames].
+
+        A token is a mixed-radix number, in which digit i has `levels[i]` values. Each digit gives one latent value.
+        """
+        levels = self._levels
+        place_values = levels.cumprod() // levels
+        digits = tokens[:, :, None] // place_values % levels
+        latents = (digits / (levels // 2) - 1).reshape(len(tokens), -1)
+        missing_channels = self._config.input_dim - latents.shape[1]  # for the codebooks that were not kept
+        latents = np.pad(latents, ((0, 0), (0, missing_channels)))
+        return torch.tensor(latents.T, dtype=torch.float32)
+
+    def _upsample(self, x: Tensor, stage: int, stride: int) -> Tensor:
+        """Apply a stage's activation and its transposed convolution, whose last outputs are cut to keep it causal."""
+        weight, bias = self._read_conv(f"up_sample_conv_layers.{stage}")
+        x = self._activate(x, f"activations.{stage}")
+        groups = len(bias) // weight.shape[1]
+        return functional.conv_transpose1d(x, weight, bias, stride, groups=groups)[:, :-stride]
+
+    def _mean_of_branches(self, x: Tensor, stage: int) -> Tensor:
+        """Return the mean of a stage's parallel residual branches. There is one branch for each kernel size."""
+        num_branches = len(self._config.resblock_kernel_sizes)
+        outputs = [self._residual_branch(x, f"res_layers.{stage}.res_blocks.{index}") for index in range(num_branches)]
+        return torch.stack(outputs).mean(dim=0)
+
+    def _residual_branch(self, x: Tensor, name: str) -> Tensor:
+        """Apply the branch `name`, which has one residual unit for each dilation."""
+        for index, dilation in enumerate(self._config.resblock_dilation_sizes):
+            unit = f"{name}.res_blocks.{index}"
+            hidden = self._causal_conv(self._activate(x, f"{unit}.input_activation"), f"{unit}.input_conv", dilation)
+            x = x + self._causal_conv(self._activate(hidden, f"{unit}.skip_activation"), f"{unit}.skip_conv")
         return x
 
-    def _tensors(self, name: str) -> tuple[Tensor, Tensor]:
-        return self._weights.normed(f"audio_decoder.{name}.conv"), self._weights[f"audio_decoder.{name}.conv.bias"]
+    def _read_conv(self, name: str) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias of the decoder's convolution `name`."""
+        prefix = f"audio_decoder.{name}.conv"
+        return self._weights.read_weight_norm(prefix), self._weights[f"{prefix}.bias"]
 
-    def _conv(self, x: Tensor, name: str, dilation: int = 1) -> Tensor:
-        weight, bias = self._tensors(name)
-        return functional.conv1d(functional.pad(x, ((weight.shape[2] - 1) * dilation, 0)), weight, bias, 1, 0, dilation)
+    def _causal_conv(self, x: Tensor, name: str, dilation: int = 1) -> Tensor:
+        weight, bias = self._read_conv(name)
+        left_padding = (weight.shape[2] - 1) * dilation
+        return functional.conv1d(functional.pad(x, (left_padding, 0)), weight, bias, dilation=dilation)
 
-    def _activated(self, x: Tensor, name: str) -> Tensor:
-        return build_activation(self._weights, self._config.activation, name, "audio_decoder")(x.T).T
+    def _activate(self, x: Tensor, name: str) -> Tensor:
+        activation = build_activation(self._weights, self._config.activation, name, "audio_decoder")
+        return activation(x.T).T  # The activation takes [time, channels].

@@ -1,4 +1,9 @@
-"""Feed an encoder. A clip is cut into pieces by its own length alone, and a pack is filled by frames, not by count."""
+"""The base class of our codec encoders, which batches clips of any length.
+
+Each clip is cut into *chunks*, at positions that depend only on the clip's own length. Chunks of many clips are then
+laid end to end in a *pack*, which is the batch that the network runs on. A pack is filled up to a number of frames,
+whatever number of chunks that takes. A *frame* is the stretch of audio that gives one token in each codebook.
+"""
 
 import logging
 from abc import ABC, abstractmethod
@@ -20,139 +25,212 @@ from audiotok.models.networks.transfers import start_copy_to_host
 from audiotok.models.networks.weights import Weights
 
 Tokens = NDArray[np.int32]  # [frames, codebooks]
-CausalState = dict[Any, Any]  # what causal layers carry from one pack to the next. Values are replaced, never changed.
+# What causal layers carry from one pack to the next, under keys of their choice. A layer may replace its value, but
+# must never change the value in place: a pack that runs out of memory is retried from a shallow copy.
+CausalState = dict[Any, Any]
+# A function that waits for a running pack, and then stores the pack's tokens in its chunks.
+_Collector = Callable[[], None]
 
-CPU_PACK_FRAMES, GPU_PACK_FRAMES = 256, 4096
-TRIAL_FRAMES = 2.5, 35.25  # of the two clips on which kernels are checked
-MIN_TOKEN_AGREEMENT = 0.9  # on so few frames, one near tie in a first codebook turns a whole frame's tokens
+CPU_PACK_FRAMES = 256
+GPU_PACK_FRAMES = 4096
+TRIAL_FRAMES = 2.5, 35.25  # the lengths of the two clips on which the Triton kernels are checked
+# The trial clips are short, and one near tie in the first codebook changes all the tokens of its frame.
+MIN_TOKEN_AGREEMENT = 0.9
 
 log = logging.getLogger("audiotok")
 
 
 @dataclass
 class PackChunk:
+    """A part of one clip, which goes into a pack as a whole."""
+
     samples: Samples
-    frames: int  # the room that it takes in a pack, padding included
-    kept: slice  # which of those frames are the clip's tokens
-    start: int = 0  # its first frame's place in the clip; negative if it leads with padding
-    tokens: Tokens | None = None
+    frames: int  # how many frames the chunk takes in a pack, with its padding and context
+    kept: slice  # which of those frames give the clip's tokens
+    start: int = 0  # the position in the clip of the chunk's first frame; negative if the chunk starts with padding
+    tokens: Tokens | None = None  # set once the chunk's pack has run
 
 
 @dataclass
-class _Clip:
-    pieces: list[PackChunk] = field(default_factory=list)
-    fault: BadInput | None = None
-    ended: bool = False
+class _PendingClip:
+    """A clip whose result has not been yielded yet."""
+
+    chunks: list[PackChunk] = field(default_factory=list)
+    error: BadInput | None = None  # raised while the clip's audio was decoded
+    fully_read: bool = False
 
     def is_done(self) -> bool:
-        return self.ended and (not self.pieces or self.pieces[-1].tokens is not None)
+        """Return True if the clip has been read to its end and all its chunks have their tokens."""
+        if not self.fully_read:
+            return False
+        return not self.chunks or self.chunks[-1].tokens is not None
+
+    def result(self) -> Tokens | BadInput:
+        if self.error is not None:
+            return self.error
+        return np.concatenate([chunk.tokens for chunk in self.chunks if chunk.tokens is not None])
 
 
 class ChunkedEncoder(ABC):
-    """A subclass says how to cut a clip and how to run a pack. Which pieces share a pack must change no token."""
+    """An encoder from audio to tokens that runs on packs of chunks.
 
-    hop: int  # samples in a frame
+    A subclass sets `hop`, and implements `cut`, `latents` and `quantize`. A chunk's tokens must be the same whichever
+    other chunks share its pack.
+    """
+
+    hop: int  # samples per frame
 
     def __init__(self, weights: Weights) -> None:
-        self.device, self.packed = weights.device, weights.packed
-        self.pack_frames = 0 if not self.packed else CPU_PACK_FRAMES if self.device.type == "cpu" else GPU_PACK_FRAMES
+        self.device = weights.device
+        self.packed = weights.packed
+        if not self.packed:
+            self.pack_frames = 0  # so every chunk is a pack by itself
+        elif self.device.type == "cpu":
+            self.pack_frames = CPU_PACK_FRAMES
+        else:
+            self.pack_frames = GPU_PACK_FRAMES
 
     @abstractmethod
-    def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]: ...
+    def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]:
+        """Cut one clip, given as consecutive blocks of samples, into chunks."""
 
     @abstractmethod
     def latents(self, pack: list[PackChunk], state: CausalState) -> Tensor:
-        """Of all the pieces' frames, end to end."""
+        """Return the latents [frames, width] for all the frames of the pack's chunks, end to end."""
 
     @abstractmethod
-    def quantize(self, latents: Tensor) -> Tensor: ...
+    def quantize(self, latents: Tensor) -> Tensor:
+        """Turn latents [frames, width] into tokens [frames, codebooks]."""
 
     def run(self, pack: list[PackChunk], state: CausalState) -> Tensor:
+        """Return the tokens [frames, codebooks] for all the frames of the pack."""
         return self.quantize(self.latents(pack, state))
 
     def encode(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
-        """Yield each clip's tokens, or the fault that its decoding raised. While one pack runs, the next is filled."""
-        waiting: deque[_Clip] = deque()
-        running: list[Callable[[], None]] = []
+        """Yield one result for each clip, in order: its tokens, or the error that decoding its audio raised.
+
+        Each pack is started before the previous pack's tokens are collected, so that a GPU stays busy while the next
+        pack is filled.
+        """
+        pending: deque[_PendingClip] = deque()
+        running: list[_Collector] = []
         state: CausalState = {}
-
-        def finished() -> Iterator[Tokens | BadInput]:
-            while waiting and waiting[0].is_done():
-                clip = waiting.popleft()
-                yield clip.fault or np.concatenate([it.tokens for it in clip.pieces if it.tokens is not None])
-
-        for pack in self._packs(self._pieces(clips, waiting)):
-            earlier, running = running, self._start(pack, state)
-            for collect in earlier:
+        chunks = self._cut_clips(clips, pending)
+        for pack in self._group_into_packs(chunks):
+            previous = running
+            running = self._start_pack(pack, state)
+            for collect in previous:
                 collect()
-            yield from finished()
+            yield from _pop_finished_clips(pending)
         for collect in running:
             collect()
-        yield from finished()
+        yield from _pop_finished_clips(pending)
 
-    def _pieces(self, clips: Iterable[Iterable[Samples]], waiting: deque[_Clip]) -> Iterator[PackChunk]:
+    def _cut_clips(self, clips: Iterable[Iterable[Samples]], pending: deque[_PendingClip]) -> Iterator[PackChunk]:
+        """Yield the chunks of all the clips, and record each clip with its chunks in `pending`."""
         for blocks in clips:
-            waiting.append(clip := _Clip())
+            clip = _PendingClip()
+            pending.append(clip)
             try:
-                for piece in self.cut(blocks):
-                    clip.pieces.append(piece)
-                    yield piece
-            except BadInput as fault:
-                clip.fault = fault
-            clip.ended = True
+                for chunk in self.cut(blocks):
+                    clip.chunks.append(chunk)
+                    yield chunk
+            except BadInput as error:
+                clip.error = error
+            clip.fully_read = True
 
-    def _packs(self, pieces: Iterator[PackChunk]) -> Iterator[list[PackChunk]]:
+    def _group_into_packs(self, chunks: Iterator[PackChunk]) -> Iterator[list[PackChunk]]:
+        """Group consecutive chunks into packs of up to `pack_frames` frames. A longer chunk gets a pack to itself."""
         pack: list[PackChunk] = []
         frames = 0
-        for piece in pieces:
-            if pack and frames + piece.frames > self.pack_frames:
+        for chunk in chunks:
+            if pack and frames + chunk.frames > self.pack_frames:
                 yield pack
-                pack, frames = [], 0
-            pack.append(piece)
-            frames += piece.frames
+                pack = []
+                frames = 0
+            pack.append(chunk)
+            frames += chunk.frames
         if pack:
             yield pack
 
-    def _start(self, pack: list[PackChunk], state: CausalState) -> list[Callable[[], None]]:
-        """Queue a pack, in halves if it does not fit. Gives functions that wait for its tokens and hand them out."""
-        after = dict(state)
+    def _start_pack(self, pack: list[PackChunk], state: CausalState) -> list[_Collector]:
+        """Queue a pack on the device, and return the functions that collect its tokens.
+
+        If the device runs out of memory, this pack and all later ones are split to half the size. `state` is updated
+        only by an attempt that succeeds.
+        """
+        new_state = dict(state)
         try:
             with torch.inference_mode(), exact_float32():
-                wait = start_copy_to_host(self.run(pack, after).int())
+                wait_for_tokens = start_copy_to_host(self.run(pack, new_state).int())
         except torch.OutOfMemoryError:
             if len(pack) == 1:
                 raise
         else:
             state.clear()
-            state.update(after)
-            return [lambda: _hand_out(pack, wait())]
-        del after  # and out here, the traceback no longer holds the failed attempt's tensors
-        self.pack_frames = min(self.pack_frames, sum(piece.frames for piece in pack) // 2)
+            state.update(new_state)
+            return [lambda: _store_tokens_in_chunks(pack, wait_for_tokens())]
+
+        # Retry outside the `except` block, where the traceback no longer holds the failed attempt's tensors.
+        del new_state
+        failed_frames = sum(chunk.frames for chunk in pack)
+        self.pack_frames = min(self.pack_frames, failed_frames // 2)
         log.warning("Out of memory: going on with packs of %d frames.", self.pack_frames)
-        return [collect for half in self._packs(iter(pack)) for collect in self._start(half, state)]
+        collectors = []
+        for smaller_pack in self._group_into_packs(iter(pack)):
+            collectors += self._start_pack(smaller_pack, state)
+        return collectors
+
+
+def _pop_finished_clips(pending: deque[_PendingClip]) -> Iterator[Tokens | BadInput]:
+    """Remove the finished clips from the front of the queue, and yield their results."""
+    while pending and pending[0].is_done():
+        yield pending.popleft().result()
+
+
+def _store_tokens_in_chunks(pack: list[PackChunk], tokens: Tokens) -> None:
+    """Give each chunk its own part of the pack's tokens, and free the chunk's samples."""
+    first_frame = 0
+    for chunk in pack:
+        chunk_tokens = tokens[first_frame : first_frame + chunk.frames]
+        chunk.tokens = chunk_tokens[chunk.kept].copy()
+        chunk.samples = np.zeros(0, np.float32)
+        first_frame += chunk.frames
 
 
 def check_fused_encoder(fused: ChunkedEncoder, plain: ChunkedEncoder) -> None:
-    """On noise that fades in, as one pack and piece by piece."""
-    rng = np.random.default_rng(0)
-    lengths = [int(frames * plain.hop) for frames in TRIAL_FRAMES]
-    clips = [(rng.normal(size=it) * np.geomspace(1e-3, 0.3, it)).astype(np.float32) for it in lengths]
+    """Raise KernelMismatchError unless the encoder on Triton kernels (`fused`) matches the one in plain torch.
 
-    def kept(encoder: ChunkedEncoder, together: bool) -> Tensor:
-        pieces = [piece for clip in clips for piece in encoder.cut([clip])]
-        state: CausalState = {}
-        latents = torch.cat([encoder.latents(it, state) for it in ([pieces] if together else [[it] for it in pieces])])
-        each = latents.split([piece.frames for piece in pieces])
-        return torch.cat([own[piece.kept] for own, piece in zip(each, pieces, strict=True)])
-
-    check_close(ours := kept(fused, together=True), kept(plain, together=False))
-    if not torch.equal(ours, kept(fused, together=False)):
+    The latents must be close to the plain ones, and must be identical whether the chunks run in one pack or one by one.
+    The two quantizers must also agree on nearly all tokens.
+    """
+    clips = _trial_clips(plain.hop)
+    latents = _clip_latents(fused, clips, in_one_pack=True)
+    check_close(latents, _clip_latents(plain, clips, in_one_pack=False))
+    if not torch.equal(latents, _clip_latents(fused, clips, in_one_pack=False)):
         raise KernelMismatchError("their result depends on the pack")
-    if (equal := float((fused.quantize(ours) == plain.quantize(ours)).float().mean())) < MIN_TOKEN_AGREEMENT:
-        raise KernelMismatchError(f"only {equal:.0%} of their tokens are equal")
+    is_same_token = fused.quantize(latents) == plain.quantize(latents)
+    agreement = float(is_same_token.float().mean())
+    if agreement < MIN_TOKEN_AGREEMENT:
+        raise KernelMismatchError(f"only {agreement:.0%} of their tokens are equal")
 
 
-def _hand_out(pack: list[PackChunk], tokens: Tokens) -> None:
-    for piece in pack:
-        piece.tokens, piece.samples = tokens[: piece.frames][piece.kept].copy(), np.zeros(0, np.float32)
-        tokens = tokens[piece.frames :]
+def _trial_clips(hop: int) -> list[Samples]:
+    """Return fixed clips of noise that fades in, so that a check covers both quiet and loud audio."""
+    rng = np.random.default_rng(0)
+    clips = []
+    for frames in TRIAL_FRAMES:
+        length = int(frames * hop)
+        fading_noise = rng.normal(size=length) * np.geomspace(1e-3, 0.3, length)
+        clips.append(fading_noise.astype(np.float32))
+    return clips
+
+
+def _clip_latents(encoder: ChunkedEncoder, clips: list[Samples], in_one_pack: bool) -> Tensor:
+    """Return the latents of the clips' own frames, end to end, without any frames of padding or context."""
+    chunks = [chunk for clip in clips for chunk in encoder.cut([clip])]
+    packs = [chunks] if in_one_pack else [[chunk] for chunk in chunks]
+    state: CausalState = {}
+    all_latents = torch.cat([encoder.latents(pack, state) for pack in packs])
+    latents_by_chunk = all_latents.split([chunk.frames for chunk in chunks])
+    return torch.cat([latents[chunk.kept] for latents, chunk in zip(latents_by_chunk, chunks, strict=True)])

@@ -1,7 +1,7 @@
-"""Make float32 mean float32 while our models run, whatever the process has been told.
+"""Make torch compute in true float32 while our models run, whatever the process's settings are.
 
-NVIDIA's containers and many training scripts turn on TF32, or bfloat16 on a CPU. Either changes about a tenth of the
-tokens, which would then be stored as float32's.
+NVIDIA's containers and many training scripts turn on TF32, or bfloat16 on a CPU. Either setting changes about a tenth
+of the tokens, and those tokens would then be stored as if float32 had made them.
 """
 
 import threading
@@ -9,55 +9,77 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-# Below `torch.backends`. From torch 2.9 on, each has an `fp32_precision`, which must agree with the older flags.
-_OPERATIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
-_CUDNN_FLAGS = {"allow_tf32": False, "benchmark": False, "deterministic": True}  # or it picks its method by timing
+# These are attributes of `torch.backends`. Since torch 2.9, each has an `fp32_precision` setting, which must agree with
+# the older flags.
+_BACKEND_OPERATIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+# With `benchmark` on, cuDNN would choose its algorithm by timing, so results could differ from run to run.
+_CUDNN_FLAGS = {"allow_tf32": False, "benchmark": False, "deterministic": True}
 
-Setting = tuple[Callable[[], Any], Callable[[Any], None], Any]  # how to read it, how to write it, and the exact value
+
+class _TorchSetting(NamedTuple):
+    """One global setting of torch, and the value that it must have for exact float32."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    exact_value: Any
 
 
-def _settings() -> list[Setting]:
-    """The older flags come first, since writing one also writes the newer ones."""
+def _attribute_setting(owner: object, name: str, exact_value: object) -> _TorchSetting:
+    """Describe a setting that is stored in the attribute `name` of `owner`."""
+    return _TorchSetting(partial(getattr, owner, name), partial(setattr, owner, name), exact_value)
 
-    def attribute(owner: object, name: str, exact: object) -> Setting:
-        return partial(getattr, owner, name), partial(setattr, owner, name), exact
 
-    settings: list[Setting] = [(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")]
-    settings += [attribute(torch.backends.cudnn, name, exact) for name, exact in _CUDNN_FLAGS.items()]
+def _precision_settings() -> list[_TorchSetting]:
+    """List torch's settings that affect float32 results, in the order in which they must be written.
+
+    The older flags come first, because writing an older flag also overwrites the newer settings.
+    """
+    settings = [_TorchSetting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")]
+    for name, exact_value in _CUDNN_FLAGS.items():
+        settings.append(_attribute_setting(torch.backends.cudnn, name, exact_value))
     if hasattr(torch.backends, "fp32_precision"):
-        settings += [attribute(attrgetter(name)(torch.backends), "fp32_precision", "ieee") for name in _OPERATIONS]
+        for name in _BACKEND_OPERATIONS:
+            operation = attrgetter(name)(torch.backends)
+            settings.append(_attribute_setting(operation, "fp32_precision", "ieee"))
     return settings
 
 
 class _ExactSettings:
-    """The settings are the whole process's, so the first thread to enter changes them and the last restores them."""
+    """A context manager that sets torch's precision settings to their exact values, and restores them afterwards.
+
+    All threads share these settings. The first thread to enter changes them, and the last to leave restores them.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users = 0
-        self._settings = _settings()
-        self._saved: list[tuple[Callable[[Any], None], Any]] = []
+        self._active_blocks = 0  # how many `with` blocks are open, in all threads
+        self._settings = _precision_settings()
+        self._saved_values: list[tuple[_TorchSetting, Any]] = []
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._users:
-                self._saved = []
-                for read, write, _ in self._settings:
-                    with suppress(RuntimeError):  # torch refuses to read an older flag that a newer one contradicts
-                        self._saved.append((write, read()))
-                for _, write, exact in self._settings:
-                    write(exact)
-            self._users += 1
+            if self._active_blocks == 0:
+                self._save_current_values()
+                for setting in self._settings:
+                    setting.write(setting.exact_value)
+            self._active_blocks += 1
 
     def __exit__(self, *_error: object) -> None:
         with self._lock:
-            self._users -= 1
-            for write, value in () if self._users else self._saved:
-                write(value)
+            self._active_blocks -= 1
+            if self._active_blocks == 0:
+                for setting, value in self._saved_values:
+                    setting.write(value)
+
+    def _save_current_values(self) -> None:
+        self._saved_values = []
+        for setting in self._settings:
+            with suppress(RuntimeError):  # torch refuses to read an older flag that a newer setting contradicts
+                self._saved_values.append((setting, setting.read()))
 
 
 _exact_settings = _ExactSettings()
@@ -65,7 +87,7 @@ _exact_settings = _ExactSettings()
 
 @contextmanager
 def exact_float32() -> Iterator[None]:
-    """Turn off TF32, reduced precision on the CPU and autocast. It also serves as a decorator."""
+    """Turn off TF32, reduced precision on the CPU and autocast, for a `with` block or a decorated function."""
     with _exact_settings, ExitStack() as stack:
         for device_type in ("cpu", "cuda"):
             if torch.is_autocast_enabled(device_type):

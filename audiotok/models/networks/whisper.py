@@ -1,8 +1,8 @@
-"""Whisper's two networks (Radford et al., 2022), from a checkpoint in transformers' format.
+"""Whisper's encoder and decoder (Radford et al., 2022), built from a checkpoint in transformers' format.
 
-Whisper hears every clip padded to 30 s, so for a sentence most of its work goes on the padding. Neighbouring padded
-positions hold nearly the same state. So one is kept for each `PADDING_STEP`, and attention counts it that many times.
-Leaving the padding out altogether makes Whisper loop.
+Whisper takes audio in *windows* of 30 s, so for a single sentence most of its work is spent on padding. Leaving the
+padding out makes Whisper repeat itself endlessly. But neighbouring padded positions hold nearly the same state. So this
+encoder keeps only one padded position in every `PADDING_STRIDE`, and attention counts that one `PADDING_STRIDE` times.
 """
 
 import math
@@ -19,126 +19,212 @@ from audiotok.models.networks.conv import Conv
 from audiotok.models.networks.weights import Weights
 
 PADDING_STRIDE = 10
-DENSE_PADDING_POSITIONS = 50  # positions after the sound that are all kept: one second
-DECODER_BATCH_SIZE = (
-    8  # clips that are decoded side by side. Every product has this many rows, so none depends on its neighbours.
-)
+DENSE_PADDING_POSITIONS = 50  # The first second of padding after the audio is kept in full.
+FRAMES_PER_POSITION = 2  # The encoder's convolutions halve the rate of the log-mel frames.
+# How many windows are decoded together. Every matmul of the decoder has exactly this many rows, so that a window's
+# result does not depend on the other windows.
+DECODER_BATCH_SIZE = 8
 
 
-def _linear(weights: Weights, *names: str) -> Conv:
-    parts = [weights[f"{name}.weight"] for name in names]
-    biases = [
-        weights[f"{name}.bias"] if f"{name}.bias" in weights else part.new_zeros(len(part))
-        for name, part in zip(names, parts, strict=True)
-    ]
-    return weights.conv(torch.cat(parts), torch.cat(biases))
+def _build_linear(weights: Weights, *names: str) -> Conv:
+    """Build one linear layer whose output is that of the named layers, side by side. A missing bias counts as zero."""
+    matrices = [weights[f"{name}.weight"] for name in names]
+    biases = []
+    for name, matrix in zip(names, matrices, strict=True):
+        if f"{name}.bias" in weights:
+            biases.append(weights[f"{name}.bias"])
+        else:
+            biases.append(matrix.new_zeros(len(matrix)))
+    return weights.conv(torch.cat(matrices), torch.cat(biases))
 
 
-def _norm(weights: Weights, name: str) -> partial[Tensor]:
-    gain = weights[f"{name}.weight"]
-    return partial(functional.layer_norm, normalized_shape=gain.shape, weight=gain, bias=weights[f"{name}.bias"])
+def _build_layer_norm(weights: Weights, name: str) -> partial[Tensor]:
+    weight = weights[f"{name}.weight"]
+    return partial(functional.layer_norm, normalized_shape=weight.shape, weight=weight, bias=weights[f"{name}.bias"])
 
 
-def _heads(x: Tensor, parts: int, heads: int) -> Tensor:
-    """From [time, parts * width] to [parts, 1, heads, time, head width]."""
+def _split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
+    """Reshape [time, parts * width] to [parts, 1, heads, time, head width]. The parts are queries, keys or values."""
     return x.view(1, len(x), parts, heads, -1).permute(2, 0, 3, 1, 4)
 
 
-def _attend(query: Tensor, keys_and_values: Tensor, bias: Tensor | None = None) -> Tensor:
-    seen = functional.scaled_dot_product_attention(query, keys_and_values[0], keys_and_values[1], bias)
-    return seen[0].transpose(0, 1).flatten(1)
+def _attend(queries: Tensor, keys_and_values: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return the attention output [queries, width] for one window. The inputs have the layout of `_split_heads`."""
+    attended = functional.scaled_dot_product_attention(queries, keys_and_values[0], keys_and_values[1], bias)
+    return attended[0].transpose(0, 1).flatten(1)
 
 
-class _Layer:
+def _pad_to_batch_size(rows: Tensor) -> Tensor:
+    """Pad [windows, width] with rows of zeros to [DECODER_BATCH_SIZE, width]."""
+    return functional.pad(rows, (0, 0, 0, DECODER_BATCH_SIZE - len(rows)))
+
+
+def _subsample_padding(num_positions: int, audio_frames: int) -> tuple[list[int], int]:
+    """Choose which of a window's positions the encoder keeps.
+
+    Return the kept positions, and how many of them are *dense*, which means that they stand only for themselves. The
+    dense ones come first. Each later one is the middle of `PADDING_STRIDE` padded positions, and stands for them all.
+    """
+    audio_positions = math.ceil(audio_frames / FRAMES_PER_POSITION)
+    far_padding = max(num_positions - audio_positions - DENSE_PADDING_POSITIONS, 0)
+    num_sparse = far_padding // PADDING_STRIDE
+    num_dense = num_positions - num_sparse * PADDING_STRIDE
+    sparse_positions = range(num_dense + PADDING_STRIDE // 2, num_positions, PADDING_STRIDE)
+    return [*range(num_dense), *sparse_positions], num_dense
+
+
+class _WhisperLayer:
+    """The self-attention weights and the MLP of one transformer layer, which is all that an encoder layer has."""
+
     def __init__(self, weights: Weights, name: str) -> None:
-        self.self_norm = _norm(weights, f"{name}.self_attn_layer_norm")
-        self.qkv = _linear(weights, *(f"{name}.self_attn.{part}_proj" for part in "qkv"))
-        self.self_out = _linear(weights, f"{name}.self_attn.out_proj")
-        self._mlp_norm = _norm(weights, f"{name}.final_layer_norm")
-        self._up, self._down = _linear(weights, f"{name}.fc1"), _linear(weights, f"{name}.fc2")
+        attention = f"{name}.self_attn"
+        self.self_attention_norm = _build_layer_norm(weights, f"{attention}_layer_norm")
+        self.self_qkv = _build_linear(weights, f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj")
+        self.self_attention_out = _build_linear(weights, f"{attention}.out_proj")
+        self._mlp_norm = _build_layer_norm(weights, f"{name}.final_layer_norm")
+        self._mlp_up = _build_linear(weights, f"{name}.fc1")
+        self._mlp_down = _build_linear(weights, f"{name}.fc2")
 
-    def mlp(self, x: Tensor) -> Tensor:
-        return self._down(self._up(self._mlp_norm(x), after=functional.gelu), add=[x])
+    def project_qkv(self, x: Tensor, heads: int) -> Tensor:
+        """Return the queries, keys and values for self-attention, [3, 1, heads, rows, head width]."""
+        return _split_heads(self.self_qkv(self.self_attention_norm(x)), 3, heads)
+
+    def mlp_with_residual(self, x: Tensor) -> Tensor:
+        hidden = self._mlp_up(self._mlp_norm(x), after=functional.gelu)
+        return self._mlp_down(hidden, add=[x])
 
 
-class _DecoderLayer(_Layer):
+class _WhisperDecoderLayer(_WhisperLayer):
+    """A decoder layer, which also has the weights for cross-attention to the audio."""
+
     def __init__(self, weights: Weights, name: str) -> None:
         super().__init__(weights, name)
-        self.cross_norm = _norm(weights, f"{name}.encoder_attn_layer_norm")
-        self.query = _linear(weights, f"{name}.encoder_attn.q_proj")
-        self.keys_and_values = _linear(weights, *(f"{name}.encoder_attn.{part}_proj" for part in "kv"))
-        self.cross_out = _linear(weights, f"{name}.encoder_attn.out_proj")
+        attention = f"{name}.encoder_attn"
+        self.cross_attention_norm = _build_layer_norm(weights, f"{attention}_layer_norm")
+        self.cross_query = _build_linear(weights, f"{attention}.q_proj")
+        self.cross_kv = _build_linear(weights, f"{attention}.k_proj", f"{attention}.v_proj")
+        self.cross_attention_out = _build_linear(weights, f"{attention}.out_proj")
 
 
 @dataclass
 class KVCache:
-    """One window's state in the decoder. Each list has the keys and values of every layer."""
+    """The decoder's keys and values for one window.
 
-    audio: list[Tensor]
-    bias: Tensor  # the log of how many positions each of the audio's stands for
-    text: list[Tensor]
-    length: int = 0  # of the text so far
+    Each of the two lists has one tensor [2, 1, heads, time, head width] for each layer.
+    """
+
+    audio: list[Tensor]  # for cross-attention
+    audio_bias: Tensor  # [1, kept positions], the log of how many positions each kept one stands for
+    text: list[Tensor]  # for self-attention; allocated for the longest text, and filled up to `length`
+    length: int = 0  # how many tokens the decoder has been given
 
 
 class Whisper:
+    """The network. Call `encode` once for each window of audio, and then `step` once for each token.
+
+    `config` is transformers' WhisperConfig.
+    """
+
     def __init__(self, weights: Weights, config: Any) -> None:
-        self._config, self.device = config, weights.device
+        self._config = config
+        self.device = weights.device
+
         self._convs = [
-            weights.conv(weights[f"model.encoder.conv{n}.weight"], weights[f"model.encoder.conv{n}.bias"], stride=n)
-            for n in (1, 2)
+            weights.conv(weights["model.encoder.conv1.weight"], weights["model.encoder.conv1.bias"], stride=1),
+            weights.conv(weights["model.encoder.conv2.weight"], weights["model.encoder.conv2.bias"], stride=2),
         ]
-        self._audio_places = weights["model.encoder.embed_positions.weight"]
-        self._encoder = [_Layer(weights, f"model.encoder.layers.{at}") for at in range(config.encoder_layers)]
-        self._audio_norm = _norm(weights, "model.encoder.layer_norm")
-        self._words = weights["model.decoder.embed_tokens.weight"]
-        self._text_places = weights["model.decoder.embed_positions.weight"]
-        self._decoder = [_DecoderLayer(weights, f"model.decoder.layers.{at}") for at in range(config.decoder_layers)]
-        self._text_norm = _norm(weights, "model.decoder.layer_norm")
-        self._logits = _linear(weights, "proj_out") if "proj_out.weight" in weights else weights.conv(self._words)
+        self._audio_position_embeddings = weights["model.encoder.embed_positions.weight"]
+        self._encoder_layers = [
+            _WhisperLayer(weights, f"model.encoder.layers.{index}") for index in range(config.encoder_layers)
+        ]
+        self._encoder_norm = _build_layer_norm(weights, "model.encoder.layer_norm")
+
+        self._token_embeddings = weights["model.decoder.embed_tokens.weight"]
+        self._text_position_embeddings = weights["model.decoder.embed_positions.weight"]
+        self._decoder_layers = [
+            _WhisperDecoderLayer(weights, f"model.decoder.layers.{index}") for index in range(config.decoder_layers)
+        ]
+        self._decoder_norm = _build_layer_norm(weights, "model.decoder.layer_norm")
+        if "proj_out.weight" in weights:
+            self._logits = _build_linear(weights, "proj_out")
+        else:  # The output layer is tied to the token embeddings.
+            self._logits = weights.conv(self._token_embeddings)
 
     def encode(self, features: Tensor, frames: int) -> KVCache:
-        """`features` is a padded window, [3000, bands], whose first `frames` are the sound."""
+        """Run the encoder on one window, and return the cache from which the decoder starts.
+
+        `features` holds the log-mel frames [3000, bands]. The first `frames` of them are audio, and the rest padding.
+        """
         x = features.to(self.device)
         for conv in self._convs:
             x = conv(x, padding=(1, 1), after=functional.gelu)
-        thinned = max(len(x) - math.ceil(frames / 2) - DENSE_PADDING_POSITIONS, 0) // PADDING_STRIDE
-        whole = len(x) - thinned * PADDING_STRIDE
-        kept = [*range(whole), *range(whole + PADDING_STRIDE // 2, len(x), PADDING_STRIDE)]
-        bias = x.new_zeros(1, len(kept))
-        bias[:, whole:] = math.log(PADDING_STRIDE)
-        x = (x + self._audio_places)[kept]
-        for layer in self._encoder:
-            qkv = _heads(layer.qkv(layer.self_norm(x)), 3, self._config.encoder_attention_heads)
-            x = layer.mlp(layer.self_out(_attend(qkv[0], qkv[1:], bias), add=[x]))
-        x, heads = self._audio_norm(x), self._config.decoder_attention_heads
-        audio = [_heads(layer.keys_and_values(x), 2, heads).contiguous() for layer in self._decoder]
-        return KVCache(
-            audio, bias, [x.new_empty(2, 1, heads, len(self._text_places), x.shape[1] // heads) for _ in audio]
-        )
 
-    def step(self, windows: Sequence[KVCache], tokens: Sequence[int]) -> Tensor:
-        """Give each of up to `SLOTS` windows its next token. Returns the logits of what follows, [windows, words]."""
+        kept_positions, num_dense = _subsample_padding(len(x), frames)
+        # Adding log(n) to a key's attention score makes that key count n times in the softmax.
+        bias = x.new_zeros(1, len(kept_positions))
+        bias[:, num_dense:] = math.log(PADDING_STRIDE)
+        x = (x + self._audio_position_embeddings)[kept_positions]
 
-        def tile(rows: Tensor) -> Tensor:
-            return functional.pad(rows, (0, 0, 0, DECODER_BATCH_SIZE - len(rows)))
+        for layer in self._encoder_layers:
+            qkv = layer.project_qkv(x, self._config.encoder_attention_heads)
+            x = layer.self_attention_out(_attend(qkv[0], qkv[1:], bias), add=[x])
+            x = layer.mlp_with_residual(x)
+        x = self._encoder_norm(x)
+        return self._new_cache(x, bias)
 
+    def _new_cache(self, encoded: Tensor, bias: Tensor) -> KVCache:
+        """Return a cache with the keys and values of the encoder's output [positions, width], and with no text yet."""
         heads = self._config.decoder_attention_heads
-        x = tile(self._words[list(tokens)] + self._text_places[[it.length for it in windows]])
-        for nth, layer in enumerate(self._decoder):
-            seen = []
-            for it, qkv in zip(windows, _heads(layer.qkv(layer.self_norm(x)), 3, heads).split(1, dim=3), strict=False):
-                it.text[nth][:, :, :, it.length : it.length + 1] = qkv[1:]
-                seen.append(_attend(qkv[0], it.text[nth][:, :, :, : it.length + 1]))
-            x = layer.self_out(tile(torch.cat(seen)), add=[x])
-            queries = _heads(layer.query(layer.cross_norm(x)), 1, heads)[0].split(1, dim=2)
-            seen = [_attend(query, it.audio[nth], it.bias) for it, query in zip(windows, queries, strict=False)]
-            x = layer.mlp(layer.cross_out(tile(torch.cat(seen)), add=[x]))
-        for it in windows:
-            it.length += 1
-        return self._logits(self._text_norm(x))[: len(windows)]
+        audio = [_split_heads(layer.cross_kv(encoded), 2, heads).contiguous() for layer in self._decoder_layers]
+        max_tokens = len(self._text_position_embeddings)
+        head_width = encoded.shape[1] // heads
+        text = [encoded.new_empty(2, 1, heads, max_tokens, head_width) for _ in self._decoder_layers]
+        return KVCache(audio, bias, text)
+
+    def step(self, caches: Sequence[KVCache], tokens: Sequence[int]) -> Tensor:
+        """Feed the decoder one token for each window, and return the logits [windows, vocabulary] of the next token.
+
+        There may be up to `DECODER_BATCH_SIZE` windows. Each window's cache is updated in place.
+        """
+        positions = [cache.length for cache in caches]
+        x = _pad_to_batch_size(self._token_embeddings[list(tokens)] + self._text_position_embeddings[positions])
+        for layer_index, layer in enumerate(self._decoder_layers):
+            x = self._self_attention(layer_index, x, caches)
+            x = self._cross_attention(layer_index, x, caches)
+            x = layer.mlp_with_residual(x)
+        for cache in caches:
+            cache.length += 1
+        return self._logits(self._decoder_norm(x))[: len(caches)]
+
+    def _self_attention(self, layer_index: int, x: Tensor, caches: Sequence[KVCache]) -> Tensor:
+        """Add one decoder layer's self-attention to `x`, which has a row for each window and then rows of padding.
+
+        Each window's new key and value are written to its cache.
+        """
+        layer = self._decoder_layers[layer_index]
+        qkv_by_row = layer.project_qkv(x, self._config.decoder_attention_heads).split(1, dim=3)
+        attended = []
+        for cache, qkv in zip(caches, qkv_by_row, strict=False):
+            text_kv = cache.text[layer_index]
+            text_kv[:, :, :, cache.length : cache.length + 1] = qkv[1:]
+            attended.append(_attend(qkv[0], text_kv[:, :, :, : cache.length + 1]))
+        return layer.self_attention_out(_pad_to_batch_size(torch.cat(attended)), add=[x])
+
+    def _cross_attention(self, layer_index: int, x: Tensor, caches: Sequence[KVCache]) -> Tensor:
+        """Add one decoder layer's cross-attention to `x`. Each window's row attends to that window's own audio."""
+        layer = self._decoder_layers[layer_index]
+        queries = layer.cross_query(layer.cross_attention_norm(x))
+        query_by_row = _split_heads(queries, 1, self._config.decoder_attention_heads)[0].split(1, dim=2)
+        attended = [
+            _attend(query, cache.audio[layer_index], cache.audio_bias)
+            for cache, query in zip(caches, query_by_row, strict=False)
+        ]
+        return layer.cross_attention_out(_pad_to_batch_size(torch.cat(attended)), add=[x])
 
     def trial_logits(self) -> Tensor:
-        """Return its answer to a fixed noise, by which the kernels are checked against the plain path."""
-        shape = 2 * len(self._audio_places), self._convs[0].inputs
-        features = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        return self.step([self.encode(features, 100)], [0])
+        """Return the first logits for fixed random features, to compare the Triton kernels with plain torch."""
+        window_frames = FRAMES_PER_POSITION * len(self._audio_position_embeddings)
+        bands = self._convs[0].inputs
+        features = torch.rand((window_frames, bands), generator=torch.Generator().manual_seed(0))
+        cache = self.encode(features, frames=100)
+        return self.step([cache], [0])

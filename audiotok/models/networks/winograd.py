@@ -1,8 +1,11 @@
-"""Short convolutions by Winograd's minimal filtering, and the loops around their products, compiled by Numba.
+"""Short causal convolutions on a CPU by Winograd's minimal filtering, and a fast ELU. Numba compiles the loops.
 
-Four rows of input give two outputs of a 3-tap convolution, or three of a 2-tap one, from four matrix products instead
-of six. A layer with a kernel of twice its stride is a 2-tap convolution over whole strides. These two smallest forms
-only add and halve, so they round no worse than the plain sum.
+Winograd's method takes the input in tiles of four rows. A tile gives two outputs of a convolution with 3 taps, called
+F(2, 3), or three outputs of a convolution with 2 taps, called F(3, 2). Either form needs four matmuls instead of six.
+Their transforms only add and halve, so they round no worse than the direct sum.
+
+A strided layer whose kernel size is twice its stride counts as 2 taps, once each `stride` rows are joined into one.
+Activations are [time, channels].
 """
 
 import platform
@@ -17,105 +20,152 @@ from audiotok.models.networks.conv import PlainConv
 from audiotok.models.networks.numba_jit import FloatArray, f32, numba_compiled
 from audiotok.models.networks.packs import CausalState
 
-MAX_BMM_WEIGHTS = 1 << 20
+TILE_INPUT_ROWS = 4
+MAX_BMM_WEIGHTS = 1 << 20  # Weights with more values than this always go to oneDNN, and never to torch.bmm.
 
 
 @numba_compiled
 def _elu(x: np.float32) -> np.float32:
-    """exp(x) - 1 is 2^n (exp(r) - 1) + 2^n - 1, with |r| < 0.35 and a Taylor series that a compiler can vectorise."""
-    t = max(min(x, f32(0)), f32(-20))
-    n = np.rint(t * f32(1.442695041))
-    r = t - n * f32(0.6931471806)
-    series = f32(1 / 6) + r * (f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040))))
-    power = np.int32((np.int32(n) + 127) << 23).view(f32)
-    return max(x, power * (r + r * r * (f32(0.5) + r * series)) + (power - f32(1)))
+    """Return ELU of one value, computed without `exp` so that the compiler can vectorize it.
+
+    Write a negative x as n ln(2) + r, with a whole number n and |r| < 0.35. Then exp(x) - 1 equals
+    2^n (exp(r) - 1) + (2^n - 1), and a short Taylor series gives exp(r) - 1.
+    """
+    clamped = max(min(x, f32(0)), f32(-20))
+    n = np.rint(clamped * f32(1.442695041))  # the constant is 1 / ln(2)
+    r = clamped - n * f32(0.6931471806)  # the constant is ln(2)
+    high_terms = f32(1 / 6) + r * (f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040))))
+    exp_r_minus_1 = r + r * r * (f32(0.5) + r * high_terms)
+    two_to_the_n = np.int32((np.int32(n) + 127) << 23).view(f32)  # writes n into the exponent bits of a float32
+    return max(x, two_to_the_n * exp_r_minus_1 + (two_to_the_n - f32(1)))
 
 
 @numba_compiled
 def elu(x: FloatArray, out: FloatArray) -> None:
-    for at in range(len(x)):
-        out[at] = _elu(x[at])
+    """Write ELU of `x` to `out`. Both arrays are flat."""
+    for i in range(len(x)):
+        out[i] = _elu(x[i])
 
 
 @numba_compiled
 def add_elu(x: FloatArray, y: FloatArray, bias: FloatArray, out: FloatArray) -> None:
+    """Write ELU of `x + y + bias` to `out`. `bias` is [channels], and the others are [time, channels]."""
     for row in range(len(x)):
-        for at in range(len(bias)):
-            out[row, at] = _elu(x[row, at] + (y[row, at] + bias[at]))
+        for channel in range(len(bias)):
+            out[row, channel] = _elu(x[row, channel] + (y[row, channel] + bias[channel]))
 
 
 @numba_compiled
-def _spread(x: FloatArray, step: int, out: FloatArray) -> None:
+def _transform_input(x: FloatArray, outputs_per_tile: int, out: FloatArray) -> None:
+    """Apply Winograd's input transform to `x` [rows, channels], and write it to `out` [4, tiles, channels]."""
     for tile in range(out.shape[1]):
-        a, b, c, d = x[tile * step], x[tile * step + 1], x[tile * step + 2], x[tile * step + 3]
-        for at in range(len(a)):
-            out[0, tile, at] = a[at] - c[at]
-        for at in range(len(a)):
-            out[1, tile, at] = b[at] + c[at]
-        for at in range(len(a)):
-            out[2, tile, at] = c[at] - b[at]
-        for at in range(len(a)):
-            out[3, tile, at] = b[at] - d[at]
+        first_row = tile * outputs_per_tile
+        x0, x1, x2, x3 = x[first_row], x[first_row + 1], x[first_row + 2], x[first_row + 3]
+        for channel in range(len(x0)):
+            out[0, tile, channel] = x0[channel] - x2[channel]
+        for channel in range(len(x0)):
+            out[1, tile, channel] = x1[channel] + x2[channel]
+        for channel in range(len(x0)):
+            out[2, tile, channel] = x2[channel] - x1[channel]
+        for channel in range(len(x0)):
+            out[3, tile, channel] = x1[channel] - x3[channel]
 
 
 @numba_compiled
-def _gather(
-    a: FloatArray, b: FloatArray, c: FloatArray, d: FloatArray, bias: FloatArray, step: int, out: FloatArray
+def _transform_output(
+    m0: FloatArray,
+    m1: FloatArray,
+    m2: FloatArray,
+    m3: FloatArray,
+    bias: FloatArray,
+    outputs_per_tile: int,
+    out: FloatArray,
 ) -> None:
-    for tile in range(len(a)):
-        for at in range(len(bias)):
-            out[tile * step, at] = a[tile, at] + (b[tile, at] + c[tile, at]) + bias[at]
-        if step == 2:
-            for at in range(len(bias)):
-                out[tile * 2 + 1, at] = (b[tile, at] - c[tile, at]) - d[tile, at] + bias[at]
+    """Apply Winograd's output transform, add the bias, and write the result to `out` [rows, channels].
+
+    `m0` to `m3` are the results of the four matmuls, each [tiles, channels]. `outputs_per_tile` is 2 or 3.
+    """
+    for tile in range(len(m0)):
+        for i in range(len(bias)):
+            out[tile * outputs_per_tile, i] = m0[tile, i] + (m1[tile, i] + m2[tile, i]) + bias[i]
+        if outputs_per_tile == 2:
+            for i in range(len(bias)):
+                out[tile * 2 + 1, i] = (m1[tile, i] - m2[tile, i]) - m3[tile, i] + bias[i]
         else:
-            for at in range(len(bias)):
-                out[tile * 3 + 1, at] = (b[tile, at] - c[tile, at]) + bias[at]
-            for at in range(len(bias)):
-                out[tile * 3 + 2, at] = (b[tile, at] + c[tile, at]) - d[tile, at] + bias[at]
+            for i in range(len(bias)):
+                out[tile * 3 + 1, i] = (m1[tile, i] - m2[tile, i]) + bias[i]
+            for i in range(len(bias)):
+                out[tile * 3 + 2, i] = (m1[tile, i] + m2[tile, i]) - m3[tile, i] + bias[i]
+
+
+def _transform_weight(weight: Tensor, stride: int) -> Tensor:
+    """Apply Winograd's filter transform, in float64, to `weight` [out, in, kernel]. Return [4, out, stride * in]."""
+    out_channels, _, kernel_size = weight.shape
+    taps = weight.double().mT.reshape(out_channels, kernel_size // stride, -1).unbind(1)  # 2 or 3 of [out, stride * in]
+    even_taps = sum(taps[::2])
+    transformed = [taps[0], (even_taps + taps[1]) / 2, (even_taps - taps[1]) / 2, taps[-1]]
+    return torch.stack(transformed).float()
 
 
 def _mkl_is_tuned() -> bool:
+    """Return True on Linux with an Intel processor, where MKL, the library behind torch.bmm, runs at full speed."""
     return platform.system() == "Linux" and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 
 
 class BatchedMatmul:
-    """Several matrix products side by side: [count, rows, in] by weights [count, out, in].
+    """A batch of independent matmuls with fixed weights [batch, out, in].
 
-    A call to oneDNN costs 20 µs, which small tiles feel. torch's own costs 2, but is as fast only on Intel's chips.
+    A call to oneDNN has 20 µs of overhead, which matters for small inputs. A call to torch.bmm has only 2 µs, but it
+    computes as fast as oneDNN only on Intel's processors. So torch.bmm is used for small weights on those processors.
     """
 
     def __init__(self, weights: Tensor) -> None:
-        self._plain = weights.mT.contiguous() if weights.numel() <= MAX_BMM_WEIGHTS and _mkl_is_tuned() else None
-        self._packed = [PlainConv(it).matmul for it in weights] if self._plain is None else []
+        self._bmm_weights = None
+        self._onednn_matmuls = []
+        if weights.numel() <= MAX_BMM_WEIGHTS and _mkl_is_tuned():
+            self._bmm_weights = weights.mT.contiguous()
+        else:
+            self._onednn_matmuls = [PlainConv(weight).matmul for weight in weights]
 
     def __call__(self, x: FloatArray) -> Any:
-        if self._plain is not None:
-            return torch.bmm(torch.from_numpy(x), self._plain).numpy()
-        return [product(torch.from_numpy(part)).numpy() for product, part in zip(self._packed, x, strict=True)]
+        """Multiply `x` [batch, rows, in] by the weights. Return a sequence of `batch` arrays, each [rows, out]."""
+        if self._bmm_weights is not None:
+            return torch.bmm(torch.from_numpy(x), self._bmm_weights).numpy()
+        return [matmul(torch.from_numpy(rows)).numpy() for matmul, rows in zip(self._onednn_matmuls, x, strict=True)]
 
 
 class WinogradConv:
-    """A causal convolution of 3 taps, or of twice its stride."""
+    """A causal convolution whose kernel size is either 3, with a stride of 1, or twice its stride.
+
+    It runs on a stream, one part after another. For each part, get a buffer from `allocate_input`, fill it, and call
+    the layer. The `state` dict carries the last input rows from one call to the next.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor, stride: int = 1) -> None:
-        self.width, self._channels, taps = weight.shape
-        self.stride, self._overlap = stride, taps - stride
-        self._step = 5 - taps // stride  # outputs from four rows
-        g = weight.double().mT.reshape(self.width, taps // stride, -1).unbind(1)
-        transformed = [g[0], (sum(g[::2]) + g[1]) / 2, (sum(g[::2]) - g[1]) / 2, g[-1]]
-        self._products, self._bias = BatchedMatmul(torch.stack(transformed).float()), bias.numpy()
+        self.out_channels, self._in_channels, kernel_size = weight.shape
+        self.stride = stride
+        self._history_rows = kernel_size - stride
+        taps = kernel_size // stride
+        self._outputs_per_tile = TILE_INPUT_ROWS - taps + 1
+        self._matmuls = BatchedMatmul(_transform_weight(weight, stride))
+        self._bias = bias.numpy()
 
     def allocate_input(self, rows: int, state: CausalState) -> tuple[FloatArray, FloatArray]:
-        """A buffer that starts with the end of the last input, and the part of it for the caller to fill."""
-        padded = np.empty((self._overlap + rows, self._channels), f32)
-        padded[: self._overlap] = state.get(self, 0)
-        return padded, padded[self._overlap :]
+        """Return an input buffer for the layer, and a view of the `rows` rows in it that the caller must fill.
+
+        The buffer starts with the last rows of the previous input, or with zeros at the start of a clip.
+        """
+        padded = np.empty((self._history_rows + rows, self._in_channels), f32)
+        padded[: self._history_rows] = state.get(self, 0)
+        return padded, padded[self._history_rows :]
 
     def __call__(self, padded: FloatArray, out: FloatArray, state: CausalState) -> FloatArray:
-        state[self] = padded[-self._overlap :].copy()
-        spread = np.empty((4, len(out) // self._step, self.stride * self._channels), f32)
-        _spread(padded.reshape(-1, spread.shape[2]), self._step, spread)
-        a, b, c, d = self._products(spread)
-        _gather(a, b, c, d, self._bias, self._step, out)
+        """Convolve a filled buffer from `allocate_input` into `out` [rows / stride, out channels], and return `out`."""
+        state[self] = padded[-self._history_rows :].copy()
+        num_tiles = len(out) // self._outputs_per_tile
+        joined_channels = self.stride * self._in_channels  # each `stride` rows count as one wide row
+        transformed = np.empty((TILE_INPUT_ROWS, num_tiles, joined_channels), f32)
+        _transform_input(padded.reshape(-1, joined_channels), self._outputs_per_tile, transformed)
+        m0, m1, m2, m3 = self._matmuls(transformed)
+        _transform_output(m0, m1, m2, m3, self._bias, self._outputs_per_tile, out)
         return out

@@ -1,1 +1,4 @@
-"""Triton kernels for a GPU. In each, a row's result depends on that row alone, since every tile has one shape."""
+"""Triton kernels for a GPU.
+
+Each kernel uses tiles of one fixed shape, so a row's result does not depend on which other rows share the batch.
+"""

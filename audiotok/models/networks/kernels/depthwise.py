@@ -1,4 +1,7 @@
-"""`Depthwise` in one pass over memory. To spare a pass, the first Snake is worked out again for each tap."""
+"""A Triton kernel for `Depthwise`: Snake, a depthwise convolution and Snake again, in one pass over memory.
+
+The first Snake is computed again for each tap, which saves a separate pass.
+"""
 
 import torch
 import triton
@@ -7,24 +10,26 @@ from torch import Tensor
 
 from audiotok.models.networks.depthwise import Depthwise
 
-TILE_ROWS, TILE_CHANNELS = 64, 16
+TILE_ROWS = 64
+TILE_CHANNELS = 16
 
 
 @triton.jit
 def _snake(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    """Return x + sin²(alpha x) / alpha, for `x` [rows, channels] and `alpha` [channels]."""
     sine = tl.sin(alpha[None, :] * x)
     return x + tl.div_rn(1.0, alpha + 1e-9)[None, :] * (sine * sine)
 
 
 @triton.jit(do_not_specialize=["rows", "dilation"])
 def _depthwise(
-    x: tl.tensor,
-    live: tl.tensor,
-    before: tl.tensor,  # or None
-    weight: tl.tensor,  # or None
-    bias: tl.tensor,  # or None
-    after: tl.tensor,  # or None
-    y: tl.tensor,
+    x: tl.tensor,  # [rows, channels]
+    in_clip: tl.tensor,  # [rows]; 0 for a row between two clips, which counts as zero padding
+    alpha_before: tl.tensor,  # [channels], or None to skip the first Snake
+    weight: tl.tensor,  # [taps, channels], or None to skip the convolution
+    bias: tl.tensor,  # [channels], or None
+    alpha_after: tl.tensor,  # [channels], or None to skip the second Snake
+    y: tl.tensor,  # the output, [rows, channels]
     rows: int,
     dilation: int,
     channels: tl.constexpr,
@@ -32,35 +37,55 @@ def _depthwise(
     tile_rows: tl.constexpr,
     tile_channels: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = (channels + tile_channels - 1) // tile_channels
-    row = (tl.program_id(0) // across).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
-    channel = tl.program_id(0) % across * tile_channels + tl.arange(0, tile_channels)
-    there = channel < channels
+    """Compute one tile [tile_rows, tile_channels] of the output."""
+    channel_tiles: tl.constexpr = (channels + tile_channels - 1) // tile_channels
+    row = (tl.program_id(0) // channel_tiles).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
+    channel = tl.program_id(0) % channel_tiles * tile_channels + tl.arange(0, tile_channels)
+    channel_mask = channel < channels
+
     total = tl.zeros((tile_rows, tile_channels), tl.float32)
     if bias is not None:
-        total += tl.load(bias + channel, there, 0.0)[None, :]
+        total += tl.load(bias + channel, channel_mask, 0.0)[None, :]
     for tap in tl.static_range(taps):
-        source = row + (tap - taps // 2) * dilation
-        is_live = tl.load(live + source, (source >= 0) & (source < rows), 0) != 0
-        seen = tl.load(x + source[:, None] * channels + channel[None, :], is_live[:, None] & there[None, :], 0.0)
-        if before is not None:
-            seen = _snake(seen, tl.load(before + channel, there, 1.0))
+        input_row = row + (tap - taps // 2) * dilation
+        row_mask = tl.load(in_clip + input_row, (input_row >= 0) & (input_row < rows), 0) != 0
+        input_ptrs = x + input_row[:, None] * channels + channel[None, :]
+        term = tl.load(input_ptrs, row_mask[:, None] & channel_mask[None, :], 0.0)
+        if alpha_before is not None:
+            term = _snake(term, tl.load(alpha_before + channel, channel_mask, 1.0))
         if weight is not None:
-            seen *= tl.load(weight + tap * channels + channel, there, 0.0)[None, :]
-        total += seen
-    if after is not None:
-        total = _snake(total, tl.load(after + channel, there, 1.0))
-    tl.store(y + row[:, None] * channels + channel[None, :], total, (row < rows)[:, None] & there[None, :])
+            term *= tl.load(weight + tap * channels + channel, channel_mask, 0.0)[None, :]
+        total += term
+    if alpha_after is not None:
+        total = _snake(total, tl.load(alpha_after + channel, channel_mask, 1.0))
+    tl.store(y + row[:, None] * channels + channel[None, :], total, (row < rows)[:, None] & channel_mask[None, :])
 
 
 class FusedDepthwise(Depthwise):
-    def __call__(self, x: Tensor, live: Tensor | None = None) -> Tensor:
-        (rows, channels), y = x.shape, x.new_empty(x.shape)
-        marks = (x.new_ones(rows, dtype=torch.bool) if live is None else live).view(torch.uint8)
-        form = channels, 1 if self.weight is None else len(self.weight), TILE_ROWS, TILE_CHANNELS
-        tensors = x.contiguous(), marks, self.before, self.weight, self.bias, self.after, y
+    """A `Depthwise` layer that runs on the Triton kernel."""
+
+    def __call__(self, x: Tensor, in_clip: Tensor | None = None) -> Tensor:
+        """Apply the layer to `x` [time, channels]. Rows where `in_clip` [time] is False count as zero padding."""
+        rows, channels = x.shape
+        y = x.new_empty(x.shape)
+        if in_clip is None:
+            in_clip = x.new_ones(rows, dtype=torch.bool)
+        taps = 1 if self.weight is None else len(self.weight)
+        grid = (triton.cdiv(rows, TILE_ROWS) * triton.cdiv(channels, TILE_CHANNELS),)
         with torch.cuda.device_of(x):
-            _depthwise[triton.cdiv(rows, TILE_ROWS) * triton.cdiv(channels, TILE_CHANNELS),](
-                *tensors, rows, self.dilation, *form
+            _depthwise[grid](
+                x.contiguous(),
+                in_clip.view(torch.uint8),
+                self.alpha_before,
+                self.weight,
+                self.bias,
+                self.alpha_after,
+                y,
+                rows,
+                self.dilation,
+                channels,
+                taps,
+                TILE_ROWS,
+                TILE_CHANNELS,
             )
         return y

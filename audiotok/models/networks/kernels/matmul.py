@@ -1,7 +1,11 @@
-"""A float32 convolution on the tensor cores, with its activations and residual sums, and no copy of its windows.
+"""A Triton kernel for a convolution or linear layer that runs on the tensor cores, yet keeps float32's precision.
 
-A value is the sum of a float16 and the float16 nearest to what that leaves: 22 of float32's 24 bits. Three products of
-such halves give the whole, since the product of the two low ones is below rounding.
+Tensor cores take float16. So each value is split in two: its *high* part is the nearest float16, and its *low* part is
+the float16 nearest to the remainder. Together they hold 22 of float32's 24 bits. Three matmuls of these parts give the
+result. The fourth, low by low, is smaller than the rounding error and is left out.
+
+The kernel also does the padding, activations and residual sums. It reads the convolution's windows directly from the
+input, with no copy. The *depth* of the matmul is its inner dimension, taps * input channels.
 """
 
 from collections.abc import Sequence
@@ -14,15 +18,22 @@ from torch.nn import functional
 
 from audiotok.models.networks.conv import Activation, Conv
 
-TILE_ROWS, MAX_TILE_OUTPUTS, MAX_TILE_DEPTH = 128, 128, 32
-MIN_TILE_OUTPUTS = 32  # Triton 3.3 crashes on a narrower tile
-WEIGHT_BITS = 14  # each channel's weights are scaled to just under this power of two
-# Inputs are scaled up, so that small ones keep their low half. A row that then overflows float16 is taken again, scaled
-# down, until it fits. Powers of two round nothing.
-FIRST_SCALE, SCALE_STEP, LAST_SCALE = tl.constexpr(2.0**6), tl.constexpr(2.0**-12), tl.constexpr(2.0**-114)
-MAX_SCALE_ATTEMPTS = tl.constexpr(11)  # from the first to the last
+TILE_ROWS = 128
+MAX_TILE_OUTPUTS = 128
+MIN_TILE_OUTPUTS = 32  # Triton 3.3 crashes on a narrower tile.
+MAX_TILE_DEPTH = 32
+MIN_TILE_DEPTH = 16  # the smallest size that tl.dot accepts
+WEIGHT_BITS = 14  # The weights of each output channel are scaled so that the largest is just under 2**14.
 
-_FUSED: dict[Activation | None, str] = {
+# Inputs are scaled up, so that the low part of a small value does not underflow. If a row then overflows float16, it is
+# computed again with a smaller scale, until it fits. The scales are powers of two, so they cause no rounding.
+FIRST_SCALE = tl.constexpr(2.0**6)
+SCALE_STEP = tl.constexpr(2.0**-12)
+LAST_SCALE = tl.constexpr(2.0**-114)
+MAX_SCALE_ATTEMPTS = tl.constexpr(11)  # the number of scales from FIRST_SCALE to LAST_SCALE
+
+# The activations that the kernel can apply, with the name that it knows each by. Any other activation runs in torch.
+_KERNEL_ACTIVATIONS: dict[Activation | None, str] = {
     None: "none",
     functional.elu: "elu",
     functional.leaky_relu: "leaky_relu",
@@ -31,100 +42,121 @@ _FUSED: dict[Activation | None, str] = {
 
 
 @triton.jit
-def _activated(x: tl.tensor, kind: tl.constexpr) -> tl.tensor:
-    if kind == "elu":  # near 0, exp(x) - 1 would cancel
-        near = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))))
-        x = tl.where(x > 0, x, tl.where(x > -0.25, near, tl.exp(x) - 1))
-    elif kind == "leaky_relu":
+def _apply_activation(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    if name == "elu":
+        # Near 0, exp(x) - 1 loses precision by cancellation, so its Taylor series is used there.
+        series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))))
+        x = tl.where(x > 0, x, tl.where(x > -0.25, series, tl.exp(x) - 1))
+    elif name == "leaky_relu":
         x = tl.where(x > 0, x, x * 0.01)
-    elif kind == "gelu":
-        x = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))
+    elif name == "gelu":
+        x = x * 0.5 * (1 + tl.erf(x * 0.7071067811865476))  # the constant is 1 / sqrt(2)
     return x
 
 
-@triton.jit(do_not_specialize=["rows_in", "rows_out", "taps", "dilation", "lead"])
+@triton.jit(do_not_specialize=["rows_in", "rows_out", "taps", "dilation", "left_padding"])
 def _convolve(
-    x: tl.tensor,
-    high: tl.tensor,
-    low: tl.tensor,
-    gain: tl.tensor,
-    bias: tl.tensor,
-    first_added: tl.tensor,  # or None
-    second_added: tl.tensor,  # or None
-    y: tl.tensor,
+    x: tl.tensor,  # [rows_in, in_channels]
+    weight_high: tl.tensor,  # float16 [out_channels, depth], with both axes padded to whole tiles
+    weight_low: tl.tensor,  # the same shape
+    gain: tl.tensor,  # [out_channels], padded likewise
+    bias: tl.tensor,  # [out_channels], padded likewise
+    first_residual: tl.tensor,  # [rows_out, out_channels], or None
+    second_residual: tl.tensor,  # [rows_out, out_channels], or None
+    y: tl.tensor,  # the output, [rows_out, out_channels]
     rows_in: int,
     rows_out: int,
     taps: int,
     dilation: int,
-    lead: int,
-    share: float,
-    before: tl.constexpr,
-    after: tl.constexpr,
-    inputs: tl.constexpr,
-    outputs: tl.constexpr,
+    left_padding: int,
+    inverse_divisor: float,
+    activation_before: tl.constexpr,
+    activation_after: tl.constexpr,
+    in_channels: tl.constexpr,
+    out_channels: tl.constexpr,
     stride: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_depth: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = (outputs + tile_outputs - 1) // tile_outputs
-    top = tl.program_id(0) // across * tile_rows
-    row = tl.arange(0, tile_rows)  # a tile's own offsets fit in 32 bits, though a tensor's may not
-    channel = tl.program_id(0) % across * tile_outputs + tl.arange(0, tile_outputs)
-    depth = tl.cdiv(taps * inputs, tile_depth) * tile_depth
-    first_in = top * stride - lead
-    x += first_in.to(tl.int64) * inputs
+    """Compute one tile [tile_rows, tile_outputs] of the convolution's output."""
+    channel_tiles: tl.constexpr = (out_channels + tile_outputs - 1) // tile_outputs
+    first_row_out = tl.program_id(0) // channel_tiles * tile_rows
+    # Rows count from the start of the tile. Such offsets fit in 32 bits, though offsets in a whole tensor may not.
+    row = tl.arange(0, tile_rows)
+    channel = tl.program_id(0) % channel_tiles * tile_outputs + tl.arange(0, tile_outputs)
+    depth = tl.cdiv(taps * in_channels, tile_depth) * tile_depth
+    first_row_in = first_row_out * stride - left_padding
+    x += first_row_in.to(tl.int64) * in_channels
 
+    # Compute the matmul, and repeat it with a smaller scale for as long as any row overflows.
     scale = tl.full((tile_rows, 1), FIRST_SCALE, tl.float32)
     total = tl.zeros((tile_rows, tile_outputs), tl.float32)
-    goes_on = top < rows_out
-    for _ in range(MAX_SCALE_ATTEMPTS):  # Triton 3.2 and 3.3 cannot build a `while` around a product
-        if goes_on:
+    needs_attempt = first_row_out < rows_out
+    for _ in range(MAX_SCALE_ATTEMPTS):  # Triton 3.2 and 3.3 cannot compile a `while` loop around tl.dot.
+        if needs_attempt:
             total = tl.zeros((tile_rows, tile_outputs), tl.float32)
-            for step in range(depth // tile_depth):
-                k = step * tile_depth + tl.arange(0, tile_depth)
-                source = row[:, None] * stride + (k // inputs * dilation)[None, :]
-                inside = (source >= -first_in) & (source < rows_in - first_in) & (k // inputs < taps)[None, :]
-                a = _activated(tl.load(x + source * inputs + (k % inputs)[None, :], inside, 0.0), before) * scale
-                a_high = a.to(tl.float16)
-                a_low = (a - a_high.to(tl.float32)).to(tl.float16)
-                at = channel[None, :] * depth + k[:, None]
-                b_high, b_low = tl.load(high + at), tl.load(low + at)
-                # The tensor cores truncate their sums. So they take short sums, small terms first.
-                total += tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
+            for depth_tile in range(depth // tile_depth):
+                # Along the depth, index k stands for tap k // in_channels and input channel k % in_channels.
+                k = depth_tile * tile_depth + tl.arange(0, tile_depth)
+                input_row = row[:, None] * stride + (k // in_channels * dilation)[None, :]
+                row_mask = (input_row >= -first_row_in) & (input_row < rows_in - first_row_in)
+                input_mask = row_mask & (k // in_channels < taps)[None, :]
+                loaded = tl.load(x + input_row * in_channels + (k % in_channels)[None, :], input_mask, 0.0)
+                scaled = _apply_activation(loaded, activation_before) * scale
+                x_high = scaled.to(tl.float16)
+                x_low = (scaled - x_high.to(tl.float32)).to(tl.float16)
+                weight_offset = channel[None, :] * depth + k[:, None]
+                w_high = tl.load(weight_high + weight_offset)
+                w_low = tl.load(weight_low + weight_offset)
+                # Tensor cores truncate their sums. So they only get short sums, with the small terms first, and the
+                # long sum is kept outside them. The third argument of tl.dot is added to its result.
+                total += tl.dot(x_high, w_high, tl.dot(x_high, w_low, tl.dot(x_low, w_high)))
             not_finite = tl.max(tl.where(tl.abs(total) < float("inf"), 0, 1), axis=1, keep_dims=True)
             overflowed = (not_finite > 0) & (scale > LAST_SCALE)
             scale = tl.where(overflowed, scale * SCALE_STEP, scale)
-            goes_on = tl.max(overflowed.to(tl.int32)) > 0
+            needs_attempt = tl.max(overflowed.to(tl.int32)) > 0
 
+    # Undo the scaling, and apply the steps that follow the convolution.
     total = total * tl.load(gain + channel)[None, :] * tl.div_rn(1.0, scale) + tl.load(bias + channel)[None, :]
-    corner, place = top.to(tl.int64) * outputs, row[:, None] * outputs + channel[None, :]
-    stored = (top + row < rows_out)[:, None] & (channel < outputs)[None, :]
-    if first_added is not None:
-        total += tl.load(first_added + corner + place, stored, 0.0)
-    if second_added is not None:
-        total += tl.load(second_added + corner + place, stored, 0.0)
-    tl.store(y + corner + place, _activated(total * share, after), stored)
+    tile_start = first_row_out.to(tl.int64) * out_channels
+    offset = row[:, None] * out_channels + channel[None, :]
+    output_mask = (first_row_out + row < rows_out)[:, None] & (channel < out_channels)[None, :]
+    if first_residual is not None:
+        total += tl.load(first_residual + tile_start + offset, output_mask, 0.0)
+    if second_residual is not None:
+        total += tl.load(second_residual + tile_start + offset, output_mask, 0.0)
+    tl.store(y + tile_start + offset, _apply_activation(total * inverse_divisor, activation_after), output_mask)
 
 
-def _tile(size: int, most: int) -> int:
-    return min(max(1 << (size - 1).bit_length(), 16), most)
+def _tile_size(size: int, minimum: int, maximum: int) -> int:
+    """Round `size` up to a power of two, and clamp that between `minimum` and `maximum`."""
+    power_of_two = 1 << (size - 1).bit_length()
+    return min(max(power_of_two, minimum), maximum)
 
 
 class SplitConv(Conv):
+    """A `Conv` that runs on the Triton kernel, with each value split into two float16 parts."""
+
     def _prepare(self, weight: Tensor, bias: Tensor | None, gain: Tensor | None, tiled: bool) -> None:
-        depth = _tile(weight.shape[1], MAX_TILE_DEPTH)
-        outputs = _tile(self.outputs, MAX_TILE_OUTPUTS if self.inputs > 1 else 32)  # or single loads spill registers
-        outputs = max(outputs, MIN_TILE_OUTPUTS)
-        self._tile = outputs, depth
+        """Scale `weight` [out, depth], pad it to whole tiles, and split it. The kernel is always tiled."""
+        self._tile_depth = _tile_size(weight.shape[1], MIN_TILE_DEPTH, MAX_TILE_DEPTH)
+        # With one input channel, values are loaded one at a time, and a wide tile would spill registers.
+        max_tile_outputs = MAX_TILE_OUTPUTS if self.inputs > 1 else MIN_TILE_OUTPUTS
+        self._tile_outputs = _tile_size(self.outputs, MIN_TILE_OUTPUTS, max_tile_outputs)
+        depth_padding = (0, -weight.shape[1] % self._tile_depth)
+        output_padding = (0, -self.outputs % self._tile_outputs)
+
         largest = weight.abs().amax(dim=1).clamp(min=2.0**-100)
-        scale = torch.frexp(largest).mantissa / largest * 2.0**WEIGHT_BITS
-        gain = torch.ones_like(scale) if gain is None else gain
-        spare = 0, -self.outputs % outputs
-        whole = functional.pad(weight * scale[:, None], (0, -weight.shape[1] % depth, *spare))
-        high = whole.half()
+        scale = torch.frexp(largest).mantissa / largest * 2.0**WEIGHT_BITS  # [out], each a power of two
+        if gain is None:
+            gain = torch.ones_like(scale)
+        scaled_weight = functional.pad(weight * scale[:, None], (*depth_padding, *output_padding))
+        self._weight_high = scaled_weight.half()
         bias = torch.zeros_like(scale) if bias is None else bias * gain
-        self._tensors = high, (whole - high).half(), functional.pad(gain / scale, spare), functional.pad(bias, spare)
+        self._weight_low = (scaled_weight - self._weight_high).half()
+        self._gain = functional.pad(gain / scale, output_padding)  # This also undoes the weights' scale.
+        self._bias = functional.pad(bias, output_padding)
 
     def __call__(
         self,
@@ -136,16 +168,47 @@ class SplitConv(Conv):
         divisor: int = 1,
         after: Activation | None = None,
     ) -> Tensor:
-        if before and before not in _FUSED:
-            x, before = before(x), None
-        rows = (len(x) + sum(padding) - (self.taps - 1) * self.dilation - 1) // self.stride + 1
-        y = x.new_empty(rows, self.outputs)
-        added = [it.contiguous() for it in add] + [None] * (2 - len(add))
-        sizes = len(x), rows, self.taps, self.dilation, padding[0], 1 / divisor
-        form = _FUSED[before], _FUSED.get(after, "none"), self.inputs, self.outputs, self.stride, TILE_ROWS, *self._tile
-        tiles = triton.cdiv(rows, TILE_ROWS) * triton.cdiv(self.outputs, self._tile[0])
-        # Narrow layers wait on memory, so two tiles should fit in each of the card's processors.
-        options = {"num_warps": 8, "num_stages": 3, "maxnreg": 128 if self._tile[0] <= 64 else None}
+        """Return `after((conv(pad(before(x))) + sum(add)) / divisor)`, for `x` [time, input channels]."""
+        if before and before not in _KERNEL_ACTIVATIONS:
+            x = before(x)
+            before = None
+        window_rows = (self.taps - 1) * self.dilation + 1
+        rows_out = (len(x) + sum(padding) - window_rows) // self.stride + 1
+        y = x.new_empty(rows_out, self.outputs)
+        residuals: list[Tensor | None] = [None, None]
+        for index, residual in enumerate(add):
+            residuals[index] = residual.contiguous()
+
+        grid = (triton.cdiv(rows_out, TILE_ROWS) * triton.cdiv(self.outputs, self._tile_outputs),)
+        # A narrow layer is limited by memory. Capping its registers lets two tiles fit in each GPU multiprocessor.
+        max_registers = 128 if self._tile_outputs <= 64 else None
         with torch.cuda.device_of(x):
-            _convolve[tiles,](x.contiguous(), *self._tensors, *added, y, *sizes, *form, **options)
-        return after(y) if after and after not in _FUSED else y
+            _convolve[grid](
+                x.contiguous(),
+                self._weight_high,
+                self._weight_low,
+                self._gain,
+                self._bias,
+                *residuals,
+                y,
+                len(x),
+                rows_out,
+                self.taps,
+                self.dilation,
+                padding[0],
+                1 / divisor,
+                _KERNEL_ACTIVATIONS[before],
+                _KERNEL_ACTIVATIONS.get(after, "none"),
+                self.inputs,
+                self.outputs,
+                self.stride,
+                TILE_ROWS,
+                self._tile_outputs,
+                self._tile_depth,
+                num_warps=8,
+                num_stages=3,
+                maxnreg=max_registers,
+            )
+        if after and after not in _KERNEL_ACTIVATIONS:
+            return after(y)
+        return y

@@ -1,1 +1,4 @@
-"""Mimi's encoder, as in Défossez et al., "Moshi": seanet.py, transformer.py, then the quantizers in encoder.py."""
+"""Mimi's encoder, as described in Défossez et al., "Moshi".
+
+`encoder.py` joins the parts: the convolutions in `seanet.py` (or `seanet_cpu.py`), `transformer.py` and `quantizer.py`.
+"""

@@ -1,7 +1,10 @@
-"""Convolutions, transformer, a halving of the rate, then two residual quantizers.
+"""Mimi's encoder: convolutions (SEANet), a transformer, downsampling by two, and two residual quantizers.
 
-A pack is one stretch of time, with clips end to end. Each layer is causal and carries its state from pack to pack, so
-memory is flat in a clip's length. Between two clips lies a frame that every layer sees as its own zero padding.
+A *frame* is the stretch of audio that gives one token in each codebook. The transformer runs on *steps*, two per frame.
+
+The encoder runs on a *pack*: chunks of one or more clips, laid end to end as a single sequence. Every layer is causal
+and carries its state from one pack to the next, so memory does not grow with a clip's length. When clips share a pack,
+each clip starts with a gap of one frame, which every layer treats as its own zero padding.
 """
 
 import math
@@ -14,77 +17,134 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from audiotok.audio.chunking import Samples, rechunk
-from audiotok.models.networks import packs
 from audiotok.models.networks.mimi.quantizer import ResidualQuantizer
-from audiotok.models.networks.mimi.seanet import Seanet
+from audiotok.models.networks.mimi.seanet import STEPS_PER_FRAME, Seanet
 from audiotok.models.networks.mimi.transformer import MimiTransformer
-from audiotok.models.networks.packs import CausalState, PackChunk
+from audiotok.models.networks.packs import CausalState, ChunkedEncoder, PackChunk
 from audiotok.models.networks.transfers import allocate_host_buffer, copy_to_device
 from audiotok.models.networks.weights import Weights
 
-UNPACKED_CHUNK_FRAMES = 126  # enough for the late layers, whose weights do not fit the cache, to read them seldom
+# On a CPU, the weights of the late layers do not fit in the cache. A long chunk means that they are read less often.
+UNPACKED_CHUNK_FRAMES = 126
 PACKED_CHUNK_FRAMES = 32
 
 
-class MimiEncoder(packs.ChunkedEncoder):
+class MimiEncoder(ChunkedEncoder):
+    """Mimi's encoder for the first `codebooks` codebooks. `config` has the attributes of transformers' MimiConfig."""
+
     def __init__(self, weights: Weights, config: Any, codebooks: int) -> None:
-        """`config` has the attributes of transformers' MimiConfig."""
         super().__init__(weights)
         strides = config.upsampling_ratios[::-1]
-        self.hop = 2 * math.prod(strides)
+        self.hop = STEPS_PER_FRAME * math.prod(strides)
         if self.packed:
             self._seanet: Any = Seanet(weights, strides)
+            max_chunk_steps = STEPS_PER_FRAME * PACKED_CHUNK_FRAMES
         else:
-            from audiotok.models.networks.mimi import seanet_cpu  # a GPU needs no Numba
+            from audiotok.models.networks.mimi.seanet_cpu import CpuSeanet  # imported late, because it needs Numba
 
-            self._seanet = seanet_cpu.CpuSeanet(weights, strides)
-        self._transformer = MimiTransformer(weights, config, 2 * PACKED_CHUNK_FRAMES if self.packed else None)
-        self._downsample = weights.conv(weights["downsample.conv.weight"].mT.flatten(1))
-        semantic = min(config.num_semantic_quantizers, codebooks)
-        counts = {"semantic": semantic, "acoustic": codebooks - semantic}
-        self._quantizers = [ResidualQuantizer(weights, name, count) for name, count in counts.items() if count]
+            self._seanet = CpuSeanet(weights, strides)
+            max_chunk_steps = None
+        self._transformer = MimiTransformer(weights, config, max_chunk_steps)
+        # The downsampling convolution runs as a linear layer, on windows that `_downsample` gathers.
+        self._downsample_linear = weights.conv(weights["downsample.conv.weight"].mT.flatten(1))
+
+        semantic_codebooks = min(config.num_semantic_quantizers, codebooks)
+        codebook_counts = {"semantic": semantic_codebooks, "acoustic": codebooks - semantic_codebooks}
+        self._quantizers = [ResidualQuantizer(weights, name, count) for name, count in codebook_counts.items() if count]
 
     def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]:
-        size = PACKED_CHUNK_FRAMES if self.packed else UNPACKED_CHUNK_FRAMES
-        for nth, samples in enumerate(rechunk(blocks, size * self.hop)):
-            frames, gap = math.ceil(len(samples) / self.hop), int(self.packed and nth == 0)
-            room = gap + frames + -frames % self._seanet.frames_together
-            yield PackChunk(samples, room, slice(gap, gap + frames), nth * size - gap)
+        """Cut one clip into chunks that do not overlap. In a pack, the first chunk starts with the gap frame."""
+        chunk_frames = PACKED_CHUNK_FRAMES if self.packed else UNPACKED_CHUNK_FRAMES
+        for index, samples in enumerate(rechunk(blocks, chunk_frames * self.hop)):
+            gap_frames = 1 if self.packed and index == 0 else 0
+            audio_frames = math.ceil(len(samples) / self.hop)
+            padding_frames = -audio_frames % self._seanet.frame_multiple
+            yield PackChunk(
+                samples,
+                frames=gap_frames + audio_frames + padding_frames,
+                kept=slice(gap_frames, gap_frames + audio_frames),
+                start=index * chunk_frames - gap_frames,
+            )
 
     def latents(self, pack: list[PackChunk], state: CausalState) -> Tensor:
-        if pack[0].start <= 0:
+        """Return the latents [frames, width] of a pack, and update `state` for the next pack."""
+        if pack[0].start <= 0:  # The pack starts with a new clip.
             state.clear()
-        places = np.concatenate([np.arange(piece.frames) + piece.start for piece in pack])  # each frame's, in its clip
-        lead = self._seanet.lead_frames
-        room = allocate_host_buffer((lead + len(places)) * self.hop, self.device)
-        audio = room.numpy()
-        real = np.zeros(lead + len(places), np.int64)  # how many of each frame's samples are audio
-        audio[: lead * self.hop], real[:lead] = state.get("lead", (0, 0))
-        spans, at, filled = [], 0, lead * self.hop
-        for piece in pack:
-            first, last = lead + at + piece.kept.start, lead + at + piece.kept.stop
-            audio[filled : first * self.hop] = 0
-            audio[first * self.hop : (filled := first * self.hop + len(piece.samples))] = piece.samples
-            real[first:last] = np.minimum(len(piece.samples) - self.hop * np.arange(last - first), self.hop)
-            spans.append((first - lead, piece.frames - piece.kept.start, piece.start + piece.kept.start))
-            at += piece.frames
-        audio[filled:] = 0
-        state["lead"] = audio[len(places) * self.hop :].copy(), real[len(places) :]
+        audio, valid_samples = self._assemble_audio(pack, state)
+        x = self._seanet(copy_to_device(audio, self.device).view(-1, self.hop), valid_samples, state)  # [steps, width]
+        x = self._transformer(x, _step_spans(pack), state)
 
-        steps = self._seanet(copy_to_device(room, self.device).view(-1, self.hop), real, state)  # [2 * frames, width]
-        steps = self._transformer(steps, 2 * np.array(spans), state)
-        return self._halve(steps, places == 0, real[lead:] <= self.hop // 2, state)
+        clip_positions = np.concatenate([np.arange(chunk.frames) + chunk.start for chunk in pack])
+        is_first_frame = clip_positions == 0
+        has_one_step = valid_samples[self._seanet.context_frames :] <= self.hop // STEPS_PER_FRAME
+        return self._downsample(x, is_first_frame, has_one_step, state)
 
     def quantize(self, latents: Tensor) -> Tensor:
         return torch.cat([quantizer(latents) for quantizer in self._quantizers], dim=1)
 
-    def _halve(
-        self, steps: Tensor, is_first: NDArray[np.bool_], is_half: NDArray[np.bool_], state: CausalState
+    def _assemble_audio(self, pack: list[PackChunk], state: CausalState) -> tuple[Tensor, NDArray[np.int64]]:
+        """Lay out the pack's audio in one host buffer, with zeros in the gaps and the padding.
+
+        The buffer starts with the last frames of the previous pack, which the convolutions need as context. This pack's
+        last frames are saved in `state` for the same purpose.
+
+        Returns:
+            The buffer [frames * hop], and for each of its frames, how many of the samples belong to a clip.
+        """
+        context_frames = self._seanet.context_frames
+        pack_frames = sum(chunk.frames for chunk in pack)
+        buffer = allocate_host_buffer((context_frames + pack_frames) * self.hop, self.device)
+        audio = buffer.numpy()
+        valid_samples = np.zeros(context_frames + pack_frames, np.int64)
+
+        context_audio, context_valid_samples = state.get("context", (0, 0))
+        samples_written = context_frames * self.hop
+        audio[:samples_written] = context_audio
+        valid_samples[:context_frames] = context_valid_samples
+
+        chunk_start = context_frames
+        for chunk in pack:
+            first_frame = chunk_start + chunk.kept.start
+            end_frame = chunk_start + chunk.kept.stop
+            first_sample = first_frame * self.hop
+            audio[samples_written:first_sample] = 0
+            samples_written = first_sample + len(chunk.samples)
+            audio[first_sample:samples_written] = chunk.samples
+            samples_left = len(chunk.samples) - self.hop * np.arange(end_frame - first_frame)  # at each frame's start
+            valid_samples[first_frame:end_frame] = np.minimum(samples_left, self.hop)
+            chunk_start += chunk.frames
+        audio[samples_written:] = 0
+
+        state["context"] = audio[pack_frames * self.hop :].copy(), valid_samples[pack_frames:]
+        return buffer, valid_samples
+
+    def _downsample(
+        self, steps: Tensor, is_first_frame: NDArray[np.bool_], has_one_step: NDArray[np.bool_], state: CausalState
     ) -> Tensor:
-        """A frame sees its two steps and the two before. This layer alone pads by replication, at a clip's two ends."""
-        seen = 2 * np.arange(len(is_first))[:, None] + np.arange(4)
-        seen[is_first, :2] = seen[is_first, 2:3]
-        seen[is_half, 3] = seen[is_half, 2]
+        """Turn steps [2 * frames, width] into latents [frames, width], by a convolution with 4 taps and a stride of 2.
+
+        A frame's window holds the two steps before the frame, and then its own two. This is the only layer that pads by
+        repeating a step instead of with zeros. The two masks [frames] say where: in the first frame of a clip, and in a
+        last frame whose audio ends within its first step.
+        """
+        window_rows = 2 * np.arange(len(is_first_frame))[:, None] + np.arange(4)  # [frames, 4]
+        window_rows[is_first_frame, :2] = window_rows[is_first_frame, 2:3]
+        window_rows[has_one_step, 3] = window_rows[has_one_step, 2]
+        # Put the previous pack's last two steps in front. A new clip has none, and never reads the two stand-ins.
         steps = torch.cat([state.get(self, steps[:2]), steps])
         state[self] = steps[-2:]
-        return self._downsample(steps[copy_to_device(seen, self.device)].flatten(1))
+        return self._downsample_linear(steps[copy_to_device(window_rows, self.device)].flatten(1))
+
+
+def _step_spans(pack: list[PackChunk]) -> NDArray[np.int64]:
+    """Return [chunks, 3]: each chunk's first row in the pack, its length, and its position in its clip.
+
+    All three are counted in steps, and leave out the gap frame at the start of a clip.
+    """
+    frame_spans = []
+    chunk_start = 0
+    for chunk in pack:
+        gap_frames = chunk.kept.start
+        frame_spans.append((chunk_start + gap_frames, chunk.frames - gap_frames, chunk.start + gap_frames))
+        chunk_start += chunk.frames
+    return STEPS_PER_FRAME * np.array(frame_spans, np.int64)

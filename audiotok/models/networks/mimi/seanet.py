@@ -1,7 +1,11 @@
-"""The causal convolution stack: samples in, steps at 25 Hz out. This is what a GPU runs."""
+"""SEANet, the stack of causal convolutions that turns Mimi's audio into *steps*, which are vectors at 25 Hz.
+
+This implementation runs on a *pack*: chunks of several clips, laid end to end. It is the one that a GPU uses.
+`seanet_cpu.py` has a faster one for a single clip on a CPU. Activations are [time, channels].
+"""
 
 import math
-from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,58 +17,99 @@ from audiotok.models.networks.packs import CausalState
 from audiotok.models.networks.transfers import copy_to_device
 from audiotok.models.networks.weights import Weights
 
-ConvWeights = tuple[Tensor, Tensor]  # weight [out, in, taps] and bias
+STEPS_PER_FRAME = 2  # A frame is the stretch of audio that gives one token in each codebook.
 
 
-def read_seanet_weights(
-    weights: Weights, stages: int
-) -> tuple[ConvWeights, list[tuple[ConvWeights, ConvWeights, ConvWeights]], ConvWeights]:
-    """The first layer; each stage's two in its residual block, and its strided one; and the last."""
+class ConvWeights(NamedTuple):
+    weight: Tensor  # [out, in, taps]
+    bias: Tensor  # [out]
 
-    def layer(name: object) -> ConvWeights:
-        return weights[f"encoder.layers.{name}.conv.weight"], weights[f"encoder.layers.{name}.conv.bias"]
 
-    middle = [(layer(f"{at}.block.1"), layer(f"{at}.block.3"), layer(at + 2)) for at in range(1, 3 * stages, 3)]
-    return layer(0), middle, layer(3 * stages + 2)
+class SeanetStageWeights(NamedTuple):
+    """The weights of one stage, which is a residual block of two convolutions and then a strided convolution."""
+
+    narrow: ConvWeights  # 3 taps, to fewer channels
+    widen: ConvWeights  # 1 tap, back to the stage's channels
+    downsample: ConvWeights
+
+
+def read_seanet_weights(weights: Weights, num_stages: int) -> tuple[ConvWeights, list[SeanetStageWeights], ConvWeights]:
+    """Return the weights of the first convolution, of each stage, and of the last convolution."""
+
+    def read_conv(layer: int | str) -> ConvWeights:
+        prefix = f"encoder.layers.{layer}.conv"
+        return ConvWeights(weights[f"{prefix}.weight"], weights[f"{prefix}.bias"])
+
+    # The checkpoint numbers three layers in each stage: the residual block, an ELU, and the strided convolution.
+    stages = [
+        SeanetStageWeights(read_conv(f"{layer}.block.1"), read_conv(f"{layer}.block.3"), read_conv(layer + 2))
+        for layer in range(1, 3 * num_stages, 3)
+    ]
+    return read_conv(0), stages, read_conv(3 * num_stages + 2)
 
 
 class Seanet:
-    """It carries no state. The frames that a pack's first one sees come before it, and are taken again."""
+    """The convolutions for a pack.
 
-    frames_together = 1  # a piece's frames are a multiple of this
+    They carry no state from one pack to the next. Instead, the caller puts the last `context_frames` frames of the
+    previous pack in front of the audio, and those frames are computed again.
+    """
+
+    frame_multiple = 1  # A chunk's number of frames must be a multiple of this.
 
     def __init__(self, weights: Weights, strides: list[int]) -> None:
         first, stages, last = read_seanet_weights(weights, len(strides))
-        self._first, self._last = weights.conv(*first), weights.conv(*last)
+        self._first_conv = weights.conv(*first)
+        self._last_conv = weights.conv(*last)
         self._stages = [
-            (weights.conv(*narrow), weights.conv(*widen), weights.conv(*down, stride))
-            for (narrow, widen, down), stride in zip(stages, strides, strict=True)
+            (weights.conv(*stage.narrow), weights.conv(*stage.widen), weights.conv(*stage.downsample, stride))
+            for stage, stride in zip(stages, strides, strict=True)
         ]
-        reach, row_samples = 0, 1
-        for conv in (self._first, *chain(*self._stages), self._last):
-            reach, row_samples = reach + _causal(conv)[0] * row_samples, row_samples * conv.stride
-        self.lead_frames = math.ceil(reach / (2 * row_samples))
+        self.context_frames = self._count_context_frames()
 
-    def __call__(self, audio: Tensor, real: NDArray[np.int64], state: CausalState) -> Tensor:
-        """`audio` is [frames, samples], of which `real` are a clip's. Gives [steps, width] after the lead."""
-        frames, hop = audio.shape
-        partial = np.flatnonzero(real < hop)
+    def _count_context_frames(self) -> int:
+        """Return how many earlier frames of audio can affect a frame's output."""
+        stage_convs = [conv for stage in self._stages for conv in stage]
+        context_samples = 0
+        samples_per_row = 1
+        for conv in (self._first_conv, *stage_convs, self._last_conv):
+            left_padding, _ = _causal_padding(conv)
+            context_samples += left_padding * samples_per_row
+            samples_per_row *= conv.stride
+        return math.ceil(context_samples / (STEPS_PER_FRAME * samples_per_row))
 
-        def padding(x: Tensor) -> Tensor:
-            """The rows outside every clip. The reference pads each layer's own input with zeros, not just the audio."""
-            rows = len(x) // frames
-            outside = np.arange(rows) * (hop // rows) >= real[partial, None]
-            return copy_to_device((partial[:, None] * rows + np.arange(rows))[outside], x.device)
+    def __call__(self, audio: Tensor, valid_samples: NDArray[np.int64], state: CausalState) -> Tensor:
+        """Turn `audio` [frames, samples per frame] into steps [steps, width], leaving out those of the context frames.
 
-        x = self._first(audio.view(-1, 1), padding=_causal(self._first))
-        for narrow, widen, down in self._stages:
-            outside = padding(x)
-            hidden = narrow(x.index_fill_(0, outside, 0), before=elu, padding=_causal(narrow), after=elu)
+        `valid_samples` [frames] says how many of each frame's samples belong to a clip. `state` is not used.
+        """
+        num_frames, hop = audio.shape
+        partial_frames = np.flatnonzero(valid_samples < hop)
+
+        def find_padding_rows(x: Tensor) -> Tensor:
+            """Return the indices of the rows of a layer's input that lie outside every clip.
+
+            transformers' Mimi pads the input of each layer with zeros, so these rows must be zeroed in each layer too.
+            """
+            rows_per_frame = len(x) // num_frames
+            first_sample_of_row = np.arange(rows_per_frame) * (hop // rows_per_frame)
+            is_padding = first_sample_of_row >= valid_samples[partial_frames, None]  # [partial frames, rows per frame]
+            rows = partial_frames[:, None] * rows_per_frame + np.arange(rows_per_frame)
+            return copy_to_device(rows[is_padding], x.device)
+
+        x = self._first_conv(audio.view(-1, 1), padding=_causal_padding(self._first_conv))
+        for narrow, widen, downsample in self._stages:
+            padding_rows = find_padding_rows(x)
+            x.index_fill_(0, padding_rows, 0)
+            hidden = narrow(x, before=elu, padding=_causal_padding(narrow), after=elu)
             x = widen(hidden, add=[x], after=elu)
-            x = down(x.index_fill_(0, outside, 0), padding=_causal(down))
-        steps = self._last(x.index_fill_(0, padding(x), 0), before=elu, padding=_causal(self._last))
-        return steps[2 * self.lead_frames :]
+            x.index_fill_(0, padding_rows, 0)
+            x = downsample(x, padding=_causal_padding(downsample))
+        x.index_fill_(0, find_padding_rows(x), 0)
+        steps = self._last_conv(x, before=elu, padding=_causal_padding(self._last_conv))
+        return steps[STEPS_PER_FRAME * self.context_frames :]
 
 
-def _causal(conv: Conv) -> tuple[int, int]:
+def _causal_padding(conv: Conv) -> tuple[int, int]:
+    """Return the rows of padding, before and after the input, that make a convolution causal."""
     return conv.taps - conv.stride, 0

@@ -1,73 +1,114 @@
-"""The same stack for one clip on one core, with a third fewer multiplications and its activations in the cache."""
+"""SEANet, Mimi's stack of causal convolutions, for a single clip on one CPU core.
+
+It computes the same function as `seanet.py`, but faster. Winograd's method saves a third of the multiplications, and
+each stage runs on one *tile* (a short stretch of time) after another, so that its activations stay in the CPU's cache.
+Activations are [time, channels]. A *frame* is the stretch of audio that gives one token in each codebook.
+"""
 
 import math
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
 from audiotok.models.networks.conv import PlainConv
-from audiotok.models.networks.mimi.seanet import ConvWeights, read_seanet_weights
+from audiotok.models.networks.mimi.seanet import SeanetStageWeights, read_seanet_weights
 from audiotok.models.networks.numba_jit import FloatArray
 from audiotok.models.networks.packs import CausalState
 from audiotok.models.networks.weights import Weights
 from audiotok.models.networks.winograd import BatchedMatmul, WinogradConv, add_elu, elu
 
-# A stage runs a tile at a time. Early ones have long activations, which should stay in the cache. Late ones have
-# large weights, which should be read seldom.
+# The size of a tile in each stage. Early stages have long activations, and need small tiles to keep those in the cache.
+# Late stages have large weights, and need large tiles so that those are read less often.
 TILE_FRAMES = (1, 3, 63, 126)
+# Winograd's two forms compute 2 and 3 output rows at a time, so a tile's output rows must be a multiple of both.
+_OUTPUT_ROWS_MULTIPLE = 6
 
 
-class _Stage:
-    def __init__(self, narrow: ConvWeights, widen: ConvWeights, down: ConvWeights, stride: int) -> None:
-        self._narrow, self.down = WinogradConv(*narrow), WinogradConv(*down, stride)
-        self._widen, self._widen_bias = BatchedMatmul(widen[0].permute(2, 0, 1)), widen[1].numpy()
+class _CpuSeanetStage:
+    """A residual block of two convolutions, `narrow` and `widen`, followed by a strided convolution."""
 
-    def __call__(self, x: FloatArray, real: int, out: FloatArray, state: CausalState) -> None:
-        """Run a tile, of which the first `real` rows lie inside the clip."""
-        padded, inner = self._narrow.allocate_input(len(x), state)
-        elu(x.ravel(), inner.ravel())
-        hidden = self._narrow(padded, np.empty((len(x), self._narrow.width), np.float32), state)
+    def __init__(self, weights: SeanetStageWeights, stride: int) -> None:
+        self._narrow = WinogradConv(*weights.narrow)
+        self.downsample = WinogradConv(*weights.downsample, stride)
+        self._widen = BatchedMatmul(weights.widen.weight.permute(2, 0, 1))  # One tap makes a batch of one matmul.
+        self._widen_bias = weights.widen.bias.numpy()
+
+    def __call__(self, x: FloatArray, valid_rows: int, out: FloatArray, state: CausalState) -> None:
+        """Write `downsample(elu(x + widen(elu(narrow(elu(x))))))` to `out`, for one tile `x`.
+
+        Only the first `valid_rows` rows lie inside the clip. The strided convolution sees the others as zero padding.
+        """
+        buffer, new_rows = self._narrow.allocate_input(len(x), state)
+        elu(x.ravel(), new_rows.ravel())
+        hidden = np.empty((len(x), self._narrow.out_channels), np.float32)
+        self._narrow(buffer, hidden, state)
         activated = np.empty_like(hidden)
         elu(hidden.ravel(), activated.ravel())
-        padded, inner = self.down.allocate_input(len(x), state)
-        add_elu(x, self._widen(activated[None])[0], self._widen_bias, inner)
-        inner[max(real, 0) :] = 0
-        self.down(padded, out, state)
+
+        buffer, new_rows = self.downsample.allocate_input(len(x), state)
+        add_elu(x, self._widen(activated[None])[0], self._widen_bias, new_rows)
+        new_rows[max(valid_rows, 0) :] = 0
+        self.downsample(buffer, out, state)
 
 
 class CpuSeanet:
-    frames_together = 3  # a strided layer makes three rows at a time
-    lead_frames = 0  # each layer carries its own state
+    """The convolutions for one clip, which is passed in one chunk after another."""
+
+    frame_multiple = 3  # A chunk's frames must be a multiple of this, since a strided layer makes three rows at a time.
+    context_frames = 0  # The caller repeats no earlier audio, because each layer carries its own state.
 
     def __init__(self, weights: Weights, strides: list[int]) -> None:
-        (weight, bias), stages, last = read_seanet_weights(weights, len(strides))
-        self._taps, self._first = weight.shape[2], BatchedMatmul(torch.cat([weight[:, 0], bias[:, None]], dim=1)[None])
-        self._stages = [_Stage(*layers, stride) for layers, stride in zip(stages, strides, strict=True)]
-        self._last = PlainConv(*last)
+        first, stages, last = read_seanet_weights(weights, len(strides))
+        self._first_taps = first.weight.shape[2]
+        weight_and_bias = torch.cat([first.weight[:, 0], first.bias[:, None]], dim=1)  # [out, taps + 1]
+        self._first_matmul = BatchedMatmul(weight_and_bias[None])
+        self._stages = [_CpuSeanetStage(stage, stride) for stage, stride in zip(stages, strides, strict=True)]
+        self._last_conv = PlainConv(*last)
 
-    def __call__(self, audio: Tensor, real: NDArray[np.int64], state: CausalState) -> Tensor:
-        samples = np.concatenate([state.get(self, np.zeros(self._taps - 1, np.float32)), audio.numpy().ravel()])
-        state[self] = samples[1 - self._taps :]
-        x, real_rows = np.lib.stride_tricks.sliding_window_view(samples, self._taps), int(real.sum())
-        for nth, stage in enumerate(self._stages):
-            stride = stage.down.stride
-            rows = TILE_FRAMES[min(nth, len(TILE_FRAMES) - 1)] * len(x) // len(audio)
-            rows += -rows % (6 * stride)  # whole groups for both of Winograd's forms
-            y = np.empty((len(x) // stride, stage.down.width), np.float32)
-            for start in range(0, len(x), rows):
-                tile = x[start : start + rows] if nth else self._first_layer(x[start : start + rows])
-                stage(tile, real_rows - start, y[start // stride : (start + rows) // stride], state)
-            x, real_rows = y, math.ceil(real_rows / stride)
-        steps = torch.nn.functional.elu(torch.from_numpy(x))
-        steps = torch.cat([state.get(self._last, steps.new_zeros(self._last.taps - 1, x.shape[1])), steps])
-        state[self._last] = steps[len(x) :].clone()
-        return self._last(steps)
+    def __call__(self, audio: Tensor, valid_samples: NDArray[np.int64], state: CausalState) -> Tensor:
+        """Turn one chunk's `audio` [frames, samples per frame] into the transformer's input [2 * frames, width].
 
-    def _first_layer(self, windows: FloatArray) -> FloatArray:
-        """Taken with the first stage's tile, since it makes each sample a whole row."""
-        columns = np.ones((self._taps + 1, len(windows)), np.float32)  # the last is for the bias
+        `valid_samples` [frames] says how many of each frame's samples belong to the clip. `state` carries each layer's
+        last input rows to the next chunk.
+        """
+        history_length = self._first_taps - 1
+        history = state.get(self, np.zeros(history_length, np.float32))
+        samples = np.concatenate([history, audio.numpy().ravel()])
+        state[self] = samples[-history_length:]
+
+        x = sliding_window_view(samples, self._first_taps)  # the first convolution's windows, [samples, taps]
+        valid_rows = int(valid_samples.sum())
+        for index, stage in enumerate(self._stages):
+            stride = stage.downsample.stride
+            tile_frames = TILE_FRAMES[min(index, len(TILE_FRAMES) - 1)]
+            tile_rows = tile_frames * len(x) // len(audio)
+            tile_rows += -tile_rows % (_OUTPUT_ROWS_MULTIPLE * stride)
+            y = np.empty((len(x) // stride, stage.downsample.out_channels), np.float32)
+            for start in range(0, len(x), tile_rows):
+                end = start + tile_rows
+                tile = self._apply_first_conv(x[start:end]) if index == 0 else x[start:end]
+                stage(tile, valid_rows - start, y[start // stride : end // stride], state)
+            x = y
+            valid_rows = math.ceil(valid_rows / stride)
+        return self._apply_last_conv(x, state)
+
+    def _apply_first_conv(self, windows: FloatArray) -> FloatArray:
+        """Turn windows of audio [samples, taps] into activations [samples, channels].
+
+        This runs tile by tile with the first stage, because its output for a whole chunk would not fit in the cache.
+        """
+        columns = np.ones((self._first_taps + 1, len(windows)), np.float32)  # The final ones multiply the bias.
         columns[:-1] = windows.T
-        rows: FloatArray = self._first(columns.T[None])[0]
-        return rows
+        activations: FloatArray = self._first_matmul(columns.T[None])[0]
+        return activations
+
+    def _apply_last_conv(self, x: FloatArray, state: CausalState) -> Tensor:
+        """Apply ELU and the last convolution, whose input starts with the last rows of the previous chunk."""
+        rows = torch.nn.functional.elu(torch.from_numpy(x))
+        history = state.get(self._last_conv, rows.new_zeros(self._last_conv.taps - 1, x.shape[1]))
+        rows = torch.cat([history, rows])
+        state[self._last_conv] = rows[len(x) :].clone()
+        return self._last_conv(rows)

@@ -1,1 +1,1 @@
-"""SNAC's encoder (Siuzdak et al., "Multi-Scale Neural Audio Codec")."""
+"""SNAC's encoder, as described in Siuzdak et al., "Multi-Scale Neural Audio Codec"."""

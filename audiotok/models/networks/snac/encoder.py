@@ -1,7 +1,11 @@
-"""From samples to codes. A *step* is a row of the latents, and a frame is the steps of one code of the first level.
+"""SNAC's encoder, from audio to the codes of each quantizer level.
 
-It is not causal, and every layer pads a clip's two ends with zeros. So a pack lays its pieces end to end with gaps,
-which every layer that looks sideways takes for zeros.
+A *step* is one row of the network's output. Each *level* of the quantizer gives one code for every few steps, and the
+first level is the coarsest. A *frame* is the steps that one code of the first level covers.
+
+The encoder runs on a *pack*: chunks of one or more clips, laid end to end. The network is not causal, so the chunks of
+a long clip overlap. Every layer pads both ends of a clip with zeros. So a pack has a gap after each chunk, and every
+layer that reads neighbouring rows treats the gaps as zeros.
 """
 
 import math
@@ -10,13 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from audiotok.audio.chunking import Samples, context_windows
-from audiotok.models.networks import packs
 from audiotok.models.networks.conv import PlainConv
-from audiotok.models.networks.packs import CausalState, PackChunk
+from audiotok.models.networks.packs import CausalState, ChunkedEncoder, PackChunk
 from audiotok.models.networks.snac.layers import (
     CONV_CONTEXT_ROWS,
     UNITS_CONTEXT_ROWS,
@@ -27,70 +31,135 @@ from audiotok.models.networks.snac.layers import (
 from audiotok.models.networks.transfers import allocate_host_buffer, copy_to_device
 from audiotok.models.networks.weights import Weights
 
-CHUNK_FRAMES = 256
+CHUNK_FRAMES = 256  # not counting the context on either side
 
 
-class _Level:
-    """It is always in float32."""
+class _QuantizerLevel:
+    """One level of the residual quantizer, which gives a code for every `stride` steps. It always runs in float32."""
 
-    def __init__(self, weights: Weights, nth: int, stride: int) -> None:
-        name, self._stride = f"quantizer.quantizers.{nth}", stride
-        codes = weights[f"{name}.codebook.weight"]
-        self._project = PlainConv(weights.normed(f"{name}.in_proj"), weights[f"{name}.in_proj.bias"], tiled=True)
-        self._likeness = PlainConv(functional.normalize(codes), tiled=True)  # a step's own length changes no ranking
-        self._back = PlainConv(weights.normed(f"{name}.out_proj"), weights[f"{name}.out_proj.bias"])(codes)
+    def __init__(self, weights: Weights, index: int, stride: int) -> None:
+        name = f"quantizer.quantizers.{index}"
+        self._stride = stride
+        codebook = weights[f"{name}.codebook.weight"]
+        self._input_projection = PlainConv(
+            weights.read_weight_norm(f"{name}.in_proj"), weights[f"{name}.in_proj.bias"], tiled=True
+        )
+        # The nearest code is chosen by cosine similarity. Normalizing the input too would not change the ranking.
+        self._similarity = PlainConv(functional.normalize(codebook), tiled=True)
+        output_projection = PlainConv(weights.read_weight_norm(f"{name}.out_proj"), weights[f"{name}.out_proj.bias"])
+        self._projected_codebook = output_projection(codebook)  # [codebook size, width]
 
     def __call__(self, steps: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the codes, and what they leave."""
+        """Quantize `steps` [steps, width]. Return the codes [steps / stride] and the residual [steps, width]."""
+        codes = self._similarity(self._input_projection(self._average_pool(steps))).argmax(dim=1)
+        residual = steps - self._projected_codebook[codes].repeat_interleave(self._stride, dim=0)
+        return codes, residual
+
+    def _average_pool(self, steps: Tensor) -> Tensor:
+        """Return the mean of every `stride` steps. They are added one by one, so the order of summation is fixed."""
         first, *others = steps.view(-1, self._stride, steps.shape[1]).unbind(1)
-        codes = self._likeness(self._project(sum(others, first) / self._stride)).argmax(dim=1)
-        return codes, steps - self._back[codes].repeat_interleave(self._stride, dim=0)
+        return sum(others, first) / self._stride
 
 
-class SnacEncoder(packs.ChunkedEncoder):
+class SnacEncoder(ChunkedEncoder):
+    """SNAC's encoder, which lays out all the codes of a frame as one row of tokens.
+
+    `config` has the keys of SNAC's config.json as attributes. `slots` has one pair for each column of the tokens: a
+    level, and the index of a code among that level's codes for the frame.
+    """
+
     def __init__(self, weights: Weights, config: Any, slots: Sequence[tuple[int, int]]) -> None:
-        """Each of a frame's `slots` is a level, and a place among that level's codes for the frame."""
         super().__init__(weights)
-        self.pack_frames //= 2  # its first block is twice as wide as the other encoders'
-        rates, window = config.encoder_rates, config.attn_window_size
-        self._slots, self._frame_steps, self._step = slots, config.vq_strides[0], math.prod(rates)
-        self.hop = self._frame_steps * self._step
-        self._unit = math.lcm(self._frame_steps, window or 1)  # in steps. A clip is padded to a whole number of them.
-        self._blocks = [SnacBlock(weights, nth, stride) for nth, stride in enumerate(rates)]
-        self._attention = WindowedAttention(weights, f"encoder.block.{len(rates) + 1}", window) if window else None
-        self._last = build_depthwise(weights, name=f"encoder.block.{len(rates) + 1 + bool(window)}")
-        self._levels = [_Level(weights, nth, stride) for nth, stride in enumerate(config.vq_strides)]
-        samples = CONV_CONTEXT_ROWS + sum(
-            (UNITS_CONTEXT_ROWS + rate) * math.prod(rates[:nth]) for nth, rate in enumerate(rates)
-        )
-        self._reach = math.ceil(samples / self._step / self._unit) + math.ceil(
-            CONV_CONTEXT_ROWS / self._unit
-        )  # in units
-        self._gap = (
-            math.ceil(max(UNITS_CONTEXT_ROWS / rates[-1], CONV_CONTEXT_ROWS) / self._unit) * self._unit
-        )  # in steps
+        self.pack_frames //= 2  # The first block is twice as wide as that of the other encoders.
+        strides = config.encoder_rates
+        attention_window = config.attn_window_size
+        self._slots = slots
+        self._steps_per_frame = config.vq_strides[0]
+        self._samples_per_step = math.prod(strides)
+        self.hop = self._steps_per_frame * self._samples_per_step
+        # A *group* is the fewest steps that make whole frames and whole attention windows. Clips are padded to groups.
+        self._steps_per_group = math.lcm(self._steps_per_frame, attention_window or 1)
+
+        self._blocks = [SnacBlock(weights, index, stride) for index, stride in enumerate(strides)]
+        next_layer = len(strides) + 1  # the checkpoint's number for the layer after the blocks
+        self._attention = None
+        if attention_window:
+            self._attention = WindowedAttention(weights, f"encoder.block.{next_layer}", attention_window)
+            next_layer += 1
+        self._last = build_depthwise(weights, conv=f"encoder.block.{next_layer}")  # the last convolution
+        self._levels = [_QuantizerLevel(weights, index, stride) for index, stride in enumerate(config.vq_strides)]
+
+        self._context_groups = self._count_context_groups(strides)
+        # A gap must be so wide that neither the last block nor the last convolution can see across it.
+        min_gap_steps = max(UNITS_CONTEXT_ROWS / strides[-1], CONV_CONTEXT_ROWS)
+        self._gap_steps = math.ceil(min_gap_steps / self._steps_per_group) * self._steps_per_group
+
+    def _count_context_groups(self, strides: Sequence[int]) -> int:
+        """Return how many groups of steps on either side can affect a step's output."""
+        context_samples = CONV_CONTEXT_ROWS  # of the first convolution
+        samples_per_row = 1
+        for stride in strides:
+            context_samples += (UNITS_CONTEXT_ROWS + stride) * samples_per_row
+            samples_per_row *= stride
+        groups_for_blocks = math.ceil(context_samples / self._samples_per_step / self._steps_per_group)
+        groups_for_last_conv = math.ceil(CONV_CONTEXT_ROWS / self._steps_per_group)
+        return groups_for_blocks + groups_for_last_conv
 
     def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]:
-        frames, samples = self._unit // self._frame_steps, self._unit * self._step  # of a unit
-        for window, kept in context_windows(blocks, samples, CHUNK_FRAMES // frames, self._reach):
-            own = slice(kept.start * frames, kept.stop and kept.stop * frames)
-            yield PackChunk(window, math.ceil(len(window) / samples) * frames, own)
+        """Cut one clip into overlapping chunks, each of a whole number of groups."""
+        frames_per_group = self._steps_per_group // self._steps_per_frame
+        samples_per_group = self._steps_per_group * self._samples_per_step
+        groups_per_chunk = CHUNK_FRAMES // frames_per_group
+        for window, kept_groups in context_windows(blocks, samples_per_group, groups_per_chunk, self._context_groups):
+            frames = math.ceil(len(window) / samples_per_group) * frames_per_group
+            kept_start = kept_groups.start * frames_per_group
+            kept_stop = None if kept_groups.stop is None else kept_groups.stop * frames_per_group
+            yield PackChunk(window, frames, slice(kept_start, kept_stop))
 
     def latents(self, pack: list[PackChunk], state: CausalState) -> Tensor:
-        lengths = np.array([(piece.frames * self._frame_steps, self._gap * self.packed) for piece in pack])
-        is_live = np.repeat(np.tile([True, False], len(pack)), lengths.ravel())  # of each step
-        room = allocate_host_buffer(len(is_live) * self._step, self.device)
-        for piece, audio in zip(pack, np.split(room.numpy(), lengths.sum(1).cumsum()[:-1] * self._step), strict=True):
-            audio[: len(piece.samples)], audio[len(piece.samples) :] = piece.samples, 0
-        x, live = copy_to_device(room, self.device)[:, None], copy_to_device(is_live, self.device)
+        """Return the latents [frames, steps per frame * width] of a pack. `state` is not used."""
+        audio, host_in_clip = self._assemble_audio(pack)
+        x = copy_to_device(audio, self.device)[:, None]  # [samples, 1]
+        in_clip = copy_to_device(host_in_clip, self.device)
         for block in self._blocks:
-            x = block(x, live.repeat_interleave(len(x) // len(live))) if self.packed else block.in_tiles(x)
-        x = self._last(self._attention(x) if self._attention else x, live)
-        return x[copy_to_device(np.flatnonzero(is_live), self.device)].view(-1, self._frame_steps * x.shape[1])
+            if self.packed:
+                rows_per_step = len(x) // len(in_clip)
+                x = block(x, in_clip.repeat_interleave(rows_per_step))
+            else:
+                x = block.run_in_tiles(x)
+        if self._attention:
+            x = self._attention(x)
+        x = self._last(x, in_clip)
+        clip_rows = copy_to_device(np.flatnonzero(host_in_clip), self.device)
+        return x[clip_rows].view(-1, self._steps_per_frame * x.shape[1])
+
+    def _assemble_audio(self, pack: list[PackChunk]) -> tuple[Tensor, NDArray[np.bool_]]:
+        """Lay out the pack's audio in one host buffer, with zeros in the padding and the gaps.
+
+        Return the buffer [samples], and a mask [steps] that is False in the gaps.
+        """
+        gap_steps = self._gap_steps if self.packed else 0
+        total_steps = sum(chunk.frames * self._steps_per_frame + gap_steps for chunk in pack)
+        buffer = allocate_host_buffer(total_steps * self._samples_per_step, self.device)
+        audio = buffer.numpy()
+        in_clip = np.zeros(total_steps, np.bool_)
+        first_step = 0
+        for chunk in pack:
+            gap_start = first_step + chunk.frames * self._steps_per_frame
+            gap_end = gap_start + gap_steps
+            in_clip[first_step:gap_start] = True
+            chunk_audio = audio[first_step * self._samples_per_step : gap_end * self._samples_per_step]
+            chunk_audio[: len(chunk.samples)] = chunk.samples
+            chunk_audio[len(chunk.samples) :] = 0
+            first_step = gap_end
+        return buffer, in_clip
 
     def quantize(self, latents: Tensor) -> Tensor:
-        steps, levels = latents.view(len(latents) * self._frame_steps, -1), []
+        """Turn latents [frames, steps per frame * width] into tokens [frames, slots]."""
+        num_frames = len(latents)
+        residual = latents.view(num_frames * self._steps_per_frame, -1)
+        codes_by_level = []
         for level in self._levels:
-            codes, steps = level(steps)
-            levels.append(codes.view(len(latents), -1))
-        return torch.stack([levels[level][:, place] for level, place in self._slots], dim=1)
+            codes, residual = level(residual)
+            codes_by_level.append(codes.view(num_frames, -1))
+        return torch.stack([codes_by_level[level][:, index] for level, index in self._slots], dim=1)
