@@ -1,1 +1,1 @@
-"""Models and measures of speech: where it is, what it says, and how clean it is."""
+"""Models and algorithms for speech: finding it, cutting it into clips, transcribing it and scoring its quality."""

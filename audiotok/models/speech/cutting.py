@@ -1,4 +1,8 @@
-"""Join a recording's stretches of speech into clips whose lengths are within bounds. Times are whole milliseconds."""
+"""Decide where to cut a long recording into clips whose lengths are within given bounds.
+
+The input is a list of *speech segments*, from voice activity detection (VAD) or from subtitles. A clip is one or more
+consecutive segments. All times are whole milliseconds from the start of the recording.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,74 +14,129 @@ from numpy.typing import NDArray
 
 from audiotok.models.speech.vad import FRAME_SAMPLES, RATE_HZ
 
-FRAME_MS = 1000 * FRAME_SAMPLES // RATE_HZ
-MARGIN_MS = 200  # of a pause goes to the speech on each side, since a VAD is late for soft starts and ends
-GOOD_PAUSE_MS = 450  # a longer one is worth a cut for its own sake, as it mostly ends a sentence
-LONGEST_SILENCE_MS = 2000  # inside a clip
-DROP_COST = 100  # of leaving out a stretch, and again of each second of it. A cut costs from -1 to 5.
+FRAME_MS = 1000 * FRAME_SAMPLES // RATE_HZ  # the length of one VAD frame
+MARGIN_MS = 200  # This much of a pause is added to the speech on each side, because a VAD misses soft starts and ends.
+GOOD_PAUSE_MS = 450  # A longer pause usually ends a sentence, so a cut there is preferred even if it is not needed.
+LONGEST_SILENCE_MS = 2000  # the longest pause that a clip may contain
+DROP_COST = 100  # the cost of dropping an excerpt, and again of each second in it; a cut costs from -1 to 5
+_DIP_DB_PER_COST = 40  # A cut inside speech costs 1, and 1 more for every 40 dB of speech strength at that point.
 
 
 class SpeechSegment(NamedTuple):
+    """A stretch of speech that is never cut in two."""
+
     start: int
     end: int
-    cut_cost: float = -1  # of a cut after it
-    text: str = ""
+    cut_cost: float = -1  # the cost of a cut after this segment; a negative cost makes the cut desirable
+    text: str = ""  # from subtitles
 
 
 class Excerpt(NamedTuple):
+    """A part of a recording between two cuts. It becomes a clip unless it has a reject reason."""
+
     start: int
     end: int
     text: str
-    reason: str | None  # why it is no clip
+    reason: str | None  # "too_short" or "too_long", or None for a clip
 
 
 def length_reject_reason(length: int, min_ms: int, max_ms: int) -> str | None:
-    return "too_short" if length < min_ms else "too_long" if length > max_ms else None
+    """Return "too_short" or "too_long" if a length in milliseconds is out of bounds, and otherwise None."""
+    if length < min_ms:
+        return "too_short"
+    if length > max_ms:
+        return "too_long"
+    return None
 
 
 def join_into_clips(segments: Sequence[SpeechSegment], min_ms: int, max_ms: int) -> list[Excerpt]:
-    """The cheapest way to cut. Every stretch ends up in one clip, or in one piece that is too short or too long."""
-    costs, firsts = [0.0], [0]  # for each count of stretches: of the best way, and where its last clip starts
-    for count, last in enumerate(segments, 1):
-        best = math.inf, 0
-        for first in range(count - 1, -1, -1):
-            length = last.end - segments[first].start
-            is_joined = first < count - 1
-            if is_joined and (length > max_ms or segments[first + 1].start - segments[first].end > LONGEST_SILENCE_MS):
-                break
-            best = min(best, (costs[first] + (not min_ms <= length <= max_ms) * DROP_COST * (1 + length / 1000), first))
-        costs.append(best[0] + last.cut_cost)
-        firsts.append(best[1])
-    cuts, count = [], len(segments)
-    while count:
-        joined = segments[firsts[count] : count]
-        reason = length_reject_reason(joined[-1].end - joined[0].start, min_ms, max_ms)
-        cuts.append(Excerpt(joined[0].start, joined[-1].end, " ".join(it.text for it in joined if it.text), reason))
-        count = firsts[count]
-    return cuts[::-1]
+    """Join consecutive segments into excerpts, with the cuts that have the lowest total cost.
+
+    Every segment ends up in exactly one excerpt. An excerpt whose length is out of bounds has a reject reason.
+    """
+    last_excerpt_starts = _find_cheapest_cuts(segments, min_ms, max_ms)
+    excerpts = []
+    stop = len(segments)
+    while stop > 0:  # Follow the best solution backward from the end of the recording.
+        first = last_excerpt_starts[stop]
+        joined = segments[first:stop]
+        start_ms = joined[0].start
+        end_ms = joined[-1].end
+        text = " ".join(segment.text for segment in joined if segment.text)
+        excerpts.append(Excerpt(start_ms, end_ms, text, length_reject_reason(end_ms - start_ms, min_ms, max_ms)))
+        stop = first
+    return excerpts[::-1]
+
+
+def _find_cheapest_cuts(segments: Sequence[SpeechSegment], min_ms: int, max_ms: int) -> list[int]:
+    """Find the cheapest way to cut the first n segments, for every n, by dynamic programming.
+
+    Item n of the result is the index of the segment that starts the last excerpt in that solution.
+    """
+    best_costs = [0.0]  # Item n is the cost of the solution for the first n segments.
+    last_excerpt_starts = [0]
+    for last, last_segment in enumerate(segments):
+        best_cost = math.inf
+        best_first = 0
+        for first in range(last, -1, -1):  # Try ever longer excerpts that end with this segment.
+            length_ms = last_segment.end - segments[first].start
+            if first < last:
+                pause_ms = segments[first + 1].start - segments[first].end
+                if length_ms > max_ms or pause_ms > LONGEST_SILENCE_MS:
+                    break
+            cost = best_costs[first]
+            if not min_ms <= length_ms <= max_ms:
+                cost += DROP_COST * (1 + length_ms / 1000)
+            if cost <= best_cost:  # In a tie, the longer excerpt wins.
+                best_cost = cost
+                best_first = first
+        best_costs.append(best_cost + last_segment.cut_cost)
+        last_excerpt_starts.append(best_first)
+    return last_excerpt_starts
 
 
 def segments_from_vad(
     segments: NDArray[np.int64], strengths: NDArray[np.uint8], max_ms: int
 ) -> Iterator[SpeechSegment]:
-    """From what `Vad.find` gives."""
-    times = (segments * 1000 // RATE_HZ).tolist()
-    pauses = [math.inf, *(after[0] - before[1] for before, after in pairwise(times)), math.inf]
-    last_ms = (len(strengths) - 1) * FRAME_MS  # the last frame is partly padding
-    for (start, end), (before, after) in zip(times, pairwise(pauses), strict=False):
-        start = max(start - int(min(MARGIN_MS, (before + 1) / 2)), 0)
-        end = max(min(end + int(min(MARGIN_MS, after / 2)), last_ms), end)
-        for dip, strength in _dips(strengths, start, end, max_ms) if end - start > max_ms else ():
-            yield SpeechSegment(start, dip, 1 + strength / 40)
-            start = dip
-        yield SpeechSegment(start, end, max(1 - after / GOOD_PAUSE_MS, -1))
+    """Turn the result of `Vad.find_speech` into segments that have margins and cut costs.
+
+    The longer the pause after a segment, the cheaper a cut there is. A segment longer than `max_ms` is split at its
+    weakest points, where cuts cost more than in any pause.
+
+    Args:
+        segments: [segments, 2], the first and the end sample of each stretch of speech.
+        strengths: The strength of speech in each VAD frame, in dB.
+        max_ms: The greatest length of a clip.
+    """
+    times_ms = (segments * 1000 // RATE_HZ).tolist()
+    inner_pauses_ms = [next_start - end for (_, end), (next_start, _) in pairwise(times_ms)]
+    pauses_ms = [math.inf, *inner_pauses_ms, math.inf]
+    recording_end_ms = (len(strengths) - 1) * FRAME_MS  # The last frame is partly padding, so it is not counted.
+    for (speech_start, speech_end), (pause_before, pause_after) in zip(times_ms, pairwise(pauses_ms), strict=False):
+        # A margin takes at most half of a pause, so that neighbouring segments do not overlap.
+        margin_before = int(min(MARGIN_MS, (pause_before + 1) / 2))
+        margin_after = int(min(MARGIN_MS, pause_after / 2))
+        start = max(speech_start - margin_before, 0)
+        end = min(speech_end + margin_after, recording_end_ms)
+        end = max(end, speech_end)
+        if end - start > max_ms:
+            for dip_ms, dip_strength in _find_dips(strengths, start, end, max_ms):
+                yield SpeechSegment(start, dip_ms, cut_cost=1 + dip_strength / _DIP_DB_PER_COST)
+                start = dip_ms
+        yield SpeechSegment(start, end, cut_cost=max(1 - pause_after / GOOD_PAUSE_MS, -1))
 
 
-def _dips(strengths: NDArray[np.uint8], start: int, end: int, most: int) -> Iterator[tuple[int, float]]:
-    """Where speech with no pause is weakest, in each second or less. It must be for longer than a stop consonant."""
-    first = start // FRAME_MS + 2
-    inside = strengths[first - 1 : end // FRAME_MS].astype(np.float32)
-    smooth, step = (inside[:-2] + inside[1:-1] + inside[2:]) / 3, min(1000, most // 4) // FRAME_MS
-    for at in range(0, len(smooth), step):
-        weakest = at + int(smooth[at : at + step].argmin())
-        yield (first + weakest) * FRAME_MS + FRAME_MS // 2, float(smooth[weakest])
+def _find_dips(strengths: NDArray[np.uint8], start_ms: int, end_ms: int, max_ms: int) -> Iterator[tuple[int, float]]:
+    """Yield the time and the strength of the weakest point in each interval of some speech that has no pause.
+
+    An interval is one second, or a quarter of `max_ms` if that is shorter.
+    """
+    first_frame = start_ms // FRAME_MS + 2
+    frames = strengths[first_frame - 1 : end_ms // FRAME_MS].astype(np.float32)
+    # Average over three frames, so that the brief silence in a stop consonant does not count as a dip.
+    smoothed = (frames[:-2] + frames[1:-1] + frames[2:]) / 3  # Item 0 is centred on `first_frame`.
+    interval_frames = min(1000, max_ms // 4) // FRAME_MS
+    for interval_start in range(0, len(smoothed), interval_frames):
+        weakest = interval_start + int(smoothed[interval_start : interval_start + interval_frames].argmin())
+        frame_centre_ms = (first_frame + weakest) * FRAME_MS + FRAME_MS // 2
+        yield frame_centre_ms, float(smoothed[weakest])

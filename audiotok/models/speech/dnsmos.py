@@ -1,7 +1,9 @@
-"""DNSMOS P.835's overall score (Reddy et al., 2022), as Microsoft's script gives it.
+"""The overall speech quality score of DNSMOS P.835 (Reddy et al., 2022), equal to that of Microsoft's script.
 
-The script scores 9 s windows a second apart, so it works out most frames nine times. But the first four layers, which
-are nearly all of the work, see only four frames each way. So here the windows share them, except at their own edges.
+The script scores windows of 9 s that start a second apart, so it computes most spectrogram frames nine times. Nearly
+all of that work is in the first four layers, called the *trunk* here, which see only four frames on either side. So
+this version computes the trunk once for each *tile* of one second, and the windows share the tiles. Only the edges of
+each window are computed again.
 """
 
 from collections.abc import Sequence
@@ -17,84 +19,117 @@ from audiotok.audio.chunking import Samples
 from audiotok.models.networks.precision import exact_float32
 from audiotok.models.tensors import open_tensors
 
-RATE_HZ, HOP = 16_000, 160
-WINDOW_SECONDS, WINDOW_FRAMES = 9.01, 900
-CONTEXT_FRAMES = 4  # frames
-TILE_FRAMES = 100  # a second, and the step from one window to the next
-WINDOWS_AT_ONCE = 32
-_CALIBRATION = (-0.06766283, 1.11546468, 0.04602535)
+RATE_HZ = 16_000
+HOP = 160  # samples from one spectrogram frame to the next; a frame is twice as long
+WINDOW_SECONDS = 9.01
+WINDOW_FRAMES = 900
+CONTEXT_FRAMES = 4  # how far the trunk sees on either side
+TILE_FRAMES = 100  # one second, which is also the step from one window to the next
+WINDOWS_AT_ONCE = 32  # how many windows share one spectrogram, which bounds the memory for a long clip
+_WINDOW_SAMPLES = int(WINDOW_SECONDS * RATE_HZ)
+_TRUNK_LAYERS = 4
+_CALIBRATION = (-0.06766283, 1.11546468, 0.04602535)  # the script's polynomial from a raw score to the final score
+_OVERALL_OUTPUT = 2  # The network's three outputs score the speech, the background and the overall quality.
 
 
 def window_starts(samples: int) -> list[int]:
-    """In seconds. The script's rounding leaves some windows a sample short, and it passes over those."""
-    seconds = range(int(samples // RATE_HZ - WINDOW_SECONDS) + 1)
-    return [at for at in seconds if int((at + WINDOW_SECONDS) * RATE_HZ) - at * RATE_HZ >= _WINDOW_SAMPLES]
+    """Return the start, in seconds, of each window that Microsoft's script scores in a clip of that many samples.
 
-
-_WINDOW_SAMPLES = int(WINDOW_SECONDS * RATE_HZ)
+    Float rounding in the script makes some windows one sample too short. It skips those windows, so we do too.
+    """
+    num_windows = int(samples // RATE_HZ - WINDOW_SECONDS) + 1
+    starts = []
+    for second in range(num_windows):
+        length = int((second + WINDOW_SECONDS) * RATE_HZ) - second * RATE_HZ
+        if length >= _WINDOW_SAMPLES:
+            starts.append(second)
+    return starts
 
 
 class Dnsmos:
+    """The DNSMOS network in torch, with weights that are read from Microsoft's ONNX file `graph`."""
+
     def __init__(self, graph: Path, device: str) -> None:
         tensors = open_tensors([graph])
 
-        def tensor(ending: str) -> Tensor:
-            [found] = (it for name, it in tensors.items() if f"/{name}".endswith(f"/{ending}:0"))
-            return torch.tensor(found.read(), device=device)
+        def read(suffix: str) -> Tensor:
+            """Return the one tensor whose path in the graph ends with `suffix`."""
+            [match] = (tensor for name, tensor in tensors.items() if f"/{name}".endswith(f"/{suffix}:0"))
+            return torch.tensor(match.read(), device=device)
 
         self._device = device
-        self._waves = torch.cat([tensor(f"stft-{part}/kernel")[:, :, 0] for part in ("real", "imag")])
-        self._floor = float(tensor("Maximum/x"))
-        self._convs = [
-            (tensor(f"{name}/kernel").contiguous(memory_format=torch.channels_last), tensor(f"{name}/bias"))
-            for name in ("conv2d", *(f"conv2d_{nth}" for nth in range(1, 7)))
+        real_basis = read("stft-real/kernel")[:, :, 0]
+        imaginary_basis = read("stft-imag/kernel")[:, :, 0]
+        self._stft_basis = torch.cat([real_basis, imaginary_basis])  # [2 * bins, samples per frame]
+        self._power_floor = float(read("Maximum/x"))
+        self._convs = [  # (weight, bias) of each
+            (read(f"{name}/kernel").contiguous(memory_format=torch.channels_last), read(f"{name}/bias"))
+            for name in ("conv2d", "conv2d_1", "conv2d_2", "conv2d_3", "conv2d_4", "conv2d_5", "conv2d_6")
         ]
-        self._dense = [
-            (tensor(f"{name}/MatMul/ReadVariableOp/resource"), tensor(f"{name}/BiasAdd/ReadVariableOp/resource"))
+        self._dense_layers = [
+            (read(f"{name}/MatMul/ReadVariableOp/resource"), read(f"{name}/BiasAdd/ReadVariableOp/resource"))
             for name in ("dense", "dense_1", "dense_3")
         ]
 
     def score(self, samples: Samples) -> float:
+        """Return the mean score of the windows of a mono 16 kHz clip. A short clip is repeated to fill a window."""
         while len(samples) < _WINDOW_SAMPLES:
             samples = np.concatenate([samples, samples])
-        scores = []
+        raw_scores = []
         with torch.inference_mode(), exact_float32():
-            for _, starts in groupby(window_starts(len(samples)), lambda at: at // WINDOWS_AT_ONCE):
-                scores += self._raw_scores(samples, list(starts))
-        return float(np.polyval(_CALIBRATION, scores).mean())
+            for _, starts in groupby(window_starts(len(samples)), key=lambda second: second // WINDOWS_AT_ONCE):
+                raw_scores += self._raw_scores(samples, list(starts))
+        return float(np.polyval(_CALIBRATION, raw_scores).mean())
 
-    def _raw_scores(self, samples: Samples, starts: Sequence[int]) -> list[float]:
-        heard = torch.tensor(samples[starts[0] * RATE_HZ : starts[-1] * RATE_HZ + _WINDOW_SAMPLES], device=self._device)
-        real, imaginary = (heard.unfold(0, 2 * HOP, HOP) @ self._waves.T).chunk(2, dim=1)
-        logs = (real.square() + imaginary.square()).clamp(min=self._floor).log10()  # [frames, bins]
-        tiles: dict[int, Tensor] = {}
+    def _raw_scores(self, samples: Samples, start_seconds: Sequence[int]) -> list[float]:
+        """Return the uncalibrated score of the window that starts at each of `start_seconds`, which are in order."""
+        first_sample = start_seconds[0] * RATE_HZ
+        end_sample = start_seconds[-1] * RATE_HZ + _WINDOW_SAMPLES
+        spectrogram = self._log_power_spectrogram(samples[first_sample:end_sample])
+        edge_rows = CONTEXT_FRAMES // 2  # The trunk's pooling halves the number of frames.
+        tiles: dict[int, Tensor] = {}  # the trunk's output, by the tile's first frame
         scores = []
-        for first in ((at - starts[0]) * TILE_FRAMES for at in starts):
-            end = first + WINDOW_FRAMES
-            for at in range(first, end, TILE_FRAMES):
-                if at not in tiles:
-                    tiles[at] = self._trunk(logs, at, at + TILE_FRAMES)
-            x = torch.cat([tiles[at] for at in range(first, end, TILE_FRAMES)], dim=2)
-            x[:, :, : CONTEXT_FRAMES // 2] = self._trunk(logs[first:], 0, CONTEXT_FRAMES)
-            x[:, :, -CONTEXT_FRAMES // 2 :] = self._trunk(logs[:end], end - CONTEXT_FRAMES, end)
+        for second in start_seconds:
+            start = (second - start_seconds[0]) * TILE_FRAMES
+            end = start + WINDOW_FRAMES
+            tile_starts = range(start, end, TILE_FRAMES)
+            for tile_start in tile_starts:
+                if tile_start not in tiles:
+                    tiles[tile_start] = self._trunk(spectrogram, tile_start, tile_start + TILE_FRAMES)
+            x = torch.cat([tiles[tile_start] for tile_start in tile_starts], dim=2)
+            # The shared tiles saw audio outside this window. Compute both edges again, with zero padding there.
+            x[:, :, :edge_rows] = self._trunk(spectrogram[start:], 0, CONTEXT_FRAMES)
+            x[:, :, -edge_rows:] = self._trunk(spectrogram[:end], end - CONTEXT_FRAMES, end)
             scores.append(self._head(x))
         return scores
 
-    def _layer(self, x: Tensor, nth: int) -> Tensor:
-        return functional.conv2d(x, *self._convs[nth], padding=1).relu_()
+    def _log_power_spectrogram(self, samples: Samples) -> Tensor:
+        """Return the network's input features, [frames, bins]."""
+        frames = torch.tensor(samples, device=self._device).unfold(0, 2 * HOP, HOP)
+        real, imaginary = (frames @ self._stft_basis.T).chunk(2, dim=1)
+        return (real.square() + imaginary.square()).clamp(min=self._power_floor).log10()
 
-    def _trunk(self, logs: Tensor, start: int, end: int) -> Tensor:
-        """The first four layers and their pooling, for some of the frames: [1, channels, frames / 2, bins / 2]."""
-        before = min(start, CONTEXT_FRAMES)
-        x = logs[None, start - before : end + CONTEXT_FRAMES, :, None].permute(0, 3, 1, 2)
-        for nth in range(4):
-            x = self._layer(x, nth)
-        return functional.max_pool2d(x[:, :, before : before + end - start], 2)
+    def _conv_relu(self, x: Tensor, layer: int) -> Tensor:
+        weight, bias = self._convs[layer]
+        return functional.conv2d(x, weight, bias, padding=1).relu_()
+
+    def _trunk(self, spectrogram: Tensor, start: int, end: int) -> Tensor:
+        """Run the first four layers and their pooling for the frames from `start` to `end`.
+
+        Neighbouring frames serve as context, where `spectrogram` has any. Return [1, channels, frames / 2, bins / 2].
+        """
+        left_context = min(start, CONTEXT_FRAMES)
+        x = spectrogram[None, start - left_context : end + CONTEXT_FRAMES, :, None]
+        x = x.permute(0, 3, 1, 2)  # [1, 1, frames, bins], in channels-last layout
+        for layer in range(_TRUNK_LAYERS):
+            x = self._conv_relu(x, layer)
+        return functional.max_pool2d(x[:, :, left_context : left_context + end - start], 2)
 
     def _head(self, x: Tensor) -> float:
-        for nth in (4, 5):
-            x = functional.max_pool2d(self._layer(x, nth), 2)
-        x = self._layer(x, 6).amax(dim=(2, 3))
-        for weight, bias in self._dense:
+        """Run the remaining layers on the trunk's output for one window, and return the raw overall score."""
+        for layer in (4, 5):
+            x = functional.max_pool2d(self._conv_relu(x, layer), 2)
+        x = self._conv_relu(x, 6).amax(dim=(2, 3))
+        for weight, bias in self._dense_layers:
             x = x.relu() @ weight + bias
-        return float(x[0, 2])  # after those of the speech and of the background
+        return float(x[0, _OVERALL_OUTPUT])

@@ -1,4 +1,7 @@
-"""The timed lines of a SubRip or WebVTT file, each once."""
+"""Parse SubRip (.srt) and WebVTT (.vtt) subtitles into speech segments that do not overlap.
+
+A *cue* is one subtitle: a timing line, followed by some lines of text. All times are whole milliseconds.
+"""
 
 import html
 import re
@@ -10,81 +13,135 @@ from audiotok.errors import BadInput
 from audiotok.io.user_values import short_repr
 from audiotok.models.speech.cutting import SpeechSegment
 
-TIMING_TOLERANCE_MS = 250  # cues that overlap by less are meant to follow each other
+TIMING_TOLERANCE_MS = 250  # Two cues with a smaller overlap or gap than this are meant to follow each other directly.
 
-_TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[.,](\d{1,3}))?"
-_TIMING = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(?:\s.*)?")
-_MEANT_AS_TIMING = re.compile(r"[\s\d:.,-]*:[\s\d:.,]*-+\s*>")
-_MARKUP = re.compile(r"</?(?:[ibucv]|font|lang|ruby)(?:[ .][^<>]{0,200})?>|<[\d:.]+>|<rt>[^<]*</rt>|\{\\[^{}]*\}", re.I)
-_NOT_SPEECH = re.compile(r"(?:\[[^][]*\]|\([^()]*\)|[\s♪♫>-])*")  # as in [Music]
-_NOT_A_CUE = re.compile(r"(?:NOTE|STYLE|REGION)\b")
+_TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[.,](\d{1,3}))?"  # groups: hours, minutes, seconds, fraction
+_TIMING_LINE = re.compile(rf"\s*{_TIME}\s*-->\s*{_TIME}(?:\s.*)?")
+# This also matches a timing line that has a typo, so that the typo is reported and not read as text.
+_LOOKS_LIKE_TIMING = re.compile(r"[\s\d:.,-]*:[\s\d:.,]*-+\s*>")
+_MAX_TIMING_CHARS = 100  # Only this much of a line is tested, which bounds the time that the pattern above takes.
+_MARKUP = re.compile(
+    r"</?(?:[ibucv]|font|lang|ruby)(?:[ .][^<>]{0,200})?>"  # tags for style, speaker and language
+    r"|<[\d:.]+>"  # the time of a single word
+    r"|<rt>[^<]*</rt>"  # a pronunciation guide, with its text
+    r"|\{\\[^{}]*\}",  # a style code such as {\an8}
+    re.IGNORECASE,
+)
+_NOT_SPEECH = re.compile(r"(?:\[[^][]*\]|\([^()]*\)|[\s♪♫>-])*")  # such as [Music] or (applause)
+_METADATA_BLOCK = re.compile(r"(?:NOTE|STYLE|REGION)\b")  # WebVTT's blocks that are not cues
 
 
 class _Cue(NamedTuple):
     start: int
     end: int
-    lines: list[str]
-
-
-def _bad(detail: str) -> BadInput:
-    return BadInput("bad_subtitles", detail)
-
-
-def _milliseconds(hours: str | None, minutes: str, seconds: str, fraction: str | None) -> int:
-    return ((int(hours or 0) * 60 + int(minutes)) * 60 + int(seconds)) * 1000 + int((fraction or "").ljust(3, "0"))
-
-
-def _text_of(lines: list[str], is_last: bool) -> list[str]:
-    """`lines` are all up to the next timing, and so may end in a comment, and in the next cue's number or name."""
-    if lines and not is_last and (lines[-1].strip().isdecimal() or (lines[-2:-1] == [""] and len(lines) > 2)):
-        lines = lines[:-1]
-    ends = (at for at, (before, line) in enumerate(pairwise(lines)) if not before and _NOT_A_CUE.match(line))
-    cleaned = (" ".join(html.unescape(_MARKUP.sub("", line)).split()) for line in lines[: next(ends, None)])
-    return list(filter(None, cleaned))
-
-
-def _cues(text: str) -> Iterator[_Cue]:
-    lines = [line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text)]
-    timings = [at for at, line in enumerate(lines) if _MEANT_AS_TIMING.match(line[:100])]
-    for at, following in pairwise([*timings, len(lines)]):
-        if not (found := _TIMING.fullmatch(lines[at])):
-            raise _bad(f"line {at + 1} is no timing like 00:01:02,500 --> 00:01:04,000: {short_repr(lines[at])}")
-        start, end = _milliseconds(*found.groups()[:4]), _milliseconds(*found.groups()[4:])
-        if end < start:
-            raise _bad(f"the cue at line {at + 1} ends before it starts")
-        if its_lines := _text_of(lines[at + 1 : following], is_last=following == len(lines)):
-            yield _Cue(start, end, its_lines)
-
-
-def _unrolled(cues: list[_Cue]) -> list[_Cue]:
-    """YouTube shows each line again, above the next or alone. Its last word may be said only then."""
-    repeats = [False, *(cue.lines[0] == before.lines[-1] for before, cue in pairwise(cues))]
-    rolls = any(is_repeat and len(cue.lines) > 1 for cue, is_repeat in zip(cues, repeats, strict=True))
-    if not rolls or sum(repeats) < len(cues) // 2:
-        return cues
-    once: list[_Cue] = []
-    for cue, is_repeat in zip(cues, repeats, strict=True):
-        if lines := cue.lines[is_repeat:]:
-            once.append(cue._replace(lines=lines))
-        elif cue.start <= once[-1].end + TIMING_TOLERANCE_MS:
-            once[-1] = once[-1]._replace(end=cue.end)
-    return once
+    lines: list[str]  # never empty
 
 
 def parse_subtitles(text: str) -> list[SpeechSegment]:
-    """Cues that are said at once become one. Where most overlap, they only linger on the screen."""
-    if not (cues := sorted(_cues(text), key=lambda cue: cue.start)):
-        raise _bad("it has no timed text")
-    cues = _unrolled(cues)
-    linger = sum(cue.start < before.end for before, cue in pairwise(cues)) > len(cues) / 2
-    stretches: list[SpeechSegment] = []
+    """Return the speech in a subtitle file, as segments in order of time. Raise BadInput if the file is malformed."""
+    cues = sorted(_parse_cues(text), key=lambda cue: cue.start)
+    if not cues:
+        raise _bad_subtitles("it has no timed text")
+    return _cues_to_segments(_remove_rolling_repeats(cues))
+
+
+def _bad_subtitles(detail: str) -> BadInput:
+    return BadInput("bad_subtitles", detail)
+
+
+def _parse_cues(text: str) -> Iterator[_Cue]:
+    """Yield the cues that have any text, in the file's order."""
+    lines = [line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text)]  # without any byte order marks
+    timing_indices = [index for index, line in enumerate(lines) if _LOOKS_LIKE_TIMING.match(line[:_MAX_TIMING_CHARS])]
+    for index, next_index in pairwise([*timing_indices, len(lines)]):
+        start, end = _parse_timing(lines[index], line_number=index + 1)
+        text_lines = _cue_text(lines[index + 1 : next_index], is_last_cue=next_index == len(lines))
+        if text_lines:
+            yield _Cue(start, end, text_lines)
+
+
+def _parse_timing(line: str, line_number: int) -> tuple[int, int]:
+    """Return the start and the end that a timing line gives."""
+    match = _TIMING_LINE.fullmatch(line)
+    if not match:
+        raise _bad_subtitles(f"line {line_number} is no timing like 00:01:02,500 --> 00:01:04,000: {short_repr(line)}")
+    start = _to_milliseconds(*match.groups()[:4])
+    end = _to_milliseconds(*match.groups()[4:])
+    if end < start:
+        raise _bad_subtitles(f"the cue at line {line_number} ends before it starts")
+    return start, end
+
+
+def _to_milliseconds(hours: str | None, minutes: str, seconds: str, fraction: str | None) -> int:
+    """Convert the parts of a time to milliseconds. `fraction` holds the digits after the decimal point."""
+    total_seconds = (int(hours or 0) * 60 + int(minutes)) * 60 + int(seconds)
+    milliseconds = int((fraction or "").ljust(3, "0"))
+    return total_seconds * 1000 + milliseconds
+
+
+def _cue_text(lines: list[str], is_last_cue: bool) -> list[str]:
+    """Return a cue's lines of text, without markup or blank lines.
+
+    `lines` is everything between this cue's timing line and the next. So it may end with a metadata block, and with the
+    next cue's number or name. Both are removed.
+    """
+    if lines and not is_last_cue:
+        ends_with_number = lines[-1].strip().isdecimal()
+        ends_with_name = len(lines) > 2 and lines[-2] == ""
+        if ends_with_number or ends_with_name:
+            lines = lines[:-1]
+    for index, (line, next_line) in enumerate(pairwise(lines)):
+        if not line and _METADATA_BLOCK.match(next_line):
+            lines = lines[:index]
+            break
+    text_lines = []
+    for line in lines:
+        words = html.unescape(_MARKUP.sub("", line)).split()
+        if words:
+            text_lines.append(" ".join(words))
+    return text_lines
+
+
+def _remove_rolling_repeats(cues: list[_Cue]) -> list[_Cue]:
+    """Keep each line only once in rolling captions, such as YouTube's. Return any other subtitles unchanged.
+
+    In rolling captions a cue starts by repeating the previous cue's last line, either above a new line or alone.
+    """
+    is_repeat = [False] + [cue.lines[0] == previous.lines[-1] for previous, cue in pairwise(cues)]
+    repeats = [cue for cue, repeated in zip(cues, is_repeat, strict=True) if repeated]
+    is_rolling = len(repeats) >= len(cues) // 2 and any(len(cue.lines) > 1 for cue in repeats)
+    if not is_rolling:
+        return cues
+    kept: list[_Cue] = []
+    for cue, repeated in zip(cues, is_repeat, strict=True):
+        new_lines = cue.lines[1:] if repeated else cue.lines
+        if new_lines:
+            kept.append(cue._replace(lines=new_lines))
+        elif cue.start <= kept[-1].end + TIMING_TOLERANCE_MS:
+            # The line's last word may be spoken only while the line is repeated, so extend the earlier cue.
+            kept[-1] = kept[-1]._replace(end=cue.end)
+    return kept
+
+
+def _cues_to_segments(cues: list[_Cue]) -> list[SpeechSegment]:
+    """Turn sorted cues into segments that do not overlap, and drop the cues that hold no speech.
+
+    Two cues that clearly overlap are spoken at the same time, and become one segment. But if most of a file's cues
+    overlap, they just stay on the screen for longer than they are spoken. Then each cue ends where the next one starts.
+    """
+    num_overlaps = sum(cue.start < previous.end for previous, cue in pairwise(cues))
+    most_cues_overlap = num_overlaps > len(cues) / 2
+    segments: list[SpeechSegment] = []
     for start, end, lines in cues:
-        if _NOT_SPEECH.fullmatch(said := " ".join(lines)):
+        text = " ".join(lines)
+        if _NOT_SPEECH.fullmatch(text):
             continue
-        if stretches and start < (before := stretches[-1]).end:
-            if not linger and before.end - start > TIMING_TOLERANCE_MS:
-                stretches[-1] = before._replace(end=max(before.end, end), text=f"{before.text} {said}")
+        if segments and start < segments[-1].end:
+            previous = segments[-1]
+            overlap_ms = previous.end - start
+            if overlap_ms > TIMING_TOLERANCE_MS and not most_cues_overlap:
+                segments[-1] = previous._replace(end=max(previous.end, end), text=f"{previous.text} {text}")
                 continue
-            stretches[-1] = before._replace(end=start)
-        stretches.append(SpeechSegment(start, end, text=said))
-    return stretches
+            segments[-1] = previous._replace(end=start)
+        segments.append(SpeechSegment(start, end, text=text))
+    return segments

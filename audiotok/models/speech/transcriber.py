@@ -1,12 +1,17 @@
-"""Greedy decoding with Whisper, of several clips side by side, and the doubts that its words must pass."""
+"""Transcribe clips with Whisper, by greedy decoding of several windows at once.
+
+A *window* is up to 30 s of a clip, which is the most that Whisper takes. A clip gets a reject reason in place of a text
+if it has no speech, or if Whisper falls into a loop and repeats one phrase.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from audiotok.audio.chunking import Samples, rechunk
 from audiotok.audio.whisper_features import WHISPER_HOP, WHISPER_RATE_HZ, whisper_features
@@ -21,147 +26,239 @@ from audiotok.models.tensors import open_tensors
 from audiotok.models.transformers_loading import quiet_loading
 
 WINDOW_SAMPLES = 30 * WHISPER_RATE_HZ
-PAUSE_SAMPLES, PAUSE_CANDIDATES = 3200, 50  # a longer clip is parted in the quietest 0.2 s of each window's last 10 s
-MIN_SPEECH_PROB, MIN_SPEECH_FRAMES = 0.9, 3  # what the VAD must find in a window, or Whisper is not asked
-LOOP_REPEATS, LOOP_TOKENS = 4, 32  # both must be reached
-MULTILINGUAL_VOCAB_SIZE = 51_865  # an English model has fewer
+# A longer clip is split in the quietest 0.2 s of each window's last 10 s.
+PAUSE_SAMPLES = 3200
+PAUSE_CANDIDATES = 50
+# A window goes to Whisper only if the voice activity detector (VAD) gives this many frames this probability of speech.
+MIN_SPEECH_FRAMES = 3
+MIN_SPEECH_PROB = 0.9
+# A loop is a phrase that occurs at least this many times in a row, and that also covers at least this many tokens.
+LOOP_REPEATS = 4
+LOOP_TOKENS = 32
+MULTILINGUAL_VOCAB_SIZE = 51_865  # An English-only model has fewer tokens.
 
 
 class Transcript(NamedTuple):
     text: str
-    language: str | None
+    language: str | None  # a code such as "en"
     reject_reason: str | None  # why there is no text: "no_speech" or "transcript_loops"
 
 
 @dataclass(eq=False)
 class _Window:
-    heard: KVCache | None  # until it is done
-    prompt: list[int]
-    language: str | None
-    said: list[int] = field(default_factory=list)
-    loops: bool = False
+    """The state of decoding for one window."""
+
+    kv_cache: KVCache | None  # None once the window is finished, which frees its memory
+    prompt: list[int]  # only the start token, until the language is known
+    language: str | None = None
+    tokens: list[int] = field(default_factory=list)  # generated so far
+    is_looping: bool = False
+
+    @property
+    def is_finished(self) -> bool:
+        return self.kv_cache is None
+
+
+_ClipWindows = (
+    list[_Window] | BadInput
+)  # a clip's windows that have speech, or the error that decoding its audio raised
 
 
 def ends_in_loop(tokens: list[int]) -> bool:
-    """Whether they end in one phrase, over and over."""
+    """Return True if the tokens end with one phrase repeated over and over."""
     for period in range(1, len(tokens) // LOOP_REPEATS + 1):
-        span = max(LOOP_REPEATS * period, LOOP_TOKENS)
-        if span <= len(tokens) and tokens[period - span :] == tokens[-span:-period]:
+        loop_length = max(LOOP_REPEATS * period, LOOP_TOKENS)
+        # The last tokens repeat with this period if they are unchanged when shifted by the period.
+        if loop_length <= len(tokens) and tokens[period - loop_length :] == tokens[-loop_length:-period]:
             return True
     return False
 
 
 def split_into_windows(blocks: Iterable[Samples]) -> Iterator[Samples]:
-    held = np.zeros(0, np.float32)
-    for piece in rechunk(blocks, WINDOW_SAMPLES):
-        held = np.concatenate([held, piece])
-        while len(held) > WINDOW_SAMPLES:
-            first = WINDOW_SAMPLES - PAUSE_CANDIDATES * PAUSE_SAMPLES
-            power = np.square(held[first:WINDOW_SAMPLES]).reshape(PAUSE_CANDIDATES, -1).sum(axis=1)
-            yield held[: (end := first + int(power.argmin()) * PAUSE_SAMPLES + PAUSE_SAMPLES // 2)]
-            held = held[end:]
-    yield held
+    """Split a stream of samples into windows of at most 30 s. Each split is at a quiet point, to keep words whole."""
+    pending = np.zeros(0, np.float32)
+    for chunk in rechunk(blocks, WINDOW_SAMPLES):
+        pending = np.concatenate([pending, chunk])
+        while len(pending) > WINDOW_SAMPLES:
+            end = _find_quiet_point(pending[:WINDOW_SAMPLES])
+            yield pending[:end]
+            pending = pending[end:]
+    yield pending
+
+
+def _find_quiet_point(window: Samples) -> int:
+    """Return the index of the sample in the middle of the quietest 0.2 s within a full window's last 10 s."""
+    search_start = len(window) - PAUSE_CANDIDATES * PAUSE_SAMPLES
+    energies = np.square(window[search_start:]).reshape(PAUSE_CANDIDATES, -1).sum(axis=1)
+    return search_start + int(energies.argmin()) * PAUSE_SAMPLES + PAUSE_SAMPLES // 2
+
+
+def _is_clip_finished(windows: _ClipWindows) -> bool:
+    return isinstance(windows, BadInput) or all(window.is_finished for window in windows)
 
 
 class Transcriber:
+    """A loaded Whisper model. `language` is a language's code or name, or None to detect it in each window."""
+
     def __init__(self, checkpoint: Checkpoint, language: str | None, device: str) -> None:
         from transformers import WhisperConfig, WhisperTokenizer
 
         with quiet_loading(checkpoint.model):
-            config = WhisperConfig.from_pretrained(folder := checkpoint.folder())
+            folder = checkpoint.folder()
+            config = WhisperConfig.from_pretrained(folder)
             self._tokenizer = WhisperTokenizer.from_pretrained(folder)
-            rules = checkpoint.config | checkpoint.read_json("generation_config.json")
-        ids = self._tokenizer.get_vocab()
-        marks = [
-            f"<|{name}|>" for name in ("endoftext", "startoftranscript", "translate", "transcribe", "notimestamps")
-        ]
-        if lacking := [mark for mark in marks if mark not in ids]:
-            raise AudiotokError(f"{checkpoint.model} has no tokenizer with {lacking[0]}. Save its processor beside it.")
-        self._end, self._start, translate, transcribe, untimed = (ids[mark] for mark in marks)
-        self._languages = {at: mark[2:-2] for mark, at in ids.items() if self._start < at < translate}
-        self._task = [transcribe, untimed]
-        if not rules.get("is_multilingual", config.vocab_size >= MULTILINGUAL_VOCAB_SIZE):
-            self._languages, self._task = {untimed: "en"}, []
-        self._choose(checkpoint.model, language)
-        self._never, self._not_first = (
-            [at for at in rules.get(key) or () if at <= self._end]
-            for key in ("suppress_tokens", "begin_suppress_tokens")
-        )
-        self._bands, self._most_tokens, self._vad = config.num_mel_bins, config.max_target_positions, Vad()
-        readers = {name: entry.read for name, entry in open_tensors(checkpoint.paths()).items()}
+            generation_config = checkpoint.config | checkpoint.read_json("generation_config.json")
+        is_multilingual = generation_config.get("is_multilingual", config.vocab_size >= MULTILINGUAL_VOCAB_SIZE)
+        self._find_special_tokens(checkpoint.model, is_multilingual)
+        if language:
+            self._allow_only_language(checkpoint.model, language)
+        self._suppressed_tokens = self._read_text_tokens(generation_config, "suppress_tokens")
+        self._suppressed_first_tokens = self._read_text_tokens(generation_config, "begin_suppress_tokens")
+        self._mel_bands = config.num_mel_bins
+        self._max_tokens = config.max_target_positions
+        self._vad = Vad()
+
+        readers = {name: tensor.read for name, tensor in open_tensors(checkpoint.paths()).items()}
 
         def build(fused: bool) -> Whisper:
             return Whisper(Weights(checkpoint.model, readers, device, tiled=False, fused=fused), config)
 
         self._model, self.warnings = build_fastest_with_one_copy(checkpoint.model, device, build, Whisper.trial_logits)
 
-    def _choose(self, model: str, language: str | None) -> None:
+    def _find_special_tokens(self, model: str, is_multilingual: bool) -> None:
+        """Look up the tokens that end a text and that form the prompt: start, then a language, then the task."""
+        vocab = self._tokenizer.get_vocab()
+        for name in ("<|endoftext|>", "<|startoftranscript|>", "<|translate|>", "<|transcribe|>", "<|notimestamps|>"):
+            if name not in vocab:
+                raise AudiotokError(f"{model} has no tokenizer with {name}. Save its processor beside it.")
+        self._end_token = vocab["<|endoftext|>"]
+        self._start_token = vocab["<|startoftranscript|>"]
+        if is_multilingual:
+            # The language tokens, such as <|en|>, lie between these two in the vocabulary.
+            language_tokens = range(self._start_token + 1, vocab["<|translate|>"])
+            self._language_by_token = {token: name[2:-2] for name, token in vocab.items() if token in language_tokens}
+            self._task_tokens = [vocab["<|transcribe|>"], vocab["<|notimestamps|>"]]
+        else:
+            # An English-only model's prompt has no language and no task. <|notimestamps|> takes the language's place.
+            self._language_by_token = {vocab["<|notimestamps|>"]: "en"}
+            self._task_tokens = []
+
+    def _allow_only_language(self, model: str, language: str) -> None:
+        """Make `language` the only one that detection can choose. Raise AudiotokError if the model does not know it."""
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-        if language:
-            code = TO_LANGUAGE_CODE.get(language, language)
-            if code not in (known := sorted(self._languages.values())):
-                raise AudiotokError(f"{model} does not know the language '{language}' (it has: {', '.join(known)}).")
-            self._languages = {at: it for at, it in self._languages.items() if it == code}
+        wanted_code = TO_LANGUAGE_CODE.get(language, language)
+        known_codes = sorted(self._language_by_token.values())
+        if wanted_code not in known_codes:
+            raise AudiotokError(f"{model} does not know the language '{language}' (it has: {', '.join(known_codes)}).")
+        self._language_by_token = {
+            token: code for token, code in self._language_by_token.items() if code == wanted_code
+        }
+
+    def _read_text_tokens(self, generation_config: dict[str, Any], key: str) -> list[int]:
+        """Return the tokens listed under `key`, without the special tokens that come after the end token."""
+        listed_tokens = generation_config.get(key) or []
+        return [token for token in listed_tokens if token <= self._end_token]
 
     def transcribe(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Transcript | BadInput]:
-        """In the clips' order. A slot goes to the next window as soon as it is free."""
-        waiting: deque[list[_Window] | BadInput] = deque()
-        live: list[_Window] = []
+        """Yield one result for each clip, in order: its transcript, or the error that decoding its audio raised.
+
+        Each clip is a stream of blocks of mono samples at 16 kHz. This uses continuous batching: as soon as one window
+        finishes, the next window takes its place in the batch.
+        """
+        pending_clips: deque[_ClipWindows] = deque()
+        batch: list[_Window] = []
         for blocks in clips:
             windows: list[_Window] = []
             try:
-                for samples in filter(self._has_speech, split_into_windows(blocks)):
-                    windows.append(self._window(samples))
-                    live.append(windows[-1])
-                    while len(live) == DECODER_BATCH_SIZE:
-                        live = self._step(live)
-                waiting.append(windows)
-            except BadInput as fault:
-                waiting.append(fault)
-            while waiting and (isinstance(waiting[0], BadInput) or not any(it.heard for it in waiting[0])):
-                yield self._outcome(waiting.popleft())
-        while live:
-            live = self._step(live)
-        yield from map(self._outcome, waiting)
+                for samples in split_into_windows(blocks):
+                    if not self._has_speech(samples):
+                        continue
+                    window = self._encode_window(samples)
+                    windows.append(window)
+                    batch.append(window)
+                    while len(batch) == DECODER_BATCH_SIZE:
+                        batch = self._decode_step(batch)
+                pending_clips.append(windows)
+            except BadInput as error:
+                pending_clips.append(error)
+            while pending_clips and _is_clip_finished(pending_clips[0]):
+                yield self._clip_result(pending_clips.popleft())
+        while batch:
+            batch = self._decode_step(batch)
+        for clip_windows in pending_clips:
+            yield self._clip_result(clip_windows)
 
     def _has_speech(self, samples: Samples) -> bool:
-        """Whisper's own word on this is no use: it says "you" to noise, and large-v3 is sure of it."""
-        return (
-            sum(int((it >= MIN_SPEECH_PROB).sum()) for _, it in self._vad.speech_probs([samples])) >= MIN_SPEECH_FRAMES
-        )
+        """Return True if the VAD finds speech in a window.
+
+        Whisper's own no-speech probability is of no use here: it transcribes noise as "you", and large-v3 does so with
+        high confidence.
+        """
+        speech_frames = 0
+        for _, probs in self._vad.speech_probs([samples]):
+            speech_frames += int((probs >= MIN_SPEECH_PROB).sum())
+        return speech_frames >= MIN_SPEECH_FRAMES
 
     @torch.inference_mode()
     @exact_float32()
-    def _window(self, samples: Samples) -> _Window:
-        with whisper_features([np.pad(samples, (0, WINDOW_SAMPLES - len(samples)))], self._bands) as features:
-            padded = torch.from_numpy(features.between(0, features.frames))
-        return _Window(self._model.encode(padded, len(samples) // WHISPER_HOP), [self._start], None)
+    def _encode_window(self, samples: Samples) -> _Window:
+        """Pad a window to 30 s and run Whisper's encoder on it, so that it is ready for decoding."""
+        padded = np.pad(samples, (0, WINDOW_SAMPLES - len(samples)))
+        with whisper_features([padded], self._mel_bands) as features:
+            log_mel = torch.from_numpy(features.between(0, features.frames))
+        kv_cache = self._model.encode(log_mel, len(samples) // WHISPER_HOP)
+        return _Window(kv_cache, prompt=[self._start_token])
 
     @torch.inference_mode()
     @exact_float32()
-    def _step(self, live: list[_Window]) -> list[_Window]:
-        """Give those that go on."""
-        heard = [it.heard for it in live if it.heard]
-        tokens = [(*it.prompt, *it.said)[state.length] for it, state in zip(live, heard, strict=True)]
-        for it, state, logits in zip(live, heard, self._model.step(heard, tokens).cpu().numpy(), strict=True):
-            if it.language is None:
-                mark = max(self._languages, key=logits.__getitem__)
-                it.prompt, it.language = [self._start, mark, *self._task], self._languages[mark]
-            elif state.length >= len(it.prompt):
-                logits[self._never if it.said else self._never + self._not_first] = -np.inf
-                it.said.append(int(logits[: self._end + 1].argmax()))  # all that follow the end are marks
-                it.loops = state.length == self._most_tokens or ends_in_loop(it.said)
-                if it.loops or it.said[-1] == self._end:
-                    it.heard = None
-        return [it for it in live if it.heard]
+    def _decode_step(self, batch: list[_Window]) -> list[_Window]:
+        """Advance every window of the batch by one token, and return the windows that are still unfinished."""
+        caches = [window.kv_cache for window in batch if window.kv_cache is not None]
+        input_tokens = []
+        for window, cache in zip(batch, caches, strict=True):
+            sequence = window.prompt + window.tokens
+            input_tokens.append(sequence[cache.length])
+        batch_logits = self._model.step(caches, input_tokens).cpu().numpy()
 
-    def _outcome(self, windows: list[_Window] | BadInput) -> Transcript | BadInput:
+        for window, cache, logits in zip(batch, caches, batch_logits, strict=True):
+            if window.language is None:
+                self._choose_language(window, logits)
+            elif cache.length >= len(window.prompt):  # Before that, the decoder is still being fed the prompt.
+                token = self._choose_token(logits, is_first=not window.tokens)
+                window.tokens.append(token)
+                # A text that fills the decoder's whole context also counts as a loop.
+                window.is_looping = cache.length == self._max_tokens or ends_in_loop(window.tokens)
+                if window.is_looping or token == self._end_token:
+                    window.kv_cache = None
+        return [window for window in batch if not window.is_finished]
+
+    def _choose_language(self, window: _Window, logits: NDArray[np.float32]) -> None:
+        """Set the window's language to the likeliest allowed one, and complete the window's prompt."""
+        language_token = max(self._language_by_token, key=lambda token: logits[token])
+        window.language = self._language_by_token[language_token]
+        window.prompt = [self._start_token, language_token, *self._task_tokens]
+
+    def _choose_token(self, logits: NDArray[np.float32], is_first: bool) -> int:
+        """Return the likeliest text token or end token that is not suppressed. This overwrites `logits`."""
+        logits[self._suppressed_tokens] = -np.inf
+        if is_first:
+            logits[self._suppressed_first_tokens] = -np.inf
+        return int(logits[: self._end_token + 1].argmax())  # All later tokens are special tokens.
+
+    def _clip_result(self, windows: _ClipWindows) -> Transcript | BadInput:
+        """Join the texts of a clip's finished windows into its transcript. The first window decides the language."""
         if isinstance(windows, BadInput):
             return windows
-        if any(it.loops for it in windows):
+        if any(window.is_looping for window in windows):
             return Transcript("", windows[0].language, "transcript_loops")
-        parts = (self._tokenizer.decode(it.said[:-1], clean_up_tokenization_spaces=False).strip() for it in windows)
-        if not any(map(str.isalnum, text := " ".join(filter(None, parts)))):
+        window_texts = []
+        for window in windows:
+            text_tokens = window.tokens[:-1]  # without the end token
+            window_text = self._tokenizer.decode(text_tokens, clean_up_tokenization_spaces=False).strip()
+            if window_text:
+                window_texts.append(window_text)
+        text = " ".join(window_texts)
+        if not any(char.isalnum() for char in text):
             return Transcript("", None, "no_speech")
         return Transcript(text, windows[0].language, None)

@@ -1,4 +1,7 @@
-"""Silero VAD, on the graph of its own package that takes many frames at a time."""
+"""Voice activity detection (VAD) with Silero VAD, on mono audio at 16 kHz.
+
+The model is the ONNX file in the `silero_vad` package that takes many frames in one call. A frame is 32 ms.
+"""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,39 +14,64 @@ from audiotok.audio.chunking import Samples, rechunk
 from audiotok.models.packaged import onnx_session, packaged_file
 
 RATE_HZ = 16_000
-FRAME_SAMPLES, CONTEXT_SAMPLES = 512, 64
+FRAME_SAMPLES = 512
+CONTEXT_SAMPLES = 64  # The model sees each frame together with this many samples before it.
 FRAMES_PER_CALL = 512
-SPEECH_BONUS_DB = 30  # what being sure of speech adds to a frame's strength
+SPEECH_BONUS_DB = 30  # what a speech probability of 1 adds to a frame's strength
+_LSTM_STATE_SHAPE = (1, 1, 128)
+_POWER_FLOOR = 1e-10  # -100 dB
+_LEVEL_OFFSET_DB = 100  # makes the level of silence 0, so that strengths fit in uint8
 
 
 def vad_file() -> Path:
+    """Return the path of the model's ONNX file, which comes with audiotok's `speech` extra."""
     return packaged_file("silero_vad", "data/silero_vad_16k_sequence.onnx", "speech")
 
 
+def _frame_strengths(samples: Samples, speech_probs: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """Return each frame's *strength* in dB: its level above silence, plus a bonus for its probability of speech."""
+    padded = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
+    power = np.square(padded).reshape(-1, FRAME_SAMPLES).mean(axis=1)
+    level_db = 10 * np.log10(power + _POWER_FLOOR) + _LEVEL_OFFSET_DB
+    strengths: NDArray[np.uint8] = (level_db + SPEECH_BONUS_DB * speech_probs).astype(np.uint8)
+    return strengths
+
+
 class Vad:
+    """A loaded Silero VAD model. Its methods take a recording as a stream of blocks of samples."""
+
     def __init__(self) -> None:
         self._session = onnx_session(vad_file())
 
-    def speech_probs(self, blocks: Iterable[Samples]) -> Iterator[tuple[Samples, Samples]]:
-        """A piece at a time: its samples, and for each of its frames how likely it is to be speech."""
-        hidden = cell = np.zeros((1, 1, 128), np.float32)
+    def speech_probs(self, blocks: Iterable[Samples]) -> Iterator[tuple[Samples, NDArray[np.float32]]]:
+        """Yield the audio in chunks. Each chunk's samples come with the probability of speech in each of its frames."""
+        hidden = np.zeros(_LSTM_STATE_SHAPE, np.float32)
+        cell = np.zeros(_LSTM_STATE_SHAPE, np.float32)
         context = np.zeros(CONTEXT_SAMPLES, np.float32)
-        for piece in rechunk(blocks, FRAMES_PER_CALL * FRAME_SAMPLES):
-            padded = np.concatenate([context, piece, np.zeros(-len(piece) % FRAME_SAMPLES, np.float32)])
-            windows = sliding_window_view(padded, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES].copy()
-            chances, hidden, cell = self._session.run(None, {"input": windows, "h": hidden, "c": cell})
+        for chunk in rechunk(blocks, FRAMES_PER_CALL * FRAME_SAMPLES):
+            padding = np.zeros(-len(chunk) % FRAME_SAMPLES, np.float32)
+            padded = np.concatenate([context, chunk, padding])
+            frames = sliding_window_view(padded, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES].copy()
+            probs, hidden, cell = self._session.run(None, {"input": frames, "h": hidden, "c": cell})
             context = padded[-CONTEXT_SAMPLES:]
-            yield piece, chances
+            yield chunk, probs
 
     def find_speech(self, blocks: Iterable[Samples]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-        """Give the speech as Silero's defaults find it, [segments, 2] in samples, and each frame's strength in dB."""
-        from silero_vad import get_speech_timestamps_from_probs  # which imports torch
+        """Find the speech in a recording, with Silero's default thresholds.
 
-        chances, strengths, count = [], [], 0
-        for piece, its_chances in self.speech_probs(blocks):
-            power = np.square(np.pad(piece, (0, -len(piece) % FRAME_SAMPLES))).reshape(-1, FRAME_SAMPLES).mean(axis=1)
-            strengths.append((10 * np.log10(power + 1e-10) + 100 + SPEECH_BONUS_DB * its_chances).astype(np.uint8))
-            chances.append(its_chances)
-            count += len(piece)
-        found = get_speech_timestamps_from_probs(np.concatenate(chances), audio_length_samples=count)
-        return np.array([(it["start"], it["end"]) for it in found], np.int64).reshape(-1, 2), np.concatenate(strengths)
+        Returns:
+            segments: [segments, 2], the first and the end sample of each stretch of speech.
+            strengths: [frames], in dB. The weakest frames are the best places to cut speech that has no pause.
+        """
+        from silero_vad import get_speech_timestamps_from_probs  # imported late, because it imports torch
+
+        probs = []
+        strengths = []
+        num_samples = 0
+        for chunk, chunk_probs in self.speech_probs(blocks):
+            probs.append(chunk_probs)
+            strengths.append(_frame_strengths(chunk, chunk_probs))
+            num_samples += len(chunk)
+        timestamps = get_speech_timestamps_from_probs(np.concatenate(probs), audio_length_samples=num_samples)
+        segments = np.array([(timestamp["start"], timestamp["end"]) for timestamp in timestamps], np.int64)
+        return segments.reshape(-1, 2), np.concatenate(strengths)
