@@ -1,4 +1,7 @@
-"""Audio codecs, and how a model's name leads to one."""
+"""Audio codecs, which turn audio into tokens. This file finds and loads the codec for a model's name.
+
+`base.py` has the contract that every codec follows.
+"""
 
 import logging
 import os
@@ -19,6 +22,7 @@ from audiotok.models.codecs.snac import Snac
 from audiotok.models.codecs.transformers_codecs import Dac, Encodec, Xcodec
 from audiotok.recipe.hub_names import BUILT_IN_CODEC, resolve_path_or_name
 
+# The codec class for each `model_type` in a checkpoint's config. A plug-in registers its codec by adding an entry.
 BY_MODEL_TYPE: dict[str, Callable[[Checkpoint, CodecSettings], Codec]] = {
     "dac": Dac,
     "encodec": Encodec,
@@ -31,34 +35,51 @@ BY_MODEL_TYPE: dict[str, Callable[[Checkpoint, CodecSettings], Codec]] = {
 }
 
 
-def _check(model: str, config: ModelConfig) -> None:
-    if (model_type := config.get("model_type")) not in BY_MODEL_TYPE:
-        what = f"is a {model_type} model, which is not" if model_type else "has no config to say that it is"
-        raise AudiotokError(f"{model} {what} one of audiotok's codecs ({', '.join(BY_MODEL_TYPE)}, {BUILT_IN_CODEC}).")
+def _check_is_codec(model: str, config: ModelConfig) -> None:
+    """Raise AudiotokError unless the model's config names a type of codec that is registered."""
+    model_type = config.get("model_type")
+    if model_type in BY_MODEL_TYPE:
+        return
+    known_codecs = ", ".join([*BY_MODEL_TYPE, BUILT_IN_CODEC])
+    if model_type:
+        raise AudiotokError(f"{model} is a {model_type} model, which is not one of audiotok's codecs ({known_codecs}).")
+    raise AudiotokError(f"{model} has no config to say that it is one of audiotok's codecs ({known_codecs}).")
 
 
 def find_codec_files(model: str, revision: str | None) -> Checkpoint:
-    checkpoint = find_checkpoint(model, revision, _check)
-    return measure_graph(checkpoint) if checkpoint.config["model_type"] == "onnx" else checkpoint
+    """Find a codec's checkpoint by hub name or path. An ONNX graph is also run once, to measure its token rate."""
+    checkpoint = find_checkpoint(model, revision, _check_is_codec)
+    if checkpoint.config["model_type"] == "onnx":
+        return measure_graph(checkpoint)
+    return checkpoint
 
 
 def find_codec(settings: CodecSettings, pins: ModelPins | None = None) -> Codec:
-    """Give the codec with its weights not yet loaded."""
-    model, revision = settings.model, settings.revision
-    if model == BUILT_IN_CODEC:
-        codec: Codec = DMel(settings)
-    else:
-        checkpoint = (
-            pins.find("codec", model, revision, find_codec_files) if pins else find_codec_files(model, revision)
-        )
-        with wrap_parser_errors(f"The config of {model}", "a codec's"):
-            codec = BY_MODEL_TYPE[checkpoint.config["model_type"]](checkpoint, settings)
+    """Return the codec that the settings describe, without loading its weights.
+
+    `pins` is a store's record of the checkpoints that earlier runs found. With it, a known model needs no hub access.
+    """
+    codec = _create_codec(settings, pins)
+    model = settings.model
     if (settings.frontend or settings.codebook_size) and not isinstance(codec, OnnxTokenizer):
         raise AudiotokError(f"frontend and codebook_size are for ONNX tokenizers, and {model} is {codec.kind}.")
     if settings.precision != "float32" and not isinstance(codec, FastEncoderCodec):
         raise AudiotokError(f"precision is for Mimi, NanoCodec, SNAC and Qwen3, and {model} is {codec.kind}.")
     codec.precision = settings.precision
     return codec
+
+
+def _create_codec(settings: CodecSettings, pins: ModelPins | None) -> Codec:
+    """Find the model's checkpoint, and construct the codec class that is registered for its type."""
+    if settings.model == BUILT_IN_CODEC:
+        return DMel(settings)
+    if pins:
+        checkpoint = pins.find("codec", settings.model, settings.revision, find_codec_files)
+    else:
+        checkpoint = find_codec_files(settings.model, settings.revision)
+    with wrap_parser_errors(f"The config of {settings.model}", "a codec's"):
+        codec_class = BY_MODEL_TYPE[checkpoint.config["model_type"]]
+        return codec_class(checkpoint, settings)
 
 
 def load_codec(
@@ -68,9 +89,15 @@ def load_codec(
     revision: str | None = None,
     **options: Any,
 ) -> Codec:
-    """Load a codec by hub name, folder or file, or the built-in `dmel`. `codebooks` keeps the first so many.
+    """Load a codec, ready for `encode` and `decode`.
 
-    The codecs on our own encoders also take `precision`. An ONNX tokenizer takes `frontend` and `codebook_size`.
+    Args:
+        model: A name on the Hugging Face hub, a folder, a file, or "dmel" for the built-in codec.
+        codebooks: How many of the first codebooks to keep. The default is all of them.
+        device: A torch device, such as "cpu" or "cuda".
+        revision: The model's branch, tag or commit on the hub.
+        **options: Mimi, NanoCodec, SNAC and Qwen3 take `precision`. ONNX tokenizers take `frontend` and
+            `codebook_size`.
     """
     try:
         settings = CodecSettings(model=resolve_path_or_name(model), codebooks=codebooks, revision=revision, **options)
@@ -84,9 +111,13 @@ def load_codec(
 
 
 def load_recorded_codec(made_by: dict[str, Any]) -> Codec:
+    """Load the codec that made some stored tokens, and check that its weights have not changed since.
+
+    `made_by` is the description of the codec that was saved with the tokens, in a manifest or an export.
+    """
     if not made_by.get("model"):
         raise AudiotokError("These tokens were made elsewhere. Name their codec with --model.")
-    codec = load_codec(made_by["model"], len(made_by["codebook_sizes"]), revision=made_by["commit"])
+    codec = load_codec(made_by["model"], codebooks=len(made_by["codebook_sizes"]), revision=made_by["commit"])
     if codec.checkpoint and codec.checkpoint.digest != made_by["weights"]:
         raise AudiotokError(f"{made_by['model']} has changed since it made these tokens.")
     return codec

@@ -1,4 +1,7 @@
-"""The contract that every codec keeps."""
+"""The contract that every codec follows, and base classes that implement common parts of it.
+
+To write a codec, start with the docstring of `Codec`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,27 +28,32 @@ Tokens = NDArray[np.int32]  # [frames, codebooks]
 CodebookCount = Annotated[int, Field(ge=1, le=1024)]
 ConfigModel = TypeVar("ConfigModel", bound=BaseModel)
 
+_MAX_INT32 = 2**31 - 1
+
 
 class CodecSettings(Settings):
+    """The user's choice of codec, from a recipe's `codec` stage or from the arguments of `load_codec`."""
+
     model: PathOrName = "kyutai/mimi"
-    revision: str | None = None
-    codebooks: int | None = None
-    precision: Literal["float32", "float16", "bfloat16"] = "float32"  # of the matrix products
-    # For ONNX graphs, which state neither.
+    revision: str | None = None  # the model's branch, tag or commit on the hub
+    codebooks: int | None = None  # how many of the first codebooks to keep; None keeps all
+    precision: Literal["float32", "float16", "bfloat16"] = "float32"  # of the matmuls
+    # These two are only for ONNX tokenizers, whose files state neither.
     frontend: Literal["whisper", "htk"] | None = None
     codebook_size: PositiveInt | None = None
 
 
 @dataclass(frozen=True)
 class Geometry:
+    """The sample rate that a codec takes, and the shape of the tokens that it gives."""
+
     sample_rate_hz: int
-    frame_samples: int
-    codebook_sizes: tuple[int, ...]
+    frame_samples: int  # how many samples give one frame, which is one token in each codebook
+    codebook_sizes: tuple[int, ...]  # how many different tokens each codebook has
 
     def __post_init__(self) -> None:
-        if not all(
-            0 < it < 1 << 31 for it in (self.sample_rate_hz, self.frame_samples, self.codebooks, *self.codebook_sizes)
-        ):
+        sizes = (self.sample_rate_hz, self.frame_samples, self.codebooks, *self.codebook_sizes)
+        if not all(0 < size <= _MAX_INT32 for size in sizes):
             raise AudiotokError(f"A codec's config gives sizes that cannot be: {self!s:.200}")
 
     @property
@@ -57,152 +65,244 @@ class Geometry:
         return self.sample_rate_hz / self.frame_samples
 
     def first(self, codebooks: int | None) -> "Geometry":
-        """Keep the first codebooks, or all of them for None."""
+        """Return a copy that has only the first `codebooks` codebooks. None keeps them all."""
         if codebooks is not None and not 1 <= codebooks <= self.codebooks:
             raise AudiotokError(f"codebooks is {codebooks}, but this codec has 1 to {self.codebooks}.")
         return replace(self, codebook_sizes=self.codebook_sizes[:codebooks])
 
 
 class Codec(ABC):
-    """Turns mono audio into tokens that depend on that audio alone. Even one sample gives a frame.
+    """A model that turns mono audio into tokens, an int32 array [frames, codebooks].
 
-    Making a codec is cheap and imports no torch, because planning needs its geometry. `load` reads the weights.
+    Users call `encode`, `encode_stream` and `decode`, and read `geometry`. The rest of this text is for authors.
+
+    The simplest codec is a subclass of `ClipByClip`, which encodes one clip at a time:
+
+        class MyCodec(ClipByClip):
+            kind = "my_codec"
+            revision = 1
+
+            def __init__(self, checkpoint, settings):
+                self.checkpoint = checkpoint
+                geometry = Geometry(sample_rate_hz=24_000, frame_samples=320, codebook_sizes=(1024,) * 8)
+                self.geometry = geometry.first(settings.codebooks)
+
+            def load(self, device):
+                super().load(device)
+                self._model = load_my_model(self.checkpoint.folder(), device)
+
+            def _encode(self, blocks):
+                samples = np.concatenate(list(blocks))
+                return self._model.encode(samples)[:, : self.geometry.codebooks].astype(np.int32)
+
+        BY_MODEL_TYPE["my_codec"] = MyCodec
+
+    `BY_MODEL_TYPE` is in `audiotok.models.codecs`. Its key is the `model_type` in the model's config.json.
+
+    A subclass must provide:
+
+    - `kind`, a short name, and `revision`, a number. Raise `revision` whenever a change to the code gives other tokens
+      for the same audio. Stored tokens are reused for as long as `kind`, `revision`, the checkpoint's digest,
+      `precision`, `geometry` and `options()` stay the same.
+    - `__init__(checkpoint, settings)`, which sets `checkpoint` and `geometry`. It must be fast, read no weights and
+      import no torch, because even a run with nothing to encode constructs the codec. `checkpoint.config` is the
+      model's config as a dict, `checkpoint.folder()` and `checkpoint.paths()` give its files, and `settings` is a
+      `CodecSettings`.
+    - `load(device)`, which reads the weights, if there are any. It is called before any encoding or decoding. It may
+      set `warnings` to a list of sentences for the user.
+    - `encode_each(clips)`, or `_encode(blocks)` in a `ClipByClip`. A clip arrives as an iterable of *blocks*, which are
+      consecutive 1-D float32 arrays at `geometry.sample_rate_hz`. Iterating over the blocks raises `BadInput` if the
+      audio file is damaged. A codec may also raise `BadInput(reason, detail)` itself, to reject just that clip.
+
+    A subclass may also override `_decode`, `options` and `resample`.
+
+    The tokens must follow these rules:
+
+    - They depend only on the clip's own samples: not on the other clips, nor on where the clip's blocks end.
+    - Every clip gives at least one frame, even a clip of one sample.
+    - Column i holds values from 0 to `geometry.codebook_sizes[i] - 1`.
+    - Keeping fewer codebooks gives exactly the first columns, because audiotok cuts those from stored tokens.
+
+    A clip may be hours long. Encode it in chunks to bound the memory, or reject a clip that is too long.
     """
 
     kind: ClassVar[str]
-    revision: ClassVar[int]  # raise it when the same audio would give other tokens
+    revision: ClassVar[int]
     geometry: Geometry
-    checkpoint: Checkpoint | None = None
+    checkpoint: Checkpoint | None = None  # None for a codec that has no weights
     device = "cpu"
     precision = "float32"
-    warnings: Sequence[str] = ()  # once it is loaded
+    warnings: Sequence[str] = ()
 
     def options(self) -> dict[str, Any]:
-        """Settings that bear on the tokens, beyond the weights and the geometry."""
+        """Return any settings that affect the tokens, other than the weights, the precision and the geometry."""
         return {}
 
     def load(self, device: str) -> None:
+        """Load the weights onto a torch device. An override must call this method too."""
         self.device = device
 
     @property
     def resamples_plainly(self) -> bool:
+        """Return True if the codec uses the default `resample`, so that it can take audio that is already resampled."""
         return type(self).resample is Codec.resample
 
     def resample(self, blocks: Iterable[AudioBlock]) -> Iterator[Samples]:
-        """Bring decoded audio to mono at the codec's rate."""
+        """Convert one clip's decoded audio to blocks of mono samples at the codec's sample rate."""
         return resample_to_mono(blocks, self.geometry.sample_rate_hz)
-
-    def hear(self, blocks: Iterable[AudioBlock]) -> Iterator[Samples]:
-        """The name that `resample` was released under."""
-        return self.resample(blocks)
 
     @abstractmethod
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
-        """Encode clips as they come, in bounded memory. Where a clip's blocks end must make no difference."""
+        """Yield one result for each clip, in order: its tokens, or the BadInput error that it raised.
+
+        Each clip is an iterable of blocks at the codec's sample rate. Read the clips lazily, to bound the memory.
+        """
 
     def _encode_all(self, clips: Sequence[Iterable[Samples]]) -> Iterable[Tokens | BadInput]:
+        """Return the same results as `encode_each`. All the clips are known here, so an override can use threads."""
         return self.encode_each(clips)
 
     def _decode(self, tokens: Tokens) -> Samples:
+        """Turn one clip's tokens, which `decode` has validated, into samples. Override this to support decoding."""
         raise AudiotokError(f"audiotok has no decoder for {self.kind} tokens.")
 
     def encode_stream(self, blocks: Iterable[Samples]) -> Tokens:
-        return _or_raise(self._encode_all([blocks]))[0]
+        """Return the tokens of one clip, given as consecutive blocks of mono samples at the codec's sample rate."""
+        return _tokens_or_raise(self._encode_all([blocks]))[0]
 
     def encode(self, clips: Iterable[ArrayLike], rate: int | None = None) -> list[Tokens]:
-        """Give one array [frames, codebooks] for each mono clip. Clips are at the codec's own rate, or at `rate`."""
+        """Return the tokens [frames, codebooks] of each mono clip.
+
+        `rate` is the clips' sample rate in Hz. By default they are taken to be at the codec's own sample rate.
+        """
         rate = rate or self.geometry.sample_rate_hz
-        given = list(map(validate_mono_clip, clips))
-        order = sorted(range(len(given)), key=lambda at: -len(given[at]))  # so that no thread ends on a long one alone
-        tokens = _or_raise(self._encode_all([self.resample([AudioBlock(given[at][:, None], rate)]) for at in order]))
-        return [tokens[at] for at in np.argsort(order)]
+        arrays = [validate_mono_clip(clip) for clip in clips]
+        # Encode the longest clips first, so that no thread is left working alone on a long clip at the end.
+        order = sorted(range(len(arrays)), key=lambda index: -len(arrays[index]))
+        streams = [self.resample([AudioBlock(arrays[index][:, None], rate)]) for index in order]
+        sorted_tokens = _tokens_or_raise(self._encode_all(streams))
+        return [sorted_tokens[position] for position in np.argsort(order)]
 
     def decode(self, tokens: ArrayLike) -> Samples:
-        """Give the audio of one clip's tokens, at the codec's rate."""
-        array, sizes = np.asarray(tokens), np.array(self.geometry.codebook_sizes)
-        if array.shape[1:] != sizes.shape or not len(array) or ((array < 0) | (array >= sizes)).any():
+        """Turn one clip's tokens [frames, codebooks] into mono samples at the codec's sample rate."""
+        array = np.asarray(tokens)
+        sizes = np.array(self.geometry.codebook_sizes)
+        has_right_shape = array.shape[1:] == sizes.shape and len(array) > 0
+        if not has_right_shape or ((array < 0) | (array >= sizes)).any():
             raise AudiotokError(f"Tokens to decode should be [frames, {len(sizes)}], each inside its codebook.")
         return self._decode(array.astype(np.int32))
 
+    def hear(self, blocks: Iterable[AudioBlock]) -> Iterator[Samples]:
+        """Call `resample`, which had this name in the first release."""
+        return self.resample(blocks)
 
-def _or_raise(outcomes: Iterable[Tokens | BadInput]) -> list[Tokens]:
+
+def _tokens_or_raise(results: Iterable[Tokens | BadInput]) -> list[Tokens]:
+    """Return the tokens of all the clips, or raise the first error among the results."""
     tokens = []
-    for outcome in outcomes:
-        if isinstance(outcome, BadInput):
-            raise outcome
-        tokens.append(outcome)
+    for result in results:
+        if isinstance(result, BadInput):
+            raise result
+        tokens.append(result)
     return tokens
 
 
 class ClipByClip(Codec):
+    """A base class for a codec that encodes one clip at a time. See `Codec` for the contract and an example."""
+
     @abstractmethod
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
-        """Encode one clip, or raise BadInput."""
+        """Return the tokens [frames, codebooks] of one clip, or raise BadInput to reject the clip."""
 
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
         for blocks in clips:
             try:
                 yield self._encode(blocks)
-            except BadInput as fault:
-                yield fault
+            except BadInput as error:
+                yield error
 
 
 class TorchCodec(Codec):
+    """A base class for a codec that runs on torch.
+
+    On a CPU, `encode` gives each clip one thread, so that the tokens do not depend on the number of cores.
+    """
+
     checkpoint: Checkpoint
 
     def _encode_all(self, clips: Sequence[Iterable[Samples]]) -> Iterable[Tokens | BadInput]:
-        from audiotok.models.networks.weights import map_with_one_thread_each
+        from audiotok.models.networks.threads import map_with_one_thread_each
 
         if self.device != "cpu":
             return self.encode_each(clips)
-        return map_with_one_thread_each(lambda clip: next(self.encode_each([clip])), clips)
+
+        def encode_one(clip: Iterable[Samples]) -> Tokens | BadInput:
+            return next(self.encode_each([clip]))
+
+        return map_with_one_thread_each(encode_one, clips)
 
 
 class FastEncoderCodec(TorchCodec):
-    """Runs on one of `audiotok.models.networks`, which packs clips together on a GPU and can lower the precision."""
+    """A base class for a codec whose encoder is one of our own, from `audiotok.models.networks`.
 
-    tensor_prefix = ""  # where the checkpoint holds more than this codec
+    Such an encoder batches clips on a GPU, and can run in a lower precision. A subclass implements `_build`.
+    """
+
+    tensor_prefix = ""  # the start of this codec's tensor names, if the checkpoint also holds other models
 
     def _readers(self) -> dict[str, Callable[[], Any]]:
-        tensors, prefix = open_tensors(self.checkpoint.paths()), self.tensor_prefix
-        return {name.removeprefix(prefix): it.read for name, it in tensors.items() if name.startswith(prefix)}
+        """Return a function that reads each of the codec's tensors, by the tensor's name without `tensor_prefix`."""
+        tensors = open_tensors(self.checkpoint.paths())
+        prefix = self.tensor_prefix
+        return {name.removeprefix(prefix): tensor.read for name, tensor in tensors.items() if name.startswith(prefix)}
 
     @abstractmethod
-    def _build(self, weights: "Weights") -> "ChunkedEncoder": ...
+    def _build(self, weights: "Weights") -> "ChunkedEncoder":
+        """Build the encoder from the checkpoint's weights."""
 
     def load(self, device: str) -> None:
+        """Build the encoder. In float32 on a GPU it uses our Triton kernels, provided that they pass their check."""
         from audiotok.models.networks.kernel_selection import build_fastest
         from audiotok.models.networks.packs import check_fused_encoder
         from audiotok.models.networks.weights import Weights
 
         super().load(device)
-        model, readers = self.checkpoint.model, self._readers()
+        model = self.checkpoint.model
+        readers = self._readers()
 
         def build(fused: bool) -> "ChunkedEncoder":
             return self._build(Weights(model, readers, device, self.precision, fused=fused))
 
-        is_exact = self.precision == "float32"
-        self._encoder, self.warnings = (
-            build_fastest(model, device, build, check_fused_encoder) if is_exact else (build(False), [])
-        )
+        if self.precision == "float32":
+            self._encoder, self.warnings = build_fastest(model, device, build, check_fused_encoder)
+        else:
+            self._encoder = build(fused=False)
+            self.warnings = []
 
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
         return self._encoder.encode(clips)
 
 
 def parse_codec_config(kind: type[ConfigModel], checkpoint: Checkpoint) -> ConfigModel:
-    """Read a checkpoint's config. In `kind`, a Literal marks a setting whose other values we would get wrong."""
+    """Parse a checkpoint's config with the pydantic class `kind`, and raise AudiotokError if it does not fit.
+
+    If the codec implements only some values of a setting, declare that field as a Literal of those values. A model with
+    any other value is then refused, where it would otherwise give wrong tokens.
+    """
     try:
         return kind.model_validate(checkpoint.config)
     except ValidationError as error:
-        found = ", ".join(str(it["input"]) for it in error.errors() if not isinstance(it["input"], dict))
+        # For a missing field, pydantic gives the whole enclosing dict as the input, which is too long to show.
+        bad_values = [str(problem["input"]) for problem in error.errors() if not isinstance(problem["input"], dict)]
+        found = ", ".join(bad_values) or "none"
         raise AudiotokError(
             f"audiotok cannot run {checkpoint.model} as it is configured. "
-            f"{format_validation_error(error)} (found: {found or 'none'})"
+            f"{format_validation_error(error)} (found: {found})"
         ) from None
 
 
 def validate_mono_clip(clip: ArrayLike) -> Samples:
+    """Return a clip as a float32 array. Raise AudiotokError unless it is 1-D, not empty, and finite."""
     samples = np.asarray(clip, dtype=np.float32)
     if samples.ndim != 1 or not len(samples):
         raise AudiotokError(f"encode takes a list of mono clips, each of shape [samples]; one has {samples.shape}.")

@@ -1,4 +1,7 @@
-"""dMel (Bai et al., "dMel: Speech Tokenization made Simple"): each log-mel band rounded to one of 16 levels."""
+"""The dMel codec (Bai et al., "dMel: Speech Tokenization made Simple"), which needs no weights.
+
+Each band of a log-mel spectrogram is one codebook, and a token is that band's value rounded to one of 16 levels.
+"""
 
 from collections.abc import Iterable
 
@@ -12,14 +15,20 @@ RATE_HZ = 16_000
 N_FFT = 1024
 WINDOW_SAMPLES = 800
 HOP_SAMPLES = 400
-BANDS, LOW_HZ, HIGH_HZ = 80, 80, 7600
-LEVELS, MIN_LOG_MEL, MAX_LOG_MEL = 16, -7, 2  # of log10(band)
-LEVEL_STEP = (MAX_LOG_MEL - MIN_LOG_MEL) / (LEVELS - 1)
+BANDS = 80
+LOW_HZ = 80
+HIGH_HZ = 7600
 MAGNITUDE_FLOOR = 1e-5
+
+# The levels are evenly spaced values of log10(band magnitude).
+LEVELS = 16
+MIN_LOG_MEL = -7
+MAX_LOG_MEL = 2
+LEVEL_STEP = (MAX_LOG_MEL - MIN_LOG_MEL) / (LEVELS - 1)
 
 
 class DMel(ClipByClip):
-    """Needs no weights. N samples give 1 + N // 400 frames."""
+    """The built-in dMel codec. N samples give 1 + N // 400 frames."""
 
     kind = "dmel"
     revision = 1
@@ -27,15 +36,20 @@ class DMel(ClipByClip):
     def __init__(self, settings: CodecSettings) -> None:
         self.geometry = Geometry(RATE_HZ, HOP_SAMPLES, (LEVELS,) * BANDS).first(settings.codebooks)
         self._window = hann_window(WINDOW_SAMPLES, N_FFT)
-        self._bands = mel_bands(RATE_HZ, N_FFT, BANDS, LOW_HZ, HIGH_HZ)[: self.geometry.codebooks]
+        all_filters = mel_bands(RATE_HZ, N_FFT, BANDS, LOW_HZ, HIGH_HZ)
+        self._mel_filters = all_filters[: self.geometry.codebooks]  # a sparse matrix, [bands, FFT bins]
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
-        tokens = []
-        for spectra in centred_magnitudes(blocks, self._window, HOP_SAMPLES):
-            levels = (np.log10(self._bands @ spectra.clip(min=MAGNITUDE_FLOOR).T) - MIN_LOG_MEL) / LEVEL_STEP
-            tokens.append(np.ascontiguousarray(levels.T.round().clip(0, LEVELS - 1), np.int32))
-        return np.concatenate(tokens)
+        token_chunks = []
+        for magnitudes in centred_magnitudes(blocks, self._window, HOP_SAMPLES):  # each [frames, FFT bins]
+            log_mel = np.log10(self._mel_filters @ magnitudes.clip(min=MAGNITUDE_FLOOR).T)  # [bands, frames]
+            levels = (log_mel - MIN_LOG_MEL) / LEVEL_STEP
+            tokens = levels.T.round().clip(0, LEVELS - 1)
+            token_chunks.append(np.ascontiguousarray(tokens, np.int32))
+        return np.concatenate(token_chunks)
 
     def _decode(self, tokens: Tokens) -> Samples:
-        spectra = 10 ** (tokens * LEVEL_STEP + MIN_LOG_MEL) @ np.linalg.pinv(self._bands.toarray()).T
-        return griffin_lim(spectra.clip(min=0), self._window, HOP_SAMPLES)
+        """Estimate the magnitude spectrogram by a pseudo-inverse of the mel filters, and its phase by Griffin-Lim."""
+        mel = 10 ** (tokens * LEVEL_STEP + MIN_LOG_MEL)  # [frames, bands]
+        magnitudes = mel @ np.linalg.pinv(self._mel_filters.toarray()).T
+        return griffin_lim(magnitudes.clip(min=0), self._window, HOP_SAMPLES)

@@ -1,4 +1,4 @@
-"""Kyutai's Mimi (Défossez et al., "Moshi"), from a checkpoint in transformers' format."""
+"""Kyutai's Mimi codec (Défossez et al., "Moshi"), from a checkpoint in transformers' format."""
 
 import math
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -23,11 +23,15 @@ if TYPE_CHECKING:
 
 
 class RopeConfig(BaseModel):
+    """The settings of the transformer's rotary position embedding (RoPE)."""
+
     rope_type: Literal["default"] = "default"
     rope_theta: float = 10_000.0
 
 
 class MimiConfig(BaseModel):
+    """The keys of Mimi's config.json that our encoder depends on, with transformers' defaults."""
+
     sampling_rate: int = 24_000
     upsampling_ratios: list[int] = [8, 6, 5, 4]
     num_hidden_layers: int = 8
@@ -40,6 +44,7 @@ class MimiConfig(BaseModel):
     num_quantizers: CodebookCount = 32
     num_semantic_quantizers: int = 1
 
+    # Our encoder implements only these values, so a model with any other value is refused.
     attention_bias: Literal[False] = False
     audio_channels: Literal[1] = 1
     hidden_act: Literal["gelu"] = "gelu"
@@ -52,40 +57,45 @@ class MimiConfig(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _older_rope_key(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def _accept_top_level_rope_theta(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Copy `rope_theta` into `rope_parameters`. Older versions of transformers save it at the top level."""
         if "rope_theta" in config and not config.get("rope_parameters"):
             return {**config, "rope_parameters": {"rope_theta": config["rope_theta"]}}
         return config
 
     @model_validator(mode="after")
-    def _one_key_a_head(self) -> Self:
+    def _refuse_grouped_query_attention(self) -> Self:
         if self.num_key_value_heads != self.num_attention_heads:
             raise ValueError("num_key_value_heads should equal num_attention_heads")
         return self
 
 
 class Mimi(FastEncoderCodec):
-    """N samples give ceil(N / 1920) frames. The encoder is ours; the decoder is transformers'."""
+    """The Mimi codec, with our own encoder and transformers' decoder. N samples give ceil(N / 1920) frames."""
 
     kind = "mimi"
     revision = 1
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
+        config = parse_codec_config(MimiConfig, checkpoint)
         self.checkpoint = checkpoint
-        self._config = config = parse_codec_config(MimiConfig, checkpoint)
-        frame_samples = 2 * math.prod(config.upsampling_ratios)
-        sizes = (config.codebook_size,) * config.num_quantizers
-        self.geometry = Geometry(config.sampling_rate, frame_samples, sizes).first(settings.codebooks)
-        self._reference = None
+        self._config = config
+        frame_samples = 2 * math.prod(config.upsampling_ratios)  # A last layer halves the rate once more.
+        codebook_sizes = (config.codebook_size,) * config.num_quantizers
+        self.geometry = Geometry(config.sampling_rate, frame_samples, codebook_sizes).first(settings.codebooks)
+        self._transformers_model: Any = None  # loaded by the first call of `_decode`
 
     def _build(self, weights: "Weights") -> "ChunkedEncoder":
-        from audiotok.models.networks.mimi import encoder
+        from audiotok.models.networks.mimi.encoder import MimiEncoder
 
-        return encoder.MimiEncoder(weights, self._config, self.geometry.codebooks)
+        return MimiEncoder(weights, self._config, self.geometry.codebooks)
 
     def _decode(self, tokens: Tokens) -> Samples:
         import torch
 
-        self._reference = model = self._reference or load_pretrained(self.checkpoint, "MimiModel", self.device)
-        samples: Samples = model.decode(torch.tensor(tokens.T[None], device=self.device).long())[0][0, 0].cpu().numpy()
+        if self._transformers_model is None:
+            self._transformers_model = load_pretrained(self.checkpoint, "MimiModel", self.device)
+        codes = torch.tensor(tokens.T[None], device=self.device).long()  # [1, codebooks, frames]
+        audio = self._transformers_model.decode(codes)[0]  # [1, 1, samples]
+        samples: Samples = audio[0, 0].cpu().numpy()
         return samples

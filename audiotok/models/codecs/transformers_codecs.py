@@ -1,4 +1,8 @@
-"""Codecs that run on transformers' own model classes, one clip at a time: a padded batch changes their tokens."""
+"""EnCodec, DAC and X-Codec, which run on the model classes of the transformers library.
+
+They encode one clip at a time, because the padding in a batch would change their tokens. In each config class, a field
+that allows only one value marks a setting whose other values we do not support.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -22,42 +26,42 @@ from audiotok.models.codecs.base import (
 )
 from audiotok.models.transformers_loading import load_pretrained
 
-CHUNK_SECONDS = 20
+CHUNK_SECONDS = 20  # To bound the memory, a longer clip is encoded in overlapping chunks of this length.
 
 
-def _by_bandwidth(rate_hz: int, hop: int, size: int, kilobits: list[float]) -> Geometry:
-    """transformers counts these codecs' codebooks by bandwidth. We take the highest, and keep the first so many."""
-    count = int(1000 * kilobits[-1] // (math.ceil(rate_hz / hop) * math.ceil(math.log2(size))))
-    return Geometry(rate_hz, hop, (size,) * count)
+def _geometry_at_highest_bandwidth(
+    rate_hz: int, frame_samples: int, codebook_size: int, bandwidths_kbps: list[float]
+) -> Geometry:
+    """Return the geometry of a codec whose config lists bandwidths, in rising order, in place of a codebook count."""
+    frames_per_second = math.ceil(rate_hz / frame_samples)
+    bits_per_token = math.ceil(math.log2(codebook_size))
+    codebooks = int(1000 * bandwidths_kbps[-1] // (frames_per_second * bits_per_token))
+    return Geometry(rate_hz, frame_samples, (codebook_size,) * codebooks)
 
 
-def _reach(convolutions: Any) -> int:
-    """How many output frames a stack of convolutions can see either way, at most."""
+def _count_context_frames(network: Any) -> int:
+    """Return an upper bound on how many output frames the convolutions in a torch module can see on either side."""
     import torch
 
-    span, stride = 0, 1
-    for layer in convolutions.modules():
+    receptive_field = 0  # in positions of the input
+    total_stride = 1
+    for layer in network.modules():
         if isinstance(layer, torch.nn.Conv1d):
-            span += (layer.kernel_size[0] - 1) * layer.dilation[0] * stride
-            stride *= layer.stride[0]
-    return span // stride + 2
+            receptive_field += (layer.kernel_size[0] - 1) * layer.dilation[0] * total_stride
+            total_stride *= layer.stride[0]
+    return receptive_field // total_stride + 2
 
 
-class _Pretrained(TorchCodec, ClipByClip):
+class _TransformersCodec(TorchCodec, ClipByClip):
+    """A base class for a codec that runs on a transformers model, in exact float32."""
+
     revision = 1
-    class_name: ClassVar[str]
+    class_name: ClassVar[str]  # the name of the model's class in transformers
 
     def load(self, device: str) -> None:
         super().load(device)
         self._model = load_pretrained(self.checkpoint, self.class_name, device)
-        self._piece_frames = round(CHUNK_SECONDS * self.geometry.frame_rate_hz)
-
-    def _batch(self, array: NDArray[Any]) -> Any:
-        """[time] or [time, channels] as a batch of one: [1, channels, time]."""
-        import torch
-
-        batch = torch.tensor(array.reshape(len(array), -1).T[None], device=self.device)
-        return batch if batch.is_floating_point() else batch.long()
+        self._chunk_frames = round(CHUNK_SECONDS * self.geometry.frame_rate_hz)
 
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
         import torch
@@ -66,14 +70,21 @@ class _Pretrained(TorchCodec, ClipByClip):
 
         for blocks in clips:
             with torch.inference_mode(), exact_float32():
-                [outcome] = super().encode_each([blocks])
-            yield outcome
+                [result] = super().encode_each([blocks])
+            yield result  # outside the `with` block, so that the caller runs with its own torch settings
 
-    def _a_frame_at_least(self, samples: Samples) -> Any:
-        return self._batch(np.pad(samples, (0, max(self.geometry.frame_samples - len(samples), 0))))
+    def _to_batch(self, array: NDArray[Any]) -> Any:
+        """Turn an array [time] or [time, channels] into a tensor [1, channels, time] on the model's device."""
+        import torch
 
-    def _tokens(self, codes: Any) -> Tokens:
-        return np.ascontiguousarray(codes[: self.geometry.codebooks].T.cpu().numpy(), np.int32)
+        channels_first = array.reshape(len(array), -1).T
+        batch = torch.tensor(channels_first[None], device=self.device)
+        return batch if batch.is_floating_point() else batch.long()
+
+    def _to_tokens(self, codes: Any) -> Tokens:
+        """Turn the model's codes, a tensor [codebooks, frames], into tokens [frames, kept codebooks]."""
+        kept_codes = codes[: self.geometry.codebooks]
+        return np.ascontiguousarray(kept_codes.T.cpu().numpy(), np.int32)
 
 
 class _EncodecConfig(BaseModel):
@@ -81,55 +92,69 @@ class _EncodecConfig(BaseModel):
     upsampling_ratios: list[int] = [8, 5, 4, 2]
     codebook_size: int = 1024
     target_bandwidths: list[float] = [24.0]
-    # The 48 kHz model is stereo, and has a scale for each chunk that tokens alone would lose.
+    # These refuse the 48 kHz model. It is stereo, and it has a scale for each chunk that tokens alone would lose.
     audio_channels: Literal[1] = 1
     chunk_length_s: None = None
     normalize: Literal[False] = False
     norm_type: Literal["weight_norm"] = "weight_norm"
 
 
-class Encodec(_Pretrained):
-    """N samples give ceil(N / hop) frames."""
+class Encodec(_TransformersCodec):
+    """Meta's EnCodec. N samples give ceil(N / frame_samples) frames."""
 
     kind = "encodec"
     class_name = "EncodecModel"
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        it = parse_codec_config(_EncodecConfig, checkpoint)
-        geometry = _by_bandwidth(
-            it.sampling_rate, math.prod(it.upsampling_ratios), it.codebook_size, it.target_bandwidths
+        config = parse_codec_config(_EncodecConfig, checkpoint)
+        frame_samples = math.prod(config.upsampling_ratios)
+        geometry = _geometry_at_highest_bandwidth(
+            config.sampling_rate, frame_samples, config.codebook_size, config.target_bandwidths
         )
         self.geometry = geometry.first(settings.codebooks)
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
-        """The convolutions on each side of the LSTM take overlapping pieces, and the LSTM carries its state."""
+        """Encode one clip in chunks. The encoder consists of convolutions, an LSTM, and more convolutions.
+
+        The convolutions run on overlapping chunks, and the LSTM carries its state from one chunk to the next.
+        """
         import torch
 
         layers = list(self._model.encoder.layers)
-        [middle] = [at for at, layer in enumerate(layers) if hasattr(layer, "lstm")]
-        front, back = torch.nn.Sequential(*layers[:middle]), torch.nn.Sequential(*layers[middle + 1 :])
+        [lstm_index] = [index for index, layer in enumerate(layers) if hasattr(layer, "lstm")]
+        before_lstm = torch.nn.Sequential(*layers[:lstm_index])
+        after_lstm = torch.nn.Sequential(*layers[lstm_index + 1 :])
 
-        def remembered(pieces: Iterable[Samples]) -> Iterator[Samples]:
-            state = None
-            for piece in pieces:
-                steps = torch.from_numpy(piece).to(self.device)[:, None]  # [frames, 1, width]
-                output, state = layers[middle].lstm(steps, state)
-                yield (output + steps)[:, 0].cpu().numpy()
+        def to_features(samples: Samples) -> Any:
+            return before_lstm(self._to_batch(samples))[0].T.cpu().numpy()  # [frames, width]
 
-        def convolved(samples: Samples) -> Any:
-            return front(self._batch(samples))[0].T.cpu().numpy()
+        def to_tokens(features: Samples) -> Tokens:
+            codes = self._model.quantizer.encode(after_lstm(self._to_batch(features)))  # [codebooks, 1, frames]
+            return self._to_tokens(codes[:, 0])
 
-        def quantized(steps: Samples) -> Tokens:
-            return self._tokens(self._model.quantizer.encode(back(self._batch(steps)))[:, 0])
+        # Each of these three is a lazy stream of chunks. The input of `to_tokens` has one row for each frame.
+        hop = self.geometry.frame_samples
+        features = run_in_windows(blocks, to_features, hop, self._chunk_frames, _count_context_frames(before_lstm))
+        lstm_outputs = self._run_lstm(layers[lstm_index].lstm, features)
+        tokens = run_in_windows(lstm_outputs, to_tokens, 1, self._chunk_frames, _count_context_frames(after_lstm))
+        return np.concatenate(list(tokens))
 
-        steps = remembered(
-            run_in_windows(blocks, convolved, self.geometry.frame_samples, self._piece_frames, _reach(front))
-        )
-        return np.concatenate(list(run_in_windows(steps, quantized, 1, self._piece_frames, _reach(back))))
+    def _run_lstm(self, lstm: Any, chunks: Iterable[Samples]) -> Iterator[Samples]:
+        """Yield `x + lstm(x)` for consecutive chunks [frames, width], carrying the LSTM's state between them."""
+        import torch
+
+        state = None
+        for chunk in chunks:
+            x = torch.from_numpy(chunk).to(self.device)[:, None]  # [frames, 1, width]
+            output, state = lstm(x, state)
+            yield (output + x)[:, 0].cpu().numpy()
 
     def _decode(self, tokens: Tokens) -> Samples:
-        return np.asarray(self._model.decode(self._batch(tokens)[None], [None])[0].flatten().cpu())
+        codes = self._to_batch(tokens)[None]  # [1, 1, codebooks, frames]
+        no_scales = [None]
+        audio = self._model.decode(codes, no_scales)[0]
+        return np.asarray(audio.flatten().cpu())
 
 
 class _DacConfig(BaseModel):
@@ -139,8 +164,8 @@ class _DacConfig(BaseModel):
     n_codebooks: CodebookCount = 9
 
 
-class Dac(_Pretrained):
-    """N samples give ceil(N / hop) frames: a clip is padded to a whole hop, as its feature extractor does."""
+class Dac(_TransformersCodec):
+    """The Descript Audio Codec. N samples give ceil(N / frame_samples) frames."""
 
     kind = "dac"
     revision = 2
@@ -148,21 +173,27 @@ class Dac(_Pretrained):
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        it = parse_codec_config(_DacConfig, checkpoint)
-        geometry = Geometry(it.sampling_rate, math.prod(it.downsampling_ratios), (it.codebook_size,) * it.n_codebooks)
-        self.geometry = geometry.first(settings.codebooks)
+        config = parse_codec_config(_DacConfig, checkpoint)
+        frame_samples = math.prod(config.downsampling_ratios)
+        codebook_sizes = (config.codebook_size,) * config.n_codebooks
+        self.geometry = Geometry(config.sampling_rate, frame_samples, codebook_sizes).first(settings.codebooks)
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
-        def encoded(samples: Samples) -> Tokens:
-            padded = np.pad(samples, (0, -len(samples) % self.geometry.frame_samples))
-            output = self._model.encode(self._batch(padded), n_quantizers=self.geometry.codebooks)
-            return self._tokens(output.audio_codes[0])
+        """Encode one clip in overlapping chunks."""
+        hop = self.geometry.frame_samples
+        context_frames = _count_context_frames(self._model.encoder)
+        tokens = run_in_windows(blocks, self._encode_chunk, hop, self._chunk_frames, context_frames)
+        return np.concatenate(list(tokens))
 
-        hop, reach = self.geometry.frame_samples, _reach(self._model.encoder)
-        return np.concatenate(list(run_in_windows(blocks, encoded, hop, self._piece_frames, reach)))
+    def _encode_chunk(self, samples: Samples) -> Tokens:
+        # Pad to a whole number of frames, as DAC's feature extractor does.
+        padded = np.pad(samples, (0, -len(samples) % self.geometry.frame_samples))
+        output = self._model.encode(self._to_batch(padded), n_quantizers=self.geometry.codebooks)
+        return self._to_tokens(output.audio_codes[0])
 
     def _decode(self, tokens: Tokens) -> Samples:
-        return np.asarray(self._model.decode(audio_codes=self._batch(tokens)).audio_values.flatten().cpu())
+        audio = self._model.decode(audio_codes=self._to_batch(tokens)).audio_values
+        return np.asarray(audio.flatten().cpu())
 
 
 class _XcodecConfig(BaseModel):
@@ -172,8 +203,11 @@ class _XcodecConfig(BaseModel):
     acoustic_model_config: _DacConfig = _DacConfig(downsampling_ratios=[8, 5, 4, 2])
 
 
-class Xcodec(_Pretrained):
-    """N samples give about N / hop frames. Every frame attends to the whole clip, so a clip cannot go in pieces."""
+class Xcodec(_TransformersCodec):
+    """X-Codec. N samples give about N / frame_samples frames.
+
+    Every frame attends to the whole clip, so a clip cannot be encoded in chunks. One over `max_seconds` is rejected.
+    """
 
     kind = "xcodec"
     class_name = "XcodecModel"
@@ -181,15 +215,19 @@ class Xcodec(_Pretrained):
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
         self.checkpoint = checkpoint
-        it = parse_codec_config(_XcodecConfig, checkpoint)
-        hop = math.prod(it.acoustic_model_config.downsampling_ratios)
-        self.geometry = _by_bandwidth(it.sample_rate, hop, it.codebook_size, it.target_bandwidths).first(
-            settings.codebooks
+        config = parse_codec_config(_XcodecConfig, checkpoint)
+        frame_samples = math.prod(config.acoustic_model_config.downsampling_ratios)
+        geometry = _geometry_at_highest_bandwidth(
+            config.sample_rate, frame_samples, config.codebook_size, config.target_bandwidths
         )
+        self.geometry = geometry.first(settings.codebooks)
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
         samples = read_whole_clip(blocks, self.geometry.sample_rate_hz, self.max_seconds, "X-Codec")
-        return self._tokens(self._model.encode(self._a_frame_at_least(samples)).audio_codes[0])
+        padding = max(self.geometry.frame_samples - len(samples), 0)  # to at least one frame
+        batch = self._to_batch(np.pad(samples, (0, padding)))
+        return self._to_tokens(self._model.encode(batch).audio_codes[0])
 
     def _decode(self, tokens: Tokens) -> Samples:
-        return np.asarray(self._model.decode(self._batch(tokens)).audio_values.flatten().cpu())
+        audio = self._model.decode(self._to_batch(tokens)).audio_values
+        return np.asarray(audio.flatten().cpu())
