@@ -8,11 +8,14 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import audiotok
 from audiotok.audio.references import AudioRef
+from audiotok.models.codecs.base import CodecSettings
 from audiotok.moved_names import MOVED_MODULES, RENAMED
+from tests.support.corpus import sound
 from tests.support.releases import RELEASES, SECOND_RELEASE, parsed_modules
 
 # These served only audiotok's own internals, which now work another way. No doc, example or plug-in used them.
@@ -175,3 +178,15 @@ from audiotok.files import *
 assert read_note and read_json
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_codec_that_overrides_the_first_release_s_hear_gets_its_own_resampling():
+    class Quieter(type(audiotok.load_codec("dmel"))):
+        def hear(self, blocks):
+            return (samples / 2 for samples in super().hear(blocks))
+
+    samples = sound("loud", rate=8000)
+    quieter = Quieter(CodecSettings(model="dmel"))
+    assert not quieter.resamples_plainly
+    expected = audiotok.load_codec("dmel").encode([samples / 2], rate=8000)
+    np.testing.assert_array_equal(quieter.encode([samples], rate=8000), expected)

@@ -192,9 +192,14 @@ class Codec(ABC):
             raise AudiotokError(f"Tokens to decode should be [frames, {len(sizes)}], each inside its codebook.")
         return self._decode(array.astype(np.int32))
 
-    def hear(self, blocks: Iterable[AudioBlock]) -> Iterator[Samples]:
-        """Call `resample`, which had this name in the first release."""
-        return self.resample(blocks)
+    hear = resample  # This was the method's name in the first release.
+
+    def __init_subclass__(cls) -> None:
+        """Make an override of either `resample` or `hear` apply to both names."""
+        super().__init_subclass__()
+        override = vars(cls).get("resample") or vars(cls).get("hear")
+        if override:
+            cls.resample = cls.hear = override  # type: ignore[method-assign]
 
 
 def _tokens_or_raise(results: Iterable[Tokens | BadInput]) -> list[Tokens]:
