@@ -339,6 +339,7 @@ def _lock_and_stage_locally(folder: str) -> Iterator[Path]:
         descriptor = os.open(folder, os.O_RDONLY)
         cleanup.callback(os.close, descriptor)  # Closing releases the lock.
         with suppress(OSError):  # Some network file systems have no locks.
+            # `filelock` cannot lock a folder, and its lock file would be left among the exported files.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
 
         staging_folder = Path(folder, _STAGING_FOLDER)
