@@ -1,4 +1,8 @@
-"""Faults that trying again cannot cure. Every other exception is taken as passing, and is retried."""
+"""audiotok's exceptions, and the rule for which errors are retried.
+
+An error is permanent if trying again cannot cure it, as with a mistake in a recipe. Every other error is transient, as
+with a lost connection, and the task that raised it is retried.
+"""
 
 import errno
 import importlib
@@ -12,20 +16,34 @@ if TYPE_CHECKING:
 
 
 _PROGRAMMING_ERRORS = (
-    *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError, NotImplementedError),
-    *(RecursionError, SyntaxError, TypeError, ValueError),
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    NotImplementedError,
+    RecursionError,
+    SyntaxError,
+    TypeError,
+    ValueError,
 )
+_MAX_VALIDATION_MESSAGES = 5
 
 
 class AudiotokError(Exception):
-    """The user has something to fix. The message names the thing, the cause and the way out."""
+    """A permanent error that the user has to fix. The message names the thing, the cause and the way out."""
 
 
 class BadInput(AudiotokError):
-    """One clip or caption is at fault. A run rejects it and goes on."""
+    """An error in one clip or caption. A run rejects that input and goes on.
+
+    `reason` is a short code such as "too_long", by which rejections are counted. `detail` explains this one case.
+    """
 
     def __init__(self, reason: object, detail: object) -> None:
-        self.reason = str(reason or "bad_input")  # a stored result with no reason counts as accepted
+        self.reason = str(reason or "bad_input")  # Never empty, since a stored result with no reason is accepted.
+        # A file name may hold characters that are not valid UTF-8, which could not be stored. They are escaped.
         self.detail = "" if detail is None else str(detail).encode(errors="backslashreplace").decode()
         super().__init__(self.reason, self.detail)
 
@@ -34,7 +52,7 @@ class BadInput(AudiotokError):
 
 
 class FileChanged(BadInput):
-    """A file is not as it was when the run listed it. Its rows are rejected for this run alone."""
+    """A file has changed since the run listed it. Its rows are rejected in this run only."""
 
     REASON = "still_changing"
 
@@ -44,63 +62,79 @@ class DamagedFile(AudiotokError):
 
 
 class UnknownLayout(AudiotokError):
-    """A table lacks a column that it needs."""
+    """A user's table lacks a required column."""
 
 
 def is_permanent(error: object) -> bool:
+    """Return True if a retry would not cure this error."""
     return isinstance(error, AudiotokError | InterruptedError | PermissionError | NotADirectoryError)
 
 
 @contextmanager
-def wrap_plugin_errors(failure: str) -> Iterator[None]:
-    """Raise a programming error in a plug-in as an AudiotokError, which is not retried. `failure` starts its message.
+def wrap_plugin_errors(message_prefix: str) -> Iterator[None]:
+    """Re-raise a programming error in a plug-in's code as an AudiotokError, so that it is not retried.
 
-    A RuntimeError is how torch reports both a wrong shape and a GPU's fault, so it is told apart by its text.
+    Errors that may be transient, such as a failed read or a GPU failure, keep their type.
     """
     try:
         yield
     except (OSError, FileChanged):
         raise
     except (*_PROGRAMMING_ERRORS, BadInput) as error:
-        raise AudiotokError(f"{failure}: {error!r}") from error
+        raise AudiotokError(f"{message_prefix}: {error!r}") from error
     except RuntimeError as error:
+        # torch raises RuntimeError both for a wrong shape and for a GPU failure. Only the text tells them apart.
         is_about_tensors = re.search(r"\b(shapes?|sizes?|dimensions?|dtype|expected)\b", str(error), re.IGNORECASE)
         is_about_gpu = re.search(r"CUDA|cuDNN|out of memory", str(error))
-        kind = AudiotokError if is_about_tensors and not is_about_gpu else RuntimeError
-        raise kind(f"{failure}: {error!r}") from error
+        error_type = AudiotokError if is_about_tensors and not is_about_gpu else RuntimeError
+        raise error_type(f"{message_prefix}: {error!r}") from error
 
 
 @contextmanager
-def wrap_parser_errors(name: object, as_what: str) -> Iterator[None]:
-    """Around another library's parser, which may raise anything at all for a damaged file. A failed read stays one."""
+def wrap_parser_errors(file_name: object, expected_format: str) -> Iterator[None]:
+    """Re-raise an error from another library's parser as DamagedFile.
+
+    A parser may raise any type of exception for a damaged file. A failed read from the disk or from S3 is not damage,
+    so it passes through unchanged and is retried. `expected_format` is a phrase for the message, such as "a zip".
+    """
     try:
         yield
     except Exception as error:
-        failed_read = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-        if isinstance(error, AudiotokError) or failed_read or type(error).__module__.startswith("botocore"):
+        is_disk_error = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        is_s3_error = type(error).__module__.startswith("botocore")
+        if isinstance(error, AudiotokError) or is_disk_error or is_s3_error:
             raise
-        raise DamagedFile(
-            f"{name} is damaged, cut short or not {as_what}: {str(error)[:200] or repr(error)}"
-        ) from error
+        cause = str(error)[:200] or repr(error)
+        raise DamagedFile(f"{file_name} is damaged, cut short or not {expected_format}: {cause}") from error
 
 
-def import_optional(package: str, user: str) -> Any:
-    """Import a package that one of audiotok's extras installs."""
+def import_optional(package: str, needed_by: str) -> Any:
+    """Import an optional dependency. If it is missing, say which feature needs it and how to install it."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise AudiotokError(f"{user} needs one more package: pip install {package}") from error
+        raise AudiotokError(f"{needed_by} needs one more package: pip install {package}") from error
 
 
-def format_validation_error(error: "ValidationError", *within: str) -> str:
-    """Put pydantic's faults on one line, each led by its key."""
-    faults = []
-    for fault in error.errors():
-        parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in (*within, *fault["loc"]))
-        key, message = "".join(parts).lstrip("."), fault["msg"].removeprefix("Value error, ")
-        if fault["type"] in ("model_type", "dict_type"):
-            message = f"should hold keys and values, not {fault['input']!r:.60}"
-        elif fault["type"] == "missing":
+def format_validation_error(error: "ValidationError", *parent_keys: str) -> str:
+    """Format the first few of pydantic's complaints as one line of `key.path: message` items.
+
+    `parent_keys` is the path of the validated value inside the recipe. It is put in front of every key.
+    """
+    messages = []
+    for problem in error.errors():
+        if problem["type"] in ("model_type", "dict_type"):
+            message = f"should hold keys and values, not {problem['input']!r:.60}"
+        elif problem["type"] == "missing":
             message = "this key is required"
-        faults.append(f"{key}: {message}" if key else message)
-    return "; ".join(faults[:5])
+        else:
+            message = problem["msg"].removeprefix("Value error, ")
+        key_path = _format_key_path((*parent_keys, *problem["loc"]))
+        messages.append(f"{key_path}: {message}" if key_path else message)
+    return "; ".join(messages[:_MAX_VALIDATION_MESSAGES])
+
+
+def _format_key_path(keys: tuple[str | int, ...]) -> str:
+    """Format keys and list indices as a path, such as `exports[0].format`."""
+    parts = [f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys]
+    return "".join(parts).lstrip(".")

@@ -1,1 +1,4 @@
-"""Files in a folder or on S3, and tables too long for memory. Nothing here knows of audio."""
+"""Read and write files on a local disk or on S3, and query tables that do not fit in memory.
+
+Nothing in this package knows about audio.
+"""

@@ -1,4 +1,4 @@
-"""A digest of a table's values, whatever its batches and however a library lays them out."""
+"""Compute a checksum of a table's values, which does not depend on its batch sizes or its layout in memory."""
 
 import hashlib
 from collections import defaultdict
@@ -12,38 +12,52 @@ from audiotok.io.digests import digest_of
 
 
 class Checksum:
-    """Each column's values, lengths and nulls are digested apart, each as one stream."""
+    """A running checksum of a table. Call `add` with each batch in order, and then `str()` for the result.
+
+    Each column's values, lengths and null mask go into separate hashes. So it makes no difference where one batch ends
+    and the next begins.
+    """
 
     def __init__(self) -> None:
-        self._streams: dict[str, Any] = defaultdict(hashlib.sha256)
+        self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
 
     def add(self, batch: pa.RecordBatch) -> None:
-        """Where results lie is left out: two runs that raced have the same dataset in different shards."""
-        for name in (name for name in batch.schema.names if not name.endswith("_at")):
-            self._add(name, batch[name])
+        """Add a batch of rows, except for the columns whose names end in `_at`.
 
-    def _add(self, name: str, column: pa.Array) -> None:
+        Those columns say in which shard a result is stored. Two runs that make the same dataset at the same time write
+        different shards, and they must still get the same checksum.
+        """
+        for name in batch.schema.names:
+            if not name.endswith("_at"):
+                self._add_column(name, batch[name])
+
+    def _add_column(self, name: str, column: pa.Array) -> None:
+        """Hash the column's null mask, and then its non-null values. Structs and lists are hashed recursively."""
         if column.null_count:
-            valid, column = np.asarray(column.is_valid()), column.drop_null()
+            is_valid = np.asarray(column.is_valid())
+            column = column.drop_null()
         else:
-            valid = np.ones(len(column), bool)
-        self._streams[f"{name} valid"].update(valid)
+            is_valid = np.ones(len(column), bool)
+        self._hashes[f"{name} valid"].update(is_valid)
         if not len(column):
             return
+
         if pa.types.is_struct(column.type):
-            for field, part in zip(column.type, column.flatten(), strict=True):
-                self._add(f"{name}.{field.name}", part)
+            for field, child in zip(column.type, column.flatten(), strict=True):
+                self._add_column(f"{name}.{field.name}", child)
         elif pa.types.is_list(column.type):
-            self._streams[f"{name} lengths"].update(pc.list_value_length(column).to_numpy())
-            if len(items := column.flatten()):
-                self._add(f"{name}[]", items)
+            self._hashes[f"{name} lengths"].update(pc.list_value_length(column).to_numpy())
+            items = column.flatten()
+            if len(items):
+                self._add_column(f"{name}[]", items)
         elif column.type in (pa.string(), pa.binary()):
-            _, offsets, content = column.buffers()
-            bounds = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
-            self._streams[f"{name} lengths"].update(np.diff(bounds))
-            self._streams[name].update(content[bounds[0] : bounds[-1]])
+            # Arrow keeps all the strings end to end in one buffer, with an int32 offset for each boundary.
+            _, offsets_buffer, content = column.buffers()
+            offsets = np.frombuffer(offsets_buffer, np.int32, count=len(column) + 1, offset=4 * column.offset)
+            self._hashes[f"{name} lengths"].update(np.diff(offsets))
+            self._hashes[name].update(content[offsets[0] : offsets[-1]])
         else:
-            self._streams[name].update(column.to_numpy(zero_copy_only=False))
+            self._hashes[name].update(column.to_numpy(zero_copy_only=False))
 
     def __str__(self) -> str:
-        return digest_of({name: it.hexdigest() for name, it in self._streams.items()})
+        return digest_of({name: sha256.hexdigest() for name, sha256 in self._hashes.items()})

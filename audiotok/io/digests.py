@@ -1,35 +1,42 @@
-"""The digests that name content: the first 128 bits of SHA-256, in hex."""
+"""Hash files and values. A *digest* is the first 128 bits of a SHA-256 hash, written in hex."""
 
 import hashlib
 import json
 from collections.abc import Callable
-from functools import partial
 from typing import BinaryIO
 
 from audiotok.io import files
 
 HEX_DIGITS = 32
-READ_BYTES = 512 << 10  # each read asks the system for that much memory, however short the file
+READ_BYTES = 512 << 10  # Not larger, because each read allocates this much memory however short the file is.
 
 
-def digest_of(*parts: object) -> str:
-    """Digest JSON values, whatever the order of their keys."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:HEX_DIGITS]
+def digest_of(*values: object) -> str:
+    """Return the digest of JSON-serialisable values. The order of a dict's keys makes no difference."""
+    text = json.dumps(values, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:HEX_DIGITS]
 
 
 def digest_file(uri: str) -> str:
+    """Return the digest of a local or remote file's content."""
     with files.open_read(uri) as file:
         return digest_stream(file)
 
 
-def digest_stream(file: BinaryIO, on_block: Callable[[bytes], object] = len) -> str:
-    digest = hashlib.sha256()
-    for block in iter(partial(file.read, READ_BYTES), b""):
-        digest.update(block)
-        on_block(block)
-    return digest.hexdigest()[:HEX_DIGITS]
+def digest_stream(file: BinaryIO, on_block: Callable[[bytes], object] | None = None) -> str:
+    """Return the digest of the rest of an open file. `on_block` gets each block that is read, to make a copy."""
+    sha256 = hashlib.sha256()
+    while block := file.read(READ_BYTES):
+        sha256.update(block)
+        if on_block is not None:
+            on_block(block)
+    return sha256.hexdigest()[:HEX_DIGITS]
 
 
-def hash_to_fraction(purpose: str, name: str) -> float:
-    """Draw a number in [0, 1) from a name, the same on every run and machine."""
-    return int(hashlib.md5(f"{purpose}:{name}".encode(), usedforsecurity=False).hexdigest()[:13], 16) / 16**13
+def hash_to_fraction(salt: str, name: str) -> float:
+    """Map a name to a pseudo-random number in [0, 1) that is the same in every run and on every machine.
+
+    Different salts give independent numbers for the same name.
+    """
+    md5 = hashlib.md5(f"{salt}:{name}".encode(), usedforsecurity=False)
+    return int(md5.hexdigest()[:13], 16) / 16**13  # 13 hex digits are 52 bits, which a float holds exactly.

@@ -1,7 +1,8 @@
-"""Users' remote files, through a cache of bounded size that all of a machine's processes share.
+"""Read users' remote files through a download cache of bounded size, which all processes on a machine share.
 
-The cache has two halves. When the new one is full, the old one is dropped and the new one takes its place. So the
-latest half of the limit is always there, and nothing has to scan millions of files for the oldest.
+The cache has two halves, the folders `new` and `old`. Downloads go into `new`. When that reaches half of the size
+limit, `old` is deleted and `new` is renamed to `old`. So the most recent half of the limit is always cached, and
+nothing has to scan millions of files to find the oldest.
 """
 
 import fcntl
@@ -18,72 +19,95 @@ from audiotok.io import files
 from audiotok.io.digests import digest_of
 
 DEFAULT_CACHE_GB = 20
+_FILE_OVERHEAD_KIB = 4  # A file takes up to one disk block more than its size.
 
 
 def cache_limit_bytes() -> int:
-    given = os.environ.get("AUDIOTOK_CACHE_GB") or DEFAULT_CACHE_GB
+    """Return the cache's size limit, which the environment variable AUDIOTOK_CACHE_GB can set."""
+    gigabytes = os.environ.get("AUDIOTOK_CACHE_GB") or DEFAULT_CACHE_GB
     try:
-        return int(float(given) * 1e9)
+        return int(float(gigabytes) * 1e9)
     except (OverflowError, ValueError):
-        raise AudiotokError(f"AUDIOTOK_CACHE_GB should be a number of gigabytes, not '{given}'.") from None
+        raise AudiotokError(f"AUDIOTOK_CACHE_GB should be a number of gigabytes, not '{gigabytes}'.") from None
 
 
-def _folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "audiotok")
-    folder = Path(os.environ.get("AUDIOTOK_CACHE") or usual).expanduser() / "audiotok-downloads"
+def open_cached(uri: str, stat: files.FileStat | None = None) -> BufferedReader:
+    """Open a local file, or the cached copy of a remote file, which is downloaded first if necessary.
+
+    `stat` is the file's size and etag. If the caller has it from a listing, a cached file costs no request at all.
+    """
+    if not files.is_remote(uri):
+        return open(uri, "rb")
+    stat = stat or files.stat(uri)
+    size, _ = stat
+    cache = _cache_folder()
+    key = digest_of(uri, stat)
+    # Files share 256 locks. Anyone else who wants this file waits here, and then finds it in the cache.
+    lock_id = key[:2]
+    with _open_locked(cache / f"lock-{lock_id}"):
+        for half in ("new", "old"):
+            cached_path = cache / half / key
+            with suppress(FileNotFoundError):
+                if cached_path.stat().st_size == size:  # A copy of another size was cut short.
+                    return cached_path.open("rb")
+
+        partial_path = cache / f"draft-{lock_id}"
+        try:
+            _download(uri, stat, partial_path)
+            file = partial_path.open("rb")
+            os.fsync(file.fileno())
+            _move_into_cache(cache, partial_path, key)
+        finally:
+            partial_path.unlink(missing_ok=True)
+        return file
+
+
+@contextmanager
+def local_copy(uri: str, stat: files.FileStat | None = None) -> Iterator[str]:
+    """Yield a local path at which a local or remote file can be read until the `with` block ends."""
+    if not files.is_remote(uri):
+        yield uri
+        return
+    with open_cached(uri, stat) as file:
+        yield f"/dev/fd/{file.fileno()}"  # This path still works if the cache deletes the file meanwhile.
+
+
+def _cache_folder() -> Path:
+    """Return the cache's folder, and create it if necessary."""
+    default_root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "audiotok")
+    root = Path(os.environ.get("AUDIOTOK_CACHE") or default_root).expanduser()
+    folder = root / "audiotok-downloads"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[BinaryIO]:
+def _open_locked(path: Path) -> Iterator[BinaryIO]:
+    """Open or create a file, and wait for an exclusive lock on it. The lock ends with the `with` block."""
     with path.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield file
 
 
-def _admit(folder: Path, path: Path, key: str) -> None:
-    with _locked(folder / "used") as used:  # a sparse file, whose length counts the new half's KiB
-        kib = os.path.getsize(path) // 1024 + 4
-        if (total := os.fstat(used.fileno()).st_size + kib) * 1024 > cache_limit_bytes() / 2:
-            shutil.rmtree(folder / "old", ignore_errors=True)
+def _download(uri: str, stat: files.FileStat, destination: Path) -> None:
+    """Download a file. Raise FileChanged if it no longer matches `stat`, even if the download itself failed."""
+    try:
+        files.filesystem(uri).get_file(uri, str(destination))
+    finally:
+        files.check_unchanged(uri, stat)
+
+
+def _move_into_cache(cache: Path, downloaded: Path, key: str) -> None:
+    """Move a downloaded file into the `new` half. If it does not fit there, first make that half the `old` one."""
+    # The file `used` is a counter. It is sparse, and its length in bytes is the size of the `new` half in KiB.
+    with _open_locked(cache / "used") as counter:
+        file_kib = os.path.getsize(downloaded) // 1024 + _FILE_OVERHEAD_KIB
+        used_kib = os.fstat(counter.fileno()).st_size + file_kib
+        if used_kib * 1024 > cache_limit_bytes() / 2:
+            shutil.rmtree(cache / "old", ignore_errors=True)
             with suppress(FileNotFoundError):
-                (folder / "new").rename(folder / "old")
-            total = kib
-        used.truncate(total)
-        (folder / "new").mkdir(exist_ok=True)
-        path.rename(folder / "new" / key)
-
-
-def open_cached(uri: str, stamp: files.FileStat | None = None) -> BufferedReader:
-    """Open a file, local or not. With its stamp from a listing, a file that is in the cache costs no request."""
-    if not files.is_remote(uri):
-        return open(uri, "rb")
-    stamp = stamp or files.stat(uri)
-    folder, key = _folder(), digest_of(uri, stamp)
-    with _locked(folder / f"lock-{key[:2]}"):  # whoever wants the same file waits for this download
-        for half in ("new", "old"):
-            with suppress(FileNotFoundError):
-                if (folder / half / key).stat().st_size == stamp[0]:  # or else it was cut
-                    return (folder / half / key).open("rb")
-        draft = folder / f"draft-{key[:2]}"
-        try:
-            try:
-                files.filesystem(uri).get_file(uri, str(draft))
-            finally:
-                files.check_unchanged(uri, stamp)
-            file = draft.open("rb")
-            os.fsync(file.fileno())
-            _admit(folder, draft, key)
-        finally:
-            draft.unlink(missing_ok=True)
-        return file
-
-
-@contextmanager
-def local_copy(uri: str, stamp: files.FileStat | None = None) -> Iterator[str]:
-    if not files.is_remote(uri):
-        yield uri
-        return
-    with open_cached(uri, stamp) as file:
-        yield f"/dev/fd/{file.fileno()}"  # good even after the cache has dropped the file
+                (cache / "new").rename(cache / "old")
+            used_kib = file_kib
+        counter.truncate(used_kib)
+        (cache / "new").mkdir(exist_ok=True)
+        downloaded.rename(cache / "new" / key)

@@ -1,6 +1,7 @@
-"""Files by URI: an absolute path or a URL. A file written here is seen whole or not at all.
+"""List, read and write files in the same way on a local disk and on S3.
 
-Users' names may hold `*` or `[`, so only `matching` calls an fsspec method that expands patterns.
+A *URI* here is an absolute local path or a URL. Every write is atomic: a reader sees the whole file or no file.
+Users' file names may contain `*` or `[`, so only `expand_glob` calls an fsspec method that expands patterns.
 """
 
 import errno
@@ -21,37 +22,48 @@ import fsspec
 
 from audiotok.errors import AudiotokError, FileChanged
 
-FileStat = tuple[int, str]  # a file's size, and a mark that changes when the file is rewritten
+# A file's (size in bytes, etag). The etag changes when the file is rewritten. On a local disk it is the file's mtime.
+FileStat = tuple[int, str]
 
-BLOCK_BYTES = 4 << 20  # what one request reads ahead
-LOCK_SECONDS = 30.0
-_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EINVAL)
-_URL = re.compile(r"[a-z][a-z0-9]+://")
-_UNTIDY = re.compile(r"/(?:[/.]|\Z)")
-_SECRET = re.compile(r"^\w+://[^/]*:.*@|[?&](X-Amz-Signature|AWSAccessKeyId)=", re.IGNORECASE)
-NOT_FOUND_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # any other error may be an outage
+BLOCK_BYTES = 4 << 20  # How far one request for a remote file reads ahead.
+LOCK_SECONDS = 30.0  # After waiting this long for a lock, assume that its holder was killed.
+# These errors mean that a path does not exist. Any other error may mean that the storage is unreachable.
+NOT_FOUND_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
+_NO_HARD_LINK_ERRNOS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EINVAL)
+_URL_SCHEME = re.compile(r"[a-z][a-z0-9]+://")
+_MAY_NEED_NORMALIZING = re.compile(r"/(?:[/.]|\Z)")  # A path with `//`, `/.` or a final `/`.
+_URL_CREDENTIALS = re.compile(r"^\w+://[^/]*:.*@|[?&](X-Amz-Signature|AWSAccessKeyId)=", re.IGNORECASE)
 
 
 def is_remote(uri: str) -> bool:
-    return _URL.match(uri) is not None
+    return _URL_SCHEME.match(uri) is not None
 
 
 def resolve(location: str, folder: str) -> str:
-    """Give the URI of a location that, if relative, starts at `folder`."""
-    if folder[:1] == "/" != folder[-1] and not _UNTIDY.search(joined := f"{folder}/{location}"):
-        return joined  # as nearly every row of a table is
+    """Return the normalised URI of a path or URL. A relative path starts at `folder`, which may be remote."""
+    # The fast path, for nearly every row of a table: a simple relative path in a local folder.
+    if folder.startswith("/"):
+        joined = f"{folder}/{location}"
+        if not _MAY_NEED_NORMALIZING.search(joined):
+            return joined
+
     location = location.removeprefix("file://")
     if is_remote(location):
         return location.rstrip("/")
     if location.startswith("/") or not is_remote(folder):
         return os.path.abspath(os.path.join(folder, location))
-    protocol, path = folder.split("://", 1)
-    return f"{protocol}://{posixpath.normpath(posixpath.join(path, location))}"
+    protocol, folder_path = folder.split("://", 1)
+    path = posixpath.normpath(posixpath.join(folder_path, location))
+    return f"{protocol}://{path}"
 
 
 def absolute(location: str | os.PathLike[str], folder: str = "") -> str:
-    """Give the URI of a location that a person typed, which may start with `~`."""
-    if _SECRET.search(str(location)):
+    """Return the URI of a path or URL that a user typed. This expands `~`, and refuses a URL with credentials.
+
+    A relative path starts at `folder`, or by default at the working directory.
+    """
+    if _URL_CREDENTIALS.search(str(location)):
         raise AudiotokError(
             "A URL holds credentials, which would end up in manifests and logs. Name the bucket alone, as in "
             "s3://bucket/folder, and use the usual AWS settings."
@@ -60,25 +72,30 @@ def absolute(location: str | os.PathLike[str], folder: str = "") -> str:
 
 
 def filesystem(uri: str) -> fsspec.AbstractFileSystem:
+    """Return the fsspec file system for a URI. It does not cache listings, so it sees what other processes write."""
     if not is_remote(uri):
         return fsspec.filesystem("file")
+    protocol = uri.split("://")[0]
     try:
-        return fsspec.filesystem(uri.split("://")[0], use_listings_cache=False)
+        return fsspec.filesystem(protocol, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise AudiotokError(f"Cannot open {uri}: {error}") from error
 
 
 def storage_errors() -> tuple[type[Exception], ...]:
-    """What storage raises when it is out. botocore's errors are not OSErrors."""
+    """Return the exception types that a disk or S3 raises when it fails. botocore's errors are not OSErrors."""
     from botocore.exceptions import BotoCoreError
 
     return OSError, BotoCoreError
 
 
 def path_type(uri: str) -> str | None:
-    """Give "file", "directory" or None. fsspec's own `exists` and `isfile` take an outage for absence."""
+    """Return "file", "directory", or None if the path does not exist.
+
+    This raises if the storage is unreachable. fsspec's own `exists` and `isfile` would return False.
+    """
     try:
-        with _absent_if_unlisted(uri):
+        with _resolve_access_denied(uri):
             return str(filesystem(uri).info(uri)["type"])
     except IsADirectoryError:
         return "directory"
@@ -87,128 +104,176 @@ def path_type(uri: str) -> str | None:
 
 
 @contextmanager
-def _absent_if_unlisted(uri: str) -> Iterator[None]:
-    """Under a policy that is limited to a prefix, S3 refuses to say that a key is not there. A listing still tells."""
+def _resolve_access_denied(uri: str) -> Iterator[None]:
+    """Turn S3's "access denied" into FileNotFoundError or IsADirectoryError, where that is the real cause.
+
+    Under an access policy that is limited to a prefix, S3 answers "access denied" for a key that does not exist.
+    A listing still shows whether the key exists.
+    """
     try:
         yield
-    except PermissionError as refusal:
+    except PermissionError as error:
         if not is_remote(uri):
             raise
-        if next(list_s3(f"{uri}/"), None):
-            raise IsADirectoryError(uri) from refusal
-        first = None
-        with suppress(PermissionError):  # it is the prefix itself
-            first = next(list_s3(uri), None)
-        if first and first[0] == uri:
-            raise PermissionError(f"S3 refuses to let {uri} be read") from refusal
-        raise FileNotFoundError(uri) from refusal
+        has_children = next(list_s3(f"{uri}/"), None) is not None
+        if has_children:
+            raise IsADirectoryError(uri) from error
+        first_listed_uri = None
+        with suppress(PermissionError):  # Listing is denied too when `uri` is the policy's prefix without its slash.
+            first_listed_uri, _ = next(list_s3(uri), (None, None))
+        if first_listed_uri == uri:
+            raise PermissionError(f"S3 refuses to let {uri} be read") from error
+        raise FileNotFoundError(uri) from error
 
 
 def list_names(folder: str) -> list[str]:
-    """List a folder's finished entries in order. A folder that is not there has none."""
+    """Return the sorted names in a folder, or an empty list if the folder does not exist.
+
+    Hidden names are left out. That includes the temporary files of writes that have not finished.
+    """
     try:
-        found = filesystem(folder).ls(folder, detail=False) if is_remote(folder) else os.listdir(folder)
+        paths = filesystem(folder).ls(folder, detail=False) if is_remote(folder) else os.listdir(folder)
     except OSError as error:
         if isinstance(error, FileNotFoundError) or error.errno in NOT_FOUND_ERRNOS:
             return []
         raise
-    return sorted(name for name in map(posixpath.basename, found) if not name.startswith("."))
-
-
-def _as_uri(path: str, like: str) -> str:
-    return f"{like.split('://')[0]}://{path}" if is_remote(like) else path
+    names = (posixpath.basename(path) for path in paths)
+    return sorted(name for name in names if not name.startswith("."))
 
 
 def list_with_prefix(prefix: str) -> list[str]:
-    folder, start = posixpath.split(prefix)
+    """Return the URIs that start with `prefix`. On a local disk, only the prefix's own folder is searched."""
     if is_remote(prefix):
         return [uri for uri, _ in list_s3(prefix)]
-    return [f"{folder}/{name}" for name in list_names(folder) if name.startswith(start)]
+    folder, name_prefix = posixpath.split(prefix)
+    return [f"{folder}/{name}" for name in list_names(folder) if name.startswith(name_prefix)]
 
 
 def list_s3(prefix: str) -> Iterator[tuple[str, FileStat]]:
-    """The files on S3 whose URIs start so, at any depth. It takes a request for each thousand, as they are wanted."""
-    bucket, _, start = prefix.removeprefix("s3://").partition("/")
-    more: dict[str, str] | None = {}
-    while more is not None:
+    """Yield `(uri, stat)` for each file on S3 whose URI starts with `prefix`, at any depth.
+
+    This is lazy, and makes one request for each 1,000 files.
+    """
+    bucket, _, key_prefix = prefix.removeprefix("s3://").partition("/")
+    continuation: dict[str, str] = {}
+    while True:
         try:
-            page = filesystem(prefix).call_s3("list_objects_v2", Bucket=bucket, Prefix=start, **more)
+            page = filesystem(prefix).call_s3("list_objects_v2", Bucket=bucket, Prefix=key_prefix, **continuation)
         except FileNotFoundError:
             return
         for entry in page.get("Contents", []):
-            if not entry["Key"].endswith("/"):
+            is_folder_marker = entry["Key"].endswith("/")
+            if not is_folder_marker:
                 yield f"s3://{bucket}/{entry['Key']}", (entry["Size"], entry["ETag"])
-        more = {"ContinuationToken": page["NextContinuationToken"]} if page["IsTruncated"] else None
+        if not page["IsTruncated"]:
+            return
+        continuation = {"ContinuationToken": page["NextContinuationToken"]}
 
 
 def expand_glob(pattern: str) -> list[str]:
-    if not set(pattern) & set("*?["):
+    """Return the sorted URIs that match a glob pattern. A pattern without wildcards matches itself, if it exists."""
+    has_wildcard = any(character in pattern for character in "*?[")
+    if not has_wildcard:
         return [pattern] if path_type(pattern) else []
-    return sorted(_as_uri(path, pattern) for path in filesystem(pattern).glob(pattern))
+    paths = filesystem(pattern).glob(pattern)
+    if not is_remote(pattern):
+        return sorted(paths)
+    protocol = pattern.split("://")[0]  # fsspec leaves this out of the paths that it returns.
+    return sorted(f"{protocol}://{path}" for path in paths)
 
 
 def remove(uri: str) -> None:
+    """Delete a file, if it exists."""
     with suppress(FileNotFoundError):
         filesystem(uri).rm_file(uri)
 
 
 def open_read(uri: str) -> BufferedReader:
+    """Open a local or remote file to read bytes. A remote file is fetched in blocks as it is read, with no cache."""
     if not is_remote(uri):
         return open(uri, "rb")
-    with _absent_if_unlisted(uri):
+    with _resolve_access_denied(uri):
         file: BufferedReader = filesystem(uri).open(uri, "rb", block_size=BLOCK_BYTES)
     return file
 
 
 @contextmanager
 def staging_path(uri: str) -> Iterator[Path]:
-    """Give a fresh hidden path from which `place` can put a file at `uri` in one step."""
+    """Yield a new hidden local path at which to write a file, before `put_atomically` puts it at `uri`.
+
+    Whatever is left at that path is deleted when the `with` block ends.
+    """
+    # A local file is staged in its final folder, because a rename is only atomic within one file system.
     folder = Path(tempfile.gettempdir()) if is_remote(uri) else Path(uri).parent
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".draft-{uuid.uuid4().hex}"
+    staged = folder / f".draft-{uuid.uuid4().hex}"
     try:
-        yield draft
+        yield staged
     finally:
-        draft.unlink(missing_ok=True)
+        staged.unlink(missing_ok=True)
 
 
 def put_atomically(
-    draft: Path, uri: str, *, create_only: bool = False, s3_metadata: dict[str, str] | None = None
+    staged: Path, uri: str, *, create_only: bool = False, s3_metadata: dict[str, str] | None = None
 ) -> None:
-    """Put a finished local file at `uri`. With `create_only`, raise FileExistsError if one is there."""
+    """Put a finished local file at `uri` in one atomic step.
+
+    With `create_only`, raise FileExistsError if a file is already there. So of several racing writers, one wins.
+    `s3_metadata` is stored with the file on S3, and is ignored elsewhere.
+    """
     if is_remote(uri):
-        options = {"Metadata": s3_metadata} if s3_metadata and uri.startswith("s3://") else {}
-        try:
-            filesystem(uri).put_file(str(draft), uri, mode="create" if create_only else "overwrite", **options)
-        except OSError as error:  # servers differ in how they say that another writer won
-            code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-            if code in ("PreconditionFailed", "ConditionalRequestConflict"):
-                raise FileExistsError(uri) from error
-            raise
+        _upload(staged, uri, create_only, s3_metadata)
         return
-    with draft.open("rb") as file:
+    with staged.open("rb") as file:
         os.fsync(file.fileno())
     Path(uri).parent.mkdir(parents=True, exist_ok=True)
+    if create_only:
+        _create_local(staged, uri)
+    else:
+        os.replace(staged, uri)
+
+
+def _upload(staged: Path, uri: str, create_only: bool, s3_metadata: dict[str, str] | None) -> None:
+    """Upload a local file. With `create_only`, raise FileExistsError if a file is already at `uri`."""
+    options = {"Metadata": s3_metadata} if s3_metadata and uri.startswith("s3://") else {}
+    mode = "create" if create_only else "overwrite"
     try:
-        (os.link if create_only else os.replace)(draft, uri)
+        filesystem(uri).put_file(str(staged), uri, mode=mode, **options)
     except OSError as error:
-        if not create_only or error.errno not in _NO_LINKS:
+        # S3 servers differ in the code by which they say that another writer was first.
+        response = getattr(error.__cause__, "response", {})
+        error_code = response.get("Error", {}).get("Code")
+        if error_code in ("PreconditionFailed", "ConditionalRequestConflict"):
+            raise FileExistsError(uri) from error
+        raise
+
+
+def _create_local(staged: Path, path: str) -> None:
+    """Put a staged file at `path` atomically, or raise FileExistsError if a file is already there."""
+    try:
+        os.link(staged, path)  # Unlike a rename, a hard link fails if the path exists.
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINK_ERRNOS:
             raise
-        with _turn_at(Path(uri)):
-            if os.path.lexists(uri):
-                raise FileExistsError(uri) from None
-            os.replace(draft, uri)
+        with _mkdir_lock(Path(path)):
+            if os.path.lexists(path):
+                raise FileExistsError(path) from None
+            os.replace(staged, path)
 
 
 @contextmanager
-def _turn_at(path: Path) -> Iterator[None]:
-    """A lock for file systems that have no hard links, and seldom any other lock. It is held for one rename."""
-    lock, waiting_since = path.with_name(f".lock-{path.name}"), time.monotonic()
+def _mkdir_lock(path: Path) -> Iterator[None]:
+    """Lock a path by creating a hidden folder beside it. Hold the lock only for as long as one rename takes.
+
+    This is for file systems without hard links, which seldom have any other kind of lock.
+    """
+    lock = path.with_name(f".lock-{path.name}")
+    deadline = time.monotonic() + LOCK_SECONDS
     while True:
         with suppress(FileExistsError):
             lock.mkdir()
             break
-        if time.monotonic() - waiting_since > LOCK_SECONDS:  # its holder was killed
+        if time.monotonic() > deadline:  # The holder was killed, so take the lock over.
             break
         time.sleep(0.05)
     try:
@@ -220,14 +285,18 @@ def _turn_at(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(uri: str, *, create_only: bool = False) -> Iterator[BinaryIO]:
-    with staging_path(uri) as draft:
-        with draft.open("wb") as file:
+    """Yield a file to write bytes to. It appears at `uri` only when the `with` block ends without an error.
+
+    With `create_only`, raise FileExistsError at that point if a file is already there.
+    """
+    with staging_path(uri) as staged:
+        with staged.open("wb") as file:
             yield file
-        put_atomically(draft, uri, create_only=create_only)
+        put_atomically(staged, uri, create_only=create_only)
 
 
 def read_json(uri: str) -> Any:
-    """Give None where there is no such file."""
+    """Parse a JSON file, or return None if it does not exist."""
     try:
         with open_read(uri) as file:
             return json.load(file)
@@ -236,62 +305,72 @@ def read_json(uri: str) -> Any:
 
 
 def read_json_or_empty(uri: str) -> dict[str, Any]:
-    """For a JSON object that a run can do without. One that is gone or damaged is empty."""
+    """Parse a file that holds a JSON object. Return an empty dict if the file is missing or damaged."""
     try:
-        found = read_json(uri)
+        value = read_json(uri)
     except ValueError:
         return {}
-    return found if isinstance(found, dict) else {}
+    return value if isinstance(value, dict) else {}
 
 
 def write_json(uri: str, value: object, *, create_only: bool = False) -> None:
+    """Write a JSON file atomically. With `create_only`, raise FileExistsError if a file is already there."""
     with atomic_write(uri, create_only=create_only) as file:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
 
 
 def stat(uri: str) -> FileStat:
-    with _absent_if_unlisted(uri):
-        return _listed_stamp(filesystem(uri).info(uri)) if is_remote(uri) else to_file_stat(os.stat(uri))
+    """Return a file's size and etag, or raise FileNotFoundError."""
+    if not is_remote(uri):
+        return to_file_stat(os.stat(uri))
+    with _resolve_access_denied(uri):
+        return _stat_from_fsspec(filesystem(uri).info(uri))
 
 
 def modified_time(uri: str) -> float:
-    """In seconds since the epoch."""
+    """Return the time at which a file was last changed, in seconds since the epoch."""
     return float(filesystem(uri).modified(uri).timestamp())
 
 
 def s3_metadata(uri: str) -> dict[str, str]:
-    """Return what `place` stored with a file. It is empty for a file that is not on S3."""
+    """Return the metadata that `put_atomically` stored with a file. It is empty for a file that is not on S3."""
     return dict(filesystem(uri).metadata(uri)) if uri.startswith("s3://") else {}
 
 
-def check_unchanged(uri: str, listed: FileStat) -> None:
-    """A result is stored under the digest that the run took, so it must come from those same bytes."""
+def check_unchanged(uri: str, listed_stat: FileStat) -> None:
+    """Raise FileChanged if a file was rewritten or deleted after the run listed it with `listed_stat`.
+
+    A result is stored under the hash of its input file, so it must be computed from the same bytes that were hashed.
+    """
     try:
-        unchanged = stat(uri) == listed
+        is_unchanged = stat(uri) == listed_stat
     except FileNotFoundError:
-        unchanged = False
-    if not unchanged:
+        is_unchanged = False
+    if not is_unchanged:
         raise FileChanged(FileChanged.REASON, f"{uri} changed during the run. The next run takes it as it is then.")
 
 
 def to_file_stat(status: os.stat_result) -> FileStat:
-    return status.st_size, str(status.st_mtime_ns)  # fsspec would round the time to a float
+    """Return a local file's size and etag. The etag is the mtime in nanoseconds, which fsspec would round."""
+    return status.st_size, str(status.st_mtime_ns)
 
 
 def stat_folder(folder: str) -> dict[str, FileStat]:
-    """The stamps of a folder's files by name, from one listing."""
-    if not is_remote(folder):
-        stamps = {}
-        for name in list_names(folder):
-            with suppress(FileNotFoundError):
-                stamps[name] = stat(f"{folder}/{name}")
-        return stamps
-    try:
-        entries = filesystem(folder).ls(folder, detail=True)
-    except FileNotFoundError:
-        return {}
-    return {posixpath.basename(entry["name"]): _listed_stamp(entry) for entry in entries if entry["type"] == "file"}
+    """Return the size and etag of each file in a folder, by name. On S3 this takes a single listing."""
+    if is_remote(folder):
+        try:
+            entries = filesystem(folder).ls(folder, detail=True)
+        except FileNotFoundError:
+            return {}
+        file_entries = (entry for entry in entries if entry["type"] == "file")
+        return {posixpath.basename(entry["name"]): _stat_from_fsspec(entry) for entry in file_entries}
+
+    stats = {}
+    for name in list_names(folder):
+        with suppress(FileNotFoundError):  # The file was deleted after the listing.
+            stats[name] = stat(f"{folder}/{name}")
+    return stats
 
 
-def _listed_stamp(entry: dict[str, Any]) -> FileStat:
-    return entry["size"], str(entry.get("ETag") or entry.get("mtime"))
+def _stat_from_fsspec(info: dict[str, Any]) -> FileStat:
+    return info["size"], str(info.get("ETag") or info.get("mtime"))

@@ -1,4 +1,4 @@
-"""Every file under a folder, each once."""
+"""List every file under a local or remote folder."""
 
 import os
 from collections import deque
@@ -8,43 +8,56 @@ from audiotok.io import files
 
 
 class FolderWalk:
-    """Hidden files are left out. Once it has been gone through, it says what it could not go into."""
+    """An iterable over the URIs of all files under a folder, except hidden ones.
+
+    It follows symbolic links, but visits each folder only once. Its attributes are filled in during the iteration.
+    """
 
     def __init__(self, folder: str) -> None:
-        self.unreadable: list[str] = []
-        self.repeated: list[str] = []  # links to folders that it had been in already
-        self.file_stats: dict[str, files.FileStat] = {}  # on S3, where a listing gives them
-        self._folder = folder
+        self.unreadable: list[str] = []  # Folders that were skipped for lack of permission.
+        self.repeated: list[str] = []  # Links that were skipped because their folder had been visited already.
+        self.file_stats: dict[str, files.FileStat] = {}  # By URI. Only filled on S3, where the listing gives them.
+        self._root = folder
 
     def __iter__(self) -> Iterator[str]:
-        if files.is_remote(self._folder):
-            for uri, stamp in files.list_s3(f"{self._folder}/"):
-                if "/." not in uri[len(self._folder) :]:
-                    self.file_stats[uri] = stamp
-                    yield uri
-            return
-        seen: set[str] = set()
-        waiting = deque([self._folder])  # links wait longest, so that a file goes by its own path where it has one
-        while waiting:
-            if (real := os.path.realpath(folder := waiting.popleft())) in seen:
+        return self._walk_s3() if files.is_remote(self._root) else self._walk_local()
+
+    def _walk_s3(self) -> Iterator[str]:
+        for uri, stat in files.list_s3(f"{self._root}/"):
+            is_hidden = "/." in uri.removeprefix(self._root)
+            if not is_hidden:
+                self.file_stats[uri] = stat
+                yield uri
+
+    def _walk_local(self) -> Iterator[str]:
+        """Yield the files' paths. Links to folders are visited last, so that a file's real path is preferred."""
+        visited: set[str] = set()
+        queue = deque([self._root])
+        while queue:
+            folder = queue.popleft()
+            real_path = os.path.realpath(folder)
+            if real_path in visited:
                 self.repeated.append(folder)
                 continue
-            seen.add(real)
-            for entry in self._entries(folder):
+            visited.add(real_path)
+            for entry in self._list_entries(folder):
                 if entry.is_symlink() and os.path.isdir(entry.path):
-                    waiting.append(entry.path)
+                    queue.append(entry.path)
                 elif entry.is_dir(follow_symlinks=False):
-                    waiting.appendleft(entry.path)
+                    queue.appendleft(entry.path)
                 else:
                     yield entry.path
 
-    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+    def _list_entries(self, folder: str) -> list[os.DirEntry[str]]:
+        """Return a folder's visible entries, sorted by name. A folder that is missing or unreadable has none."""
         try:
             with os.scandir(folder) as entries:
-                return sorted((it for it in entries if not it.name.startswith(".")), key=lambda it: it.name)
+                visible = [entry for entry in entries if not entry.name.startswith(".")]
         except PermissionError:
             self.unreadable.append(folder)
+            return []
         except OSError as error:
             if error.errno not in files.NOT_FOUND_ERRNOS:
                 raise
-        return []
+            return []
+        return sorted(visible, key=lambda entry: entry.name)

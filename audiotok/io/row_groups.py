@@ -1,4 +1,4 @@
-"""Read users' Parquet and Arrow files a group of rows at a time."""
+"""Read users' Parquet and Arrow files, one group of rows at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,10 @@ from audiotok.io import downloads, files
 
 
 class RowGroups:
-    """A Parquet file's row groups, or the batches of an Arrow file such as Hugging Face `datasets` saves."""
+    """The row groups of a Parquet file, or the record batches of an Arrow file such as Hugging Face `datasets` saves.
+
+    `schema` is the file's Arrow schema, and `sizes` is the number of rows in each group.
+    """
 
     def __init__(self, source: pq.ParquetFile | pa.Table) -> None:
         self._source = source
@@ -22,17 +25,21 @@ class RowGroups:
             self.sizes = [batch.num_rows for batch in source.to_batches()]
 
     def read(self, group: int, columns: list[str]) -> pa.Table:
+        """Read the given columns of the group with this index."""
         if isinstance(self._source, pq.ParquetFile):
             return self._source.read_row_group(group, columns, use_threads=False)
-        return self._source.slice(sum(self.sizes[:group]), self.sizes[group]).select(columns)
+        first_row = sum(self.sizes[:group])
+        return self._source.slice(first_row, self.sizes[group]).select(columns)
 
 
 @contextmanager
-def open_row_groups(uri: str, stamp: files.FileStat | None = None) -> Iterator[RowGroups]:
+def open_row_groups(uri: str, stat: files.FileStat | None = None) -> Iterator[RowGroups]:
+    """Open a local or remote file as an Arrow stream if its name ends in `.arrow`, and otherwise as Parquet."""
     if uri.lower().endswith(".arrow"):
-        with downloads.local_copy(uri, stamp) as path, pa.memory_map(path) as mapped:
-            (table := pa.ipc.open_stream(mapped).read_all()).validate(full=True)  # or a wrong offset would be a crash
+        with downloads.local_copy(uri, stat) as path, pa.memory_map(path) as mapped:
+            table = pa.ipc.open_stream(mapped).read_all()
+            table.validate(full=True)  # Without this, a wrong offset in a damaged file would crash the process.
             yield RowGroups(table)
     else:
-        with downloads.open_cached(uri, stamp) as file:
+        with downloads.open_cached(uri, stat) as file:
             yield RowGroups(pq.ParquetFile(file))

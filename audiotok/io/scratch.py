@@ -1,4 +1,8 @@
-"""Temporary files, and a folder that even `kill -9` leaves behind only until the next one is made."""
+"""Make temporary files, and temporary *scratch* folders that are cleaned up even after `kill -9`.
+
+A process holds a lock on its scratch folder, and the system releases the lock when the process dies. Whoever makes
+the next scratch folder deletes the ones that nobody has locked.
+"""
 
 import fcntl
 import os
@@ -9,26 +13,43 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, cast
 
-IN_MEMORY_BYTES, _STEP_BYTES = 64 << 20, 4 << 20
+IN_MEMORY_BYTES = 64 << 20  # A temporary copy of up to this size is kept in memory.
 SHARED_MEMORY = "/dev/shm"
-_PREFIX = "audiotok-scratch-"
-_SECONDS_TO_LOCK = 60  # a younger, empty folder's maker may not have locked it yet
+_COPY_BLOCK_BYTES = 4 << 20
+_FOLDER_PREFIX = "audiotok-scratch-"
+_SECONDS_TO_LOCK = 60  # An empty folder that is younger than this may be about to be locked by its creator.
 
 
 def copy_to_temporary(source: BinaryIO, size: int) -> BinaryIO:
-    """A copy of the next `size` bytes: in memory, or if they are many, in a file with no name and no buffer."""
-    copy: Any = BytesIO() if size <= IN_MEMORY_BYTES else tempfile.TemporaryFile()  # noqa: SIM115
-    while (left := size - copy.tell()) and (step := source.read(min(left, _STEP_BYTES))):
-        copy.write(step)
-    copy.seek(0)
-    unbuffered: BinaryIO = copy if size <= IN_MEMORY_BYTES else copy.detach()
-    return unbuffered
+    """Copy the next `size` bytes of `source`, or fewer if it ends first. Return the copy, positioned at its start.
+
+    A small copy is a BytesIO. A large one is a temporary file with no name and no buffer.
+    """
+    if size <= IN_MEMORY_BYTES:
+        in_memory = BytesIO()
+        _copy_and_rewind(source, in_memory, size)
+        return in_memory
+    on_disk = tempfile.TemporaryFile()  # noqa: SIM115  The caller closes it.
+    _copy_and_rewind(source, on_disk, size)
+    return cast(BinaryIO, on_disk.detach())
+
+
+def _copy_and_rewind(source: BinaryIO, destination: BinaryIO, size: int) -> None:
+    remaining = size
+    while remaining:
+        block = source.read(min(remaining, _COPY_BLOCK_BYTES))
+        if not block:
+            break
+        destination.write(block)
+        remaining -= len(block)
+    destination.seek(0)
 
 
 @contextmanager
-def _held(folder: str | Path) -> Iterator[None]:
+def _lock_folder(folder: str | Path) -> Iterator[None]:
+    """Hold an exclusive lock on a folder. Raise OSError at once if someone else holds it."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -38,15 +59,19 @@ def _held(folder: str | Path) -> Iterator[None]:
 
 
 def remove_abandoned(parent: str | None = None) -> None:
-    for other in Path(parent or tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # in use, or another user's
-            if any(other.iterdir()) or other.stat().st_mtime < time.time() - _SECONDS_TO_LOCK:
-                with _held(other):
-                    shutil.rmtree(other)
+    """Delete the scratch folders that dead processes left in `parent`, by default the system's temporary folder."""
+    for folder in Path(parent or tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
+        with suppress(OSError):  # The folder is in use, or belongs to another user.
+            is_empty = not any(folder.iterdir())
+            if is_empty and folder.stat().st_mtime >= time.time() - _SECONDS_TO_LOCK:
+                continue
+            with _lock_folder(folder):
+                shutil.rmtree(folder)
 
 
 @contextmanager
 def scratch_folder(parent: str | None = None) -> Iterator[str]:
+    """Yield the path of a new temporary folder, which is deleted when the `with` block ends."""
     remove_abandoned(parent)
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder, _held(folder):
+    with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=parent) as folder, _lock_folder(folder):
         yield folder

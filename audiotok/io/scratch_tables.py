@@ -1,6 +1,10 @@
-"""Handles to the tables that one step of a run hands to the next. The tables lie in the run's scratch folder.
+"""The tables that one step of a run passes to the next.
 
-Handles are made with attrs, not dataclasses. Prefect looks inside a dataclass, and would draw an edge for each field.
+The data is in files in the run's temporary *scratch* folder. The classes here hold only the files' paths, so they are
+cheap to pass between Prefect tasks. They are attrs classes and not dataclasses, because Prefect looks inside a
+dataclass and would draw an edge in its graph for each field.
+
+A *record* is one use of a piece of audio. A row of a user's table gives one record, or two for a preference vote.
 """
 
 import os
@@ -13,28 +17,32 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from attrs import frozen
 
-REJECTION_TYPE = pa.struct(
-    {"reason": pa.string(), "detail": pa.string(), "broken": pa.bool_()}
-)  # null while a record stands
-RESULT_LOCATION_TYPE = pa.struct({"shard": pa.string(), "row": pa.int32()})  # of a stored result
+# The type of the `verdict` column, which says why a record was rejected. It is null for an accepted record.
+# `broken` is true for bad data, and false for a record that was dropped on purpose, as by a filter.
+REJECTION_TYPE = pa.struct({"reason": pa.string(), "detail": pa.string(), "broken": pa.bool_()})
+# Where a stage's result is in the store: the name of a shard, and a row in that shard.
+RESULT_LOCATION_TYPE = pa.struct({"shard": pa.string(), "row": pa.int32()})
 
 
 def new_scratch_path(scratch: str) -> str:
+    """Return a unique path for a new file in the scratch folder."""
     return f"{scratch}/{uuid.uuid4().hex}"
 
 
 @frozen
 class Table:
-    """A Parquet file as long as the corpus, for a `Database` to query."""
+    """A Parquet file for a `Database` to query. It may be as long as the whole corpus, and not fit in memory."""
 
     path: str
 
     @classmethod
     def write(cls, scratch: str, parts: Iterable[pa.Table]) -> "Table":
-        """There must be a part at least, and all of one schema."""
-        path, writer = new_scratch_path(scratch), None
+        """Write Arrow tables one after another to a new file. There must be at least one, and all of one schema."""
+        path = new_scratch_path(scratch)
+        writer = None
         for part in parts:
-            writer = writer or pq.ParquetWriter(path, part.schema, use_dictionary=False, write_statistics=False)
+            if writer is None:
+                writer = pq.ParquetWriter(path, part.schema, use_dictionary=False, write_statistics=False)
             writer.write_table(part)
         assert writer
         writer.close()
@@ -43,59 +51,71 @@ class Table:
 
 @frozen
 class OrderedTable(Table):
-    """One in the form that a version holds. It is in order, and a query gets each row's number as its `position`."""
+    """A table whose rows are in their final order, ready to publish. A query sees each row's number as `position`."""
 
-    checksum: str
+    checksum: str  # A checksum of the table's values, and not of the file's bytes.
 
 
 def write_columns(scratch: str, columns: pa.Table) -> str:
+    """Write columns to a new Arrow file in the scratch folder, for a `Partition` to use. Return the file's path."""
+    path = new_scratch_path(scratch)
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-    with pa.ipc.new_file(path := new_scratch_path(scratch), columns.schema, options=options) as writer:
+    with pa.ipc.new_file(path, columns.schema, options=options) as writer:
         writer.write_table(columns.combine_chunks())
     return path
 
 
 @frozen
 class Partition:
-    """A slice of the corpus that fits in memory.
+    """A slice of the corpus's records that is small enough to fit in memory.
 
-    Each step adds a file of columns, with a cell for each record. A later file's column replaces an earlier one's.
+    Its columns are spread over several Arrow files, each with one row for every record. Each step adds a file. If two
+    files have a column of the same name, the later file's column is used.
     """
 
-    schema: ClassVar[pa.Schema] = pa.schema([])  # the columns that a handle of this type promises
+    schema: ClassVar[pa.Schema] = pa.schema([])  # The columns that must be present. Subclasses add to this.
 
-    number: int  # from 0
+    number: int  # The partition's index in the run, from 0.
     files: tuple[str, ...]
 
     def __attrs_post_init__(self) -> None:
-        types = {field.name: field.type for path in self.files for field in _schema(path)}
-        if lacking := [field.name for field in self.schema if types.get(field.name) != field.type]:
-            raise TypeError(f"{type(self).__name__} lacks {', '.join(lacking)}, or holds them in another type")
+        """Raise TypeError unless the files have every column of `schema`, each with the right type."""
+        column_types = {field.name: field.type for path in self.files for field in _read_schema(path)}
+        missing = [field.name for field in self.schema if column_types.get(field.name) != field.type]
+        if missing:
+            raise TypeError(f"{type(self).__name__} lacks {', '.join(missing)}, or holds them in another type")
 
     @property
     def scratch(self) -> str:
+        """The scratch folder that this partition's files are in."""
         return os.path.dirname(self.files[0])
 
     def read(self, names: Sequence[str] | None = None) -> pa.Table:
+        """Read the named columns into one table, or by default all columns. A name that no file has is ignored."""
         columns: dict[str, pa.ChunkedArray] = {}
         for path in self.files:
-            if wanted := [at for at, name in enumerate(_schema(path).names) if names is None or name in names]:
-                with pa.OSFile(path) as file:
-                    options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
-                    table = pa.ipc.open_file(file, options=options).read_all()
-                columns.update(zip(table.column_names, table.columns, strict=True))
+            names_in_file = _read_schema(path).names
+            indices = [index for index, name in enumerate(names_in_file) if names is None or name in names]
+            if not indices:
+                continue
+            with pa.OSFile(path) as file:
+                options = pa.ipc.IpcReadOptions(included_fields=indices, use_threads=False)
+                table = pa.ipc.open_file(file, options=options).read_all()
+            columns.update(zip(table.column_names, table.columns, strict=True))
         return pa.table(columns)
 
     def add_columns(self, columns: pa.Table) -> tuple[str, ...]:
-        """The files of a partition that has these columns as well."""
+        """Write the columns to a new file, and return the `files` for a new partition that includes them."""
         return *self.files, write_columns(self.scratch, columns)
 
 
-@lru_cache(1024)  # such a file never changes, and its name is never used again
-def _schema(path: str) -> pa.Schema:
+@lru_cache(1024)  # Caching is safe, because a scratch file never changes and its name is never reused.
+def _read_schema(path: str) -> pa.Schema:
     with pa.OSFile(path) as file:
         return pa.ipc.open_file(file).schema
 
 
 def with_columns(table: pa.Table, columns: dict[str, pa.Array | pa.ChunkedArray]) -> pa.Table:
-    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+    """Return the table with these columns added. A column of the same name is replaced."""
+    existing = dict(zip(table.column_names, table.columns, strict=True))
+    return pa.table(existing | columns)

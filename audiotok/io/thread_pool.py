@@ -1,4 +1,4 @@
-"""Work that lets go of the interpreter, done side by side and never far ahead."""
+"""A thread pool with backpressure, for work that releases the GIL."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,16 +13,22 @@ MAX_THREADS = 8
 
 @contextmanager
 def bounded_thread_pool(threads: int | None = None) -> Iterator[Callable[..., None]]:
-    """Give a function that starts `work(*arguments)`, and waits while every thread is busy. Any fault is raised."""
-    most = threads or min(joblib.cpu_count(), MAX_THREADS)
-    running: deque[Future[Any]] = deque()
-    with ThreadPoolExecutor(most) as pool:
+    """Yield a function `submit(work, *arguments)` that runs `work(*arguments)` in a thread.
 
-        def start(work: Callable[..., Any], *arguments: Any) -> None:
-            running.append(pool.submit(work, *arguments))
-            if len(running) > most:
-                running.popleft().result()
+    `submit` blocks while all the threads are busy, so that waiting work cannot pile up in memory. The end of the
+    `with` block waits for all the work. An exception from `work` is raised by a later `submit`, or at that end.
+    By default there is one thread for each core, up to `MAX_THREADS`.
+    """
+    thread_count = threads or min(joblib.cpu_count(), MAX_THREADS)
+    pending: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(thread_count) as pool:
 
-        yield start
-        for future in running:
+        def submit(work: Callable[..., Any], *arguments: Any) -> None:
+            pending.append(pool.submit(work, *arguments))
+            if len(pending) > thread_count:
+                oldest = pending.popleft()
+                oldest.result()
+
+        yield submit
+        for future in pending:
             future.result()

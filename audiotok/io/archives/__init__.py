@@ -1,4 +1,8 @@
-"""Read the members of tars and zips where they lie. A member's name is only ever text, and never a path to write."""
+"""Read single members of tar and zip archives, without unpacking the archive.
+
+A member's name is only ever used as text. No file is written under that name, so an archive cannot write outside a
+folder. A member is found by its *cell*, a string that gives its offset and size: see `members.ArchiveMember`.
+"""
 
 import gzip
 import re
@@ -30,23 +34,36 @@ def is_zip(uri: str) -> bool:
 
 
 @contextmanager
-def open_archive(uri: str, stamp: files.FileStat | None = None) -> Iterator[BinaryIO]:
-    """A compressed tar comes as the tar inside it, in which only a seek forwards is cheap."""
-    with downloads.open_cached(uri, stamp) as file:
-        yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if is_compressed_tar(uri) else file
+def open_archive(uri: str, stat: files.FileStat | None = None) -> Iterator[BinaryIO]:
+    """Open a local or remote archive as a binary file.
+
+    A gzipped tar is decompressed while it is read. Seeking forwards in it is cheap, but seeking backwards is not.
+    """
+    with downloads.open_cached(uri, stat) as file:
+        if is_compressed_tar(uri):
+            yield cast(BinaryIO, gzip.GzipFile(fileobj=file))
+        else:
+            yield file
 
 
 def member_offset(cell: str) -> int:
+    """Return the byte offset in a member's cell, which has the form `tar:OFFSET:...` or `zip:OFFSET:...`."""
     return int(cell.split(":")[1])
 
 
 def read_member(archive: BinaryIO, cell: str) -> BinaryIO:
-    """A copy of the member at a `Member.cell`."""
-    kind, offset, size, *packing = cell.split(":")
+    """Return a temporary, uncompressed copy of one member of an open archive.
+
+    `cell` is `tar:OFFSET:SIZE` or `zip:OFFSET:SIZE:COMPRESSED_SIZE:METHOD:CRC`.
+    """
+    archive_format, offset, size, *zip_fields = cell.split(":")
     try:
         archive.seek(int(offset))
-        return copy_to_temporary(
-            open_member(archive, int(size), *map(int, packing)) if kind == "zip" else archive, int(size)
-        )
+        if archive_format == "zip":
+            compressed_size, method, crc = (int(field) for field in zip_fields)
+            content = open_member(archive, int(size), compressed_size, method, crc)
+        else:
+            content = archive
+        return copy_to_temporary(content, int(size))
     except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
         raise BadInput("undecodable", f"the archive is damaged there: {error}") from error

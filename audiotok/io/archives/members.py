@@ -1,4 +1,4 @@
-"""What a walk through an archive gives."""
+"""The description of an archive's member, and the rules for members that the tar and zip readers share."""
 
 from typing import NamedTuple
 
@@ -8,27 +8,32 @@ MAX_MEMBER_BYTES = 2 << 30
 
 
 class ArchiveMember(NamedTuple):
+    """One file inside a tar or a zip."""
+
     name: str
-    cell: str  # where it lies: "tar" or "zip", its offset, its size, and for a zip how it is packed
-    error: BadInput | None = None  # why it cannot be read
+    # Where the member is in the archive: `tar:OFFSET:SIZE`, or `zip:OFFSET:SIZE:COMPRESSED_SIZE:METHOD:CRC`.
+    cell: str
+    error: BadInput | None = None  # Why the member cannot be read, or None if it can.
 
 
 class TruncatedArchive(Exception):
-    """The archive goes no further. All members so far were whole."""
+    """The rest of an archive cannot be read. All the members that were listed before this point are complete."""
 
-    def __init__(self, why: str, name: str = "", reason: str = "truncated") -> None:
-        super().__init__(why)
-        self.name = name  # of the member at fault, if that is known
-        self.error = BadInput(reason, f"{why}, so all from there on is left out")
+    def __init__(self, cause: str, name: str = "", reason: str = "truncated") -> None:
+        super().__init__(cause)
+        self.name = name  # The member in which the archive breaks off, or "" if that is not known.
+        self.error = BadInput(reason, f"{cause}, so all from there on is left out")
 
 
 def size_limit_error(size: int) -> BadInput | None:
+    """Return the error for a member of `size` uncompressed bytes, or None if that is within the limit."""
     if size <= MAX_MEMBER_BYTES:
         return None
     return BadInput("too_large", f"it unpacks to {size:,} bytes; the limit is {MAX_MEMBER_BYTES >> 30} GiB")
 
 
 def normalize_member_name(name: str) -> str:
+    """Return the name with forward slashes, and without any leading `/` or `./`."""
     name = name.replace("\\", "/")
     while name.startswith(("/", "./")):
         name = name.partition("/")[2]
@@ -36,7 +41,9 @@ def normalize_member_name(name: str) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    """Such as the `._` files and `__MACOSX` folder that macOS adds."""
-    return name.startswith("__MACOSX/") or (
-        "/." in f"/{name}" and any(it[:1] == "." and it != ".." for it in name.split("/"))
-    )
+    """Return True for a hidden file or a file in a hidden folder, such as the `._` and `__MACOSX` files of macOS."""
+    if name.startswith("__MACOSX/"):
+        return True
+    if "/." not in f"/{name}":  # The fast path for nearly every member.
+        return False
+    return any(part.startswith(".") and part != ".." for part in name.split("/"))

@@ -1,4 +1,11 @@
-"""Walk a tar's headers in order. `tarfile` takes ten times as long over each, which is most of ingest's time."""
+"""List the members of a tar by reading its headers in order.
+
+Python's `tarfile` is not used. It takes ten times as long for each header, and headers are most of the time that
+reading a tar source takes.
+
+A tar is a sequence of 512-byte blocks. Each member has one header block, and then its content, padded to a whole
+number of blocks. Blocks of zeros mark the end.
+"""
 
 import errno
 import gzip
@@ -16,92 +23,179 @@ from audiotok.io.archives.members import (
 )
 
 BLOCK_BYTES = 512
-MAX_READ_BYTES = 4_000_000  # of a member that is read on the way
-_END = bytes(BLOCK_BYTES)
-_FILES, _LINKS, _ABOUT_THE_NEXT = b"07\0", b"12S", b"xXL"
+MAX_READ_BYTES = 4_000_000  # `walk` does not return the content of a larger member.
+_ZERO_BLOCK = bytes(BLOCK_BYTES)
+
+# The fields of a header.
+_NAME = slice(0, 100)
+_SIZE = slice(124, 136)
+_CHECKSUM = slice(148, 156)
+_TYPE_FLAG = slice(156, 157)
+_MAGIC = slice(257, 263)
+_NAME_PREFIX = slice(345, 500)
+
+# The values of the type flag, one byte each.
+_FILE_TYPES = b"07\0"
+_LINK_OR_SPARSE_TYPES = b"12S"
+_LISTED_TYPES = _FILE_TYPES + _LINK_OR_SPARSE_TYPES
+_TYPES_WITHOUT_CONTENT = b"123456"  # Links, devices, folders and pipes.
+_GNU_LONG_NAME_TYPE = b"L"
+_EXTENDED_HEADER_TYPES = b"xXL"  # Their content holds fields of the next member that do not fit in its own header.
 
 
 def walk(
-    tar: BinaryIO, wanted: Callable[[str], bool] = lambda _name: False
+    tar: BinaryIO, wants_content: Callable[[str], bool] = lambda _name: False
 ) -> Iterator[tuple[ArchiveMember, bytes | None]]:
-    """Each whole member, with its content if that is `wanted` and small. Raises Cut where there is no going on."""
-    offset, name = 0, ""
-    given: dict[bytes, bytes] = {}  # by a header before, for what does not fit in its own
+    """Yield `(member, content)` for each complete file in the tar, except hidden files.
+
+    `content` is None unless `wants_content(name)` is true and the member has at most `MAX_READ_BYTES`.
+    Raises TruncatedArchive at the point where the tar is cut short or damaged.
+    """
+    offset = 0
+    name = ""  # The member that is being read, for error messages.
+    extended_fields: dict[bytes, bytes] = {}
     try:
-        while (header := tar.read(BLOCK_BYTES)) != _END or (after := _past_zeros(tar)):
-            if header == _END:  # tars that were joined
-                header, offset = after, tar.tell() - BLOCK_BYTES
-            kind, size, offset = _kind(header), _number(header[124:136]), offset + BLOCK_BYTES
-            if kind in _ABOUT_THE_NEXT and size <= MAX_READ_BYTES:
-                content = _pass_over(tar, offset, size, keep=True) or b""
-                given |= {b"path": content.rstrip(b"\0")} if kind == b"L" else _pax(content)
-                offset += size + -size % BLOCK_BYTES
+        while True:
+            header = tar.read(BLOCK_BYTES)
+            if header == _ZERO_BLOCK:
+                header = _first_header_of_next_tar(tar)
+                if not header:
+                    return
+                offset = tar.tell() - BLOCK_BYTES
+            _check_header(header)
+            type_flag = header[_TYPE_FLAG]
+            size = _parse_number(header[_SIZE])
+            offset += BLOCK_BYTES
+
+            if type_flag in _EXTENDED_HEADER_TYPES and size <= MAX_READ_BYTES:
+                extended_fields |= _read_extended_fields(tar, type_flag, size)
+                offset += size + _padding(size)
                 continue
-            size = 0 if kind in b"123456" else int(given.get(b"size", size))
-            name = normalize_member_name((given.get(b"path") or _name(header)).decode(errors="backslashreplace"))
-            if (fault := size_limit_error(size)) and isinstance(tar, gzip.GzipFile):  # it cannot be skipped
-                raise TruncatedArchive(f"{name} is refused, as {fault.detail}", name, fault.reason)
-            found = _pass_over(tar, offset, size, keep=size <= MAX_READ_BYTES and wanted(name))
-            if kind in _LINKS:
-                fault = BadInput(
-                    "missing_audio", f"{name} is a link or a sparse file, which the tar does not hold whole"
-                )
-            if kind in _FILES + _LINKS and not (is_hidden(name) or name.endswith("/")):
-                yield ArchiveMember(name, f"tar:{offset}:{size}", fault), found
-            offset, name, given = offset + size + -size % BLOCK_BYTES, "", {}
+
+            size = 0 if type_flag in _TYPES_WITHOUT_CONTENT else int(extended_fields.get(b"size", size))
+            raw_name = extended_fields.get(b"path") or _name_in_header(header)
+            name = normalize_member_name(raw_name.decode(errors="backslashreplace"))
+            member_error = _member_error(tar, name, type_flag, size)
+            if size <= MAX_READ_BYTES and wants_content(name):
+                content = _read_content(tar, size)
+            else:
+                content = None
+                _skip_content(tar, offset, size)
+            if type_flag in _LISTED_TYPES and not is_hidden(name) and not name.endswith("/"):
+                yield ArchiveMember(name, f"tar:{offset}:{size}", member_error), content
+
+            offset += size + _padding(size)
+            name = ""
+            extended_fields = {}
     except EOFError:
-        raise TruncatedArchive(
-            f"the tar is cut short {f'in {name}' if name else f'at byte {offset:,}'}", name
-        ) from None
+        place = f"in {name}" if name else f"at byte {offset:,}"
+        raise TruncatedArchive(f"the tar is cut short {place}", name) from None
     except (OSError, OverflowError, ValueError, zlib.error) as error:
-        if getattr(error, "errno", None) not in (None, errno.EINVAL):  # a failed read
+        is_failed_read = getattr(error, "errno", None) not in (None, errno.EINVAL)
+        if is_failed_read:
             raise
         raise TruncatedArchive(f"the file is damaged, or no tar, at byte {offset:,}", name, "undecodable") from None
 
 
-def _pass_over(tar: BinaryIO, offset: int, size: int, keep: bool) -> bytes | None:
-    """Go on to the next header. A seek can pass a file's end, so the last byte at least is read."""
-    if size > 1 and not keep:
-        tar.seek(offset + size - 1)
-    if len(content := tar.read((wanted := size if keep else min(size, 1)) + -size % BLOCK_BYTES)) < wanted:
+def _member_error(tar: BinaryIO, name: str, type_flag: bytes, size: int) -> BadInput | None:
+    """Return the reason why a member cannot be used, or None if it can.
+
+    A member that is too large ends the walk of a gzipped tar, because skipping it would mean decompressing all of it.
+    """
+    error = size_limit_error(size)
+    if error and isinstance(tar, gzip.GzipFile):
+        raise TruncatedArchive(f"{name} is refused, as {error.detail}", name, error.reason)
+    if type_flag in _LINK_OR_SPARSE_TYPES:
+        return BadInput("missing_audio", f"{name} is a link or a sparse file, which the tar does not hold whole")
+    return error
+
+
+def _padding(size: int) -> int:
+    """Return the number of bytes that pad `size` bytes of content to a whole number of blocks."""
+    return -size % BLOCK_BYTES
+
+
+def _read_content(tar: BinaryIO, size: int) -> bytes:
+    """Read `size` bytes of content, and leave the file at the next header."""
+    padded_content = tar.read(size + _padding(size))
+    if len(padded_content) < size:
         raise EOFError
-    return content[:size] if keep else None
+    return padded_content[:size]
 
 
-def _past_zeros(tar: BinaryIO) -> bytes:
-    """What follows the end, if anything does. Old writers pad with what happened to be in memory."""
-    while (block := tar.read(BLOCK_BYTES)) == _END:
-        pass
-    return block if block[257:262] == b"ustar" else b""
+def _skip_content(tar: BinaryIO, offset: int, size: int) -> None:
+    """Skip the `size` bytes of content that start at `offset`, and leave the file at the next header.
+
+    A seek past the end of a file does not fail. So the content's last byte is read, to be sure that it is there.
+    """
+    if size == 0:
+        return
+    if size > 1:
+        tar.seek(offset + size - 1)
+    if not tar.read(1 + _padding(size)):
+        raise EOFError
 
 
-def _kind(header: bytes) -> bytes:
+def _first_header_of_next_tar(tar: BinaryIO) -> bytes:
+    """Skip the zeros that end a tar. Return the first header of a tar that was appended to it, or b"" if none was.
+
+    Other data after the zeros is ignored, because old writers pad a tar with whatever was in memory.
+    """
+    block = tar.read(BLOCK_BYTES)
+    while block == _ZERO_BLOCK:
+        block = tar.read(BLOCK_BYTES)
+    return block if block[_MAGIC].startswith(b"ustar") else b""
+
+
+def _check_header(header: bytes) -> None:
+    """Raise EOFError if the header is incomplete, or ValueError if its checksum is wrong."""
     if len(header) < BLOCK_BYTES:
         raise EOFError
-    # Adler's lower half is a sum of bytes, and 256 of them cannot overflow it.
-    total = (zlib.adler32(header[:256], 0) & 0xFFFF) + (zlib.adler32(header[256:], 0) & 0xFFFF)
-    if total - sum(header[148:156]) + 8 * ord(" ") != _number(header[148:156]):
+    # This is a fast `sum(header)`. The low 16 bits of Adler-32 are a sum of bytes, and 256 bytes cannot overflow it.
+    byte_sum = (zlib.adler32(header[:256], 0) & 0xFFFF) + (zlib.adler32(header[256:], 0) & 0xFFFF)
+    # The checksum counts its own field as eight spaces.
+    checksum_field = header[_CHECKSUM]
+    if byte_sum - sum(checksum_field) + 8 * ord(" ") != _parse_number(checksum_field):
         raise ValueError
-    return header[156:157]
 
 
-def _number(field: bytes) -> int:
-    return int.from_bytes(field[1:]) if field[0] == 0x80 else abs(int(field.partition(b"\0")[0].strip() or b"0", 8))
+def _parse_number(field: bytes) -> int:
+    """Parse a numeric header field. It is octal text, or big-endian binary if its first byte is 0x80."""
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    octal_digits = field.partition(b"\0")[0].strip()
+    return abs(int(octal_digits or b"0", 8))
 
 
-def _name(header: bytes) -> bytes:
-    name = header[:100].partition(b"\0")[0]
-    return header[345:500].partition(b"\0")[0] + b"/" + name if header[345] and header[257:263] == b"ustar\0" else name
+def _name_in_header(header: bytes) -> bytes:
+    """Return the member's path. A POSIX header keeps the start of a long path in a separate prefix field."""
+    name = header[_NAME].partition(b"\0")[0]
+    has_prefix = header[_NAME_PREFIX.start] != 0 and header[_MAGIC] == b"ustar\0"
+    if not has_prefix:
+        return name
+    prefix = header[_NAME_PREFIX].partition(b"\0")[0]
+    return prefix + b"/" + name
 
 
-def _pax(content: bytes) -> dict[bytes, bytes]:
-    """Each record is its own length, a space, `key=value` and a line break."""
-    records = {}
+def _read_extended_fields(tar: BinaryIO, type_flag: bytes, size: int) -> dict[bytes, bytes]:
+    """Read the content of a GNU or PAX extended header, and return the fields that it sets for the next member."""
+    content = _read_content(tar, size)
+    if type_flag == _GNU_LONG_NAME_TYPE:
+        return {b"path": content.rstrip(b"\0")}
+    return _parse_pax_records(content)
+
+
+def _parse_pax_records(content: bytes) -> dict[bytes, bytes]:
+    """Parse records of the form `LENGTH KEY=VALUE`, each with a final line break. LENGTH counts the whole record."""
+    fields = {}
     while content:
-        if (length := int(content.partition(b" ")[0])) < 1:
+        length = int(content.partition(b" ")[0])
+        if length < 1:
             raise ValueError
-        key, _, value = content[: length - 1].partition(b" ")[2].partition(b"=")
+        record = content[: length - 1]
+        key, _, value = record.partition(b" ")[2].partition(b"=")
         if key == b"size" and not value.isdigit():
             raise ValueError
-        records[key], content = value, content[length:]
-    return records
+        fields[key] = value
+        content = content[length:]
+    return fields

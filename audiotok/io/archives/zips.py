@@ -1,4 +1,8 @@
-"""List a zip's members, by its directory or, where a cut has taken that, by their own headers."""
+"""List and open the members of a zip.
+
+A zip lists its members in a central directory at its end. A zip that was cut short has lost that directory. Its
+members are then found from their local headers, one of which stands in front of each member's data.
+"""
 
 import os
 import struct
@@ -18,77 +22,138 @@ from audiotok.io.archives.members import (
     size_limit_error,
 )
 
-_HEADER, _SIGNATURE = struct.Struct("<4s2xHH4xIIIHH"), b"PK\3\4"
-_ENCRYPTED, _SIZES_FOLLOW, _UTF8 = 1, 8, 0x800  # flags
-_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_STEP_BYTES = 16 << 10
+_LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
+_LOCAL_HEADER_SIGNATURE = b"PK\3\4"
+_ZIP64_SIZES_FIELD = b"\1\0\x10\0"  # The id and length of the extra field that holds the two sizes in 64 bits.
+_DESCRIPTOR_SEARCH_BYTES = 28  # The longest data descriptor, and the signature of the header after it.
+
+_FLAG_ENCRYPTED = 1
+_FLAG_DATA_DESCRIPTOR = 8  # The sizes come after the data and not in the header, as when a zip is written to a pipe.
+_FLAG_UTF8 = 0x800
+
+_SUPPORTED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_READ_BYTES = 16 << 10
 
 
 def walk(archive: BinaryIO) -> Iterator[ArchiveMember]:
-    """Raises Cut after the last whole member of a zip that has no directory."""
+    """Yield each file in the zip, except hidden files.
+
+    If the zip has no central directory, this yields the complete members and then raises TruncatedArchive.
+    """
     try:
         with wrap_parser_errors("it", "a zip"):
             entries = iter(zipfile.ZipFile(archive).infolist())
     except DamagedFile:
-        entries = _by_own_headers(archive)
-    for it in entries:
-        name = it.filename
-        with suppress(UnicodeError):  # macOS and Linux write UTF-8 and do not say so
-            name = name if it.flag_bits & _UTF8 else name.encode("cp437").decode()
-        fault = size_limit_error(it.file_size)
-        if it.flag_bits & _ENCRYPTED or it.compress_type not in _METHODS or it.header_offset < 0:
-            fault = BadInput("undecodable", "it is encrypted, or packed by another method than deflate. Unzip it.")
-        if not ((name := normalize_member_name(name)).endswith("/") or is_hidden(name)):
-            yield ArchiveMember(
-                name, f"zip:{it.header_offset}:{it.file_size}:{it.compress_size}:{it.compress_type}:{it.CRC}", fault
-            )
+        entries = _scan_local_headers(archive)
+    for entry in entries:
+        name = normalize_member_name(_decoded_name(entry))
+        if name.endswith("/") or is_hidden(name):
+            continue
+        cell = f"zip:{entry.header_offset}:{entry.file_size}:{entry.compress_size}:{entry.compress_type}:{entry.CRC}"
+        yield ArchiveMember(name, cell, _member_error(entry))
 
 
-def open_member(archive: BinaryIO, size: int, packed: int, method: int, crc: int) -> BinaryIO:
-    """`archive` is at its header. It unpacks no further than `size`."""
-    if not (entry := _header(archive)):
+def open_member(archive: BinaryIO, size: int, compressed_size: int, method: int, crc: int) -> BinaryIO:
+    """Open the member whose local header is at the archive's current position.
+
+    The returned file gives at most `size` uncompressed bytes, however much the data would expand to.
+    """
+    entry = _read_local_header(archive)
+    if entry is None:
         raise zipfile.BadZipFile("a member's header is not where the directory says")
-    entry.file_size, entry.compress_size, entry.compress_type, entry.CRC = size, packed, method, crc
+    entry.file_size = size
+    entry.compress_size = compressed_size
+    entry.compress_type = method
+    entry.CRC = crc
     return cast(BinaryIO, zipfile.ZipExtFile(archive, "r", entry))
 
 
-def _header(archive: BinaryIO) -> zipfile.ZipInfo | None:
+def _decoded_name(entry: zipfile.ZipInfo) -> str:
+    """Return the member's name, read as UTF-8 where possible. macOS and Linux write UTF-8 without setting the flag."""
+    if entry.flag_bits & _FLAG_UTF8:
+        return entry.filename
+    try:
+        return entry.filename.encode("cp437").decode()
+    except UnicodeError:
+        return entry.filename
+
+
+def _member_error(entry: zipfile.ZipInfo) -> BadInput | None:
+    """Return the reason why a member cannot be read, or None if it can."""
+    if entry.flag_bits & _FLAG_ENCRYPTED or entry.compress_type not in _SUPPORTED_METHODS or entry.header_offset < 0:
+        return BadInput("undecodable", "it is encrypted, or packed by another method than deflate. Unzip it.")
+    return size_limit_error(entry.file_size)
+
+
+def _read_local_header(archive: BinaryIO) -> zipfile.ZipInfo | None:
+    """Parse the local header at the current position, and leave the file at the member's data.
+
+    Returns None if there is no header at this position.
+    """
     entry = zipfile.ZipInfo()
     entry.header_offset = archive.tell()
-    if len(header := archive.read(_HEADER.size)) < _HEADER.size or header[:4] != _SIGNATURE:
+    header = archive.read(_LOCAL_HEADER.size)
+    if len(header) < _LOCAL_HEADER.size or not header.startswith(_LOCAL_HEADER_SIGNATURE):
         return None
-    _, entry.flag_bits, entry.compress_type, entry.CRC, packed, size, name_bytes, extra_bytes = _HEADER.unpack(header)
-    entry.filename = archive.read(name_bytes).decode(
-        "utf-8" if entry.flag_bits & _UTF8 else "cp437", "backslashreplace"
-    )
-    if (extra := archive.read(extra_bytes))[:4] == b"\1\0\x10\0" and len(extra) >= 20:  # sizes of 64 bits
-        size, packed = struct.unpack("<QQ", extra[4:20])
-    entry.file_size, entry.compress_size = size, packed
+    _, flags, method, crc, compressed_size, size, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+
+    encoding = "utf-8" if flags & _FLAG_UTF8 else "cp437"
+    entry.filename = archive.read(name_length).decode(encoding, "backslashreplace")
+    extra = archive.read(extra_length)
+    if extra.startswith(_ZIP64_SIZES_FIELD) and len(extra) >= 20:
+        size, compressed_size = struct.unpack("<QQ", extra[4:20])
+
+    entry.flag_bits = flags
+    entry.compress_type = method
+    entry.CRC = crc
+    entry.file_size = size
+    entry.compress_size = compressed_size
     return entry
 
 
-def _by_own_headers(archive: BinaryIO) -> Iterator[zipfile.ZipInfo]:
-    end, _ = archive.seek(0, os.SEEK_END), archive.seek(0)
-    while entry := _header(archive):
-        start = archive.tell()
-        if entry.flag_bits & _SIZES_FOLLOW and not _measure(archive, entry):
+def _scan_local_headers(archive: BinaryIO) -> Iterator[zipfile.ZipInfo]:
+    """Yield the complete members of a zip that has no central directory. Always ends by raising TruncatedArchive."""
+    archive_size = archive.seek(0, os.SEEK_END)
+    archive.seek(0)
+    while entry := _read_local_header(archive):
+        data_start = archive.tell()
+        has_descriptor = entry.flag_bits & _FLAG_DATA_DESCRIPTOR
+        if has_descriptor and not _measure_by_decompressing(archive, entry):
             break
-        if start + entry.compress_size > end:
+        data_end = data_start + entry.compress_size
+        if data_end > archive_size:
             break
         yield entry
-        archive.seek(start + entry.compress_size)
-        if entry.flag_bits & _SIZES_FOLLOW:
-            archive.seek(start + entry.compress_size + max(archive.read(28).find(_SIGNATURE), 0))
-    raise TruncatedArchive(f"the zip is cut short{f' in {entry.filename}' if entry else ', damaged or no zip'}")
+        archive.seek(data_end)
+        if has_descriptor:
+            # A descriptor's length varies, so look for the header that follows it.
+            descriptor_length = archive.read(_DESCRIPTOR_SEARCH_BYTES).find(_LOCAL_HEADER_SIGNATURE)
+            archive.seek(data_end + max(descriptor_length, 0))
+    if entry:
+        raise TruncatedArchive(f"the zip is cut short in {entry.filename}")
+    raise TruncatedArchive("the zip is cut short, damaged or no zip")
 
 
-def _measure(archive: BinaryIO, entry: zipfile.ZipInfo) -> bool:
-    """Fill in the sizes of a member that was written to a pipe. Only deflate marks its own end."""
-    stream, start, size, crc = zlib.decompressobj(-zlib.MAX_WBITS), archive.tell(), 0, 0
+def _measure_by_decompressing(archive: BinaryIO, entry: zipfile.ZipInfo) -> bool:
+    """Fill in the sizes and CRC of an entry whose header lacks them, by decompressing the data at the current position.
+
+    Returns True if the end of the data was found. Only deflated data marks its own end, so stored data gives False.
+    """
+    if entry.compress_type == zipfile.ZIP_STORED:
+        return False
+    decompressor = zlib.decompressobj(-zlib.MAX_WBITS)
+    data_start = archive.tell()
+    size = 0
+    crc = 0
     with suppress(zlib.error):
-        while (
-            entry.compress_type and not stream.eof and size <= MAX_MEMBER_BYTES and (step := archive.read(_STEP_BYTES))
-        ):
-            size, crc = size + len(content := stream.decompress(step)), zlib.crc32(content, crc)
-    entry.file_size, entry.compress_size, entry.CRC = size, archive.tell() - start - len(stream.unused_data), crc
-    return stream.eof
+        while not decompressor.eof and size <= MAX_MEMBER_BYTES:
+            compressed = archive.read(_READ_BYTES)
+            if not compressed:
+                break
+            content = decompressor.decompress(compressed)
+            size += len(content)
+            crc = zlib.crc32(content, crc)
+    entry.file_size = size
+    entry.compress_size = archive.tell() - data_start - len(decompressor.unused_data)
+    entry.CRC = crc
+    return decompressor.eof
