@@ -1,1 +1,1 @@
-"""From files to samples, and from samples to spectra."""
+"""Decode audio files into samples, and compute spectra, loudness and acoustic fingerprints from the samples."""

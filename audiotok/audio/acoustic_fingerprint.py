@@ -1,11 +1,13 @@
-"""A sound's fingerprint: 512 bits that barely change when it is re-encoded, resampled or made louder or quieter.
+"""Compute an acoustic fingerprint, by which near-duplicate clips are found.
 
-Lossy codecs keep the energy in each band, so the print is of how that shifts between bands over time. Time is counted
-only while there is sound, so an encoder's delay and a clip's silences do not move the grid.
+A fingerprint is 512 bits that barely change when the audio is re-encoded, resampled, or made louder or quieter. Lossy
+codecs preserve the energy in each frequency band, so the fingerprint describes how energy moves between the bands over
+time. Time is counted only while the clip is audible, so an encoder's delay and the clip's silences shift nothing.
 """
 
 import hashlib
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,37 +17,74 @@ from audiotok.audio.spectra import hann_window, magnitudes, mel_bands
 
 FINGERPRINT_BITS = 512
 RATE_HZ = 8000
-MAX_SECONDS = 60  # only a clip's start counts
-N_FFT, HOP_SAMPLES = 512, 128
-BANDS, LOW_HZ, HIGH_HZ = 21, 100, 3600
-TIME_CELLS = 21  # along time
-QUIET_DB, SILENT_DB = -10, -50  # against the clip's usual level: between them a frame counts for less and less
+MAX_SECONDS = 60  # Only the start of a longer clip is fingerprinted.
+
+N_FFT = 512
+HOP_SAMPLES = 128
+BANDS = 21
+LOW_HZ = 100
+HIGH_HZ = 3600
+TIME_CELLS = 21  # Every clip is pooled to this many points in time, whatever its length.
+
+# These three are relative to the clip's typical level. A frame's weight falls from 1 when quiet to 0 when silent.
+QUIET_DB = -10
+SILENT_DB = -50
 FLOOR_DB = -45
-MAX_CHANGE_DB = 3  # a larger change counts as this, so that a few onsets do not outweigh all else
-MIN_CHANGE_DB = 0.05  # a sound whose usual change is smaller, such as a pure tone, says too little to have a print
 
-
-@cache
-def _directions() -> NDArray[np.float32]:
-    """Random signs, from a hash so that no release of NumPy can change them."""
-    size = (TIME_CELLS - 1) * (BANDS - 1)
-    bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"audiotok").digest(FINGERPRINT_BITS * size // 8), np.uint8))
-    return bits.reshape(FINGERPRINT_BITS, size).astype(np.float32) * 2 - 1
+MAX_CHANGE_DB = 3  # Larger changes are clipped to this, so that a few onsets do not outweigh everything else.
+# Audio in which most changes are smaller than this, such as a pure tone, has too little detail for a fingerprint.
+MIN_CHANGE_DB = 0.05
+_MAX_FLAT_FRACTION = 0.7
 
 
 def acoustic_fingerprint(samples: Samples) -> bytes | None:
-    """Of mono samples at `RATE_HZ`. The share of bits in which two prints differ is the angle between them over π."""
-    if not (peak := np.abs(samples).max()):
+    """Return the fingerprint of mono samples at `RATE_HZ`, or None if they are silent or nearly constant in spectrum.
+
+    This is a SimHash: each bit is the sign of a random projection of the clip's features. So the fraction of bits in
+    which two fingerprints differ estimates the angle between the two feature vectors, divided by π.
+    """
+    peak = np.abs(samples).max()
+    if not peak:
         return None
     spectra = magnitudes(np.pad(samples / peak, N_FFT), hann_window(N_FFT, N_FFT), HOP_SAMPLES)
-    power = mel_bands(RATE_HZ, N_FFT, BANDS, LOW_HZ, HIGH_HZ) @ np.square(spectra.T) + 1e-12  # [bands, frames]
-    level = power.sum(axis=0)
-    usual = np.average(level, weights=np.sqrt(level))
-    weight = np.interp(10 * np.log10(level / usual), [SILENT_DB, QUIET_DB], [0, 1])
-    time = (weight.cumsum() - weight / 2) / weight.sum() * (TIME_CELLS + 1)
-    shares = (1 - np.abs(time[:, None] - np.arange(1, TIME_CELLS + 1))).clip(min=0) * weight[:, None] + 1e-9
-    grid = 10 * np.log10(power @ shares / shares.sum(axis=0) / usual + 10 ** (FLOOR_DB / 10))
-    changes = np.diff(np.diff(grid, axis=0), axis=1).clip(-MAX_CHANGE_DB, MAX_CHANGE_DB).ravel()
-    if np.count_nonzero(np.abs(changes) < MIN_CHANGE_DB) > 0.7 * len(changes):
+    mel_filters = mel_bands(RATE_HZ, N_FFT, BANDS, LOW_HZ, HIGH_HZ)
+    mel_power = mel_filters @ np.square(spectra.T) + 1e-12  # [bands, frames]
+    levels_db = _pool_over_audible_time(mel_power)  # [bands, time cells]
+
+    # The features say how the difference between neighbouring bands changes from one time cell to the next.
+    band_differences = np.diff(levels_db, axis=0)
+    changes_db = np.diff(band_differences, axis=1).clip(-MAX_CHANGE_DB, MAX_CHANGE_DB).ravel()
+    flat_count = np.count_nonzero(np.abs(changes_db) < MIN_CHANGE_DB)
+    if flat_count > _MAX_FLAT_FRACTION * len(changes_db):
         return None
-    return np.packbits(_directions() @ changes.astype(np.float32) > 0).tobytes()
+    projections = _projection_matrix() @ changes_db.astype(np.float32)
+    return np.packbits(projections > 0).tobytes()
+
+
+def _pool_over_audible_time(mel_power: NDArray[Any]) -> NDArray[Any]:
+    """Pool a mel spectrogram [bands, frames] to [bands, TIME_CELLS], in dB relative to the clip's typical level."""
+    frame_power = mel_power.sum(axis=0)
+    typical_power = np.average(frame_power, weights=np.sqrt(frame_power))
+    frame_db = 10 * np.log10(frame_power / typical_power)
+    audibility = np.interp(frame_db, [SILENT_DB, QUIET_DB], [0, 1])
+
+    # Place each frame on a time axis from 0 to TIME_CELLS + 1, which advances only while the clip is audible.
+    frame_time = (audibility.cumsum() - audibility / 2) / audibility.sum() * (TIME_CELLS + 1)
+    # Each cell is a weighted mean of the frames around it, under a triangular window.
+    cell_centres = np.arange(1, TIME_CELLS + 1)
+    triangles = (1 - np.abs(frame_time[:, None] - cell_centres)).clip(min=0)  # [frames, time cells]
+    weights = triangles * audibility[:, None] + 1e-9
+    cell_power = mel_power @ weights / weights.sum(axis=0)
+    return np.asarray(10 * np.log10(cell_power / typical_power + 10 ** (FLOOR_DB / 10)))
+
+
+@cache
+def _projection_matrix() -> NDArray[np.float32]:
+    """Return a fixed random matrix of +1 and -1, [bits, features].
+
+    The signs come from a hash and not from NumPy's generator, so that no new release of NumPy can change them.
+    """
+    feature_count = (TIME_CELLS - 1) * (BANDS - 1)
+    random_bytes = hashlib.shake_128(b"audiotok").digest(FINGERPRINT_BITS * feature_count // 8)
+    bits = np.unpackbits(np.frombuffer(random_bytes, np.uint8))
+    return bits.reshape(FINGERPRINT_BITS, feature_count).astype(np.float32) * 2 - 1

@@ -1,4 +1,7 @@
-"""A stretch of decoded sound, and the making of one stream from unlike stretches."""
+"""Blocks of decoded audio, and functions that resample and join a stream of blocks.
+
+A decoder yields a clip as a stream of blocks, so that a long recording never has to be in memory all at once.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,16 +13,20 @@ import soxr
 
 from audiotok.audio.chunking import Samples, rechunk
 
-BLOCK_SAMPLES = 1 << 20  # over all channels
+BLOCK_SAMPLES = 1 << 20  # The usual size of a block, counted over all its channels.
 
 
 @dataclass(frozen=True)
 class AudioBlock:
+    """Consecutive decoded samples of one clip."""
+
     samples: Samples  # [time, channels]
     rate_hz: int
-    repair: str | None = None  # what had to be done to the file, here or before, for this to be its sound
+    # How the decoder worked around a defect of the file, in this block or an earlier one. None if it did not have to.
+    repair: str | None = None
 
     def mono(self) -> Samples:
+        """Return the mean of the channels, [time]. It is computed only once."""
         return self._mono
 
     @cached_property
@@ -27,70 +34,108 @@ class AudioBlock:
         channels = self.samples.T
         if len(channels) == 1:
             return self.samples[:, 0]
-        # Several times faster than a mean over the short axis.
-        return np.asarray(sum(channels[1:], channels[0]) / np.float32(len(channels)))
+        # Adding the channels one by one is several times faster than `mean` over the short axis.
+        total = sum(channels[1:], start=channels[0])
+        return np.asarray(total / np.float32(len(channels)))
 
 
 class MonoResampler:
-    """Takes a clip's blocks in turn, and gives the channels' mean at `rate_hz`: at least one sample in all."""
+    """A streaming converter from one clip's blocks to mono samples at `rate_hz`.
+
+    Call `process` for each block in order, and then `flush`. Even the shortest clip gives at least one sample.
+    Input after the first `max_seconds` is ignored.
+    """
 
     def __init__(self, rate_hz: int, max_seconds: float | None = None) -> None:
-        self._rate_hz, self._max_seconds = rate_hz, max_seconds
-        self._stream: soxr.ResampleStream | None = None
-        self._taken = self._given = 0
+        self._rate_hz = rate_hz
+        self._max_seconds = max_seconds
+        self._stream: soxr.ResampleStream | None = None  # Stays None if the clip already has the right rate.
+        self._input_count = 0
+        self._output_count = 0
 
-    def take(self, block: AudioBlock) -> Iterator[Samples]:
+    def process(self, block: AudioBlock) -> Iterator[Samples]:
+        """Take the clip's next block, and yield the output samples that are ready."""
         if self._max_seconds is not None:
-            if (left := int(self._max_seconds * block.rate_hz) + 1 - self._taken) <= 0:
+            max_input_count = int(self._max_seconds * block.rate_hz) + 1
+            remaining = max_input_count - self._input_count
+            if remaining <= 0:
                 return
-            block = block if left >= len(block.samples) else AudioBlock(block.samples[:left], block.rate_hz)
-        self._taken += len(block.samples)
+            if remaining < len(block.samples):
+                block = AudioBlock(block.samples[:remaining], block.rate_hz)
+        self._input_count += len(block.samples)
+
         if block.rate_hz == self._rate_hz:
             yield block.mono()
             return
-        self._stream = self._stream or soxr.ResampleStream(block.rate_hz, self._rate_hz, 1, quality="HQ")
-        # Cut so that even a very low rate grows into blocks of the usual size.
-        for piece in rechunk([block.mono()], max(BLOCK_SAMPLES * block.rate_hz // self._rate_hz, 1)):
-            samples = self._stream.resample_chunk(piece)
-            self._given += len(samples)
+        if self._stream is None:
+            self._stream = soxr.ResampleStream(block.rate_hz, self._rate_hz, 1, quality="HQ")
+        # Upsampling from a very low rate multiplies the size. So feed in as much as gives one block of output.
+        chunk_samples = max(BLOCK_SAMPLES * block.rate_hz // self._rate_hz, 1)
+        for chunk in rechunk([block.mono()], chunk_samples):
+            samples = self._stream.resample_chunk(chunk)
+            self._output_count += len(samples)
             yield samples
 
-    def end(self) -> Iterator[Samples]:
-        if self._stream is not None:
-            rest = self._stream.resample_chunk(np.zeros(0, np.float32), last=True)
-            yield rest if self._given + len(rest) else np.zeros(1, np.float32)
+    def flush(self) -> Iterator[Samples]:
+        """Yield the samples that the resampler still holds at the end of the clip."""
+        if self._stream is None:
+            return
+        tail = self._stream.resample_chunk(np.zeros(0, np.float32), last=True)
+        if self._output_count + len(tail) == 0:
+            tail = np.zeros(1, np.float32)
+        yield tail
 
 
 def resample_to_mono(blocks: Iterable[AudioBlock], rate_hz: int, max_seconds: float | None = None) -> Iterator[Samples]:
+    """Yield a clip's first `max_seconds`, or all of it, as mono samples at `rate_hz`."""
     resampler = MonoResampler(rate_hz, max_seconds)
     for block in blocks:
-        yield from resampler.take(block)
-    yield from resampler.end()
+        yield from resampler.process(block)
+    yield from resampler.flush()
+
+
+def _rate_and_channels(block: AudioBlock) -> tuple[int, int]:
+    return block.rate_hz, block.samples.shape[1]
 
 
 def conform_to_first_block(blocks: Iterable[AudioBlock]) -> Iterator[AudioBlock]:
-    """All at the first one's rate and channels. Once one has a repair, all that follow have."""
-    first = repair = None
-    for form, alike in groupby(blocks, lambda block: (block.rate_hz, block.samples.shape[1])):
-        rate_hz, channels = first = first or form
-        if form == first:
-            for block in alike:
+    """Convert every block to the sample rate and channel count of the first block.
+
+    A block in another format is mixed to mono, resampled and copied to all channels, which counts as a repair.
+    The first repair in the stream is also set on all the blocks after it.
+    """
+    first_format = None
+    repair = None
+    for block_format, group in groupby(blocks, _rate_and_channels):
+        if first_format is None:
+            first_format = block_format
+        rate_hz, channels = first_format
+        if block_format == first_format:
+            for block in group:
                 repair = repair or block.repair
                 yield AudioBlock(block.samples, rate_hz, repair)
-            continue
-        repair = repair or "its rate or channels change midway, and were brought to those of its start"
-        for mono in filter(len, resample_to_mono(alike, rate_hz)):
-            yield AudioBlock(np.repeat(mono[:, None], channels, axis=1), rate_hz, repair)
+        else:
+            repair = repair or "its rate or channels change midway, and were brought to those of its start"
+            for mono in resample_to_mono(group, rate_hz):
+                if len(mono):
+                    yield AudioBlock(np.repeat(mono[:, None], channels, axis=1), rate_hz, repair)
+
+
+def _rate_channels_and_repair(block: AudioBlock) -> tuple[int, int, str | None]:
+    return block.rate_hz, block.samples.shape[1], block.repair
 
 
 def join_short_blocks(blocks: Iterable[AudioBlock]) -> Iterator[AudioBlock]:
-    """Short blocks that are alike, joined to the usual size."""
-    for (rate_hz, repair, _), alike in groupby(blocks, lambda it: (it.rate_hz, it.repair, it.samples.shape[1])):
-        waiting, count = [], 0
-        for block in alike:
-            waiting.append(block.samples)
-            if (count := count + block.samples.size) >= BLOCK_SAMPLES:
-                yield AudioBlock(np.concatenate(waiting), rate_hz, repair)
-                waiting, count = [], 0
-        if waiting:
-            yield AudioBlock(np.concatenate(waiting), rate_hz, repair)
+    """Join neighbouring blocks that have the same rate, channels and repair into blocks of about `BLOCK_SAMPLES`."""
+    for (rate_hz, _, repair), group in groupby(blocks, _rate_channels_and_repair):
+        pending = []
+        pending_samples = 0
+        for block in group:
+            pending.append(block.samples)
+            pending_samples += block.samples.size
+            if pending_samples >= BLOCK_SAMPLES:
+                yield AudioBlock(np.concatenate(pending), rate_hz, repair)
+                pending = []
+                pending_samples = 0
+        if pending:
+            yield AudioBlock(np.concatenate(pending), rate_hz, repair)

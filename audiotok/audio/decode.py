@@ -1,4 +1,9 @@
-"""Decode a file in blocks, so that memory is flat in its length. The content decides the format, never the name."""
+"""Decode an audio file into a stream of blocks, so that memory use does not grow with the file's length.
+
+The format is detected from the file's content, never from its name. libsndfile decodes the files that it reads
+completely and correctly, and FFmpeg decodes the rest. A *repair* is a note on a block which says how a defect of the
+file was worked around.
+"""
 
 import errno
 import os
@@ -7,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from io import BytesIO
 from itertools import islice, pairwise
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
@@ -21,133 +26,207 @@ from audiotok.io.scratch import copy_to_temporary
 
 MAX_HOURS = 24
 MAX_CHANNELS = 64
-DECODER_REASONS = ("undecodable", "truncated")  # which a failed read can bring about as well
-_SYSTEM_ERROR = 2  # libsndfile's
-MAX_PEAK = 32.0  # 30 dB over full scale: past any overshoot, and below a quiet sound on the scale of 16-bit integers
-MAX_JOINED_FILES = 10_000  # of a joined file
+MAX_JOINED_FILES = 10_000  # The most files that may be concatenated into one.
+# This is 30 dB over full scale. It is more than any codec overshoots by, and less than quiet audio that was saved on
+# the scale of 16-bit integers by mistake.
+MAX_PEAK = 32.0
+# The reject reasons that a failed read of a good file can also cause.
+DECODER_REASONS = ("undecodable", "truncated")
+
+_MAX_SECONDS = MAX_HOURS * 3600
+_LIBSNDFILE_SYSTEM_ERROR = 2
 
 
-def _too_long() -> BadInput:
-    return BadInput("too_long", f"longer than the limit of {MAX_HOURS} hours")
+def read_audio(path: str | os.PathLike[str], rate: int | None = None) -> tuple[Samples, int]:
+    """Read a local file or a URL as mono float32 samples, resampled to `rate` if that is given.
 
-
-class _SequentialFile(soundfile.SoundFile):  # type: ignore[misc]
-    def seekable(self) -> bool:
-        # soundfile seeks after every read, which in an MP3 garbles the start of the next block.
-        return False
-
-
-def _open_sound(file: BinaryIO) -> soundfile.SoundFile:
-    file.seek(0)
-    # A descriptor, since a name would be a hint. libsndfile closes it, even when it fails.
-    return _SequentialFile(file if isinstance(file, BytesIO) else os.dup(file.fileno()))
-
-
-def _raise_if_passing(error: soundfile.LibsndfileError) -> None:
-    if error.code == _SYSTEM_ERROR:
-        raise OSError(errno.EIO, "The system failed a read of an audio file") from error
-
-
-def _libsndfile_blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[AudioBlock]:
-    with _open_sound(file) as sound:
-        left = sound.frames if max_seconds is None else min(sound.frames, int(max_seconds * sound.samplerate) + 1)
-        try:
-            most = BLOCK_SAMPLES // sound.channels
-            while left and len(samples := sound.read(min(left, most), "float32", always_2d=True)):
-                left -= len(samples)
-                yield AudioBlock(samples, sound.samplerate)
-        except soundfile.LibsndfileError as error:
-            _raise_if_passing(error)
-            if sound.format == "FLAC" and not file.read(1):
-                raise BadInput("truncated", "the file ends in the middle of a frame") from error
-            raise BadInput("undecodable", error.error_string) from error
-
-
-def _blocks(file: BinaryIO, max_seconds: float | None) -> Iterator[AudioBlock]:
-    """From libsndfile wherever it gives all of the sound, and otherwise from FFmpeg."""
-    if missing := containers.missing_bytes(file):
-        if containers.size_counts_header(file):
-            repair = "its header counts its own bytes as sound, and all the sound that it holds was read"
-            return (replace(block, repair=repair) for block in _libsndfile_blocks(file, max_seconds))
-        raise BadInput("truncated", f"by its own header the file lacks {missing} bytes or more")
-    if containers.has_audio_past_stated_size(file):
-        if containers.read_at(file, 0, 4) != b"RIFF":
-            raise BadInput("undecodable", "its sound goes on past the size that its header gives")
-        return ffmpeg.decode_blocks(
-            file, "its sound goes on past its stated size, and was read to the end", ignore_length="1"
-        )
-    try:
-        with _open_sound(file) as sound:
-            format, subtype, limit = sound.format, sound.subtype, MAX_HOURS * 3600 * sound.samplerate
-            is_long = sound.frames > limit  # as is a FLAC that states no length
-            with suppress(soundfile.LibsndfileError):  # a header may overstate, so look there
-                if is_long and sound.seek(limit) == limit and len(sound.read(1)):
-                    raise _too_long()
-    except soundfile.LibsndfileError as error:
-        _raise_if_passing(error)
-        return ffmpeg.decode_blocks(file)
-    if subtype == "OPUS":  # libsndfile gives it at the rate of its source
-        return ffmpeg.decode_blocks(file)
-    if format == "FLAC" and is_long and containers.has_trailing_tag(file):  # it would take the tag for a frame
-        return ffmpeg.decode_blocks(file)
-    if format == "MP3" and (stated := mp3.stated_frames(file)) is None:  # it would stop at its guess of the length
-        return ffmpeg.decode_blocks(file)
-    if format == "MP3" and not mp3.is_regular(file, stated or 0):
-        return ffmpeg.decode_blocks(file, "its frames are damaged or joined, and all that decode were taken")
-    return _libsndfile_blocks(file, max_seconds)
-
-
-def _joined_blocks(file: BinaryIO, starts: list[int]) -> Iterator[AudioBlock]:
-    if len(starts) > MAX_JOINED_FILES:
-        raise BadInput("undecodable", f"it is over {MAX_JOINED_FILES:,} files joined, which is the limit")
-    for start, end in pairwise([*starts, containers.file_size(file)]):
-        file.seek(start)
-        with copy_to_temporary(file, end - start) as part:
-            for block in _blocks(part, None):
-                yield replace(block, repair="it is several files joined, and all were read") if start else block
-
-
-def decode_file(file: BinaryIO, max_seconds: float | None = None) -> Iterator[AudioBlock]:
-    """Yield the first sound track, or raise BadInput. Blocks stop soon after `max_seconds`.
-
-    The file must be a BytesIO or have no buffer, since the decoders move its descriptor.
+    Returns the samples and their sample rate. Raises BadInput if the file cannot be decoded.
     """
-    if not containers.file_size(file):
-        raise BadInput("undecodable", "the file is empty")
-    starts = [0, *islice(containers.joined_stream_offsets(file), MAX_JOINED_FILES)]
-    seconds = 0.0
-    for block in conform_to_first_block(_joined_blocks(file, starts) if starts[1:] else _blocks(file, max_seconds)):
-        frames, channels = block.samples.shape
-        seconds += frames / block.rate_hz
-        if channels > MAX_CHANNELS:
-            raise BadInput("too_many_channels", f"{channels} channels; the limit is {MAX_CHANNELS}")
-        if seconds > MAX_HOURS * 3600:
-            raise _too_long()
-        if not (loudest := max(block.samples.max(), -block.samples.min())) <= MAX_PEAK:
-            raise BadInput("not_finite", f"a sample is {loudest:g}, where full scale is 1")
-        yield block
-        if max_seconds is not None and seconds >= max_seconds:
-            return
-    if not seconds:
-        raise BadInput("undecodable", "the file holds no samples")
+    blocks = decode_user_path(path)
+    rate = rate or blocks[0].rate_hz
+    samples = np.concatenate(list(resample_to_mono(blocks, rate)))
+    return samples, rate
+
+
+def decode_user_path(path: str | os.PathLike[str], max_seconds: float | None = None) -> list[AudioBlock]:
+    """Decode a path or URL that a user typed into a list of blocks. A BadInput's message names that path."""
+    try:
+        with downloads.local_copy(files.absolute(path)) as local_path:
+            return list(decode(local_path, max_seconds))
+    except BadInput as error:
+        raise BadInput(error.reason, f"{path}: {error.detail}") from error
 
 
 def decode(path: str, max_seconds: float | None = None) -> Iterator[AudioBlock]:
+    """Open a local file, and yield its blocks as `decode_file` does."""
     with open(path, "rb", buffering=0) as file:
         yield from decode_file(file, max_seconds)
 
 
-def decode_user_path(path: str | os.PathLike[str], max_seconds: float | None = None) -> list[AudioBlock]:
-    """Decode a file or URL that a person named, and name it in any complaint."""
+def decode_file(file: BinaryIO, max_seconds: float | None = None) -> Iterator[AudioBlock]:
+    """Yield the blocks of a file's first audio track, all with the same sample rate and channel count.
+
+    The blocks stop soon after `max_seconds`. Raises BadInput if the file is damaged or exceeds a limit.
+    `file` must be a BytesIO or an unbuffered file, because the decoders read from its descriptor directly.
+    """
+    if not containers.file_size(file):
+        raise BadInput("undecodable", "the file is empty")
+    appended_offsets = list(islice(containers.joined_stream_offsets(file), MAX_JOINED_FILES))
+    if appended_offsets:
+        blocks = _decode_joined_files(file, [0, *appended_offsets])
+    else:
+        blocks = _decode_single_file(file, max_seconds)
+
+    total_seconds = 0.0
+    for block in conform_to_first_block(blocks):
+        total_seconds += len(block.samples) / block.rate_hz
+        _check_limits(block, total_seconds)
+        yield block
+        if max_seconds is not None and total_seconds >= max_seconds:
+            return
+    if not total_seconds:
+        raise BadInput("undecodable", "the file holds no samples")
+
+
+def _check_limits(block: AudioBlock, total_seconds: float) -> None:
+    """Raise BadInput for too many channels, too long a file, or a sample that is NaN or absurdly large."""
+    channels = block.samples.shape[1]
+    if channels > MAX_CHANNELS:
+        raise BadInput("too_many_channels", f"{channels} channels; the limit is {MAX_CHANNELS}")
+    if total_seconds > _MAX_SECONDS:
+        raise _too_long_error()
+    peak = max(block.samples.max(), -block.samples.min())
+    if np.isnan(peak) or peak > MAX_PEAK:
+        raise BadInput("not_finite", f"a sample is {peak:g}, where full scale is 1")
+
+
+def _too_long_error() -> BadInput:
+    return BadInput("too_long", f"longer than the limit of {MAX_HOURS} hours")
+
+
+def _decode_joined_files(file: BinaryIO, offsets: list[int]) -> Iterator[AudioBlock]:
+    """Decode a file that is several audio files concatenated, one part after another. `offsets` are their starts."""
+    if len(offsets) > MAX_JOINED_FILES:
+        raise BadInput("undecodable", f"it is over {MAX_JOINED_FILES:,} files joined, which is the limit")
+    for start, end in pairwise([*offsets, containers.file_size(file)]):
+        file.seek(start)
+        with copy_to_temporary(file, end - start) as part:
+            for block in _decode_single_file(part, max_seconds=None):
+                if start == 0:
+                    yield block
+                else:
+                    yield replace(block, repair="it is several files joined, and all were read")
+
+
+def _decode_single_file(file: BinaryIO, max_seconds: float | None) -> Iterator[AudioBlock]:
+    """Decode one file. If its size differs from the size in its header, repair it where that is safe, or reject it."""
+    if missing_bytes := containers.missing_bytes(file):
+        if not containers.size_counts_header(file):
+            raise BadInput("truncated", f"by its own header the file lacks {missing_bytes} bytes or more")
+        repair = "its header counts its own bytes as sound, and all the sound that it holds was read"
+        return (replace(block, repair=repair) for block in _decode_with_libsndfile(file, max_seconds))
+
+    if containers.has_audio_past_stated_size(file):
+        is_wav = containers.read_at(file, 0, 4) == b"RIFF"  # FFmpeg can ignore the stated size only for a WAV.
+        if not is_wav:
+            raise BadInput("undecodable", "its sound goes on past the size that its header gives")
+        repair = "its sound goes on past its stated size, and was read to the end"
+        return ffmpeg.decode_blocks(file, repair, ignore_length="1")
+
+    return _decode_with_best_decoder(file, max_seconds)
+
+
+def _decode_with_best_decoder(file: BinaryIO, max_seconds: float | None) -> Iterator[AudioBlock]:
+    """Decode with libsndfile, or with FFmpeg if libsndfile cannot open the file or would decode it wrongly."""
+    header = _read_libsndfile_header(file)
+    if header is None:
+        return ffmpeg.decode_blocks(file)
+    if header.subtype == "OPUS":
+        # Opus is always 48 kHz, but libsndfile would resample it to the rate of the audio that was encoded.
+        return ffmpeg.decode_blocks(file)
+    if header.format == "FLAC" and header.claims_too_long and containers.has_trailing_tag(file):
+        # This FLAC states no length, so libsndfile would take the tag for a damaged frame.
+        return ffmpeg.decode_blocks(file)
+    if header.format == "MP3":
+        stated_frames = mp3.stated_frames(file)
+        if stated_frames is None:
+            # libsndfile would guess the length, and stop there.
+            return ffmpeg.decode_blocks(file)
+        if not mp3.is_regular(file, stated_frames):
+            return ffmpeg.decode_blocks(file, "its frames are damaged or joined, and all that decode were taken")
+    return _decode_with_libsndfile(file, max_seconds)
+
+
+class _LibsndfileHeader(NamedTuple):
+    """A file's header, as libsndfile reads it."""
+
+    format: str  # The container, such as "FLAC".
+    subtype: str  # The encoding, such as "OPUS".
+    claims_too_long: bool  # The stated length is over `MAX_HOURS`. That is also so for a FLAC that states no length.
+
+
+def _read_libsndfile_header(file: BinaryIO) -> _LibsndfileHeader | None:
+    """Return the file's header, or None if libsndfile cannot open it. Raise BadInput if the audio is too long."""
     try:
-        with downloads.local_copy(files.absolute(path)) as local:
-            return list(decode(local, max_seconds))
-    except BadInput as fault:
-        raise BadInput(fault.reason, f"{path}: {fault.detail}") from fault
+        with _open_with_libsndfile(file) as sound_file:
+            max_frames = _MAX_SECONDS * sound_file.samplerate
+            header = _LibsndfileHeader(sound_file.format, sound_file.subtype, sound_file.frames > max_frames)
+            # A header may overstate the length, so check that there really is audio past the limit.
+            if header.claims_too_long and _has_audio_at(sound_file, max_frames):
+                raise _too_long_error()
+            return header
+    except soundfile.LibsndfileError as error:
+        _raise_if_read_failed(error)
+        return None
 
 
-def read_audio(path: str | os.PathLike[str], rate: int | None = None) -> tuple[Samples, int]:
-    """Read a file as mono float32, resampled if `rate` is given. Returns the samples and their rate."""
-    blocks = decode_user_path(path)
-    rate = rate or blocks[0].rate_hz
-    return np.concatenate(list(resample_to_mono(blocks, rate))), rate
+def _has_audio_at(sound_file: soundfile.SoundFile, frame: int) -> bool:
+    with suppress(soundfile.LibsndfileError):
+        return bool(sound_file.seek(frame) == frame and len(sound_file.read(1)))
+    return False
+
+
+def _decode_with_libsndfile(file: BinaryIO, max_seconds: float | None) -> Iterator[AudioBlock]:
+    """Yield the blocks of the file's first `max_seconds`, or of all of it. A frame is one sample of each channel."""
+    with _open_with_libsndfile(file) as sound_file:
+        remaining_frames = sound_file.frames
+        if max_seconds is not None:
+            remaining_frames = min(remaining_frames, int(max_seconds * sound_file.samplerate) + 1)
+        frames_per_block = BLOCK_SAMPLES // sound_file.channels
+        try:
+            while remaining_frames:
+                samples = sound_file.read(min(remaining_frames, frames_per_block), "float32", always_2d=True)
+                if not len(samples):
+                    break
+                remaining_frames -= len(samples)
+                yield AudioBlock(samples, sound_file.samplerate)
+        except soundfile.LibsndfileError as error:
+            _raise_if_read_failed(error)
+            if sound_file.format == "FLAC" and not file.read(1):  # The error came at the very end of the file.
+                raise BadInput("truncated", "the file ends in the middle of a frame") from error
+            raise BadInput("undecodable", error.error_string) from error
+
+
+class _SequentialSoundFile(soundfile.SoundFile):  # type: ignore[misc]
+    """A SoundFile that claims not to be seekable.
+
+    soundfile seeks after every read of a seekable file. In an MP3, that garbles the start of the next block.
+    """
+
+    def seekable(self) -> bool:
+        return False
+
+
+def _open_with_libsndfile(file: BinaryIO) -> soundfile.SoundFile:
+    """Open a file from its start, without letting libsndfile see its name and take that as a hint at the format."""
+    file.seek(0)
+    if isinstance(file, BytesIO):
+        return _SequentialSoundFile(file)
+    # libsndfile closes the descriptor that it is given, even when it fails. So it gets a duplicate.
+    return _SequentialSoundFile(os.dup(file.fileno()))
+
+
+def _raise_if_read_failed(error: soundfile.LibsndfileError) -> None:
+    """Raise OSError, which is retried, if libsndfile failed because of the system and not because of the file."""
+    if error.code == _LIBSNDFILE_SYSTEM_ERROR:
+        raise OSError(errno.EIO, "The system failed a read of an audio file") from error

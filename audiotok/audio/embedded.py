@@ -1,4 +1,8 @@
-"""Audio that lies inside another file: in a table's cell, or as a member of an archive."""
+"""Read audio that is stored inside another file: in a cell of a Parquet or Arrow table, or in a tar or zip archive.
+
+A *cell* is a string that says where the audio is in that file. For a table it is `COLUMN:ROW`. For an archive it gives
+the member's offset and size.
+"""
 
 import struct
 import threading
@@ -9,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from io import BytesIO
 from itertools import accumulate
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,63 +22,117 @@ from audiotok.errors import BadInput
 from audiotok.io import archives, files
 from audiotok.io.row_groups import open_row_groups
 
+_RATE_LIMIT_HZ = 1 << 20
+
+
+class _CachedRowGroup(NamedTuple):
+    """One column of one row group of a table."""
+
+    uri: str
+    rows: range  # The group's row numbers in the whole table.
+    values: pa.ChunkedArray
+
 
 class EmbeddedAudioReader:
-    """For one batch, from any thread. A row group is read once, and a compressed tar forwards only."""
+    """A thread-safe reader for the embedded audio of one batch of clips.
 
-    def __init__(self, wanted: Iterable[tuple[str, str]]) -> None:
-        self._coming: dict[str, list[str]] = defaultdict(list)  # each compressed tar's cells, the next one last
-        for uri, cell in set(wanted):
+    It keeps the latest row group and the latest archive open, since neighbouring clips usually share them. It is told
+    all the batch's `(uri, cell)` pairs in advance, so that it can read each gzipped tar in a single forward pass.
+    """
+
+    def __init__(self, locations: Iterable[tuple[str, str]]) -> None:
+        # For each gzipped tar, the cells that are not read yet. The one with the lowest offset is last.
+        self._unread_cells: dict[str, list[str]] = defaultdict(list)
+        for uri, cell in set(locations):
             if archives.is_compressed_tar(uri):
-                self._coming[uri].append(cell)
-        for cells in self._coming.values():
+                self._unread_cells[uri].append(cell)
+        for cells in self._unread_cells.values():
             cells.sort(key=archives.member_offset, reverse=True)
-        self._early: dict[tuple[str, str], BinaryIO] = {}  # members that were passed on the way to another
-        self._archive: tuple[str, BinaryIO] | None = None
-        self._groups: dict[str, tuple[str, range, pa.ChunkedArray]] = {}  # each column's last row group
-        self._lock, self._open = threading.Lock(), ExitStack()
-        weakref.finalize(self, self._open.close)
+        # Copies of the members that were passed on the way to another member, by (uri, cell).
+        self._saved_members: dict[tuple[str, str], BinaryIO] = {}
 
-    def read(self, uri: str, stamp: files.FileStat, cell: str) -> BinaryIO:
+        self._archive_uri: str | None = None
+        self._archive: BinaryIO | None = None
+        self._archive_closer = ExitStack()
+        weakref.finalize(self, self._archive_closer.close)
+        self._row_group_by_column: dict[str, _CachedRowGroup] = {}
+        self._lock = threading.Lock()
+
+    def read(self, uri: str, stat: files.FileStat, cell: str) -> BinaryIO:
+        """Return a temporary copy of the audio file at `cell` of the archive or table at `uri`."""
         with self._lock:
-            return (
-                self._member(uri, stamp, cell) if archives.is_archive(uri) else _as_file(self._cell(uri, stamp, cell))
-            )
+            if archives.is_archive(uri):
+                return self._read_archive_member(uri, stat, cell)
+            return _cell_value_to_file(self._read_table_cell(uri, stat, cell))
 
-    def _member(self, uri: str, stamp: files.FileStat, cell: str) -> BinaryIO:
-        if not self._archive or self._archive[0] != uri:
+    def _open_archive(self, uri: str, stat: files.FileStat) -> BinaryIO:
+        """Return the archive as an open file. If another archive was open, close that one."""
+        if self._archive is None or self._archive_uri != uri:
             self._archive = None
-            self._open.close()
-            self._archive = uri, self._open.enter_context(archives.open_archive(uri, stamp))
-        coming = self._coming[uri]
-        while coming and archives.member_offset(coming[-1]) <= archives.member_offset(cell):
-            passed = coming.pop()
-            self._early[uri, passed] = archives.read_member(self._archive[1], passed)
-        return self._early.pop((uri, cell), None) or archives.read_member(self._archive[1], cell)
+            self._archive_closer.close()
+            self._archive = self._archive_closer.enter_context(archives.open_archive(uri, stat))
+            self._archive_uri = uri
+        return self._archive
 
-    def _cell(self, uri: str, stamp: files.FileStat, cell: str) -> Any:
-        column, _, number = cell.rpartition(":")
-        row, held = int(number), self._groups.get(column)
-        if held is None or held[0] != uri or row not in held[1]:
-            with open_row_groups(uri, stamp) as groups:
-                starts = [0, *accumulate(groups.sizes)]
-                group = bisect_right(starts, row) - 1
-                held = uri, range(starts[group], starts[group + 1]), groups.read(group, [column])[column]
-            self._groups[column] = held
-        return held[2][row - held[1].start].as_py()
+    def _read_archive_member(self, uri: str, stat: files.FileStat, cell: str) -> BinaryIO:
+        """Return a copy of an archive's member.
+
+        Seeking backwards in a gzipped tar means decompressing it again from its start. So the batch's other members
+        that lie before this one are copied on the way, and kept until they are asked for.
+        """
+        archive = self._open_archive(uri, stat)
+        unread_cells = self._unread_cells[uri]
+        while unread_cells and archives.member_offset(unread_cells[-1]) <= archives.member_offset(cell):
+            next_cell = unread_cells.pop()
+            self._saved_members[uri, next_cell] = archives.read_member(archive, next_cell)
+        return self._saved_members.pop((uri, cell), None) or archives.read_member(archive, cell)
+
+    def _read_table_cell(self, uri: str, stat: files.FileStat, cell: str) -> Any:
+        """Return the Python value at `COLUMN:ROW` of a table. Its row group is read unless it is already cached."""
+        column, _, row_text = cell.rpartition(":")
+        row = int(row_text)
+        group = self._row_group_by_column.get(column)
+        if group is None or group.uri != uri or row not in group.rows:
+            group = _read_row_group(uri, stat, column, row)
+            self._row_group_by_column[column] = group
+        return group.values[row - group.rows.start].as_py()
 
 
-def _as_file(cell: Any) -> BytesIO:
-    """A file's bytes, `{bytes, path}`, or `{array, sampling_rate}` with any channels first."""
-    if not isinstance(cell, dict) or cell.get("bytes") is not None:
-        return BytesIO(cell["bytes"] if isinstance(cell, dict) else cell)
-    from scipy.io import wavfile  # libsndfile would put the time in the header, and so in the digest
+def _read_row_group(uri: str, stat: files.FileStat, column: str, row: int) -> _CachedRowGroup:
+    """Read one column of the row group that contains `row`."""
+    with open_row_groups(uri, stat) as groups:
+        first_rows = [0, *accumulate(groups.sizes)]
+        index = bisect_right(first_rows, row) - 1
+        rows = range(first_rows[index], first_rows[index + 1])
+        return _CachedRowGroup(uri, rows, groups.read(index, [column])[column])
 
+
+def _cell_value_to_file(value: Any) -> BytesIO:
+    """Return an in-memory audio file for the value of a table's cell.
+
+    The value is a file's bytes, or one of the two dicts of Hugging Face `datasets`: `{bytes, path}` or
+    `{array, sampling_rate}`.
+    """
+    if not isinstance(value, dict):
+        return BytesIO(value)
+    if value.get("bytes") is not None:
+        return BytesIO(value["bytes"])
+    return _array_to_wav(value)
+
+
+def _array_to_wav(value: dict[str, Any]) -> BytesIO:
+    """Encode `{array, sampling_rate}` as a float32 WAV. Of an array's two axes, the shorter one is the channels."""
+    # libsndfile is not used, since it writes the current time into the header. That would change the file's hash.
+    from scipy.io import wavfile
+
+    wav = BytesIO()
     try:
-        samples = np.array(cell["array"], np.float32)
-        if not 0 < (rate_hz := int(cell["sampling_rate"])) < 1 << 20:
+        samples = np.array(value["array"], np.float32)
+        rate_hz = int(value["sampling_rate"])
+        if not 0 < rate_hz < _RATE_LIMIT_HZ:
             raise ValueError(f"its sampling_rate is {rate_hz}")
-        wavfile.write(file := BytesIO(), rate_hz, samples.T if len(samples) < len(samples.T) else samples)
+        is_channels_first = len(samples) < len(samples.T)
+        wavfile.write(wav, rate_hz, samples.T if is_channels_first else samples)
     except (TypeError, ValueError, struct.error) as error:
         raise BadInput("undecodable", f"the array is no sound: {error}") from error
-    return file
+    return wav

@@ -1,4 +1,9 @@
-"""Whether an MP3's frames are what its first one says. libsndfile stops in silence where they are not."""
+"""Check that an MP3's frames agree with its first frame.
+
+An MP3 is a sequence of frames, each with a 4-byte header from which its length follows. The first frame may be a Xing
+or Info frame, which holds no audio but states the number of frames. If the frames are damaged, or there are more than
+stated, libsndfile stops early and reports no error. Such a file has to be decoded with FFmpeg.
+"""
 
 import re
 from functools import lru_cache
@@ -6,57 +11,122 @@ from typing import BinaryIO
 
 from audiotok.audio.containers import read_at
 
-_KILOBITS = {
-    True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
-    False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
+_HEADER_BYTES = 4
+_LAYER_3_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")  # The first two bytes of a frame's header.
+
+# The values of the header's version field, and the tables that its other fields are indices into.
+_MPEG_1 = 3
+_MPEG_2 = 2
+_MPEG_2_5 = 0
+_RATES_HZ = {
+    _MPEG_1: (44_100, 48_000, 32_000),
+    _MPEG_2: (22_050, 24_000, 16_000),
+    _MPEG_2_5: (11_025, 12_000, 8_000),
 }
-_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
-_READ_BYTES, _SEARCH_BYTES = 1 << 20, 16 << 20
-_FRAMES_IN_A_ROW = 4  # so many are no chance pattern in a cover picture
+_MPEG_1_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
+_MPEG_2_KBPS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+_RESERVED_RATE_INDEX = 3
+_MONO_CHANNEL_MODE = 3
 
-
-@lru_cache(1024)
-def _frame(header: bytes) -> tuple[int, tuple[int, bool]]:
-    """A frame's length, or 0 for no frame; and its rate, and whether it is mono."""
-    if len(header) < 4 or not _SYNC.match(header) or header[2] & 12 == 12:
-        return 0, (0, False)
-    version = header[1] >> 3 & 3  # 3 for MPEG-1, 2 for MPEG-2, 0 for MPEG-2.5
-    rate_hz = (44_100, 48_000, 32_000)[header[2] >> 2 & 3] // {3: 1, 2: 2, 0: 4}[version]
-    length = (144_000 if version == 3 else 72_000) * _KILOBITS[version == 3][header[2] >> 4] // rate_hz
-    return length and length + (header[2] >> 1 & 1), (rate_hz, header[3] >> 6 == 3)
-
-
-def _start(file: BinaryIO) -> int:
-    tag = read_at(file, 0, 10)
-    return 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1])) if tag[:3] == b"ID3" else 0
+_ID3_HEADER_BYTES = 10
+_READ_BYTES = 1 << 20
+_SEARCH_BYTES = 16 << 20  # How far to search for more frames after a break.
+_MIN_FRAMES_IN_A_ROW = 4  # Fewer could be a chance pattern in other data, such as a cover picture.
+_FRAME_COUNT_SLACK = 2  # A regular file may have this many more frames than it states.
 
 
 def stated_frames(file: BinaryIO) -> int | None:
-    """By a first frame that is a Xing or Info frame; 0 if that gives no count."""
-    first = read_at(file, _start(file), 56)
-    if not (found := re.search(rb"Xing|Info", first[:44])):
+    """Return the number of frames that the file's Xing or Info frame states.
+
+    Returns 0 if that frame has no count, and None if the file does not start with such a frame.
+    """
+    first_frame = read_at(file, _first_frame_offset(file), 56)
+    marker = re.search(rb"Xing|Info", first_frame[:44])
+    if not marker:
         return None
-    return int.from_bytes(first[found.end() + 4 :][:4]) * (int.from_bytes(first[found.end() :][:4]) & 1)
+    fields = first_frame[marker.end() :]  # Four bytes of flags, and then four bytes for the count.
+    has_count = int.from_bytes(fields[:4]) & 1
+    return int.from_bytes(fields[4:8]) if has_count else 0
 
 
-def is_regular(file: BinaryIO, stated: int) -> bool:
-    """One run of like frames, and no longer than stated. It may be shorter, and junk may follow."""
-    offset, count, length = _start(file), 0, 1
-    kind = _frame(read_at(file, offset + _frame(read_at(file, offset, 4))[0], 4))[1]
-    while length:
-        part, at = read_at(file, offset, _READ_BYTES + 4), 0
-        while at < _READ_BYTES:
-            length, its_kind = _frame(part[at : at + 4])
-            if not (length := length * (its_kind == kind or not count)):
-                break
-            at, count = at + length, count + 1
-        offset += at
-    return not (0 < stated < count - 2 or _has_frames(read_at(file, offset, _SEARCH_BYTES)))
+def is_regular(file: BinaryIO, stated_count: int) -> bool:
+    """Return True if the file is one unbroken run of frames of one format, and no longer than it states.
+
+    The file may be shorter than stated, and other data may follow the frames. A `stated_count` of 0 sets no limit.
+    """
+    frame_count, end_offset = _scan_leading_frames(file)
+    if stated_count > 0 and frame_count > stated_count + _FRAME_COUNT_SLACK:
+        return False
+    return not _contains_frames(read_at(file, end_offset, _SEARCH_BYTES))
 
 
-def _has_frames(content: bytes) -> bool:
-    for found in _SYNC.finditer(content):
-        at = found.start()
-        if all(at < (at := at + _frame(content[at : at + 4])[0]) for _ in range(_FRAMES_IN_A_ROW)):
-            return True
-    return False
+@lru_cache(1024)
+def _parse_header(header: bytes) -> tuple[int, tuple[int, bool]]:
+    """Return `(frame length in bytes, (sample rate, is mono))`. The length is 0 if this is not a valid header."""
+    if len(header) < _HEADER_BYTES or not _LAYER_3_SYNC.match(header):
+        return 0, (0, False)
+    version = (header[1] >> 3) & 0b11
+    bitrate_index = header[2] >> 4
+    rate_index = (header[2] >> 2) & 0b11
+    padding_bytes = (header[2] >> 1) & 1
+    is_mono = (header[3] >> 6) == _MONO_CHANNEL_MODE
+    if rate_index == _RESERVED_RATE_INDEX:
+        return 0, (0, False)
+
+    rate_hz = _RATES_HZ[version][rate_index]
+    if version == _MPEG_1:
+        samples_per_frame = 1152
+        kbps = _MPEG_1_KBPS[bitrate_index]
+    else:
+        samples_per_frame = 576
+        kbps = _MPEG_2_KBPS[bitrate_index]
+    if kbps == 0:  # The bitrate is free or invalid, so the length is unknown.
+        return 0, (rate_hz, is_mono)
+    bytes_per_second = kbps * 1000 // 8
+    length = samples_per_frame * bytes_per_second // rate_hz + padding_bytes
+    return length, (rate_hz, is_mono)
+
+
+def _first_frame_offset(file: BinaryIO) -> int:
+    """Return the offset just after the file's leading ID3v2 tag, or 0 if it has none."""
+    tag_header = read_at(file, 0, _ID3_HEADER_BYTES)
+    if not tag_header.startswith(b"ID3"):
+        return 0
+    tag_size = 0
+    for byte in tag_header[6:]:  # The size is big-endian, with 7 bits in each byte.
+        tag_size = (tag_size << 7) + byte
+    return _ID3_HEADER_BYTES + tag_size
+
+
+def _scan_leading_frames(file: BinaryIO) -> tuple[int, int]:
+    """Follow the frames from the first one until they break off or change format. Return `(count, end offset)`."""
+    offset = _first_frame_offset(file)
+    # The first frame holds no audio and may be in another format. So the second frame sets the format.
+    first_length, _ = _parse_header(read_at(file, offset, _HEADER_BYTES))
+    _, expected_format = _parse_header(read_at(file, offset + first_length, _HEADER_BYTES))
+
+    frame_count = 0
+    while True:
+        content = read_at(file, offset, _READ_BYTES + _HEADER_BYTES)
+        position = 0
+        while position < _READ_BYTES:
+            length, frame_format = _parse_header(content[position : position + _HEADER_BYTES])
+            if length == 0 or (frame_format != expected_format and frame_count > 0):
+                return frame_count, offset + position
+            position += length
+            frame_count += 1
+        offset += position
+
+
+def _contains_frames(content: bytes) -> bool:
+    """Return True if several valid frames follow one another anywhere in `content`."""
+    return any(_starts_run_of_frames(content, sync.start()) for sync in _LAYER_3_SYNC.finditer(content))
+
+
+def _starts_run_of_frames(content: bytes, position: int) -> bool:
+    for _ in range(_MIN_FRAMES_IN_A_ROW):
+        length, _format = _parse_header(content[position : position + _HEADER_BYTES])
+        if length == 0:
+            return False
+        position += length
+    return True

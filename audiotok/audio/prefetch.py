@@ -1,4 +1,4 @@
-"""Decode ahead of a model, in threads, by a bounded amount."""
+"""Decode audio in background threads while a model runs, with a bound on how far ahead they get."""
 
 import time
 from collections import deque
@@ -9,30 +9,36 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def _next(stream: Iterator[T]) -> T | None:
+def _next_or_none(stream: Iterator[T]) -> T | None:
     return next(stream, None)
 
 
 def read_ahead(
     streams: Iterable[Iterator[T]], threads: int, on_wait: Callable[[float], object] = lambda _seconds: None
 ) -> Iterator[Iterator[T]]:
-    """Give the same streams in order. The one in use and the next `2 * threads` each keep one block ready."""
+    """Yield the same streams in the same order, with their blocks prefetched by a pool of threads.
 
-    def drain(stream: Iterator[T], coming: Future[T | None]) -> Iterator[T]:
+    The stream in use and the next `2 * threads` streams each keep one block ready. Each time the consumer takes a
+    block, `on_wait` is called with the seconds that it had to wait.
+    """
+
+    def consume(stream: Iterator[T], next_block: Future[T | None]) -> Iterator[T]:
+        """Yield a stream's blocks. Each block's successor is requested before the block is handed over."""
         while True:
-            asked = time.perf_counter()
-            block = coming.result()
-            on_wait(time.perf_counter() - asked)
+            wait_start = time.perf_counter()
+            block = next_block.result()
+            on_wait(time.perf_counter() - wait_start)
             if block is None:
                 return
-            coming = pool.submit(_next, stream)
+            next_block = pool.submit(_next_or_none, stream)
             yield block
 
     with ThreadPoolExecutor(threads) as pool:
-        started: deque[Iterator[T]] = deque()
+        started_streams: deque[Iterator[T]] = deque()
         for stream in streams:
-            started.append(drain(stream, pool.submit(_next, stream)))
-            if len(started) > 2 * threads:
-                yield started.popleft()
-        while started:
-            yield started.popleft()
+            first_block = pool.submit(_next_or_none, stream)
+            started_streams.append(consume(stream, first_block))
+            if len(started_streams) > 2 * threads:
+                yield started_streams.popleft()
+        while started_streams:
+            yield started_streams.popleft()

@@ -1,4 +1,8 @@
-"""Open the audio that a row refers to: a file, a member of an archive or a cell of a table, or a span of one."""
+"""Refer to a clip's audio, and open and decode it.
+
+A *recording* is a whole audio file. It may be a file of its own, a member of an archive, or a cell of a table.
+A *span* is the part of a recording between a start time and an end time. A clip is either a recording or a span.
+"""
 
 import tempfile
 import threading
@@ -18,150 +22,207 @@ from audiotok.audio.embedded import EmbeddedAudioReader
 from audiotok.errors import BadInput
 from audiotok.io import downloads, files
 
-SPAN_SLACK_SECONDS = 0.5  # tables round their times, so a span may end this far past its recording
+SPAN_SLACK_SECONDS = 0.5  # Tables round their times, so a span may end this far past the end of its recording.
+_BYTES_PER_SAMPLE = 4  # float32
+_MIN_SPAN_IN_SMALL_UNITS = 100  # No real clip is shorter than 100 milliseconds or 100 samples.
 
 
 @dataclass(frozen=True)
 class AudioRef:
+    """A reference to one clip's audio. An `AudioOpener` opens and decodes it."""
+
     uri: str
-    stat: files.FileStat  # the file's, when the run listed it
-    cell: str | None = None  # "column:row" where the file is a table, and a member's place where it is an archive
-    start_s: float | None = None  # None for the whole recording
-    end_s: float | None = None  # None for up to its end
-    archive_key: str | None = None  # where the file is an archive of ready-made tokens
-    channel: int | None = None  # None for the mean of all
-    # Where an earlier job may have left the file or the clip, and under which names.
-    digest: str | None = field(default=None, compare=False)
-    content: str | None = field(default=None, compare=False)
-    gain_db: float | None = field(default=None, compare=False)  # for whoever takes its samples to apply
-    cache: DecodedAudioCache | None = field(default=None, compare=False)
+    stat: files.FileStat  # The file's size and etag when the run listed it.
+    cell: str | None = None  # Where the audio is inside the file: `COLUMN:ROW` in a table, or a member of an archive.
+    start_s: float | None = None  # None means the whole recording.
+    end_s: float | None = None  # None means up to the end of the recording.
+    archive_key: str | None = None  # The clip's key, if the file holds ready-made tokens and not audio.
+    channel: int | None = None  # None means the mean of all channels.
+
+    # The fields below do not change which audio is meant, so they are left out of comparisons.
+    digest: str | None = field(default=None, compare=False)  # The hash of the recording: its bytes' key in `cache`.
+    content: str | None = field(default=None, compare=False)  # The hash of the clip: its samples' key in `cache`.
+    gain_db: float | None = field(default=None, compare=False)  # A gain that the user of the samples must apply.
+    cache: DecodedAudioCache | None = field(default=None, compare=False)  # An earlier job may have put the audio here.
 
     @property
     def recording(self) -> "AudioRef":
+        """A reference to the whole recording that this clip is from, with all its channels."""
         return replace(self, start_s=None, end_s=None, channel=None)
 
-
-class _Spool:
-    """The wanted parts of one recording, decoded once into a sparse temporary file.
-
-    Decoding always starts at the beginning: a seek in a lossy format gives samples that depend on where it landed.
-    """
-
-    def __init__(self, blocks: Iterator[AudioBlock], spans: Sequence[AudioRef]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._frames = 0
-        self._fault: BadInput | None = None
-        self._repair: tuple[int, str] | None = None  # and the frame that it starts at
-        waiting = sorted(((span.start_s or 0, span.end_s or np.inf) for span in spans), reverse=True)
-        wanted_until_s = -np.inf
-        try:
-            for block in blocks:
-                self._rate_hz, self._channels = block.rate_hz, block.samples.shape[1]
-                first, self._frames = self._frames, self._frames + len(block.samples)
-                if block.repair and not self._repair:
-                    self._repair = first, block.repair
-                while waiting and waiting[-1][0] <= self._frames / self._rate_hz:
-                    wanted_until_s = max(wanted_until_s, waiting.pop()[1])
-                if first / self._rate_hz <= wanted_until_s:
-                    self._file.seek(first * self._channels * 4)
-                    self._file.write(np.ascontiguousarray(block.samples).data)
-        except BadInput as fault:
-            self._fault = fault
-        self._lock = threading.Lock()
-
-    def blocks(self, span: AudioRef, max_seconds: float | None) -> Iterator[AudioBlock]:
-        if self._fault is not None:
-            raise self._fault
-        start = round((span.start_s or 0) * self._rate_hz)
-        end = self._frames if span.end_s is None else round(span.end_s * self._rate_hz)
-        if start >= min(end, self._frames) or end > self._frames + SPAN_SLACK_SECONDS * self._rate_hz:
-            raise BadInput(
-                "bad_span",
-                f"{span.start_s:g} s to {end / self._rate_hz:g} s is not inside a recording of "
-                f"{self._frames / self._rate_hz:g} s. {self._advice(span)}",
-            )
-        repair = self._repair[1] if self._repair and self._repair[0] < end else None
-        end = min(end, self._frames, end if max_seconds is None else start + int(max_seconds * self._rate_hz) + 1)
-        for first in range(start, end, BLOCK_SAMPLES // self._channels):
-            samples = np.empty((min(end - first, BLOCK_SAMPLES // self._channels), self._channels), np.float32)
-            with self._lock:
-                self._file.seek(first * self._channels * 4)
-                self._file.readinto(samples.data)
-            yield AudioBlock(samples, self._rate_hz, repair)
-
-    def _advice(self, span: AudioRef) -> str:
-        first, last, seconds = span.start_s or 0, span.end_s or span.start_s or 0, self._frames / self._rate_hz
-        if (last - first or last) >= 100:  # no clip is that short in those units
-            for unit, a_second in (("milliseconds", 1000), ("samples", self._rate_hz)):
-                if last / a_second <= seconds + SPAN_SLACK_SECONDS:
-                    return f"The times look like {unit}: if so, set `time_unit: {unit}` on its source."
-        return "If the file is already cut, set `spans: false` on its source."
+    # Plug-ins that were written for audiotok 0.1 use these names.
+    stamp = property(lambda self: self.stat)
+    stash = property(lambda self: self.cache)
 
 
 class AudioOpener:
-    """Opens one batch of references, from any thread. What they share, a recording or a row group, is read once."""
+    """A thread-safe opener for the clips of one batch.
+
+    Whatever several of the clips share, such as a recording or a table's row group, is read only once.
+    `on_block` is called after each block is decoded, as a sign of progress.
+    """
 
     def __init__(self, batch: Sequence[AudioRef], on_block: Callable[[], object] = lambda: None) -> None:
         self._on_block = on_block
-        self._spans = defaultdict(list)
+        self._spans_by_recording: dict[AudioRef, list[AudioRef]] = defaultdict(list)
         for reference in batch:
             if reference.start_s is not None:
-                self._spans[reference.recording].append(reference)
-        self._spans_opened: Counter[AudioRef] = Counter()
-        self._spools: dict[AudioRef, _Spool] = {}
-        self._contents = EmbeddedAudioReader((it.uri, it.cell) for it in batch if it.cell)
+                self._spans_by_recording[reference.recording].append(reference)
+        self._opened_span_counts: Counter[AudioRef] = Counter()
+        self._decoded_recordings: dict[AudioRef, _DecodedRecording] = {}
+        self._embedded = EmbeddedAudioReader((reference.uri, reference.cell) for reference in batch if reference.cell)
         self._lock = threading.Lock()
 
     def blocks(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[AudioBlock]:
+        """Yield a clip's decoded blocks at the file's own sample rate. They stop soon after `max_seconds`."""
         if reference.start_s is None:
-            blocks = self._decoded(reference, max_seconds)
+            blocks = self._decode(reference, max_seconds)
         else:
-            blocks = self._spool(reference.recording).blocks(reference, max_seconds)
+            blocks = self._recording_for_span(reference).read_span(reference, max_seconds)
         for block in blocks:
-            yield block if reference.channel is None else _one_channel(block, reference.channel)
+            yield block if reference.channel is None else _select_channel(block, reference.channel)
 
-    def _decoded(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[AudioBlock]:
+    @contextmanager
+    def file(self, reference: AudioRef) -> Iterator[BinaryIO]:
+        """Open a clip's whole recording without decoding it, as a BytesIO or as an unbuffered local file.
+
+        Raises FileChanged if the file is no longer as it was when the run listed it.
+        """
+        if reference.cache and reference.digest:
+            cached_file = reference.cache.open_entry(FILE_BYTES_SUBFOLDER, reference.digest)
+            if cached_file:
+                with cached_file:
+                    yield cached_file
+                return
+        try:
+            if reference.cell is None:
+                with downloads.local_copy(reference.uri, reference.stat) as path, open(path, "rb", buffering=0) as file:
+                    yield file
+            else:
+                with self._embedded.read(reference.uri, reference.stat, reference.cell) as file:
+                    yield file
+        except (BadInput, FileNotFoundError, IndexError, pa.ArrowInvalid):
+            # If the file has changed, then that is the real cause of the error, and is reported in its place.
+            files.check_unchanged(reference.uri, reference.stat)
+            raise
+        if not files.is_remote(reference.uri):  # A remote file was already checked when it was downloaded.
+            files.check_unchanged(reference.uri, reference.stat)
+
+    def _decode(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[AudioBlock]:
         with self.file(reference) as file:
             for block in decode_file(file, max_seconds):
                 self._on_block()
                 yield block
 
-    @contextmanager
-    def file(self, reference: AudioRef) -> Iterator[BinaryIO]:
-        """In memory, or local and with no buffer."""
-        if (
-            reference.cache
-            and reference.digest
-            and (left := reference.cache.open_entry(FILE_BYTES_SUBFOLDER, reference.digest))
-        ):
-            with left:
-                yield left
-            return
-        try:
-            if reference.cell is None:
-                with downloads.local_copy(reference.uri, reference.stat) as path, open(path, "rb", 0) as file:
-                    yield file
-            else:
-                with self._contents.read(reference.uri, reference.stat, reference.cell) as copy:
-                    yield copy
-        except (BadInput, FileNotFoundError, IndexError, pa.ArrowInvalid):
-            files.check_unchanged(reference.uri, reference.stat)
-            raise
-        if not files.is_remote(reference.uri):  # a download is checked as it is made
-            files.check_unchanged(reference.uri, reference.stat)
-
-    def _spool(self, recording: AudioRef) -> _Spool:
+    def _recording_for_span(self, span: AudioRef) -> "_DecodedRecording":
+        """Return the decoded recording that a span is from. It is kept until the batch's last span of it is opened."""
+        recording = span.recording
         with self._lock:
-            spans = self._spans[recording]
-            # To the very end, so that damage further on is the same fault whichever spans share the batch.
-            spool = self._spools.pop(recording, None) or _Spool(self._decoded(recording), spans)
-            self._spans_opened[recording] += 1
-            if self._spans_opened[recording] < len(spans):
-                self._spools[recording] = spool
-            return spool
+            spans = self._spans_by_recording[recording]
+            decoded = self._decoded_recordings.pop(recording, None)
+            if decoded is None:
+                # Decode to the very end, even past the last span. Then damage late in the file rejects a span
+                # whichever other spans happen to be in its batch.
+                decoded = _DecodedRecording(self._decode(recording), spans)
+            self._opened_span_counts[recording] += 1
+            if self._opened_span_counts[recording] < len(spans):
+                self._decoded_recordings[recording] = decoded
+            return decoded
 
 
-def _one_channel(block: AudioBlock, channel: int) -> AudioBlock:
-    if channel >= (count := block.samples.shape[1]):
-        raise BadInput("bad_channel", f"there is no channel {channel} among its {count}, which count from 0")
+def _select_channel(block: AudioBlock, channel: int) -> AudioBlock:
+    channel_count = block.samples.shape[1]
+    if channel >= channel_count:
+        raise BadInput("bad_channel", f"there is no channel {channel} among its {channel_count}, which count from 0")
     return replace(block, samples=np.ascontiguousarray(block.samples[:, channel : channel + 1]))
+
+
+class _DecodedRecording:
+    """A recording that is decoded once, so that several spans can be read from it.
+
+    The samples that the spans need are kept in a sparse temporary file. Decoding always starts at the beginning,
+    because after a seek in a lossy format the samples depend on where the seek landed. A *frame* here is one sample
+    of each channel.
+    """
+
+    def __init__(self, blocks: Iterator[AudioBlock], spans: Sequence[AudioRef]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  It is closed when this object is dropped.
+        self._file_lock = threading.Lock()
+        self._frame_count = 0
+        self._repair: str | None = None  # The first defect of the file that the decoder worked around.
+        self._repair_frame = 0  # The frame at which that repair starts.
+        self._error: BadInput | None = None  # If decoding fails, every span raises this.
+        try:
+            self._store_needed_blocks(blocks, spans)
+        except BadInput as error:
+            self._error = error
+
+    def _store_needed_blocks(self, blocks: Iterator[AudioBlock], spans: Sequence[AudioRef]) -> None:
+        """Go through all the blocks, and write those that overlap a span to their place in the temporary file."""
+        # The (start_s, end_s) of the spans that have not been reached yet, with the earliest last.
+        upcoming_spans = sorted(((span.start_s or 0, span.end_s or np.inf) for span in spans), reverse=True)
+        needed_until_s = -np.inf
+        for block in blocks:
+            self._rate_hz = block.rate_hz
+            self._channels = block.samples.shape[1]
+            first_frame = self._frame_count
+            self._frame_count += len(block.samples)
+            if block.repair and not self._repair:
+                self._repair = block.repair
+                self._repair_frame = first_frame
+
+            block_start_s = first_frame / self._rate_hz
+            block_end_s = self._frame_count / self._rate_hz
+            while upcoming_spans and upcoming_spans[-1][0] <= block_end_s:
+                _, span_end_s = upcoming_spans.pop()
+                needed_until_s = max(needed_until_s, span_end_s)
+            if block_start_s <= needed_until_s:
+                self._seek_to_frame(first_frame)
+                self._file.write(np.ascontiguousarray(block.samples).data)
+
+    def _seek_to_frame(self, frame: int) -> None:
+        self._file.seek(frame * self._channels * _BYTES_PER_SAMPLE)
+
+    def read_span(self, span: AudioRef, max_seconds: float | None) -> Iterator[AudioBlock]:
+        """Yield the blocks of a span's first `max_seconds`, or of all of it."""
+        if self._error is not None:
+            raise self._error
+        start, end = self._frame_range(span)
+        repair = self._repair if self._repair_frame < end else None
+        end = min(end, self._frame_count)
+        if max_seconds is not None:
+            end = min(end, start + int(max_seconds * self._rate_hz) + 1)
+
+        frames_per_block = BLOCK_SAMPLES // self._channels
+        for first_frame in range(start, end, frames_per_block):
+            samples = np.empty((min(end - first_frame, frames_per_block), self._channels), np.float32)
+            with self._file_lock:
+                self._seek_to_frame(first_frame)
+                self._file.readinto(samples.data)
+            yield AudioBlock(samples, self._rate_hz, repair)
+
+    def _frame_range(self, span: AudioRef) -> tuple[int, int]:
+        """Return a span's start and end in frames. Raise BadInput if it is empty or lies outside the recording."""
+        start = round((span.start_s or 0) * self._rate_hz)
+        end = self._frame_count if span.end_s is None else round(span.end_s * self._rate_hz)
+        is_empty = start >= min(end, self._frame_count)
+        ends_too_late = end > self._frame_count + SPAN_SLACK_SECONDS * self._rate_hz
+        if is_empty or ends_too_late:
+            raise BadInput(
+                "bad_span",
+                f"{span.start_s:g} s to {end / self._rate_hz:g} s is not inside a recording of "
+                f"{self._frame_count / self._rate_hz:g} s. {self._bad_span_advice(span)}",
+            )
+        return start, end
+
+    def _bad_span_advice(self, span: AudioRef) -> str:
+        """Guess why a span lies outside its recording, and return a sentence that tells the user what to set."""
+        start = span.start_s or 0
+        end = span.end_s or start
+        length = (end - start) or end
+        recording_seconds = self._frame_count / self._rate_hz
+        if length >= _MIN_SPAN_IN_SMALL_UNITS:
+            for unit, units_per_second in (("milliseconds", 1000), ("samples", self._rate_hz)):
+                if end / units_per_second <= recording_seconds + SPAN_SLACK_SECONDS:
+                    return f"The times look like {unit}: if so, set `time_unit: {unit}` on its source."
+        return "If the file is already cut, set `spans: false` on its source."

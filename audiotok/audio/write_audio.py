@@ -1,4 +1,4 @@
-"""Write mono sound in 16 bits."""
+"""Write mono audio as a 16-bit file, such as a WAV or a FLAC."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -10,12 +10,14 @@ import soundfile
 from audiotok.audio.chunking import Samples
 from audiotok.io import files
 
+_INT16_SCALE = 32_768
 
-class _GuardedFile:
-    """A file for libsndfile to write to, which keeps the first error.
 
-    libsndfile calls these methods from C, where an exception is printed and then lost. And it ignores a failed write
-    of a FLAC's last frame.
+class _ErrorRecordingFile:
+    """A wrapper for a file that libsndfile writes to. It records the first error, for `raise_if_failed` to raise.
+
+    Without it, errors such as a full disk would be lost. libsndfile calls these methods from C, where an exception is
+    only printed. It also ignores a failed write of a FLAC's last frame.
     """
 
     def __init__(self, file: BinaryIO) -> None:
@@ -23,10 +25,11 @@ class _GuardedFile:
         self._error: BaseException | None = None
 
     def _call(self, method: Callable[..., int], *arguments: object) -> int:
+        """Call one of the file's methods, and record any error. After an error, do nothing and return 0."""
         if self._error is None:
             try:
                 return method(*arguments)
-            except BaseException as error:  # noqa: BLE001  `raise_if_failed` raises it
+            except BaseException as error:  # noqa: BLE001  `raise_if_failed` raises it.
                 self._error = error
         return 0
 
@@ -46,17 +49,22 @@ class _GuardedFile:
 
 
 def write_pcm16(file: BinaryIO, blocks: Iterable[Samples], rate_hz: int, format: str) -> None:
-    """Samples that came from 16 bits go back to the very same."""
-    guarded = _GuardedFile(file)
+    """Write a stream of mono float samples to an open file, as 16-bit audio in a format such as "wav" or "flac".
+
+    Samples that were decoded from 16-bit audio are written back as exactly the same integers.
+    """
+    output = _ErrorRecordingFile(file)
     try:
-        with soundfile.SoundFile(guarded, "w", rate_hz, 1, "PCM_16", format=format.upper()) as sound:
+        with soundfile.SoundFile(output, "w", rate_hz, 1, "PCM_16", format=format.upper()) as sound_file:
             for samples in blocks:
-                sound.write(np.rint(samples * 32_768).clip(-32_768, 32_767).astype(np.int16))
-                guarded.raise_if_failed()
+                pcm = np.rint(samples * _INT16_SCALE).clip(-_INT16_SCALE, _INT16_SCALE - 1).astype(np.int16)
+                sound_file.write(pcm)
+                output.raise_if_failed()
     finally:
-        guarded.raise_if_failed()
+        output.raise_if_failed()
 
 
 def write_wav(path: str | os.PathLike[str], samples: Samples, rate_hz: int) -> None:
+    """Write mono samples as a 16-bit WAV file to a local path or a URL."""
     with files.atomic_write(files.absolute(path)) as file:
         write_pcm16(file, [samples], rate_hz, "wav")
