@@ -1,4 +1,8 @@
-"""The filter step."""
+"""The filter step, which runs a recipe's filters on one partition.
+
+A *partition* is a slice of the corpus that fits in memory. Each of its *records* is one use of a piece of audio.
+A *stage* is a computation that runs on every clip. Some stages, such as a quality score, add columns that filters read.
+"""
 
 from collections.abc import Sequence
 
@@ -13,29 +17,52 @@ from audiotok.steps.probe.probe_records import ProbedPartition
 
 @frozen
 class FilteredPartition(ProbedPartition):
-    """Probed records that have met the filters. One whose `verdict` is still null goes on to the stages."""
+    """A partition on which filters have run. The records whose `verdict` is still null go on to the stages."""
 
-    stage_results: tuple[StageGroupResults, ...]  # whose columns it now has as well
+    stage_results: tuple[StageGroupResults, ...]  # The results whose columns have been added to this partition.
 
 
 def filter_records(
     probed: ProbedPartition, filters: FilterSet, stage_results: Sequence[StageGroupResults] = ()
 ) -> FilteredPartition:
-    """`measured` are the results that these filters read. They travel on with the records.
+    """Run the filters on a partition, and return it with the new rejections in its `verdict` column.
 
-    In a dry run, a record that lacks one of them is let through.
+    `stage_results` are the results of the stages that have just run. The filters can read their columns, and those
+    columns stay in the returned partition. A dry run computes nothing, so a record may lack a result that the filters
+    read. Such a record is kept.
     """
-    before = probed.stage_results if isinstance(probed, FilteredPartition) else ()
-    lacking = [
-        name for it in (*before, *stage_results) if it.group_name in filters.stage_groups for name in it.missing_columns
-    ]
-    records = read_with_results(probed, stage_results, [*filters.columns, *lacking])
-    unmeasured = " OR ".join(f"list_bool_or({it})" if pa.types.is_list(records[it].type) else it for it in lacking)
-    verdicts = filters.rejections(
-        records, select_in_memory(unmeasured, records)[0].fill_null(False) if lacking else None
-    )
-    *earlier, own = probed.add_columns(pa.table({"verdict": verdicts}))
-    files = (*earlier, *(path for it in stage_results for path in it.files), own)
+    earlier_results = probed.stage_results if isinstance(probed, FilteredPartition) else ()
+    all_results = (*earlier_results, *stage_results)
+    # In a dry run, these boolean columns flag the records that have no stored result.
+    missing_flag_columns: list[str] = []
+    for results in all_results:
+        if results.group_name in filters.stage_groups:
+            missing_flag_columns.extend(results.missing_columns)
+
+    records = read_with_results(probed, stage_results, [*filters.columns, *missing_flag_columns])
+    lacks_result = _any_flag_set(records, missing_flag_columns) if missing_flag_columns else None
+    rejections = filters.rejections(records, lacks_result)
+
+    # The file with the new `verdict` goes last, because a later file's column replaces an earlier file's.
+    *earlier_files, verdict_file = probed.add_columns(pa.table({"verdict": rejections}))
+    result_files = [path for results in stage_results for path in results.files]
+    files = (*earlier_files, *result_files, verdict_file)
     return FilteredPartition(
-        probed.number, files, probed.reading, probed.added_rows, probed.recordings, False, (*before, *stage_results)
+        probed.number,
+        files,
+        probed.reading,
+        probed.added_rows,
+        probed.recordings,
+        reused=False,
+        stage_results=all_results,
     )
+
+
+def _any_flag_set(records: pa.Table, flag_columns: Sequence[str]) -> pa.ChunkedArray:
+    """Return a mask of the records for which any of these columns is true. A column holds booleans or lists of them."""
+    conditions = []
+    for name in flag_columns:
+        is_list = pa.types.is_list(records[name].type)
+        conditions.append(f"list_bool_or({name})" if is_list else name)
+    [mask] = select_in_memory(" OR ".join(conditions), records).columns
+    return mask.fill_null(False)

@@ -1,4 +1,4 @@
-"""What a filter or a condition sees of one record."""
+"""The mapping of column names to values that a filter, or a recipe's `where` condition, gets for one row."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,32 +9,53 @@ from audiotok.recipe.filters.clip_ids import recording_id
 
 
 class ClipView(dict[str, Any]):
-    """A table's cells and audiotok's own columns. It notes each name that was asked for and is not there."""
+    """A dict of one row's cells from the user's table, together with the columns that audiotok adds.
 
-    def __init__(self, cells: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-        # A table's own `id` or `source` column is what a user who writes that name means.
-        super().__init__({**cells, **ours, **{name: cells[name] for name in ("id", "source") if name in cells}})
-        self.missed: list[str] = []
-        self._cells, self._ours = cells, ours
+    Every name that is looked up and not found is appended to `absent_names`. That is how a run notices a filter that
+    reads a column which it was not given.
+    """
+
+    def __init__(self, table_cells: Mapping[str, Any], audiotok_columns: Mapping[str, Any]) -> None:
+        # If both have a name, audiotok's column wins. The exceptions are `id` and `source`: a user whose table has
+        # such a column means that one.
+        merged = {**table_cells, **audiotok_columns}
+        for name in ("id", "source"):
+            if name in table_cells:
+                merged[name] = table_cells[name]
+        super().__init__(merged)
+        self.absent_names: list[str] = []
+        self._table_cells = table_cells
+        self._audiotok_columns = audiotok_columns
 
     def __missing__(self, name: str) -> Any:
-        self.missed.append(name)
+        self.absent_names.append(name)
         raise KeyError(name)
 
     def __contains__(self, name: object) -> bool:
-        is_there = super().__contains__(name)
-        if not is_there and isinstance(name, str):
-            self.missed.append(name)
-        return is_there
+        is_present = super().__contains__(name)
+        if not is_present and isinstance(name, str):
+            self.absent_names.append(name)
+        return is_present
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401  this is `get` itself
+        """Look a name up as `dict.get` does, but through `__contains__`, so that an absent name is recorded."""
+        return self[name] if name in self else default  # noqa: SIM401  This method is `get` itself.
 
     def for_conditions(self) -> dict[str, Any]:
-        """Return the cells for a `where`. There, `id` and `source` match the table's value as well as audiotok's."""
-        clip_id = self._ours["id"]
-        known_by = {"id": Aliases([clip_id, recording_id(clip_id)]), "source": Aliases([self._ours["source"]])}
-        for column, cell in self._cells.items():
-            if normalize_name(column) in known_by:
-                known_by[normalize_name(column)][:0] = cell if isinstance(cell, list) else [cell]
-        return {**self, **known_by}
+        """Return the row as a plain dict for a `where` condition, in which `id` and `source` have several values.
+
+        A condition on `id` matches the table's own id, audiotok's id for the clip, or the id of the clip's recording.
+        A condition on `source` matches the table's own value, or the source's name in the recipe.
+        """
+        clip_id = self._audiotok_columns["id"]
+        aliases = {
+            "id": Aliases([clip_id, recording_id(clip_id)]),
+            "source": Aliases([self._audiotok_columns["source"]]),
+        }
+        for column, cell in self._table_cells.items():
+            name = normalize_name(column)
+            if name in aliases:
+                # The table's values go first, because a message shows the first value.
+                table_values = cell if isinstance(cell, list) else [cell]
+                aliases[name] = Aliases([*table_values, *aliases[name]])
+        return {**self, **aliases}

@@ -1,4 +1,11 @@
-"""Put records to a recipe's filters. Each filter is asked once about a record, and the verdict then travels with it."""
+"""Apply a recipe's filters to a table of records.
+
+A *record* is one use of a piece of audio: a row of a user's table gives one, or two for a preference vote. A *source*
+is one of the recipe's inputs, such as a table or a folder. A *stage* is a computation that runs on every clip, and may
+add columns for filters to read.
+
+Each filter sees each record once. A rejection is stored in the record's `verdict` column, and stays with the record.
+"""
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from audiotok.errors import AudiotokError
 from audiotok.io.parquet_batches import BATCH_ROWS
@@ -16,80 +24,119 @@ from audiotok.recipe.conditions import describe_failed_condition
 from audiotok.recipe.filters.clip_view import ClipView
 from audiotok.recipe.filters.registry import FILTERS, Clip, Filter
 
-_ROW = {name: name for name in ("id", "source", "audio", "captions", "speaker", "split", "extras")} | {
-    "group": "group_name"
+# What every filter sees, as {the name that the filter uses: the column of the records}.
+_BASE_COLUMNS = {
+    "id": "id",
+    "source": "source",
+    "audio": "audio",
+    "captions": "captions",
+    "speaker": "speaker",
+    "split": "split",
+    "extras": "extras",  # The other columns of the user's table, as a JSON object. A filter sees them unpacked.
+    "group": "group_name",
 }
 
 
 @dataclass(frozen=True)
 class FilterSet:
-    """Those that are asked at one point of a run."""
+    """The filters that run at one point of a run, and the columns that they can see.
 
-    settings: Mapping[str, Mapping[str, Any]]  # for each source that they apply to: each filter's, in order
-    aliases: Mapping[str, Mapping[str, str]]  # for each source: a column that became `audio` or `captions`, and which
-    visible_columns: Mapping[str, str] = field(
-        default_factory=dict
-    )  # what a filter sees beyond the row, and from which column
-    stage_groups: Collection[str] = ()  # those whose columns they read
+    Attributes:
+        settings: `{source: {filter name: its value in the recipe}}`, with the filters in the order in which they run.
+        aliases: `{source: {table column: "audio" or "captions"}}`, for the columns of a user's table that were taken
+            as the audio or the captions. A filter can read them by either name.
+        visible_columns: `{the name that a filter uses: the column of the records}`, in addition to `_BASE_COLUMNS`.
+        stage_groups: The keys of the recipe's `stages` whose columns these filters read.
+        definitions: The registered filters, by name.
+        renamed: `{table column: "table_NAME"}`, a second name for a table's column whose name audiotok also uses.
+        shadowed: `{source: names}`, the `visible_columns` that give way to a column of the same name in that source.
+        withheld: `{column: advice on how to get it}`, for the columns that exist but are not visible at this point.
+        absent_reads: `(filter name, column)` for each other absent column that a user's filter asked for. This set
+            grows while the filters run, and the run warns about what is in it.
+    """
+
+    settings: Mapping[str, Mapping[str, Any]]
+    aliases: Mapping[str, Mapping[str, str]]
+    visible_columns: Mapping[str, str] = field(default_factory=dict)
+    stage_groups: Collection[str] = ()
     definitions: Mapping[str, Filter] = field(default_factory=lambda: FILTERS)
-    renamed: Mapping[str, str] = field(default_factory=dict)  # tables' columns that also go by `table_NAME`
-    # For each source: those of `shown` that give way to its table's column of the same name.
+    renamed: Mapping[str, str] = field(default_factory=dict)
     shadowed: Mapping[str, Collection[str]] = field(default_factory=dict)
-    withheld: Mapping[str, str] = field(default_factory=dict)  # columns that are not shown, and how to get each
-    absent_reads: set[tuple[str, str]] = field(
-        default_factory=set
-    )  # gathers each filter's reads of other absent columns
+    withheld: Mapping[str, str] = field(default_factory=dict)
+    absent_reads: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def columns(self) -> list[str]:
-        """Those that `verdicts` needs."""
-        return (
-            ["verdict", *_ROW.values(), *self.visible_columns.values()] if any(self.settings.values()) else ["verdict"]
-        )
-
-    def rejections(self, records: pa.Table, unasked: pa.ChunkedArray | None = None) -> pa.ChunkedArray:
-        """Each record's verdict: the one that it has, or that of the first filter to refuse it."""
+        """The columns of the records that `rejections` reads."""
         if not any(self.settings.values()):
+            return ["verdict"]
+        return ["verdict", *_BASE_COLUMNS.values(), *self.visible_columns.values()]
+
+    def rejections(self, records: pa.Table, skip: pa.ChunkedArray | None = None) -> pa.ChunkedArray:
+        """Run the filters, and return the records' new `verdict` column.
+
+        A record that was already rejected keeps its rejection. Any other record gets the rejection of the first filter
+        that rejects it, or null. Records for which the mask `skip` is true are not filtered.
+        """
+        filtered_sources = [source for source, filters in self.settings.items() if filters]
+        if not filtered_sources:
             return records["verdict"]
-        refusals: list[Any] = [None] * len(records)
-        for row, record, clip in self.clip_views(
-            records, [it for it, settings in self.settings.items() if settings], unasked
-        ):
-            refusals[row] = self._first_refusal(record, clip)
-        return pc.coalesce(records["verdict"], pa.array(refusals, REJECTION_TYPE))
+        new_rejections: list[tuple[str, str, bool] | None] = [None] * len(records)
+        for row, record, clip in self.clip_views(records, filtered_sources, skip):
+            new_rejections[row] = self._first_rejection(record, clip)
+        return pc.coalesce(records["verdict"], pa.array(new_rejections, REJECTION_TYPE))
 
     def clip_views(
-        self, records: pa.Table, sources: Sequence[str], unasked: pa.ChunkedArray | None = None
+        self, records: pa.Table, sources: Sequence[str], skip: pa.ChunkedArray | None = None
     ) -> Iterator[tuple[int, Clip, ClipView]]:
-        """Each record that stands: its row, itself, and what a filter sees of it."""
-        asked = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(sources, pa.string())))
-        rows = np.flatnonzero(asked if unasked is None else pc.and_not(asked, unasked))
-        seen = pa.table({name: records[column] for name, column in {**_ROW, **self.visible_columns}.items()})
-        # Of a recording's clips, only the first may hold its columns.
+        """Yield `(row index, audiotok's own columns, what a filter sees)` for each accepted record of these sources.
+
+        Records for which the mask `skip` is true are left out.
+        """
+        is_in_sources = pc.is_in(records["source"], pa.array(sources, pa.string()))
+        is_selected = pc.and_(records["verdict"].is_null(), is_in_sources)
+        if skip is not None:
+            is_selected = pc.and_not(is_selected, skip)
+        selected_rows = np.flatnonzero(is_selected)
+
+        column_by_name = {**_BASE_COLUMNS, **self.visible_columns}
+        visible = pa.table({name: records[column] for name, column in column_by_name.items()})
+        # When a recording is cut into clips, only its first clip may keep `extras`. The others then share that value.
         extras = records["extras"].combine_chunks()
-        holders = np.maximum.accumulate(np.arange(len(records)) * np.asarray(extras.is_valid()))
-        for start in range(0, len(rows), BATCH_ROWS):
-            batch = rows[start : start + BATCH_ROWS]
-            for row, record in zip(batch, seen.take(batch).to_pylist(), strict=True):
-                cells = json.loads(record.pop("extras") or extras[holders[row]].as_py())
-                cells |= {column: record[name] for column, name in self.aliases[record["source"]].items()}
-                cells |= {new_name: cells[name] for name, new_name in self.renamed.items() if name in cells}
+        extras_rows = _last_non_null_rows(extras)
+
+        for start in range(0, len(selected_rows), BATCH_ROWS):
+            batch_rows = selected_rows[start : start + BATCH_ROWS]
+            for row, record in zip(batch_rows, visible.take(batch_rows).to_pylist(), strict=True):
+                extras_json = record.pop("extras") or extras[extras_rows[row]].as_py()
+                table_cells = self._table_cells(record, extras_json)
                 for name in self.shadowed.get(record["source"], ()):
                     record.pop(name, None)
-                yield row, record, ClipView(cells, record)
+                yield row, record, ClipView(table_cells, record)
 
-    def _first_refusal(self, record: Clip, clip: ClipView) -> tuple[str, str, bool] | None:
+    def _table_cells(self, record: Clip, extras_json: str) -> dict[str, Any]:
+        """Rebuild a record's row of the user's table, with each cell under every name that a filter may use for it."""
+        cells: dict[str, Any] = json.loads(extras_json)
+        for table_column, own_column in self.aliases[record["source"]].items():
+            cells[table_column] = record[own_column]
+        cells |= {second_name: cells[name] for name, second_name in self.renamed.items() if name in cells}
+        return cells
+
+    def _first_rejection(self, record: Clip, clip: ClipView) -> tuple[str, str, bool] | None:
+        """Run the filters of the record's source in order, until one rejects it. Return None if all of them keep it.
+
+        A rejection is `(reason, detail, broken)`. `broken` is always False, since the record was dropped on purpose.
+        """
         for name, setting in self.settings[record["source"]].items():
             definition = self.definitions[name]
+            is_where_filter = definition.check is describe_failed_condition
             try:
-                detail = definition.check(
-                    clip.for_conditions() if definition.check is describe_failed_condition else clip, setting
-                )
+                detail = definition.check(clip.for_conditions() if is_where_filter else clip, setting)
             except Exception as error:
-                self._check_reads(name, clip)
+                self._report_absent_reads(name, clip)  # A withheld column may be the cause, and has a better message.
                 raise AudiotokError(f"The filter {name} failed on {record['id']}: {error!r}.") from error
-            if clip.missed:
-                self._check_reads(name, clip)
+            if clip.absent_names:
+                self._report_absent_reads(name, clip)
             if isinstance(detail, str):
                 return definition.reason, detail, False
             if detail is not None:
@@ -98,10 +145,24 @@ class FilterSet:
                 )
         return None
 
-    def _check_reads(self, name: str, clip: ClipView) -> None:
-        """Raise if a user's filter asked for a column that exists, but that it was not given."""
-        columns, clip.missed = clip.missed, []
-        for column in () if self.definitions[name].is_built_in else columns:
+    def _report_absent_reads(self, filter_name: str, clip: ClipView) -> None:
+        """Deal with the columns that a filter just asked `clip` for and did not find, and reset that list.
+
+        Raise if such a column exists but was withheld from the filter. Otherwise note it, for a warning.
+        Built-in filters are exempt, because they look for optional columns on purpose.
+        """
+        absent_columns = clip.absent_names
+        clip.absent_names = []
+        if self.definitions[filter_name].is_built_in:
+            return
+        for column in absent_columns:
             if column in self.withheld:
-                raise AudiotokError(f"The filter {name} read {column}, which it was not given. {self.withheld[column]}")
-            self.absent_reads.add((name, column))
+                advice = self.withheld[column]
+                raise AudiotokError(f"The filter {filter_name} read {column}, which it was not given. {advice}")
+            self.absent_reads.add((filter_name, column))
+
+
+def _last_non_null_rows(column: pa.Array) -> NDArray[np.int64]:
+    """Return, for each row, the index of the nearest row at or before it whose value is not null."""
+    own_index_or_zero = np.where(np.asarray(column.is_valid()), np.arange(len(column)), 0)
+    return np.maximum.accumulate(own_index_or_zero)

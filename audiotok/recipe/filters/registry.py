@@ -1,4 +1,4 @@
-"""The filters that a recipe can name."""
+"""The registry of the filters that a recipe can name, both built-in ones and users' own."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,26 +7,31 @@ from typing import Any, TypeVar
 from audiotok.recipe.plugins import is_audiotok_code
 from audiotok.recipe.user_code import UserCode
 
-Clip = Mapping[str, Any]
-Check = Callable[[Clip, Any], str | None]
-After = str  # "ingest", "probe" or a stage's name
+Clip = Mapping[str, Any]  # One row, as {column name: value}.
+Check = Callable[[Clip, Any], str | None]  # A filter's function. See `register_filter`.
+After = str  # What a filter runs after: "ingest", "probe" or the name of a stage.
 C = TypeVar("C", bound=Check)
 
 
 @dataclass(frozen=True)
 class Filter:
+    """A registered filter. `check` is its function, and the other fields are the arguments of `register_filter`."""
+
     check: Check
-    setting: Any  # the type of its value in a recipe
+    setting: Any
     reason: str
     after: After
-    reads: tuple[str, ...] = ()  # stages' columns that it cannot do without
+    reads: tuple[str, ...] = ()
 
     @property
     def is_built_in(self) -> bool:
         return is_audiotok_code(self.check)
 
     def names_used(self, setting: object) -> set[str]:
-        """Return every string that a user's filter can reach, among which are the columns that it reads."""
+        """Return every string in a user's filter: in its code, in its constants, and in `setting`, its recipe value.
+
+        The names of the columns that the filter reads are among them. For a built-in filter the set is empty.
+        """
         if self.is_built_in:
             return set()
         return UserCode(self.check).strings() | UserCode(setting).strings()
@@ -38,12 +43,23 @@ FILTERS: dict[str, Filter] = {}
 def register_filter(
     name: str, setting: Any = Any, reason: str | None = None, after: str = "probe", reads: Sequence[str] = ()
 ) -> Callable[[C], C]:
-    """Make `check(clip, setting)` the recipe's `filters.NAME`. It returns None to keep the row, or says why not.
+    """Return a decorator that registers a function `check(clip, value)` as a filter.
 
-    After "ingest", `clip` has the table's columns, `id`, `source`, `audio`, `captions`, `speaker`, `group` and `split`.
-    After "probe" it also has `content`, `seconds`, `sample_rate`, `channels`, `peak`, `rms` and `clipped`. After a
-    stage, by name, it also has that stage's numbers and text. It runs after any stage whose column is in `reads`, or is
-    named in its code, its constants or its setting. Reading any other stage's column fails the run.
+    A recipe turns the filter on with `filters: {NAME: value}`. The function gets one row as `clip`, a mapping from
+    column names to values. It returns None to keep the row, or a string that says why the row is rejected.
+
+    Args:
+        name: The filter's key in the recipe.
+        setting: The type that the value in the recipe must have.
+        reason: The reject reason under which the rejected rows are counted. By default this is `name`.
+        after: When the filter runs, which decides the columns that `clip` has.
+            After "ingest": the table's columns, `id`, `source`, `audio`, `captions`, `speaker`, `group` and `split`.
+            After "probe": also `content`, `seconds`, `sample_rate`, `channels`, `peak`, `rms` and `clipped`.
+            After a stage, given by its name: also that stage's number and text columns.
+        reads: The stages' columns that the filter needs.
+
+    The filter also waits for every stage that has a column in `reads`, or a column whose name appears in the filter's
+    code, its constants or its value in the recipe. Reading a column of any other stage fails the run.
     """
 
     def register(check: C) -> C:
