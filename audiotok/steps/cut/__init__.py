@@ -1,1 +1,1 @@
-"""Many clips of one recording: at the pauses in its speech, or by its subtitles."""
+"""Cut long recordings into clips, either at the pauses in their speech or by their subtitles."""

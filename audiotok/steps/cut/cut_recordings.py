@@ -1,10 +1,23 @@
-"""The cut step: replace each recording with its clips, and account for its seconds."""
+"""The cut step, which replaces each long recording in a partition with the clips that are cut from it.
+
+A recording is cut by its subtitles if it has any, and otherwise at the pauses that voice activity detection (VAD)
+finds. The step also reports how many seconds of each recording were kept, and why the rest were not.
+
+Terms used here:
+
+- A *partition* is a slice of the corpus that fits in memory. It has one *record* for each use of a piece of audio.
+- A record's `verdict` column says why it was rejected, and is null while the record is accepted.
+- A *source* is one of the recipe's inputs, such as a table or a folder.
+- An *excerpt* is a part of a recording, with its start and end in milliseconds. It becomes an accepted clip unless it
+  has a reject `reason`.
+- To *probe* a clip is to decode it and measure its length and level.
+"""
 
 import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +27,12 @@ from attrs import evolve
 from audiotok.errors import BadInput
 from audiotok.io.database import select_in_memory
 from audiotok.io.scratch_tables import REJECTION_TYPE, Table, with_columns, write_columns
-from audiotok.models.speech import cutting
+from audiotok.models.speech.cutting import Excerpt, length_reject_reason
 from audiotok.recipe.source_settings import CutSettings, Source
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.stages.base import Stage
 from audiotok.steps.cut.cut_stages import CutAtPauses, CutBySubtitles, FindSpeech
-from audiotok.steps.cut.subtitle_files import SubtitleFinder
+from audiotok.steps.cut.subtitle_files import SubtitleFile, SubtitleFinder
 from audiotok.steps.probe.probe_records import (
     FILE_KEY_SQL,
     PartitionProber,
@@ -29,166 +42,285 @@ from audiotok.steps.probe.probe_records import (
 )
 
 CUT_BY_VAD = "Silero VAD"
-DURATION_COLUMNS = ("seconds", "kept", "silent", "too_short", "too_long")  # the first is the sum of the others
+DURATION_COLUMNS = ("seconds", "kept", "silent", "too_short", "too_long")  # The first is the sum of the others.
+# The summary of each recording that was cut.
 RECORDING_SCHEMA = pa.schema(
-    {"position": pa.int64(), "id": pa.string()}
-    | dict.fromkeys(("source", "audio", "cut_by"), pa.string())
-    | {"clips": pa.int64()}
-    | dict.fromkeys(DURATION_COLUMNS, pa.float64())
-)
-_PIECES = pa.schema(
     {
-        "of": pa.int64(),  # the record's row in its partition
-        **dict.fromkeys(("start_s", "end_s"), pa.float64()),
+        "position": pa.int64(),
+        "id": pa.string(),
+        "source": pa.string(),
+        "audio": pa.string(),
+        "cut_by": pa.string(),
+        "clips": pa.int64(),
+        **dict.fromkeys(DURATION_COLUMNS, pa.float64()),
+    }
+)
+# One row for each record that this step outputs. The times are null for a record that stays whole.
+_SPAN_SCHEMA = pa.schema(
+    {
+        "input_row": pa.int64(),  # The row of the record that this one comes from.
+        "start_s": pa.float64(),
+        "end_s": pa.float64(),
         "captions": pa.list_(pa.string()),
         "verdict": REJECTION_TYPE,
     }
 )
-_FILES = pa.schema({"path": pa.string(), "cell": pa.string(), "size": pa.int64(), "mark": pa.string()})
+# The columns by which a stage finds a file. `mark` is the file's etag.
+_FILE_SCHEMA = pa.schema({"path": pa.string(), "cell": pa.string(), "size": pa.int64(), "mark": pa.string()})
 
-CutPlan = tuple[str, list[cutting.Excerpt] | BadInput]  # what a recording is cut by, and how
+
+class CutPlan(NamedTuple):
+    """The plan for cutting one recording."""
+
+    cut_by: str  # The name of the subtitle file, or `CUT_BY_VAD`.
+    excerpts: list[Excerpt] | BadInput  # This is an error if the recording cannot be cut.
+
+
+class SourceCutStages(NamedTuple):
+    """One source's `cut` settings, and the two stages that are built from them."""
+
+    settings: CutSettings
+    at_pauses: CutAtPauses
+    by_subtitles: CutBySubtitles
 
 
 @dataclass(frozen=True)
 class CutConfig:
-    speech: FindSpeech
-    sources: Mapping[str, tuple[CutSettings, CutAtPauses, CutBySubtitles]]
-    recompute: bool
+    """The part of a recipe that the cut step needs."""
+
+    speech: FindSpeech  # The VAD stage, which all sources share.
+    sources: Mapping[str, SourceCutStages]  # By name. Only the sources that ask for cutting are here.
+    recompute: bool  # Compute the cuts again even if they are stored.
 
     @classmethod
     def from_sources(cls, sources: Mapping[str, Source], recompute: bool) -> "CutConfig | None":
-        if not (wanted := {name: (it.cut, it.encoding) for name, it in sources.items() if it.cut}):
+        """Build the configuration from a recipe's sources. Return None if none of them asks for cutting."""
+        if not any(source.cut for source in sources.values()):
             return None
-        speech = FindSpeech()
-        each = {
-            name: (it, CutAtPauses(it, speech), CutBySubtitles(it, encoding)) for name, (it, encoding) in wanted.items()
-        }
-        return cls(speech, each, recompute)
+        find_speech = FindSpeech()
+        stages_by_source = {}
+        for name, source in sources.items():
+            if source.cut:
+                at_pauses = CutAtPauses(source.cut, find_speech)
+                by_subtitles = CutBySubtitles(source.cut, source.encoding)
+                stages_by_source[name] = SourceCutStages(source.cut, at_pauses, by_subtitles)
+        return cls(find_speech, stages_by_source, recompute)
 
     @property
     def stages(self) -> list[Stage[Any]]:
-        return [self.speech, *(stage for _, *stages in self.sources.values() for stage in stages)]
+        """All the stages that the cut step may run."""
+        stages: list[Stage[Any]] = [self.speech]
+        for source in self.sources.values():
+            stages += [source.at_pauses, source.by_subtitles]
+        return stages
 
 
 def cut_recordings(
-    probed: ProbedPartition, settings: CutConfig, probing: ProbeConfig, computer: StageRunner
+    probed: ProbedPartition, config: CutConfig, probe_config: ProbeConfig, runner: StageRunner
 ) -> ProbedPartition:
-    prober, records = PartitionProber(probing, computer, probed.number), probed.read()
-    for stage in {stage.name: stage for stage in settings.stages}.values():
-        computer.progress.add(stage.name, seen=pc.count_distinct(records["position"]).as_py())
-    plans = {row: plan for source in settings.sources for row, plan in _plans(records, source, settings, prober)}
+    """Return a partition in which each recording is replaced with its clips, and those clips are probed.
+
+    The records of sources that do not ask for cutting stay as they are.
+    """
+    prober = PartitionProber(probe_config, runner, probed.number)
+    records = probed.read()
+    row_count = pc.count_distinct(records["position"]).as_py()
+    for stage_name in dict.fromkeys(stage.name for stage in config.stages):
+        runner.progress.add(stage_name, seen=row_count)
+
+    plans: dict[int, CutPlan] = {}
+    for source in config.sources:
+        plans.update(_plan_source(records, source, config, prober))
     if not plans:
         return evolve(probed, reused=True)
-    pieces, accounts = [], []
-    described = records.select(["position", "id", "source", "audio", "seconds", "verdict"])
-    for row, record in enumerate(described.to_pylist()):
-        by, cuts = plans.get(row, ("", None))
-        if isinstance(cuts, list):
-            bounds = settings.sources[record["source"]][0]
-            cuts = [_within(it, record["seconds"], bounds) for it in cuts]
-            accounts.append(record | {"cut_by": by} | _account(cuts, record["seconds"]))
-            pieces += [_piece(row, it, bounds) for it in cuts]
-        if isinstance(cuts, BadInput):
-            pieces.append({"of": row, "verdict": _verdict(cuts.reason, f"{by}: {cuts.detail}", broken=True)})
-        elif not cuts:
-            silent = _verdict("no_speech", f"{by} found no speech in it", broken=False)
-            pieces.append({"of": row, "verdict": record["verdict"] if cuts is None else silent})
-    new = pa.Table.from_pylist(pieces, _PIECES)
+
+    spans, recording_summaries = _apply_plans(records, plans, config)
     clips, added_rows = expand_to_spans(
-        records, new["of"].to_numpy(), new["start_s"], new["end_s"], probing.shares_long_columns
+        records, spans["input_row"].to_numpy(), spans["start_s"], spans["end_s"], probe_config.shares_long_columns
     )
-    captions = pc.coalesce(new["captions"].cast(clips["captions"].type), clips["captions"])
-    clips = with_columns(clips, {"verdict": new["verdict"], "captions": captions})
-    columns = prober.measure(clips, cache_audio=True)
-    # What is left out is not decoded, and yet the report counts its hours.
-    unheard = pc.coalesce(pc.subtract(new["end_s"], new["start_s"]), clips["seconds"])
-    columns["seconds"] = pc.if_else(new["verdict"].is_valid(), unheard, columns["seconds"])
+    clips = _probe_clips(clips, spans, prober)
     prober.close()
+
+    files = (write_columns(probed.scratch, clips),)
+    total_added_rows = {source: count + probed.added_rows.get(source, 0) for source, count in added_rows.items()}
+    recordings = Table.write(probed.scratch, [recording_summaries])
     return ProbedPartition(
-        probed.number,
-        (write_columns(probed.scratch, with_columns(clips, columns)),),
-        probed.reading,
-        {source: rows + probed.added_rows.get(source, 0) for source, rows in added_rows.items()},
-        Table.write(probed.scratch, [pa.Table.from_pylist(accounts, RECORDING_SCHEMA)]),
-        reused=not prober.computed,
+        probed.number, files, probed.reading, total_added_rows, recordings, reused=not prober.computed
     )
 
 
-def _plans(
-    records: pa.Table, source: str, settings: CutConfig, prober: PartitionProber
+def _plan_source(
+    records: pa.Table, source: str, config: CutConfig, prober: PartitionProber
 ) -> Iterator[tuple[int, CutPlan]]:
-    """For each of a source's sound recordings, by its row."""
-    bounds, at_pauses, by_subtitles = settings.sources[source]
-    rows = np.flatnonzero(pc.and_(pc.equal(records["source"], source), records["verdict"].is_null()))
-    sidecars, subtitled, bare = SubtitleFinder(), {}, []
-    for row, place in zip(rows.tolist(), records.select(["path", "cell"]).take(rows).to_pylist(), strict=True):
+    """Yield `(row, plan)` for each accepted record of one source, using its subtitles if it has any, or else VAD."""
+    stages = config.sources[source]
+    is_accepted_in_source = pc.and_(pc.equal(records["source"], source), records["verdict"].is_null())
+    rows = np.flatnonzero(is_accepted_in_source)
+    locations = records.select(["path", "cell"]).take(rows).to_pylist()
+
+    finder = SubtitleFinder()
+    subtitles_by_row: dict[int, SubtitleFile] = {}
+    rows_without_subtitles = []
+    for row, location in zip(rows.tolist(), locations, strict=True):
         try:
-            if sidecar := sidecars.of(place["path"], place["cell"], bounds.subtitles):
-                subtitled[row] = sidecar
-            else:
-                bare.append(row)
-        except BadInput as fault:
-            yield row, ("its subtitles", fault)
-    if bare:
-        inputs = records.take(bare)
-        inputs = with_columns(inputs, {"key": inputs["content"], "wanted": pa.repeat(True, len(inputs))})
-        speech, found = (
-            prober.get_or_compute(stage, inputs, settings.recompute) for stage in (settings.speech, at_pauses)
-        )
-        found = with_columns(found, {name: speech[name] for name in ("reason", "detail")})
-        yield from ((row, (CUT_BY_VAD, cuts)) for row, cuts in zip(bare, _cuts(found), strict=True))
-    if subtitled:
-        inputs = pa.table(list(zip(*((it.path, it.cell, *it.stamp) for it in subtitled.values()), strict=True)), _FILES)
-        more = {"wanted": pa.repeat(True, len(inputs)), "seconds": pa.nulls(len(inputs), pa.float64())}
-        found = prober.get_or_compute(
-            by_subtitles,
-            with_columns(inputs, more | {"key": select_in_memory(FILE_KEY_SQL, inputs)[0]}),
-            settings.recompute,
-        )
-        yield from ((row, (it.name, cuts)) for (row, it), cuts in zip(subtitled.items(), _cuts(found), strict=True))
+            subtitle_file = finder.find(location["path"], location["cell"], stages.settings.subtitles)
+        except BadInput as error:
+            yield row, CutPlan("its subtitles", error)
+            continue
+        if subtitle_file:
+            subtitles_by_row[row] = subtitle_file
+        else:
+            rows_without_subtitles.append(row)
+
+    if rows_without_subtitles:
+        plans = _plan_at_pauses(records.take(rows_without_subtitles), stages.at_pauses, config, prober)
+        yield from zip(rows_without_subtitles, plans, strict=True)
+    if subtitles_by_row:
+        plans = _plan_by_subtitles(list(subtitles_by_row.values()), stages.by_subtitles, config, prober)
+        yield from zip(subtitles_by_row, plans, strict=True)
 
 
-def _cuts(found: pa.Table) -> Iterator[list[cutting.Excerpt] | BadInput]:
-    for it in found.select(["reason", "detail", "cuts"]).to_pylist():
-        yield (
-            BadInput(it["reason"], it["detail"])
-            if it["reason"]
-            else [cutting.Excerpt(*x) for x in json.loads(it["cuts"])]
-        )
+def _plan_at_pauses(
+    recordings: pa.Table, stage: CutAtPauses, config: CutConfig, prober: PartitionProber
+) -> list[CutPlan]:
+    """Return a plan for each recording that cuts it at the pauses in its speech. Stored results are reused."""
+    # A result is stored under `content`, the hash of the recording's audio.
+    inputs = with_columns(recordings, {"key": recordings["content"], "wanted": pa.repeat(True, len(recordings))})
+    vad_results = prober.get_or_compute(config.speech, inputs, config.recompute)
+    cut_results = prober.get_or_compute(stage, inputs, config.recompute)
+    # Only the VAD reads the audio, so its error is the one to report.
+    cut_results = with_columns(cut_results, {"reason": vad_results["reason"], "detail": vad_results["detail"]})
+    return [CutPlan(CUT_BY_VAD, excerpts) for excerpts in _parse_cut_results(cut_results)]
 
 
-def _within(it: cutting.Excerpt, seconds: float, bounds: CutSettings) -> cutting.Excerpt:
-    """A last cue often stays on the screen past the recording's end."""
-    if it.end <= (end := math.ceil(seconds * 1000)):
-        return it
-    if it.start >= end:
-        return it._replace(reason="bad_span")
-    return it._replace(end=end, reason=cutting.length_reject_reason(end - it.start, *bounds.bounds_ms))
+def _plan_by_subtitles(
+    subtitle_files: list[SubtitleFile], stage: CutBySubtitles, config: CutConfig, prober: PartitionProber
+) -> list[CutPlan]:
+    """Return a plan for each subtitle file that cuts its recording by the cues. Stored results are reused."""
+    file_rows = []
+    for file in subtitle_files:
+        size, etag = file.stat
+        file_rows.append({"path": file.path, "cell": file.cell, "size": size, "mark": etag})
+    inputs = pa.Table.from_pylist(file_rows, _FILE_SCHEMA)
+    [keys] = select_in_memory(FILE_KEY_SQL, inputs).columns
+    inputs = with_columns(
+        inputs,
+        {"wanted": pa.repeat(True, len(inputs)), "seconds": pa.nulls(len(inputs), pa.float64()), "key": keys},
+    )
+    cut_results = prober.get_or_compute(stage, inputs, config.recompute)
+    excerpts_by_file = zip(subtitle_files, _parse_cut_results(cut_results), strict=True)
+    return [CutPlan(file.name, excerpts) for file, excerpts in excerpts_by_file]
 
 
-def _verdict(reason: str, detail: str, *, broken: bool) -> dict[str, Any]:
-    """Return a verdict in the form that a record's own has. Arrow cannot mix dicts and tuples in one column."""
+def _parse_cut_results(results: pa.Table) -> Iterator[list[Excerpt] | BadInput]:
+    """Yield the excerpts in each row of a cut stage's results, or the error that is stored in their place."""
+    for result in results.select(["reason", "detail", "cuts"]).to_pylist():
+        if result["reason"]:
+            yield BadInput(result["reason"], result["detail"])
+        else:
+            yield [Excerpt(*fields) for fields in json.loads(result["cuts"])]
+
+
+def _apply_plans(records: pa.Table, plans: Mapping[int, CutPlan], config: CutConfig) -> tuple[pa.Table, pa.Table]:
+    """Turn the plans, which are given by row, into two tables: the spans to output, and a summary of each recording.
+
+    Every record gives at least one span. A record with no plan stays as it is. A recording that cannot be cut, or has
+    no speech, stays whole and is rejected.
+    """
+    spans = []
+    summaries = []
+    record_dicts = records.select(["position", "id", "source", "audio", "seconds", "verdict"]).to_pylist()
+    for row, record in enumerate(record_dicts):
+        if row not in plans:
+            spans.append({"input_row": row, "verdict": record["verdict"]})
+            continue
+        cut_by, excerpts = plans[row]
+        if isinstance(excerpts, BadInput):
+            rejection = _rejection(excerpts.reason, f"{cut_by}: {excerpts.detail}", broken=True)
+            spans.append({"input_row": row, "verdict": rejection})
+            continue
+
+        settings = config.sources[record["source"]].settings
+        excerpts = [_trim_to_recording(excerpt, record["seconds"], settings) for excerpt in excerpts]
+        summaries.append(record | {"cut_by": cut_by} | _summarize_durations(excerpts, record["seconds"]))
+        if excerpts:
+            spans += [_excerpt_to_span(row, excerpt, settings) for excerpt in excerpts]
+        else:
+            rejection = _rejection("no_speech", f"{cut_by} found no speech in it", broken=False)
+            spans.append({"input_row": row, "verdict": rejection})
+    return pa.Table.from_pylist(spans, _SPAN_SCHEMA), pa.Table.from_pylist(summaries, RECORDING_SCHEMA)
+
+
+def _probe_clips(clips: pa.Table, spans: pa.Table, prober: PartitionProber) -> pa.Table:
+    """Give each clip the caption and the rejection of its span, and add the measurements of the accepted clips.
+
+    `clips` and `spans` have the same rows in the same order.
+    """
+    captions = pc.coalesce(spans["captions"].cast(clips["captions"].type), clips["captions"])
+    clips = with_columns(clips, {"verdict": spans["verdict"], "captions": captions})
+    measurements = prober.measure(clips, cache_audio=True)
+    # A rejected clip is not decoded, but the report still counts its hours. So its length comes from its span, or from
+    # the whole recording if it was not cut.
+    unmeasured_seconds = pc.coalesce(pc.subtract(spans["end_s"], spans["start_s"]), clips["seconds"])
+    is_rejected = spans["verdict"].is_valid()
+    measurements["seconds"] = pc.if_else(is_rejected, unmeasured_seconds, measurements["seconds"])
+    return with_columns(clips, measurements)
+
+
+def _trim_to_recording(excerpt: Excerpt, recording_seconds: float, settings: CutSettings) -> Excerpt:
+    """Shorten an excerpt that runs past the end of its recording, or reject it if it also starts past the end.
+
+    The last subtitle often stays on the screen after the audio has ended.
+    """
+    recording_end_ms = math.ceil(recording_seconds * 1000)
+    if excerpt.end <= recording_end_ms:
+        return excerpt
+    if excerpt.start >= recording_end_ms:
+        return excerpt._replace(reason="bad_span")
+    min_ms, max_ms = settings.bounds_ms
+    reason = length_reject_reason(recording_end_ms - excerpt.start, min_ms, max_ms)
+    return excerpt._replace(end=recording_end_ms, reason=reason)
+
+
+def _rejection(reason: str, detail: str, *, broken: bool) -> dict[str, Any]:
+    """Return a value for the `verdict` column. `broken` is true for bad data, and false for audio dropped on purpose.
+
+    It is a dict because existing verdicts are read as dicts, and Arrow cannot mix dicts and tuples in one column.
+    """
     return {"reason": reason, "detail": detail, "broken": broken}
 
 
-def _piece(row: int, it: cutting.Excerpt, bounds: CutSettings) -> dict[str, Any]:
-    start_s, end_s = it.start / 1000, it.end / 1000
-    why = {
-        "too_short": f"is under {bounds.min_seconds:g} s, and cannot be joined to its neighbours",
-        "too_long": f"is one subtitle of over {bounds.max_seconds:g} s",
-        "bad_span": "is a subtitle that lies past the recording's end",
-    }
-    verdict = None
-    if it.reason:
-        detail = f"{start_s:.2f} s to {end_s:.2f} s {why[it.reason]}"
-        verdict = _verdict(it.reason, detail, broken=it.reason == "bad_span")
-    return {"of": row, "start_s": start_s, "end_s": end_s, "captions": [it.text] * bool(it.text), "verdict": verdict}
+def _excerpt_to_span(input_row: int, excerpt: Excerpt, settings: CutSettings) -> dict[str, Any]:
+    """Return the row of `_SPAN_SCHEMA` for one excerpt, with a rejection if the excerpt has a reject reason."""
+    start_s = excerpt.start / 1000
+    end_s = excerpt.end / 1000
+    rejection = None
+    if excerpt.reason:
+        explanations = {
+            "too_short": f"is under {settings.min_seconds:g} s, and cannot be joined to its neighbours",
+            "too_long": f"is one subtitle of over {settings.max_seconds:g} s",
+            "bad_span": "is a subtitle that lies past the recording's end",
+        }
+        detail = f"{start_s:.2f} s to {end_s:.2f} s {explanations[excerpt.reason]}"
+        rejection = _rejection(excerpt.reason, detail, broken=excerpt.reason == "bad_span")
+    captions = [excerpt.text] if excerpt.text else []
+    return {"input_row": input_row, "start_s": start_s, "end_s": end_s, "captions": captions, "verdict": rejection}
 
 
-def _account(cuts: list[cutting.Excerpt], seconds: float) -> dict[str, float]:
-    parts = dict.fromkeys(("kept", "too_short", "too_long"), 0.0)
-    for it in (it for it in cuts if it.reason != "bad_span"):
-        parts[it.reason or "kept"] += min(it.end / 1000, seconds) - it.start / 1000
-    parts["silent"] = max(seconds - sum(parts.values()), 0)
-    rounded = {name: round(part, 3) for name, part in (parts | {"seconds": seconds}).items()}
-    return rounded | {"clips": sum(not it.reason for it in cuts)}
+def _summarize_durations(excerpts: list[Excerpt], recording_seconds: float) -> dict[str, float]:
+    """Return a recording's `DURATION_COLUMNS` in seconds, and as `clips` the number of its accepted excerpts.
+
+    Time that is in no excerpt counts as silent.
+    """
+    seconds = {"kept": 0.0, "too_short": 0.0, "too_long": 0.0}
+    for excerpt in excerpts:
+        if excerpt.reason == "bad_span":  # It lies outside the recording.
+            continue
+        end_s = min(excerpt.end / 1000, recording_seconds)
+        seconds[excerpt.reason or "kept"] += end_s - excerpt.start / 1000
+    seconds["silent"] = max(recording_seconds - sum(seconds.values()), 0)
+    seconds["seconds"] = recording_seconds
+
+    summary = {name: round(value, 3) for name, value in seconds.items()}
+    summary["clips"] = sum(1 for excerpt in excerpts if not excerpt.reason)
+    return summary

@@ -1,4 +1,9 @@
-"""Where to cut a recording. Its speech is found once, and other bounds are worked out from that."""
+"""The stages that decide where to cut a recording.
+
+A *stage* is a computation whose results are stored. They are reused for as long as its input, its `revision` and its
+`identity` stay the same. Finding speech and choosing the cuts are separate stages. So when a recipe changes the limits
+on a clip's length, the slow voice activity detection (VAD) does not run again.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -23,58 +28,75 @@ MAX_SUBTITLE_BYTES = 32 << 20
 
 
 class FindSpeech(ClipStage):
+    """A stage that runs Silero VAD on a whole recording."""
+
     kind = "cut"
     revision = 1
     rate_hz = RATE_HZ
     schema = pa.schema(
-        [mark_hidden(array_field("segments", "<i8", (-1, 2))), mark_hidden(array_field("strengths", "u1", (-1,)))]
+        [
+            mark_hidden(array_field("segments", "<i8", (-1, 2))),  # The start and end of each segment, in samples.
+            mark_hidden(array_field("strengths", "u1", (-1,))),  # Each frame's level in dB, raised for speech.
+        ]
     )
 
     def __init__(self) -> None:
-        self._weights = digest_file(str(vad_file()))
+        self._weights_digest = digest_file(str(vad_file()))
 
     def identity(self) -> dict[str, Any]:
-        return {"weights": self._weights}
+        return {"weights": self._weights_digest}
 
     def load(self, device: str) -> None:
         super().load(device)
         self._vad = Vad()
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
-        return dict(zip(self.schema.names, self._vad.find_speech(blocks), strict=True))
+        segments, strengths = self._vad.find_speech(blocks)
+        return {"segments": segments, "strengths": strengths}
 
 
-class _Cutter(Stage[Any]):
+class _CutStage(Stage[Any]):
+    """The base of the stages that join a recording's segments of speech into clips of the allowed length."""
+
     revision = 1
-    schema = pa.schema({"cuts": pa.string()})  # a list of `cutting.Excerpt`, as JSON
+    schema = pa.schema({"cuts": pa.string()})  # A JSON list with [start ms, end ms, text, reject reason] for each cut.
 
     def __init__(self, settings: CutSettings) -> None:
-        self._least, self._most = settings.bounds_ms
+        self._min_ms, self._max_ms = settings.bounds_ms
 
     def identity(self) -> dict[str, Any]:
-        return {"least_ms": self._least, "most_ms": self._most}
+        return {"least_ms": self._min_ms, "most_ms": self._max_ms}
 
-    def _result(self, stretches: Sequence[SpeechSegment]) -> Result:
-        return {"cuts": json.dumps(join_into_clips(stretches, self._least, self._most))}
+    def _cuts_result(self, segments: Sequence[SpeechSegment]) -> Result:
+        """Join one recording's segments into clips, and return those as the stage's result."""
+        cuts = join_into_clips(segments, self._min_ms, self._max_ms)
+        return {"cuts": json.dumps(cuts)}
 
 
-class CutAtPauses(_Cutter):
+class CutAtPauses(_CutStage):
+    """A stage that chooses cuts at the pauses in speech. Its input is the stored result of `FindSpeech`."""
+
     kind = "cut_pauses"
 
-    def __init__(self, settings: CutSettings, speech: FindSpeech) -> None:
+    def __init__(self, settings: CutSettings, find_speech: FindSpeech) -> None:
         super().__init__(settings)
-        self.reads = tuple(StageOutput(speech, name) for name in speech.schema.names)
-        self._speech = speech
+        self.reads = tuple(StageOutput(find_speech, name) for name in find_speech.schema.names)
+        self._find_speech = find_speech
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "speech": self._speech.fingerprint}
+        return {**super().identity(), "speech": self._find_speech.fingerprint}
 
     def process(self, batch: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> Iterator[Result]:
-        return (self._result(list(segments_from_vad(*speech, self._most))) for speech in batch)
+        for vad_segments, strengths in batch:
+            segments = list(segments_from_vad(vad_segments, strengths, self._max_ms))
+            yield self._cuts_result(segments)
 
 
-class CutBySubtitles(_Cutter):
-    """Its input is the file of subtitles, keyed by its place and stamp."""
+class CutBySubtitles(_CutStage):
+    """A stage that chooses cuts from a subtitle file, without reading any audio.
+
+    Each input refers to a subtitle file. Its result is stored under that file's location, size and etag.
+    """
 
     kind = "cut_subtitles"
 
@@ -86,20 +108,23 @@ class CutBySubtitles(_Cutter):
         return {**super().identity(), "encoding": self._encoding}
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        """Yield the cuts for each subtitle file, or a BadInput for a file that cannot be used."""
         opener = AudioOpener(batch)
         for reference in batch:
             try:
                 with opener.file(reference) as file:
-                    content = file.read(MAX_SUBTITLE_BYTES + 1)
-                yield self._result(parse_subtitles(self._text(content)))
-            except BadInput as fault:
-                yield fault
+                    content = file.read(MAX_SUBTITLE_BYTES + 1)  # The extra byte shows that a file is too large.
+                segments = parse_subtitles(self._decode_text(content))
+                yield self._cuts_result(segments)
+            except BadInput as error:
+                yield error
 
-    def _text(self, content: bytes) -> str:
+    def _decode_text(self, content: bytes) -> str:
+        """Decode a subtitle file's bytes. Raise BadInput if there are too many, or they are in another encoding."""
         if len(content) > MAX_SUBTITLE_BYTES:
             raise BadInput("bad_subtitles", f"it is past the limit of {MAX_SUBTITLE_BYTES >> 20} MiB")
         try:
             return content.decode(text_codec_name(self._encoding))
         except UnicodeError:
-            why = f"it is not {self._encoding} text. Save it as UTF-8, or set the source's `encoding`."
-            raise BadInput("bad_subtitles", why) from None
+            detail = f"it is not {self._encoding} text. Save it as UTF-8, or set the source's `encoding`."
+            raise BadInput("bad_subtitles", detail) from None
