@@ -12,6 +12,9 @@ decodes the clip again.
 
 The file of an entry that has been read is kept as a *spare*, for a later entry to overwrite. That takes a fifth of the
 time that writing to newly allocated memory pages does.
+
+`diskcache` is not used. It creates a new file for every entry, so it cannot reuse spares. It also needs a whole value
+or a file to read from, whereas `tee` writes several entries at once while the blocks are still being decoded.
 """
 
 import math

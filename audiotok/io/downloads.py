@@ -3,6 +3,13 @@
 The cache has two halves, the folders `new` and `old`. Downloads go into `new`. When that reaches half of the size
 limit, `old` is deleted and `new` is renamed to `old`. So the most recent half of the limit is always cached, and
 nothing has to scan millions of files to find the oldest.
+
+`diskcache` is not used. It cannot adopt a downloaded file by renaming it, so it would copy every download. It evicts
+a fixed number of entries for each write, whatever their size, so one large file can leave it far over its limit. And
+its SQLite index does not work on a network file system, where home folders often are.
+
+`filelock` is not used either. It waits by polling, every 50 ms by default, while `flock` wakes a waiter at once. Every
+download takes the lock on the size counter, so those delays would add up over many small files.
 """
 
 import fcntl

@@ -266,6 +266,7 @@ def _mkdir_lock(path: Path) -> Iterator[None]:
     """Lock a path by creating a hidden folder beside it. Hold the lock only for as long as one rename takes.
 
     This is for file systems without hard links, which seldom have any other kind of lock.
+    `filelock.SoftFileLock` locks with a file, so it would not take over the folder that a killed audiotok 0.1 run left.
     """
     lock = path.with_name(f".lock-{path.name}")
     deadline = time.monotonic() + LOCK_SECONDS

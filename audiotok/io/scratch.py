@@ -2,6 +2,9 @@
 
 A process holds a lock on its scratch folder, and the system releases the lock when the process dies. Whoever makes
 the next scratch folder deletes the ones that nobody has locked.
+
+`filelock` is not used, because it needs a lock file and cannot lock a folder. audiotok 0.1 locks the folder itself,
+so it would delete the scratch folder of a running process that had locked only a file.
 """
 
 import fcntl
