@@ -1,1 +1,1 @@
-"""Get a stage's results for a partition: from the store where it has them, and otherwise from the workers."""
+"""This package runs a stage: it looks results up in the store, and has worker processes compute the missing ones."""

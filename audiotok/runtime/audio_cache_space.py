@@ -1,4 +1,9 @@
-"""The flow's side of the stash: where it lies, how much of it each job may fill, and when it is cleared."""
+"""Manage the space of the decoded-audio cache: where it is, how much each job may fill, and when it is cleared.
+
+The cache is a folder, usually in shared memory, where one worker leaves a file's bytes or a clip's samples for the
+next worker. Each partition of the corpus has its own folder, with one subfolder for each `AudioSpec` (a stage and its
+sample rate). `audiotok.audio.decoded_cache` reads and writes the entries.
+"""
 
 import os
 import shutil
@@ -14,72 +19,103 @@ import pyarrow.compute as pc
 
 from audiotok.audio.decoded_cache import FILE_BYTES_SUBFOLDER, AudioSpec, DecodedAudioCache
 from audiotok.io.scratch import SHARED_MEMORY, scratch_folder
-from audiotok.runtime.stage_inputs import copy_rows, estimate_seconds, recording_ends, split_evenly
+from audiotok.runtime.stage_inputs import BYTES_PER_SAMPLE, copy_rows, estimate_seconds, recording_ends, split_evenly
 from audiotok.runtime.workers.jobs import DecodeJob
 
-SPARE_FILE_SECONDS = 5  # after which a spare file is not worth its memory
-HEADROOM = 8  # a file system must have this many times a partition's room free
-MAX_DECODE_JOBS, MIN_DECODE_JOB_SECONDS = 32, 120
+SPARE_FILE_SECONDS = 5  # a used file is kept to be overwritten, but after this long it is not worth its memory
+HEADROOM = 8  # a file system must have this many times the size of a partition's cache free
+MAX_DECODE_JOBS = 32  # for one GPU job
+MIN_DECODE_JOB_SECONDS = 120  # of audio
+_MARGIN_SAMPLES = 64  # added to each clip's expected length
 
 
 @dataclass(frozen=True)
 class AudioCacheSpace:
+    """The folder and the size limit of one run's decoded-audio cache."""
+
     folder: str
-    specs: tuple[AudioSpec, ...]  # of the recipe's stages
-    bytes_per_partition: int  # bytes, for each partition
+    specs: tuple[AudioSpec, ...]  # the forms in which the recipe's stages take their audio
+    bytes_per_partition: int
 
     @property
     def bytes_per_second(self) -> int:
-        return sum(4 * want.rate_hz for want in self.specs)
+        """Return the space that one second of audio takes when it is cached for every stage."""
+        return sum(BYTES_PER_SAMPLE * spec.rate_hz for spec in self.specs)
 
     def for_partition(self, number: int) -> DecodedAudioCache:
         return DecodedAudioCache(f"{self.folder}/{number}", self.specs, self.bytes_per_partition)
 
 
 @contextmanager
-def open_audio_cache_space(wants: Sequence[AudioSpec], room: int, scratch: str) -> Iterator[AudioCacheSpace]:
-    """In shared memory, or where a container or a Mac has too little of that, in the scratch folder's page cache."""
-    if room and os.access(SHARED_MEMORY, os.W_OK) and shutil.disk_usage(SHARED_MEMORY).free >= HEADROOM * room:
+def open_audio_cache_space(
+    specs: Sequence[AudioSpec], bytes_per_partition: int, scratch: str
+) -> Iterator[AudioCacheSpace]:
+    """Yield a cache in shared memory, or in the `scratch` folder if there is too little shared memory.
+
+    Containers and Macs often have too little. Files in the scratch folder still tend to stay in the page cache.
+    """
+    if bytes_per_partition and _shared_memory_has_free(HEADROOM * bytes_per_partition):
         with scratch_folder(SHARED_MEMORY) as folder:
-            yield AudioCacheSpace(folder, tuple(wants), room)
+            yield AudioCacheSpace(folder, tuple(specs), bytes_per_partition)
     else:
-        yield AudioCacheSpace(f"{scratch}/stash", tuple(wants), min(room, shutil.disk_usage(scratch).free // HEADROOM))
+        available_bytes = shutil.disk_usage(scratch).free // HEADROOM
+        yield AudioCacheSpace(f"{scratch}/stash", tuple(specs), min(bytes_per_partition, available_bytes))
+
+
+def _shared_memory_has_free(size_bytes: int) -> bool:
+    return os.access(SHARED_MEMORY, os.W_OK) and shutil.disk_usage(SHARED_MEMORY).free >= size_bytes
 
 
 def divide_among_batches(
-    stash: DecodedAudioCache, inputs: pa.Table, batches: Sequence[slice]
+    cache: DecodedAudioCache, inputs: pa.Table, batches: Sequence[slice]
 ) -> list[DecodedAudioCache]:
-    """Make the shelves, and give each batch its part of the room."""
-    for shelf in ([want.subfolder for want in stash.specs] or [FILE_BYTES_SUBFOLDER]) if stash.free_bytes else ():
-        with suppress(OSError):
-            os.makedirs(f"{stash.folder}/{shelf}")
-    seconds = estimate_seconds(inputs) + 1e-3
-    return [replace(stash, free_bytes=int(stash.free_bytes * seconds[rows].sum() / seconds.sum())) for rows in batches]
+    """Create the cache's subfolders, and return for each batch a view of the cache with that batch's share of space.
+
+    `batches` are rows of `inputs`. A batch's share follows the estimated length of its audio.
+    """
+    if cache.free_bytes:
+        subfolders = [spec.subfolder for spec in cache.specs] or [FILE_BYTES_SUBFOLDER]
+        for subfolder in subfolders:
+            with suppress(OSError):
+                os.makedirs(f"{cache.folder}/{subfolder}")
+    seconds = estimate_seconds(inputs) + 1e-3  # so that the sum is never zero
+    return [replace(cache, free_bytes=int(cache.free_bytes * seconds[rows].sum() / seconds.sum())) for rows in batches]
 
 
-def plan_decode_jobs(stash: DecodedAudioCache, inputs: pa.Table) -> list[DecodeJob]:
-    """Share out among the cores those clips of a GPU's job that are not in the stash, as far as they fit in it."""
-    [want] = stash.specs
-    left = stash.list_entries(want.subfolder)
-    if not len(inputs := inputs.filter(pc.invert(pc.is_in(inputs["content"], pa.array(left, pa.string()))))):
+def plan_decode_jobs(cache: DecodedAudioCache, inputs: pa.Table) -> list[DecodeJob]:
+    """Return the CPU jobs that decode a GPU job's `inputs` into the cache before the GPU job starts.
+
+    Clips that are already cached are left out, and so are those that do not fit.
+    """
+    [spec] = cache.specs
+    cached_contents = pa.array(cache.list_entries(spec.subfolder), pa.string())
+    inputs = inputs.filter(pc.invert(pc.is_in(inputs["content"], cached_contents)))
+    if not len(inputs):
         return []
-    seconds = inputs["seconds"].to_numpy().clip(max=want.max_seconds)
-    sizes = (seconds * want.rate_hz + 64) * 4
-    fit = np.cumsum(sizes * (sizes <= stash.free_bytes)) <= stash.free_bytes
-    if not (fit := fit & (sizes <= stash.free_bytes)).any():
+
+    seconds = inputs["seconds"].to_numpy().clip(max=spec.max_seconds)
+    clip_bytes = (seconds * spec.rate_hz + _MARGIN_SAMPLES) * BYTES_PER_SAMPLE
+    fits_alone = clip_bytes <= cache.free_bytes
+    cumulative_bytes = np.cumsum(np.where(fits_alone, clip_bytes, 0))
+    fits = fits_alone & (cumulative_bytes <= cache.free_bytes)
+    if not fits.any():
         return []
-    inputs, seconds, sizes = inputs.filter(fit), seconds[fit], sizes[fit]
-    parts = split_evenly(
-        sizes, recording_ends(inputs), min(int(seconds.sum() // MIN_DECODE_JOB_SECONDS) + 1, MAX_DECODE_JOBS)
-    )
-    return [DecodeJob(copy_rows(inputs, rows), replace(stash, free_bytes=int(sizes[rows].sum()))) for rows in parts]
+
+    inputs = inputs.filter(fits)
+    clip_bytes = clip_bytes[fits]
+    job_count = min(int(seconds[fits].sum() // MIN_DECODE_JOB_SECONDS) + 1, MAX_DECODE_JOBS)
+    return [
+        DecodeJob(copy_rows(inputs, rows), replace(cache, free_bytes=int(clip_bytes[rows].sum())))
+        for rows in split_evenly(clip_bytes, recording_ends(inputs), job_count)
+    ]
 
 
-def clear_cache_subfolder(stash: DecodedAudioCache, shelf: str) -> None:
-    shutil.rmtree(f"{stash.folder}/{shelf}", ignore_errors=True)
-    with suppress(OSError):  # once its last shelf is gone
-        os.rmdir(stash.folder)
-    for spare in Path(stash.spare_folder).glob("*/*"):
+def clear_cache_subfolder(cache: DecodedAudioCache, subfolder: str) -> None:
+    """Delete one subfolder of a partition's cache, and any spare files that have gone unused for too long."""
+    shutil.rmtree(f"{cache.folder}/{subfolder}", ignore_errors=True)
+    with suppress(OSError):  # this succeeds only once the partition's last subfolder is gone
+        os.rmdir(cache.folder)
+    for spare_file in Path(cache.spare_folder).glob("*/*"):
         with suppress(FileNotFoundError):
-            if spare.stat().st_ctime < time.time() - SPARE_FILE_SECONDS:
-                spare.unlink()
+            if spare_file.stat().st_ctime < time.time() - SPARE_FILE_SECONDS:
+                spare_file.unlink()

@@ -1,4 +1,4 @@
-"""How far each stage is. A terminal gets a bar for each that has work, and a log a line now and then."""
+"""Show how far each stage is. A terminal gets a bar for each stage that has work, and a log gets periodic lines."""
 
 import logging
 import math
@@ -16,35 +16,44 @@ from rich.text import Text
 from audiotok.stages.base import Stage
 
 LOG_INTERVAL_SECONDS = 30
-MODEL_WEIGHT = 20  # roughly what a clip costs in a model, against any other input
+MODEL_WEIGHT = 20  # a clip costs about this many times more in a model than any other input costs
 
 log = logging.getLogger("audiotok")
 
 
-def _rate(task: progress.Task) -> str:
-    """Over the whole stage: stages take turns on the workers, so a recent rate would swing between none and all."""
-    rate = task.completed / (task.finished_time or task.elapsed or math.inf)
-    left = f", {timedelta(seconds=round(task.remaining / rate))} left" if rate and task.remaining else ""
-    return f"{rate:,.1f}/s{left}"
+def _format_rate(bar: progress.Task) -> str:
+    """Return a stage's speed and remaining time, such as "12.5/s, 0:01:20 left".
+
+    The speed is the average since the stage started. Stages take turns on the workers, so a recent speed would swing
+    between zero and the maximum.
+    """
+    rate = bar.completed / (bar.finished_time or bar.elapsed or math.inf)
+    if rate and bar.remaining:
+        return f"{rate:,.1f}/s, {timedelta(seconds=round(bar.remaining / rate))} left"
+    return f"{rate:,.1f}/s"
 
 
-class _Rate(progress.ProgressColumn):
+class _RateColumn(progress.ProgressColumn):
     def render(self, task: progress.Task) -> Text:
-        return Text(_rate(task), style="progress.data.speed")
+        return Text(_format_rate(task), style="progress.data.speed")
 
 
 @dataclass
-class _Count:
-    weight: int
-    seen: int = 0  # records, as ingest counted them, whose inputs the stage has looked up
-    inputs: int = 0  # that those give it, stored or not: files, clips or captions
-    started: int = 0  # inputs handed to the workers
-    finished: int = 0
+class _StageCounts:
+    weight: int  # the relative cost of one input
+    seen: int = 0  # the ingested records that have reached the stage
+    inputs: int = 0  # the files, clips or captions that those records gave the stage, whether stored or not
+    started: int = 0  # the inputs that were sent to the workers
+    finished: int = 0  # the inputs that the workers have computed
     bar: progress.TaskID | None = None
 
 
 class Progress:
-    """Any thread may report. Records that a stage has not seen count as work, so totals fall as they prove stored."""
+    """The progress display of one run. It is thread-safe.
+
+    Records that have not reached a stage yet count as work for it. So a total falls when their results turn out to be
+    in the store.
+    """
 
     def __init__(self, stages: Sequence[Stage[Any]]) -> None:
         console = Console(stderr=True)
@@ -52,18 +61,19 @@ class Progress:
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
-            _Rate(),
+            _RateColumn(),
             console=console,
             disable=not console.is_terminal,
             redirect_stdout=False,
         )
-        self._counts = {
-            stage.name: _Count(MODEL_WEIGHT if stage.has_model and "audio" in stage.reads else 1) for stage in stages
-        }
-        self.total_records = 0  # of the whole corpus, once ingest has counted them
-        self._share = 0.0
+        self._counts: dict[str, _StageCounts] = {}
+        for stage in stages:
+            is_audio_model = stage.has_model and "audio" in stage.reads
+            self._counts[stage.name] = _StageCounts(weight=MODEL_WEIGHT if is_audio_model else 1)
+        self.total_records = 0  # in the corpus, as far as ingest has counted
+        self._fraction_done = 0.0
         self._lock = threading.Lock()
-        self._logged_at = time.monotonic()
+        self._last_log_time = time.monotonic()
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -77,36 +87,50 @@ class Progress:
         self.total_records = records
 
     def add(self, stage: str, *, seen: int = 0, inputs: int = 0, started: int = 0, finished: int = 0) -> None:
+        """Add to the counts of the stage with this name (see `_StageCounts`), and update the display."""
         with self._lock:
-            it = self._counts[stage]
-            it.seen, it.inputs = it.seen + seen, it.inputs + inputs
-            it.started, it.finished = it.started + started, it.finished + finished
+            counts = self._counts[stage]
+            counts.seen += seen
+            counts.inputs += inputs
+            counts.started += started
+            counts.finished += finished
             if finished > 0:
-                self._advance(it.weight * finished)
-            if it.started and it.bar is None:
-                it.bar = self._bars.add_task(stage)
-            if it.bar is not None:
-                self._bars.update(it.bar, total=self._total(it), completed=it.finished)
-            if finished and self._bars.disable and time.monotonic() - self._logged_at > LOG_INTERVAL_SECONDS:
-                self._logged_at = time.monotonic()
+                self._advance_fraction(counts.weight * finished)
+
+            if counts.started and counts.bar is None:
+                counts.bar = self._bars.add_task(stage)
+            if counts.bar is not None:
+                self._bars.update(counts.bar, total=self._expected_total(counts), completed=counts.finished)
+
+            if finished and self._bars.disable and time.monotonic() - self._last_log_time > LOG_INTERVAL_SECONDS:
+                self._last_log_time = time.monotonic()
                 log.info(self.describe())
 
-    def _total(self, count: _Count) -> int:
-        unseen = max(self.total_records - count.seen, 0)
-        return count.started + (unseen * count.inputs // count.seen if count.seen else unseen)
+    def _expected_total(self, counts: _StageCounts) -> int:
+        """Estimate how many inputs a stage will compute: those started, plus those of the records still to come."""
+        unseen_records = max(self.total_records - counts.seen, 0)
+        if not counts.seen:
+            return counts.started + unseen_records
+        return counts.started + unseen_records * counts.inputs // counts.seen
 
-    def _advance(self, work: int) -> None:
-        """Move through what is left of the bar by this work's part of the work that is left.
+    def _advance_fraction(self, finished_work: int) -> None:
+        """Advance the overall fraction through its remaining range, by this work's share of the remaining work.
 
-        So when a later stage turns out to have more or less to do, the bar changes its pace and does not jump or stall.
+        When a later stage turns out to have more or less to do, the fraction changes speed. It does not jump or stall.
         """
-        left = sum(count.weight * max(self._total(count) - count.finished, 0) for count in self._counts.values())
-        self._share += (1 - self._share) * work / (work + left)
+        remaining_work = sum(
+            counts.weight * max(self._expected_total(counts) - counts.finished, 0) for counts in self._counts.values()
+        )
+        self._fraction_done += (1 - self._fraction_done) * finished_work / (finished_work + remaining_work)
 
     def fraction_done(self) -> float:
-        """Return how far the stages are, from 0 to 1. It never falls."""
-        return self._share
+        """Return how far all the stages are together, from 0 to 1. The value never falls."""
+        return self._fraction_done
 
     def describe(self) -> str:
-        bars = (bar for bar in self._bars.tasks if bar.remaining)
-        return "; ".join(f"{it.description} {it.completed:,.0f} of {it.total:,.0f} at {_rate(it)}" for it in bars)
+        """Return one line with the count and speed of each unfinished stage."""
+        return "; ".join(
+            f"{bar.description} {bar.completed:,.0f} of {bar.total:,.0f} at {_format_rate(bar)}"
+            for bar in self._bars.tasks
+            if bar.remaining
+        )

@@ -1,75 +1,118 @@
-"""How fast each stage went, and from that, how long the next run will take."""
+"""Measure how fast each stage ran, and use the speeds of past runs to estimate how long a run will take.
+
+The speeds are kept in the store's `rates.json`, under each stage's fingerprint.
+"""
 
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 from audiotok.io import files
 from audiotok.runtime.workers.jobs import JobResult
 from audiotok.stages.base import AudioStage, Stage
 
-# A stage that waits for audio longer than this share of its time is held up by decoding. A GPU works through some of
-# its worker's waiting.
+# Decoding limits a stage that waits for audio for more than this fraction of its time. The fraction is higher for a
+# GPU, which keeps computing during some of the time that its worker waits.
 MAX_WAIT_FRACTION = {"cpu": 0.2, "cuda": 0.7}
-MAX_IDLE_FRACTION = 0.2  # as is a GPU that stands idle between jobs for this share of the time, while the cores decode
+# Decoding also limits a GPU that is idle between jobs, while the CPUs decode, for more than this fraction of the time.
+MAX_IDLE_FRACTION = 0.2
+
+
+@dataclass
+class _StageTotals:
+    """The sums over the finished jobs of one stage."""
+
+    stage: Stage[Any]
+    device: str = ""  # "cpu" or "cuda"
+    # "items" counts inputs. The other keys are in seconds: see `StageRates.add`.
+    sums: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def is_limited_by_decoding(self) -> bool:
+        busy = self.sums["busy"]
+        idle = self.sums["idle"]
+        waits_too_long = self.sums["waited"] > MAX_WAIT_FRACTION[self.device] * busy
+        return waits_too_long or idle > MAX_IDLE_FRACTION * (idle + busy)
 
 
 class StageRates:
+    """The speeds of the stages in one run."""
+
     def __init__(self, store: str) -> None:
         self._uri = f"{store}/rates.json"
-        self._totals: dict[Stage[Any], Counter[str]] = defaultdict(Counter)
-        self._devices: dict[Stage[Any], str] = {}
+        self._totals: dict[Stage[Any], _StageTotals] = {}
 
-    def add(self, stage: Stage[Any], done: JobResult, audio_seconds: float, workers: int) -> None:
-        """`workers` is how many could run this stage side by side."""
-        figures: dict[str, Any] = {
-            "items": len(done.index),
+    def add(self, stage: Stage[Any], result: JobResult, audio_seconds: float, workers: int) -> None:
+        """Count one finished job. `workers` is how many jobs of this stage could run at the same time."""
+        amounts: dict[str, Any] = {
+            "items": len(result.index),
             "audio": audio_seconds,
-            "busy": done.seconds,
-            "waited": done.waited_seconds,
-            "idle": done.idle_seconds,
-            "wall": done.seconds / workers,
+            "busy": result.seconds,
+            "waited": result.waited_seconds,  # for audio, during the job
+            "idle": result.idle_seconds,  # before the job
+            "wall": result.seconds / workers,  # the job's share of the time on the clock
         }
-        self._totals[stage].update(figures)
-        self._devices[stage] = done.device.partition(":")[0]
+        totals = self._totals.setdefault(stage, _StageTotals(stage))
+        totals.sums.update(amounts)
+        totals.device = result.device.partition(":")[0]
 
     def summary(self) -> dict[str, dict[str, Any]]:
-        """The rates of one worker, over the time that it spent on the stage."""
+        """Return, by stage name, the speed of one worker over the time that it spent on the stage."""
         rates = {}
-        for stage, it in self._totals.items():
-            rates[stage.name] = rate = {"device": self._devices[stage], "worker_seconds": round(it["busy"], 3)}
-            rate["items_a_second"] = round(it["items"] / it["busy"], 1)
-            if isinstance(stage, AudioStage):
-                rate["audio_hours_an_hour"] = round(it["audio"] / it["busy"], 1)
-                starved = it["waited"] > MAX_WAIT_FRACTION[self._devices[stage]] * it["busy"]
-                rate["limit"] = (
-                    "decoding" if starved or it["idle"] > MAX_IDLE_FRACTION * (it["idle"] + it["busy"]) else "model"
-                )
+        for totals in self._totals.values():
+            busy_seconds = totals.sums["busy"]
+            rate = {
+                "device": totals.device,
+                "worker_seconds": round(busy_seconds, 3),
+                "items_a_second": round(totals.sums["items"] / busy_seconds, 1),
+            }
+            if isinstance(totals.stage, AudioStage):
+                rate["audio_hours_an_hour"] = round(totals.sums["audio"] / busy_seconds, 1)
+                rate["limit"] = "decoding" if totals.is_limited_by_decoding else "model"
+            rates[totals.stage.name] = rate
         return rates
 
     def save(self) -> None:
-        """Earlier runs count for half each time, so that a small night does not undo what a large one showed."""
+        """Add this run's sums to those in the store.
+
+        The stored sums are halved, not replaced, so that a small run does not undo what a large one measured. Sums
+        from another kind of device are dropped.
+        """
         if not self._totals:
             return
-        past = files.read_json_or_empty(self._uri)
-        for stage, totals in self._totals.items():
-            device = self._devices[stage]
-            before = it if (it := past.get(stage.fingerprint, {})).get("device") == device else {}
-            figures = {key: totals[key] + before.get(key, 0) / 2 for key in ("items", "audio", "wall")}
-            past[stage.fingerprint] = {"stage": stage.name, "device": device, **figures}
-        files.write_json(self._uri, past)
+        saved = files.read_json_or_empty(self._uri)
+        for totals in self._totals.values():
+            stage = totals.stage
+            earlier = saved.get(stage.fingerprint, {})
+            if earlier.get("device") != totals.device:
+                earlier = {}
+            sums = {key: totals.sums[key] + earlier.get(key, 0) / 2 for key in ("items", "audio", "wall")}
+            saved[stage.fingerprint] = {"stage": stage.name, "device": totals.device, **sums}
+        files.write_json(self._uri, saved)
 
     def estimate(self, work: dict[Stage[Any], tuple[int, float]]) -> dict[str, Any]:
-        """`work` is each stage's items and seconds of audio. CPUs and GPUs work side by side."""
-        past = files.read_json_or_empty(self._uri)
-        stages: dict[str, float | None] = {}
-        by_device: dict[str, float] = defaultdict(float)
-        for stage, (items, audio) in work.items():
-            if items and (it := past.get(stage.fingerprint)):
-                by_length = audio and it["audio"] and stage.max_seconds is None
-                seconds = it["wall"] * (audio / it["audio"] if by_length else items / it["items"])
-                stages[stage.name] = round(seconds, 3)
-                by_device[it["device"]] += seconds
-            elif items:
-                stages[stage.name] = None
-        known = None not in stages.values()
-        return {"seconds": round(max(by_device.values(), default=0), 3) if known else None, "stages": stages}
+        """Estimate the seconds that some work will take, in all ("seconds") and by stage name ("stages").
+
+        `work` has each stage's count of inputs and seconds of audio. A stage with no saved speed gets None, and then
+        so does the total. CPUs and GPUs work at the same time, so the total is the longer of their two times.
+        """
+        saved = files.read_json_or_empty(self._uri)
+        seconds_by_stage: dict[str, float | None] = {}
+        seconds_by_device: dict[str, float] = defaultdict(float)
+        for stage, (items, audio_seconds) in work.items():
+            if not items:
+                continue
+            past = saved.get(stage.fingerprint)
+            if not past:
+                seconds_by_stage[stage.name] = None
+                continue
+            cost_follows_length = audio_seconds and past["audio"] and stage.max_seconds is None
+            scale = audio_seconds / past["audio"] if cost_follows_length else items / past["items"]
+            seconds = past["wall"] * scale
+            seconds_by_stage[stage.name] = round(seconds, 3)
+            seconds_by_device[past["device"]] += seconds
+
+        total_seconds = None
+        if None not in seconds_by_stage.values():
+            total_seconds = round(max(seconds_by_device.values(), default=0), 3)
+        return {"seconds": total_seconds, "stages": seconds_by_stage}

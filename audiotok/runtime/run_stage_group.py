@@ -1,8 +1,13 @@
-"""The step for one entry of a recipe's `stages`: a partition's results, as columns beside its records."""
+"""Run one stage group on one partition of the corpus, and write its results as columns beside the records.
+
+A stage group is one key of a recipe's `stages`. Most groups have one stage, but `clap`, for example, has one for text
+and one for audio. A record is one use of a piece of audio. Its `verdict` column holds the reason for rejecting it, and
+is null while the record is accepted.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,154 +24,246 @@ from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
 from audiotok.stages.base import Stage
 from audiotok.store.stage_columns import Column, columns_from_schema
 
+_RECORD_COLUMNS = ["source", "verdict", "role", "content", "seconds", "captions", "gain_db", *AUDIO_COLUMNS]
+_FILL_EMPTY_CAPTIONS_SQL = """
+    if(wanted AND role = 'clip' AND captions = [] AND transcript IS NOT NULL, [transcript], captions)"""
+
 
 @dataclass(frozen=True)
 class StageGroup:
-    """One entry of a recipe's `stages`."""
+    """The stages that one key of a recipe's `stages` stands for."""
 
-    name: str
-    kind: str
+    name: str  # the key in the recipe
+    kind: str  # such as "codec"; the same as `name` unless the recipe gives a `kind`
     stages: Sequence[Stage[Any]]
-    sources: Sequence[str] = ()  # whose records it serves
-    recompute: bool = False
-    amends: str | None = None  # the records' column that one of its stages sets
+    sources: Sequence[str] = ()  # the sources whose records need these stages
+    recompute: bool = False  # ignore the results of earlier runs
+    amends: str | None = None  # the record column that one of the stages sets: "gain_db" or "captions"
 
     @property
     def columns(self) -> list[Column]:
+        """Return the dataset columns that the group gives. A group with a name of its own uses it as their prefix."""
         prefix = "" if self.name == self.kind else f"{self.name}_"
-        return [
-            it
-            for stage in self.stages
-            for it in columns_from_schema(stage.name, stage.schema, prefix, runs_per_caption(stage))
-        ]
+        columns: list[Column] = []
+        for stage in self.stages:
+            columns += columns_from_schema(stage.name, stage.schema, prefix, runs_per_caption(stage))
+        return columns
 
 
 @frozen
 class StageGroupResults(Partition):
-    """An entry's results for a partition. Where a stage reads captions, a cell is a list.
+    """The results of one stage group for one partition, as columns with one row for each record.
 
-    `STAGE_wanted` marks the records that a stage serves, and `ENTRY_fault` is the verdict on one that it refused.
-    `STAGE_at` is where a result lies, and `STAGE_lacking` marks one that a dry run would compute. Each value that is
-    no array is under its column's `in_records`, or if it is hidden, `STAGE_FIELD`.
+    - `STAGE_wanted` is True for the records that need the stage.
+    - `STAGE_at` is the shard and row where the result is stored.
+    - `STAGE_lacking`, in a dry run only, is True where a real run would compute the result.
+    - Each scalar value is in the column that its `Column.in_records` names, or in `STAGE_FIELD` if it is hidden.
+    - `GROUP_fault` is the rejection of a record that one of the stages refused.
+
+    If a stage runs once for each caption, its locations, marks and values are lists with one item for each caption.
     """
 
     group_name: str
-    missing_columns: tuple[str, ...]  # those `STAGE_lacking` columns
+    missing_columns: tuple[str, ...]  # the names of the `STAGE_lacking` columns
     reused: bool  # nothing had to be computed
-    empty_caption_at: dict[str, dict[str, Any] | None]  # for each stage that reads captions alone
+    # For each stage that reads only captions: where the empty caption's result is, or None if a dry run lacks it.
+    empty_caption_at: dict[str, dict[str, Any] | None]
+
+
+class _StageLookup(NamedTuple):
+    """The results of one stage, with one row for each of its inputs."""
+
+    results: pa.Table  # as `StageRunner.find` gives them
+    rejections: pa.ChunkedArray  # null where the input was not rejected
+    is_missing: pa.ChunkedArray | None  # set in a dry run only
+    computed_count: int
 
 
 def runs_per_caption(stage: Stage[Any]) -> bool:
+    """Return True if the stage gives one result for each caption of a record, and not one for the record."""
     return stage.depends_on("caption")
 
 
-def result_locations(found: pa.Table) -> pa.Array:
-    shards, rows = found["shard"].combine_chunks(), found["shard_row"].combine_chunks()
+def result_locations(results: pa.Table) -> pa.Array:
+    """Return the shard and row of each result that `StageRunner.find` gave, or null where none is stored."""
+    shards = results["shard"].combine_chunks()
+    rows = results["shard_row"].combine_chunks()
     return pa.StructArray.from_arrays([shards, rows], type=RESULT_LOCATION_TYPE, mask=shards.is_null())
 
 
-def result_rejections(found: pa.Table) -> pa.Array:
-    reasons, details = found["reason"].combine_chunks(), found["detail"].combine_chunks()
-    return pa.StructArray.from_arrays(
-        [reasons, details, pa.repeat(True, len(found))], type=REJECTION_TYPE, mask=reasons.is_null()
+def result_rejections(results: pa.Table) -> pa.Array:
+    """Return the rejection in each result that `StageRunner.find` gave, or null where the input was not rejected."""
+    reasons = results["reason"].combine_chunks()
+    details = results["detail"].combine_chunks()
+    is_broken = pa.repeat(True, len(results))
+    return pa.StructArray.from_arrays([reasons, details, is_broken], type=REJECTION_TYPE, mask=reasons.is_null())
+
+
+def run_stage_group(
+    partition: Partition, group: StageGroup, runner: StageRunner, dry: bool = False
+) -> StageGroupResults:
+    """Get or compute the group's results for a partition. With `dry`, only look them up and mark the missing ones.
+
+    A rejected record is not computed. Its stored results are still listed, so that `audiotok gc` keeps them.
+    """
+    records = partition.read(_RECORD_COLUMNS)
+    is_from_served_source = pc.is_in(records["source"], pa.array(group.sources, pa.string()))
+    wanted = pc.and_(records["verdict"].is_null(), is_from_served_source)
+    records = with_columns(records, {"wanted": wanted})
+    # The clips that were cut from one recording share a position, so this is the count that ingest made.
+    ingested_count = pc.count_distinct(partition.read(["position"])["position"]).as_py()
+
+    columns = {f"{stage.name}_wanted": wanted for stage in group.stages}
+    rejections_by_stage = []
+    empty_caption_at = {}
+    computed_count = 0
+    for stage in group.stages:
+        lookup = _get_stage_results(stage, records, runner, partition.number, ingested_count, group.recompute, dry)
+        computed_count += lookup.computed_count
+        stage_columns = _result_columns(stage, group, records, lookup)
+        rejections = lookup.rejections
+        if runs_per_caption(stage):
+            stage_columns, rejections = _group_by_record(records, stage_columns, rejections)
+            if not stage.depends_on("audio"):
+                empty_caption_at[stage.name] = _empty_caption_location(lookup)
+        columns |= stage_columns
+        rejections_by_stage.append(rejections)
+    columns[f"{group.name}_fault"] = pc.coalesce(*rejections_by_stage)
+
+    return StageGroupResults(
+        number=partition.number,
+        files=(write_columns(partition.scratch, pa.table(columns)),),
+        group_name=group.name,
+        missing_columns=tuple(f"{stage.name}_lacking" for stage in group.stages) if dry else (),
+        reused=not computed_count,
+        empty_caption_at=empty_caption_at,
     )
 
 
-def run_stage_group(kept: Partition, group: StageGroup, runner: StageRunner, dry: bool = False) -> StageGroupResults:
-    """Results that are stored are given for rejected records too, so that `gc` spares them."""
-    records = kept.read(["source", "verdict", "role", "content", "seconds", "captions", "gain_db", *AUDIO_COLUMNS])
-    wanted = pc.and_(records["verdict"].is_null(), pc.is_in(records["source"], pa.array(group.sources, pa.string())))
-    records = with_columns(records, {"wanted": wanted})
-    ingested = pc.count_distinct(kept.read(["position"])["position"]).as_py()  # a recording's clips share one
-    names = {(column.stage, column.field): column.in_records for column in group.columns}
-    columns, verdicts, empty_caption_at, computed = {f"{it.name}_wanted": wanted for it in group.stages}, [], {}, 0
-    for stage in group.stages:
-        inputs = _each_caption(records, stage) if runs_per_caption(stage) else records
-        too_long = pc.and_(inputs["wanted"], pc.greater(inputs["seconds"], stage.longest_seconds).fill_null(False))
-        inputs = with_columns(
-            inputs, {"key": result_keys(stage, inputs), "wanted": pc.and_not(inputs["wanted"], too_long)}
-        )
-        if dry:
-            found, lacking = runner.find_missing(stage, inputs, group.recompute)
-        else:
-            stash = (
-                replace(runner.audio_cache_space.for_partition(kept.number), specs=(want,))
-                if (want := stage.want)
-                else None
-            )
-            found, count = runner.get_or_compute(stage, inputs, group.recompute, stash, ingested)
-            if stash and want:
-                clear_cache_subfolder(stash, want.subfolder)
-            computed += count
-        cells = {f"{stage.name}_at": result_locations(found)} | ({f"{stage.name}_lacking": lacking} if dry else {})
-        for field in (field for field in stage.schema if not is_array(field)):
-            cells[names.get((stage.name, field.name), f"{stage.name}_{field.name}")] = found[field.name]
-        if stage.amends and stage.amends == group.amends:
-            cells[stage.amends] = _amended(records, stage.amends, found[stage.amends], lacking if dry else None)
-        limit = (
-            "too_long",
-            f"{stage.name} takes up to {stage.longest_seconds:,.0f} s. Cut it into spans or windows.",
-            True,
-        )
-        fault = pc.if_else(pc.or_(inputs["wanted"], too_long), result_rejections(found), None)
-        fault = pc.if_else(pc.and_(too_long, found["shard"].is_null()), pa.scalar(limit, REJECTION_TYPE), fault)
-        if runs_per_caption(stage):
-            if not stage.depends_on("audio"):
-                empty_caption_at[stage.name] = (
-                    None if dry and lacking[-1].as_py() else result_locations(found)[-1].as_py()
-                )
-            cells, fault = _by_record(records, cells, fault)
-        columns |= cells
-        verdicts.append(fault)
-    columns[f"{group.name}_fault"] = pc.coalesce(*verdicts)
-    file = write_columns(kept.scratch, pa.table(columns))
-    marks = tuple(f"{stage.name}_lacking" for stage in group.stages if dry)
-    return StageGroupResults(kept.number, (file,), group.name, marks, not computed, empty_caption_at)
+def _get_stage_results(
+    stage: Stage[Any],
+    records: pa.Table,
+    runner: StageRunner,
+    partition_number: int,
+    ingested_count: int,
+    recompute: bool,
+    dry: bool,
+) -> _StageLookup:
+    """Get one stage's results for a partition's records. A clip that is too long for the stage is not computed."""
+    inputs = _one_row_per_caption(records, stage) if runs_per_caption(stage) else records
+    exceeds_limit = pc.greater(inputs["seconds"], stage.longest_seconds).fill_null(False)
+    is_wanted = inputs["wanted"]
+    is_too_long = pc.and_(is_wanted, exceeds_limit)
+    inputs = with_columns(inputs, {"key": result_keys(stage, inputs), "wanted": pc.and_not(is_wanted, is_too_long)})
+
+    is_missing = None
+    computed_count = 0
+    if dry:
+        results, is_missing = runner.find_missing(stage, inputs, recompute)
+    elif audio_spec := stage.want:
+        audio_cache = replace(runner.audio_cache_space.for_partition(partition_number), specs=(audio_spec,))
+        results, computed_count = runner.get_or_compute(stage, inputs, recompute, audio_cache, ingested_count)
+        clear_cache_subfolder(audio_cache, audio_spec.subfolder)
+    else:
+        results, computed_count = runner.get_or_compute(stage, inputs, recompute, None, ingested_count)
+
+    # A long clip is accepted all the same if the store already has a result for it.
+    detail = f"{stage.name} takes up to {stage.longest_seconds:,.0f} s. Cut it into spans or windows."
+    too_long_rejection = pa.scalar(("too_long", detail, True), REJECTION_TYPE)
+    rejections = pc.if_else(is_wanted, result_rejections(results), None)
+    rejections = pc.if_else(pc.and_(is_too_long, results["shard"].is_null()), too_long_rejection, rejections)
+    return _StageLookup(results, rejections, is_missing, computed_count)
 
 
-def _amended(
-    records: pa.Table, column: str, found: pa.ChunkedArray, lacking: pa.ChunkedArray | None
+def _result_columns(stage: Stage[Any], group: StageGroup, records: pa.Table, lookup: _StageLookup) -> dict[str, Any]:
+    """Return the columns that one stage adds, under the names that `StageGroupResults` describes."""
+    columns = {f"{stage.name}_at": result_locations(lookup.results)}
+    if lookup.is_missing is not None:
+        columns[f"{stage.name}_lacking"] = lookup.is_missing
+
+    name_by_field = {column.field: column.in_records for column in group.columns if column.stage == stage.name}
+    for field in stage.schema:
+        if not is_array(field):
+            name = name_by_field.get(field.name, f"{stage.name}_{field.name}")
+            columns[name] = lookup.results[field.name]
+
+    if stage.amends and stage.amends == group.amends:
+        values = lookup.results[stage.amends]
+        columns[stage.amends] = _amended_column(records, stage.amends, values, lookup.is_missing)
+    return columns
+
+
+def _amended_column(
+    records: pa.Table, column: str, values: pa.ChunkedArray, is_missing: pa.ChunkedArray | None
 ) -> pa.ChunkedArray:
-    """What a dry run lacks gets a stand-in that nothing is stored under, so that later stages count it as work."""
+    """Return the records' new `gain_db` or `captions` column, given the `values` that a stage computed for it.
+
+    A transcript becomes the caption only of a clip that has none. In a dry run, a missing value is replaced by a
+    placeholder that matches no stored key, so that later stages count the record as work.
+    """
     if column == "gain_db":
-        return found if lacking is None else pc.if_else(lacking, np.nan, found)
-    if lacking is not None:
-        found = pc.if_else(lacking, records["content"], found)
-    given = with_columns(records.select(["wanted", "role", "captions"]), {"made": found})
-    made = select_in_memory(
-        "if(wanted AND role = 'clip' AND captions = [] AND made IS NOT NULL, [made], captions)", given
-    )[0]
-    return made.cast(records["captions"].type)
+        return values if is_missing is None else pc.if_else(is_missing, np.nan, values)
+
+    if is_missing is not None:
+        values = pc.if_else(is_missing, records["content"], values)
+    with_transcripts = with_columns(records.select(["wanted", "role", "captions"]), {"transcript": values})
+    captions = select_in_memory(_FILL_EMPTY_CAPTIONS_SQL, with_transcripts)[0]
+    return captions.cast(records["captions"].type)
 
 
-def _each_caption(records: pa.Table, stage: Stage[Any]) -> pa.Table:
-    """A row for each caption. A stage that reads nothing else also gets the empty one, last, for guidance."""
+def _one_row_per_caption(records: pa.Table, stage: Stage[Any]) -> pa.Table:
+    """Repeat each record once for each of its captions, which goes in the column `caption`.
+
+    A stage that reads no audio also gets the empty caption, as the last row. Trainers use its result for
+    classifier-free guidance.
+    """
     captions = records["captions"].combine_chunks()
     inputs = records.drop_columns(["captions", "verdict"]).take(pc.list_parent_indices(captions))
     inputs = with_columns(inputs, {"caption": captions.flatten()})
     if stage.depends_on("audio"):
         return inputs
     inputs = with_columns(inputs, {"seconds": pa.nulls(len(inputs), pa.float64())})
-    return pa.concat_tables([inputs, pa.Table.from_pylist([{"caption": "", "wanted": True}], inputs.schema)])
+    empty_caption = pa.Table.from_pylist([{"caption": "", "wanted": True}], inputs.schema)
+    return pa.concat_tables([inputs, empty_caption])
 
 
-def _by_record(
-    records: pa.Table, cells: dict[str, Any], fault: pa.ChunkedArray
+def _empty_caption_location(lookup: _StageLookup) -> dict[str, Any] | None:
+    """Return where the result of the last input (the empty caption) is stored, or None if a dry run lacks it."""
+    if lookup.is_missing is not None and lookup.is_missing[-1].as_py():
+        return None
+    location: dict[str, Any] | None = result_locations(lookup.results)[-1].as_py()
+    return location
+
+
+def _group_by_record(
+    records: pa.Table, caption_columns: dict[str, Any], caption_rejections: pa.ChunkedArray
 ) -> tuple[dict[str, pa.Array], pa.Array]:
-    """Gather each record's captions' cells in lists, and give it the first of their faults."""
+    """Turn columns with one row for each caption into columns with one list for each record.
+
+    Also return each record's rejection, which is that of its first rejected caption.
+    """
+    # The captions of record i are the rows from offsets[i] up to offsets[i + 1].
     offsets = np.append(0, np.cumsum(pc.list_value_length(records["captions"]))).astype(np.int32)
-    flat = pa.table(cells)
-    lists = {name: pa.ListArray.from_arrays(offsets, flat[name].combine_chunks()) for name in cells}
-    faulty = np.append(np.flatnonzero(fault.is_valid()), offsets[-1])
-    first = faulty[faulty.searchsorted(offsets[:-1]).clip(max=len(faulty) - 1)]
-    return lists, fault.take(pa.array(first, mask=first >= offsets[1:]))
+    captions = pa.table(caption_columns)
+    lists = {name: pa.ListArray.from_arrays(offsets, captions[name].combine_chunks()) for name in caption_columns}
+
+    rejected_rows = np.append(np.flatnonzero(caption_rejections.is_valid()), offsets[-1])  # the last is a sentinel
+    next_rejected_index = rejected_rows.searchsorted(offsets[:-1]).clip(max=len(rejected_rows) - 1)
+    next_rejected_row = rejected_rows[next_rejected_index]  # the first at or after each record's first caption
+    is_past_the_record = next_rejected_row >= offsets[1:]
+    return lists, caption_rejections.take(pa.array(next_rejected_row, mask=is_past_the_record))
 
 
 def read_with_results(
     records: Partition, results: Sequence[StageGroupResults], names: Sequence[str] | None = None
 ) -> pa.Table:
-    """A partition's columns and its results' as one table, in which a stage's fault has become the record's verdict."""
-    faults = [f"{it.group_name}_fault" for it in results]
-    paths = (*records.files, *(path for it in results for path in it.files))
-    table = Partition(records.number, paths).read(names and [*names, *faults])
-    return with_columns(table, {"verdict": pc.coalesce(*table.select(["verdict", *faults]).columns)})
+    """Read a partition and its stage results as one table, with only the columns in `names` if that is given.
+
+    A record that had no `verdict` gets the rejection of the first stage group that refused it.
+    """
+    rejection_columns = [f"{result.group_name}_fault" for result in results]
+    result_files = [path for result in results for path in result.files]
+    combined = Partition(records.number, (*records.files, *result_files))
+    table = combined.read([*names, *rejection_columns] if names else names)
+    verdicts = pc.coalesce(*table.select(["verdict", *rejection_columns]).columns)
+    return with_columns(table, {"verdict": verdicts})

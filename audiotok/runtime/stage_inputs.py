@@ -1,9 +1,14 @@
-"""A stage's inputs as a table: their keys, and the batches that they go to the workers in."""
+"""Work on a table of a stage's inputs: make the keys of their results, and split the rows into batches.
+
+Each row is one input, usually a clip. `path` is the clip's file and `size` is that file's size in bytes. `cell` is set
+if the audio is stored inside that file, as a member of an archive or a cell of a table. A recording is one piece of
+encoded audio (a file or a cell), and several clips may be spans of one recording.
+"""
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise, starmap
-from typing import Any, cast
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,119 +17,193 @@ from numpy.typing import NDArray
 
 from audiotok.io.archives import COMPRESSED_TAR_PATTERN
 from audiotok.io.database import select_in_memory
-from audiotok.stages.base import InputKind, Stage
+from audiotok.stages.base import Stage
 
-# Batches shrink towards a partition's end, so that no worker ends alone.
-MIN_BATCH_SIZE, MAX_BATCH_SIZE = 32, 1024
-MIN_BATCH_BYTES, MAX_BATCH_BYTES = 4 << 20, 256 << 20
-GPU_BATCH_SIZE, GPU_BATCH_SECONDS = (
-    4096,
-    20_000,
-)  # a card stands idle between two jobs, so its batches are large and even
-LOSSLESS_BYTES_PER_SECOND, LOSSY_BYTES_PER_SECOND = {".wav": 32_000, ".flac": 16_000}, 8000  # of speech at 16 kHz
-ARRAY_BYTES_PER_SECOND = 4000  # a generous guess for another stage's arrays, which a job holds all at once
-MIN_RECORDING_PART_SECONDS = 120  # the least of a recording that is worth decoding all of it again for
-_IN_KEYS = ("content", "gain_db", "caption", "captions")
+MIN_BATCH_SIZE = 32
+MAX_BATCH_SIZE = 1024
+MIN_BATCH_BYTES = 4 << 20
+MAX_BATCH_BYTES = 256 << 20
+# A GPU is idle between two jobs, so its batches are large and even.
+GPU_BATCH_SIZE = 4096
+GPU_BATCH_SECONDS = 20_000
+GPU_BATCH_CACHE_FRACTION = 0.25  # the most of the decoded-audio cache that one GPU batch should fill
+
+# These are the usual sizes of one second of speech at 16 kHz.
+LOSSLESS_BYTES_PER_SECOND = {".wav": 32_000, ".flac": 16_000}
+LOSSY_BYTES_PER_SECOND = 8000
+ARRAY_BYTES_PER_SECOND = 4000  # a high guess for another stage's arrays, which a job holds in memory all at once
+BYTES_PER_SAMPLE = 4  # decoded audio is float32
+
+MIN_RECORDING_PART_SECONDS = 120  # a shorter part is not worth decoding the whole recording again
+_KEY_COLUMNS = ("content", "gain_db", "caption", "captions")
+_CONTENT_WITH_GAIN_SQL = "coalesce(md5(content || printf(' at %.2f dB', gain_db)), content)"
 
 
 def key_sql(stage: Stage[Any], content: str = "content") -> str:
-    """The key of a result, from a record's content, and its `captions` or one `caption`."""
-    parts = {"audio": content, "caption": "caption", "captions": "to_json(captions)"}
-    used = [part for read, part in parts.items() if stage.depends_on(cast(InputKind, read))]
-    return content if used == [content] else f"md5({' || '.join(used)})"
+    """Return an SQL expression for the key of a result, made from everything that the stage reads.
+
+    `content` is the SQL expression for the digest of the audio.
+    """
+    parts = []
+    if stage.depends_on("audio"):
+        parts.append(content)
+    if stage.depends_on("caption"):
+        parts.append("caption")
+    if stage.depends_on("captions"):
+        parts.append("to_json(captions)")
+    if parts == [content]:
+        return content
+    return f"md5({' || '.join(parts)})"
 
 
 def result_keys(stage: Stage[Any], inputs: pa.Table) -> pa.ChunkedArray:
-    """The same audio at another gain is other content."""
-    heard = "coalesce(md5(content || printf(' at %.2f dB', gain_db)), content)"
-    if (key := key_sql(stage, heard if "gain_db" in inputs.column_names else "content")) == "content":
+    """Return the key of each input's result. The same audio at another gain gets another key."""
+    content_sql = _CONTENT_WITH_GAIN_SQL if "gain_db" in inputs.column_names else "content"
+    sql = key_sql(stage, content_sql)
+    if sql == "content":
         return inputs["content"]
-    return select_in_memory(key, inputs.select([it for it in _IN_KEYS if it in inputs.column_names]))[0]
+    key_columns = [name for name in _KEY_COLUMNS if name in inputs.column_names]
+    return select_in_memory(sql, inputs.select(key_columns))[0]
 
 
 def drop_duplicate_keys(inputs: pa.Table) -> pa.Table:
-    """One row for each key, in their order."""
-    codes = inputs["key"].combine_chunks().dictionary_encode().indices.to_numpy()
-    return inputs.take(np.unique(codes, return_index=True)[1])
-
-
-def recording_ends(inputs: pa.Table) -> NDArray[np.int64]:
-    """A recording's spans are neighbours, and stay together, so that it is decoded once. So does a gzipped tar."""
-    places = pc.binary_join_element_wise(inputs["path"], _cells_apart(inputs), "\0", null_handling="replace")
-    return np.append(np.flatnonzero(pc.not_equal(places[1:], places[:-1])) + 1, len(inputs))
-
-
-def _cells_apart(inputs: pa.Table) -> pa.ChunkedArray:
-    if inputs["cell"].null_count == len(inputs):
-        return inputs["cell"]
-    return pc.if_else(
-        pc.match_substring_regex(inputs["path"], COMPRESSED_TAR_PATTERN, ignore_case=True), None, inputs["cell"]
-    )
-
-
-def estimate_seconds(inputs: pa.Table) -> NDArray[np.float64]:
-    """Before any is decoded: each record's even share of its file, at the usual bit rate of such a file."""
-    paths = inputs["path"].combine_chunks().fill_null("").dictionary_encode()
-    bytes_a_second = np.full(len(paths.dictionary), LOSSY_BYTES_PER_SECOND)
-    for suffix, usual in LOSSLESS_BYTES_PER_SECOND.items():
-        bytes_a_second[np.asarray(pc.ends_with(paths.dictionary, suffix, ignore_case=True))] = usual
-    files = paths.indices.to_numpy()
-    return np.asarray(inputs["size"].fill_null(0).to_numpy() / (bytes_a_second * np.bincount(files))[files])
-
-
-def cpu_batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[slice]:
-    count = len(inputs)
-    least = min(MIN_BATCH_SIZE, math.ceil(count / workers))
-    ends, sizes = np.arange(1, count + 1), np.zeros(count, np.int64)  # of each recording
-    if "audio" in stage.reads:
-        ends = recording_ends(inputs)
-        sizes = np.where(_cells_apart(inputs).is_null(), inputs["size"], 0)[ends - 1]
-        if stage.has_model and workers > 1:
-            ends, sizes = _shared_out(inputs, ends, sizes, workers)
-    elif not stage.has_model:
-        least = MAX_BATCH_SIZE
-        sizes = (inputs["seconds"].fill_null(0).to_numpy() * ARRAY_BYTES_PER_SECOND).astype(np.int64)
-    bytes_to = np.cumsum(sizes)
-    start = start_bytes = 0
-    while start < count:
-        enough = max(least, min((count - start) // (2 * workers), MAX_BATCH_SIZE))
-        share = (bytes_to[-1] - start_bytes) // (2 * workers)
-        enough_bytes = max(MIN_BATCH_BYTES, min(share, MAX_BATCH_BYTES))
-        by_count, by_bytes = ends.searchsorted(start + enough), bytes_to.searchsorted(start_bytes + enough_bytes)
-        last = min(int(by_count), int(by_bytes), len(ends) - 1)
-        yield slice(start, int(ends[last]))
-        start, start_bytes = int(ends[last]), int(bytes_to[last])
-
-
-def _shared_out(
-    inputs: pa.Table, ends: NDArray[np.int64], sizes: NDArray[np.int64], workers: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """A model on CPU costs far more than decoding, so the clips of a long recording go to all workers, in parts."""
-    counts = np.diff(ends, prepend=0)
-    seconds = np.add.reduceat(inputs["seconds"].fill_null(0).to_numpy(), ends - counts)
-    parts = (
-        np.minimum(seconds // MIN_RECORDING_PART_SECONDS, np.minimum(counts, 2 * workers)).astype(np.int64).clip(min=1)
-    )
-    of = np.repeat(np.arange(len(ends)), parts)
-    later = np.cumsum(parts)[of] - np.arange(len(of)) - 1  # parts of the same recording
-    return ends[of] - counts[of] * later // parts[of], np.where(parts > 1, MAX_BATCH_BYTES, sizes)[of]
-
-
-def gpu_batches(stage: Stage[Any], inputs: pa.Table, cards: int, room: int) -> Iterator[slice]:
-    """`room` is that of the stash, of which a batch's audio should fill a quarter at most."""
-    most_seconds = room / 4 / (4 * stage.want.rate_hz) if room and stage.want else math.inf
-    seconds = inputs["seconds"].fill_null(0).to_numpy().clip(max=stage.max_seconds)
-    loads = np.maximum(seconds / min(most_seconds, GPU_BATCH_SECONDS), 1 / GPU_BATCH_SIZE)
-    ends = recording_ends(inputs) if "audio" in stage.reads else np.arange(1, len(inputs) + 1)
-    return split_evenly(loads, ends, cards * math.ceil(loads.sum() / cards))
-
-
-def split_evenly(loads: NDArray[np.float64], ends: NDArray[np.int64], count: int) -> Iterator[slice]:
-    """Up to `count` runs of rows, which end only at `ends`."""
-    parts = np.ceil(np.cumsum(loads)[ends - 1] / loads.sum() * count - 1e-6)
-    return starmap(slice, pairwise([0, *ends[np.flatnonzero(np.diff(parts))].tolist(), len(loads)]))
+    """Return the first row of each key, in the original order."""
+    key_ids = inputs["key"].combine_chunks().dictionary_encode().indices.to_numpy()
+    _, first_rows = np.unique(key_ids, return_index=True)
+    return inputs.take(first_rows)
 
 
 def copy_rows(inputs: pa.Table, rows: slice) -> pa.Table:
-    """For a job: a slice would be pickled with all of its table."""
+    """Return a copy of some rows. A slice would not do for a job, since it is pickled with its whole table."""
     return inputs.take(np.arange(rows.start, rows.stop))
+
+
+def recording_ends(inputs: pa.Table) -> NDArray[np.int64]:
+    """Return the row index just past each recording's last row. The spans of one recording must be adjacent.
+
+    Batches end only at these rows, so that a recording is decoded once. A compressed tar counts as one recording.
+    """
+    locations = pc.binary_join_element_wise(inputs["path"], _seekable_cells(inputs), "\0", null_handling="replace")
+    differs_from_next = pc.not_equal(locations[1:], locations[:-1])
+    return np.append(np.flatnonzero(differs_from_next) + 1, len(inputs))
+
+
+def _seekable_cells(inputs: pa.Table) -> pa.ChunkedArray:
+    """Return the `cell` column, with null for the members of a compressed tar, which can be read only in order."""
+    if inputs["cell"].null_count == len(inputs):
+        return inputs["cell"]
+    is_in_compressed_tar = pc.match_substring_regex(inputs["path"], COMPRESSED_TAR_PATTERN, ignore_case=True)
+    return pc.if_else(is_in_compressed_tar, None, inputs["cell"])
+
+
+def estimate_seconds(inputs: pa.Table) -> NDArray[np.float64]:
+    """Estimate each row's length without decoding it: an equal share of its file, at the format's usual bit rate."""
+    paths = inputs["path"].combine_chunks().fill_null("").dictionary_encode()
+    file_of_row = paths.indices.to_numpy()
+    rows_per_file = np.bincount(file_of_row)
+
+    bytes_per_second = np.full(len(paths.dictionary), LOSSY_BYTES_PER_SECOND)  # one value for each file
+    for suffix, usual_rate in LOSSLESS_BYTES_PER_SECOND.items():
+        has_suffix = np.asarray(pc.ends_with(paths.dictionary, suffix, ignore_case=True))
+        bytes_per_second[has_suffix] = usual_rate
+
+    file_bytes = inputs["size"].fill_null(0).to_numpy()
+    return np.asarray(file_bytes / (bytes_per_second * rows_per_file)[file_of_row])
+
+
+def cpu_batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[slice]:
+    """Yield the rows of each batch for a stage that runs on so many CPU workers.
+
+    A batch is limited by both its rows and its bytes. Batches shrink towards the end of the inputs, so that the
+    workers finish at about the same time.
+    """
+    row_count = len(inputs)
+    min_rows = min(MIN_BATCH_SIZE, math.ceil(row_count / workers))
+    if "audio" not in stage.reads and not stage.has_model:
+        min_rows = MAX_BATCH_SIZE  # each input costs very little
+    unit_ends, unit_bytes = _indivisible_units(stage, inputs, workers)
+    cumulative_bytes = np.cumsum(unit_bytes)
+
+    start_row = 0
+    start_bytes = 0
+    while start_row < row_count:
+        # Aim at half of one worker's share of what is left.
+        row_share = (row_count - start_row) // (2 * workers)
+        byte_share = (cumulative_bytes[-1] - start_bytes) // (2 * workers)
+        target_rows = max(min_rows, min(row_share, MAX_BATCH_SIZE))
+        target_bytes = max(MIN_BATCH_BYTES, min(byte_share, MAX_BATCH_BYTES))
+
+        last_unit_by_rows = int(unit_ends.searchsorted(start_row + target_rows))
+        last_unit_by_bytes = int(cumulative_bytes.searchsorted(start_bytes + target_bytes))
+        last_unit = min(last_unit_by_rows, last_unit_by_bytes, len(unit_ends) - 1)
+        end_row = int(unit_ends[last_unit])
+        yield slice(start_row, end_row)
+        start_row = end_row
+        start_bytes = int(cumulative_bytes[last_unit])
+
+
+def _indivisible_units(
+    stage: Stage[Any], inputs: pa.Table, workers: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Group the rows into units that must stay in one batch. Return each unit's end row and its size in bytes.
+
+    A unit is a recording if the stage reads audio, and otherwise a single row.
+    """
+    if "audio" in stage.reads:
+        ends = recording_ends(inputs)
+        is_whole_file = _seekable_cells(inputs).is_null()
+        sizes = np.where(is_whole_file, inputs["size"], 0)[ends - 1]
+        if stage.has_model and workers > 1:
+            return _split_long_recordings(inputs, ends, sizes, workers)
+        return ends, sizes
+
+    ends = np.arange(1, len(inputs) + 1)
+    if stage.has_model:
+        return ends, np.zeros(len(inputs), np.int64)
+    array_bytes = inputs["seconds"].fill_null(0).to_numpy() * ARRAY_BYTES_PER_SECOND
+    return ends, array_bytes.astype(np.int64)
+
+
+def _split_long_recordings(
+    inputs: pa.Table, ends: NDArray[np.int64], sizes: NDArray[np.int64], workers: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Split the clips of each long recording into parts, and return the end row and byte size of every part.
+
+    On a CPU a model costs far more than decoding, so it pays to let several workers decode the same recording.
+    `ends` and `sizes` have one value for each recording.
+    """
+    clip_counts = np.diff(ends, prepend=0)
+    recording_seconds = np.add.reduceat(inputs["seconds"].fill_null(0).to_numpy(), ends - clip_counts)
+    max_parts = np.minimum(clip_counts, 2 * workers)
+    part_counts = np.minimum(recording_seconds // MIN_RECORDING_PART_SECONDS, max_parts).astype(np.int64).clip(min=1)
+
+    # The arrays below have one value for each part.
+    recording = np.repeat(np.arange(len(ends)), part_counts)
+    later_parts = np.cumsum(part_counts)[recording] - np.arange(len(recording)) - 1  # in the same recording
+    clips_in_later_parts = clip_counts[recording] * later_parts // part_counts[recording]
+    part_ends = ends[recording] - clips_in_later_parts
+    # A part of a split recording gets the largest size, so that it ends its batch.
+    part_sizes = np.where(part_counts > 1, MAX_BATCH_BYTES, sizes)[recording]
+    return part_ends, part_sizes
+
+
+def gpu_batches(stage: Stage[Any], inputs: pa.Table, gpu_count: int, audio_cache_bytes: int) -> Iterator[slice]:
+    """Yield the rows of each batch for a stage that runs on GPUs. Every GPU gets the same number of even batches."""
+    max_batch_seconds: float = GPU_BATCH_SECONDS
+    if audio_cache_bytes and stage.want:
+        bytes_per_second = BYTES_PER_SAMPLE * stage.want.rate_hz
+        max_batch_seconds = min(max_batch_seconds, audio_cache_bytes * GPU_BATCH_CACHE_FRACTION / bytes_per_second)
+
+    seconds = inputs["seconds"].fill_null(0).to_numpy().clip(max=stage.max_seconds)
+    batch_fractions = np.maximum(seconds / max_batch_seconds, 1 / GPU_BATCH_SIZE)  # how much of a batch each row fills
+    batch_count = gpu_count * math.ceil(batch_fractions.sum() / gpu_count)
+    ends = recording_ends(inputs) if "audio" in stage.reads else np.arange(1, len(inputs) + 1)
+    return split_evenly(batch_fractions, ends, batch_count)
+
+
+def split_evenly(weights: NDArray[np.float64], allowed_ends: NDArray[np.int64], max_parts: int) -> Iterator[slice]:
+    """Split rows into at most `max_parts` slices of about equal total weight. Each ends at one of `allowed_ends`."""
+    weight_fraction = np.cumsum(weights)[allowed_ends - 1] / weights.sum()
+    part_numbers = np.ceil(weight_fraction * max_parts - 1e-6)  # the margin absorbs rounding errors
+    boundaries = allowed_ends[np.flatnonzero(np.diff(part_numbers))].tolist()
+    return (slice(start, end) for start, end in pairwise([0, *boundaries, len(weights)]))

@@ -1,12 +1,20 @@
-"""Look a stage's results up, and have the workers compute what is lacking, once however many partitions ask."""
+"""Look a stage's results up in the store, and have the workers compute those that are missing.
+
+A stage is a function from one input (a clip or a caption) to one result. The store keeps results in shards (Parquet
+files), under a key that is made from the input's content. A run works on several partitions of the corpus at once,
+each in its own thread. A key that two partitions need is still computed only once.
+
+A table of `inputs` has these columns, and whichever others the stage's jobs need:
+
+- `key`: the key of the input's result.
+- `wanted`: True if the input needs a result. The other inputs are only looked up.
+- `seconds`: the length of the audio, or null if it is not known.
+"""
 
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import count
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -18,48 +26,50 @@ from audiotok.errors import FileChanged, is_permanent
 from audiotok.io import files
 from audiotok.io.array_cells import is_array
 from audiotok.io.scratch_tables import with_columns
-from audiotok.runtime.audio_cache_space import AudioCacheSpace, divide_among_batches, plan_decode_jobs
+from audiotok.runtime.audio_cache_space import AudioCacheSpace
+from audiotok.runtime.job_dispatcher import JobDispatcher
 from audiotok.runtime.progress import Progress
-from audiotok.runtime.rates import StageRates
-from audiotok.runtime.stage_inputs import copy_rows, cpu_batches, drop_duplicate_keys, gpu_batches, result_keys
+from audiotok.runtime.stage_inputs import drop_duplicate_keys, result_keys
 from audiotok.runtime.workers.base import Workers
-from audiotok.runtime.workers.jobs import AUDIO_CACHE_COLUMNS, AUDIO_COLUMNS, Job, JobResult, PickledStage
 from audiotok.stages.base import Stage, StageOutput
 from audiotok.store.result_index import ResultIndex
 
-_FAILED_READS = ["System error.", "Input/output error"]  # in the decoders' words
-# Earlier releases said this, too, of a whole WAV file whose header counts its own bytes.
-_PERHAPS_WHOLE = r"^by its own framing the file lacks \d{1,4} bytes"
+# The messages that the decoders give when the disk or the network fails.
+_READ_ERROR_DETAILS = ["System error.", "Input/output error"]
+# Older stores also have this rejection for complete WAV files whose header counts its own bytes.
+_FALSE_TRUNCATION_PATTERN = r"^by its own framing the file lacks \d{1,4} bytes"
 
 
 def results_folder(stage: Stage[Any]) -> str:
+    """Return the folder of a stage's shards, relative to the store."""
     return f"results/{stage.kind}-{stage.fingerprint}"
 
 
 def index_file_name(stage: Stage[Any]) -> str:
+    """Return the name of a stage's saved index in the store's `cache` folder."""
     return f"index-{stage.kind}-{stage.fingerprint}.parquet"
 
 
 @dataclass(eq=False)
 class _Claim:
-    """Keys that one partition has handed to the workers."""
+    """A set of keys that one partition is computing now. Other partitions wait for these keys."""
 
     keys: pa.ChunkedArray
-    ended: threading.Event = field(default_factory=threading.Event)
+    released: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass
-class _Folder:
-    """The state of one folder of results. All of it is under `lock`."""
+class _ResultsFolderState:
+    """The index of one folder of results, and the claims on its keys. Hold `lock` to use the other fields."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    index: ResultIndex | None = None
-    is_stale: bool = False  # a failed job may have left shards that the index lacks
+    index: ResultIndex | None = None  # opened on first use
+    is_stale: bool = False  # a failed job may have left shards that are not in the index
     claims: list[_Claim] = field(default_factory=list)
 
 
 class StageRunner:
-    """Any thread may use it. A table of inputs has a `key`, `wanted`, `seconds`, and the columns that a job needs."""
+    """The object that finds or computes the results of every stage in one run. It is thread-safe."""
 
     def __init__(
         self,
@@ -69,226 +79,244 @@ class StageRunner:
         run_id: str,
         workers: Workers,
         progress: Progress,
-        stashing: AudioCacheSpace,
+        audio_cache_space: AudioCacheSpace,
     ) -> None:
-        """New shards go under `output`, which is the store unless the run is dry."""
-        self.progress, self.audio_cache_space = progress, stashing
-        self.rates = StageRates(store)
-        self.computed: Counter[str] = Counter()  # inputs, by stage
-        self._store, self._output, self._scratch = store, output, scratch
+        """Read results from `store`, and write new shards under `output`. The two differ only in a dry run."""
+        self.progress = progress
+        self.audio_cache_space = audio_cache_space
+        self._dispatcher = JobDispatcher(run_id, workers, progress, audio_cache_space.bytes_per_partition, store)
+        self.rates = self._dispatcher.rates
+        self.computed = self._dispatcher.computed  # how many inputs were computed, by stage name
+        self._store = store
+        self._output = output
+        self._scratch = scratch
         self._run_id = run_id
-        self._workers = workers
-        self._folders: dict[str, _Folder] = defaultdict(_Folder)
-        self._shortcuts_of: dict[Stage[Any], list[Stage[Any]]] = {}
-        self._said: dict[str, None] = {}  # by the stages, in the workers
-        self._job_numbers = count(1)
-        self._lock = threading.Lock()
-        self._ended = threading.Event()
+        self._folders: dict[str, _ResultsFolderState] = defaultdict(_ResultsFolderState)
+        self._folders_lock = threading.Lock()
+        self._shortcuts_by_stage: dict[Stage[Any], list[Stage[Any]]] = {}
 
     @property
     def warnings(self) -> list[str]:
+        """Return the warnings about damaged shards, followed by those of the workers and the stages."""
         damaged = [uri for folder in self._folders.values() if folder.index for uri in folder.index.newly_damaged]
-        healed = [
-            f"Damaged shards, whose results are computed again: {len(damaged):,}, such as {it}." for it in damaged[:1]
-        ]
-        return [*healed, *self._workers.warnings, *self._said]
+        warnings = []
+        if damaged:
+            warnings.append(
+                f"Damaged shards, whose results are computed again: {len(damaged):,}, such as {damaged[0]}."
+            )
+        return warnings + self._dispatcher.warnings
 
     def close(self) -> None:
-        self._ended.set()
+        """Make every thread that is waiting for jobs raise InterruptedError."""
+        self._dispatcher.close()
 
     def save(self) -> None:
-        """What spares the next run time: the indexes, and the rates."""
+        """Write the indexes and the measured speeds to the store, for the next run to use."""
         for folder in self._folders.values():
             if folder.index:
                 folder.index.save()
         self.rates.save()
 
-    @cached_property
-    def _stored(self) -> set[str]:
-        return {f"results/{name}" for name in files.list_names(f"{self._store}/results")}
-
     def has_stored_results(self, stage: Stage[Any]) -> bool:
-        """Whether the store had results of this stage, or of one that they can be cut from, when first asked."""
-        return results_folder(stage) in self._stored or bool(self._shortcuts(stage))
-
-    def _shortcuts(self, stage: Stage[Any]) -> list[Stage[Any]]:
-        if stage not in self._shortcuts_of:
-            stored = (
-                it for it in stage.shortcuts() if self._stored >= {results_folder(of.stage) for of in _outputs(it)}
-            )
-            self._shortcuts_of[stage] = list(stored)
-        return self._shortcuts_of[stage]
-
-    def _folder(self, stage: Stage[Any]) -> _Folder:
-        with self._lock:
-            return self._folders[results_folder(stage)]
-
-    def _index(self, stage: Stage[Any], folder: _Folder) -> ResultIndex:
-        if folder.index is None:
-            shards, saved = f"{self._store}/{results_folder(stage)}", f"{self._store}/cache/{index_file_name(stage)}"
-            folder.index = ResultIndex(shards, saved, stage.schema, self._scratch, heal=self._output == self._store)
-        elif folder.is_stale:
-            folder.index.refresh()
-        folder.is_stale = False
-        return folder.index
+        """Return True if the store had results of this stage at the start, or results to derive them from."""
+        return results_folder(stage) in self._stored_folders or bool(self._usable_shortcuts(stage))
 
     def find(self, stage: Stage[Any], keys: pa.ChunkedArray) -> pa.Table:
-        """For each key: its `reason` and `detail` or its values, and its `shard` and `shard_row`; or else nulls."""
-        with (folder := self._folder(stage)).lock:
-            return self._index(stage, folder).find(keys)
+        """Return one row for each key. The row is all null if no result is stored.
 
-    def find_missing(self, stage: Stage[Any], inputs: pa.Table, forced: bool) -> tuple[pa.Table, pa.ChunkedArray]:
-        """Give what is stored, and for each input whether `supply` would compute it."""
-        found = self.find(stage, inputs["key"])
-        lacking = self._lacking(stage, inputs, found, forced)
-        for shortcut in () if forced else self._shortcuts(stage):
-            lacking = pc.and_not(lacking, self._with_outputs(shortcut, inputs)["wanted"])
-        return found, lacking
+        A row has the result's location (`shard` and `shard_row`). It also has either the result's scalar values or,
+        if the stage rejected the input, a `reason` and a `detail`.
+        """
+        folder = self._folder_state(stage)
+        with folder.lock:
+            return self._current_index(stage, folder).find(keys)
+
+    def find_missing(self, stage: Stage[Any], inputs: pa.Table, recompute: bool) -> tuple[pa.Table, pa.ChunkedArray]:
+        """Return the stored results, and a mask of the inputs that `get_or_compute` would compute."""
+        stored = self.find(stage, inputs["key"])
+        is_missing = self._needs_compute(stage, inputs, stored, recompute)
+        if not recompute:
+            for shortcut in self._usable_shortcuts(stage):
+                can_be_derived = self._add_upstream_outputs(shortcut, inputs)["wanted"]
+                is_missing = pc.and_not(is_missing, can_be_derived)
+        return stored, is_missing
 
     def get_or_compute(
         self,
         stage: Stage[Any],
         inputs: pa.Table,
         recompute: bool,
-        stash: DecodedAudioCache | None = None,
-        records: int = 0,
+        audio_cache: DecodedAudioCache | None = None,
+        record_count: int = 0,
     ) -> tuple[pa.Table, int]:
-        """As `find`, but with a result for every wanted input. Also gives how many it computed.
+        """Compute the missing results. Return the table that `find` then gives, and how many inputs were computed.
 
-        With `forced`, results from before this run do not count. The progress bar learns that so many `records` have
-        reached the stage, but only once it is known how much work they bring.
+        With `recompute`, results of earlier runs are ignored. `record_count` is how many ingested records these inputs
+        come from. The progress display is told that number only once it is known how much work the records bring.
         """
-        for shortcut in () if recompute else self._shortcuts(stage):
-            self._fill(shortcut, self._with_outputs(shortcut, inputs), recompute, counts=False)
-        return self._fill(
-            stage, self._with_outputs(stage, inputs), recompute, counts=True, stash=stash, records=records
+        if not recompute:
+            for shortcut in self._usable_shortcuts(stage):
+                self._compute_missing(shortcut, self._add_upstream_outputs(shortcut, inputs), is_shortcut=True)
+        return self._compute_missing(
+            stage,
+            self._add_upstream_outputs(stage, inputs),
+            recompute=recompute,
+            audio_cache=audio_cache,
+            record_count=record_count,
         )
 
-    def _with_outputs(self, stage: Stage[Any], inputs: pa.Table) -> pa.Table:
-        """Add the outputs that a stage reads, or of arrays, where they lie. An input that lacks one is not wanted."""
-        for nth, output in enumerate(stage.reads):
-            if isinstance(output, StageOutput):
-                found = self.find(output.stage, result_keys(output.stage, inputs))
-                homes = pc.if_else(pc.starts_with(found["shard"], self._run_id), self._output, self._store)
-                shards = pc.binary_join_element_wise(homes, results_folder(output.stage), found["shard"], "/")
-                wanted = pc.and_(inputs["wanted"], pc.and_(shards.is_valid(), found["reason"].is_null()))
-                places = {f"shard_{nth}": shards, f"row_{nth}": found["shard_row"]}
-                if not is_array(output.stage.schema.field(output.field)):
-                    places = {f"value_{nth}": found[output.field]}
-                inputs = with_columns(inputs, {"wanted": wanted, **places})
+    @cached_property
+    def _stored_folders(self) -> set[str]:
+        return {f"results/{name}" for name in files.list_names(f"{self._store}/results")}
+
+    def _usable_shortcuts(self, stage: Stage[Any]) -> list[Stage[Any]]:
+        """Return the stage's shortcuts whose own inputs are in the store.
+
+        A shortcut is a cheap stage that derives the same results from another stage's stored output.
+        """
+        if stage not in self._shortcuts_by_stage:
+            usable = []
+            for shortcut in stage.shortcuts():
+                needed = {results_folder(read.stage) for read in shortcut.reads if isinstance(read, StageOutput)}
+                if needed <= self._stored_folders:
+                    usable.append(shortcut)
+            self._shortcuts_by_stage[stage] = usable
+        return self._shortcuts_by_stage[stage]
+
+    def _folder_state(self, stage: Stage[Any]) -> _ResultsFolderState:
+        with self._folders_lock:
+            return self._folders[results_folder(stage)]
+
+    def _current_index(self, stage: Stage[Any], folder: _ResultsFolderState) -> ResultIndex:
+        """Return the folder's index, after opening or refreshing it if needed. The caller holds `folder.lock`."""
+        if folder.index is None:
+            shards_uri = f"{self._store}/{results_folder(stage)}"
+            index_uri = f"{self._store}/cache/{index_file_name(stage)}"
+            may_write_to_store = self._output == self._store
+            folder.index = ResultIndex(shards_uri, index_uri, stage.schema, self._scratch, heal=may_write_to_store)
+        elif folder.is_stale:
+            folder.index.refresh()
+        folder.is_stale = False
+        return folder.index
+
+    def _add_upstream_outputs(self, stage: Stage[Any], inputs: pa.Table) -> pa.Table:
+        """Add columns for the outputs of other stages that `stage` reads.
+
+        A scalar output becomes `value_N`, where N is its position in `stage.reads`. An array stays in its shard, and
+        `shard_N` and `row_N` say where. An input is no longer wanted if such an output is missing or was rejected.
+        """
+        for position, read in enumerate(stage.reads):
+            if not isinstance(read, StageOutput):
+                continue
+            upstream = self.find(read.stage, result_keys(read.stage, inputs))
+            has_output = pc.and_(upstream["shard"].is_valid(), upstream["reason"].is_null())
+            columns = {"wanted": pc.and_(inputs["wanted"], has_output)}
+            if is_array(read.stage.schema.field(read.field)):
+                columns[f"shard_{position}"] = self._shard_uris(read.stage, upstream["shard"])
+                columns[f"row_{position}"] = upstream["shard_row"]
+            else:
+                columns[f"value_{position}"] = upstream[read.field]
+            inputs = with_columns(inputs, columns)
         return inputs
 
-    def _lacking(self, stage: Stage[Any], inputs: pa.Table, found: pa.Table, forced: bool) -> pa.ChunkedArray:
-        """An earlier run's fault does not count if it was of the moment. The first release stored some such."""
-        passing = pa.array([FileChanged.REASON, *(() if stage.guards_decoder else DECODER_REASONS)])
-        doubted = pc.or_(pc.is_in(found["reason"], passing), pc.is_in(found["detail"], pa.array(_FAILED_READS)))
-        doubted = pc.or_(doubted, pc.match_substring_regex(found["detail"], _PERHAPS_WHOLE).fill_null(False))
-        stands = pc.or_(pc.greater(found["shard"], self._run_id), pc.invert(pc.or_(doubted, forced)))
-        return pc.and_not(inputs["wanted"], stands.fill_null(False))
+    def _shard_uris(self, stage: Stage[Any], shard_names: pa.ChunkedArray) -> pa.ChunkedArray:
+        is_from_this_run = pc.starts_with(shard_names, self._run_id)
+        roots = pc.if_else(is_from_this_run, self._output, self._store)
+        return pc.binary_join_element_wise(roots, results_folder(stage), shard_names, "/")
 
-    def _fill(
+    def _needs_compute(self, stage: Stage[Any], inputs: pa.Table, stored: pa.Table, recompute: bool) -> pa.ChunkedArray:
+        """Return a mask of the wanted inputs that have no usable stored result."""
+        # A shard's name starts with its run's id, and ids sort by time. The mask is null where nothing is stored.
+        is_from_this_run_or_later = pc.greater(stored["shard"], self._run_id)
+        ignore_if_older = pc.or_(_may_be_transient_error(stage, stored), recompute)
+        is_usable = pc.or_(is_from_this_run_or_later, pc.invert(ignore_if_older))
+        return pc.and_not(inputs["wanted"], is_usable.fill_null(False))
+
+    def _compute_missing(
         self,
         stage: Stage[Any],
         inputs: pa.Table,
-        forced: bool,
-        counts: bool,
-        stash: DecodedAudioCache | None = None,
-        records: int = 0,
+        *,
+        recompute: bool = False,
+        is_shortcut: bool = False,
+        audio_cache: DecodedAudioCache | None = None,
+        record_count: int = 0,
     ) -> tuple[pa.Table, int]:
-        folder, computed = self._folder(stage), 0
-        arrived = {"seen": records, "inputs": inputs["wanted"].combine_chunks().true_count} if records else {}
+        """Compute or wait for results until every wanted input has one. Return them, and the count computed here.
+
+        A thread releases its own claim before it waits for another's, so two threads never wait for each other.
+        """
+        folder = self._folder_state(stage)
+        computed_count = 0
+        unreported: dict[str, int] = {}  # counts to give the progress display, once
+        if record_count:
+            unreported = {"seen": record_count, "inputs": inputs["wanted"].combine_chunks().true_count}
+
         while True:
             with folder.lock:
-                found = self._index(stage, folder).find(inputs["key"])
-                if not len(lacking := inputs.filter(self._lacking(stage, inputs, found, forced))):
-                    self.progress.add(stage.name, **arrived)
-                    return found, computed
-                lacking, awaited = drop_duplicate_keys(lacking), []
-                for other in folder.claims:
-                    if pc.any(theirs := pc.is_in(lacking["key"], other.keys)).as_py():
-                        lacking = lacking.filter(pc.invert(theirs))
-                        awaited.append(other)
-                folder.claims.append(claim := _Claim(lacking["key"]))
-            self.progress.add(stage.name, started=len(lacking), **arrived)
-            arrived = {}
+                stored = self._current_index(stage, folder).find(inputs["key"])
+                missing = inputs.filter(self._needs_compute(stage, inputs, stored, recompute))
+                if not len(missing):
+                    self.progress.add(stage.name, **unreported)
+                    return stored, computed_count
+                unclaimed, other_claims = _exclude_claimed(drop_duplicate_keys(missing), folder.claims)
+                own_claim = _Claim(unclaimed["key"])
+                folder.claims.append(own_claim)
+
+            self.progress.add(stage.name, started=len(unclaimed), **unreported)
+            unreported = {}
             try:
-                if len(lacking):
-                    self._run(stage, folder, lacking, counts, stash)
-                    computed += len(lacking)
+                if len(unclaimed):
+                    self._compute_and_index(stage, folder, unclaimed, audio_cache, is_shortcut)
+                    computed_count += len(unclaimed)
             except BaseException:
                 folder.is_stale = True
                 raise
             finally:
                 with folder.lock:
-                    folder.claims.remove(claim)
-                claim.ended.set()
-            for other in awaited:  # if it failed, the next round claims its keys
-                other.ended.wait()
+                    folder.claims.remove(own_claim)
+                own_claim.released.set()
 
-    def _jobs(
-        self, stage: Stage[Any], inputs: pa.Table, stash: DecodedAudioCache | None
-    ) -> Iterator[tuple[int, Job, float]]:
-        """Each with its number, and its seconds of audio."""
-        packed = PickledStage.from_stage(stage)
-        on_gpu = self._workers.is_on_gpu(packed)
-        slots = self._workers.max_parallel_jobs(packed)
-        parts = list(
-            gpu_batches(stage, inputs, slots, self.audio_cache_space.bytes_per_partition)
-            if on_gpu
-            else cpu_batches(stage, inputs, slots)
-        )
-        sent = ["key", *(name for name in inputs.column_names if name.startswith(("shard_", "row_", "value_")))]
-        asked = [*AUDIO_COLUMNS, "gain_db", *(AUDIO_CACHE_COLUMNS if stash else ())] * ("audio" in stage.reads)
-        sent += [name for name in (*asked, *stage.reads) if name in inputs.column_names and name != "audio"]
-        for rows, share in zip(
-            parts, divide_among_batches(stash, inputs, parts) if stash else [None] * len(parts), strict=True
-        ):
-            number, batch = next(self._job_numbers), copy_rows(inputs, rows)
-            prefix = f"{self._output}/{results_folder(stage)}/{self._run_id}-{number:06d}"
-            ahead = plan_decode_jobs(stash, batch.select([*sent, "seconds"])) if stash and on_gpu else []
-            yield number, Job(packed, prefix, batch.select(sent), share, ahead), pc.sum(batch["seconds"]).as_py() or 0
+            for claim in other_claims:  # if its partition failed, the next pass of this loop claims its keys
+                claim.released.wait()
 
-    def _run(
-        self, stage: Stage[Any], folder: _Folder, inputs: pa.Table, counts: bool, stash: DecodedAudioCache | None
+    def _compute_and_index(
+        self,
+        stage: Stage[Any],
+        folder: _ResultsFolderState,
+        inputs: pa.Table,
+        audio_cache: DecodedAudioCache | None,
+        is_shortcut: bool,
     ) -> None:
-        """A fault that may pass is raised once the other jobs have ended, so that the next attempt has less to do."""
-        workers = self._workers.max_parallel_jobs(PickledStage.from_stage(stage))
-        finished: dict[int, int] = {}  # by job
-
-        def report(job: int, count: int) -> None:
-            self.progress.add(stage.name, finished=count - finished.get(job, 0))
-            finished[job] = count
-
-        running: dict[Future[JobResult], tuple[int, float]] = {}
-        indexes: list[pa.Table] = []
-        faults: list[BaseException] = []
-        try:
-            for number, job, seconds in self._jobs(stage, inputs, stash):
-                running[self._workers.submit(job, partial(report, number))] = number, seconds
-            while running and not any(map(is_permanent, faults)):
-                for future in wait(running, 0.5, FIRST_COMPLETED).done:
-                    number, seconds = running.pop(future)
-                    if fault := InterruptedError("The run has ended.") if future.cancelled() else future.exception():
-                        faults.append(fault)
-                        continue
-                    indexes.append((done := future.result()).index)
-                    report(number, len(done.index))
-                    with self._lock:
-                        self._said |= dict.fromkeys(done.warnings)
-                        if counts:
-                            self.computed[stage.name] += len(done.index)
-                            self.rates.add(stage, done, seconds, workers)
-                if self._ended.is_set():
-                    raise InterruptedError("The run has ended.")
-        finally:
-            for future in running:
-                future.cancel()
-            self.progress.add(stage.name, started=sum(finished.values()) - len(inputs))
+        """Run jobs for all of `inputs`, and index the results. If a job failed, raise its error after that."""
+        output_folder = f"{self._output}/{results_folder(stage)}"
+        new_index_rows, errors = self._dispatcher.run_jobs(
+            stage, inputs, output_folder, audio_cache, count_as_computed=not is_shortcut
+        )
         with folder.lock:
-            self._index(stage, folder).add(indexes)
-        if faults:
-            raise next(filter(is_permanent, faults), faults[0])
+            self._current_index(stage, folder).add(new_index_rows)
+        if errors:
+            permanent_errors = [error for error in errors if is_permanent(error)]
+            raise (permanent_errors or errors)[0]
 
 
-def _outputs(stage: Stage[Any]) -> list[StageOutput]:
-    return [it for it in stage.reads if isinstance(it, StageOutput)]
+def _may_be_transient_error(stage: Stage[Any], stored: pa.Table) -> pa.ChunkedArray:
+    """Return a mask of the stored rejections that a second attempt may not repeat. Older stores hold some."""
+    transient_reasons = [FileChanged.REASON]
+    if not stage.guards_decoder:  # the probe has decoded the same bytes, so a decoder error here is a failed read
+        transient_reasons.extend(DECODER_REASONS)
+    has_transient_reason = pc.is_in(stored["reason"], pa.array(transient_reasons))
+    is_read_error = pc.is_in(stored["detail"], pa.array(_READ_ERROR_DETAILS))
+    may_be_complete = pc.match_substring_regex(stored["detail"], _FALSE_TRUNCATION_PATTERN).fill_null(False)
+    return pc.or_(pc.or_(has_transient_reason, is_read_error), may_be_complete)
+
+
+def _exclude_claimed(inputs: pa.Table, claims: list[_Claim]) -> tuple[pa.Table, list[_Claim]]:
+    """Return the inputs whose keys are in none of the claims, and the claims that hold the other keys."""
+    overlapping_claims = []
+    for claim in claims:
+        is_claimed = pc.is_in(inputs["key"], claim.keys)
+        if pc.any(is_claimed).as_py():
+            inputs = inputs.filter(pc.invert(is_claimed))
+            overlapping_claims.append(claim)
+    return inputs, overlapping_claims
