@@ -1,1 +1,1 @@
-"""What each record's audio is: the digest of its bytes, and the facts of its sound."""
+"""The probe step finds out what each record's audio is: the digest of its bytes, its length and its level."""

@@ -1,4 +1,9 @@
-"""The probe step: give each record the digest of its content and the facts of its sound, and cut windows."""
+"""The probe step: hash and measure the audio of each record in a partition, and cut recordings into fixed windows.
+
+A record is one use of a piece of audio. The step gives each record two hashes. `digest` is the hash of its file.
+`content` also covers the span and the channel that the record selects, and is the key of its results in later stages.
+The `verdict` column holds the reason for rejecting a record, and is null while the record is accepted.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -22,190 +27,267 @@ from audiotok.stages.base import Stage
 from audiotok.steps.probe.probe_stages import Digest, HeaderProbe, Probe
 from audiotok.steps.probe.ready_made_tokens import ReadyMadeTokens
 
-LONG_COLUMNS_BYTES = 1000
+LONG_COLUMNS_BYTES = 1000  # a record's `extras` (the other columns of its table, as JSON) are long above this size
+# This is the key of a file's digest. `mark` is the file's modification time or ETag.
 FILE_KEY_SQL = "CASE WHEN path IS NOT NULL THEN md5(concat_ws(chr(0), path, cell, size, mark)) END"
-_CONTENT = """CASE
-    WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
-    WHEN start_s IS NOT NULL THEN md5(digest || printf('@%.9f-%.9f', start_s, coalesce(end_s, 0)))
-    ELSE digest END"""
-_OF_CHANNEL = "if(channel IS NULL, plain, md5(plain || '#' || channel))"
-# The first release took other sound from such a file, and what it made of that is under the plain key.
-_REPAIRED = "if(repair IS NULL, content, md5(content || ' repaired'))"
-_IN_SECONDS = """
+_CONTENT_KEY_SQL = """
+    CASE
+        WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
+        WHEN start_s IS NOT NULL THEN md5(digest || printf('@%.9f-%.9f', start_s, coalesce(end_s, 0)))
+        ELSE digest
+    END AS span_key,
+    if(channel IS NULL, span_key, md5(span_key || '#' || channel)) AS content"""
+# The first release decoded other samples from a file that needs repair, and stored those results under the plain key.
+_REPAIRED_KEY_SQL = "if(repair IS NULL, content, md5(content || ' repaired'))"
+_NORMALIZED_SPAN_SQL = """
     if(in_samples, round(start_s / sample_rate, 9), start_s) AS start_s,
     if(in_samples, round(end_s / sample_rate, 9), end_s) AS end_s,
     if(channels = 1, NULL, channel) AS channel"""
+_WINDOW_COUNT_SQL = """
+    CASE WHEN verdict IS NULL AND window_s > 0 THEN greatest(ceil(seconds / window_s - 1e-9), 1) ELSE 0 END::BIGINT"""
+_WINDOW_TIMES_SQL = """
+    round(window_index * window_s, 9) AS window_start,
+    least(round((window_index + 1) * window_s, 9), seconds) AS window_end"""
+_REPLACE_SPAN_SQL = """
+    * REPLACE (coalesce(new_start, start_s) AS start_s, if(new_start IS NULL, end_s, new_end) AS end_s)"""
+_ADD_SPAN_TO_ID_SQL = f"""
+    * EXCLUDE (new_start, new_end) REPLACE (if(new_start IS NULL, id, id || {SPAN_SUFFIX_SQL}) AS id)"""
 
 
 @dataclass(frozen=True)
 class ProbeConfig:
+    """The probe step's part of a recipe."""
+
     digest: Digest
     header_probe: HeaderProbe
     probe: Probe
-    ready_made: ReadyMadeTokens | None
-    recompute: Collection[str]  # the run's
-    cut_sources: Collection[str]  # whose clips are known only after the cut step
-    shares_long_columns: bool = False  # among a recording's clips. See `in_spans`.
+    ready_made: ReadyMadeTokens | None  # set if a table of pairs names token files in place of audio
+    recompute: Collection[str]  # the names in the run's `recompute` option
+    cut_sources: Collection[str]  # the sources whose clips are known only after the cut step
+    shares_long_columns: bool = False  # see `expand_to_spans`
 
     def should_recompute(self, stage: Stage[Any]) -> bool:
-        """Whatever is computed again, the files are digested again: one may have changed and kept its stamp."""
+        """Return True if the run must ignore the stored results of one of this step's stages."""
         if stage is self.digest:
+            # Recomputing anything hashes the files again, since a file may have changed and kept its size and time.
             return bool(self.recompute)
-        return ("pairs" if stage is self.ready_made else "probe") in self.recompute
+        if stage is self.ready_made:
+            return "pairs" in self.recompute
+        return "probe" in self.recompute
 
     @property
     def stages(self) -> list[Stage[Any]]:
-        return [self.digest, self.header_probe, self.probe, *filter(None, [self.ready_made])]
+        stages: list[Stage[Any]] = [self.digest, self.header_probe, self.probe]
+        if self.ready_made:
+            stages.append(self.ready_made)
+        return stages
 
 
 @frozen
 class ProbedPartition(IngestedPartition):
-    """`digest` is of a record's file. `content` is of its own part of that, and is the key of its results."""
+    """A partition whose records have their `digest`, their `content` key and the measurements of their audio."""
 
     schema = pa.schema([*IngestedPartition.schema, ("digest", pa.string()), ("content", pa.string()), *Probe.schema])
 
-    added_rows: dict[str, int]  # for each source: each span that is cut from a recording counts as a row
-    recordings: Table | None  # the cut step's account of their seconds
+    added_rows: dict[str, int]  # by source: the rows gained by cutting, since each span of a recording counts as a row
+    recordings: Table | None  # from the cut step: how many seconds of each recording were kept and dropped
     reused: bool  # no file had to be opened
 
 
-def _content(records: pa.Table) -> pa.ChunkedArray:
-    return select_in_memory(f"{_CONTENT} AS plain, {_OF_CHANNEL}", records)[1]
+def _content_keys(records: pa.Table) -> pa.ChunkedArray:
+    return select_in_memory(_CONTENT_KEY_SQL, records)["content"]
 
 
 def possible_content_keys(records: pa.Table) -> list[tuple[str, str]]:
-    """The `content` that each record has, if its file needs no repair and if it does."""
-    plain = pa.table({"content": _content(records), "repair": pa.repeat("", len(records))})
-    return list(zip(plain["content"].to_pylist(), select_in_memory(_REPAIRED, plain)[0].to_pylist(), strict=True))
+    """Return two `content` keys for each record: the one if its file needs no repair, and the one if it does."""
+    plain_keys = _content_keys(records)
+    as_if_repaired = pa.table({"content": plain_keys, "repair": pa.repeat("", len(records))})
+    repaired_keys = select_in_memory(_REPAIRED_KEY_SQL, as_if_repaired)[0]
+    return list(zip(plain_keys.to_pylist(), repaired_keys.to_pylist(), strict=True))
 
 
 class PartitionProber:
-    """The look-ups of one partition."""
+    """The object that runs the probe's stages on one partition, and counts the inputs that had to be computed."""
 
-    def __init__(self, probing: ProbeConfig, computer: StageRunner, number: int) -> None:
+    def __init__(self, config: ProbeConfig, runner: StageRunner, partition_number: int) -> None:
         self.computed = 0
-        self._probing, self._computer, self._stash = probing, computer, computer.audio_cache_space.for_partition(number)
+        self._config = config
+        self._runner = runner
+        self._audio_cache = runner.audio_cache_space.for_partition(partition_number)
 
     def get_or_compute(
-        self, stage: Stage[Any], inputs: pa.Table, forced: bool, stash: DecodedAudioCache | None = None
+        self, stage: Stage[Any], inputs: pa.Table, recompute: bool, audio_cache: DecodedAudioCache | None = None
     ) -> pa.Table:
-        found, count = self._computer.get_or_compute(stage, inputs, forced, stash)
-        self.computed += count
-        return found
+        """Return a stage's results, as `StageRunner.get_or_compute` does, and count the computed ones."""
+        results, computed_count = self._runner.get_or_compute(stage, inputs, recompute, audio_cache)
+        self.computed += computed_count
+        return results
 
-    def keyed(
+    def run_stage(
         self,
         stage: Stage[Any],
         records: pa.Table,
         keys: pa.ChunkedArray,
         wanted: pa.ChunkedArray,
-        is_last: bool = False,
+        cache_audio: bool = False,
     ) -> pa.Table:
-        """With `is_last`, it decodes the very clips that the stages will want."""
-        inputs = {"key": keys, "content": keys, "wanted": wanted, "seconds": pa.nulls(len(records), pa.float64())}
-        stash = self._stash if is_last else replace(self._stash, specs=())
-        return self.get_or_compute(stage, with_columns(records, inputs), self._probing.should_recompute(stage), stash)
+        """Return the results of one of the probe's stages under `keys`. Only `wanted` records are computed.
+
+        With `cache_audio`, the decoded samples are kept for the later stages. Set it only if the records are the
+        final clips, which will not be cut again.
+        """
+        unknown_seconds = pa.nulls(len(records), pa.float64())
+        inputs = with_columns(records, {"key": keys, "content": keys, "wanted": wanted, "seconds": unknown_seconds})
+        audio_cache = self._audio_cache if cache_audio else replace(self._audio_cache, specs=())
+        return self.get_or_compute(stage, inputs, self._config.should_recompute(stage), audio_cache)
 
     def measure(self, records: pa.Table, cache_audio: bool) -> dict[str, Any]:
-        """Each record's `content`, facts and verdict."""
-        content = _content(records)
-        standing, ready_made = records["verdict"].is_null(), records["ready_made"]
-        found = self.keyed(self._probing.probe, records, content, pc.and_not(standing, ready_made), cache_audio)
-        columns = {name: found[name] for name in Probe.schema.names}
+        """Return new columns for records that have a `digest`: `content`, the measurements and the `verdict`."""
+        content = _content_keys(records)
+        is_accepted = records["verdict"].is_null()
+        is_token_file = records["ready_made"]
+
+        probed = self.run_stage(
+            self._config.probe, records, content, pc.and_not(is_accepted, is_token_file), cache_audio
+        )
+        columns = {name: probed[name] for name in Probe.schema.names}
         columns["content"] = content
-        if found["repair"].null_count < len(found):
-            [columns["content"]] = select_in_memory(
-                _REPAIRED, pa.table({"content": content, "repair": found["repair"]})
-            ).columns
-        columns["verdict"] = pc.coalesce(records["verdict"], result_rejections(found))
-        if stage := self._probing.ready_made:
-            found = self.keyed(stage, records, content, wanted := pc.and_(standing, ready_made))
-            columns[f"{stage.name}_wanted"] = wanted
-            columns |= {f"{stage.name}_at": result_locations(found), f"{stage.name}_frames": found["frames"]}
-            columns["seconds"] = pc.coalesce(columns["seconds"], found["seconds"])
-            columns["verdict"] = pc.coalesce(columns["verdict"], result_rejections(found))
+        if probed["repair"].null_count < len(probed):
+            repairs = pa.table({"content": content, "repair": probed["repair"]})
+            columns["content"] = select_in_memory(_REPAIRED_KEY_SQL, repairs)[0]
+        columns["verdict"] = pc.coalesce(records["verdict"], result_rejections(probed))
+
+        if token_stage := self._config.ready_made:
+            wanted = pc.and_(is_accepted, is_token_file)
+            tokens = self.run_stage(token_stage, records, content, wanted)
+            columns[f"{token_stage.name}_wanted"] = wanted
+            columns[f"{token_stage.name}_at"] = result_locations(tokens)
+            columns[f"{token_stage.name}_frames"] = tokens["frames"]
+            columns["seconds"] = pc.coalesce(columns["seconds"], tokens["seconds"])
+            columns["verdict"] = pc.coalesce(columns["verdict"], result_rejections(tokens))
         return columns
 
     def close(self) -> None:
-        clear_cache_subfolder(self._stash, FILE_BYTES_SUBFOLDER)
+        """Delete the files' bytes from the cache. The decoded samples stay there for the later stages."""
+        clear_cache_subfolder(self._audio_cache, FILE_BYTES_SUBFOLDER)
 
 
-def probe_records(clips: IngestedPartition, probing: ProbeConfig, computer: StageRunner) -> ProbedPartition:
-    prober = PartitionProber(probing, computer, clips.number)
-    records = clips.read(["verdict", "ready_made", "window_s", "in_samples", *AUDIO_COLUMNS])
-    [keys] = select_in_memory(FILE_KEY_SQL, records).columns
-    file_count = pc.count_distinct(keys).as_py()
-    computer.progress.add(probing.digest.name, seen=len(records), inputs=file_count)
-    found = prober.keyed(probing.digest, records, keys, records["verdict"].is_null())
-    for stage in probing.stages[1:]:
-        inputs = file_count if stage is probing.header_probe else len(records)
-        computer.progress.add(stage.name, seen=len(records), inputs=inputs)
-    columns = {"digest": found["digest"], "verdict": pc.coalesce(records["verdict"], result_rejections(found))}
-    if pc.any(wanted := pc.or_(records["in_samples"], records["channel"].is_valid())).as_py():
-        whole = {name: pa.nulls(len(records), records[name].type) for name in ("start_s", "end_s", "channel")}
-        wanted = pc.and_(wanted, columns["verdict"].is_null())
-        found = prober.keyed(probing.header_probe, with_columns(records, whole), columns["digest"], wanted)
-        form = select_in_memory(
-            _IN_SECONDS, with_columns(records, {name: found[name] for name in probing.header_probe.schema.names})
-        )
-        columns |= {name: form[name] for name in whole}
-        columns["verdict"] = pc.coalesce(columns["verdict"], pc.if_else(wanted, result_rejections(found), None))
+def probe_records(partition: IngestedPartition, config: ProbeConfig, runner: StageRunner) -> ProbedPartition:
+    """Hash and measure a partition's audio. Replace each record that has a `window_s` with its windows."""
+    prober = PartitionProber(config, runner, partition.number)
+    records = partition.read(["verdict", "ready_made", "window_s", "in_samples", *AUDIO_COLUMNS])
+    columns = _digest_files(records, config, prober, runner)
+    columns |= _normalize_spans(with_columns(records, columns), config, prober)
+
     has_windows = records["window_s"].null_count < len(records)
-    sources = clips.read(["source"])["source"].unique().to_pylist() if probing.cut_sources else []
-    will_cut = any(source in probing.cut_sources for source in sources)
-    columns |= prober.measure(with_columns(records, columns), not (has_windows or will_cut))
+    will_be_cut = _has_source_to_cut(partition, config)
+    columns |= prober.measure(with_columns(records, columns), cache_audio=not (has_windows or will_be_cut))
+
     files: tuple[str, ...]
     if has_windows:
-        windows, added_rows = _cut_windows(with_columns(clips.read(), columns), probing.shares_long_columns)
-        files = (
-            write_columns(clips.scratch, with_columns(windows, prober.measure(windows, cache_audio=not will_cut))),
-        )
+        windows, added_rows = _cut_windows(with_columns(partition.read(), columns), config.shares_long_columns)
+        windows = with_columns(windows, prober.measure(windows, cache_audio=not will_be_cut))
+        files = (write_columns(partition.scratch, windows),)
     else:
-        files, added_rows = clips.add_columns(pa.table(columns)), {}
+        added_rows = {}
+        files = partition.add_columns(pa.table(columns))
     prober.close()
-    return ProbedPartition(clips.number, files, clips.reading, added_rows, None, not prober.computed)
+    return ProbedPartition(
+        partition.number, files, partition.reading, added_rows, recordings=None, reused=not prober.computed
+    )
+
+
+def _digest_files(
+    records: pa.Table, config: ProbeConfig, prober: PartitionProber, runner: StageRunner
+) -> dict[str, Any]:
+    """Return the records' `digest` and new `verdict` columns, and tell the progress display how much is coming."""
+    file_keys = select_in_memory(FILE_KEY_SQL, records)[0]
+    file_count = pc.count_distinct(file_keys).as_py()
+    runner.progress.add(config.digest.name, seen=len(records), inputs=file_count)
+    digests = prober.run_stage(config.digest, records, file_keys, wanted=records["verdict"].is_null())
+
+    for stage in config.stages:
+        if stage is not config.digest:
+            input_count = file_count if stage is config.header_probe else len(records)
+            runner.progress.add(stage.name, seen=len(records), inputs=input_count)
+    return {"digest": digests["digest"], "verdict": pc.coalesce(records["verdict"], result_rejections(digests))}
+
+
+def _normalize_spans(records: pa.Table, config: ProbeConfig, prober: PartitionProber) -> dict[str, Any]:
+    """Convert spans that are given in samples to seconds, and drop the `channel` of a record whose file is mono.
+
+    Return the columns that change. There are none if no record has such a span or a channel.
+    """
+    needs_header = pc.or_(records["in_samples"], records["channel"].is_valid())
+    if not pc.any(needs_header).as_py():
+        return {}
+
+    span_columns = ("start_s", "end_s", "channel")
+    whole_files = with_columns(records, {name: pa.nulls(len(records), records[name].type) for name in span_columns})
+    wanted = pc.and_(needs_header, records["verdict"].is_null())
+    headers = prober.run_stage(config.header_probe, whole_files, records["digest"], wanted)
+
+    with_headers = with_columns(records, {name: headers[name] for name in config.header_probe.schema.names})
+    spans = select_in_memory(_NORMALIZED_SPAN_SQL, with_headers)
+    columns = {name: spans[name] for name in span_columns}
+    columns["verdict"] = pc.coalesce(records["verdict"], pc.if_else(wanted, result_rejections(headers), None))
+    return columns
+
+
+def _has_source_to_cut(partition: IngestedPartition, config: ProbeConfig) -> bool:
+    if not config.cut_sources:
+        return False
+    sources = partition.read(["source"])["source"].unique().to_pylist()
+    return any(source in config.cut_sources for source in sources)
 
 
 def _cut_windows(records: pa.Table, shares_long_columns: bool) -> tuple[pa.Table, dict[str, int]]:
-    """Replace each sound recording that is to be cut with a record for each window."""
-    counts = "CASE WHEN verdict IS NULL THEN greatest(ceil(seconds / window_s - 1e-9), 1) * (window_s > 0)::INT END"
-    cuts = select_in_memory(f"{counts}::BIGINT", records)[0].fill_null(0).to_numpy()  # 0 for a record that stays whole
-    repeats = cuts.clip(min=1)
-    rows = np.repeat(np.arange(len(records)), repeats)
-    nth = pa.array(np.arange(len(rows)) - (np.cumsum(repeats) - repeats)[rows], mask=cuts[rows] == 0)
-    times = select_in_memory(
-        "round(nth * window_s, 9), least(round((nth + 1) * window_s, 9), seconds)",
-        with_columns(records.select(["window_s", "seconds"]).take(rows), {"nth": nth}),
-    )
-    return expand_to_spans(records, rows, times[0], times[1], shares_long_columns)
+    """Replace each accepted record that has a `window_s` with one record for each window of that many seconds.
+
+    Return the new records, and how many rows each source has gained.
+    """
+    window_counts = select_in_memory(_WINDOW_COUNT_SQL, records)[0].to_numpy()  # 0 for a record that stays whole
+    repeats = window_counts.clip(min=1)
+    first_output_rows = np.cumsum(repeats) - repeats
+
+    # The arrays below have one value for each output row.
+    parent_rows = np.repeat(np.arange(len(records)), repeats)
+    stays_whole = window_counts[parent_rows] == 0
+    window_index = pa.array(np.arange(len(parent_rows)) - first_output_rows[parent_rows], mask=stays_whole)
+    windows = with_columns(records.select(["window_s", "seconds"]).take(parent_rows), {"window_index": window_index})
+    times = select_in_memory(_WINDOW_TIMES_SQL, windows)
+    return expand_to_spans(records, parent_rows, times["window_start"], times["window_end"], shares_long_columns)
 
 
 def expand_to_spans(
     records: pa.Table,
-    rows: NDArray[np.int64],
+    parent_rows: NDArray[np.int64],
     starts: pa.ChunkedArray,
     ends: pa.ChunkedArray,
     shares_long_columns: bool = False,
 ) -> tuple[pa.Table, dict[str, int]]:
-    """Take each of the `rows`, as a span of itself where it has a start. A recording's spans all keep its `position`.
+    """Replace records with spans of their audio. Return the new records, and how many rows each source has gained.
 
-    With `shares_long_columns`, only a recording's first span keeps long `extras`, and the others get null.
-    Also gives how many rows each source has gained.
+    Output row i is a copy of record `parent_rows[i]`, from `starts[i]` to `ends[i]` seconds, with the span added to
+    its `id`. If `starts[i]` is null, the record is copied unchanged. All spans of a record keep its `position`.
+
+    With `shares_long_columns`, only a record's first span keeps long `extras`, and its other spans get null.
     """
-    is_long = np.asarray(pc.greater(pc.binary_length(records["extras"]), LONG_COLUMNS_BYTES).fill_null(False))
-    is_shared = (np.diff(rows, prepend=-1) == 0) & is_long[rows] & shares_long_columns
-    extras = records["extras"].take(pa.array(rows, mask=is_shared))
+    has_long_extras = np.asarray(pc.greater(pc.binary_length(records["extras"]), LONG_COLUMNS_BYTES).fill_null(False))
+    is_later_span = np.diff(parent_rows, prepend=-1) == 0
+    drops_extras = is_later_span & has_long_extras[parent_rows] & shares_long_columns
+    extras = records["extras"].take(pa.array(parent_rows, mask=drops_extras))
 
-    gained = pa.table({"source": records["source"], "rows": np.bincount(rows, minlength=len(records)) - 1})
-    added = gained.group_by("source").aggregate([("rows", "sum")])
-    spans = select_in_memory(
-        "* REPLACE (coalesce(first, start_s) AS start_s, if(first IS NULL, end_s, last) AS end_s)",
-        with_columns(records.drop_columns("extras").take(rows), {"first": starts, "last": ends}),
-    )
-    spans = select_in_memory(
-        f"* EXCLUDE (first, last) REPLACE (if(first IS NULL, id, id || {SPAN_SUFFIX_SQL}) AS id)", spans
-    )
+    spans = with_columns(records.drop_columns("extras").take(parent_rows), {"new_start": starts, "new_end": ends})
+    spans = select_in_memory(_REPLACE_SPAN_SQL, spans)
+    spans = select_in_memory(_ADD_SPAN_TO_ID_SQL, spans)
     spans = with_columns(spans, {"extras": extras}).select(records.column_names)
-    return spans.cast(records.schema), dict(
-        zip(added["source"].to_pylist(), added["rows_sum"].to_pylist(), strict=True)
-    )
+    return spans.cast(records.schema), _count_added_rows(records, parent_rows)
+
+
+def _count_added_rows(records: pa.Table, parent_rows: NDArray[np.int64]) -> dict[str, int]:
+    """Return, by source, how many more rows there are once each record is repeated as in `parent_rows`."""
+    added_per_record = np.bincount(parent_rows, minlength=len(records)) - 1
+    added = pa.table({"source": records["source"], "rows": added_per_record})
+    totals = added.group_by("source").aggregate([("rows", "sum")])
+    return dict(zip(totals["source"].to_pylist(), totals["rows_sum"].to_pylist(), strict=True))

@@ -1,8 +1,12 @@
-"""The stages before any other: the digest of a clip's bytes, then the facts of its sound."""
+"""The stages that run before all others: one hashes each file, and one decodes each clip to measure it.
+
+Both leave their work in the decoded-audio cache (`AudioRef.cache`), so that a new clip is read once and decoded once.
+"""
 
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +23,16 @@ from audiotok.io.digests import digest_stream
 from audiotok.stages.base import Result, Stage
 
 DOWNLOAD_THREADS = 8
-MIN_MONO_ENERGY_RATIO = 0.01  # of the channels' own power. One sound in 64 channels keeps more.
-CLIPPED_LEVEL = 0.99  # low enough to take in the largest 8-bit sample
+# Channels cancel if their mono mix has less than this share of their mean energy. Audio in 1 of 64 channels keeps more.
+MIN_MONO_ENERGY_RATIO = 0.01
+CLIPPED_LEVEL = 0.99  # low enough to include the largest 8-bit sample
 
 
 class Digest(Stage[AudioRef]):
-    """Keyed by a file's place and stamp, so an unchanged file is never opened again."""
+    """A stage that hashes a file's bytes. It is also the stage that downloads remote files.
+
+    Its results are keyed by the file's path, size and modification mark, so an unchanged file is never opened again.
+    """
 
     kind = "digest"
     revision = 1
@@ -32,111 +40,136 @@ class Digest(Stage[AudioRef]):
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         opener = AudioOpener(batch)
-
-        def digest(reference: AudioRef) -> Result | BadInput:
-            try:
-                if not reference.cache or _is_download(reference):
-                    with opener.file(reference) as file:
-                        return {"digest": digest_stream(file)}
-                with CacheEntryWriter(reference.cache, FILE_BYTES_SUBFOLDER) as copy:
-                    with opener.file(reference) as file:
-                        found = digest_stream(file, copy.write)
-                    copy.commit(found)
-                    return {"digest": found}
-            except BadInput as fault:
-                return fault
-
-        # This stage is the one that downloads. Cells go in order, so that each row group is read once.
-        if all(map(_is_download, batch)):
+        if all(_is_whole_remote_file(reference) for reference in batch):
             with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
-                yield from threads.map(digest, batch)
+                yield from threads.map(partial(_digest_audio, opener), batch)
         else:
-            yield from map(digest, batch)
+            # Audio in a table's cells must be read in order, so that each row group is read once.
+            for reference in batch:
+                yield _digest_audio(opener, reference)
 
 
-def _is_download(reference: AudioRef) -> bool:
+def _digest_audio(opener: AudioOpener, reference: AudioRef) -> Result | BadInput:
+    """Hash one file or cell, and leave a copy of its bytes in the cache for the probe."""
+    try:
+        if not reference.cache or _is_whole_remote_file(reference):  # the download cache already has a remote file
+            with opener.file(reference) as file:
+                return {"digest": digest_stream(file)}
+        with CacheEntryWriter(reference.cache, FILE_BYTES_SUBFOLDER) as cache_entry:
+            with opener.file(reference) as file:
+                digest = digest_stream(file, cache_entry.write)
+            cache_entry.commit(digest)
+            return {"digest": digest}
+    except BadInput as error:
+        return error
+
+
+def _is_whole_remote_file(reference: AudioRef) -> bool:
     return files.is_remote(reference.uri) and not reference.cell
 
 
 class Probe(Stage[AudioRef]):
+    """A stage that decodes each clip to measure its length and level, and rejects the clips that are broken."""
+
     kind = "probe"
-    revision = 2  # raise it with any change to the decoder, which must then name a `repair` wherever its sound is new
+    # Raise this with any change to the decoder. The decoder must then name a `repair` wherever its samples are new.
+    revision = 2
     guards_decoder = True
     schema = pa.schema(AUDIO_STAT_TYPES | {"soundprint": pa.binary(), "repair": pa.string()})
-    hang_seconds = 60.0  # of processor time with no block decoded; waiting on a slow disk does not count
+    # The worker is killed after this much CPU time with no block decoded. Waiting for a slow disk does not count.
+    hang_seconds = 60.0
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
-        """A decoder cannot tell a failed read from a broken file. So its fault stands only if it comes twice."""
-        first, second = (AudioOpener(batch, on_block=self._wind_watchdog) for _ in range(2))
-        read_through: set[AudioRef] = set()
+        """Yield each clip's measurements, or the reason for rejecting the clip.
+
+        A decoder cannot tell a failed read from a broken file, so a clip is rejected only if decoding fails twice.
+        """
+        opener = AudioOpener(batch, on_block=self._reset_watchdog)
+        retry_opener = AudioOpener(batch, on_block=self._reset_watchdog)
+        readable_recordings: set[AudioRef] = set()
         try:
             for reference in batch:
-                outcome = self._outcome(first, reference)
+                outcome = self._try_to_measure(opener, reference)
                 if isinstance(outcome, BadInput) and outcome.reason in DECODER_REASONS:
-                    if reference.recording not in read_through:
-                        read_through.add(reference.recording)
-                        next(Digest().process([reference]))  # raises OSError while reads still fail
-                    outcome = self._outcome(second, reference)
+                    if reference.recording not in readable_recordings:
+                        next(Digest().process([reference]))  # reads the whole file, and raises OSError if that fails
+                        readable_recordings.add(reference.recording)
+                    outcome = self._try_to_measure(retry_opener, reference)
                 yield outcome
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 
-    def _outcome(self, opener: AudioOpener, reference: AudioRef) -> Result | BadInput:
-        self._wind_watchdog()
+    def _try_to_measure(self, opener: AudioOpener, reference: AudioRef) -> Result | BadInput:
+        self._reset_watchdog()
         try:
-            return self._result(opener, reference)
-        except BadInput as fault:
-            return fault
+            return self._measure(opener, reference)
+        except BadInput as error:
+            return error
 
-    def _result(self, opener: AudioOpener, reference: AudioRef) -> Result:
-        blocks, stash = opener.blocks(reference), reference.cache
-        return measure_audio(stash.tee(blocks, reference.content) if stash and reference.content else blocks)
+    def _measure(self, opener: AudioOpener, reference: AudioRef) -> Result:
+        blocks = opener.blocks(reference)
+        if reference.cache and reference.content:
+            blocks = reference.cache.tee(blocks, reference.content)  # caches the samples for the later stages
+        return measure_audio(blocks)
 
-    def _wind_watchdog(self) -> None:
+    def _reset_watchdog(self) -> None:
         signal.setitimer(signal.ITIMER_PROF, self.hang_seconds)  # SIGPROF ends the worker, even inside C code
 
 
 class HeaderProbe(Probe):
-    """Of a whole recording, for the rows that count in its samples or name one of its channels."""
+    """A stage that reads only a recording's sample rate and channel count.
+
+    It is needed for rows that give their span in samples, or that select one channel.
+    """
 
     kind = "form"
     schema = pa.schema({name: AUDIO_STAT_TYPES[name] for name in ("sample_rate", "channels")})
 
-    def _result(self, opener: AudioOpener, reference: AudioRef) -> Result:
-        first, *_ = opener.blocks(reference, max_seconds=0)
-        return {"sample_rate": first.rate_hz, "channels": first.samples.shape[1]}
+    def _measure(self, opener: AudioOpener, reference: AudioRef) -> Result:
+        first_block, *_ = opener.blocks(reference, max_seconds=0)
+        return {"sample_rate": first_block.rate_hz, "channels": first_block.samples.shape[1]}
 
 
 def measure_audio(blocks: Iterable[AudioBlock]) -> Result:
-    """Peak and RMS are of the channels' mean, which is what the stages get. Clipping is over all channels."""
-    frames = clipped = 0
-    peak = energy = channels_energy = 0.0
-    start = []
+    """Return a clip's length, format, level and acoustic fingerprint. Raise BadInput if its mono mix is silent.
+
+    `peak` and `rms` are measured on the mono mix, which is what the stages get. `clipped` is the fraction of clipped
+    samples in all channels.
+    """
+    frame_count = 0
+    clipped_count = 0
+    peak = 0.0
+    mono_energy = 0.0
+    mean_channel_energy = 0.0  # stays 0 for mono audio
+    fingerprint_blocks = []  # the start of the clip
     for block in blocks:
         mono = block.mono()
-        if (wanted := acoustic_fingerprint.MAX_SECONDS * block.rate_hz - frames) > 0:
-            start.append(AudioBlock(mono[:wanted, None], block.rate_hz))
-        frames += len(mono)
-        clipped += int(np.count_nonzero(np.abs(block.samples) >= CLIPPED_LEVEL))
+        channels = block.samples.shape[1]
+        fingerprint_frames_left = acoustic_fingerprint.MAX_SECONDS * block.rate_hz - frame_count
+        if fingerprint_frames_left > 0:
+            fingerprint_blocks.append(AudioBlock(mono[:fingerprint_frames_left, None], block.rate_hz))
+        frame_count += len(mono)
+        clipped_count += int(np.count_nonzero(np.abs(block.samples) >= CLIPPED_LEVEL))
         peak = max(peak, float(np.abs(mono).max()))
-        energy += float(np.square(mono).sum(dtype=np.float64))
-        if (channels := block.samples.shape[1]) > 1:
-            channels_energy += float(np.square(block.samples).sum(dtype=np.float64)) / channels
-    if energy < MIN_MONO_ENERGY_RATIO * channels_energy:
+        mono_energy += float(np.square(mono).sum(dtype=np.float64))
+        if channels > 1:
+            mean_channel_energy += float(np.square(block.samples).sum(dtype=np.float64)) / channels
+
+    if mono_energy < MIN_MONO_ENERGY_RATIO * mean_channel_energy:
         raise BadInput(
             "inverted_channels", "its channels cancel when mixed. Set `channel: 0` on its source to keep one."
         )
     if not peak:
         raise BadInput("silent", "every sample is zero")
+
+    fingerprint_samples = np.concatenate(list(resample_to_mono(fingerprint_blocks, acoustic_fingerprint.RATE_HZ)))
     return {
-        "seconds": frames / block.rate_hz,
+        "seconds": frame_count / block.rate_hz,
         "sample_rate": block.rate_hz,
         "channels": channels,
         "peak": peak,
-        "rms": (energy / frames) ** 0.5,
-        "clipped": clipped / (frames * channels),
+        "rms": (mono_energy / frame_count) ** 0.5,
+        "clipped": clipped_count / (frame_count * channels),
         "repair": block.repair,
-        "soundprint": acoustic_fingerprint.acoustic_fingerprint(
-            np.concatenate(list(resample_to_mono(start, acoustic_fingerprint.RATE_HZ)))
-        ),
+        "soundprint": acoustic_fingerprint.acoustic_fingerprint(fingerprint_samples),
     }

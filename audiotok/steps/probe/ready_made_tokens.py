@@ -1,4 +1,4 @@
-"""Tokens made elsewhere, checked and taken into the store."""
+"""The stage that checks tokens made by another program (`.npy` or `.npz` files) and copies them into the store."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,14 +13,15 @@ from audiotok.io.array_cells import tokens_field
 from audiotok.recipe.pair_settings import ReadyMadeTokenSettings
 from audiotok.stages.base import Result, Stage
 
-MAX_PLAUSIBLE_TOKENS = 1 << 32
+MAX_PLAUSIBLE_TOKENS = 1 << 32  # a file whose header claims this many is damaged
 
 
-def _bad(detail: str) -> BadInput:
+def _bad_tokens(detail: str) -> BadInput:
     return BadInput("bad_tokens", detail)
 
 
-def _load(file: BinaryIO, key: str | None) -> Any:
+def _load_array(file: BinaryIO, key: str | None) -> Any:
+    """Load a `.npy` file, or the array named `key` from a `.npz` file. An archive of one array needs no key."""
     try:
         with wrap_parser_errors("it", "a NumPy array of numbers"):
             loaded = np.load(file, allow_pickle=False)
@@ -29,46 +30,51 @@ def _load(file: BinaryIO, key: str | None) -> Any:
             if key is None and len(loaded.files) == 1:
                 return loaded[loaded.files[0]]
             if key not in loaded.files:
-                raise _bad(f"set `key` to one of the archive's arrays ({', '.join(loaded.files)}), not {key}")
+                raise _bad_tokens(f"set `key` to one of the archive's arrays ({', '.join(loaded.files)}), not {key}")
             return loaded[key]
     except DamagedFile as error:
-        if (
-            isinstance(cause := error.__cause__, MemoryError)
-            and math.prod(getattr(cause, "shape", [0])) < MAX_PLAUSIBLE_TOKENS
-        ):
-            raise cause from None  # a fault of the moment, and not of the file's header
-        raise _bad(str(error)) from error
+        cause = error.__cause__
+        if isinstance(cause, MemoryError):
+            requested_tokens = math.prod(getattr(cause, "shape", [0]))
+            if requested_tokens < MAX_PLAUSIBLE_TOKENS:
+                raise cause from None  # the machine is short of memory, which is transient, and the file may be fine
+        raise _bad_tokens(str(error)) from error
 
 
 class ReadyMadeTokens(Stage[AudioRef]):
+    """A stage that reads a file of tokens, with shape [frames, codebooks], in place of encoding audio."""
+
     kind = "tokens"
     revision = 1
 
     def __init__(self, settings: ReadyMadeTokenSettings) -> None:
         self._frame_rate_hz = settings.frame_rate
-        self._sizes = settings.codebook_sizes
-        self.schema = pa.schema([("frames", pa.int64()), ("seconds", pa.float64()), tokens_field(self._sizes)])
+        self._codebook_sizes = settings.codebook_sizes
+        self.schema = pa.schema([("frames", pa.int64()), ("seconds", pa.float64()), tokens_field(self._codebook_sizes)])
 
     def identity(self) -> dict[str, Any]:
-        return {"frame_rate_hz": self._frame_rate_hz, "codebook_sizes": self._sizes}
+        return {"frame_rate_hz": self._frame_rate_hz, "codebook_sizes": self._codebook_sizes}
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         opener = AudioOpener(batch)
         for reference in batch:
             try:
                 with opener.file(reference) as file:
-                    tokens = self._checked(_load(file, reference.archive_key))
+                    tokens = _load_array(file, reference.archive_key)
+                    self._check_tokens(tokens)
                 yield {"frames": len(tokens), "seconds": len(tokens) / self._frame_rate_hz, "tokens": tokens}
-            except BadInput as fault:
-                yield fault
+            except BadInput as error:
+                yield error
 
-    def _checked(self, tokens: Any) -> Any:
+    def _check_tokens(self, tokens: Any) -> None:
+        """Raise BadInput unless `tokens` is a non-empty integer array that fits the codebooks."""
+        sizes = self._codebook_sizes
         if not isinstance(tokens, np.ndarray) or tokens.dtype.kind not in "iu":
-            raise _bad(f"the type is {getattr(tokens, 'dtype', 'no array')}, not an integer")
-        if tokens.ndim != 2 or tokens.shape[1] != len(self._sizes) or not len(tokens):
-            raise _bad(f"the shape is {list(tokens.shape)}, not [frames, {len(self._sizes)}]")
-        # A codebook's own size is its pad value, which some makers leave in their files.
-        if (wrong := (tokens < 0) | (tokens > np.array(self._sizes))).any():
-            frame, codebook = np.argwhere(wrong)[0]
-            raise _bad(f"frame {frame} has {tokens[frame, codebook]} in a codebook of {self._sizes[codebook]}")
-        return tokens
+            raise _bad_tokens(f"the type is {getattr(tokens, 'dtype', 'no array')}, not an integer")
+        if tokens.ndim != 2 or tokens.shape[1] != len(sizes) or not len(tokens):
+            raise _bad_tokens(f"the shape is {list(tokens.shape)}, not [frames, {len(sizes)}]")
+        # A token equal to its codebook's size is allowed: it is the padding value, which some programs leave in.
+        is_out_of_range = (tokens < 0) | (tokens > np.array(sizes))
+        if is_out_of_range.any():
+            frame, codebook = np.argwhere(is_out_of_range)[0]
+            raise _bad_tokens(f"frame {frame} has {tokens[frame, codebook]} in a codebook of {sizes[codebook]}")
