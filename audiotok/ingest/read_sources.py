@@ -1,9 +1,17 @@
-"""The ingest step: read and count every source's rows, reject what needs no audio to reject, and find the files."""
+"""The ingest step: read and count the rows of every source, find their files, and cut them into partitions.
+
+Each row gives a record (one use of a piece of audio), or two if it is a vote. Records that can be rejected without
+their audio are rejected here: the `verdict` column holds the reason, and is null while a record is accepted.
+
+Sources are read in rounds, chunk by chunk. Most corpora take one round. Shards that contain their own audio take
+several, so that they are read only a little ahead of the stages.
+"""
 
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +19,10 @@ import pyarrow.compute as pc
 from attrs import frozen
 
 from audiotok.errors import AudiotokError
-from audiotok.ingest import record as records
 from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.ingest.locate_files import locate_files
 from audiotok.ingest.partitions import MAX_AUDIO_BYTES, cut_into_partitions
+from audiotok.ingest.record import SCHEMA
 from audiotok.ingest.record_cache import CachedRecords, first_rows_chunk, get_or_read_records
 from audiotok.ingest.source_reader import SourceChunk, SourceReader
 from audiotok.io import archives
@@ -24,56 +32,80 @@ from audiotok.io.scratch_tables import REJECTION_TYPE, Partition, with_columns, 
 from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.store.table_cache import TableCache
 
-ROUND_ROWS = 50_000  # of shards; a table is read in one round however long
-SORTED_ROWS = 1_000_000  # at a time, since a sort spills a copy of its rows to disk
+ROUND_ROWS = 50_000  # limits a round of shards; a table of paths is read in one round, however long it is
+SORTED_ROWS = 1_000_000  # rows sorted at a time, since a sort spills a copy of its rows to disk
+
 SPAN_SUFFIX_SQL = "coalesce('@' || start_s || '-' || coalesce(end_s::VARCHAR, ''), '')"
-_PART_IN_ID = f"""
-    CASE WHEN cell IS NULL THEN ''
-    WHEN regexp_matches(uri, '{archives.SUFFIX_PATTERN}$', 'i') THEN '' ELSE '#' || row END
-    || {SPAN_SUFFIX_SQL} || coalesce('#channel-' || channel, '')"""
+# A clip's id is SOURCE/AUDIO. Its row is added if the audio is in a table's cell, and then any span and channel.
+_CLIP_ID_SQL = f"""
+    source || '/' || audio
+    || CASE
+        WHEN cell IS NULL THEN ''
+        WHEN regexp_matches(uri, '{archives.SUFFIX_PATTERN}$', 'i') THEN ''
+        ELSE '#' || row
+    END
+    || {SPAN_SUFFIX_SQL}
+    || coalesce('#channel-' || channel, '')"""
 
-# Tables in two folders may each spell a file of their own alike. The first keeps the id, and others gain their folder.
-_NAMESAKES = """
-    UPDATE checked SET id = source || '/' || folder || checked.id[length(source) + 1:] FROM (
-        SELECT id, arg_min((uri, cell), position) AS first FROM checked WHERE folder IS NOT NULL
+_MAKE_IDS_UNIQUE_SQL = """
+    -- Tables in two folders may name different files alike. The first file keeps the id, and others add their folder.
+    UPDATE checked SET id = source || '/' || folder || checked.id[length(source) + 1:]
+    FROM (
+        SELECT id, arg_min((uri, cell), position) AS first FROM checked
+        WHERE folder IS NOT NULL
         GROUP BY id HAVING min(uri) <> max(uri) OR min(cell) <> max(cell)
-    ) AS shared WHERE checked.id = shared.id AND (uri, cell) IS DISTINCT FROM first;
+    ) AS shared
+    WHERE checked.id = shared.id AND (uri, cell) IS DISTINCT FROM first;
 
-    -- A tar may hold one name twice.
-    UPDATE checked SET id = checked.id || '#' || row FROM (
-        SELECT id, arg_min(cell, position) AS first FROM checked WHERE cell IS NOT NULL
+    -- A tar may hold two members of one name. The first keeps the id, and others add their row.
+    UPDATE checked SET id = checked.id || '#' || row
+    FROM (
+        SELECT id, arg_min(cell, position) AS first FROM checked
+        WHERE cell IS NOT NULL
         GROUP BY id HAVING min(cell) <> max(cell)
-    ) AS shared WHERE checked.id = shared.id AND cell <> first"""
-_AS_READ = [field for field in records.SCHEMA if field.name not in ("reason", "detail", "captioned")]
-_ADDED = [("position", pa.int64()), ("source", pa.string()), ("id", pa.string()), ("verdict", REJECTION_TYPE)]
-_CHECKED = pa.schema([*_AS_READ, *_ADDED])
+    ) AS shared
+    WHERE checked.id = shared.id AND cell <> first"""
+
+# This is the schema of the database table `checked`: the records with their ids and verdicts, before files are found.
+_CHECKED_SCHEMA = pa.schema(
+    [
+        *(column for column in SCHEMA if column.name not in ("reason", "detail", "captioned")),
+        ("position", pa.int64()),
+        ("source", pa.string()),
+        ("id", pa.string()),
+        ("verdict", REJECTION_TYPE),
+    ]
+)
 
 
 @dataclass(frozen=True)
 class IngestConfig:
+    """The ingest step's part of a recipe."""
+
     readers: Sequence[SourceReader]
-    filters: FilterSet
-    empty_captions: bool  # are let through
-    limit: int | None
-    forced: bool
-    most_remote_bytes: float  # of a partition's files
+    filters: FilterSet  # the filters that need no audio
+    allow_empty_captions: bool
+    limit: int | None  # read only this many rows of each source
+    recompute: bool  # ignore the cached records
+    max_remote_bytes: float  # limits the size of one partition's files on S3
     in_slices: Callable[[pa.Table], Iterator[pa.Table]]  # cuts a partition further
     cache: TableCache
-    scratch: str
+    scratch: str  # the folder for the partitions' files
     counted: Callable[[int], object]  # is told how many records there are so far
-    export_folders: Sequence[ExportFolder] = ()  # which may hold no file that a row names
+    export_folders: Sequence[ExportFolder] = ()  # no row may name a file that an export would replace
 
     @property
-    def round_bytes(self) -> float:
-        return min(self.most_remote_bytes, MAX_AUDIO_BYTES)
+    def max_round_bytes(self) -> float:
+        """Return the most audio that one round may read from shards."""
+        return min(self.max_remote_bytes, MAX_AUDIO_BYTES)
 
 
 @frozen
 class IngestTotals:
-    """Of the corpus so far. The last partition's is that of all of it."""
+    """The counts of everything that has been read so far. The last partition therefore has the corpus's totals."""
 
-    started_at: float  # of two runs, the one that read later decides what is current
-    rows: dict[str, int]  # from each source. Publishing holds the ledger to these.
+    started_at: float  # Unix time; of two concurrent runs, the one that read later decides the current version
+    rows: dict[str, int]  # by source; publishing checks that the ledger has exactly these counts
     warnings: tuple[str, ...] = ()
     records: int = 0
     partitions: int = 0
@@ -81,132 +113,200 @@ class IngestTotals:
 
 @frozen
 class IngestedPartition(Partition):
-    """Records, each with its `position` in the corpus, its clip's `id`, and the `path` and stamp of its file."""
+    """A partition of records, each with its `position` in the corpus and its clip's `id`.
+
+    A record also has the `path`, `size` and `mark` (modification time or ETag) of its file.
+    """
 
     schema = pa.schema(
         [
-            *(it for it in _CHECKED if it.name not in ("uri", "folder")),
+            *(column for column in _CHECKED_SCHEMA if column.name not in ("uri", "folder")),
             ("path", pa.string()),
             ("size", pa.int64()),
             ("mark", pa.string()),
         ]
     )
 
-    reading: IngestTotals
+    reading: IngestTotals  # at the end of this partition's round
 
 
 @frozen
 class IngestRound:
-    """One round of reading. Most corpora take one, but shards of audio are read only a little ahead of the stages."""
+    """The result of one round of reading."""
 
     partitions: tuple[IngestedPartition, ...]
-    reused: bool  # no table had to be read
+    reused: bool  # every chunk's records were already cached
     reading: IngestTotals
-    unread: tuple[tuple[SourceReader, SourceChunk], ...]
+    unread: tuple[tuple[SourceReader, SourceChunk], ...]  # the chunks that are left for later rounds
+
+
+class _SourceTable(NamedTuple):
+    records: CachedRecords
+    source: str
+    rows_before: int  # how many rows of the source come before this table
+
+
+@dataclass
+class _ChunksRead:
+    """The tables that one round has read, with the row counts and warnings of all rounds so far."""
+
+    rows: Counter[str]  # by source
+    warnings: dict[str, None]  # used as an ordered set
+    tables: list[_SourceTable] = field(default_factory=list)
 
 
 def each_round(
-    sources: IngestConfig, read: Callable[[IngestConfig, IngestRound | None], IngestRound]
+    config: IngestConfig, read: Callable[[IngestConfig, IngestRound | None], IngestRound]
 ) -> Iterator[IngestRound]:
-    yield (ingested := read(sources, None))
+    yield (ingested := read(config, None))
     while ingested.unread:
-        yield (ingested := read(sources, ingested))
+        yield (ingested := read(config, ingested))
 
 
-def each_partition(sources: IngestConfig) -> Iterator[IngestedPartition]:
-    return (clips for ingested in each_round(sources, ingest) for clips in ingested.partitions)
+def each_partition(config: IngestConfig) -> Iterator[IngestedPartition]:
+    return (partition for ingested in each_round(config, ingest) for partition in ingested.partitions)
 
 
-def ingest(sources: IngestConfig, before: IngestRound | None = None) -> IngestRound:
-    """Read the first round, or the one after `before`."""
-    if before:
-        reading, unread = before.reading, deque(before.unread)
+def ingest(config: IngestConfig, previous: IngestRound | None = None) -> IngestRound:
+    """Read the first round of the sources, or the round after `previous`."""
+    if previous:
+        earlier_totals = previous.reading
+        unread = deque(previous.unread)
     else:
-        read_at = min(reader.listed_at or time.time() for reader in sources.readers)
-        reading = IngestTotals(read_at, {}, tuple(it for reader in sources.readers for it in reader.warnings))
-        unread = deque(
-            (reader, piece)
-            for reader in sources.readers
-            for piece in ([first_rows_chunk(reader, sources.limit)] if sources.limit else reader.chunks())
-        )
-    tables, rows, warnings, audio_bytes = [], Counter(reading.rows), dict.fromkeys(reading.warnings), 0
-    while unread:
-        is_long = rows.total() - sum(reading.rows.values()) >= ROUND_ROWS
-        if (coming := unread[0][1].audio_bytes) and (is_long or 0 < audio_bytes > sources.round_bytes - coming):
-            break
-        reader, piece = unread.popleft()
-        for table in get_or_read_records(reader, piece, sources.cache, sources.forced):
-            tables.append((table, reader.name, rows[reader.name]))
-            count, said = table.row_count_and_warnings()
-            rows[reader.name] += count
-            warnings |= dict.fromkeys(said)
-            audio_bytes += piece.audio_bytes * table.is_new
-        if not (rows[reader.name] or (unread and unread[0][0] is reader)):
-            raise AudiotokError(f"{reader.name} has no rows.")
+        earlier_totals = _initial_totals(config.readers)
+        unread = deque(_list_chunks(config))
+    read = _read_chunks(unread, earlier_totals, config)
+
     with open_database() as db:
-        db.load("checked", _CHECKED, _checked(tables, reading.records, sources))
-        db.rows(_NAMESAKES)
+        db.load("checked", _CHECKED_SCHEMA, _check_records(read.tables, earlier_totals.records, config))
+        db.rows(_MAKE_IDS_UNIQUE_SQL)
         locate_files(db, "FROM checked WHERE verdict IS NULL", into="found")
-        _check_export_folders(db, sources.export_folders)
-        count = reading.records + db.value("SELECT count(*) FROM checked")
-        cuts = cut_into_partitions(_by_file(db, reading.records, count), sources.most_remote_bytes, reading.partitions)
-        paths = [
-            write_columns(sources.scratch, it.drop_columns("first"))
-            for table in cuts
-            for it in sources.in_slices(table)
-        ]
-    sources.counted(count)
-    so_far = IngestTotals(reading.started_at, dict(rows), tuple(warnings), count, reading.partitions + len(paths))
-    partitions = tuple(
-        IngestedPartition(number, (path,), so_far) for number, path in enumerate(paths, reading.partitions)
+        _check_export_folders(db, config.export_folders)
+        record_count = earlier_totals.records + db.value("SELECT count(*) FROM checked")
+        batches = _records_grouped_by_file(db, earlier_totals.records, record_count)
+        tables = cut_into_partitions(batches, config.max_remote_bytes, earlier_totals.partitions)
+        tables = (part for table in tables for part in config.in_slices(table))
+        paths = [write_columns(config.scratch, table.drop_columns("first")) for table in tables]
+    config.counted(record_count)
+
+    totals = IngestTotals(
+        started_at=earlier_totals.started_at,
+        rows=dict(read.rows),
+        warnings=tuple(read.warnings),
+        records=record_count,
+        partitions=earlier_totals.partitions + len(paths),
     )
-    return IngestRound(partitions, not any(table.is_new for table, *_ in tables), so_far, tuple(unread))
+    partitions = [
+        IngestedPartition(number, (path,), totals) for number, path in enumerate(paths, earlier_totals.partitions)
+    ]
+    reused = not any(table.records.is_new for table in read.tables)
+    return IngestRound(tuple(partitions), reused, totals, tuple(unread))
+
+
+def _initial_totals(readers: Sequence[SourceReader]) -> IngestTotals:
+    started_at = min(reader.listed_at or time.time() for reader in readers)
+    warnings = tuple(warning for reader in readers for warning in reader.warnings)
+    return IngestTotals(started_at, rows={}, warnings=warnings)
+
+
+def _list_chunks(config: IngestConfig) -> Iterator[tuple[SourceReader, SourceChunk]]:
+    for reader in config.readers:
+        chunks = [first_rows_chunk(reader, config.limit)] if config.limit else reader.chunks()
+        for chunk in chunks:
+            yield reader, chunk
+
+
+def _read_chunks(
+    unread: deque[tuple[SourceReader, SourceChunk]], earlier_totals: IngestTotals, config: IngestConfig
+) -> _ChunksRead:
+    """Take chunks from the front of `unread` and read them, until the round is full or none is left.
+
+    A round ends early only before a chunk that contains its own audio.
+    """
+    read = _ChunksRead(Counter(earlier_totals.rows), dict.fromkeys(earlier_totals.warnings))
+    round_rows = 0
+    round_audio_bytes = 0  # counts only the chunks that were not cached
+    while unread:
+        reader, chunk = unread[0]
+        has_too_much_audio = round_audio_bytes > 0 and round_audio_bytes + chunk.audio_bytes > config.max_round_bytes
+        if chunk.audio_bytes and (round_rows >= ROUND_ROWS or has_too_much_audio):
+            break
+        unread.popleft()
+
+        for records in get_or_read_records(reader, chunk, config.cache, config.recompute):
+            read.tables.append(_SourceTable(records, reader.name, rows_before=read.rows[reader.name]))
+            row_count, warnings = records.row_count_and_warnings()
+            read.rows[reader.name] += row_count
+            read.warnings |= dict.fromkeys(warnings)
+            round_rows += row_count
+            if records.is_new:
+                round_audio_bytes += chunk.audio_bytes
+
+        source_has_more_chunks = bool(unread) and unread[0][0].name == reader.name
+        if not source_has_more_chunks and not read.rows[reader.name]:
+            raise AudiotokError(f"{reader.name} has no rows.")
+    return read
+
+
+def _check_records(tables: list[_SourceTable], first_position: int, config: IngestConfig) -> Iterator[pa.RecordBatch]:
+    """Yield the records, each with its `position` in the corpus, its `source`, its `id` and its `verdict`."""
+    lacks_caption = "false" if config.allow_empty_captions else "captioned AND captions = []"
+    reader_rejection = sql_rejection("reason", "detail", broken="reason <> 'tie'")
+    caption_rejection = sql_rejection(f"CASE WHEN {lacks_caption} THEN 'no_caption' END", "'the caption is empty'")
+    id_and_verdict_sql = f"{_CLIP_ID_SQL}, coalesce({reader_rejection}, {caption_rejection})"
+
+    position = first_position
+    for table in tables:
+        for records in table.records.records():
+            numbering = {
+                "position": np.arange(position, position + len(records)),
+                "row": pc.add(records["row"], table.rows_before),
+                "source": pa.repeat(table.source, len(records)),
+            }
+            position += len(records)
+            records = with_columns(records, numbering)
+            ids, verdicts = select_in_memory(id_and_verdict_sql, records).columns
+            records = with_columns(records, {"id": ids, "verdict": verdicts})
+            records = with_columns(records, {"verdict": config.filters.rejections(records)})
+            yield from records.select(_CHECKED_SCHEMA.names).cast(_CHECKED_SCHEMA).to_batches()
 
 
 def _check_export_folders(db: Database, folders: Sequence[ExportFolder]) -> None:
-    """A row that a filter has already rejected counts too, since the user may want its file tomorrow."""
-    named = "SELECT path FROM found WHERE path IS NOT NULL UNION ALL SELECT uri FROM checked WHERE verdict IS NOT NULL"
+    """Raise AudiotokError if an export could replace or delete a file that a row names.
+
+    A row that a filter has rejected counts too, since the user may want its file in a later run.
+    """
+    named_files_sql = """
+        SELECT path FROM found WHERE path IS NOT NULL
+        UNION ALL SELECT uri FROM checked WHERE verdict IS NOT NULL"""
     for folder in folders:
         writes_audio = any(name.endswith(MEDIA_SUFFIXES) for name in folder.sample_files)
-        paths = (path for batch in db.batches(named) for path in batch[0].drop_null().to_pylist())
+        paths = (path for batch in db.batches(named_files_sql) for path in batch[0].drop_null().to_pylist())
         folder.check_files(paths, follow_file_links=writes_audio)
 
 
-def _by_file(db: Database, start: int, end: int) -> Iterator[pa.RecordBatch]:
-    """A file's records go together, so that it is downloaded and decoded once however its rows are scattered."""
-    places = "SELECT uri, min(position) AS first, max(position) AS last FROM checked WHERE uri IS NOT NULL GROUP BY uri"
-    db.create("files", f"FROM ({places}) LEFT JOIN found USING (uri)")
+def _records_grouped_by_file(db: Database, start_position: int, end_position: int) -> Iterator[pa.RecordBatch]:
+    """Yield the records of `checked` joined with their files in `found`, with the records of each file together.
+
+    A file is then downloaded and decoded once, however scattered its rows are. Files come in the order of their first
+    records, whose positions are in the added column `first`.
+    """
+    file_positions = """
+        SELECT uri, min(position) AS first, max(position) AS last FROM checked WHERE uri IS NOT NULL GROUP BY uri"""
+    db.create("files", f"FROM ({file_positions}) LEFT JOIN found USING (uri)")
     db.rows("DROP TABLE found")
-    for low in range(start, end, SORTED_ROWS):
+
+    # Each pass takes the files that start in one range of positions, and the records there that name no file.
+    for low in range(start_position, end_position, SORTED_ROWS):
         high = low + SORTED_ROWS - 1
-        files = f"FROM files WHERE first BETWEEN {low} AND {high}"
-        last = db.value(f"SELECT greatest(max(last), {high}) {files}")
+        files_in_range = f"FROM files WHERE first BETWEEN {low} AND {high}"
+        last_position = db.value(f"SELECT greatest(max(last), {high}) {files_in_range}")
         yield from db.batches(f"""
-            SELECT checked.* EXCLUDE (uri, folder)
-                REPLACE (coalesce(verdict, {sql_rejection("reason", "detail")}) AS verdict),
+            SELECT
+                checked.* EXCLUDE (uri, folder)
+                    REPLACE (coalesce(verdict, {sql_rejection("reason", "detail")}) AS verdict),
                 path, size, mark, coalesce(first, position) AS first
-            FROM checked LEFT JOIN ({files}) USING (uri)
-            WHERE position BETWEEN {low} AND {last} AND (first IS NOT NULL OR (uri IS NULL AND position <= {high}))
+            FROM checked LEFT JOIN ({files_in_range}) USING (uri)
+            WHERE position BETWEEN {low} AND {last_position}
+                AND (first IS NOT NULL OR (uri IS NULL AND position <= {high}))
             ORDER BY first, position""")
-
-
-def _checked(
-    tables: list[tuple[CachedRecords, str, int]], position: int, sources: IngestConfig
-) -> Iterator[pa.RecordBatch]:
-    """With each table come its source, and how many of that source's rows lie before it."""
-    uncaptioned = "false" if sources.empty_captions else "captioned AND captions = []"
-    id_and_verdict = f"""
-        source || '/' || audio || {_PART_IN_ID},
-        coalesce(
-            {sql_rejection("reason", "detail", broken="reason <> 'tie'")},
-            {sql_rejection(f"CASE WHEN {uncaptioned} THEN 'no_caption' END", "'the caption is empty'")})"""
-    for cached_table, name, rows_before in tables:
-        for table in cached_table.records():
-            positions = np.arange(position, position := position + len(table))
-            places = {"position": positions, "row": pc.add(table["row"], rows_before)}
-            table = with_columns(table, places | {"source": pa.repeat(name, len(table))})
-            table = with_columns(
-                table, dict(zip(("id", "verdict"), select_in_memory(id_and_verdict, table).columns, strict=True))
-            )
-            table = with_columns(table, {"verdict": sources.filters.rejections(table)})
-            yield from table.select(_CHECKED.names).cast(_CHECKED).to_batches()

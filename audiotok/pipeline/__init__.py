@@ -1,1 +1,1 @@
-"""A recipe made ready to run, the steps in order without Prefect, and what a run says of itself."""
+"""This package turns a recipe into a run, runs or plans it without Prefect, and summarises what it did."""

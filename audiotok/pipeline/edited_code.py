@@ -1,4 +1,4 @@
-"""Warn when a plug-in has been edited in a way that its stage's fingerprint does not cover.
+"""Warn when a plug-in stage's code was edited but its fingerprint stayed the same, so that old results are reused.
 
 Such an edit may or may not change the results, and computing them again may take days. So the user decides.
 """
@@ -13,40 +13,50 @@ from audiotok.runtime.run_stage_group import StageGroup
 from audiotok.stages.base import Stage
 from audiotok.stages.function_stage import FunctionStage
 
-_NAMES_SHOWN = 5
+_MAX_NAMES_SHOWN = 5
 
 
 class EditedCodeCheck:
-    """Compares each plug-in stage's code and constants with those that its stored results were computed by."""
+    """A comparison of each plug-in stage's code with the code that computed its stored results.
 
-    def __init__(self, folder: str, entries: Sequence[StageGroup], has_results: Callable[[Stage[Any]], bool]) -> None:
+    For each such stage, a JSON file in `folder` records a digest of every function and constant that the stage uses.
+    """
+
+    def __init__(self, folder: str, groups: Sequence[StageGroup], has_results: Callable[[Stage[Any]], bool]) -> None:
         self.warnings: list[str] = []
-        self._first_use: dict[str, dict[str, str]] = {}  # digests, by the URI of their record
+        # Both map the URI of a stage's JSON file to the digests that are to be written there.
+        self._first_use: dict[str, dict[str, str]] = {}
         self._recomputed: dict[str, dict[str, str]] = {}
-        stages = [(entry, stage) for entry in entries for stage in entry.stages]
-        for entry, stage in stages:
-            definition = stage.function if isinstance(stage, FunctionStage) else type(stage)
-            if is_audiotok_code(definition):
-                continue
+        for group in groups:
+            for stage in group.stages:
+                definition = stage.function if isinstance(stage, FunctionStage) else type(stage)
+                if is_audiotok_code(definition):
+                    continue
+                uri = f"{folder}/{stage.kind}-{stage.fingerprint}-code.json"
+                current_digests = UserCode(definition).digests()
+                recorded_digests = files.read_json_or_empty(uri) if has_results(stage) else {}
+                if not recorded_digests:
+                    self._first_use[uri] = current_digests
+                elif group.recompute:
+                    self._recomputed[uri] = current_digests
+                else:
+                    self._warn_of_edits(group.name, recorded_digests, current_digests)
 
-            uri, digests = f"{folder}/{stage.kind}-{stage.fingerprint}-code.json", UserCode(definition).digests()
-            recorded = files.read_json_or_empty(uri) if has_results(stage) else {}
-            edited = [name for name in sorted(digests) if recorded.get(name, digests[name]) != digests[name]]
-            if not recorded:
-                self._first_use[uri] = digests
-            elif entry.recompute:
-                self._recomputed[uri] = digests
-            elif edited:
-                self.warnings.append(
-                    f"The stage {entry.name} uses {', '.join(edited[:_NAMES_SHOWN])}, which changed after its stored "
-                    f"results were computed. To compute them again, raise its `revision`, or recompute {entry.name}."
-                )
+    def _warn_of_edits(self, group_name: str, recorded: dict[str, str], current: dict[str, str]) -> None:
+        edited_names = [name for name in sorted(current) if name in recorded and recorded[name] != current[name]]
+        if edited_names:
+            shown_names = ", ".join(edited_names[:_MAX_NAMES_SHOWN])
+            self.warnings.append(
+                f"The stage {group_name} uses {shown_names}, which changed after its stored "
+                f"results were computed. To compute them again, raise its `revision`, or recompute {group_name}."
+            )
 
     def record_first_use(self) -> None:
+        """Write the digests of the stages that have no stored results, or no recorded digests, yet."""
         for uri, digests in self._first_use.items():
             files.write_json(uri, digests)
 
     def record_recomputed(self) -> None:
-        """Call this once the whole corpus has been through the stages."""
+        """Write the digests of the recomputed stages. Call this once the whole corpus has been through them."""
         for uri, digests in self._recomputed.items():
             files.write_json(uri, digests)

@@ -1,4 +1,4 @@
-"""Look up a column that a recipe names."""
+"""Look up a column that a recipe names. It may be a column of a source's table, or one that a stage computes."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,62 +11,71 @@ from audiotok.steps.merge.merge_partitions import CLIP_FIELDS
 from audiotok.store.column_clashes import TAKEN_FROM_TABLE, rename_clashing_columns
 from audiotok.store.stage_columns import Column
 
-_ROW_COLUMNS = ("id", "source", "audio", "captions", "speaker", "group", "split")
+_COLUMNS_OF_EVERY_ROW = ("id", "source", "audio", "captions", "speaker", "group", "split")
+_INTERNAL_CLIP_FIELDS = {"position", "extras", "soundprint"}  # a dataset does not show these
 
 
-def scalar_stage_columns(entries: Sequence[StageGroup]) -> dict[str, Column]:
-    """The stages' columns that are no arrays, by their plain names."""
-    return {normalize_name(column.name): column for entry in entries for column in entry.columns if not column.is_array}
+def scalar_stage_columns(groups: Sequence[StageGroup]) -> dict[str, Column]:
+    """Return the stages' columns that are not arrays, by normalized name."""
+    return {normalize_name(column.name): column for group in groups for column in group.columns if not column.is_array}
 
 
 def hint_for_column(column: str) -> str | None:
-    """What to write in the recipe, if some kind of stage gives this column only when asked."""
-    return next(filter(None, (settings.hints.get(normalize_name(column)) for settings in stage_kinds().values())), None)
+    """Return what to write in the recipe to get `column`, if some kind of stage gives that column on request."""
+    for settings in stage_kinds().values():
+        if hint := settings.hints.get(normalize_name(column)):
+            return hint
+    return None
 
 
-def unknown_column_error(key: str, column: str, known: Collection[str]) -> AudiotokError:
+def unknown_column_error(recipe_key: str, column: str, known_columns: Collection[str]) -> AudiotokError:
+    """Return the error for a recipe whose `recipe_key`, such as "filters.where", names a column that does not exist."""
     if hint := hint_for_column(column):
-        return AudiotokError(f"{key}: a {column} needs `{hint}`.")
-    found = ", ".join(dict.fromkeys(known)) or "none"
+        return AudiotokError(f"{recipe_key}: a {column} needs `{hint}`.")
+    found = ", ".join(dict.fromkeys(known_columns)) or "none"
     return AudiotokError(
-        f"{key}: no source has a column '{column}', and no stage gives it as a value (found: {found})."
+        f"{recipe_key}: no source has a column '{column}', and no stage gives it as a value (found: {found})."
     )
 
 
 class RecipeColumns:
-    """The columns of a recipe's tables and stages, and which one a name means."""
+    """All the columns of a recipe's tables and stages."""
 
-    def __init__(self, readers: Sequence[SourceReader], entries: Sequence[StageGroup]) -> None:
-        self.stage_values = scalar_stage_columns(entries)
-        self.entry_of = {column: entry.name for entry in entries for column in entry.columns}
+    def __init__(self, readers: Sequence[SourceReader], groups: Sequence[StageGroup]) -> None:
+        self.stage_scalars = scalar_stage_columns(groups)
+        self.group_name_by_column = {column: group.name for group in groups for column in group.columns}
+        # For each source, this maps the table's own names for its audio and caption columns to "audio" or "captions".
         self.aliases = {reader.name: reader.aliases for reader in readers}
-        self._of_tables = {reader.name: [*reader.columns, *reader.aliases] for reader in readers}
+        self._table_columns_by_source = {reader.name: [*reader.columns, *reader.aliases] for reader in readers}
 
-        ours = {*CLIP_FIELDS, *(column.name for column in self.entry_of)} - {"position", "extras", "soundprint"}
-        self.renamed = rename_clashing_columns(
-            {name for reader in readers for name in reader.columns}, ours.__contains__
-        )
+        table_columns = {name for reader in readers for name in reader.columns}
+        stage_columns = {column.name for column in self.group_name_by_column}
+        dataset_columns = {*CLIP_FIELDS, *stage_columns} - _INTERNAL_CLIP_FIELDS
+        # A table's column gets a new name, such as `table_seconds`, if the dataset has its own column of that name.
+        self.renamed = rename_clashing_columns(table_columns, dataset_columns.__contains__)
 
     @property
-    def of_rows(self) -> list[str]:
-        """The names that a row has before its audio is read."""
-        return [*(name for names in self._of_tables.values() for name in names), *self.renamed.values(), *_ROW_COLUMNS]
+    def row_columns(self) -> list[str]:
+        """Return the names of the columns that a row has before its audio is read."""
+        table_columns = [name for names in self._table_columns_by_source.values() for name in names]
+        return [*table_columns, *self.renamed.values(), *_COLUMNS_OF_EVERY_ROW]
 
     def table_has(self, source: str, column: str) -> bool:
-        return normalize_name(column) in map(normalize_name, self._of_tables[source])
+        """Return True if the source's own table has this column, in any spelling."""
+        return normalize_name(column) in {normalize_name(name) for name in self._table_columns_by_source[source]}
 
-    def check(self, key: str, column: str, more: Collection[str] = ()) -> None:
-        """Raise if a condition names a column that is in no table, no stage and not among `more`."""
-        known = [*self.of_rows, *more, *(value.name for value in self.stage_values.values())]
-        if normalize_name(column) not in map(normalize_name, known):
-            raise unknown_column_error(key, column, known)
+    def check_exists(self, recipe_key: str, column: str, extra_columns: Collection[str] = ()) -> None:
+        """Raise AudiotokError if `column` is not in a table, not a stage's scalar, and not in `extra_columns`."""
+        known = [*self.row_columns, *extra_columns, *(scalar.name for scalar in self.stage_scalars.values())]
+        if normalize_name(column) not in {normalize_name(name) for name in known}:
+            raise unknown_column_error(recipe_key, column, known)
 
-    def ambiguity(self, key: str, column: str) -> str | None:
-        """Return a warning if a condition reads a table's column that a dataset gives under another name."""
+    def ambiguity_warning(self, recipe_key: str, column: str) -> str | None:
+        """Return a warning if a condition names a column that both a table and the dataset have."""
         if column not in self.renamed or column in TAKEN_FROM_TABLE:
             return None
         reads = "matches both the table's value and audiotok's" if column in ("id", "source") else "reads the table's"
         return (
-            f"{key}: both a table and the dataset have a column {column}, and the condition {reads}. "
+            f"{recipe_key}: both a table and the dataset have a column {column}, and the condition {reads}. "
             f"The reader calls the table's {self.renamed[column]}. Write that here to mean it alone."
         )

@@ -77,13 +77,13 @@ class Run:
             with catching_plugin_errors(type(export), f"The {export.format} export failed its check"):
                 export.prepare({stage.name: stage.description() for stage in wiring.stages}, pins)
         self.filters, self.notes = wiring.filters, wiring.notes
-        self.cut_config, self.rounds = wiring.cutting, wiring.rounds
+        self.cut_config, self.rounds = wiring.cut, [(it.groups, it.filters) for it in wiring.measure_rounds]
         self.measures = [entry for entries, _ in self.rounds for entry in entries]
-        self.main_groups = [entry for entry in wiring.entries if entry not in self.measures]
+        self.main_groups = [entry for entry in wiring.groups if entry not in self.measures]
         cut_sources, cutters = (self.cut_config.sources, self.cut_config.stages) if self.cut_config else ((), [])
         mines_clips = any(not table.table for table in it.pairs)  # and so reads each one's columns
         self.probe_config = ProbeConfig(
-            Digest(), HeaderProbe(), Probe(), wiring.ready_made, recompute, cut_sources, not mines_clips
+            Digest(), HeaderProbe(), Probe(), wiring.pairs.ready_made, recompute, cut_sources, not mines_clips
         )
         stages = [
             self.probe_config.digest,
@@ -115,7 +115,7 @@ class Run:
             cache.used.update(map(index_file_name, stages))
             self._share_out(wiring, recompute, limit, cache, scratch)
             self._edited_code = EditedCodeCheck(
-                f"{self.store.uri}/models", wiring.entries, self.runner.has_stored_results
+                f"{self.store.uri}/models", wiring.groups, self.runner.has_stored_results
             )
             self._is_whole_run = limit is None and not dry
             if not dry:
@@ -149,12 +149,12 @@ class Run:
         self.ingest_config = IngestConfig(
             readers=wiring.readers,
             filters=wiring.filters.after_ingest,
-            empty_captions=recipe.filters.get("require_caption") is False
-            or any(it.amends == "captions" for it in wiring.entries),
+            allow_empty_captions=recipe.filters.get("require_caption") is False
+            or any(it.amends == "captions" for it in wiring.groups),
             limit=limit,
-            forced="ingest" in recompute,
+            recompute="ingest" in recompute,
             # All that is in flight must stay in the half of the download cache that is sure to be there.
-            most_remote_bytes=math.inf
+            max_remote_bytes=math.inf
             if recipe.cluster
             else downloads.cache_limit_bytes() / 2 / (PARTITIONS_IN_FLIGHT + 1),
             in_slices=partial(in_slices, self.probe_config, self.runner),
@@ -176,17 +176,17 @@ class Run:
             cache=cache,
         )
         self.pairs_config = PairsConfig(
-            tables=wiring.pair_tables,
-            score_columns=wiring.scores,
-            token_stage=wiring.pair_tokens,
-            extra_token_stages=wiring.more_pair_tokens,
+            tables=wiring.pairs.tables,
+            score_columns=wiring.pairs.score_columns,
+            token_stage=wiring.pairs.token_stage,
+            extra_token_stages=wiring.pairs.extra_token_stages,
             splits=recipe.splits,
             recompute="pairs" in recompute,
             store=self.store,
             cache=cache,
             scratch=scratch,
         )
-        as_run = recipe.model_copy(update={"pairs": list(wiring.pair_tables.values())}).model_dump()
+        as_run = recipe.model_copy(update={"pairs": list(wiring.pairs.tables.values())}).model_dump()
         self.publish_config = PublishConfig(
             store=self.store,
             run_id=self.id,
@@ -195,7 +195,7 @@ class Run:
             manifest_fields={"contents": sorted(recipe.contents()), "constants": wiring.constants, "recipe": as_run},
             gates=recipe.gates,
             store_at_start=self._at_start,
-            recomputed=any(it.recompute for it in wiring.entries)
-            or bool(wiring.ready_made and self.pairs_config.recompute),
+            recomputed=any(it.recompute for it in wiring.groups)
+            or bool(wiring.pairs.ready_made and self.pairs_config.recompute),
             cache=cache,
         )

@@ -1,38 +1,48 @@
-"""Tables that a step could make again, kept in the store under the key of their inputs.
+"""Keep tables that a step could make again in the store's `cache` folder, under a key made from their inputs.
 
-Each has its digest beside it. One that lacks that, or differs from it, counts as absent, and so is made again.
+Each table has a checksum file beside it. A table with a missing or wrong checksum counts as absent, and is made again.
 """
 
 from audiotok.io import files
 from audiotok.io.digests import digest_file
 
 CHECKSUM_SUFFIX = ".json"
-WANTED_SHARDS_FILE = "cache/wanted.json"  # the shards that the last run needed, and that no version of its lists
+WANTED_SHARDS_FILE = "cache/wanted.json"  # lists the shards that the last run needed and that no version of it lists
 
 
 def write_checksum(uri: str) -> None:
+    """Write the checksum file for the finished file at `uri`."""
     files.write_json(uri + CHECKSUM_SUFFIX, {"digest": digest_file(uri)})
 
 
 def matches_checksum(uri: str) -> bool:
+    """Return True if the file at `uri` and its checksum file both exist and agree."""
     try:
-        return bool(recorded := files.read_json_or_empty(uri + CHECKSUM_SUFFIX)) and recorded.get(
-            "digest"
-        ) == digest_file(uri)
+        checksum = files.read_json_or_empty(uri + CHECKSUM_SUFFIX)
+        return bool(checksum) and checksum.get("digest") == digest_file(uri)
     except FileNotFoundError:
         return False
 
 
 class TableCache:
-    def __init__(self, store: str, drafts: str | None = None) -> None:
-        """With `drafts`, new tables go to that folder, and the store is only read."""
-        self.used: set[str] = set()  # by this run; `gc` spares these
+    """The cached tables of one store, with a record of which ones were asked for."""
+
+    def __init__(self, store: str, dry_run_folder: str | None = None) -> None:
+        """Use the cache of `store`. With `dry_run_folder`, new tables go there, and the store is only read."""
+        self.used: set[str] = set()  # the file names that this run needs, which `audiotok gc` must keep
         self._store = store
-        self._drafts = drafts
+        self._dry_run_folder = dry_run_folder
 
     def locate(self, step: str, key: str, recompute: bool) -> tuple[str, bool]:
-        """Where a table belongs, and whether it is there. Whoever writes one then seals it."""
-        self.used.add(name := f"{step}-{key}.parquet")
+        """Return a table's URI, and True if an intact table is there. With `recompute`, it always counts as absent.
+
+        If the table is absent, the caller writes it to that URI and then calls `write_checksum`.
+        """
+        name = f"{step}-{key}.parquet"
+        self.used.add(name)
         uri = f"{self._store}/cache/{name}"
-        there = not recompute and matches_checksum(uri)
-        return uri if there or not self._drafts else f"{self._drafts}/{name}", there
+        if not recompute and matches_checksum(uri):
+            return uri, True
+        if self._dry_run_folder:
+            return f"{self._dry_run_folder}/{name}", False
+        return uri, False
