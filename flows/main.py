@@ -45,10 +45,10 @@ def audiotok(
         override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
     """
     with logs_in_ui(), RunPage() as page:
-        run, sources = prepare.run(recipe.strip() if isinstance(recipe, str) else recipe, recompute, limit)
+        run = prepare.run(recipe.strip() if isinstance(recipe, str) else recipe, recompute, limit)
         with run, page.watching(run) as outcome:
             partitions: list[ProcessedPartition] = []
-            for ingested, number in limit_partitions_in_flight(each_partition(sources)):
+            for ingested, number in limit_partitions_in_flight(each_partition(run)):
                 probed = probe.start(ingested, number, run.probe_config, run.runner)
                 if run.cut_config:
                     probed = cut.start(probed, run.cut_config, run.probe_config, run.runner)

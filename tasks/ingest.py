@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 
-from audiotok.ingest import read_sources as library
-from audiotok.ingest.read_sources import IngestConfig, IngestRound
+from audiotok.ingest.read_sources import IngestRound
+from audiotok.pipeline.read_round import read_round
+from audiotok.pipeline.run import Run
 from audiotok.tasks.policy import step_task
 
 
-@step_task(lambda before, **_: "ingest more" if before else "ingest")
-def ingest(sources: IngestConfig, before: IngestRound | None) -> IngestRound:
+@step_task(lambda previous, **_: "ingest more" if previous else "ingest")
+def ingest(run: Run, previous: IngestRound | None) -> IngestRound:
     """Read and count the sources' rows, find their files, and cut them into partitions."""
-    return library.ingest(sources, before)
+    return read_round(run, previous)
 
 
-def each_partition(sources: IngestConfig) -> Iterator[tuple[IngestRound, int]]:
-    """As a round and a place in it, so that Prefect sees where the partition came from."""
-    return ((it, at) for it in library.each_round(sources, ingest.run) for at in range(len(it.partitions)))
+def each_partition(run: Run) -> Iterator[tuple[IngestRound, int]]:
+    ingested = None
+    while ingested is None or ingested.unread:
+        ingested = ingest.run(run, ingested)
+        for index in range(len(ingested.partitions)):
+            yield ingested, index

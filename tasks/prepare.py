@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from audiotok.ingest.read_sources import IngestConfig
 from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run
 from audiotok.tasks.policy import step_task
 
 
 @step_task()
-def prepare(recipe: RecipeLike, recompute: Sequence[str], limit: int | None) -> tuple[Run, IngestConfig]:
+def prepare(recipe: RecipeLike, recompute: Sequence[str], limit: int | None) -> Run:
     """Check the recipe, its tables and its models, and open the store."""
-    run = Run(recipe, recompute, limit)
-    return run, run.ingest_config
+    return Run(recipe, recompute, limit)

@@ -9,7 +9,7 @@ several, so that they are read only a little ahead of the stages.
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -88,10 +88,8 @@ class IngestConfig:
     limit: int | None  # read only this many rows of each source
     recompute: bool  # ignore the cached records
     max_remote_bytes: float  # limits the size of one partition's files on S3
-    in_slices: Callable[[pa.Table], Iterator[pa.Table]]  # cuts a partition further
     cache: TableCache
     scratch: str  # the folder for the partitions' files
-    counted: Callable[[int], object]  # is told how many records there are so far
     export_folders: Sequence[ExportFolder] = ()  # no row may name a file that an export would replace
 
     @property
@@ -155,18 +153,6 @@ class _ChunksRead:
     tables: list[_SourceTable] = field(default_factory=list)
 
 
-def each_round(
-    config: IngestConfig, read: Callable[[IngestConfig, IngestRound | None], IngestRound]
-) -> Iterator[IngestRound]:
-    yield (ingested := read(config, None))
-    while ingested.unread:
-        yield (ingested := read(config, ingested))
-
-
-def each_partition(config: IngestConfig) -> Iterator[IngestedPartition]:
-    return (partition for ingested in each_round(config, ingest) for partition in ingested.partitions)
-
-
 def ingest(config: IngestConfig, previous: IngestRound | None = None) -> IngestRound:
     """Read the first round of the sources, or the round after `previous`."""
     if previous:
@@ -185,9 +171,7 @@ def ingest(config: IngestConfig, previous: IngestRound | None = None) -> IngestR
         record_count = earlier_totals.records + db.value("SELECT count(*) FROM checked")
         batches = _records_grouped_by_file(db, earlier_totals.records, record_count)
         tables = cut_into_partitions(batches, config.max_remote_bytes, earlier_totals.partitions)
-        tables = (part for table in tables for part in config.in_slices(table))
         paths = [write_columns(config.scratch, table.drop_columns("first")) for table in tables]
-    config.counted(record_count)
 
     totals = IngestTotals(
         started_at=earlier_totals.started_at,

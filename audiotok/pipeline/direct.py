@@ -1,9 +1,10 @@
 """The flow's steps, one after another, with no Prefect and so no retries. A test holds the two to the same results."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from audiotok.ingest.read_sources import IngestedPartition, each_partition
+from audiotok.ingest.read_sources import IngestedPartition
 from audiotok.outputs.exports.export_version import export_current
+from audiotok.pipeline.read_round import read_round
 from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import RunOutcome, Summary, summarise
@@ -17,6 +18,14 @@ from audiotok.steps.pairs.build_pairs import build_pairs
 from audiotok.steps.probe.probe_records import probe_records
 from audiotok.steps.publish.ledger import build_ledger
 from audiotok.steps.publish.publish_version import publish_version
+
+
+def each_partition(run: Run) -> Iterator[IngestedPartition]:
+    ingested = read_round(run, None)
+    yield from ingested.partitions
+    while ingested.unread:
+        ingested = read_round(run, ingested)
+        yield from ingested.partitions
 
 
 def process_partition(run: Run, clips: IngestedPartition, dry: Collection[str] = ()) -> ProcessedPartition:
@@ -39,7 +48,7 @@ def run_directly(
 ) -> Summary:
     with Run(recipe, recompute, limit, workers=workers) as run:
         merged = merge_partitions(
-            [process_partition(run, clips) for clips in each_partition(run.ingest_config)], run.merge_config, run.runner
+            [process_partition(run, clips) for clips in each_partition(run)], run.merge_config, run.runner
         )
         run.finish()
         outcome = RunOutcome(draft := build_ledger(merged, build_pairs(merged, run.pairs_config)))

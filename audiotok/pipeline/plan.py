@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from audiotok.ingest.read_sources import each_partition
 from audiotok.io.database import Database, open_database
-from audiotok.pipeline.direct import process_partition
+from audiotok.pipeline.direct import each_partition, process_partition
 from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import Summary, summary_counts
@@ -49,9 +48,7 @@ def plan(
         entries = [*run.measures, *run.main_groups]
         scoring = [it for it in entries if it in run.measures or any(column.better for column in it.columns)]
         dry = [it for it in entries if not (measure and it in scoring)]
-        partitions = [
-            process_partition(run, clips, [it.name for it in dry]) for clips in each_partition(run.ingest_config)
-        ]
+        partitions = [process_partition(run, clips, [it.name for it in dry]) for clips in each_partition(run)]
         computed = run.runner.computed.copy()
         first = [*run.probe_config.stages, *([run.cut_config.speech] if run.cut_config else [])]
         work: dict[Stage[Any], tuple[int, float]] = {} if measure else {it: (computed[it.name], 0) for it in first}

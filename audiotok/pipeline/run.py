@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Self
 
 from audiotok.errors import AudiotokError
@@ -14,7 +13,6 @@ from audiotok.io.scratch import scratch_folder
 from audiotok.models.checkpoints import ModelPins
 from audiotok.pipeline.edited_code import EditedCodeCheck
 from audiotok.pipeline.recipe import Recipe, RecipeLike, load_recipe
-from audiotok.pipeline.split_partitions import in_slices
 from audiotok.pipeline.wiring import Wiring, wire_recipe
 from audiotok.recipe.plugins import catching_plugin_errors
 from audiotok.runtime.audio_cache_space import open_audio_cache_space
@@ -157,10 +155,8 @@ class Run:
             max_remote_bytes=math.inf
             if recipe.cluster
             else downloads.cache_limit_bytes() / 2 / (PARTITIONS_IN_FLIGHT + 1),
-            in_slices=partial(in_slices, self.probe_config, self.runner),
             cache=cache,
             scratch=scratch,
-            counted=self.progress.set_total_records,
             export_folders=self._export_folders,
         )
         self.merge_config = MergeConfig(

@@ -1,36 +1,84 @@
-"""Cut a partition of new files so that, decoded, it fits in the stash. One of known files stays whole."""
+"""Split freshly ingested partitions so that the decoded audio of each one fits in the decoded-audio cache.
 
-from collections.abc import Iterator
+The probe decodes every new file and leaves its samples in that cache for the later stages. A clip that does not fit is
+decoded again. A file that an earlier run hashed is not decoded by the probe, so it takes no space here, and a partition
+of such files stays whole.
+"""
+
+import os
 from itertools import pairwise
 
 import numpy as np
-import pyarrow as pa
+from attrs import evolve
+from numpy.typing import NDArray
 
 from audiotok.ingest.partitions import MIN_RECORDINGS
+from audiotok.ingest.read_sources import IngestedPartition, IngestRound
 from audiotok.io.database import select_in_memory
+from audiotok.io.scratch_tables import write_columns
 from audiotok.runtime.stage_inputs import estimate_seconds, recording_ends
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.steps.probe.probe_records import FILE_KEY_SQL, ProbeConfig
 
-TARGET_FILL_FRACTION = 0.75  # of the room, since the lengths are guesses
+TARGET_FILL_FRACTION = 0.75  # of the cache, since the lengths of the clips are only estimates
 
 
-def in_slices(probing: ProbeConfig, computer: StageRunner, records: pa.Table) -> Iterator[pa.Table]:
-    stashing, bounds = computer.audio_cache_space, [0]
-    sizes, room = (
-        estimate_seconds(records) * stashing.bytes_per_second,
-        TARGET_FILL_FRACTION * stashing.bytes_per_partition,
-    )
-    if 0 < room < sizes.sum():
-        if not probing.should_recompute(probing.probe):
-            sizes *= np.asarray(
-                computer.find(probing.digest, select_in_memory(FILE_KEY_SQL, records)[0])["shard"].is_null()
-            )
-        ends = recording_ends(records)
-        sizes_to, last = np.cumsum(sizes)[ends - 1], -1
-        while True:
-            last = max(int(sizes_to.searchsorted(room + (last >= 0) * sizes_to[last])), last + MIN_RECORDINGS)
-            if last + MIN_RECORDINGS // 2 >= len(ends):
-                break
-            bounds.append(int(ends[last]))
-    return (records[start:end] for start, end in pairwise([*bounds, len(records)]))
+def split_to_fit_audio_cache(ingested: IngestRound, probe: ProbeConfig, runner: StageRunner) -> IngestRound:
+    """Return the same round of records in partitions that fit the cache, numbered again. Nothing is computed."""
+    paths: list[str] = []
+    for partition in ingested.partitions:
+        split_rows = _find_split_rows(partition, probe, runner)
+        paths += _write_parts(partition, split_rows) if split_rows else partition.files
+
+    first_number = ingested.reading.partitions - len(ingested.partitions)
+    totals = evolve(ingested.reading, partitions=first_number + len(paths))
+    partitions = [IngestedPartition(number, (path,), totals) for number, path in enumerate(paths, first_number)]
+    return evolve(ingested, partitions=tuple(partitions), reading=totals)
+
+
+def _find_split_rows(partition: IngestedPartition, probe: ProbeConfig, runner: StageRunner) -> list[int]:
+    """Return the rows at which a new partition must start. The list is empty if the whole partition fits."""
+    cache_space = runner.audio_cache_space
+    budget_bytes = TARGET_FILL_FRACTION * cache_space.bytes_per_partition
+    if not budget_bytes or not cache_space.bytes_per_second:  # there is no cache, or no stage that reads from it
+        return []
+
+    records = partition.read(["path", "cell", "size", "mark"])
+    decoded_bytes = estimate_seconds(records) * cache_space.bytes_per_second
+    if decoded_bytes.sum() <= budget_bytes:
+        return []
+
+    if not probe.should_recompute(probe.probe):
+        stored_digests = runner.find(probe.digest, select_in_memory(FILE_KEY_SQL, records)[0])
+        is_new_file = np.asarray(stored_digests["shard"].is_null())
+        decoded_bytes = np.where(is_new_file, decoded_bytes, 0)
+    return _split_by_budget(decoded_bytes, recording_ends(records), budget_bytes)
+
+
+def _split_by_budget(row_bytes: NDArray[np.float64], end_rows: NDArray[np.int64], budget_bytes: float) -> list[int]:
+    """Return the rows at which to split, so that each part has about `budget_bytes`.
+
+    `end_rows` has the row just past each recording, and a split falls only there. So that every worker has work, a
+    part has at least MIN_RECORDINGS recordings, and the last part has at least half as many.
+    """
+    cumulative_bytes = np.cumsum(row_bytes)[end_rows - 1]  # up to the end of each recording
+    split_rows = []
+    last_recording = -1  # the index of the recording that ends the latest part
+    bytes_so_far = 0.0
+    while True:
+        recording_that_fills_part = int(cumulative_bytes.searchsorted(bytes_so_far + budget_bytes))
+        last_recording = max(recording_that_fills_part, last_recording + MIN_RECORDINGS)
+        if last_recording + MIN_RECORDINGS // 2 >= len(end_rows):
+            return split_rows
+        split_rows.append(int(end_rows[last_recording]))
+        bytes_so_far = cumulative_bytes[last_recording]
+
+
+def _write_parts(partition: IngestedPartition, split_rows: list[int]) -> list[str]:
+    """Replace a partition's file with one file for each part, and return the paths of the new files."""
+    records = partition.read()
+    bounds = [0, *split_rows, len(records)]
+    paths = [write_columns(partition.scratch, records[start:end]) for start, end in pairwise(bounds)]
+    for old_path in partition.files:
+        os.remove(old_path)
+    return paths
