@@ -1,6 +1,7 @@
-"""The `audiotok` flow, and the ways to run and serve it."""
+"""This package has the `audiotok` Prefect flow, and the ways to run it and to serve it."""
 
 import os
 
-# Arrow's own allocator keeps a heap for each thread, and each task has a thread. It reads this once, as it loads.
+# Arrow's default allocator keeps a heap for each thread, and each task has its own thread, so memory would grow.
+# Arrow reads this variable once, when it is imported.
 os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")

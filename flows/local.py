@@ -1,4 +1,7 @@
-"""Run the flow in this process, with or without a Prefect server."""
+"""Run the flow in this process. It uses the Prefect server that is configured, or else starts a temporary one.
+
+Prefect is imported inside the functions, since importing it takes seconds.
+"""
 
 import atexit
 import logging
@@ -16,47 +19,12 @@ from audiotok.pipeline.recipe import RecipeLike, load_recipe, to_yaml_types
 from audiotok.pipeline.run import check_options, parse_step_names
 
 NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
-_OWN_SERVER: dict[Any, Any] = {
+_TEMPORARY_SERVER_SETTINGS: dict[Any, Any] = {
     "server.ephemeral.enabled": True,
     "server.analytics_enabled": False,
 }
 
 log = logging.getLogger("audiotok")
-
-
-def is_local(api_url: str) -> bool:
-    return urlsplit(api_url).hostname in ("127.0.0.1", "localhost")
-
-
-def server_responds(api_url: str) -> bool:
-    import httpx
-
-    try:
-        httpx.get(f"{api_url.rstrip('/')}/health", timeout=10, trust_env=not is_local(api_url))
-    except httpx.TransportError as error:
-        return "CERTIFICATE" in str(error)  # it is there, and Prefect has its own settings for whom to trust
-    return True
-
-
-def unreachable_server_error(api_url: str) -> AudiotokError:
-    return AudiotokError(f"Prefect is set to use {api_url}, which does not answer. Start it, or unset PREFECT_API_URL.")
-
-
-@cache
-def _temporary_server() -> str:
-    """Start a server that lasts as long as this process, and return its API's URL."""
-    from prefect.settings import get_current_settings
-
-    from audiotok.flows.server_database import database_environment
-    from audiotok.flows.server_process import api_url_of, running_server
-
-    settings = get_current_settings().to_environment_variables(exclude_unset=True)
-    environment = dict(os.environ) | settings | database_environment() | {"PREFECT_UI_ENABLED": "0"}
-    listener = socket.create_server(("127.0.0.1", 0))
-    api_url, stack = api_url_of(listener), ExitStack()
-    stack.enter_context(running_server(listener, environment, is_temporary=True))
-    atexit.register(stack.close)
-    return api_url
 
 
 def run(
@@ -65,23 +33,72 @@ def run(
     limit: int | None = None,
     override_gates: bool = False,
 ) -> dict[str, Any]:
-    """Run a recipe, by its path or as a dict, and give the summary that `audiotok run --json` prints."""
+    """Run a recipe, given as a path or as a dict, and return the summary that `audiotok run --json` prints.
+
+    `recompute` names the stages to compute again, even where their results are stored. With `limit`, the run is a
+    trial that reads only that many rows of each table and publishes nothing. `override_gates` publishes even if the
+    run trips a gate (a limit on a new version), or if a rollback holds the store at an older version.
+    """
     recompute = parse_step_names(recompute)
-    check_options(load_recipe(recipe), recompute, limit)  # before the seconds that Prefect takes to start
+    check_options(load_recipe(recipe), recompute, limit)  # so that a mistake is reported before Prefect starts
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     from audiotok.flows.main import audiotok
 
-    unset = set()
-    if (api_url := get_current_settings().api.url) and not server_responds(api_url):
-        if "PREFECT_API_URL" in os.environ or not is_local(api_url):
-            raise unreachable_server_error(api_url)
-        log.info("Prefect's profile names %s, which is not running, so this run starts a server of its own.", api_url)
-        unset = {PREFECT_API_URL}
-    with temporary_settings(_OWN_SERVER, restore_defaults=unset) as settings:
-        api_url = settings.api.url or _temporary_server()
+    settings_to_reset = set()
+    configured_url = get_current_settings().api.url
+    if configured_url and not server_responds(configured_url):
+        # Only a local address in Prefect's profile may be ignored, since `prefect server start` leaves one there.
+        if "PREFECT_API_URL" in os.environ or not is_local(configured_url):
+            raise unreachable_server_error(configured_url)
+        log.info(
+            "Prefect's profile names %s, which is not running, so this run starts a server of its own.", configured_url
+        )
+        settings_to_reset = {PREFECT_API_URL}
+
+    with temporary_settings(_TEMPORARY_SERVER_SETTINGS, restore_defaults=settings_to_reset) as settings:
+        api_url = settings.api.url or _temporary_server_url()
         with temporary_settings({PREFECT_API_URL: api_url}):
-            given = to_yaml_types(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
-            return audiotok(given, list(recompute), limit, override_gates)
+            recipe_parameter = to_yaml_types(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
+            return audiotok(recipe_parameter, list(recompute), limit, override_gates)
+
+
+def is_local(api_url: str) -> bool:
+    """Return True if the URL points at this machine."""
+    return urlsplit(api_url).hostname in ("127.0.0.1", "localhost")
+
+
+def server_responds(api_url: str) -> bool:
+    """Return True if a server is listening at Prefect's API URL, whatever it answers."""
+    import httpx
+
+    try:
+        httpx.get(f"{api_url.rstrip('/')}/health", timeout=10, trust_env=not is_local(api_url))
+    except httpx.TransportError as error:
+        # A certificate error means that the server is there. Prefect has its own settings for which ones to trust.
+        return "CERTIFICATE" in str(error)
+    return True
+
+
+def unreachable_server_error(api_url: str) -> AudiotokError:
+    return AudiotokError(f"Prefect is set to use {api_url}, which does not answer. Start it, or unset PREFECT_API_URL.")
+
+
+@cache
+def _temporary_server_url() -> str:
+    """Start, on the first call, a Prefect server that lasts as long as this process. Return its API's URL."""
+    from prefect.settings import get_current_settings
+
+    from audiotok.flows.server_database import database_environment
+    from audiotok.flows.server_process import api_url_of, running_server
+
+    prefect_settings = get_current_settings().to_environment_variables(exclude_unset=True)
+    environment = dict(os.environ) | prefect_settings | database_environment() | {"PREFECT_UI_ENABLED": "0"}
+    listener = socket.create_server(("127.0.0.1", 0))
+    api_url = api_url_of(listener)
+    stack = ExitStack()
+    stack.enter_context(running_server(listener, environment, is_temporary=True))
+    atexit.register(stack.close)
+    return api_url

@@ -1,11 +1,10 @@
-"""What every task shares: when it is retried, when it shows as Cached, and how a flow calls it."""
+"""What all the tasks share: when a task is retried, when it shows as Cached, and how the flow calls it."""
 
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import wraps
-from itertools import chain
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Task
@@ -23,92 +22,119 @@ R = TypeVar("R")
 
 RETRY_DELAYS_SECONDS = [2.0, 8.0, 30.0]
 
-_started: ContextVar[list[PrefectFuture[Any]]] = ContextVar("started")
+# These are the tasks that have been submitted for the partition that the flow is working on now.
+_partition_futures: ContextVar[list[PrefectFuture[Any]]] = ContextVar("partition_futures")
 
-# The names of the flow run's tasks that have begun their work. A task's thread gets a copy of the flow's context.
+# These are the names of the task runs that have begun work. A task's thread gets a copy of the flow's context.
 begun_tasks: ContextVar[set[str]] = ContextVar("begun_tasks")
 
 log = logging.getLogger("audiotok")
 
 
-def _is_passing(_task: Any, task_run: TaskRun, state: State[Any]) -> bool:
-    passing = not is_permanent(state.data)
-    if passing and task_run.run_count <= len(RETRY_DELAYS_SECONDS):
-        log.warning("%s failed and will be tried again: %s", task_run.name, state.data)
-    return passing
-
-
 class StepTask(Task[P, R]):
-    """A task whose two ways of being called keep its types, so that mypy checks the DAG."""
+    """A Prefect task with two ways to call it that keep its type hints, so that mypy can check the flow."""
 
     def run(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run it in this thread, where Ctrl-C and Cancel reach it."""
-        return cast(R, cast(Any, self)(*args, **kwargs, return_state=True).result())
+        """Run the task in this thread, where Ctrl-C and Prefect's Cancel button reach it, and return its result."""
+        state = cast(Any, self)(*args, **kwargs, return_state=True)
+        return cast(R, state.result())
 
     def start(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run it beside the flow, inside `few_at_a_time`. It gives a future, good only for another task."""
-        _started.get().append(future := cast(Any, self).submit(*args, **kwargs))
+        """Start the task in another thread. Call this only inside a loop over `limit_partitions_in_flight`.
+
+        The return value is really a future, so it can only be passed to another task.
+        """
+        future = cast(Any, self).submit(*args, **kwargs)
+        _partition_futures.get().append(future)
         return cast(R, future)
 
 
 def limit_partitions_in_flight(partitions: Iterator[R]) -> Iterator[R]:
-    """Take and give each partition once there is room for its tasks, and end when all of them have.
+    """Yield each partition once fewer than PARTITIONS_IN_FLIGHT are unfinished. At the end, wait for all of them.
 
-    Tasks are waited for in the order of their starts, so the fault that is raised is a cause and not a consequence.
+    A partition is finished when all the tasks that were started for it are. Tasks are awaited in the order in which
+    they were started, so the error that is raised is the original one, and not that of a task downstream.
     """
     in_flight: deque[list[PrefectFuture[Any]]] = deque()
     for partition in partitions:
-        in_flight.append([])
-        _started.set(in_flight[-1])
+        futures: list[PrefectFuture[Any]] = []
+        in_flight.append(futures)
+        _partition_futures.set(futures)
         yield partition
-        for future in in_flight.popleft() if len(in_flight) == PARTITIONS_IN_FLIGHT else ():
-            future.result()
-    for future in chain.from_iterable(in_flight):
+        if len(in_flight) == PARTITIONS_IN_FLIGHT:
+            _wait_for(in_flight.popleft())
+    for futures in in_flight:
+        _wait_for(futures)
+
+
+def _wait_for(futures: list[PrefectFuture[Any]]) -> None:
+    for future in futures:
         future.result()
 
 
 def step_task(
-    label: Callable[..., str] | None = None, name: str | None = None
+    run_name: Callable[..., str] | None = None, name: str | None = None
 ) -> Callable[[Callable[P, R]], StepTask[P, R]]:
-    """`label` takes the task's arguments, and names its run in the graph.
+    """Return a decorator that turns a function into a task that retries transient errors.
 
-    The store decides what can be reused, since Prefect's cache belongs to one machine and outlives the files. So a
-    task always runs, and shows as Cached if its handle says `reused`.
+    `name` is the task's name, which by default is the function's. `run_name` gets the task's arguments as keywords,
+    and returns the name of that one task run in the graph.
+
+    Prefect's own cache is off, since it belongs to one machine and would outlive the files that it points at. The
+    store decides what can be reused.
     """
 
-    def make(work: Callable[P, R]) -> StepTask[P, R]:
-        @wraps(work)
-        def reporting(*args: P.args, **kwargs: P.kwargs) -> Any:
-            if context := TaskRunContext.get():
-                begun_tasks.get(set()).add(context.task_run.name)
-            try:
-                handle = work(*args, **kwargs)
-            except InterruptedError:
-                return Cancelled(message="The run ended first.")
-            if not getattr(handle, "reused", False):
-                return handle
-            if context:
-                context.task_run.name += " (reused)"  # the graph draws Cached as it does Completed
-            return Completed(name="Cached", data=handle)
+    def decorate(function: Callable[P, R]) -> StepTask[P, R]:
+        task_name = name or function.__name__
 
-        def run_name(parameters: dict[str, Any]) -> str:
-            return label(**parameters) if label else own_name
+        def task_run_name(parameters: dict[str, Any]) -> str:
+            return run_name(**parameters) if run_name else task_name
 
-        own_name = name or work.__name__
         return StepTask(
-            reporting,
-            name=own_name,
-            task_run_name=cast(Any, run_name),
+            _with_prefect_states(function),
+            name=task_name,
+            task_run_name=cast(Any, task_run_name),
             retries=len(RETRY_DELAYS_SECONDS),
             retry_delay_seconds=RETRY_DELAYS_SECONDS,
-            retry_condition_fn=_is_passing,
+            retry_condition_fn=_should_retry,
             cache_policy=NO_CACHE,
             persist_result=False,
         )
 
-    return make
+    return decorate
 
 
-def partition_task_name(name: str, number: int) -> str:
-    """A later partition's task says which it is."""
-    return f"{name} {number + 1}" if number else name
+def _with_prefect_states(function: Callable[P, R]) -> Callable[P, Any]:
+    """Wrap a task's function so that it ends as Cached if its result is `reused`, or as Cancelled if the run ended."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        context = TaskRunContext.get()
+        if context:
+            begun_tasks.get(set()).add(context.task_run.name)
+        try:
+            result = function(*args, **kwargs)
+        except InterruptedError:
+            return Cancelled(message="The run ended first.")
+        if not getattr(result, "reused", False):
+            return result
+        if context:
+            context.task_run.name += " (reused)"  # the graph draws Cached and Completed alike
+        return Completed(name="Cached", data=result)
+
+    return wrapper
+
+
+def _should_retry(_task: Any, task_run: TaskRun, state: State[Any]) -> bool:
+    """Return True if a task's error is transient, and log a warning if the task has retries left."""
+    error = state.data
+    if is_permanent(error):
+        return False
+    if task_run.run_count <= len(RETRY_DELAYS_SECONDS):
+        log.warning("%s failed and will be tried again: %s", task_run.name, error)
+    return True
+
+
+def partition_task_name(name: str, partition_number: int) -> str:
+    """Return a task run's name, such as "probe" for partition 0 and "probe 2" for partition 1."""
+    return f"{name} {partition_number + 1}" if partition_number else name
