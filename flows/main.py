@@ -1,11 +1,24 @@
-"""The DAG."""
+"""The `audiotok` flow, which connects the tasks into a graph.
+
+    ingest ─ probe ─ (cut) ─ filter ─ (measure ─ filter) ─┬─ mel ───┐
+                                                          ├─ codec ─┼─ merge ─ pairs ─ ledger ─ publish ─ export
+                                                          └─ clap ──┘
+
+From the probe to the stages, the corpus moves in partitions, a few at a time. A measure is a stage that must run before
+the others, because a filter reads its columns or because it gives the clips a gain or a caption.
+"""
 
 from typing import Any
 
 from prefect import flow
 
 from audiotok.flows.parameter_form import LimitParameter, RecipeParameter, hide_none_defaults
+from audiotok.ingest.read_sources import IngestRound
+from audiotok.pipeline.run import Run, get_open_run
+from audiotok.pipeline.run_config import RunConfig
 from audiotok.pipeline.summary import summarise
+from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults
+from audiotok.steps.filter import FilteredPartition
 from audiotok.steps.merge.corpus_records import ProcessedPartition
 from audiotok.tasks.artifacts import RunPage, logs_in_ui
 from audiotok.tasks.clap import clap
@@ -13,7 +26,7 @@ from audiotok.tasks.codec import codec
 from audiotok.tasks.cut import cut
 from audiotok.tasks.export import export
 from audiotok.tasks.filter import filter_rows
-from audiotok.tasks.ingest import each_partition
+from audiotok.tasks.ingest import ingest_partitions
 from audiotok.tasks.ledger import ledger
 from audiotok.tasks.mel import mel
 from audiotok.tasks.merge import merge
@@ -24,7 +37,7 @@ from audiotok.tasks.probe import probe
 from audiotok.tasks.publish import publish
 from audiotok.tasks.stage import stage
 
-STAGE_TASKS = {task.name: task for task in (mel, codec, clap)}  # any other kind runs as `stage`
+STAGE_TASKS = {task.name: task for task in (mel, codec, clap)}  # by kind of stage; any other kind runs as `stage`
 
 
 @hide_none_defaults
@@ -44,24 +57,36 @@ def audiotok(
         limit: For a trial: read only this many rows of each table, and publish nothing. Leave it empty to read all.
         override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
     """
+    if isinstance(recipe, str):
+        recipe = recipe.strip()
     with logs_in_ui(), RunPage() as page:
-        run = prepare.run(recipe.strip() if isinstance(recipe, str) else recipe, recompute, limit)
-        with run, page.watching(run) as outcome:
-            partitions: list[ProcessedPartition] = []
-            for ingested, number in limit_partitions_in_flight(each_partition(run)):
-                probed = probe.start(ingested, number, run.probe_config, run.runner)
-                if run.cut_config:
-                    probed = cut.start(probed, run.cut_config, run.probe_config, run.runner)
-                kept = filter_rows.start(probed, run.filters.after_probe)
-                for measures, filters in run.rounds:
-                    measured = [STAGE_TASKS.get(it.kind, stage).start(kept, it, run.runner) for it in measures]
-                    kept = filter_rows.start(kept, filters, measured)
-                results = [STAGE_TASKS.get(it.kind, stage).start(kept, it, run.runner) for it in run.main_groups]
-                partitions.append((kept, results))
-            merged = merge.run(partitions, run.merge_config, run.runner)
+        config = prepare.run(recipe, recompute, limit)
+        with get_open_run(config.run_id) as run, page.watching(run) as outcome:
+            partitions = []
+            for ingested, index in limit_partitions_in_flight(ingest_partitions(config)):
+                partitions.append(_start_partition_tasks(run, config, ingested, index))
+            merged = merge.run(run.id, partitions, config.merge)
             run.finish()
-            outcome.draft = ledger.run(merged, pairs.run(merged, run.pairs_config))
+            pairs_result = pairs.run(run.id, merged, config.pairs)
+            outcome.staged = ledger.run(merged, pairs_result)
             if limit is None:
-                outcome.published = publish.run(outcome.draft, run.publish_config, override_gates)
-                outcome.exports += (export.run(outcome.published, target) for target in run.recipe.exports)
+                outcome.published = publish.run(run.id, outcome.staged, config.publish, override_gates)
+                for target in config.exports:
+                    outcome.exports.append(export.run(outcome.published, target))
             return summarise(run, outcome)
+
+
+def _start_partition_tasks(run: Run, config: RunConfig, ingested: IngestRound, index: int) -> ProcessedPartition:
+    """Start all the tasks of `ingested.partitions[index]`, and return the futures that the merge task needs."""
+    probed = probe.start(run.id, ingested, index, config.probe)
+    if config.cut:
+        probed = cut.start(run.id, probed, config.cut, config.probe)
+    filtered = filter_rows.start(run.id, probed, config.filters_after_probe)
+    for measure_round in config.measure_rounds:
+        measured = [_start_stage_task(run, filtered, group) for group in measure_round.groups]
+        filtered = filter_rows.start(run.id, filtered, measure_round.filters, measured)
+    return filtered, [_start_stage_task(run, filtered, group) for group in config.main_groups]
+
+
+def _start_stage_task(run: Run, partition: FilteredPartition, group: StageGroup) -> StageGroupResults:
+    return STAGE_TASKS.get(group.kind, stage).start(run.id, partition, group)

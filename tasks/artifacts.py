@@ -1,4 +1,7 @@
-"""What a run shows on its page in Prefect's UI: how far it is, its summary, its rejects and its log."""
+"""Fill a run's page in Prefect's UI with its progress, its summary, a sample of its rejected rows, and its log.
+
+The first three are Prefect artifacts: cards that the UI shows for a flow run.
+"""
 
 import contextvars
 import logging
@@ -22,161 +25,215 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRun
 from prefect.runtime import flow_run
 
 from audiotok.pipeline.run import Run
-from audiotok.pipeline.summary import RunOutcome, headline, rejects_command, summarise, summary_lines
+from audiotok.pipeline.run_config import RunConfig
+from audiotok.pipeline.summary import RunOutcome, Summary, headline, rejects_command, summarise, summary_lines
 from audiotok.steps.publish.ledger import StagedVersion
 from audiotok.tasks.policy import begun_tasks
 
-UPDATE_SECONDS = 3.0, 30.0  # at first, and at most: each update is an event on the run's timeline
-_KEYS = ["audiotok-progress", "audiotok-rejects", "audiotok-summary"]
-# What Markdown would take for formatting, a link or HTML.
+# Each update of the progress bar is an event on the run's timeline, so the updates slow down over a long run.
+UPDATE_SECONDS = 3.0, 30.0  # the first interval, and the longest
+_UPDATE_INTERVAL_GROWTH = 1.05
+# The stages fill the progress bar between these two percentages.
+_STAGES_START_PERCENT = 5
+_STAGES_END_PERCENT = 90
+
+_PROGRESS_KEY = "audiotok-progress"
+_REJECTS_KEY = "audiotok-rejects"
+_SUMMARY_KEY = "audiotok-summary"
+# This matches anything that Markdown would read as formatting, a link or HTML.
 _MARKUP = re.compile(r"[<*`\[~\\@\n\r]|&#?\w+;|\b_|_\b|www\.|(http|ftp)s?:|^[ \t#>=+-]|^\d+[.)] ", re.IGNORECASE)
 
 
-def _as_text(text: str) -> str:
-    """For Markdown, where only a code span shows any text as it is."""
-    if not _MARKUP.search(text):
-        return text
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {' '.join(text.splitlines())} {fence}"
-
-
-def _markdown_table(names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    header = list(names)
-    lines = [header, ["---"] * len(header), *([_as_text(cell).replace("|", r"\|") for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def _order(run: Run, begun: Collection[str]) -> str:
-    """Name the steps that ran. The graph is drawn on a timeline, where quick steps lie on top of each other."""
-    steps = [["ingest"], ["probe"], ["cut"], ["filter"]]
-    for entries, _ in run.rounds:
-        names = [entry.name for entry in entries]
-        steps += [names, [f"filter by {', '.join(names)}"]]
-    steps += [[entry.name for entry in run.main_groups], ["merge"], ["pairs"], ["ledger"], ["publish"]]
-    steps += [[f"export {target.format}" for target in run.recipe.exports]]
-    side_by_side = (", ".join(name for name in names if name in begun) for names in steps)
-    return " → ".join(filter(None, side_by_side))
-
-
-def _remove_earlier_cards() -> None:
-    """Retry runs the flow again under the same id, and the last attempt's cards would contradict this one's."""
-    ours = ArtifactFilter(
-        flow_run_id=ArtifactFilterFlowRunId(any_=[UUID(flow_run.id)]), key=ArtifactFilterKey(any_=_KEYS)
-    )
-    with get_client(sync_client=True) as client:
-        for artifact in client.read_artifacts(artifact_filter=ours):
-            client.delete_artifact(artifact.id)
-
-
-def _leave_rejects(draft: StagedVersion, command: str | None) -> None:
-    """Prefect's default UI shows a table's cells as text, and its older one as Markdown. Both agree on Markdown."""
-    rows = [{column: str(cell) for column, cell in reject.items()} for reject in draft.sample_rejects]
-    about = f"{len(rows)} of {draft.rows['rejected']:,} rejected rows."
-    about += f" To list them all: {_as_text(command)}" if command else ""
-    if any(_MARKUP.search(cell) for row in rows for cell in row.values()):
-        create_markdown_artifact(_markdown_table(rows[0], map(dict.values, rows)), "audiotok-rejects", about)
-    else:
-        create_table_artifact(rows, "audiotok-rejects", about)
-
-
 class RunPage:
-    """However the run ends, the page says how far it got."""
+    """A context manager that keeps a flow run's page up to date. However the run ends, the page says how far it got."""
 
     def __init__(self) -> None:
-        self.run: Run | None = None
+        self.run: Run | None = None  # set once the recipe has passed its checks
         self.outcome = RunOutcome()
         self._ended = threading.Event()
         self._percent = 0.0
-        self._begun: set[str] = set()
+        self._begun_tasks: set[str] = set()
         self._rejects_command: str | None = None
 
     @contextmanager
     def watching(self, run: Run) -> Iterator[RunOutcome]:
-        """Yield the outcome for the flow to fill in. Leave this before the run closes and takes its ledger with it."""
+        """Yield the outcome for the flow to fill in. Leave this block before the run closes and deletes its tables."""
         self.run = run
         try:
             yield self.outcome
         finally:
-            if self.outcome.draft and self.outcome.draft.reject_counts:
+            if self.outcome.staged and self.outcome.staged.reject_counts:
                 with suppress(OSError):  # a store that cannot be written must not hide how the run ended
                     self._rejects_command = rejects_command(run, self.outcome)
 
     def __enter__(self) -> Self:
-        begun_tasks.set(self._begun)
+        begun_tasks.set(self._begun_tasks)
         if flow_run.run_count > 1:
-            _remove_earlier_cards()
-        self._shown = self._progress()
-        self._artifact = cast(UUID, create_progress_artifact(self._shown[0], "audiotok-progress", self._shown[1]))
-        self._updating = threading.Thread(target=contextvars.copy_context().run, args=[self._update], daemon=True)
-        self._updating.start()
+            _delete_artifacts_of_earlier_attempts()
+        percent, description = self._current_progress()
+        self._progress_artifact = cast(UUID, create_progress_artifact(percent, _PROGRESS_KEY, description))
+        self._shown_progress = (percent, description)
+        flow_context = contextvars.copy_context()
+        self._updater = threading.Thread(target=flow_context.run, args=[self._update_until_ended], daemon=True)
+        self._updater.start()
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    def __exit__(self, _error_type: object, error: BaseException | None, _traceback: object) -> None:
         self._ended.set()
-        self._updating.join()
-        summary = summarise(self.run, self.outcome) if self.run and self.outcome.draft else None
-        first = headline(summary) if summary else "Nothing was published."
-        if error:
-            first += " The run failed." if isinstance(error, Exception) else " The run was stopped."
-        elif not self.outcome.published:
-            first += " This was a trial."
-        lines = [("error", str(error))] * isinstance(error, Exception) + (summary_lines(summary) if summary else [])
-        lines += [("order", order)] if self.run and (order := _order(self.run, self._begun)) else []
-        markdown = f"## {first}\n\n{_markdown_table(('part', 'result'), lines) if lines else ''}"
+        self._updater.join()
+        summary = summarise(self.run, self.outcome) if self.run and self.outcome.staged else None
+        title = self._final_title(summary, error)
+        lines = self._final_lines(summary, error)
+        table = _markdown_table(("part", "result"), lines) if lines else ""
+
         with suppress(httpx.HTTPError):  # a page that cannot be written must not hide how the run ended
-            self._show(self._percent if error else 100, first)
-            if draft := self.outcome.draft:  # past a gate, the rejects are what one most needs to see
-                _leave_rejects(draft, self._rejects_command)
-            create_markdown_artifact(markdown, key="audiotok-summary", description=first)
+            self._show_progress(self._percent if error else 100, title)
+            if self.outcome.staged:  # also after an error: when a gate fails, the user most needs the rejected rows
+                _create_rejects_artifact(self.outcome.staged, self._rejects_command)
+            create_markdown_artifact(f"## {title}\n\n{table}", key=_SUMMARY_KEY, description=title)
         if not error:
-            get_run_logger().info("\n".join([first, *(f"{label}: {line}" for label, line in lines)]))
+            get_run_logger().info("\n".join([title, *(f"{label}: {line}" for label, line in lines)]))
 
-    def _progress(self) -> tuple[float, str]:
-        """The stages take the middle of the bar. It never goes back."""
-        run, outcome = self.run, self.outcome
-        if not run:
-            percent, doing = 0.0, "Checking the recipe, its tables and its models."
-        elif not run.progress.total_records:
-            percent, doing = 2, "Reading the tables."
-        elif not outcome.draft:
-            idle = "Merging the results." if "merge" in self._begun else "Looking up what is stored."
-            percent, doing = 5 + 85 * run.progress.fraction_done(), run.progress.describe() or idle
-        elif not outcome.published:
-            percent, doing = 90, "Publishing."
-        else:
-            percent, doing = 95, "Exporting."
+    def _final_title(self, summary: Summary | None, error: BaseException | None) -> str:
+        title = headline(summary) if summary else "Nothing was published."
+        if isinstance(error, Exception):
+            return f"{title} The run failed."
+        if error:  # such as Ctrl-C or Prefect's Cancel button
+            return f"{title} The run was stopped."
+        if not self.outcome.published:
+            return f"{title} This was a trial."
+        return title
+
+    def _final_lines(self, summary: Summary | None, error: BaseException | None) -> list[tuple[str, str]]:
+        """Return the label and the text of each row in the summary's table."""
+        lines = []
+        if isinstance(error, Exception):
+            lines.append(("error", str(error)))
+        if summary:
+            lines += summary_lines(summary)
+        order = _describe_task_order(self.run.config, self._begun_tasks) if self.run else ""
+        if order:
+            lines.append(("order", order))
+        return lines
+
+    def _current_progress(self) -> tuple[float, str]:
+        """Return the percentage and the text for the progress bar. The percentage never falls."""
+        percent, activity = self._current_activity()
         self._percent = max(self._percent, round(percent, 1))
-        return self._percent, f"{self._percent:.0f}%. {doing}"
+        return self._percent, f"{self._percent:.0f}%. {activity}"
 
-    def _update(self) -> None:
-        seconds, longest = UPDATE_SECONDS
-        while not self._ended.wait(seconds := min(1.05 * seconds, longest)):
+    def _current_activity(self) -> tuple[float, str]:
+        """Return how far the run is, as a percentage, and a sentence on what it is doing."""
+        if not self.run:
+            return 0, "Checking the recipe, its tables and its models."
+        progress = self.run.progress
+        if not progress.total_records:
+            return 2, "Reading the tables."
+        if not self.outcome.staged:
+            percent = _STAGES_START_PERCENT + (_STAGES_END_PERCENT - _STAGES_START_PERCENT) * progress.fraction_done()
+            when_idle = "Merging the results." if "merge" in self._begun_tasks else "Looking up what is stored."
+            return percent, progress.describe() or when_idle
+        if not self.outcome.published:
+            return _STAGES_END_PERCENT, "Publishing."
+        return 95, "Exporting."
+
+    def _update_until_ended(self) -> None:
+        interval, longest_interval = UPDATE_SECONDS
+        while True:
+            interval = min(_UPDATE_INTERVAL_GROWTH * interval, longest_interval)
+            if self._ended.wait(interval):
+                return
             with suppress(httpx.HTTPError):
-                self._show(*self._progress())
+                self._show_progress(*self._current_progress())
 
-    def _show(self, percent: float, description: str) -> None:
-        if self._shown != (percent, description):
-            update_progress_artifact(self._artifact, percent, description)
-            self._shown = percent, description
+    def _show_progress(self, percent: float, description: str) -> None:
+        if self._shown_progress != (percent, description):
+            update_progress_artifact(self._progress_artifact, percent, description)
+            self._shown_progress = (percent, description)
+
+
+def _describe_task_order(config: RunConfig, begun_task_names: Collection[str]) -> str:
+    """Return the tasks that ran, in order, such as "ingest → probe → filter → mel, codec → merge".
+
+    Prefect draws its graph on a timeline, where quick tasks lie on top of each other and their order is hard to see.
+    """
+    levels = [["ingest"], ["probe"], ["cut"], ["filter"]]  # the tasks in one level do not depend on each other
+    for measure_round in config.measure_rounds:
+        group_names = [group.name for group in measure_round.groups]
+        levels += [group_names, [f"filter by {', '.join(group_names)}"]]
+    levels.append([group.name for group in config.main_groups])
+    levels += [["merge"], ["pairs"], ["ledger"], ["publish"]]
+    levels.append([f"export {target.format}" for target in config.exports])
+
+    begun_levels = [[name for name in level if name in begun_task_names] for level in levels]
+    return " → ".join(", ".join(level) for level in begun_levels if level)
+
+
+def _delete_artifacts_of_earlier_attempts() -> None:
+    """Delete this flow run's artifacts. A retry keeps the run's id, and the old ones would contradict the new."""
+    own_artifacts = ArtifactFilter(
+        flow_run_id=ArtifactFilterFlowRunId(any_=[UUID(flow_run.id)]),
+        key=ArtifactFilterKey(any_=[_PROGRESS_KEY, _REJECTS_KEY, _SUMMARY_KEY]),
+    )
+    with get_client(sync_client=True) as client:
+        for artifact in client.read_artifacts(artifact_filter=own_artifacts):
+            client.delete_artifact(artifact.id)
+
+
+def _create_rejects_artifact(staged: StagedVersion, list_command: str | None) -> None:
+    """Show a sample of the rejected rows, and the command that lists them all.
+
+    Prefect's default UI shows the cells of a table artifact as text, but its older UI reads them as Markdown. So if a
+    cell looks like markup, the rows go in a Markdown artifact, which both UIs show alike.
+    """
+    rows = [{column: str(cell) for column, cell in reject.items()} for reject in staged.sample_rejects]
+    description = f"{len(rows)} of {staged.rows['rejected']:,} rejected rows."
+    if list_command:
+        description += f" To list them all: {_escape_markdown(list_command)}"
+
+    if any(_MARKUP.search(cell) for row in rows for cell in row.values()):
+        table = _markdown_table(rows[0].keys(), [row.values() for row in rows])
+        create_markdown_artifact(table, _REJECTS_KEY, description)
+    else:
+        create_table_artifact(rows, _REJECTS_KEY, description)
+
+
+def _markdown_table(column_names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    header = list(column_names)
+    lines = [header, ["---"] * len(header)]
+    for row in rows:
+        lines.append([_escape_markdown(cell).replace("|", r"\|") for cell in row])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _escape_markdown(text: str) -> str:
+    """Return Markdown that shows `text` as it is. Text with any markup goes in a code span, which alone is safe."""
+    if not _MARKUP.search(text):
+        return text
+    longest_backtick_run = max((len(backticks) for backticks in re.findall("`+", text)), default=0)
+    fence = "`" * (longest_backtick_run + 1)
+    return f"{fence} {' '.join(text.splitlines())} {fence}"
 
 
 @contextmanager
 def logs_in_ui() -> Iterator[None]:
-    """Send the library's log lines to the flow run's own logger."""
+    """Send the library's log lines to the flow run's own logger, so that they appear in Prefect's UI."""
     run_logger = get_run_logger()
 
-    class Forward(logging.Handler):
+    class ForwardToRunLogger(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             run_logger.log(record.levelno, "%s", record.getMessage())
 
-    log, handler = logging.getLogger("audiotok"), Forward()
-    level, propagate = log.level, log.propagate
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    log.addHandler(handler)
+    library_logger = logging.getLogger("audiotok")
+    original_level = library_logger.level
+    original_propagate = library_logger.propagate
+    handler = ForwardToRunLogger()
+    library_logger.setLevel(logging.INFO)
+    library_logger.propagate = False
+    library_logger.addHandler(handler)
     try:
         yield
     finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
-        log.propagate = propagate
+        library_logger.removeHandler(handler)
+        library_logger.setLevel(original_level)
+        library_logger.propagate = original_propagate

@@ -1,13 +1,13 @@
-"""The clap task."""
+"""The clap task, which runs once for each partition."""
 
+from audiotok.pipeline.run import get_open_run
 from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults, run_stage_group
-from audiotok.runtime.stage_runner import StageRunner
 from audiotok.steps.filter import FilteredPartition
 from audiotok.tasks.policy import step_task
 from audiotok.tasks.stage import stage_task_name
 
 
 @step_task(stage_task_name)
-def clap(kept: FilteredPartition, entry: StageGroup, computer: StageRunner) -> StageGroupResults:
-    """Embed a partition's new captions and, if the recipe asks, its audio."""
-    return run_stage_group(kept, entry, computer)
+def clap(run_id: str, partition: FilteredPartition, group: StageGroup) -> StageGroupResults:
+    """Embed a partition's new captions and, if the recipe asks, its new audio."""
+    return run_stage_group(partition, group, get_open_run(run_id).runner)

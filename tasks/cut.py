@@ -1,13 +1,16 @@
-"""The cut task."""
+"""The cut task, which runs once for each partition if a source has `cut`."""
 
-from audiotok.runtime.stage_runner import StageRunner
-from audiotok.steps.cut import cut_recordings as library
-from audiotok.steps.cut.cut_recordings import CutConfig
+from audiotok.pipeline.run import get_open_run
+from audiotok.steps.cut.cut_recordings import CutConfig, cut_recordings
 from audiotok.steps.probe.probe_records import ProbeConfig, ProbedPartition
 from audiotok.tasks.policy import partition_task_name, step_task
 
 
-@step_task(lambda probed, **_: partition_task_name("cut", probed.number))
-def cut(probed: ProbedPartition, settings: CutConfig, probing: ProbeConfig, computer: StageRunner) -> ProbedPartition:
-    """Cut a partition's recordings into clips, at pauses or by their subtitles, and probe those."""
-    return library.cut_recordings(probed, settings, probing, computer)
+def _run_name(partition: ProbedPartition, **_: object) -> str:
+    return partition_task_name("cut", partition.number)
+
+
+@step_task(_run_name)
+def cut(run_id: str, partition: ProbedPartition, config: CutConfig, probe_config: ProbeConfig) -> ProbedPartition:
+    """Cut a partition's recordings into clips, at pauses or by their subtitles, and probe the clips."""
+    return cut_recordings(partition, config, probe_config, get_open_run(run_id).runner)

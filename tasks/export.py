@@ -1,13 +1,16 @@
-"""The export task."""
+"""The export task, which runs once for each of the recipe's `exports`."""
 
-from audiotok.outputs.exports import export_version as library
 from audiotok.outputs.exports.base import Export
-from audiotok.outputs.exports.export_version import ExportResult
+from audiotok.outputs.exports.export_version import ExportResult, export_current
 from audiotok.steps.publish.publish_version import PublishResult
 from audiotok.tasks.policy import step_task
 
 
-@step_task(lambda target, **_: f"export {target.format}")
+def _run_name(target: Export, **_: object) -> str:
+    return f"export {target.format}"
+
+
+@step_task(_run_name)
 def export(published: PublishResult, target: Export) -> ExportResult:
-    """Write the version in a trainer's format, unless it is there already."""
-    return library.export_current(published.version, target)
+    """Write the version in a trainer's format, unless the export's folder already holds it."""
+    return export_current(published.version, target)

@@ -1,7 +1,8 @@
-"""The filter task."""
+"""The filter task, which runs for each partition after the probe, and again after the stages that filters read."""
 
 from collections.abc import Sequence
 
+from audiotok.pipeline.run import get_open_run
 from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.runtime.run_stage_group import StageGroupResults
 from audiotok.steps.filter import FilteredPartition, filter_records
@@ -9,15 +10,14 @@ from audiotok.steps.probe.probe_records import ProbedPartition
 from audiotok.tasks.policy import partition_task_name, step_task
 
 
-def _label(probed: ProbedPartition, filters: FilterSet, measured: Sequence[StageGroupResults]) -> str:
-    return partition_task_name(
-        f"filter by {', '.join(it.group_name for it in measured)}" if measured else "filter", probed.number
-    )
+def _run_name(partition: ProbedPartition, stage_results: Sequence[StageGroupResults], **_: object) -> str:
+    group_names = ", ".join(results.group_name for results in stage_results)
+    return partition_task_name(f"filter by {group_names}" if stage_results else "filter", partition.number)
 
 
-@step_task(_label, name="filter")
+@step_task(_run_name, name="filter")
 def filter_rows(
-    probed: ProbedPartition, filters: FilterSet, measured: Sequence[StageGroupResults] = ()
+    run_id: str, partition: ProbedPartition, filters: FilterSet, stage_results: Sequence[StageGroupResults] = ()
 ) -> FilteredPartition:
-    """Put a partition's rows to the recipe's filters, so that no later stage computes a rejected one."""
-    return filter_records(probed, filters, measured)
+    """Apply the recipe's filters to a partition, so that no later stage computes a rejected row."""
+    return filter_records(partition, get_open_run(run_id).with_shared_reads(filters), stage_results)

@@ -1,22 +1,31 @@
-"""The ingest task."""
+"""The ingest task, which reads one round of the sources. Most corpora take a single round."""
 
 from collections.abc import Iterator
 
 from audiotok.ingest.read_sources import IngestRound
 from audiotok.pipeline.read_round import read_round
-from audiotok.pipeline.run import Run
+from audiotok.pipeline.run import get_open_run
+from audiotok.pipeline.run_config import RunConfig
 from audiotok.tasks.policy import step_task
 
 
-@step_task(lambda previous, **_: "ingest more" if previous else "ingest")
-def ingest(run: Run, previous: IngestRound | None) -> IngestRound:
+def _run_name(previous: IngestRound | None, **_: object) -> str:
+    return "ingest more" if previous else "ingest"
+
+
+@step_task(_run_name)
+def ingest(config: RunConfig, previous: IngestRound | None) -> IngestRound:
     """Read and count the sources' rows, find their files, and cut them into partitions."""
-    return read_round(run, previous)
+    return read_round(get_open_run(config.run_id), config, previous)
 
 
-def each_partition(run: Run) -> Iterator[tuple[IngestRound, int]]:
+def ingest_partitions(config: RunConfig) -> Iterator[tuple[IngestRound, int]]:
+    """Run the ingest task as often as needed, and yield each partition as its round and its index in that round.
+
+    Prefect draws an edge to the next task only if that task is given the ingest task's whole result.
+    """
     ingested = None
     while ingested is None or ingested.unread:
-        ingested = ingest.run(run, ingested)
+        ingested = ingest.run(config, ingested)
         for index in range(len(ingested.partitions)):
             yield ingested, index

@@ -1,4 +1,4 @@
-"""The ledger task."""
+"""The ledger task. The ledger is the table that accounts for every row of the sources."""
 
 from audiotok.steps.merge.merge_partitions import MergedCorpus
 from audiotok.steps.pairs.build_pairs import PairsResult
@@ -8,5 +8,5 @@ from audiotok.tasks.policy import step_task
 
 @step_task()
 def ledger(merged: MergedCorpus, pairs: PairsResult) -> StagedVersion:
-    """Enter each row once, as accepted or with the reason for its rejection."""
+    """List each row once, either as accepted or with the reason for its rejection."""
     return build_ledger(merged, pairs)

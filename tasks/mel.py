@@ -1,13 +1,13 @@
-"""The mel task."""
+"""The mel task, which runs once for each partition."""
 
+from audiotok.pipeline.run import get_open_run
 from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults, run_stage_group
-from audiotok.runtime.stage_runner import StageRunner
 from audiotok.steps.filter import FilteredPartition
 from audiotok.tasks.policy import step_task
 from audiotok.tasks.stage import stage_task_name
 
 
 @step_task(stage_task_name)
-def mel(kept: FilteredPartition, entry: StageGroup, computer: StageRunner) -> StageGroupResults:
-    """Make the mel images that the store lacks for a partition's clips."""
-    return run_stage_group(kept, entry, computer)
+def mel(run_id: str, partition: FilteredPartition, group: StageGroup) -> StageGroupResults:
+    """Make the mel images of a partition's clips that are not yet in the store."""
+    return run_stage_group(partition, group, get_open_run(run_id).runner)

@@ -1,15 +1,15 @@
-"""The merge task."""
+"""The merge task, which is the first to need the whole corpus."""
 
 from collections.abc import Sequence
 
-from audiotok.runtime.stage_runner import StageRunner
-from audiotok.steps.merge import merge_partitions as library
+from audiotok.pipeline.run import get_open_run
 from audiotok.steps.merge.corpus_records import ProcessedPartition
-from audiotok.steps.merge.merge_partitions import MergeConfig, MergedCorpus
+from audiotok.steps.merge.merge_partitions import MergeConfig, MergedCorpus, merge_partitions
 from audiotok.tasks.policy import step_task
 
 
 @step_task()
-def merge(partitions: Sequence[ProcessedPartition], merging: MergeConfig, computer: StageRunner) -> MergedCorpus:
-    """Bring the partitions together, make one clip of the rows that name it, and find the copies."""
-    return library.merge_partitions(partitions, merging, computer)
+def merge(run_id: str, partitions: Sequence[ProcessedPartition], config: MergeConfig) -> MergedCorpus:
+    """Join the partitions, merge the rows that name the same clip, and find duplicate audio."""
+    run = get_open_run(run_id)
+    return merge_partitions(partitions, run.with_shared_cache(config), run.runner)

@@ -1,13 +1,16 @@
-"""The probe task."""
+"""The probe task, which runs once for each partition."""
 
 from audiotok.ingest.read_sources import IngestRound
-from audiotok.runtime.stage_runner import StageRunner
-from audiotok.steps.probe import probe_records as library
-from audiotok.steps.probe.probe_records import ProbeConfig, ProbedPartition
+from audiotok.pipeline.run import get_open_run
+from audiotok.steps.probe.probe_records import ProbeConfig, ProbedPartition, probe_records
 from audiotok.tasks.policy import partition_task_name, step_task
 
 
-@step_task(lambda ingested, number, **_: partition_task_name("probe", ingested.partitions[number].number))
-def probe(ingested: IngestRound, number: int, probing: ProbeConfig, computer: StageRunner) -> ProbedPartition:
-    """Digest and decode a partition's new files, for their length and level and to find the broken ones."""
-    return library.probe_records(ingested.partitions[number], probing, computer)
+def _run_name(ingested: IngestRound, index: int, **_: object) -> str:
+    return partition_task_name("probe", ingested.partitions[index].number)
+
+
+@step_task(_run_name)
+def probe(run_id: str, ingested: IngestRound, index: int, config: ProbeConfig) -> ProbedPartition:
+    """Hash and decode a partition's new files, to measure their length and level and to find the broken ones."""
+    return probe_records(ingested.partitions[index], config, get_open_run(run_id).runner)

@@ -1,13 +1,13 @@
-"""The publish task."""
+"""The publish task. Gates are the recipe's limits on a new version, such as how many of its rows may fail."""
 
-from audiotok.steps.publish import publish_version as library
+from audiotok.pipeline.run import get_open_run
 from audiotok.steps.publish.ledger import StagedVersion
-from audiotok.steps.publish.publish_version import PublishResult
+from audiotok.steps.publish.publish_version import PublishResult, publish_version
 from audiotok.steps.publish.version_contents import PublishConfig
 from audiotok.tasks.policy import step_task
 
 
 @step_task()
-def publish(draft: StagedVersion, publishing: PublishConfig, override_gates: bool) -> PublishResult:
-    """Check the account and the gates, and write a version unless the current one holds the same."""
-    return library.publish_version(draft, publishing, override_gates)
+def publish(run_id: str, staged: StagedVersion, config: PublishConfig, override_gates: bool) -> PublishResult:
+    """Check the row counts and the gates, and write a new version unless the current one is identical."""
+    return publish_version(staged, get_open_run(run_id).with_shared_cache(config), override_gates)

@@ -1,14 +1,18 @@
-"""The flow's steps, one after another, with no Prefect and so no retries. A test holds the two to the same results."""
+"""Run the steps of the flow one after another, without Prefect and so without retries.
+
+`audiotok plan` and most tests use this path. A test checks that it gives the same results as `flows/main.py`.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 
 from audiotok.ingest.read_sources import IngestedPartition
+from audiotok.io.scratch_tables import Partition
 from audiotok.outputs.exports.export_version import export_current
 from audiotok.pipeline.read_round import read_round
 from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run
 from audiotok.pipeline.summary import RunOutcome, Summary, summarise
-from audiotok.runtime.run_stage_group import run_stage_group
+from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults, run_stage_group
 from audiotok.runtime.workers.base import Workers
 from audiotok.steps.cut.cut_recordings import cut_recordings
 from audiotok.steps.filter import filter_records
@@ -21,22 +25,31 @@ from audiotok.steps.publish.publish_version import publish_version
 
 
 def each_partition(run: Run) -> Iterator[IngestedPartition]:
-    ingested = read_round(run, None)
-    yield from ingested.partitions
-    while ingested.unread:
-        ingested = read_round(run, ingested)
+    """Yield the partitions of the corpus. A further round of the sources is read only when it is needed."""
+    ingested = None
+    while ingested is None or ingested.unread:
+        ingested = read_round(run, run.config, previous=ingested)
         yield from ingested.partitions
 
 
-def process_partition(run: Run, clips: IngestedPartition, dry: Collection[str] = ()) -> ProcessedPartition:
-    """The entries named in `dry` are only looked up."""
-    probed = probe_records(clips, run.probe_config, run.runner)
-    if run.cut_config:
-        probed = cut_recordings(probed, run.cut_config, run.probe_config, run.runner)
-    kept = filter_records(probed, run.filters.after_probe)
-    for entries, filters in run.rounds:
-        kept = filter_records(kept, filters, [run_stage_group(kept, it, run.runner, it.name in dry) for it in entries])
-    return kept, [run_stage_group(kept, it, run.runner, it.name in dry) for it in run.main_groups]
+def process_partition(run: Run, partition: IngestedPartition, dry_groups: Collection[str] = ()) -> ProcessedPartition:
+    """Take one partition through the probe, the cut, the filters and the stages.
+
+    The stage groups that are named in `dry_groups` are only looked up in the store, and not computed.
+    """
+    config = run.config
+
+    def run_groups(records: Partition, groups: Sequence[StageGroup]) -> list[StageGroupResults]:
+        return [run_stage_group(records, group, run.runner, dry=group.name in dry_groups) for group in groups]
+
+    probed = probe_records(partition, config.probe, run.runner)
+    if config.cut:
+        probed = cut_recordings(probed, config.cut, config.probe, run.runner)
+    filtered = filter_records(probed, run.with_shared_reads(config.filters_after_probe))
+    for measure_round in config.measure_rounds:
+        measured = run_groups(filtered, measure_round.groups)
+        filtered = filter_records(filtered, run.with_shared_reads(measure_round.filters), measured)
+    return filtered, run_groups(filtered, config.main_groups)
 
 
 def run_directly(
@@ -46,13 +59,18 @@ def run_directly(
     override_gates: bool = False,
     workers: Workers | None = None,
 ) -> Summary:
+    """Run a recipe and return its summary, as `audiotok.run` does. `workers` replaces the recipe's own workers."""
     with Run(recipe, recompute, limit, workers=workers) as run:
-        merged = merge_partitions(
-            [process_partition(run, clips) for clips in each_partition(run)], run.merge_config, run.runner
-        )
+        config = run.config
+        partitions = [process_partition(run, partition) for partition in each_partition(run)]
+        merged = merge_partitions(partitions, run.with_shared_cache(config.merge), run.runner)
         run.finish()
-        outcome = RunOutcome(draft := build_ledger(merged, build_pairs(merged, run.pairs_config)))
+        pairs = build_pairs(merged, run.with_shared_cache(config.pairs))
+        staged = build_ledger(merged, pairs)
+
+        outcome = RunOutcome(staged)
         if limit is None:
-            outcome.published = publish_version(draft, run.publish_config, override_gates)
-            outcome.exports += (export_current(outcome.published.version, target) for target in run.recipe.exports)
+            outcome.published = publish_version(staged, run.with_shared_cache(config.publish), override_gates)
+            for target in config.exports:
+                outcome.exports.append(export_current(outcome.published.version, target))
         return summarise(run, outcome)

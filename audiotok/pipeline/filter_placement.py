@@ -41,10 +41,12 @@ class FilterPlacement:
     named_ids: list[str]  # the audiotok ids of the clips and recordings that conditions name
     row_columns: Collection[str]  # the names of the columns that the sources' rows have
 
-    def warnings(self) -> Iterator[str]:
-        """Yield the warnings so far. Which columns a plug-in filter reads is known only once the filter has run."""
+    def warnings(self, absent_reads: Collection[tuple[str, str]]) -> Iterator[str]:
+        """Yield the warnings about ambiguous conditions, and about filters that read columns that exist nowhere.
+
+        `absent_reads` has a filter's name and a column for each time that a plug-in filter read what a clip lacked.
+        """
         yield from self.ambiguity_warnings
-        absent_reads = self.after_ingest.absent_reads | self.after_probe.absent_reads | self.after_measures.absent_reads
         for filter_name, column in sorted(absent_reads, key=str):
             if column not in self.row_columns:
                 hint = hint_for_column(str(column))

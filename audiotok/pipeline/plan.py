@@ -1,16 +1,24 @@
-"""Say what a run would compute and keep, and encode nothing."""
+"""Report what a run would compute and keep, without encoding anything.
 
-from collections.abc import Sequence
+A stage group is one key of the recipe's `stages`. A plan only looks most groups up in the store: these are the dry
+groups. In the table `records`, `verdict` is the reason for rejecting a record, and is null for an accepted one.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from audiotok.io.database import Database, open_database
 from audiotok.pipeline.direct import each_partition, process_partition
 from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run
+from audiotok.pipeline.run_config import RunConfig
 from audiotok.pipeline.summary import Summary, summary_counts
+from audiotok.runtime.run_stage_group import StageGroup
 from audiotok.runtime.workers.base import Workers
 from audiotok.stages.base import Stage
 from audiotok.steps.merge.corpus_records import (
+    ProcessedPartition,
     count_rows_read,
     count_stage_inputs,
     empty_caption_locations,
@@ -22,13 +30,20 @@ from audiotok.steps.merge.recording_totals import total_recordings
 from audiotok.store.history import rollback_warning
 from audiotok.store.stage_columns import Column
 
-# A vote's row has two records, and is rejected if either is.
-_REASONS = """
+KEPT_FRACTIONS = (0.95, 0.9, 0.75, 0.5)  # for each score, the plan finds the thresholds that keep these shares of hours
+
+# The reason is null for accepted rows. A vote's row has two records, and is rejected if either of them is.
+_ROWS_BY_REASON_SQL = """
     SELECT reason, count(*) FROM (
         SELECT verdict.reason FROM records WHERE role = 'clip'
-        UNION ALL SELECT min(verdict.reason) FROM records WHERE role <> 'clip' GROUP BY source, row
-    ) GROUP BY reason ORDER BY reason"""
-KEPT_FRACTIONS = (0.95, 0.9, 0.75, 0.5)  # of the hours, for which a threshold is sought
+        UNION ALL
+        SELECT min(verdict.reason) FROM records WHERE role <> 'clip' GROUP BY source, row
+    )
+    GROUP BY reason ORDER BY reason"""
+_KEPT_SECONDS_SQL = """
+    SELECT coalesce(sum(seconds), 0)
+    FROM (SELECT DISTINCT id, seconds FROM records WHERE role = 'clip' AND verdict IS NULL)"""
+_STRICTEST_THRESHOLD_SQL = "SELECT arg_min(score, share), round(min(share), 4) FROM shares WHERE share >= ?"
 
 
 def plan(
@@ -39,69 +54,143 @@ def plan(
     measure: bool = False,
     workers: Workers | None = None,
 ) -> Summary:
-    """New files are digested, probed and cut, since only that tells which clips are new. Nothing is written.
+    """Return what a run of the recipe would compute and keep, as `audiotok plan --json` prints it.
 
-    A clip that a filter has yet to see a stage's column for counts as accepted. With `measure`, the stages that filters
-    read or that give scores are run, and their results are stored for the run to come.
+    New files are hashed, probed and cut, since only that shows which clips are new. Nothing is written to the store.
+    A clip counts as accepted if a filter needs a stage's column that is not yet computed for it.
+
+    With `measure`, the stages that filters read or that give scores are run too. Their results are stored, so that the
+    next run can reuse them.
     """
     with Run(recipe, recompute, limit, dry=not measure, workers=workers) as run:
-        entries = [*run.measures, *run.main_groups]
-        scoring = [it for it in entries if it in run.measures or any(column.better for column in it.columns)]
-        dry = [it for it in entries if not (measure and it in scoring)]
-        partitions = [process_partition(run, clips, [it.name for it in dry]) for clips in each_partition(run)]
-        computed = run.runner.computed.copy()
-        first = [*run.probe_config.stages, *([run.cut_config.speech] if run.cut_config else [])]
-        work: dict[Stage[Any], tuple[int, float]] = {} if measure else {it: (computed[it.name], 0) for it in first}
+        config = run.config
+        measured_groups = _groups_with_scores(config) if measure else []
+        dry_groups = [group for group in config.groups if group not in measured_groups]
+        dry_names = [group.name for group in dry_groups]
+        partitions = [process_partition(run, partition, dry_names) for partition in each_partition(run)]
+
         with open_database(records=gather_records(partitions)) as db:
-            for stage in (stage for entry in dry for stage in entry.stages):
-                lacking = f"{stage.name}_lacking"
-                inputs = stage_inputs_sql(stage, lacking)
-                each = f"SELECT max(seconds) AS seconds FROM ({inputs}) WHERE {lacking} GROUP BY key"
-                [(count, seconds)] = db.rows(f"SELECT count(*), coalesce(sum(seconds), 0) FROM ({each})")
-                computed[stage.name] = count + (empty_caption_locations(partitions).get(stage.name, True) is None)
-                work[stage] = computed[stage.name], seconds
-            reasons, served = dict(db.rows(_REASONS)), count_stage_inputs(db, run.publish_config.stages)
-            recordings, keeping = total_recordings(db, partitions), _keeping(db, run.publish_config.columns)
+            dry_stages = [stage for group in dry_groups for stage in group.stages]
+            missing_work = {stage: _missing_work(db, stage, partitions) for stage in dry_stages}
+            reject_counts = dict(db.rows(_ROWS_BY_REASON_SQL))
+            input_counts = count_stage_inputs(db, config.publish.stages)
+            recordings = total_recordings(db, partitions)
+            hours_and_thresholds = _hours_and_thresholds(db, config.publish.columns)
+
+        computed = run.runner.computed.copy()
+        for stage, (missing_count, _) in missing_work.items():
+            computed[stage.name] = missing_count
+
+        work_of_next_run: dict[Stage[Any], tuple[int, float]] = {}
+        measured_stages: list[Stage[Any]] = []
         if measure:
             run.runner.save()
-        read = sum(count_rows_read(partitions).values())
-        rows = {"read": read, "accepted": reasons.pop(None, 0), "rejected": sum(reasons.values())}
+            measured_stages = _probe_and_cut_stages(config)
+            measured_stages += [stage for group in measured_groups for stage in group.stages]
+        else:  # this plan's probing is not stored, so a run will do it again
+            work_of_next_run = {stage: (computed[stage.name], 0) for stage in _probe_and_cut_stages(config)}
+        work_of_next_run |= missing_work
+
+        accepted_count = reject_counts.pop(None, 0)
+        read_count = sum(count_rows_read(partitions).values())
+        rows = {"read": read_count, "accepted": accepted_count, "rejected": sum(reject_counts.values())}
         current = run.store.current()
-        warnings = [current and rollback_warning(current), *run.warnings(), *partitions[-1][0].reading.warnings]
-        for entry in (it for it in dry if it.name in run.filters.after_measures.stage_groups):
-            if count := max(computed[stage.name] for stage in entry.stages):
-                warnings.append(
-                    f"Clips that count as kept, since {entry.name} has yet to see them: {count:,}. "
-                    "`audiotok plan --measure` runs it, and encodes nothing."
-                )
+        last_partition, _ = partitions[-1]
+        warnings = [
+            rollback_warning(current) if current else None,
+            *run.warnings(),
+            *last_partition.reading.warnings,
+            *_unmeasured_clip_warnings(config, dry_groups, computed),
+        ]
         return {
-            "version": current and current.number,
-            **summary_counts(run, rows, reasons, computed, served, recordings),
-            **keeping,
-            "measured": [it.name for it in (*first, *(s for e in scoring for s in e.stages)) if measure],
-            "estimate": run.runner.rates.estimate(work),
-            "warnings": list(filter(None, warnings)),
+            "version": current.number if current else None,
+            **summary_counts(run, rows, reject_counts, computed, input_counts, recordings),
+            **hours_and_thresholds,
+            "measured": [stage.name for stage in measured_stages],
+            "estimate": run.runner.rates.estimate(work_of_next_run),
+            "warnings": [warning for warning in warnings if warning],
         }
 
 
-def _keeping(db: Database, columns: Sequence[Column]) -> Summary:
-    """The hours that the filters keep and cost, and for each score, what other thresholds would keep."""
-    kept = "SELECT DISTINCT id, seconds FROM records WHERE role = 'clip' AND verdict IS NULL"
+def _groups_with_scores(config: RunConfig) -> list[StageGroup]:
+    """Return the groups that `plan --measure` runs: those that run before the filters, and those that give a score."""
+    scoring_groups = [group for group in config.main_groups if any(column.better for column in group.columns)]
+    return config.measure_groups + scoring_groups
+
+
+def _probe_and_cut_stages(config: RunConfig) -> list[Stage[Any]]:
+    """Return the stages that every plan runs, since they show which clips there are."""
+    if config.cut:
+        return [*config.probe.stages, config.cut.speech]
+    return config.probe.stages
+
+
+def _missing_work(db: Database, stage: Stage[Any], partitions: Sequence[ProcessedPartition]) -> tuple[int, float]:
+    """Return how many distinct inputs a run would compute for a stage, and their seconds of audio."""
+    is_missing = f"{stage.name}_lacking"
+    [(count, seconds)] = db.rows(f"""
+        SELECT count(*), coalesce(sum(seconds), 0) FROM (
+            SELECT max(seconds) AS seconds FROM ({stage_inputs_sql(stage, is_missing)}) WHERE {is_missing} GROUP BY key
+        )""")
+    # A stage that reads only captions also computes the empty caption, which belongs to no record.
+    empty_caption_at = empty_caption_locations(partitions)
+    if stage.name in empty_caption_at and empty_caption_at[stage.name] is None:
+        count += 1
+    return count, seconds
+
+
+def _unmeasured_clip_warnings(
+    config: RunConfig, dry_groups: Sequence[StageGroup], missing_counts: Counter[str]
+) -> Iterator[str]:
+    """Yield a warning for each dry group whose columns a filter reads, if some clips have no result of it."""
+    read_by_filters = {name for measure_round in config.measure_rounds for name in measure_round.filters.stage_groups}
+    for group in dry_groups:
+        if group.name not in read_by_filters:
+            continue
+        if count := max(missing_counts[stage.name] for stage in group.stages):
+            yield (
+                f"Clips that count as kept, since {group.name} has yet to see them: {count:,}. "
+                "`audiotok plan --measure` runs it, and encodes nothing."
+            )
+
+
+def _hours_and_thresholds(db: Database, columns: Sequence[Column]) -> Summary:
+    """Return the hours that the filters keep and reject and, for each score, what other thresholds would keep."""
     thresholds = {}
-    for column in (it for it in columns if it.better and not it.per_caption):
-        scored = f"""
-            SELECT {column.in_records} AS score, sum(seconds) AS seconds FROM records
-            WHERE {column.stage}_wanted AND score IS NOT NULL GROUP BY score"""
-        order = "DESC" if column.better == "higher" else "ASC"
-        shares = f"SELECT score, sum(seconds) OVER (ORDER BY score {order}) / sum(seconds) OVER () AS share"
-        db.create("shares", f"{shares}, seconds FROM ({scored})")
-        if seconds := db.value("SELECT sum(seconds) FROM shares"):
-            least = "SELECT arg_min(score, share), round(min(share), 4) FROM shares WHERE share >= ?"
-            keeps = [
-                {"value": value, "share": it}
-                for value, it in dict(db.rows(least, s)[0] for s in KEPT_FRACTIONS).items()
-            ]
-            bound = "min" if column.better == "higher" else "max"
-            thresholds[column.name] = {"bound": bound, "hours": round(seconds / 3600, 6), "keeps": keeps}
-    hours = round(db.value(f"SELECT coalesce(sum(seconds), 0) FROM ({kept})") / 3600, 6)
+    for column in columns:
+        is_score_of_clip = column.better and not column.per_caption
+        if not is_score_of_clip:
+            continue
+        if score_thresholds := _thresholds_for_score(db, column):
+            thresholds[column.name] = score_thresholds
+    hours = round(db.value(_KEPT_SECONDS_SQL) / 3600, 6)
     return {"hours": hours, "lost_hours": rejected_hours_by_reason(db), "thresholds": thresholds}
+
+
+def _thresholds_for_score(db: Database, column: Column) -> dict[str, Any] | None:
+    """Return the strictest thresholds that keep each of KEPT_FRACTIONS, or None if no audio has this score yet."""
+    higher_is_better = column.better == "higher"
+    best_first = "DESC" if higher_is_better else "ASC"
+    # `share` is the fraction of the scored audio that has this score or a better one.
+    db.create(
+        "shares",
+        f"""
+        SELECT score, sum(seconds) OVER (ORDER BY score {best_first}) / sum(seconds) OVER () AS share, seconds
+        FROM (
+            SELECT {column.in_records} AS score, sum(seconds) AS seconds FROM records
+            WHERE {column.stage}_wanted AND score IS NOT NULL GROUP BY score
+        )""",
+    )
+    scored_seconds = db.value("SELECT sum(seconds) FROM shares")
+    if not scored_seconds:
+        return None
+
+    share_by_threshold = {}  # two fractions may lead to the same threshold
+    for fraction in KEPT_FRACTIONS:
+        [(threshold, share)] = db.rows(_STRICTEST_THRESHOLD_SQL, fraction)
+        share_by_threshold[threshold] = share
+    return {
+        "bound": "min" if higher_is_better else "max",
+        "hours": round(scored_seconds / 3600, 6),
+        "keeps": [{"value": threshold, "share": share} for threshold, share in share_by_threshold.items()],
+    }

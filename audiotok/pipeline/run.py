@@ -1,57 +1,82 @@
-"""A recipe made ready: what each step is given, and what stays open while they run."""
+"""Open a run: check its recipe, and hold what the run needs in this process until it ends.
 
-import math
+A run has two halves. Its `RunConfig` is plain data, whose parts are passed to the steps. The `Run` itself holds what
+cannot be passed around: the workers, the store's indexes, the lease on the store, the progress display, and whatever
+the steps collect together. A Prefect task is given the run's id, and finds the `Run` with `get_open_run`.
+"""
+
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self, TypeVar
 
 from audiotok.errors import AudiotokError
-from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
 from audiotok.ingest.read_sources import IngestConfig
-from audiotok.io import downloads
 from audiotok.io.scratch import scratch_folder
 from audiotok.models.checkpoints import ModelPins
 from audiotok.pipeline.edited_code import EditedCodeCheck
 from audiotok.pipeline.recipe import Recipe, RecipeLike, load_recipe
-from audiotok.pipeline.wiring import Wiring, wire_recipe
+from audiotok.pipeline.run_config import CheckedRecipe, RunOptions, build_run_config
+from audiotok.pipeline.wiring import wire_recipe
+from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.recipe.plugins import catching_plugin_errors
 from audiotok.runtime.audio_cache_space import open_audio_cache_space
 from audiotok.runtime.progress import Progress
-from audiotok.runtime.stage_runner import StageRunner, index_file_name, results_folder
+from audiotok.runtime.stage_runner import StageRunner, index_file_name
 from audiotok.runtime.workers.base import Workers
 from audiotok.runtime.workers.dask_cluster import DaskWorkers
 from audiotok.runtime.workers.jobs import PickledStage
 from audiotok.runtime.workers.pool import WorkerPool
+from audiotok.stages.base import Stage
 from audiotok.steps.merge.merge_partitions import MergeConfig
 from audiotok.steps.pairs.build_pairs import PairsConfig
-from audiotok.steps.probe.probe_records import ProbeConfig
-from audiotok.steps.probe.probe_stages import Digest, HeaderProbe, Probe
 from audiotok.steps.publish.version_contents import PublishConfig
 from audiotok.store import concurrent_runs
 from audiotok.store.leases import hold_lease, new_run_id, order_after_stored_runs
 from audiotok.store.table_cache import TableCache
 from audiotok.store.versions import Store
 
+ConfigWithCache = TypeVar("ConfigWithCache", IngestConfig, MergeConfig, PairsConfig, PublishConfig)
+
+_open_runs: dict[str, "Run"] = {}  # by run id
+
+
+def get_open_run(run_id: str) -> "Run":
+    """Return the run of this process that has this id. Raise InterruptedError if it has already ended."""
+    try:
+        return _open_runs[run_id]
+    except KeyError:
+        raise InterruptedError(f"The run {run_id} has ended, or belongs to another process.") from None
+
 
 def parse_step_names(recompute: Sequence[str]) -> list[str]:
-    """Read `recompute` as people type it: an item may hold several names, with commas or spaces between them."""
-    return " ".join([recompute] if isinstance(recompute, str) else recompute).replace(",", " ").split()
+    """Return the names in `recompute` as people type it: one item may hold several, separated by commas or spaces."""
+    text = recompute if isinstance(recompute, str) else " ".join(recompute)
+    return text.replace(",", " ").split()
 
 
 def check_options(recipe: Recipe, recompute: Sequence[str], limit: int | None) -> None:
-    used = {"cut": any(it.cut for it in recipe.sources), "loudness": recipe.loudness, "pairs": recipe.pairs}
-    steps = ["ingest", "probe", *recipe.stages, *filter(used.get, used)]
-    if unknown := [step for step in recompute if step not in steps]:
-        raise AudiotokError(f"Cannot recompute '{unknown[0]}': this recipe's stages are {', '.join(steps)}.")
+    """Raise AudiotokError if `recompute` names a step that the recipe does not have, or if `limit` is below 1."""
+    steps = ["ingest", "probe", *recipe.stages]
+    if any(source.cut for source in recipe.sources):
+        steps.append("cut")
+    if recipe.loudness:
+        steps.append("loudness")
+    if recipe.pairs:
+        steps.append("pairs")
+
+    for name in recompute:
+        if name not in steps:
+            raise AudiotokError(f"Cannot recompute '{name}': this recipe's stages are {', '.join(steps)}.")
     if limit is not None and limit < 1:
         raise AudiotokError(f"The row limit is {limit}; it should be 1 or more.")
 
 
 class Run:
-    """Making one checks the recipe, its tables and its models, and only then writes to the store.
+    """One open run of a recipe. Use it in a `with` block, which closes it.
 
-    No step is given the run, only its own part of it. A `dry` run reads the store as any other does, and writes to its
-    scratch folder instead.
+    Creating a run checks the recipe, its tables and its models, and writes to the store only if they all pass. A `dry`
+    run reads the store as usual, but writes to its scratch folder. The run closes any `workers` that it is given.
     """
 
     def __init__(
@@ -63,66 +88,34 @@ class Run:
         dry: bool = False,
         workers: Workers | None = None,
     ) -> None:
-        self.recipe = it = load_recipe(recipe)
-        recompute = parse_step_names(recompute)
-        check_options(it, recompute, limit)
-        self._export_folders = it.export_folders()
-        self.store = Store(it.store)
-        self.id = order_after_stored_runs(new_run_id(), self.store.uri)
-        self._at_start = concurrent_runs.take_snapshot(self.store)
-        wiring = wire_recipe(it, pins := ModelPins(f"{self.store.uri}/models"), recompute)
-        for export in it.exports:
-            with catching_plugin_errors(type(export), f"The {export.format} export failed its check"):
-                export.prepare({stage.name: stage.description() for stage in wiring.stages}, pins)
-        self.filters, self.notes = wiring.filters, wiring.notes
-        self.cut_config, self.rounds = wiring.cut, [(it.groups, it.filters) for it in wiring.measure_rounds]
-        self.measures = [entry for entries, _ in self.rounds for entry in entries]
-        self.main_groups = [entry for entry in wiring.groups if entry not in self.measures]
-        cut_sources, cutters = (self.cut_config.sources, self.cut_config.stages) if self.cut_config else ((), [])
-        mines_clips = any(not table.table for table in it.pairs)  # and so reads each one's columns
-        self.probe_config = ProbeConfig(
-            Digest(), HeaderProbe(), Probe(), wiring.pairs.ready_made, recompute, cut_sources, not mines_clips
-        )
-        stages = [
-            self.probe_config.digest,
-            self.probe_config.header_probe,
-            self.probe_config.probe,
-            *cutters,
-            *wiring.stages,
-        ]
+        self.recipe = load_recipe(recipe)
+        self._options = RunOptions(parse_step_names(recompute), limit, dry)
+        checked, pins = _check_recipe(self.recipe, self._options)
+        self.id = checked.run_id
+        self.store = checked.store
+        self._wiring = checked.wiring
+        self._absent_reads: set[tuple[str, str]] = set()  # (filter, column) for each read of a column that a clip lacks
 
+        # If anything below fails, the stack closes what is already open. Otherwise `__exit__` does.
         with ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder())
-            self.progress = stack.enter_context(Progress(stages))
-            lease = stack.enter_context(ExitStack())  # ends after the workers, so that no job writes without it
-            stashes = stack.enter_context(ExitStack())  # as does this
-            if workers is None:
-                workers = (
-                    DaskWorkers(it.cluster, it.device, it.workers)
-                    if it.cluster and not dry
-                    else WorkerPool(it.device, it.workers)
-                )
-            stack.callback(workers.close)
-            wants = [stage.want for stage in wiring.stages if stage.want and not dry]
-            stashing = stashes.enter_context(open_audio_cache_space(wants, workers.audio_cache_bytes, scratch))
-            self.runner = StageRunner(
-                self.store.uri, scratch if dry else self.store.uri, scratch, self.id, workers, self.progress, stashing
-            )
+            self.config = build_run_config(checked, scratch)
+            self.progress = stack.enter_context(Progress(self.config.all_stages))
+            # The lease and the decoded-audio cache are closed after the workers, so that no job outlives them.
+            outlives_workers = stack.enter_context(ExitStack())
+            self._workers = workers or _create_workers(self.recipe, dry)
+            stack.callback(self._workers.close)
+            self.runner = self._open_stage_runner(scratch, outlives_workers)
             stack.callback(self.runner.close)
-            cache = TableCache(self.store.uri, scratch if dry else None)
-            cache.used.update(map(index_file_name, stages))
-            self._share_out(wiring, recompute, limit, cache, scratch)
+            self._table_cache = self._open_table_cache(scratch)
             self._edited_code = EditedCodeCheck(
-                f"{self.store.uri}/models", wiring.groups, self.runner.has_stored_results
+                f"{self.store.uri}/models", self._wiring.groups, self.runner.has_stored_results
             )
-            self._is_whole_run = limit is None and not dry
             if not dry:
-                unknown = [stage for stage in stages if stage.has_model and not self.runner.has_stored_results(stage)]
-                workers.preload(list(map(PickledStage.from_stage, unknown)))
-                self.store.create()
-                lease.enter_context(hold_lease(self.store.uri, self.id))
-                pins.save()
-                self._edited_code.record_first_use()
+                self._load_new_models()
+                self._start_writing_to_store(pins, outlives_workers)
+            _open_runs[self.id] = self
+            stack.callback(_open_runs.pop, self.id, None)
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -131,67 +124,82 @@ class Run:
     def __exit__(self, *_error: object) -> None:
         self._stack.close()
 
+    def _open_stage_runner(self, scratch: str, stack: ExitStack) -> StageRunner:
+        """Return the run's StageRunner, with a decoded-audio cache that lasts until `stack` closes."""
+        dry = self._options.dry
+        audio_specs = [] if dry else [stage.want for stage in self._wiring.stages if stage.want]
+        cache_space = stack.enter_context(open_audio_cache_space(audio_specs, self._workers.audio_cache_bytes, scratch))
+        output = scratch if dry else self.store.uri
+        return StageRunner(self.store.uri, output, scratch, self.id, self._workers, self.progress, cache_space)
+
+    def _open_table_cache(self, scratch: str) -> TableCache:
+        """Return the cache of tables, with the stages' saved indexes already marked as used."""
+        cache = TableCache(self.store.uri, scratch if self._options.dry else None)
+        cache.used.update(index_file_name(stage) for stage in self.config.all_stages)
+        return cache
+
+    def _load_new_models(self) -> None:
+        """Load in a worker each model that has no results in the store, so that a bad model fails before any work."""
+        model_stages = [stage for stage in self.config.all_stages if stage.has_model]
+        new_stages: list[Stage[Any]] = [stage for stage in model_stages if not self.runner.has_stored_results(stage)]
+        self._workers.preload([PickledStage.from_stage(stage) for stage in new_stages])
+
+    def _start_writing_to_store(self, pins: ModelPins, stack: ExitStack) -> None:
+        """Create the store if it is new, hold a lease on it until `stack` closes, and record the models in use."""
+        self.store.create()
+        stack.enter_context(hold_lease(self.store.uri, self.id))
+        pins.save()
+        self._edited_code.record_first_use()
+
+    def with_shared_cache(self, config: ConfigWithCache) -> ConfigWithCache:
+        """Return a step's config with this run's own TableCache in it. Pass that to the step.
+
+        The cache lists the tables that all the steps used, and publishing saves the list so that `audiotok gc` keeps
+        them. A config may be a copy, so whatever a step added to the config's own cache could be lost.
+        """
+        return replace(config, cache=self._table_cache)
+
+    def with_shared_reads(self, filters: FilterSet) -> FilterSet:
+        """Return the same filters, set to tell this run when one reads a column that a clip lacks."""
+        return replace(filters, absent_reads=self._absent_reads)
+
+    @property
+    def notes(self) -> list[str]:
+        """Return the choices that were made on the user's behalf, for the run's summary."""
+        return self._wiring.notes
+
     def warnings(self) -> list[str]:
-        """Return the warnings about the recipe itself and its plug-ins."""
-        return [*self._edited_code.warnings, *self.filters.warnings()]
+        """Return the warnings about the recipe and its plug-ins."""
+        return [*self._edited_code.warnings, *self._wiring.filters.warnings(self._absent_reads)]
 
     def finish(self) -> None:
-        """Call this when the corpus has been through every stage."""
-        if self._is_whole_run:
+        """Record which code computed the recomputed plug-in stages. Call this once every partition is processed."""
+        covers_whole_corpus = self._options.limit is None and not self._options.dry
+        if covers_whole_corpus:
             self._edited_code.record_recomputed()
 
-    def _share_out(
-        self, wiring: Wiring, recompute: Sequence[str], limit: int | None, cache: TableCache, scratch: str
-    ) -> None:
-        recipe = self.recipe
-        self.ingest_config = IngestConfig(
-            readers=wiring.readers,
-            filters=wiring.filters.after_ingest,
-            allow_empty_captions=recipe.filters.get("require_caption") is False
-            or any(it.amends == "captions" for it in wiring.groups),
-            limit=limit,
-            recompute="ingest" in recompute,
-            # All that is in flight must stay in the half of the download cache that is sure to be there.
-            max_remote_bytes=math.inf
-            if recipe.cluster
-            else downloads.cache_limit_bytes() / 2 / (PARTITIONS_IN_FLIGHT + 1),
-            cache=cache,
-            scratch=scratch,
-            export_folders=self._export_folders,
-        )
-        self.merge_config = MergeConfig(
-            stages=wiring.stages,
-            columns=wiring.columns,
-            splits=recipe.splits,
-            held_out=wiring.held_out,
-            named_ids=() if limit else wiring.filters.named_ids,
-            duplicates=recipe.duplicates,
-            has_cut_sources=any(source.cut_by for source in recipe.sources),
-            probe_folder=results_folder(self.probe_config.probe),
-            recompute="probe" in recompute,
-            cache=cache,
-        )
-        self.pairs_config = PairsConfig(
-            tables=wiring.pairs.tables,
-            score_columns=wiring.pairs.score_columns,
-            token_stage=wiring.pairs.token_stage,
-            extra_token_stages=wiring.pairs.extra_token_stages,
-            splits=recipe.splits,
-            recompute="pairs" in recompute,
-            store=self.store,
-            cache=cache,
-            scratch=scratch,
-        )
-        as_run = recipe.model_copy(update={"pairs": list(wiring.pairs.tables.values())}).model_dump()
-        self.publish_config = PublishConfig(
-            store=self.store,
-            run_id=self.id,
-            stages=wiring.stages,
-            columns=wiring.columns,
-            manifest_fields={"contents": sorted(recipe.contents()), "constants": wiring.constants, "recipe": as_run},
-            gates=recipe.gates,
-            store_at_start=self._at_start,
-            recomputed=any(it.recompute for it in wiring.groups)
-            or bool(wiring.pairs.ready_made and self.pairs_config.recompute),
-            cache=cache,
-        )
+
+def _check_recipe(recipe: Recipe, options: RunOptions) -> tuple[CheckedRecipe, ModelPins]:
+    """Check a recipe's options, tables, models and exports, without writing anything.
+
+    Also return the pins (the exact revisions of the models), which are not yet saved.
+    """
+    check_options(recipe, options.recompute, options.limit)
+    export_folders = recipe.export_folders()
+    store = Store(recipe.store)
+    run_id = order_after_stored_runs(new_run_id(), store.uri)
+    store_at_start = concurrent_runs.take_snapshot(store)
+
+    pins = ModelPins(f"{store.uri}/models")
+    wiring = wire_recipe(recipe, pins, options.recompute)
+    for export in recipe.exports:
+        with catching_plugin_errors(type(export), f"The {export.format} export failed its check"):
+            export.prepare({stage.name: stage.description() for stage in wiring.stages}, pins)
+    return CheckedRecipe(recipe, options, wiring, export_folders, run_id, store, store_at_start), pins
+
+
+def _create_workers(recipe: Recipe, dry: bool) -> Workers:
+    """Return the recipe's workers, which start on first use. A dry run stays on this machine, where it writes."""
+    if recipe.cluster and not dry:
+        return DaskWorkers(recipe.cluster, recipe.device, recipe.workers)
+    return WorkerPool(recipe.device, recipe.workers)

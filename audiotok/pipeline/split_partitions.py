@@ -62,7 +62,7 @@ def _split_by_budget(row_bytes: NDArray[np.float64], end_rows: NDArray[np.int64]
     part has at least MIN_RECORDINGS recordings, and the last part has at least half as many.
     """
     cumulative_bytes = np.cumsum(row_bytes)[end_rows - 1]  # up to the end of each recording
-    split_rows = []
+    split_rows: list[int] = []
     last_recording = -1  # the index of the recording that ends the latest part
     bytes_so_far = 0.0
     while True:

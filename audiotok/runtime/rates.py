@@ -40,7 +40,8 @@ class StageRates:
 
     def __init__(self, store: str) -> None:
         self._uri = f"{store}/rates.json"
-        self._totals: dict[Stage[Any], _StageTotals] = {}
+        # The key is a stage's name and fingerprint, since each task may have its own copy of the stage.
+        self._totals: dict[tuple[str, str], _StageTotals] = {}
 
     def add(self, stage: Stage[Any], result: JobResult, audio_seconds: float, workers: int) -> None:
         """Count one finished job. `workers` is how many jobs of this stage could run at the same time."""
@@ -52,7 +53,7 @@ class StageRates:
             "idle": result.idle_seconds,  # before the job
             "wall": result.seconds / workers,  # the job's share of the time on the clock
         }
-        totals = self._totals.setdefault(stage, _StageTotals(stage))
+        totals = self._totals.setdefault((stage.name, stage.fingerprint), _StageTotals(stage))
         totals.sums.update(amounts)
         totals.device = result.device.partition(":")[0]
 

@@ -93,7 +93,7 @@ class StageRunner:
         self._run_id = run_id
         self._folders: dict[str, _ResultsFolderState] = defaultdict(_ResultsFolderState)
         self._folders_lock = threading.Lock()
-        self._shortcuts_by_stage: dict[Stage[Any], list[Stage[Any]]] = {}
+        self._shortcuts_by_stage: dict[tuple[str, str], list[Stage[Any]]] = {}  # by name and fingerprint
 
     @property
     def warnings(self) -> list[str]:
@@ -174,14 +174,15 @@ class StageRunner:
 
         A shortcut is a cheap stage that derives the same results from another stage's stored output.
         """
-        if stage not in self._shortcuts_by_stage:
+        key = (stage.name, stage.fingerprint)
+        if key not in self._shortcuts_by_stage:
             usable = []
             for shortcut in stage.shortcuts():
                 needed = {results_folder(read.stage) for read in shortcut.reads if isinstance(read, StageOutput)}
                 if needed <= self._stored_folders:
                     usable.append(shortcut)
-            self._shortcuts_by_stage[stage] = usable
-        return self._shortcuts_by_stage[stage]
+            self._shortcuts_by_stage[key] = usable
+        return self._shortcuts_by_stage[key]
 
     def _folder_state(self, stage: Stage[Any]) -> _ResultsFolderState:
         with self._folders_lock:

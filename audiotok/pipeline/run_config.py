@@ -1,0 +1,197 @@
+"""Give each step of a run its own part of the recipe, as plain data that can be pickled.
+
+Nothing here refers to the workers, the store's indexes or anything else that lives in one process. Those belong to
+`audiotok.pipeline.run.Run`, which a task finds by the run's id.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from attrs import frozen
+
+from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
+from audiotok.ingest.read_sources import IngestConfig
+from audiotok.io import downloads
+from audiotok.io.export_overlap import ExportFolder
+from audiotok.outputs.exports.base import Export
+from audiotok.pipeline.recipe import Recipe
+from audiotok.pipeline.wiring import MeasureRound, Wiring
+from audiotok.recipe.filters.filter_set import FilterSet
+from audiotok.runtime.run_stage_group import StageGroup
+from audiotok.runtime.stage_runner import results_folder
+from audiotok.stages.base import Stage
+from audiotok.steps.cut.cut_recordings import CutConfig
+from audiotok.steps.merge.merge_partitions import MergeConfig
+from audiotok.steps.pairs.build_pairs import PairsConfig
+from audiotok.steps.probe.probe_records import ProbeConfig
+from audiotok.steps.probe.probe_stages import Digest, HeaderProbe, Probe
+from audiotok.steps.publish.version_contents import PublishConfig
+from audiotok.store.concurrent_runs import StoreSnapshot
+from audiotok.store.table_cache import TableCache
+from audiotok.store.versions import Store
+
+
+# This is not a dataclass, because Prefect looks inside dataclasses and would draw a graph edge for each field.
+@frozen
+class RunConfig:
+    """The settings of every step of one run, in the order in which the steps run."""
+
+    run_id: str
+    ingest: IngestConfig
+    probe: ProbeConfig
+    cut: CutConfig | None  # None if no source has `cut`
+    filters_after_probe: FilterSet
+    measure_rounds: Sequence[MeasureRound]  # the stage groups that filters or other stages depend on
+    main_groups: Sequence[StageGroup]  # the other stage groups, such as the codec
+    merge: MergeConfig
+    pairs: PairsConfig
+    publish: PublishConfig
+    exports: Sequence[Export]
+
+    @property
+    def measure_groups(self) -> list[StageGroup]:
+        return [group for measure_round in self.measure_rounds for group in measure_round.groups]
+
+    @property
+    def groups(self) -> list[StageGroup]:
+        return [*self.measure_groups, *self.main_groups]
+
+    @property
+    def all_stages(self) -> list[Stage[Any]]:
+        """Return every stage that the run uses, including those of the probe and cut steps."""
+        cut_stages = self.cut.stages if self.cut else []
+        return [self.probe.digest, self.probe.header_probe, self.probe.probe, *cut_stages, *self.publish.stages]
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The options that a run was started with."""
+
+    recompute: Sequence[str]  # the steps and stages whose stored results are ignored
+    limit: int | None  # read only this many rows of each source, and publish nothing
+    dry: bool  # write to the scratch folder, and not to the store
+
+
+@dataclass(frozen=True)
+class CheckedRecipe:
+    """A recipe whose tables, models and exports have passed their checks. Nothing has been written yet."""
+
+    recipe: Recipe
+    options: RunOptions
+    wiring: Wiring
+    export_folders: Sequence[ExportFolder]
+    run_id: str
+    store: Store
+    store_at_start: StoreSnapshot  # taken before any source was read
+
+
+def build_run_config(checked: CheckedRecipe, scratch: str) -> RunConfig:
+    """Return the settings of every step. The steps will write their temporary tables in the folder `scratch`."""
+    wiring = checked.wiring
+    probe = _probe_config(checked)
+    cache = TableCache(checked.store.uri, scratch if checked.options.dry else None)
+    return RunConfig(
+        run_id=checked.run_id,
+        ingest=_ingest_config(checked, cache, scratch),
+        probe=probe,
+        cut=wiring.cut,
+        filters_after_probe=wiring.filters.after_probe,
+        measure_rounds=wiring.measure_rounds,
+        main_groups=wiring.main_groups,
+        merge=_merge_config(checked, cache, results_folder(probe.probe)),
+        pairs=_pairs_config(checked, cache, scratch),
+        publish=_publish_config(checked, cache),
+        exports=checked.recipe.exports,
+    )
+
+
+def _ingest_config(checked: CheckedRecipe, cache: TableCache, scratch: str) -> IngestConfig:
+    recipe = checked.recipe
+    wiring = checked.wiring
+    max_remote_bytes = math.inf
+    if not recipe.cluster:
+        # The download cache is sure to hold only the latest half of its limit. All partitions in flight must fit there.
+        max_remote_bytes = downloads.cache_limit_bytes() / 2 / (PARTITIONS_IN_FLIGHT + 1)
+    return IngestConfig(
+        readers=wiring.readers,
+        filters=wiring.filters.after_ingest,
+        allow_empty_captions=recipe.filters.get("require_caption") is False or wiring.has_transcriber,
+        limit=checked.options.limit,
+        recompute="ingest" in checked.options.recompute,
+        max_remote_bytes=max_remote_bytes,
+        cache=cache,
+        scratch=scratch,
+        export_folders=checked.export_folders,
+    )
+
+
+def _probe_config(checked: CheckedRecipe) -> ProbeConfig:
+    wiring = checked.wiring
+    # Mining pairs from the sources' clips reads every clip's own columns, so the clips cannot share them.
+    mines_pairs_from_clips = any(not table.table for table in checked.recipe.pairs)
+    return ProbeConfig(
+        digest=Digest(),
+        header_probe=HeaderProbe(),
+        probe=Probe(),
+        ready_made=wiring.pairs.ready_made,
+        recompute=checked.options.recompute,
+        cut_sources=list(wiring.cut.sources) if wiring.cut else [],
+        shares_long_columns=not mines_pairs_from_clips,
+    )
+
+
+def _merge_config(checked: CheckedRecipe, cache: TableCache, probe_folder: str) -> MergeConfig:
+    recipe = checked.recipe
+    wiring = checked.wiring
+    return MergeConfig(
+        stages=wiring.stages,
+        columns=wiring.columns,
+        splits=recipe.splits,
+        held_out=wiring.held_out,
+        named_ids=() if checked.options.limit else wiring.filters.named_ids,  # a trial may not reach a named row
+        duplicates=recipe.duplicates,
+        has_cut_sources=any(source.cut_by for source in recipe.sources),
+        probe_folder=probe_folder,
+        recompute="probe" in checked.options.recompute,
+        cache=cache,
+    )
+
+
+def _pairs_config(checked: CheckedRecipe, cache: TableCache, scratch: str) -> PairsConfig:
+    pairs = checked.wiring.pairs
+    return PairsConfig(
+        tables=pairs.tables,
+        score_columns=pairs.score_columns,
+        token_stage=pairs.token_stage,
+        extra_token_stages=pairs.extra_token_stages,
+        splits=checked.recipe.splits,
+        recompute="pairs" in checked.options.recompute,
+        store=checked.store,
+        cache=cache,
+        scratch=scratch,
+    )
+
+
+def _publish_config(checked: CheckedRecipe, cache: TableCache) -> PublishConfig:
+    recipe = checked.recipe
+    wiring = checked.wiring
+    # The manifest records the tables of pairs as they were wired, with the direction of each score filled in.
+    recipe_as_run = recipe.model_copy(update={"pairs": list(wiring.pairs.tables.values())})
+    recomputes_ready_made = wiring.pairs.ready_made is not None and "pairs" in checked.options.recompute
+    return PublishConfig(
+        store=checked.store,
+        run_id=checked.run_id,
+        stages=wiring.stages,
+        columns=wiring.columns,
+        manifest_fields={
+            "contents": sorted(recipe.contents()),
+            "constants": wiring.constants,
+            "recipe": recipe_as_run.model_dump(),
+        },
+        gates=recipe.gates,
+        store_at_start=checked.store_at_start,
+        recomputed=recomputes_ready_made or any(group.recompute for group in wiring.groups),
+        cache=cache,
+    )
