@@ -10,7 +10,7 @@ the others, because a filter reads its columns or because it gives the clips a g
 
 from typing import Any
 
-from prefect import flow
+from prefect import flow, tags
 
 from audiotok.flows.parameter_form import LimitParameter, RecipeParameter, hide_none_defaults
 from audiotok.ingest.read_sources import IngestRound
@@ -38,6 +38,7 @@ from audiotok.tasks.publish import publish
 from audiotok.tasks.stage import stage
 
 STAGE_TASKS = {task.name: task for task in (mel, codec, clap)}  # by kind of stage; any other kind runs as `stage`
+GPU_TAG = "gpu"
 
 
 @hide_none_defaults
@@ -89,4 +90,12 @@ def _start_partition_tasks(run: Run, config: RunConfig, ingested: IngestRound, i
 
 
 def _start_stage_task(run: Run, partition: FilteredPartition, group: StageGroup) -> StageGroupResults:
-    return STAGE_TASKS.get(group.kind, stage).start(run.id, partition, group)
+    """Start the task for one key of the recipe's `stages`. Tag it if it uses a GPU, for Prefect's concurrency limits.
+
+    Such a limit cannot cause a deadlock. Prefect gives a task its slot only after its upstream tasks have finished. A
+    running task waits only for results that another task is computing, and that task has a slot already.
+    """
+    task = STAGE_TASKS.get(group.kind, stage)
+    task_tags = [GPU_TAG] if group.name in run.gpu_group_names else []
+    with tags(*task_tags):
+        return task.start(run.id, partition, group)

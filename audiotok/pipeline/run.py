@@ -8,13 +8,15 @@ the steps collect together. A Prefect task is given the run's id, and finds the 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from functools import cached_property
+from typing import Self, TypeVar
 
 from audiotok.errors import AudiotokError
 from audiotok.ingest.read_sources import IngestConfig
 from audiotok.io.scratch import scratch_folder
 from audiotok.models.checkpoints import ModelPins
 from audiotok.pipeline.edited_code import EditedCodeCheck
+from audiotok.pipeline.gpu_guess import expects_gpu
 from audiotok.pipeline.recipe import Recipe, RecipeLike, load_recipe
 from audiotok.pipeline.run_config import CheckedRecipe, RunOptions, build_run_config
 from audiotok.pipeline.wiring import wire_recipe
@@ -27,7 +29,6 @@ from audiotok.runtime.workers.base import Workers
 from audiotok.runtime.workers.dask_cluster import DaskWorkers
 from audiotok.runtime.workers.jobs import PickledStage
 from audiotok.runtime.workers.pool import WorkerPool
-from audiotok.stages.base import Stage
 from audiotok.steps.merge.merge_partitions import MergeConfig
 from audiotok.steps.pairs.build_pairs import PairsConfig
 from audiotok.steps.publish.version_contents import PublishConfig
@@ -95,6 +96,7 @@ class Run:
         self.store = checked.store
         self._wiring = checked.wiring
         self._absent_reads: set[tuple[str, str]] = set()  # (filter, column) for each read of a column that a clip lacks
+        self._workers_have_gpu: bool | None = None  # known only if a model had to be loaded at the start
 
         # If anything below fails, the stack closes what is already open. Otherwise `__exit__` does.
         with ExitStack() as stack:
@@ -141,8 +143,11 @@ class Run:
     def _load_new_models(self) -> None:
         """Load in a worker each model that has no results in the store, so that a bad model fails before any work."""
         model_stages = [stage for stage in self.config.all_stages if stage.has_model]
-        new_stages: list[Stage[Any]] = [stage for stage in model_stages if not self.runner.has_stored_results(stage)]
-        self._workers.preload([PickledStage.from_stage(stage) for stage in new_stages])
+        new_stages = [stage for stage in model_stages if not self.runner.has_stored_results(stage)]
+        pickled_stages = [PickledStage.from_stage(stage) for stage in new_stages]
+        self._workers.preload(pickled_stages)
+        if pickled_stages:
+            self._workers_have_gpu = self._workers.is_on_gpu(pickled_stages[0])
 
     def _start_writing_to_store(self, pins: ModelPins, stack: ExitStack) -> None:
         """Create the store if it is new, hold a lease on it until `stack` closes, and record the models in use."""
@@ -162,6 +167,24 @@ class Run:
     def with_shared_reads(self, filters: FilterSet) -> FilterSet:
         """Return the same filters, set to tell this run when one reads a column that a clip lacks."""
         return replace(filters, absent_reads=self._absent_reads)
+
+    @cached_property
+    def gpu_group_names(self) -> set[str]:
+        """Return the names of the stage groups that compute on a GPU: those with a model, if the workers have one.
+
+        No worker is started for this. If none has been started yet, whether they have a GPU is a guess.
+        """
+        names = set()
+        for group in self.config.groups:
+            model_stage = next((stage for stage in group.stages if stage.has_model), None)
+            if model_stage is None:
+                continue
+            has_gpu = self._workers_have_gpu
+            if has_gpu is None:
+                has_gpu = expects_gpu(self.recipe, self.runner.rates.last_device(model_stage))
+            if has_gpu:
+                names.add(group.name)
+        return names
 
     @property
     def notes(self) -> list[str]:

@@ -91,6 +91,11 @@ class StageRates:
             saved[stage.fingerprint] = {"stage": stage.name, "device": totals.device, **sums}
         files.write_json(self._uri, saved)
 
+    def last_device(self, stage: Stage[Any]) -> str | None:
+        """Return the device ("cpu" or "cuda") on which an earlier run last computed the stage, if one is saved."""
+        device: str | None = files.read_json_or_empty(self._uri).get(stage.fingerprint, {}).get("device")
+        return device
+
     def estimate(self, work: dict[Stage[Any], tuple[int, float]]) -> dict[str, Any]:
         """Estimate the seconds that some work will take, in all ("seconds") and by stage name ("stages").
 
