@@ -106,7 +106,7 @@ def build_held_out(conditions: Mapping[str, Where], columns: RecipeColumns, sour
     visible |= {scalar.name: scalar.in_records for scalar in columns.stage_scalars.values()}
     shadowed = _names_in_each_table(visible, columns, sources)
     no_filters: FilterSettingsBySource = {source: {} for source in sources}
-    view = FilterSet(no_filters, columns.aliases, visible, renamed=columns.renamed, shadowed=shadowed)
+    view = FilterSet(no_filters, columns.aliases, visible, definitions={}, renamed=columns.renamed, shadowed=shadowed)
     return HeldOutRules(conditions, view)
 
 

@@ -84,7 +84,7 @@ class Wiring:
                 before_captions.append(group)
 
         rounds = [groups for groups in (gain, before_captions, after_captions) if groups]
-        no_filters = FilterSet({}, {})
+        no_filters = FilterSet(settings={}, aliases={}, definitions={})
         return [
             MeasureRound(groups, self.filters.after_measures if groups is rounds[-1] else no_filters)
             for groups in rounds
