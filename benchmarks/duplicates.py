@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.audio.decode import decode
-from audiotok.ingest.cells import MEDIA_SUFFIXES
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.io.database import open_database
 from audiotok.steps.merge.near_duplicates import MAX_BITS_APART, group_near_duplicates, search_near_duplicates
 from audiotok.steps.probe.probe_stages import measure_audio

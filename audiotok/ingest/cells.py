@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import AudiotokError, BadInput, UnknownLayout
 from audiotok.io.user_values import normalize_name, parse_number, short_repr
 
@@ -18,16 +19,6 @@ Row = dict[str, Any]  # cells by column name
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_ROW_CHARACTERS = 4 * MAX_CELL_CHARACTERS
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
-MEDIA_SUFFIXES = (
-    *(".aac", ".afc", ".aif", ".aifc", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".m4b", ".mka", ".mp3"),
-    *(".oga", ".ogg", ".opus", ".sph", ".w64", ".wav", ".wma", ".avi", ".mkv", ".mov", ".mp4", ".webm"),
-)
-# The usual names of the audio column and of the caption column, in order of preference.
-AUDIO_NAMES = (
-    *("file_name", "filename", "file", "path", "audio", "audio_path", "wav", "audio_filepath"),
-    *("audio_file", "audio_filename", "wav_file", "wav_filename", "wav_path", "file_path", "filepath"),
-)
-TEXT_NAMES = ("caption", "captions", "text", "sentence", "transcript", "transcription", "label", "cap", "prompt")
 
 
 class TableKind(Enum):

@@ -5,13 +5,10 @@ The use of a column is called its role, and the assignment of roles to columns i
 are recognized by their column names.
 """
 
-import re
 from dataclasses import astuple
 
 from audiotok.errors import AudiotokError
 from audiotok.ingest.cells import (
-    AUDIO_NAMES,
-    TEXT_NAMES,
     EmbeddedAudio,
     Header,
     PathTemplate,
@@ -23,22 +20,13 @@ from audiotok.ingest.cells import (
 )
 from audiotok.ingest.formats.pipe_lists import LJSPEECH_NAMES, positional_names
 from audiotok.ingest.path_pattern import PathPattern
-from audiotok.ingest.record import Record, to_json
+from audiotok.ingest.record import Record
 from audiotok.ingest.span_columns import SpanColumns
-from audiotok.ingest.span_detection import detect_span_columns, is_span_column
+from audiotok.ingest.span_detection import detect_span_columns
+from audiotok.io.json_text import to_json
 from audiotok.io.user_values import normalize_name, short_repr
+from audiotok.recipe.column_names import AUDIO_NAMES, NUMBERED_CAPTION, SPEAKER_NAMES, TEXT_NAMES, YOUTUBE_NAMES
 from audiotok.recipe.source_settings import Source
-
-YOUTUBE_NAMES = ("youtube_id", "ytid")
-SPEAKER_NAMES = ("speaker", "speaker_id", "client_id", "speaker_name", "spk")
-_NUMBERED_CAPTION = re.compile(r"caption_?(\d+)")
-
-
-def is_recognized_column(column: str) -> bool:
-    """Return True if a column with this name would be given a role when read, and not just passed along as an extra."""
-    name = normalize_name(column)
-    usual_names = (*AUDIO_NAMES, *TEXT_NAMES, *YOUTUBE_NAMES, *SPEAKER_NAMES, "group", "split")
-    return name in usual_names or bool(_NUMBERED_CAPTION.fullmatch(name)) or is_span_column(column)
 
 
 class ClipLayout:
@@ -96,7 +84,7 @@ class ClipLayout:
 
         number_by_column = {}
         for name in header.names:
-            if match := _NUMBERED_CAPTION.fullmatch(normalize_name(name)):
+            if match := NUMBERED_CAPTION.fullmatch(normalize_name(name)):
                 number_by_column[name] = match[1]
         if number_by_column and not header.find_all("caption", "captions"):
             in_order = sorted(number_by_column, key=lambda name: int(number_by_column[name]))

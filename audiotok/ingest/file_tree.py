@@ -4,9 +4,9 @@ import posixpath
 
 from audiotok.errors import BadInput
 from audiotok.ingest import archive_paths
-from audiotok.ingest.table_files import glob_root
 from audiotok.io import archives, files
 from audiotok.io.folder_walk import FolderWalk
+from audiotok.io.glob_patterns import glob_root
 
 
 class FileTree:

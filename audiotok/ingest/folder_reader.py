@@ -11,18 +11,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.ingest.cells import MEDIA_SUFFIXES, SUBTITLE_SUFFIXES, Header, TableKind, malformed_row
+from audiotok.ingest.cells import SUBTITLE_SUFFIXES, Header, TableKind, malformed_row
 from audiotok.ingest.clip_layout import ClipLayout
 from audiotok.ingest.file_tree import FileTree
 from audiotok.ingest.line_blocks import split_into_blocks
-from audiotok.ingest.record import Record, to_json
+from audiotok.ingest.record import Record
 from audiotok.ingest.source_reader import SourceChunk, SourceReader
 from audiotok.ingest.split_names import infer_splits
 from audiotok.ingest.table_files import guess_table
 from audiotok.ingest.transcript_files import TRANSCRIPT_SUFFIXES, TranscriptFinder, TranscriptRef
 from audiotok.ingest.transcript_loader import TranscriptLoader
 from audiotok.io import files
+from audiotok.io.json_text import to_json
 from audiotok.recipe.source_settings import Source
 
 

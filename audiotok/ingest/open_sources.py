@@ -15,10 +15,11 @@ from audiotok.ingest.folder_reader import FolderReader
 from audiotok.ingest.formats.kaldi import WAV_SCP
 from audiotok.ingest.hf_dataset import load_dataset_files
 from audiotok.ingest.source_reader import SourceReader
-from audiotok.ingest.table_files import find_table_files, glob_root
+from audiotok.ingest.table_files import find_table_files
 from audiotok.ingest.table_reader import Memoize
 from audiotok.ingest.vote_reader import VoteReader
 from audiotok.io import archives, files
+from audiotok.io.glob_patterns import glob_root
 from audiotok.recipe.pair_settings import PairTable
 from audiotok.recipe.source_settings import Source
 

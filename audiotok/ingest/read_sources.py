@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from attrs import frozen
 
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import AudiotokError
-from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.ingest.locate_files import locate_files
 from audiotok.ingest.partitions import MAX_AUDIO_BYTES, cut_into_partitions
 from audiotok.ingest.record import SCHEMA

@@ -4,9 +4,7 @@ A record is one use of an audio file, or one row that could not be read. A row g
 between two clips gives two.
 """
 
-import json
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Literal
 
 import pyarrow as pa
@@ -77,12 +75,3 @@ _NON_STRING_TYPES = {
     "won": pa.bool_(),
 }
 SCHEMA = pa.schema([(name, _NON_STRING_TYPES.get(name, pa.string())) for name in Record.__dataclass_fields__])
-
-
-def _to_json_value(value: object) -> object:
-    """Convert a value that JSON has no type for: a Decimal becomes a float, and anything else becomes text."""
-    return float(value) if isinstance(value, Decimal) else str(value)
-
-
-# This is like `json.dumps`, but accepts any cell that a table may hold.
-to_json = json.JSONEncoder(ensure_ascii=False, default=_to_json_value).encode

@@ -14,28 +14,16 @@ from audiotok.errors import AudiotokError, BadInput
 from audiotok.ingest.cells import Header, Row, TableKind
 from audiotok.ingest.span_columns import CHANNEL_BY_LETTER, SpanColumns, normalize_channel
 from audiotok.io.user_values import normalize_name, parse_number
+from audiotok.recipe.column_names import TIME_UNIT_BY_SUFFIX, time_column_base_word
 from audiotok.recipe.source_settings import Source
 
-_UNIT_BY_SUFFIX = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "seconds"),
-    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "milliseconds"),
-    **dict.fromkeys(("sample", "samples"), "samples"),
-}
-# A base word, then perhaps "time", then perhaps a unit: `start`, `start_time`, `endtime_(ms)`.
-_TIME_COLUMN = re.compile(rf"(?P<base_word>[a-z]+?)(?:_?time)?(?:_?\(?({'|'.join(_UNIT_BY_SUFFIX)})\)?)?")
 # A name that hints at a time, but not clearly enough for the column to be used.
 _POSSIBLE_TIME_COLUMN = re.compile(r"start|begin|onset|stop|end|time|^(t_?[012]|from|to|in|out|st|et)$")
 _NUMBER_WITH_DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|0,\d+")
-_SPAN_WORDS = ("start", "begin", "onset", "offset", "end", "stop", "finish", "channel", "channel_selector")
 _MAX_SEARCHED_COLUMNS = 50
 _ADVICE = "Set columns.start and columns.end in the recipe, or `spans: false`."
 
 _NumbersByColumn = dict[str, list[float]]  # each list has one number for each of the table's first rows
-
-
-def is_span_column(column: str) -> bool:
-    """Return True if a column with this name could be read as a row's start, end or channel."""
-    return (_base_word(column) or normalize_name(column)) in _SPAN_WORDS
 
 
 def detect_span_columns(
@@ -102,15 +90,9 @@ def _find_times_by_name(header: Header, source: Source) -> SpanColumns:
     return SpanColumns()
 
 
-def _base_word(column: str) -> str | None:
-    """Return a column's name without "time" and without a unit: "start" for `Start Time (ms)`."""
-    match = _TIME_COLUMN.fullmatch(normalize_name(column))
-    return match["base_word"] if match else None
-
-
 def _columns_with_base_word(header: Header, *words: str) -> list[str]:
     """Return the columns whose name is one of `words`, perhaps with "time" and a unit, in the order of `words`."""
-    return [column for word in words for column in header.names if _base_word(column) == word]
+    return [column for word in words for column in header.names if time_column_base_word(column) == word]
 
 
 def _pick_column(header: Header, role: str, recipe_name: str | None, usual_names: Sequence[str]) -> str | None:
@@ -122,7 +104,7 @@ def _pick_column(header: Header, role: str, recipe_name: str | None, usual_names
 def _unit_in_name(column: str | None) -> str | None:
     """Return the unit that a name such as `start_ms`, `startms` or `end (samples)` ends with, if any."""
     match = re.search(r"[^a-z]([a-z]+)\)?$|(ms)$", normalize_name(column or ""))
-    return _UNIT_BY_SUFFIX.get(match[1] or match[2]) if match else None
+    return TIME_UNIT_BY_SUFFIX.get(match[1] or match[2]) if match else None
 
 
 def _find_times_by_content(header: Header, get_file: Callable[[Row], object]) -> SpanColumns:

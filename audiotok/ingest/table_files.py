@@ -17,6 +17,7 @@ from audiotok.ingest.formats import READERS
 from audiotok.ingest.formats.kaldi import WAV_SCP
 from audiotok.ingest.split_names import infer_splits
 from audiotok.io import archives, files
+from audiotok.io.glob_patterns import glob_root
 
 _USUAL_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "validated.tsv", "videos2caption.json", WAV_SCP)
 _LHOTSE_GLOBS = ("cuts.json", "*cuts*.jsonl", "*cuts*.jsonl.gz")
@@ -56,14 +57,6 @@ def find_table_files(table: str) -> list[TableFile]:
         TableFile(uri, inferred_split=splits[index] if splits else None, name=names[index])
         for index, uri in enumerate(uris)
     ]
-
-
-def glob_root(pattern: str) -> str:
-    """Return the folder above a glob pattern's first wildcard, or the path itself if it is an existing folder."""
-    if files.path_type(pattern) == "directory":
-        return pattern
-    before_wildcard = re.split(r"[*?\[]", pattern)[0]
-    return posixpath.dirname(before_wildcard)
 
 
 def guess_table(names: Collection[str]) -> str | None:

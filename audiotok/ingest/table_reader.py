@@ -16,11 +16,12 @@ from audiotok.ingest import archive_paths
 from audiotok.ingest.cells import MAX_CELL_CHARACTERS, EmbeddedAudio, Header, Row, TableKind, malformed_row
 from audiotok.ingest.formats import is_webdataset_shard, open_table, stat_table
 from audiotok.ingest.formats.row_stream import ReadOptions, Rows, RowStream
-from audiotok.ingest.record import Record, to_json
+from audiotok.ingest.record import Record
 from audiotok.ingest.source_reader import SourceChunk, SourceReader
 from audiotok.ingest.table_files import TableFile
 from audiotok.io import files
 from audiotok.io.digests import digest_of
+from audiotok.io.json_text import to_json
 from audiotok.recipe.source_settings import TableSettings
 
 MAX_PARENT_FOLDERS = 4  # how far above a table its relative paths may start

@@ -16,23 +16,16 @@ from collections.abc import Collection, Iterator
 from functools import partial
 
 from audiotok.errors import AudiotokError, BadInput, UnknownLayout
-from audiotok.ingest.cells import (
-    AUDIO_NAMES,
-    EmbeddedAudio,
-    Header,
-    PathTemplate,
-    Row,
-    cell_number,
-    cell_text,
-    cell_texts,
-)
+from audiotok.ingest.cells import EmbeddedAudio, Header, PathTemplate, Row, cell_number, cell_text, cell_texts
 from audiotok.ingest.formats import stat_table
-from audiotok.ingest.record import Record, Role, to_json
+from audiotok.ingest.record import Record, Role
 from audiotok.ingest.source_reader import SourceChunk
 from audiotok.ingest.table_files import TableFile
 from audiotok.ingest.table_reader import Memoize, NumberedRow, TableReader
 from audiotok.io import files
+from audiotok.io.json_text import to_json
 from audiotok.io.user_values import normalize_name, parse_bool, short_repr
+from audiotok.recipe.column_names import AUDIO_NAMES
 from audiotok.recipe.conditions import describe_failed_condition
 from audiotok.recipe.pair_settings import PairTable
 

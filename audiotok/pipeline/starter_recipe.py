@@ -15,8 +15,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import AudiotokError, UnknownLayout, format_validation_error
-from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.ingest.file_tree import FileTree
 from audiotok.ingest.formats.kaldi import WAV_SCP
 from audiotok.ingest.open_sources import open_reader

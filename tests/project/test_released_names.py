@@ -21,6 +21,8 @@ from tests.support.releases import RELEASES, SECOND_RELEASE, parsed_modules
 # These served only audiotok's own internals, which now work another way. No doc, example or plug-in used them.
 REMOVED = {
     "audiotok.flows.local.end_with_us",
+    "audiotok.ingest.step.each_round",
+    "audiotok.probe.slicing.in_slices",
 }
 # A module's logger and its type variables are no part of any interface.
 INCIDENTAL_NAMES = {"log", "app", "P", "R", "T"}

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple
 
-from audiotok.ingest.cells import AUDIO_NAMES, MAX_ROW_CHARACTERS, TEXT_NAMES, TableKind, has_media_suffix
+from audiotok.ingest.cells import MAX_ROW_CHARACTERS, TableKind, has_media_suffix
 from audiotok.ingest.formats import pipe_lists
 from audiotok.ingest.formats.dialects import Dialect
 from audiotok.ingest.formats.row_stream import (
@@ -26,6 +26,7 @@ from audiotok.ingest.formats.row_stream import (
 )
 from audiotok.ingest.formats.text_files import open_text, read_lines
 from audiotok.io.user_values import normalize_name
+from audiotok.recipe.column_names import AUDIO_NAMES, TEXT_NAMES
 
 DELIMITERS = ",;\t|"
 _ID_PATTERN = re.compile(r"\w|[\w-]*\d[\w-]*")  # a single character, or a word that contains a digit

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 
 from audiotok.errors import BadInput
-from audiotok.ingest.cells import MAX_ROW_CHARACTERS, TEXT_NAMES, Row, TableKind, has_media_suffix, malformed_row
+from audiotok.ingest.cells import MAX_ROW_CHARACTERS, Row, TableKind, has_media_suffix, malformed_row
 from audiotok.ingest.formats.row_stream import (
     Line,
     Rows,
@@ -26,6 +26,7 @@ from audiotok.ingest.formats.row_stream import (
 )
 from audiotok.ingest.line_blocks import split_into_blocks
 from audiotok.io.user_values import normalize_name
+from audiotok.recipe.column_names import TEXT_NAMES
 
 # Two words, or one word that starts with a letter and has no digit, underscore or slash, as an id or a path would.
 _PROSE = re.compile(r"\S \S|^\s*[^\W\d_][^\d_/]*$")

@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from difflib import SequenceMatcher
 
-from audiotok.ingest.cells import TEXT_NAMES, has_media_suffix
+from audiotok.ingest.cells import has_media_suffix
 from audiotok.io.user_values import normalize_name
+from audiotok.recipe.column_names import TEXT_NAMES
 
 LJSPEECH_NAMES = ["id", "raw", "normalised"]
 LJSPEECH_ID = r"LJ\d+-\d+"

@@ -8,8 +8,8 @@ import posixpath
 import re
 import shlex
 
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import BadInput
-from audiotok.ingest.cells import MEDIA_SUFFIXES
 from audiotok.io.user_values import short_repr
 
 # For each program, a regular expression for the options that are allowed. They change at most the sample rate or the

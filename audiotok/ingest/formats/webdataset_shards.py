@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import BadInput
-from audiotok.ingest.cells import MEDIA_SUFFIXES, EmbeddedAudio, Row, TableKind, malformed_row
+from audiotok.ingest.cells import EmbeddedAudio, Row, TableKind, malformed_row
 from audiotok.ingest.formats.json_tables import parse_json
 from audiotok.ingest.formats.row_stream import ReadOptions, Rows, RowStream, peek_head, unique_keys, valid_rows
 from audiotok.ingest.formats.text_files import text_codec_name

@@ -9,9 +9,10 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import BadInput
 from audiotok.ingest import archive_paths
-from audiotok.ingest.cells import MEDIA_SUFFIXES, SUBTITLE_SUFFIXES
+from audiotok.ingest.cells import SUBTITLE_SUFFIXES
 from audiotok.io import archives, files
 
 _LANGUAGE_TAG = re.compile(r"[a-z]{2,3}(?:[-_][a-z0-9]+)*")

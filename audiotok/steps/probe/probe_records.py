@@ -26,19 +26,11 @@ from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
 from audiotok.stages.base import Stage
 from audiotok.steps.probe.probe_stages import Digest, HeaderProbe, Probe
 from audiotok.steps.probe.ready_made_tokens import ReadyMadeTokens
+from audiotok.store.content_keys import apply_repairs_to_keys, compute_content_keys
 
 LONG_COLUMNS_BYTES = 1000  # a record's `extras` (the other columns of its table, as JSON) are long above this size
 # This is the key of a file's digest. `mark` is the file's modification time or ETag.
 FILE_KEY_SQL = "CASE WHEN path IS NOT NULL THEN md5(concat_ws(chr(0), path, cell, size, mark)) END"
-_CONTENT_KEY_SQL = """
-    CASE
-        WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
-        WHEN start_s IS NOT NULL THEN md5(digest || printf('@%.9f-%.9f', start_s, coalesce(end_s, 0)))
-        ELSE digest
-    END AS span_key,
-    if(channel IS NULL, span_key, md5(span_key || '#' || channel)) AS content"""
-# The first release decoded other samples from a file that needs repair, and stored those results under the plain key.
-_REPAIRED_KEY_SQL = "if(repair IS NULL, content, md5(content || ' repaired'))"
 _NORMALIZED_SPAN_SQL = """
     if(in_samples, round(start_s / sample_rate, 9), start_s) AS start_s,
     if(in_samples, round(end_s / sample_rate, 9), end_s) AS end_s,
@@ -94,18 +86,6 @@ class ProbedPartition(IngestedPartition):
     reused: bool  # no file had to be opened
 
 
-def _content_keys(records: pa.Table) -> pa.ChunkedArray:
-    return select_in_memory(_CONTENT_KEY_SQL, records)["content"]
-
-
-def possible_content_keys(records: pa.Table) -> list[tuple[str, str]]:
-    """Return two `content` keys for each record: the one if its file needs no repair, and the one if it does."""
-    plain_keys = _content_keys(records)
-    as_if_repaired = pa.table({"content": plain_keys, "repair": pa.repeat("", len(records))})
-    repaired_keys = select_in_memory(_REPAIRED_KEY_SQL, as_if_repaired)[0]
-    return list(zip(plain_keys.to_pylist(), repaired_keys.to_pylist(), strict=True))
-
-
 class PartitionProber:
     """The object that runs the probe's stages on one partition, and counts the inputs that had to be computed."""
 
@@ -143,7 +123,7 @@ class PartitionProber:
 
     def measure(self, records: pa.Table, cache_audio: bool) -> dict[str, Any]:
         """Return new columns for records that have a `digest`: `content`, the measurements and the `verdict`."""
-        content = _content_keys(records)
+        content = compute_content_keys(records)
         is_accepted = records["verdict"].is_null()
         is_token_file = records["ready_made"]
 
@@ -153,8 +133,7 @@ class PartitionProber:
         columns = {name: probed[name] for name in Probe.schema.names}
         columns["content"] = content
         if probed["repair"].null_count < len(probed):
-            repairs = pa.table({"content": content, "repair": probed["repair"]})
-            columns["content"] = select_in_memory(_REPAIRED_KEY_SQL, repairs)[0]
+            columns["content"] = apply_repairs_to_keys(content, probed["repair"])
         columns["verdict"] = pc.coalesce(records["verdict"], result_rejections(probed))
 
         if token_stage := self._config.ready_made:

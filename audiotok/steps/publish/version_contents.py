@@ -12,12 +12,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from audiotok.errors import AudiotokError
-from audiotok.ingest.record import to_json
 from audiotok.io import files
 from audiotok.io.array_cells import is_array
 from audiotok.io.checksums import Checksum
 from audiotok.io.database import Database
 from audiotok.io.digests import digest_file, digest_of
+from audiotok.io.json_text import to_json
 from audiotok.io.parquet_batches import read_batches
 from audiotok.runtime.run_stage_group import runs_per_caption
 from audiotok.runtime.stage_runner import results_folder
