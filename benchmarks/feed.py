@@ -22,7 +22,7 @@ import soxr
 
 import audiotok
 from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
-from audiotok.ingest.read_sources import each_partition
+from audiotok.pipeline.direct import each_partition
 from audiotok.pipeline.run import Run
 from audiotok.runtime.run_stage_group import run_stage_group
 from audiotok.runtime.workers.pool import WorkerPool
@@ -88,13 +88,13 @@ def fed(recipe, pool, **options):
 
     def through(clips):
         run_stage_group(
-            filter_records(probe_records(clips, run.probe_config, run.runner), run.filters.after_probe),
-            *run.main_groups,
+            filter_records(probe_records(clips, run.config.probe, run.runner), run.config.filters_after_probe),
+            *run.config.main_groups,
             run.runner,
         )
 
     with Run(recipe, workers=pool, **options) as run, ThreadPoolExecutor(PARTITIONS_IN_FLIGHT) as threads:
-        partitions = list(each_partition(run.ingest_config))
+        partitions = list(each_partition(run))
         started = time.perf_counter()
         list(threads.map(through, partitions))
         seconds = time.perf_counter() - started

@@ -48,7 +48,7 @@ def main(folders, scratch):
 
     timed("warm-up", rows[:1])
     with Run(scratch / "recipe.yaml", dry=True) as run:
-        loops = [*run.probe_config.stages, *run.publish_config.stages]
+        loops = [*run.config.probe.stages, *run.config.publish.stages]
     count = WorkerPool().cpu_workers
     shortest = sorted(rows, key=lambda row: row[0].stat().st_size)[:count]
     start_up, _ = timed("start-up", shortest)

@@ -24,10 +24,10 @@ THEIRS = TIMED.format(
     work="count = sum(1 for _ in webdataset.WebDataset(sorted(glob.glob(sys.argv[1])), shardshuffle=False))",
 )
 OURS = TIMED.format(
-    imports="from audiotok.ingest.read_sources import each_partition; from audiotok.pipeline.run import Run",
+    imports="from audiotok.pipeline.direct import each_partition; from audiotok.pipeline.run import Run",
     work="""
 with Run({"store": sys.argv[2], "sources": {"table": sys.argv[1]}}) as run:
-    count = [*each_partition(run.ingest_config)][-1].reading.records""",
+    count = [*each_partition(run)][-1].reading.records""",
 )
 
 
