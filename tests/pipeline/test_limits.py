@@ -21,9 +21,9 @@ SCRIPT = """
 import json, sys
 from audiotok import AudiotokError
 from audiotok.pipeline.direct import run_directly
-from audiotok.workers.base import ThisProcess
+from audiotok.runtime.workers.base import InProcessWorkers
 try:
-    print(json.dumps(run_directly(sys.argv[1], workers=ThisProcess())))
+    print(json.dumps(run_directly(sys.argv[1], workers=InProcessWorkers())))
 except AudiotokError as error:
     print(json.dumps(str(error)))
 """

@@ -173,13 +173,13 @@ class History:
         publish = direct.publish_version
 
         def overtaken(*arguments):
-            with patch.object(direct, "publish", publish):
+            with patch.object(direct, "publish_version", publish):
                 self.chance.choice([self.add, self.delete, self.recaption])()
                 self.run()
             return publish(*arguments)
 
         self.add()
-        with patch.object(direct, "publish", overtaken):
+        with patch.object(direct, "publish_version", overtaken):
             self.run()
         return True  # no further run may be needed
 
