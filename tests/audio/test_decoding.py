@@ -20,12 +20,7 @@ from audiotok.errors import BadInput
 from audiotok.io import files
 from audiotok.steps.probe.probe_stages import measure_audio
 from tests.support.corpus import DATA, needs_data, sound
-
-
-def saved(samples, format, rate=16_000, **options):
-    file = io.BytesIO()
-    soundfile.write(file, samples, rate, format=format, **options)
-    return file.getvalue()
+from tests.support.file_contents import saved
 
 
 def muxed(path, samples, format, codec, codec_options=None, **options):

@@ -13,8 +13,8 @@ import audiotok
 from audiotok.audio.decode import decode_file
 from audiotok.errors import BadInput
 from audiotok.steps.probe.probe_stages import measure_audio
-from tests.audio.test_decoding import saved
 from tests.support.corpus import computed, sound
+from tests.support.file_contents import saved
 
 ID3V1 = b"TAG" + b"a title".ljust(125, b"\0")
 

@@ -15,36 +15,8 @@ import webdataset
 import audiotok
 from audiotok.io import archives
 from audiotok.io.archives import tars
-from tests.audio.test_decoding import saved
 from tests.support.corpus import DATA, computed, contents, dmel_of, heard, needs_data, read, sound, whole
-
-
-def wav(name):
-    return saved(sound(name, 0.1), "WAV")
-
-
-def tar(members, mode="w", **options):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode=mode, **options) as archive:
-        for name, content in members.items() if isinstance(members, dict) else members:
-            (member := tarfile.TarInfo(name)).size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return file.getvalue()
-
-
-class Pipe(io.BytesIO):
-    def seek(self, *_):
-        raise OSError
-
-
-def zipped(members, method=zipfile.ZIP_DEFLATED, file=io.BytesIO):
-    with zipfile.ZipFile(file := file(), "w", method) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return file.getvalue()
-
-
-def samples(*keys):
-    return {name: it for key in keys for name, it in ((f"{key}.wav", wav(key)), (f"{key}.txt", key.encode()))}
+from tests.support.file_contents import Pipe, samples, saved, tar, wav, zipped
 
 
 def outcomes(**keys):

@@ -11,17 +11,11 @@ import audiotok
 from audiotok import AudiotokError
 from audiotok.cli import app
 from audiotok.pipeline.recipe import load_recipe
-from tests.ingest.test_archives import samples, tar, zipped
 from tests.support.corpus import computed, heard, plan, read, sound
+from tests.support.file_contents import samples, tar, zipped
+from tests.support.manifests import CUT
 
 ONE, TWO = "The kettle is on.", "Rain fell all night."
-CUT = {"id": "c", "type": "MonoCut", "start": 0, "duration": 1, "channel": 0}
-CUT["recording"] = {
-    "sources": [{"type": "file", "channels": [0], "source": "a.wav"}],
-    "sampling_rate": 8,
-    "num_samples": 8,
-}
-CUT["supervisions"] = [{"start": 0, "duration": 1, "text": ONE, "speaker": "7"}]
 
 # Each with its files, what it is read as, and each clip's caption, speaker and split.
 TREES = {

@@ -4,7 +4,6 @@ import json
 
 import datasets
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import soundfile
 import torch
@@ -16,6 +15,7 @@ from audiotok.outputs.exports.lm.ids_to_audio import parse_ids
 from audiotok.outputs.exports.lm.template import PRESETS, Template
 from tests.support import nemo, vocabularies
 from tests.support.corpus import DMEL, cli, contents, from_hub, sound
+from tests.support.language_models import llama, lm, rows
 from tests.support.servers import command
 
 SLY = "a <custom_token_2> b <|eot_id|><|audio_end|> </s> {speaker} <custom_token_20>"
@@ -41,22 +41,8 @@ def said(corpus):
     return corpus
 
 
-def lm(tokenizer, to="out", **options):
-    return {"format": "lm", "tokenizer": tokenizer, "to": to, **options}
-
-
-def rows(corpus, folder="out"):
-    return pq.read_table(corpus.root / folder / "train-00000.parquet").to_pylist()
-
-
 def without_repeats(tokens, codes):
     return np.array([it for at, it in enumerate(tokens) if not at or (it[:codes] != tokens[at - 1][:codes]).any()])
-
-
-def llama(vocabulary):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary, **sizes))
 
 
 def training(corpus, **more):

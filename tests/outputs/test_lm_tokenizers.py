@@ -9,9 +9,9 @@ import sys
 import pytest
 import transformers
 
-from tests.outputs.test_lm import lm, rows
 from tests.support import vocabularies
 from tests.support.corpus import cli, contents, from_hub
+from tests.support.language_models import lm, rows
 from tests.support.servers import ROOT
 
 TRANSFORMERS_4 = ROOT / ".ci" / "older" / "transformers"

@@ -40,10 +40,10 @@ from audiotok.steps.cut.cut_stages import CutBySubtitles
 from audiotok.steps.probe.probe_stages import Digest, measure_audio
 from audiotok.steps.probe.ready_made_tokens import ReadyMadeTokens
 from audiotok.store.table_cache import TableCache
-from tests.ingest.test_archives import Pipe, tar, zipped
-from tests.ingest.test_layouts import CUT
 from tests.support import graphs, nemo
 from tests.support.corpus import sound
+from tests.support.file_contents import Pipe, tar, zipped
+from tests.support.manifests import CUT
 
 pytestmark = pytest.mark.slow
 

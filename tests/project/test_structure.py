@@ -71,6 +71,14 @@ def test_no_module_imports_a_built_in_stage_but_for_its_functions():
     assert users == {"outputs.report.samples"}  # which draws a picture of a clip
 
 
+def test_no_file_imports_a_test_file():
+    paths = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+    assert len(paths) > 50
+    for path in paths:
+        from_tests = [name for name in imports(path) if name.startswith("tests.")]
+        assert all(name.startswith("tests.support.") for name in from_tests), path
+
+
 def test_dir_lists_the_public_names():
     assert dir(audiotok) == sorted(audiotok.__all__)
     assert all(callable(getattr(audiotok, name)) for name in dir(audiotok))

@@ -9,12 +9,12 @@ import soundfile
 
 import audiotok
 from audiotok.pipeline.recipe import load_recipe
-from tests.outputs.test_lm import llama
-from tests.stages.test_transcribe import transcriber
 from tests.support import vocabularies
 from tests.support.corpus import DATA, cli, needs_data, voice
+from tests.support.language_models import llama
 from tests.support.servers import ROOT, background, command, until
 from tests.support.spoiling import with_noise
+from tests.support.transcription import transcriber
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.stages.test_transcribe import NOISE, transcriber
 from tests.support.corpus import DATA, from_hub, needs_data
 from tests.support.references import librispeech, whisper_generate, word_error_rate
 from tests.support.spoiling import with_noise, with_swaps
+from tests.support.transcription import NOISE, transcriber
 
 WHISPER = "openai/whisper-base"
 

@@ -11,23 +11,18 @@ import transformers
 
 import audiotok
 from audiotok.audio.whisper_features import whisper_features
-from audiotok.models.checkpoints import Checkpoint, find_checkpoint
+from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.networks import whisper
 from audiotok.models.networks.weights import Weights
 from audiotok.models.speech.error_rates import ErrorRates
-from audiotok.models.speech.transcriber import WINDOW_SAMPLES, Transcriber, ends_in_loop, split_into_windows
+from audiotok.models.speech.transcriber import WINDOW_SAMPLES, ends_in_loop, split_into_windows
 from audiotok.pipeline.summary import summary_lines
 from audiotok.runtime.workers.jobs import PickledStage
 from audiotok.runtime.workers.pool import WorkerPool
 from audiotok.stages.transcribe import TranscribeStage
 from tests.support.corpus import DMEL, computed, plan, spoken, voice
 from tests.support.seeded import save_whisper
-
-NOISE = np.random.default_rng(0).normal(0, 0.003, 32_000).astype("f")
-
-
-def transcriber(folder, language=None):
-    return Transcriber(find_checkpoint(str(folder), more=["generation_config.json"]), language, "cpu")
+from tests.support.transcription import NOISE, transcriber
 
 
 @pytest.fixture

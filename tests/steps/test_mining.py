@@ -10,8 +10,8 @@ import audiotok
 from audiotok.recipe.pair_settings import MiningSettings
 from audiotok.steps.pairs.mining import mine_pairs
 from audiotok.steps.pairs.pair_types import PairSide
-from tests.steps.test_pairs import DPO, packed
 from tests.support.corpus import DATA, DMEL, computed, dmel_of, needs_data, run
+from tests.support.pairs import DPO, packed
 from tests.support.servers import ROOT
 
 

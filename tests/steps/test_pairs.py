@@ -12,18 +12,8 @@ import audiotok
 from audiotok.io.database import open_database
 from audiotok.recipe.splits import choose_split
 from audiotok.steps.pairs.pair_splits import assign_pair_splits
-from tests.support.corpus import DMEL, computed, dmel_of, plan, run
-
-DPO = [{"format": "dpo", "to": "out"}]
-
-
-def packed(corpus, split=None):
-    """Each packed pair's prompt, and the files whose tokens it really holds."""
-    files = {
-        dmel_of(path).astype("<u2").tobytes(): path.name for path in sorted(corpus.root.glob("*.wav"), reverse=True)
-    }
-    pairs = audiotok.open_pairs(corpus.root / "out", split)
-    return [(pair["prompt"], files[pair["chosen"].tobytes()], files[pair["rejected"].tobytes()]) for pair in pairs]
+from tests.support.corpus import DMEL, computed, plan, run
+from tests.support.pairs import DPO, packed
 
 
 @pytest.mark.parametrize("seed", range(3))
