@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from collections import defaultdict
 
 import pytest
 
@@ -27,8 +28,12 @@ def modules():
     return {name.removesuffix(".__init__"): path for name, path in named.items() if not name.startswith("__")}
 
 
+def syntax_nodes(path):
+    return ast.walk(ast.parse(path.read_text()))
+
+
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in syntax_nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -69,6 +74,30 @@ def test_no_module_imports_a_built_in_stage_but_for_its_functions():
     assert stages == {"stages.mel", "stages.codec", "stages.clap", "stages.quality", "stages.transcribe"}
     users = {name for name, path in modules().items() for it in imports(path) if it[9:].rpartition(".")[0] in stages}
     assert users == {"outputs.report.samples"}  # which draws a picture of a clip
+
+
+def test_no_class_name_is_defined_twice():
+    defined_in = defaultdict(list)
+    for module, path in modules().items():
+        for node in syntax_nodes(path):
+            if isinstance(node, ast.ClassDef):
+                defined_in[node.name].append(module)
+    assert {name: places for name, places in defined_in.items() if len(places) > 1} == {}
+
+
+def test_no_variable_is_named_it():
+    found = []
+    for module, path in modules().items():
+        for node in syntax_nodes(path):
+            is_variable = isinstance(node, ast.Name) and node.id == "it"
+            is_parameter = isinstance(node, ast.arg) and node.arg == "it"
+            if is_variable or is_parameter:
+                found.append(f"{module}:{node.lineno}")
+    assert found == []
+
+
+def test_no_file_is_named_step():
+    assert [module for module, path in modules().items() if path.name == "step.py"] == []
 
 
 def test_no_file_imports_a_test_file():
