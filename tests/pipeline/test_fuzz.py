@@ -5,8 +5,8 @@ import io
 import json
 import os
 import random
-import resource
 import signal
+import time
 import warnings
 from collections import deque
 from contextlib import contextmanager, suppress
@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 import av
 import numpy as np
 import openpyxl
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -44,11 +43,12 @@ from tests.support import graphs, nemo
 from tests.support.corpus import sound
 from tests.support.file_contents import Pipe, tar, zipped
 from tests.support.manifests import CUT
+from tests.support.memory import memory_growth
 
 pytestmark = pytest.mark.slow
 
 INPUTS = 60 * int(os.environ.get("AUDIOTOK_TEST_SEEDS", 1))  # of each kind
-MOST_SECONDS, MOST_BYTES = 20, 2 << 30
+MAX_SECONDS, MAX_BYTES = 20, 2 << 30
 PIECES = [
     *(b"\0", b"\xff" * 4, b"\x7f\xff\xff\xff", b"\0" * 8, b'"', b",", b"\n", b"[" * 99, b"{", b": ", b"-", b"9" * 30),
     *(b"1e999", b"null", b"NaN", b"\\ud800", b"\\u0000", b"&a ", b"*a", b"!!set ", b"[]", b"0"),
@@ -73,20 +73,33 @@ def mutated(content, chance):
 
 
 @contextmanager
-def bounded():
+def bounded(max_bytes=MAX_BYTES):
+    """Fail the test if the block takes too long or too much memory."""
+
     def overdue(*_):
-        pytest.fail(f"took over {MOST_SECONDS} s")
+        pytest.fail(f"took over {MAX_SECONDS} s")
 
     usual = signal.signal(signal.SIGALRM, overdue)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    signal.alarm(MOST_SECONDS)
+    signal.alarm(MAX_SECONDS)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with memory_growth() as growth, warnings.catch_warnings(action="ignore"):
             yield
     finally:
         signal.alarm(0)
         signal.signal(signal.SIGALRM, usual)
-    assert (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) * (1 if psutil.MACOS else 1024) < MOST_BYTES
+    assert growth.bytes < max_bytes, "took too much memory"
+
+
+def test_memory_bound_fails_for_work_that_stays_below_an_earlier_peak():
+    def hold(megabytes):
+        np.ones(megabytes << 20, np.uint8)
+        time.sleep(0.1)
+
+    hold(300)
+    with pytest.raises(AssertionError, match="too much memory"), bounded(max_bytes=100 << 20):
+        hold(200)
+    with bounded(max_bytes=100 << 20):
+        hold(1)
 
 
 def fuzz(path, content, parse):
