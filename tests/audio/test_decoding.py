@@ -48,8 +48,9 @@ def reason(tmp_path, content):
 
 @needs_data
 def test_every_real_format_decodes_to_its_length_and_level():
+    known = "audioread/", "derived/", "lhotse/", "pydub/", "scipy/", "tinytag/", "torchcodec/"
     with (DATA / "formats" / "expected.csv").open(encoding="utf-8") as table:
-        rows = list(csv.DictReader(table))
+        rows = [row for row in csv.DictReader(table) if row["file_name"].startswith(known)]
     assert len(rows) > 40
     for row in rows:
         samples, rate = audiotok.read_audio(DATA / "formats" / row["file_name"])

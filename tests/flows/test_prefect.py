@@ -26,7 +26,7 @@ from audiotok.io.database import open_database
 from audiotok.pipeline.summary import summary_lines
 from audiotok.runtime.workers.pool import WorkerPool
 from tests.support import servers
-from tests.support.corpus import DATA, DMEL, Corpus, cli, computed, needs_data, spoken
+from tests.support.corpus import DATA, DMEL, Corpus, cli, computed, needs_data, real_paths, real_rows, spoken
 from tests.support.corpus import run as run_here
 from tests.support.servers import ROOT, background, command, until
 
@@ -287,9 +287,11 @@ def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, server):
 @needs_data
 def test_real_corpus_runs_through_all_five_stages_by_deployment(corpus, server, tiny_mimi, tiny_clap):
     for name in ("speech", "sounds"):
-        shutil.copytree(DATA / name, corpus.root / name, copy_function=shutil.copyfile)
-    for folder in corpus.root.rglob("*/"):
-        folder.chmod(0o755)
+        for path in real_paths(name):
+            link = corpus.root / path.relative_to(DATA)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
+        corpus.table_of_dicts(f"{name}/metadata.csv", real_rows(name))
     paths = sorted(str(path.relative_to(corpus.root)) for path in corpus.root.glob("sounds/esc10/*/*.ogg"))
     corpus.table(
         "votes.csv",

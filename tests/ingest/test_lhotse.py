@@ -129,7 +129,8 @@ def test_kaldi_folder_accounts_for_every_utterance_and_runs_nothing(corpus):
 @needs_data
 def test_lhotse_s_own_fixtures(corpus):
     root = DATA / "corpora/lhotse"
-    corpus.run(sources={"table": root / "test/fixtures/*/cuts.json"}, stages={}, filters={"require_caption": False})
+    sources = [{"table": root / "test/fixtures" / name / "cuts.json", "name": name} for name in ("ami", "ljspeech")]
+    corpus.run(sources=sources, stages={}, filters={"require_caption": False})
     first = json.loads((root / "test/fixtures/ami/cuts.json").read_text())[0]["supervisions"][0]
     clip = corpus.data()[0]
     assert (clip["captions"], clip["speaker"], clip["seconds"]) == (

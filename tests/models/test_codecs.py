@@ -15,7 +15,7 @@ import audiotok
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
 from tests.support import graphs, nemo, seeded, snacs
-from tests.support.corpus import DATA, cli, computed, from_hub, needs_data, sound
+from tests.support.corpus import DATA, cli, computed, from_hub, needs_data, real_rows, sound
 from tests.support.references import agreement, mimi_tokens
 from tests.support.servers import command
 
@@ -109,8 +109,7 @@ def test_real_weights_equal_transformers(name):
 @needs_data
 @pytest.mark.parametrize("kind", KINDS[2:])
 def test_each_codec_runs_from_a_recipe_on_real_speech(corpus, cases, kind):
-    header, *rows = (DATA / "speech" / "metadata.csv").read_text().splitlines(keepends=True)
-    (corpus.root / "clips.csv").write_text("".join([header, *rows[::20]]))
+    corpus.table_of_dicts("clips.csv", real_rows("speech")[::20])
     keys = {
         "sources": [{"table": "clips.csv", "audio": DATA / "speech"}],
         "stages": {"codec": {"model": cases[kind].model}},

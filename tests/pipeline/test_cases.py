@@ -44,9 +44,10 @@ ROWS = {
 
 
 @needs_data
-def test_every_case_has_a_test():
+def test_every_tested_case_is_in_the_corpus():
+    """The corpus may also hold cases for features that are not built yet."""
     tested = {*SOUNDS, *(name.partition("/")[0] for name in ROWS), "span-milliseconds", "video-timeline"}
-    assert tested == {it.name for it in CASES.iterdir()}
+    assert tested <= {path.name for path in CASES.iterdir()}
 
 
 @needs_data

@@ -4,7 +4,7 @@ import pytest
 import soundfile
 
 import audiotok
-from tests.support.corpus import DATA, needs_data, sound
+from tests.support.corpus import needs_data, real_paths, sound
 from tests.support.references import diffusers_mel
 
 
@@ -41,7 +41,7 @@ def test_silence_is_all_255(tmp_path):
 
 @needs_data
 def test_every_real_clip_equals_diffusers():
-    paths = [path for path in DATA.glob("s*/**/*") if path.suffix in (".flac", ".mp3", ".ogg", ".wav")]
+    paths = real_paths("speech") + real_paths("sounds")
     assert len(paths) == 242
     assert_equal_to_diffusers(paths)
 

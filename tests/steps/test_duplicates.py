@@ -1,4 +1,3 @@
-import csv
 import shutil
 import tracemalloc
 
@@ -12,7 +11,7 @@ from audiotok.pipeline.summary import summary_lines
 from audiotok.steps.merge.near_duplicates import group_near_duplicates, search_near_duplicates
 from audiotok.store.versions import Store
 from tests.support.copies import COPIES, copy
-from tests.support.corpus import DATA, computed, needs_data, sound, spoken
+from tests.support.corpus import computed, needs_data, real_paths, sound, spoken
 
 
 def copies_in(corpus):
@@ -84,10 +83,7 @@ def test_short_clip_needs_stronger_evidence(seconds, bits, near):
 
 @needs_data
 def test_95_in_100_copies_of_real_clips_are_found_and_no_two_others_paired(corpus):
-    paths = []
-    for folder in (DATA / "speech", DATA / "sounds"):
-        with (folder / "metadata.csv").open() as table:
-            paths += [folder / row["file_name"] for row in csv.DictReader(table)]
+    paths = real_paths("speech") + real_paths("sounds")
     kinds = [*COPIES] * len(paths)
     made = {copy(path, corpus.root / str(at), kinds[at]).name: str(path) for at, path in enumerate(paths[::2])}
     corpus.name_clips([*map(str, paths), *made])

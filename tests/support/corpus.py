@@ -23,12 +23,27 @@ from audiotok.recipe.source_settings import Source
 from audiotok.runtime.workers.base import InProcessWorkers
 
 DATA = Path(os.environ.get("AUDIOTOK_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
+KNOWN_FOLDERS = {
+    "speech": ("librispeech/", "ljspeech/", "common_voice/en/", "common_voice/ta/", "common_voice/tw/"),
+    "sounds": ("esc10/", "librosa/"),
+}
 DMEL = {"codec": {"model": "dmel"}}
 
 
 def needs_data(test):
     absent = pytest.mark.skipif(not DATA.is_dir(), reason="no real audio: set AUDIOTOK_TEST_DATA to its folder")
     return pytest.mark.download(absent(test))
+
+
+def real_rows(name):
+    """Return the rows of `speech` or `sounds` that the tests know. The corpus may gain folders that they do not."""
+    with (DATA / name / "metadata.csv").open(encoding="utf-8", newline="") as table:
+        return [row for row in csv.DictReader(table) if row["file_name"].startswith(KNOWN_FOLDERS[name])]
+
+
+def real_paths(name, folder=""):
+    """Return the paths of `real_rows`, or only those whose names start with `folder`."""
+    return [DATA / name / row["file_name"] for row in real_rows(name) if row["file_name"].startswith(folder)]
 
 
 def cli(*arguments):
@@ -139,6 +154,9 @@ class Corpus:
         with (self.root / name).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([header.split(","), *rows])
         return self.root / name
+
+    def table_of_dicts(self, name, rows):
+        return self.table(name, ",".join(rows[0]), [row.values() for row in rows])
 
     def captioned(self, count):
         """Clips 0 to count - 1, of different lengths, and their table. Clips that are there are left alone."""
