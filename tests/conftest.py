@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import audiotok
 from tests.support import s3, servers
 from tests.support.corpus import Corpus
+from tests.support.startup import sitecustomize  # noqa: F401  for this process too
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it, and so would every child
 
@@ -31,8 +33,10 @@ os.environ.update(
     HF_DATASETS_OFFLINE="1",
     HF_DATASETS_CACHE=f"{_HOME}/datasets",
     AUDIOTOK_CACHE=f"{_HOME}/cache",
+    PYTHONPATH=servers.with_startup_folder(os.environ.get("PYTHONPATH")),
     **s3.environment(_S3_PORT),
 )
+sys.path.append(str(servers.STARTUP))  # a run gives its workers this path
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton too reads it on import
 

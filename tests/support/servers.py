@@ -15,6 +15,7 @@ import psutil
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
+STARTUP = Path(__file__).with_name("startup")
 
 # A port must still be free when its server comes to take it, which may be minutes later. So these lie below the range
 # from which the system lends ports, none is given twice, and each of pytest's workers has its own.
@@ -47,7 +48,17 @@ def command(program, *arguments, env=None, cwd=None):
 
 
 def _environment(changes):
-    return {name: str(value) for name, value in (os.environ | (changes or {})).items() if value is not None}
+    changed = os.environ | (changes or {})
+    environment = {name: str(value) for name, value in changed.items() if value is not None}
+    return environment | {"PYTHONPATH": with_startup_folder(environment.get("PYTHONPATH"))}
+
+
+def with_startup_folder(python_path):
+    """Return a PYTHONPATH on which Python finds `startup/sitecustomize.py`."""
+    folders = python_path.split(os.pathsep) if python_path else []
+    if str(STARTUP) not in folders:
+        folders.append(str(STARTUP))
+    return os.pathsep.join(folders)
 
 
 @contextmanager
