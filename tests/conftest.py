@@ -2,14 +2,16 @@ import atexit
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 
 import pytest
 
 import audiotok
-from tests.support import s3, servers
+from tests.support import s3, servers, shared_server
 from tests.support.corpus import Corpus
 from tests.support.startup import sitecustomize  # noqa: F401  for this process too
 
@@ -18,7 +20,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignore
 # Prefect reads its settings once, on import, so they are set before any test module is.
 _HOME = tempfile.mkdtemp(prefix="audiotok-tests-")
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
-_PORT, _S3_PORT = servers.free_port(), servers.free_port()
+_S3_PORT = servers.free_port()
+# pytest's first process owns what its workers share. They inherit its environment.
+_OWNS_SHARED = "AUDIOTOK_TEST_SERVER_PORT" not in os.environ
+if _OWNS_SHARED:
+    _LISTENER = socket.create_server(("127.0.0.1", 0))
+    os.environ["AUDIOTOK_TEST_SERVER_PORT"] = str(_LISTENER.getsockname()[1])
+    os.environ["AUDIOTOK_TEST_SERVER_FOLDER"] = tempfile.mkdtemp(dir=_HOME)
+_PORT = int(os.environ["AUDIOTOK_TEST_SERVER_PORT"])
 for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "FSSPEC_"))]:
     del os.environ[_name]
 os.environ.update(
@@ -41,6 +50,13 @@ if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton too reads it on import
 
 
+def pytest_configure(config):
+    if _OWNS_SHARED:
+        shared = ExitStack()
+        config.add_cleanup(shared.close)
+        shared.enter_context(shared_server.started_on_demand(_LISTENER))
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"server", "s3_server", "page"} & set(item.fixturenames):
@@ -50,10 +66,17 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def server():
-    """One real Prefect server for every flow that the tests run."""
-    with servers.prefect_server(_PORT) as api:
+def server(tmp_path_factory):
+    """The real Prefect server that all of pytest's workers share."""
+    own_prefixes = f"{tmp_path_factory.getbasetemp()}/", s3.BUCKET_PREFIX
+    with shared_server.connected(_PORT, own_prefixes) as api:
         yield api
+
+
+@pytest.fixture
+def no_server(server, tmp_path):
+    """The environment of a user who has used Prefect before, and has no server running."""
+    return shared_server.migrated_home(tmp_path / "home") | {"PREFECT_API_URL": None}
 
 
 @pytest.fixture(scope="session")

@@ -36,8 +36,7 @@ def test_help_imports_nothing_heavy():
     assert "serve" in done.stdout
 
 
-@pytest.mark.server
-def test_from_a_table_to_an_export_with_no_server(tmp_path):
+def test_from_a_table_to_an_export_with_no_server(tmp_path, no_server):
     corpus = Corpus(tmp_path)
     names = corpus.name_clips([*corpus.captioned(2), "=1+1\x1b[2J.wav"])
     peeked = map(json.loads, cli("peek", tmp_path / "clips.csv").splitlines())
@@ -51,7 +50,6 @@ def test_from_a_table_to_an_export_with_no_server(tmp_path):
     assert "already exists" in command("audiotok", "init", "clips.csv", cwd=tmp_path).stderr
     assert "2 to compute" in cli("plan", corpus.recipe_path)
 
-    no_server = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
     stale = command("prefect", "config", "set", f"PREFECT_API_URL=http://127.0.0.1:{free_port()}/api", env=no_server)
     assert stale.returncode == 0  # as a killed `audiotok serve` would leave it
     summary = json.loads(output("run", "recipe.yaml", "--json", env=no_server, cwd=tmp_path))
@@ -93,14 +91,13 @@ def test_failure_is_one_line_and_no_traceback(corpus, server, arguments, env, me
     assert message in line
 
 
-@pytest.mark.server
-def test_ctrl_c_ends_a_run_and_its_temporary_server(tmp_path):
+def test_ctrl_c_ends_a_run_and_its_temporary_server(tmp_path, no_server):
     corpus = Corpus(tmp_path)
     corpus.captioned(1)
     stall = f"lambda *_: (open({str(tmp_path / 'started')!r}, 'w'), time.sleep(3))"
     (tmp_path / "slow.py").write_text(f"import time, audiotok; audiotok.register_filter('slow')({stall})")
     recipe = corpus.recipe(plugins="slow.py", filters={"slow": True})
-    with background("audiotok", "run", recipe, env={"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}) as run:
+    with background("audiotok", "run", recipe, env=no_server) as run:
         until((tmp_path / "started").exists)
         family = psutil.Process(run.pid).children(recursive=True)
         os.killpg(run.pid, signal.SIGINT)

@@ -19,6 +19,7 @@ import pytest
 from playwright.sync_api import expect
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.workers.process import ProcessWorker
 
 import audiotok
@@ -29,15 +30,32 @@ from tests.support import servers
 from tests.support.corpus import DATA, DMEL, Corpus, cli, computed, needs_data, real_paths, real_rows, spoken
 from tests.support.corpus import run as run_here
 from tests.support.servers import ROOT, background, command, until
+from tests.support.shared_server import migrated_home, serving
 
 STAGES = DMEL | {"mel": {"x_res": 8}}
 HOSTILE = "<img src=x onerror=alert(1)> **b** [a](x) {c} ` | & _d_"
 
 
 def deployment_run(*arguments, env=None):
-    return command(
-        "prefect", "deployment", "run", "audiotok/manual", "--watch", "--watch-timeout", 150, *arguments, env=env
-    )
+    watch = "--watch", "--watch-timeout", 150, "--watch-interval", 1
+    return command("prefect", "deployment", "run", "audiotok/manual", *watch, *arguments, env=env)
+
+
+@pytest.fixture(scope="module")
+def running_stock_server(server, tmp_path_factory):
+    port = servers.free_port()
+    environment = migrated_home(tmp_path_factory.mktemp("home")) | {"PREFECT_API_URL": servers.Api(port).url}
+    with servers.prefect_server(port, environment) as api:
+        yield api
+
+
+@pytest.fixture
+def stock_server(running_stock_server, monkeypatch):
+    """Point this process and its children at a `prefect server start` that no other test is using."""
+    api = running_stock_server
+    monkeypatch.setenv("PREFECT_API_URL", api.url)
+    with temporary_settings({PREFECT_API_URL: api.url}):
+        yield api
 
 
 def with_votes(corpus, gone=f"{HOSTILE}.wav", **keys):
@@ -175,8 +193,7 @@ def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tm
 
 def test_ui_shows_the_form_and_artifacts_and_retry_mends_a_failed_run(corpus, server, page):
     recipe = with_votes(corpus, exports=[{"format": "dpo", "to": HOSTILE}])
-    with background("audiotok", "serve", recipe) as serve:
-        until(lambda: "Serving" in serve.output())
+    with serving(server, recipe) as serve:
         assert server.url in serve.output()
         [manual] = server.find("deployments", deployments={"name": {"any_": ["manual"]}})
         page.goto(f"{server.ui}/deployments/deployment/{manual['id']}/run")
@@ -219,8 +236,7 @@ def test_form_starts_a_trial_whose_page_shows_its_progress_and_cancel_ends_it_as
         "def slow(samples):\n"
         "    return {'seconds_slept': time.sleep(600 if len(samples) > 6000 else 0.3)}"
     )
-    with background("audiotok", "serve", corpus.recipe(plugins="slow.py", stages={"slow": {}})) as serve:
-        until(lambda: "Serving" in serve.output())
+    with serving(server, corpus.recipe(plugins="slow.py", stages={"slow": {}})) as serve:
         [manual] = server.find("deployments", deployments={"name": {"any_": ["manual"]}})
         page.goto(f"{server.ui}/v2/deployments/deployment/{manual['id']}/run")
         page.get_by_role("spinbutton").fill("4")
@@ -263,7 +279,7 @@ def test_stop_in_the_middle_of_a_query_is_a_stop_and_not_a_fault():
         signal.signal(signal.SIGTERM, usual)
 
 
-def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, server):
+def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, stock_server):
     template = ProcessWorker.get_default_base_job_template()
     with get_client(sync_client=True) as client:
         client.create_work_pool(WorkPoolCreate(name="audiotok", type="process", base_job_template=template))
@@ -271,7 +287,7 @@ def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, server):
             deploy = "--no-prompt", "deploy", "--all", "--prefect-file", ROOT / "deployments" / "prefect.yaml"
             done = command("prefect", *deploy, env={"AUDIOTOK_RECIPE": with_votes(corpus)}, cwd=corpus.root)
             assert done.returncode == 0, done.stdout
-            pooled = {it["name"]: it for it in server.find("deployments") if it["work_pool_name"] == "audiotok"}
+            pooled = {it["name"]: it for it in stock_server.find("deployments") if it["work_pool_name"] == "audiotok"}
             assert [schedule["schedule"]["cron"] for schedule in pooled["nightly"]["schedules"]] == ["0 2 * * *"]
             start = "worker", "start", "--pool", "audiotok", "--type", "process", "--install-policy", "never"
             with background("prefect", *start, env={"PREFECT_WORKER_QUERY_SECONDS": 1}) as worker:
@@ -280,8 +296,7 @@ def test_work_pool_runs_the_deployments_of_prefect_yaml(corpus, server):
                 ), worker.output()
             assert len(corpus.data()) == 3
         finally:
-            for deployment in server.find("deployments"):
-                client.delete_deployment(deployment["id"])
+            stock_server.delete_deployments()
 
 
 @needs_data
@@ -304,8 +319,7 @@ def test_real_corpus_runs_through_all_five_stages_by_deployment(corpus, server, 
         pairs={"table": "votes.csv"},
         exports=[{"format": name, "to": f"out/{name}"} for name in ("dpo", "npy", "jsonl")],
     )
-    with background("audiotok", "serve", recipe) as serve:
-        until(lambda: "Serving" in serve.output())
+    with serving(server, recipe) as serve:
         assert deployment_run().returncode == 0, serve.output()
     assert "282 read, 282 accepted" in server.artifacts(server.last_run())["audiotok-summary"]
     assert np.load(corpus.root / "out/npy/train_mel.npy", mmap_mode="r").shape == (242, 256, 384)
@@ -322,7 +336,7 @@ def test_real_corpus_runs_through_all_five_stages_by_deployment(corpus, server, 
     assert dict(summary_lines(summary))["codec"].startswith("1 computed, 242 cached;")
 
 
-def test_gate_s_message_reaches_a_webhook(corpus, server):
+def test_gate_s_message_reaches_a_webhook(corpus, stock_server):
     posts = []
 
     class Listener(BaseHTTPRequestHandler):
@@ -368,8 +382,7 @@ def test_page_of_a_run_that_published_nothing_leads_to_its_own_rejects_and_names
     assert listed_and_order() == (3, steps)
 
 
-@pytest.mark.server
-def test_sigterm_to_every_process_of_a_run_with_no_server_ends_it_at_once(tmp_path):
+def test_sigterm_to_every_process_of_a_run_with_no_server_ends_it_at_once(tmp_path, no_server):
     (corpus := Corpus(tmp_path)).captioned(1)
     (tmp_path / "slow.py").write_text(
         "import time, audiotok\n"
@@ -378,8 +391,7 @@ def test_sigterm_to_every_process_of_a_run_with_no_server_ends_it_at_once(tmp_pa
         f"    open({str(tmp_path / 'started')!r}, 'w')\n"
         "    time.sleep(600)"
     )
-    new_user = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
-    with background("audiotok", "run", corpus.recipe(plugins="slow.py", stages={"slow": {}}), env=new_user) as run:
+    with background("audiotok", "run", corpus.recipe(plugins="slow.py", stages={"slow": {}}), env=no_server) as run:
         until((tmp_path / "started").exists, 240)
         family = psutil.Process(run.pid).children(recursive=True)
         for member in (run, *family):

@@ -18,7 +18,8 @@ from audiotok.ingest.clip_reader import ClipReader
 from audiotok.io.scratch import scratch_folder
 from tests.support.corpus import computed, sound, whole
 from tests.support.kills import kill_runs
-from tests.support.servers import background, until
+from tests.support.servers import until
+from tests.support.shared_server import serving
 
 
 def test_runs_killed_at_random_moments_lose_nothing(corpus, server):
@@ -96,8 +97,7 @@ def test_missed_nights_do_not_pile_up_and_the_night_after_a_killed_run_starts(co
         f"import os, time, audiotok; audiotok.register_filter('slow')(lambda *_: ({stall}))"
     )
     recipe = corpus.recipe(plugins="slow.py", filters={"slow": True})
-    with background("audiotok", "serve", recipe) as serve, get_client(sync_client=True) as client:
-        until(lambda: "Serving" in serve.output())
+    with serving(server, recipe) as serve, get_client(sync_client=True) as client:
         nightly = client.read_deployment_by_name("audiotok/nightly").id
 
         def night(days_ago):

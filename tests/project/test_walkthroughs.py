@@ -12,7 +12,8 @@ from audiotok.pipeline.recipe import load_recipe
 from tests.support import vocabularies
 from tests.support.corpus import DATA, cli, needs_data, voice
 from tests.support.language_models import llama
-from tests.support.servers import ROOT, background, command, until
+from tests.support.servers import ROOT, command
+from tests.support.shared_server import serving
 from tests.support.spoiling import with_noise
 from tests.support.transcription import transcriber
 
@@ -43,8 +44,7 @@ def walk(corpus, server, monkeypatch, request):
 
     def type_in(stack, program, *arguments):
         if arguments[0] == "serve":
-            serve = stack.enter_context(background(program, *arguments))
-            until(lambda: "Serving" in serve.output())
+            stack.enter_context(serving(server, *arguments[1:]))
         elif program == "audiotok":
             cli(*arguments)
         else:

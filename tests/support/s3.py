@@ -15,6 +15,7 @@ import s3fs
 
 from tests.support.servers import background, free_port, until
 
+BUCKET_PREFIX = f"s3://bucket-{os.getpid()}-"  # which tells this process's runs from others on a shared server
 _REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE) (\S+) HTTP/1\.1\r\n")
 _DENIED = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 _REFUSAL = b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(_DENIED)
@@ -106,7 +107,7 @@ class Bucket:
     def __init__(self, door):
         self.door = door
         self.fs = s3fs.S3FileSystem(use_listings_cache=False)
-        self.uri = f"s3://bucket-{uuid.uuid4().hex[:8]}"
+        self.uri = BUCKET_PREFIX + uuid.uuid4().hex[:8]
         door.on_request = door.refuses = lambda method, path: None
         self.fs.mkdir(self.uri)
 

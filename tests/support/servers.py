@@ -85,7 +85,10 @@ def is_alive(process):
 
 
 class Api:
-    def __init__(self, port):
+    """A Prefect server's REST API. On a shared server, `own_prefixes` are the paths and URLs of our own recipes."""
+
+    def __init__(self, port, own_prefixes=("",)):
+        self._own_prefixes = own_prefixes
         self.ui = f"http://127.0.0.1:{port}"
         self.url = f"{self.ui}/api"
 
@@ -96,8 +99,16 @@ class Api:
         return httpx.post(f"{self.url}/{things}/filter", json=filters, timeout=60).raise_for_status().json()
 
     def last_run(self):
+        """Return the flow run that started last, leaving out those of pytest's other workers."""
         started = {"start_time": {"is_null_": False}}
-        return self.find("flow_runs", flow_runs=started, sort="START_TIME_DESC", limit=1)[0]
+        for run in self.find("flow_runs", flow_runs=started, sort="START_TIME_DESC", limit=50):
+            if any(prefix in str(run["parameters"]) for prefix in self._own_prefixes):
+                return run
+        raise LookupError(f"No recent run has a recipe in {self._own_prefixes}.")
+
+    def delete_deployments(self):
+        for deployment in self.find("deployments"):
+            httpx.delete(f"{self.url}/deployments/{deployment['id']}", timeout=60).raise_for_status()
 
     def tasks(self, flow_run, last):
         """Each task's state by name. They reach the server as events, so wait for the `last` one to end."""
@@ -123,15 +134,20 @@ class Api:
         return {artifact["key"]: artifact[part] for artifact in found}
 
 
+def drain_prefect_client():
+    """Send this process's events and logs. At exit, Prefect would spend minutes calling a server that is gone."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all()
+    APILogWorker.drain_all()
+
+
 @contextmanager
-def prefect_server(port):
+def prefect_server(port, env=None):
+    """Run `prefect server start`, and yield its `Api`."""
     api = Api(port)
-    with background("prefect", "server", "start", "--host", "127.0.0.1", "--port", port):
+    with background("prefect", "server", "start", "--host", "127.0.0.1", "--port", port, env=env):
         until(api.is_up, 240)
         yield api
-        # Left to the interpreter's exit, these would spend minutes calling a server that is gone.
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
-
-        EventsWorker.drain_all()
-        APILogWorker.drain_all()
+        drain_prefect_client()
