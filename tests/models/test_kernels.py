@@ -181,7 +181,7 @@ def test_plain_path_is_taken_and_the_run_says_why(fault, said, short_mimi, corpu
     monkeypatch.setattr("audiotok.runtime.workers.jobs._loaded_stages", {})
     monkeypatch.setattr(
         "audiotok.models.codecs.base.FastEncoderCodec.load",
-        lambda it, _, load=audiotok.models.codecs.base.OwnCodec.load: load(it, DEVICE),
+        lambda it, _, load=audiotok.models.codecs.base.FastEncoderCodec.load: load(it, DEVICE),
     )
     samples, _ = audiotok.read_audio(corpus.clip("a.wav", 0.05, rate=24_000))
     corpus.name_clips(["a.wav"])
