@@ -13,8 +13,9 @@ import pytest
 import audiotok
 from tests.support import s3, servers, shared_server
 from tests.support.corpus import Corpus
-from tests.support.startup import sitecustomize  # noqa: F401  for this process too
+from tests.support.startup import fork_server, sitecustomize
 
+sitecustomize.collect_garbage_less_often()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it, and so would every child
 
 # Prefect reads its settings once, on import, so they are set before any test module is.
@@ -54,6 +55,7 @@ def pytest_configure(config):
     if _OWNS_SHARED:
         shared = ExitStack()
         config.add_cleanup(shared.close)
+        shared.enter_context(fork_server.running(_HOME))
         shared.enter_context(shared_server.started_on_demand(_LISTENER))
 
 
@@ -89,6 +91,12 @@ def s3_server():
 def bucket(s3_server):
     s3_server.open()
     return s3.Bucket(s3_server)
+
+
+@pytest.fixture
+def fresh_workers(monkeypatch):
+    """Start each worker as a new interpreter, as it is for users, and not through the fork server."""
+    monkeypatch.delenv(fork_server.ADDRESS_VARIABLE, raising=False)
 
 
 @pytest.fixture

@@ -91,6 +91,7 @@ def test_failure_is_one_line_and_no_traceback(corpus, server, arguments, env, me
     assert message in line
 
 
+@pytest.mark.usefixtures("fresh_workers")
 def test_ctrl_c_ends_a_run_and_its_temporary_server(tmp_path, no_server):
     corpus = Corpus(tmp_path)
     corpus.captioned(1)

@@ -382,6 +382,7 @@ def test_page_of_a_run_that_published_nothing_leads_to_its_own_rejects_and_names
     assert listed_and_order() == (3, steps)
 
 
+@pytest.mark.usefixtures("fresh_workers")
 def test_sigterm_to_every_process_of_a_run_with_no_server_ends_it_at_once(tmp_path, no_server):
     (corpus := Corpus(tmp_path)).captioned(1)
     (tmp_path / "slow.py").write_text(

@@ -207,6 +207,7 @@ def test_empty_dataset_is_never_published(corpus):
     assert not (corpus.store / "versions").exists()
 
 
+@pytest.mark.usefixtures("fresh_workers")
 def test_killed_run_leaves_no_worker_and_the_next_goes_on_from_its_shards(corpus, server):
     corpus.captioned(2)
     corpus.run()

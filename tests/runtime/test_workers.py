@@ -16,7 +16,7 @@ from tests.support import stages
 from tests.support.corpus import sound
 from tests.support.jobs import job_on_a_caption, job_on_clips
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_workers")]
 
 
 def rows(*done):
@@ -29,7 +29,8 @@ def witnessed(pool, folder):
         return rows(*threads.map(pool.run, jobs))
 
 
-def test_each_core_has_one_worker_of_one_thread_that_loads_its_model_once(tmp_path):
+def test_each_core_has_one_worker_of_one_thread_that_loads_its_model_once(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")  # or the workers would inherit the limit that they must set
     assert 1 <= WorkerPool().cpu_workers <= joblib.cpu_count()
     seen = witnessed(WorkerPool("cpu", 2), tmp_path)
     assert len({row["pid"] for row in seen}) == 2
