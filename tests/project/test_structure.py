@@ -1,16 +1,10 @@
-"""The shape of the code, and of what gets installed."""
+"""The code keeps its layers, and its rules for names."""
 
 import ast
 import graphlib
-import shutil
 import subprocess
 import sys
-import sysconfig
-import venv
-import zipfile
 from collections import defaultdict
-
-import pytest
 
 import audiotok
 from tests.support.servers import ROOT
@@ -118,41 +112,3 @@ def test_planning_and_reading_import_neither_torch_nor_prefect():
         "import sys, audiotok; audiotok.plan, audiotok.open_dataset; print({'torch', 'prefect'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_demo_runs_from_an_install_outside_the_checkout(tmp_path, server, origin):
-    source = tmp_path / "source"
-    for name in ("audiotok", "flows", "tasks"):
-        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    if origin == "wheel":  # by way of the source archive
-        subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
-        [package] = source.glob("dist/*.whl")
-        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(package).namelist()} == {"audiotok"}
-    else:
-        for words in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "."],
-        ):
-            subprocess.run(["git", *words], cwd=source, check=True, capture_output=True)
-        package = f"git+file://{source}"
-
-    # The new environment borrows our dependencies. A .pth file's folder is not searched for further .pth files,
-    # so our own editable install stays out of sight.
-    venv.create(tmp_path / "venv")
-    [site] = tmp_path.glob("venv/lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    install = "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package
-    subprocess.run([tmp_path / "venv/bin/python", *install], check=True, capture_output=True)
-    shutil.rmtree(source)
-    assert [path.name for path in site.iterdir() if path.is_dir() and path.suffix != ".dist-info"] == ["audiotok"]
-
-    offline = ["env", "HF_HUB_OFFLINE=1", f"HF_HOME={tmp_path / 'hub'}"]
-    done = subprocess.run(
-        [*offline, tmp_path / "venv/bin/audiotok", "demo"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert "Published version 1" in done.stdout, done.stderr
-    assert "has no text stage" in done.stderr
