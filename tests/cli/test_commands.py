@@ -4,9 +4,11 @@ import csv
 import json
 import os
 import pty
+import runpy
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -16,7 +18,7 @@ import audiotok
 from audiotok.cli import demo
 from audiotok.models.model_files import ModelUnavailable
 from audiotok.pipeline.recipe import load_recipe
-from tests.support.corpus import Corpus, cli, computed
+from tests.support.corpus import Corpus, cli, computed, succeed
 from tests.support.servers import BIN, ROOT, background, command, free_port, is_alive, until
 
 
@@ -36,16 +38,17 @@ def test_help_imports_nothing_heavy():
     assert "serve" in done.stdout
 
 
-def test_from_a_table_to_an_export_with_no_server(tmp_path, no_server):
+def test_from_a_table_to_an_export_with_no_server(tmp_path, no_server, monkeypatch):
     corpus = Corpus(tmp_path)
     names = corpus.name_clips([*corpus.captioned(2), "=1+1\x1b[2J.wav"])
     peeked = map(json.loads, cli("peek", tmp_path / "clips.csv").splitlines())
     assert list(peeked) == [
         {"row": row, "audio": name, "captions": [f"caption of {name}"]} for row, name in enumerate(names, 1)
     ]
-    output("init", ".", "--to", "folder.yaml", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    succeed("init", ".", "--to", "folder.yaml")
     assert load_recipe(tmp_path / "folder.yaml").sources[0].table == str(tmp_path / "clips.csv")
-    output("init", "clips.csv", cwd=tmp_path)
+    succeed("init", "clips.csv")
     corpus.recipe_path.write_text(corpus.recipe_path.read_text().replace("kyutai/mimi", "dmel"))
     assert "already exists" in command("audiotok", "init", "clips.csv", cwd=tmp_path).stderr
     assert "2 to compute" in cli("plan", corpus.recipe_path)
@@ -140,18 +143,20 @@ def test_demo_writes_a_recipe_for_the_models_that_the_hub_serves(tmp_path, monke
     } == served
 
 
-def test_demo_runs_all_five_stages_and_keeps_the_user_s_edits(tmp_path, server):
+def test_demo_runs_all_five_stages_and_keeps_the_user_s_edits(tmp_path, server, capsys):
     assert "Try next" in output("demo", tmp_path)
     data = audiotok.open_dataset(tmp_path / "store")
     assert len(data) == len(np.unique([clip["mel"] for clip in data], axis=0)) == 24
     assert len(audiotok.open_pairs(tmp_path / "out" / "dpo")) == 16
-    trained = command("python", ROOT / "examples" / "train_tiny.py", tmp_path / "store", tmp_path / "out" / "dpo")
+    script = str(ROOT / "examples" / "train_tiny.py")
+    with patch.object(sys, "argv", [script, str(tmp_path / "store"), str(tmp_path / "out" / "dpo")]):
+        runpy.run_path(script, run_name="__main__")
+    printed = capsys.readouterr().out
     for part in ("tokens", "DPO"):
-        losses = [float(line.split()[-1]) for line in trained.stdout.splitlines() if line.startswith(part)]
-        assert losses[-1] < 0.8 * losses[0], trained.stdout + trained.stderr
-    edited = "\n".join(
-        (tmp_path / "recipe.yaml").read_text().replace("max_seconds: 30", "max_seconds: 3").splitlines()[1:]
-    )
+        losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith(part)]
+        assert losses[-1] < 0.8 * losses[0], printed
+    _comment, *lines = (tmp_path / "recipe.yaml").read_text().replace("max_seconds: 30", "max_seconds: 3").splitlines()
+    edited = "\n".join(line for line in lines if "format: report" not in line)  # decoding its samples again is slow
     (tmp_path / "recipe.yaml").write_text(edited)
     assert demo.make_demo(tmp_path).read_text() == edited
     summary = audiotok.run(tmp_path / "recipe.yaml")

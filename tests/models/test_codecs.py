@@ -15,7 +15,7 @@ import audiotok
 from audiotok import AudiotokError
 from audiotok.errors import BadInput
 from tests.support import graphs, nemo, seeded, snacs
-from tests.support.corpus import DATA, cli, computed, from_hub, needs_data, real_rows, sound
+from tests.support.corpus import DATA, cli, computed, from_hub, needs_data, real_rows, sound, succeed
 from tests.support.references import agreement, mimi_tokens
 from tests.support.servers import command
 
@@ -310,7 +310,7 @@ def test_inspect(cases, kind, geometry, name, shape):
 
 
 @pytest.mark.slow
-def test_encode_and_decode_commands(corpus):
+def test_encode_and_decode_commands(corpus, monkeypatch):
     names, codec = corpus.captioned(2), audiotok.load_codec("dmel")
     corpus.table("votes.csv", "prompt,chosen,rejected", [["p", *names]])
     corpus.run(pairs={"table": "votes.csv"}, exports=[{"format": "dpo", "to": "out"}])
@@ -318,13 +318,11 @@ def test_encode_and_decode_commands(corpus):
     done = command("audiotok", "encode", "dmel", names[0], "clips.csv", names[1], cwd=corpus.root)
     assert [json.loads(line)["tokens"] for line in done.stdout.splitlines()] == [it.tolist() for it in tokens]
     assert (done.returncode, "clips.csv: undecodable" in done.stderr) == (1, True)
-    assert (
-        command("audiotok", "encode", "dmel", names[0], "--codebooks", 3, "--to", "npy", cwd=corpus.root).returncode
-        == 0
-    )
+    monkeypatch.chdir(corpus.root)
+    succeed("encode", "dmel", names[0], "--codebooks", 3, "--to", "npy")
     assert np.array_equal(np.load(corpus.root / "npy" / "0.npy"), tokens[0][:, :3])
     for source, which, clip in (("store", "clips/1.wav", 1), ("out", 1, 0)):
-        assert command("audiotok", "decode", source, which, "--to", "heard.wav", cwd=corpus.root).returncode == 0
+        succeed("decode", source, which, "--to", "heard.wav")
         np.testing.assert_allclose(
             soundfile.read(corpus.root / "heard.wav")[0], codec.decode(tokens[clip]).clip(-1, 1), atol=1e-4
         )

@@ -51,6 +51,12 @@ def cli(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
+def succeed(*arguments):
+    """Run a command in this process, and check that its exit status is 0."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+
+
 def from_hub(model, *more):
     """The model's folder. Skips the test where the hub does not serve it."""
     try:
