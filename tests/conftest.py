@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 import audiotok
-from tests.support import s3, servers, shared_server
+from tests.support import s3, servers, shared_server, shortcuts
 from tests.support.corpus import Corpus
 from tests.support.startup import fork_server, sitecustomize
 
@@ -97,6 +97,17 @@ def bucket(s3_server):
 def fresh_workers(monkeypatch):
     """Start each worker as a new interpreter, as it is for users, and not through the fork server."""
     monkeypatch.delenv(fork_server.ADDRESS_VARIABLE, raising=False)
+
+
+@pytest.fixture(scope="session")
+def quick_librosa():
+    shortcuts.import_librosa_without_compiling()
+
+
+@pytest.fixture
+def quick_datasets():
+    with shortcuts.random_dataset_fingerprints():
+        yield
 
 
 @pytest.fixture

@@ -162,6 +162,7 @@ def test_trainer_takes_steps_on_what_datasets_loads_and_the_loss_falls(corpus, s
 
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["orpheus", "generic"])
+@pytest.mark.usefixtures("quick_datasets")
 def test_dpo_trainer_takes_steps_on_exactly_our_ids(said, orpheus, small, tiny_snac, preset):
     import trl
 

@@ -82,6 +82,7 @@ def test_from_a_downloaded_corpus_to_tokens_every_night(corpus, walk, capsys):
     ]
 
 
+@pytest.mark.usefixtures("quick_datasets")
 def test_from_a_model_s_takes_to_dpo_pairs(corpus, walk, tiny_whisper):
     clean = audiotok.read_audio(corpus.clip("clean.wav", samples=voice("take", 1.2)))[0]
     corpus.clip("noisy.wav", samples=with_noise(clean))

@@ -7,6 +7,8 @@ import audiotok
 from tests.support.corpus import needs_data, real_paths, sound
 from tests.support.references import diffusers_mel
 
+pytestmark = pytest.mark.usefixtures("quick_librosa")
+
 
 def assert_equal_to_diffusers(paths, **settings):
     theirs = diffusers_mel(**settings)

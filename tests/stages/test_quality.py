@@ -15,6 +15,7 @@ EAR = "import audiotok\naudiotok.register_stage('ear', rate_hz={})(lambda sample
 
 
 @pytest.mark.parametrize("seconds", [0.7, 11.3, pytest.param(28, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("quick_librosa")
 def test_dnsmos_equals_microsoft_s_script(seconds, monkeypatch):
     from speechmos import dnsmos as script
 
