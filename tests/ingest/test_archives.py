@@ -15,7 +15,7 @@ import webdataset
 import audiotok
 from audiotok.io import archives
 from audiotok.io.archives import tars
-from tests.support.corpus import DATA, computed, contents, dmel_of, heard, needs_data, read, sound, whole
+from tests.support.corpus import DATA, computed, dmel_of, heard, needs_data, read, sound, whole
 from tests.support.file_contents import Pipe, samples, saved, tar, wav, zipped
 
 
@@ -155,7 +155,8 @@ def test_member_s_name_is_never_a_path_that_is_written(corpus, tmp_path):
     (corpus.root / "in/a.zip").write_bytes(zipped(samples(*names)))
     exports = [{"format": name, "to": f"out/{name}"} for name in ("jsonl", "parquet")]
     assert corpus.run(sources=[{"table": "in/a.tar"}, {"audio": "in/a.zip"}], exports=exports)["clips"] == 6
-    assert not [name for name in contents(tmp_path.parent) if name.endswith(("up.wav", "absolute.wav", "far.wav"))]
+    written = [path.name for path in tmp_path.parent.rglob("*.wav")]
+    assert not [name for name in written if name.endswith(("up.wav", "absolute.wav", "far.wav"))]
 
 
 def test_member_past_the_limit_is_refused_without_being_unpacked(tmp_path, monkeypatch):
