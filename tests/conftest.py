@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import signal
@@ -6,7 +7,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from contextlib import ExitStack
+from statistics import fmean
 
 import pytest
 
@@ -50,6 +53,8 @@ sys.path.append(str(servers.STARTUP))  # a run gives its workers this path
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton too reads it on import
 
+_ROUGH_SECONDS = {"server": 10, "download": 3, "slow": 3}  # of a test with this mark
+
 
 def pytest_configure(config):
     if _OWNS_SHARED:
@@ -65,6 +70,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.server)
         if "full_mimi" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+    _put_slow_files_first(items)
+
+
+def _put_slow_files_first(items):
+    """Order the files so that the quickest come last, and no worker is left alone with a long one."""
+    costs = defaultdict(list)
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        costs[item.path].append(max((_ROUGH_SECONDS.get(name, 0) for name in marks), default=0))
+    items.sort(key=lambda item: (-max(costs[item.path]), -fmean(costs[item.path])))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all that was imported stays alive, so no later collection needs to search it
 
 
 @pytest.fixture(scope="session")
