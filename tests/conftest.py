@@ -1,3 +1,5 @@
+"""Set up the environment that every test runs in, and the fixtures that many tests share."""
+
 import atexit
 import gc
 import os
@@ -88,7 +90,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """The real Prefect server that all of pytest's workers share."""
+    """Yield the `Api` of the real Prefect server that all of pytest's workers share."""
     own_prefixes = f"{tmp_path_factory.getbasetemp()}/", s3.BUCKET_PREFIX
     with shared_server.connected(_PORT, own_prefixes) as api:
         yield api
@@ -96,7 +98,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def no_server(server, tmp_path):
-    """The environment of a user who has used Prefect before, and has no server running."""
+    """Return the environment of a user who has used Prefect before, and has no server running."""
     return shared_server.migrated_home(tmp_path / "home") | {"PREFECT_API_URL": None}
 
 
@@ -140,7 +142,7 @@ def quick_retries(server):
 
 @pytest.fixture
 def corpus(tmp_path, request):
-    """Its runs go through the real flow if the test asks for the `server`, and otherwise stay in this process."""
+    """Return an empty corpus. Its runs use the real flow if the test asks for `server`, and else stay in-process."""
     return Corpus(tmp_path, audiotok.run) if "server" in request.fixturenames else Corpus(tmp_path)
 
 

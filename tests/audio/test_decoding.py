@@ -1,3 +1,5 @@
+"""Audio of every format decodes to the right samples, in bounded memory, or is rejected with a reason."""
+
 import csv
 import io
 import socket

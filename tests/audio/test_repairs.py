@@ -1,4 +1,4 @@
-"""Audio files that are joined, damaged or wrongly sized, and sound that changes or stops midway."""
+"""These tests decode files that are joined, damaged or wrongly sized, and sound that changes or stops midway."""
 
 import io
 from fractions import Fraction

@@ -1,4 +1,4 @@
-"""The commands, as a user's shell runs them."""
+"""These tests run the commands as a user's shell does."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""Deployments, the UI and retries, against real servers, a real worker and a real browser."""
+"""These tests check deployments, the UI and retries against real servers, a real worker and a real browser."""
 
 import json
 import os

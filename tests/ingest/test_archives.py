@@ -1,4 +1,4 @@
-"""Tars and zips, read where they lie."""
+"""Tars and zips are read in place, without being unpacked."""
 
 import io
 import json

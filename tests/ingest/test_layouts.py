@@ -1,4 +1,4 @@
-"""Trees, pipe lists, spans and patterns, and what `init` and `peek` make of each."""
+"""Folder trees, pipe lists, spans and patterns are read rightly, and `init` and `peek` recognise each."""
 
 import json
 import unicodedata

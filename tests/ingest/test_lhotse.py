@@ -1,4 +1,4 @@
-"""Lhotse's cuts and Kaldi's folders, against what Lhotse itself writes and reads back."""
+"""Lhotse's cuts and Kaldi's folders give the same clips as they do in Lhotse itself."""
 
 import json
 
@@ -13,13 +13,13 @@ from tests.support.corpus import DATA, heard, needs_data, read, sound
 
 @pytest.fixture
 def rate():
-    """At which times in milliseconds fall between samples."""
+    """Return a sample rate at which times in whole milliseconds fall between samples."""
     return 22_050
 
 
 @pytest.fixture
 def cuts(corpus, monkeypatch, rate):
-    """Of a mono file, a stereo one, and two files that are one recording's channels."""
+    """Return cuts of a mono file, a stereo file, and two files that are one recording's channels."""
     import lhotse
 
     monkeypatch.chdir(corpus.root)

@@ -1,4 +1,4 @@
-"""Every kind of source and filter."""
+"""These tests run every kind of source and filter."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What ingest reads from the tables that people have."""
+"""Ingest reads the tables that people have, in all their formats and dialects."""
 
 import csv
 import gzip

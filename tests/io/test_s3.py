@@ -1,3 +1,5 @@
+"""Sources, stores and exports work on S3 as they do in a folder, even through an outage."""
+
 import json
 import os
 import shutil

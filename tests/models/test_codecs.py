@@ -1,4 +1,4 @@
-"""One contract for every codec, then what is particular to each."""
+"""Every codec keeps one contract. The later tests check what is particular to each codec."""
 
 import json
 import shutil
@@ -40,7 +40,7 @@ def by_transformers(folder):
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory, tiny_mimi):
-    """For each kind: the model, its reference, the shortest clip that the reference takes, and the frame count."""
+    """Return each kind's model, its reference, the shortest clip that the reference takes, and its frame count."""
     root = tmp_path_factory.mktemp("codecs")
     plain, *archive = nemo.seeded_nano()
     graph = graphs.save_graph(root / "cosy" / "speech_tokenizer_v2.onnx")

@@ -1,3 +1,5 @@
+"""Text and audio embeddings equal those of transformers."""
+
 import shutil
 
 import numpy as np

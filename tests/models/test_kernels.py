@@ -1,4 +1,4 @@
-"""The Triton kernels: on a card where there is one, and otherwise in Triton's interpreter."""
+"""These tests run the Triton kernels on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import os
 import subprocess
@@ -45,7 +45,7 @@ def kernels_here(monkeypatch):
 
 @pytest.fixture(scope="module")
 def short_mimi(tmp_path_factory):
-    """Its frames are 12 samples, and its window 41 steps, so the interpreter has few tiles to go through."""
+    """Save a Mimi with frames of 12 samples and a window of 41 steps, so that the interpreter has few tiles to do."""
     sizes = {"upsampling_ratios": [3, 2], "sliding_window": 41, "codebook_size": 128, "num_quantizers": 3}
     sizes["frame_rate"] = 2000
     return save_mimi(tmp_path_factory.mktemp("short-mimi"), seconds=0.1, **TINY_MIMI | sizes)
@@ -56,7 +56,7 @@ def noise(*shape):
 
 
 def errors(ours, exact):
-    """Of each row."""
+    """Return the relative error of each row."""
     return (ours.cpu() - exact).norm(dim=1) / exact.norm(dim=1)
 
 

@@ -1,3 +1,5 @@
+"""Our Mimi encoder gives the same tokens as transformers does."""
+
 import json
 import shutil
 import subprocess

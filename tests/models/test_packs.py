@@ -1,4 +1,4 @@
-"""The path that a GPU takes, run on the CPU."""
+"""These tests run the packed path that a GPU takes, on the CPU."""
 
 import subprocess
 import sys

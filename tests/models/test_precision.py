@@ -1,4 +1,4 @@
-"""What the process around us has set, and which card it has, changes no token."""
+"""No token depends on the calling process's torch settings, or on which GPU it has."""
 
 import weakref
 
@@ -19,14 +19,14 @@ PRODUCTS = {"linear", "matmul", "mm", "addmm", "addmm_", "bmm", "conv1d", "conv2
 
 @pytest.fixture
 def tf32():
-    """As NVIDIA's containers have it."""
+    """Allow TF32, as NVIDIA's containers do."""
     torch.backends.cuda.matmul.allow_tf32 = True
     yield
     torch.set_float32_matmul_precision("highest")
 
 
 class ProductsSeen(torch.overrides.TorchFunctionMode):
-    """Notes, for each matrix product, whether a GPU would have been allowed to round it."""
+    """Record, for each matrix product, whether a GPU would have been allowed to round it."""
 
     def __init__(self):
         super().__init__()

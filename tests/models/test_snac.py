@@ -1,4 +1,4 @@
-"""SNAC against its makers' package, beyond the contract that all codecs keep."""
+"""Our SNAC equals its makers' package, beyond the contract that all codecs keep."""
 
 import tracemalloc
 from itertools import repeat

@@ -1,4 +1,4 @@
-"""The `audio` export."""
+"""The `audio` export writes each clip's sound and metadata in every layout."""
 
 import errno
 import io
@@ -28,7 +28,7 @@ def audio(to="out", **options):
 
 @pytest.fixture
 def mixed(corpus):
-    """Spans of one recording, one channel of another, and a member of a zip."""
+    """Make a corpus with spans of one recording, one channel of another, and a member of a zip."""
     corpus.clip("talk.v2.flac", 3)
     corpus.clip("日本.wav", samples=np.stack([sound("l", 1, 8000), sound("r", 1, 8000)], 1), rate=8000)
     rows = [

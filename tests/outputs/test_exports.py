@@ -1,3 +1,5 @@
+"""Each export holds exactly what its version does."""
+
 import gzip
 import json
 

@@ -1,4 +1,4 @@
-"""The `lm` export, and the trainers that read it."""
+"""The `lm` export writes the ids that each model expects, and real trainers can read it."""
 
 import json
 
@@ -34,7 +34,7 @@ def small(tmp_path_factory):
 
 @pytest.fixture
 def said(corpus):
-    """Two clips, of which the first falls silent, so that frames repeat."""
+    """Return a corpus of two clips. The first falls silent, so that its frames repeat."""
     corpus.clip("0.wav", samples=np.pad(sound("0", 0.4), (0, 40_000)))
     corpus.clip("1.wav", 0.6)
     corpus.table("clips.csv", "path,text,speaker", ROWS)

@@ -1,4 +1,4 @@
-"""The tokenizer that an `lm` export reads, and the one that it writes."""
+"""These tests check the tokenizer that an `lm` export reads, and the one that it writes."""
 
 import json
 import os

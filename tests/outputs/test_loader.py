@@ -1,3 +1,5 @@
+"""A trainer can index, stream and batch a published version."""
+
 import shutil
 from itertools import islice
 

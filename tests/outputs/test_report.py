@@ -1,4 +1,4 @@
-"""The report, in a real browser."""
+"""These tests open the report in a real browser."""
 
 import base64
 import io

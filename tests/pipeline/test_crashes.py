@@ -1,4 +1,4 @@
-"""Bad nights on one machine."""
+"""A killed process, a full disk or a changing input loses no work and publishes nothing wrong."""
 
 import os
 import signal

@@ -56,7 +56,7 @@ PIECES = [
 
 
 def mutated(content, chance):
-    """Headers and footers get most of the changes."""
+    """Return the content with a few random changes, most of them in its header and footer."""
     for _ in range(chance.choice([1, 1, 2, 4])):
         size = len(content) or 1
         at = (

@@ -1,3 +1,5 @@
+"""After any history of edits and faults, a store equals that of a clean run."""
+
 import os
 
 import pytest

@@ -1,4 +1,4 @@
-"""Inputs that are large in one way, each run under a cap on memory and time."""
+"""Each test runs an input that is large in one way, under a cap on memory and time."""
 
 import json
 import subprocess
@@ -30,7 +30,7 @@ except AudiotokError as error:
 
 
 def capped(recipe):
-    """A run's summary, or its message."""
+    """Run a recipe in a new process within the caps. Return its summary, or its error message."""
     deadline = time.monotonic() + MOST_SECONDS
     with psutil.Popen([sys.executable, "-c", SCRIPT, recipe], stdout=subprocess.PIPE, cwd=ROOT) as process:
         try:

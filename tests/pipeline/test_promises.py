@@ -1,4 +1,4 @@
-"""The five promises."""
+"""A run keeps the promises that the README makes."""
 
 import os
 import pickle

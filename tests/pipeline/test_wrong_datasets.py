@@ -1,4 +1,4 @@
-"""Ways in which a run could end well and publish the wrong thing."""
+"""These tests cover the ways in which a run could end well and yet publish the wrong thing."""
 
 import errno
 import json

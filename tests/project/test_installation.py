@@ -48,7 +48,7 @@ def installed_files(environment):
 
 @pytest.fixture(scope="module")
 def from_wheel(tmp_path_factory):
-    """An environment with a wheel that was built by way of the source archive."""
+    """Return an environment that has a wheel which was built from the source archive."""
     source = copy_source(tmp_path_factory.mktemp("source"))
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
     [wheel] = source.glob("dist/*.whl")

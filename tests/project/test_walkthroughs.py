@@ -1,4 +1,4 @@
-"""The blocks of docs/walkthroughs.md as they stand. A folder of each model's name holds a small one in its place."""
+"""Run the blocks of docs/walkthroughs.md as they stand, with a small model in a folder of each real one's name."""
 
 import re
 import shlex

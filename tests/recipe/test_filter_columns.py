@@ -1,4 +1,4 @@
-"""Which column a name means, in filters, in conditions and in the reader."""
+"""A column's name means the same in filters, in conditions and in the reader."""
 
 import pyarrow.parquet as pq
 import pytest

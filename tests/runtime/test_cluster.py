@@ -1,4 +1,4 @@
-"""Real Dask clusters on loopback."""
+"""These tests use real Dask clusters on the loopback address."""
 
 import threading
 from contextlib import ExitStack, closing, suppress

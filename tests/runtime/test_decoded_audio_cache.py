@@ -29,7 +29,7 @@ STAGES = DMEL | {"mel": {"x_res": 8}, "again": {"kind": "codec", "model": "dmel"
 
 
 def mixed(corpus):
-    """Stereo, other rates, MP3, a copy, spans, windows, a channel, and a clip that a filter rejects."""
+    """Make clips of many kinds: stereo, other rates, MP3, a copy, spans, and one that a filter rejects."""
     corpus.clip("stereo.flac", samples=np.stack([sound(side, 1.5, 44_100) for side in "lr"], axis=1), rate=44_100)
     corpus.clip("a.mp3", 1, rate=22_050)
     corpus.clip("talk.wav", 3)

@@ -1,4 +1,4 @@
-"""Machines and services that are not as ours are."""
+"""Runs work on machines and services that are set up differently from ours."""
 
 import logging
 import shutil
@@ -98,7 +98,7 @@ def test_policy_that_is_limited_to_a_prefix(corpus, bucket):
 
 
 def limited_to(bucket, prefix):
-    """As AWS has it: a key that is not there is refused too, since the right to list is only for the prefix."""
+    """Return a rule that refuses requests outside the prefix. As on AWS, it also refuses a key that is not there."""
     name = bucket.uri.removeprefix("s3:/")
     written = {f"/{it}" for it in bucket.fs.find(bucket.uri)}
 

@@ -1,4 +1,4 @@
-"""Partitions, the index that they look their results up in, and the account that is kept across them."""
+"""Splitting a corpus into partitions changes no result and loses no row."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +31,7 @@ def small_partitions(monkeypatch):
 
 
 def tangled(corpus):
-    """Rows of one clip far apart, copies, spans of one recording among others, windows, votes and broken rows."""
+    """Make a corpus with one clip's rows far apart, copies, scattered spans, windows, votes and broken rows."""
     names = corpus.captioned(8)
     corpus.clip("copy.wav", samples=sound("0.wav", 0.3))
     corpus.clip("long/talk.wav", 3)

@@ -11,7 +11,7 @@ from tests.support.corpus import spoken
 
 @pytest.fixture
 def shares(monkeypatch):
-    """The share after each report of the codec's work."""
+    """Return the share that is done after each report of the codec's work."""
     seen, add = [], Progress.add
 
     def recording(progress, stage, **counts):

@@ -1,3 +1,5 @@
+"""Worker processes load each model once, and a worker's death costs only its own job."""
+
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 

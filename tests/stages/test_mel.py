@@ -1,3 +1,5 @@
+"""Mel images equal those of diffusers, and dMel's tokens follow its paper."""
+
 import librosa
 import numpy as np
 import pytest

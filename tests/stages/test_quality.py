@@ -1,4 +1,4 @@
-"""DNSMOS, bandwidth and loudness, against their references."""
+"""DNSMOS, bandwidth and loudness equal their references."""
 
 import numpy as np
 import pyloudnorm

@@ -1,4 +1,4 @@
-"""The speech stages on real weights and real speech. `python -m benchmarks.speech` takes all of the clips."""
+"""Run the speech stages on real weights and real speech. `python -m benchmarks.speech` takes all of the clips."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Transcripts, and what a run does with them. The tiny Whisper's letters mean nothing."""
+"""These tests check transcripts, and what a run does with them. The tiny Whisper's letters mean nothing."""
 
 import json
 from contextlib import closing
@@ -27,7 +27,7 @@ from tests.support.transcription import NOISE, transcriber
 
 @pytest.fixture
 def talks(corpus, tiny_whisper):
-    """Four clips, what the model says to each, and a run that takes their captions."""
+    """Return a corpus of four clips. It also has the model's transcript of each, and a way to set their captions."""
     names = [corpus.clip(f"{at}.wav", samples=voice(at, 1 + at)).name for at in range(4)]
     clips = [[audiotok.read_audio(corpus.root / name)[0]] for name in names]
     corpus.said = [it.text for it in transcriber(tiny_whisper).transcribe(clips)]

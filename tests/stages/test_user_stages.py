@@ -1,4 +1,4 @@
-"""Stages of users' own, several of one kind, and the order that their declarations give."""
+"""Users can add their own stages, or several of one kind, and stages run in the order that their inputs need."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""Cutting recordings at pauses and by subtitles."""
+"""Recordings are cut at their pauses or by their subtitles."""
 
 import shutil
 import tracemalloc

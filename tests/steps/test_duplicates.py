@@ -1,3 +1,5 @@
+"""Exact and near copies of a clip are found, reported and dropped."""
+
 import shutil
 import tracemalloc
 

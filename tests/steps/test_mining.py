@@ -1,4 +1,4 @@
-"""Pairs from ranked takes."""
+"""Preference pairs are mined from ranked takes."""
 
 import runpy
 from collections import Counter

@@ -1,3 +1,5 @@
+"""Votes become preference pairs with the right winner and the right split."""
+
 import json
 import pickle
 import random
@@ -129,7 +131,7 @@ def test_vote_that_links_two_splits_is_rejected_and_no_published_pair_moves(corp
 
 
 def linked(pairs):
-    """Each is its bound split or None, its prompt, and its two clips."""
+    """Assign splits to pairs. Each pair is given as its fixed split or None, its prompt, and its two clips."""
     names = "number", "split", "chosen_prompt", "rejected_prompt", "chosen_content", "rejected_content"
     with open_database() as db:
         schema = pa.schema(dict.fromkeys(names, pa.string()) | {"number": pa.int64()})

@@ -31,7 +31,7 @@ def flip_a_bit(shard):
 
 @pytest.fixture
 def shard(corpus, monkeypatch):
-    """The one shard of six clips' tokens, with a row group for each."""
+    """Return the one shard of six clips' tokens, which has a row group for each clip."""
     monkeypatch.setattr("audiotok.store.shards.ROW_GROUP_BYTES", 1)
     corpus.captioned(6)
     corpus.run()

@@ -132,7 +132,7 @@ def test_gc_runs_on_a_full_disk_and_says_what_it_did(corpus, small_disk):
 
 @pytest.mark.parametrize("has_ended", [True, False])
 def test_file_that_another_run_has_just_exported_is_ours(tmp_path, monkeypatch, has_ended):
-    """As on S3, where two runs cannot take turns."""
+    """This happens on S3, where two runs cannot take turns."""
     slow, quick = (OutputFolder(str(tmp_path / "out"), "jsonl", tmp_path / name) for name in ("slow", "quick"))
     quick.draft("a").write_text("quick")
     with monkeypatch.context() as patch:

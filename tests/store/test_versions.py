@@ -1,3 +1,5 @@
+"""Versions can be compared, rolled back, pinned, verified and collected."""
+
 import json
 import shutil
 import subprocess

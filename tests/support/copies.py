@@ -1,4 +1,4 @@
-"""Near copies of audio, made with real encoders."""
+"""Make near copies of audio with real encoders."""
 
 import av
 import numpy as np

@@ -1,4 +1,4 @@
-"""Small corpora that the tests make, and the real one that some read."""
+"""Make small corpora and run them, and find the real corpus that some tests read."""
 
 import csv
 import json
@@ -47,7 +47,7 @@ def real_paths(name, folder=""):
 
 
 def cli(*arguments):
-    """What a command prints, run in this process."""
+    """Run a command in this process, and return what it prints."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
@@ -58,7 +58,7 @@ def succeed(*arguments):
 
 
 def from_hub(model, *more):
-    """The model's folder. Skips the test where the hub does not serve it."""
+    """Return the model's folder, or skip the test if the hub does not serve it."""
     try:
         return find_checkpoint(model, more=more).folder()
     except (ModelUnavailable, ConnectionError):
@@ -66,7 +66,7 @@ def from_hub(model, *more):
 
 
 def sound(name, seconds=0.5, rate=16_000):
-    """Tones in noise that change every 50 ms, and are the same for the same name."""
+    """Return tones in noise that change every 50 ms, and are the same for the same name."""
     rng = np.random.default_rng(zlib.crc32(str(name).encode()))
     count = round(seconds * rate)
     steps = np.arange(count) // (rate // 20)
@@ -75,7 +75,7 @@ def sound(name, seconds=0.5, rate=16_000):
 
 
 def voice(name, seconds, rate=16_000):
-    """Made-up syllables that Silero takes for speech: a buzz that glides in pitch, through the formants of vowels."""
+    """Return made-up syllables that Silero takes for speech: a gliding buzz, shaped by the formants of vowels."""
     rng = np.random.default_rng(zlib.crc32(str(name).encode()))
     times = np.arange(round(seconds * rate)) / rate
     knots = np.arange(0, seconds + 0.2, 0.18)
@@ -92,7 +92,7 @@ def voice(name, seconds, rate=16_000):
 
 
 def spoken(*lengths, name=""):
-    """Seconds of speech and of a pause, by turns."""
+    """Return speech and pauses by turns, each of the given length in seconds."""
     parts = [
         np.zeros(round(it * 16_000), "f") if at % 2 else voice((name, at), it) for at, it in enumerate(lengths) if it
     ]
@@ -104,14 +104,14 @@ def dmel_of(path):
 
 
 def heard(clip, channel=None):
-    """The very samples that the stages get for a published clip."""
+    """Return the exact samples that the stages get for a published clip."""
     place = clip["cell"], clip["start_s"], clip["end_s"]
     reference = AudioRef(clip["audio"], files.stat(clip["audio"]), *place, channel=channel)
     return np.concatenate([block.mono() for block in AudioOpener([reference]).blocks(reference)])
 
 
 def read(**keys):
-    """A source's reader, and its records."""
+    """Return a source's reader and its records."""
     reader = open_reader("source", Source.model_validate(json.loads(json.dumps(keys, default=str))))
     return reader, list(reader.records())
 
@@ -121,7 +121,7 @@ def computed(summary):
 
 
 def whole(store):
-    """All of the current version that does not depend on how it came to be."""
+    """Return the current version's clips and rejects, without anything that depends on the store's history."""
     data = audiotok.open_dataset(store)
     clips = [
         {key: it.tobytes() if isinstance(it, np.ndarray) else it for key, it in clip.items() if key != "audio"}
@@ -135,7 +135,7 @@ def contents(folder):
 
 
 def run(recipe, **options):
-    """The steps in this process, with no Prefect."""
+    """Run a recipe's steps in this process, with no Prefect."""
     return run_directly(recipe, workers=InProcessWorkers(), **options)
 
 
@@ -165,7 +165,7 @@ class Corpus:
         return self.table(name, ",".join(rows[0]), [row.values() for row in rows])
 
     def captioned(self, count):
-        """Clips 0 to count - 1, of different lengths, and their table. Clips that are there are left alone."""
+        """Write clips 0 to count - 1, of different lengths, and their table. Existing clips are left alone."""
         names = [f"{number}.wav" for number in range(count)]
         for number, name in enumerate(names):
             if not (self.root / name).exists():

@@ -1,4 +1,4 @@
-"""The bytes of small audio files and archives, made in memory."""
+"""Make the bytes of small audio files and archives in memory."""
 
 import io
 import tarfile

@@ -1,4 +1,4 @@
-"""A real ONNX speech tokenizer with seeded weights, and the plain way to run one."""
+"""Make a real ONNX speech tokenizer with seeded weights, and run one in the plain way."""
 
 import numpy as np
 import onnx
@@ -9,7 +9,7 @@ CODES = 6561
 
 
 def save_graph(path, stride=4, inputs=("feats", "feats_length"), **saving):
-    """Every token depends on every frame, through their sum, and on the length."""
+    """Save a graph in which every token depends on the sum of all frames, and on the length."""
     features, length = inputs
     graph = onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["": 18]>

@@ -55,7 +55,7 @@ class Killed(BaseException):
 
 @contextmanager
 def failing(name, nth, fault):
-    """The `nth` call of one of `files`' functions raises. Like a dead process, a killed one then changes nothing."""
+    """Make one call of a function of `files` raise. After a `Killed`, every call raises, as if the process had died."""
     calls, usual = itertools.count(), {it: getattr(files, it) for it in ("place", "remove", "reading")}
     state = {"dead": False}
 
@@ -95,7 +95,7 @@ class History:
         self.record(name)
 
     def record(self, name):
-        """Few sounds, so that some clips are copies. One in seven is silent."""
+        """Write one of only seven sounds, so that some clips are copies. One of the seven is silent."""
         which = self.chance.randrange(7)
         self.corpus.clip(name, samples=sound(which, 0.1 + which / 100) * bool(which))
 
@@ -122,7 +122,7 @@ class History:
             del self.rows[name]
 
     def add_recording(self):
-        """Its subtitles leave stretches that are too short, or that lie past its end. One in four is junk."""
+        """Add a recording whose subtitles leave stretches that are too short or past its end. One in four is junk."""
         path = self.corpus.clip(f"raw/talk{self.chance.randrange(3)}.wav", samples=sound(self.chance.randrange(2), 2.5))
         if self.chance.random() < 0.25:
             path.write_bytes(b"not sound")
@@ -258,7 +258,7 @@ class History:
 
 
 def play(corpus, seed, rounds=1):
-    """Each round has every step once, in an order of its own."""
+    """Play a history in which each round has every step once, in an order of its own."""
     history = History(corpus, seed)
     history.play(History.add)
     for _ in range(rounds):

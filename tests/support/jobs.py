@@ -1,4 +1,4 @@
-"""Jobs made by hand."""
+"""Make jobs by hand, without a run."""
 
 import pyarrow as pa
 import soundfile

@@ -26,7 +26,7 @@ def _run(recipe):
 
 
 def kill_runs(corpus, kills, seed=0):
-    """Each night adds clips. Its runs are killed until one gets to the end. Counts what the kills interrupted."""
+    """Add clips each night, and kill its runs until one gets to the end. Return a count of what was interrupted."""
     processes = multiprocessing.get_context("forkserver")  # so that each run does not import Prefect again
     processes.set_forkserver_preload(["audiotok.flows.main", __name__])
     chance, met = random.Random(seed), Counter()

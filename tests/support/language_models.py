@@ -1,4 +1,4 @@
-"""What the tests of the `lm` export share."""
+"""The tests of the `lm` export share these functions."""
 
 import pyarrow.parquet as pq
 import torch

@@ -1,4 +1,4 @@
-"""Entries of other tools' manifests."""
+"""This module holds entries of other tools' manifests."""
 
 # One second of a.wav, as Lhotse describes it.
 CUT = {

@@ -1,4 +1,4 @@
-"""NanoCodec's encoder as plain torch modules with NeMo's names, and a `.nemo` archive of it with seeded weights."""
+"""Build NanoCodec's encoder from plain torch modules with NeMo's names, and save it as a `.nemo` archive."""
 
 import io
 import json
@@ -86,7 +86,7 @@ class PlainEncoder(nn.Module):
         )
 
     def forward(self, samples):
-        """Of one clip, or of a batch."""
+        """Encode one clip, or a batch."""
         x = self.pre_conv.conv(nn.functional.pad(samples, (0, -samples.shape[-1] % self.hop))[..., None, :])
         for layer, act, down in zip(self.res_layers, self.activations, self.down_sample_conv_layers, strict=True):
             outputs = []
@@ -127,7 +127,7 @@ def write_archive(path, config, weights, mode="w"):
 
 @torch.no_grad()
 def seeded_nano(**settings):
-    """Give the plain encoder, and the config and weights of its archive."""
+    """Return the plain encoder, and the config and weights of its archive."""
     torch.manual_seed(0)
     settings = {"down_sample_rates": [2, 3, 6, 7, 7], "base_channels": 2, "encoded_dim": 16} | settings
     encoder = PlainEncoder(**settings).eval()
@@ -148,7 +148,7 @@ def seeded_nano(**settings):
 
 
 def decoder_weights(rates, width):
-    """The config and seeded tensors of a CausalHiFiGANDecoder."""
+    """Return the config and seeded tensors of a CausalHiFiGANDecoder."""
     rng, tensors = np.random.default_rng(0), {}
 
     def conv(name, *shape, outputs=None):
@@ -175,6 +175,6 @@ def decoder_weights(rates, width):
 
 
 def save_nano(path):
-    """An archive with both an encoder and a decoder."""
+    """Save an archive that has both an encoder and a decoder."""
     (_, config, weights), (more, its_weights) = seeded_nano(), decoder_weights([7, 7, 6, 3, 2], 64)
     return write_archive(path, config | more, weights | its_weights)

@@ -1,4 +1,4 @@
-"""What the tests of preference pairs share."""
+"""The tests of preference pairs share these functions."""
 
 import audiotok
 from tests.support.corpus import dmel_of

@@ -1,4 +1,4 @@
-"""What the models' own libraries give. Tests and benchmarks hold audiotok to these."""
+"""Compute what the models' own libraries give. Tests and benchmarks compare audiotok with these results."""
 
 import csv
 from functools import cache
@@ -11,7 +11,7 @@ import audiotok
 
 @torch.inference_mode()
 def mimi_tokens(model, clips, codebooks=None):
-    """transformers, one clip at a time: a padded batch would change each shorter clip's last frame."""
+    """Encode with transformers, one clip at a time. A padded batch would change each shorter clip's last frame."""
     encoded = (
         model.encode(torch.from_numpy(clip)[None, None].to(model.device), num_quantizers=codebooks) for clip in clips
     )
@@ -19,7 +19,7 @@ def mimi_tokens(model, clips, codebooks=None):
 
 
 def diffusers_mel(**settings):
-    """Give a function from a path to its image."""
+    """Return a function from a path to its image."""
     from diffusers.pipelines.deprecated.audio_diffusion.mel import Mel
 
     mel = Mel(**{"x_res": 384, "y_res": 256, "hop_length": 1024} | settings)
@@ -37,7 +37,7 @@ def agreement(ours, theirs):
 
 
 def silero_segments(samples):
-    """By Silero's own loop, a frame at a time."""
+    """Return the speech segments that Silero's own loop finds, a frame at a time."""
     import silero_vad
 
     found = silero_vad.get_speech_timestamps(torch.from_numpy(samples), _silero())
@@ -52,7 +52,7 @@ def _silero():
 
 
 def whisper_generate(folder, **options):
-    """Give a function from a clip of up to 30 s to its transcript."""
+    """Return a function from a clip of up to 30 s to its transcript."""
     import transformers
 
     processor = transformers.WhisperProcessor.from_pretrained(folder)
@@ -66,7 +66,7 @@ def whisper_generate(folder, **options):
 
 
 def word_error_rate(folder, captions, transcripts):
-    """By jiwer, after Whisper's own normalising."""
+    """Return jiwer's word error rate, after Whisper's own normalising."""
     import jiwer
     import transformers
 
@@ -75,7 +75,7 @@ def word_error_rate(folder, captions, transcripts):
 
 
 def librispeech(folder, every):
-    """The clips at 16 kHz, and what is said in them."""
+    """Return LibriSpeech clips at 16 kHz, and what is said in them."""
     with (folder / "metadata.csv").open(encoding="utf-8") as table:
         rows = [row for row in csv.DictReader(table) if row["corpus"] == "librispeech"][::every]
     return [audiotok.read_audio(folder / row["file_name"], 16_000)[0] for row in rows], [row["text"] for row in rows]

@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, behind a door that counts requests and can be shut."""
+"""Run a real S3 server on loopback, behind a proxy (`Door`) that records requests and can be shut."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _REFUSAL = b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: %d\r
 
 
 class Door:
-    """Passes bytes to the server unchanged. Shutting it cuts every connection, as the server's death would."""
+    """This proxy passes bytes on unchanged. Shutting it cuts every connection, as the server's death would."""
 
     def __init__(self, port, server_port):
         self.requests = []

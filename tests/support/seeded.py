@@ -1,4 +1,4 @@
-"""Real model classes with seeded weights, for tests and benchmarks. Their outputs mean nothing."""
+"""Save real model classes with seeded weights, for tests and benchmarks. Their outputs mean nothing."""
 
 import json
 
@@ -25,7 +25,7 @@ TINY_MIMI = {
 
 
 def babble(seconds, rate):
-    """A wandering tone in noise, at a wandering level."""
+    """Return a wandering tone in noise, at a wandering level."""
     rng = np.random.default_rng(1)
     count = int(seconds * rate)
 
@@ -48,7 +48,7 @@ def stir(model):
 
 
 def draw_codes(latents, size):
-    """Codes spread as the latents [frames, width] are, and what is left of those after quantizing.
+    """Return codes that are spread as the latents [frames, width] are, and the residual after quantizing.
 
     A new model's codebooks are zeros, so every token would be 0 and any comparison would pass.
     """
@@ -85,7 +85,7 @@ def save_mimi(folder, seconds=16, **config):
 
 
 def save_qwen3(folder, mimi):
-    """A Mimi's encoder, laid out as Qwen3-TTS's tokenizer."""
+    """Save a Mimi's encoder, laid out as Qwen3-TTS's tokenizer."""
     folder.mkdir(parents=True)
     tensors = load_file(mimi / "model.safetensors")
     own = {f"encoder.{name}": it for name, it in tensors.items() if not name.startswith(("decoder", "upsample"))}
@@ -178,7 +178,7 @@ def save_xcodec(folder):
 
 @torch.no_grad()
 def save_whisper(folder, ends=True, languages=("en", "de", "ta")):
-    """It says some letters that depend on the sound. Unless it `ends`, it goes on to its limit."""
+    """Save a tiny Whisper whose letters depend on the sound. Unless it `ends`, it goes on to its limit."""
     from tests.support.corpus import voice  # which needs all of audiotok, as the GPU benchmark does not
 
     torch.manual_seed(0)

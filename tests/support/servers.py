@@ -1,4 +1,4 @@
-"""Real servers and commands, all on the loopback address."""
+"""Run real servers and commands, all on the loopback address."""
 
 import os
 import random
@@ -85,7 +85,7 @@ def is_alive(process):
 
 
 class Api:
-    """A Prefect server's REST API. On a shared server, `own_prefixes` are the paths and URLs of our own recipes."""
+    """Query a Prefect server. On a shared one, `own_prefixes` start the paths and URLs of our own recipes."""
 
     def __init__(self, port, own_prefixes=("",)):
         self._own_prefixes = own_prefixes
@@ -111,7 +111,7 @@ class Api:
             httpx.delete(f"{self.url}/deployments/{deployment['id']}", timeout=60).raise_for_status()
 
     def tasks(self, flow_run, last):
-        """Each task's state by name. They reach the server as events, so wait for the `last` one to end."""
+        """Return each task run by name. They reach the server as events, so wait for the `last` one to end."""
 
         def settled():
             runs = self.find("task_runs", flow_runs={"id": {"any_": [flow_run["id"]]}})
@@ -125,7 +125,7 @@ class Api:
         return until(settled)
 
     def graph(self, flow_run):
-        """Each task's parents, as the UI draws them."""
+        """Return each task's parents, as the UI draws them."""
         nodes = dict(httpx.get(f"{self.url}/flow_runs/{flow_run['id']}/graph-v2").raise_for_status().json()["nodes"])
         return {it["label"]: {nodes[parent["id"]]["label"] for parent in it["parents"]} for it in nodes.values()}
 

@@ -1,4 +1,4 @@
-"""One Prefect server for all of pytest's workers.
+"""Share one Prefect server between all of pytest's workers.
 
 pytest's first process listens on the server's port from the start, and starts the server when a test connects. It is
 the server that `audiotok serve` starts. With `prefect server start`, a click in the UI could fail because another test

@@ -1,4 +1,4 @@
-"""The makers' SNAC with seeded weights. It needs only torch and their package."""
+"""Save the makers' SNAC with seeded weights. This needs only torch and their package."""
 
 import json
 
@@ -20,7 +20,7 @@ NARROW = {"encoder_dim": 4, "decoder_dim": 64}
 
 @torch.no_grad()
 def save_snac(folder, khz=24, older_names=False, **settings):
-    """Give the model. Its projections are centred, or every step would point at the same few codes."""
+    """Save and return the model. Its projections are centred, or every step would point at the same few codes."""
     import snac
 
     torch.manual_seed(0)
@@ -45,7 +45,7 @@ def save_snac(folder, khz=24, older_names=False, **settings):
 
 
 def in_frames(levels):
-    """From each level's [clips, codes] to [clips, frames, slots], a code before the two that lie under it."""
+    """Turn each level's [clips, codes] into [clips, frames, slots], with a code before the two under it."""
 
     def under(level, at):
         below = under(level + 1, 2 * at) + under(level + 1, 2 * at + 1) if level + 1 < len(levels) else []

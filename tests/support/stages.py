@@ -1,4 +1,4 @@
-"""Stages that misbehave on purpose, or tell where they ran. Workers import them from here."""
+"""These stages misbehave on purpose, or tell where they ran. Workers import them from here."""
 
 import hashlib
 import os
@@ -93,7 +93,7 @@ class Slow(ClipStage):
 
 
 class Listener(ClipStage):
-    """Tells what it was given, and whether its own process decoded any."""
+    """This stage tells what sound it was given, and whether its own process decoded any."""
 
     kind = "listener"
     revision = 1

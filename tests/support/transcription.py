@@ -1,4 +1,4 @@
-"""What the tests of Whisper share."""
+"""The tests of Whisper share these functions."""
 
 import numpy as np
 

@@ -1,11 +1,11 @@
-"""Text tokenizers with the ids of Orpheus's and KaniTTS's, and a word list of their own."""
+"""Save text tokenizers that have the ids of Orpheus's and KaniTTS's, and a word list of their own."""
 
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 
 def save_tokenizer(folder, words, specials, bos, eos, custom=0):
-    """`specials` are by id. Bytes are its only real words, so that a text's ids are plain to see."""
+    """Save a tokenizer whose only real words are bytes, so that a text's ids are plain. `specials` are by id."""
     spellings = iter(sorted(pre_tokenizers.ByteLevel.alphabet()))
     vocab = {specials.get(at) or next(spellings, f"word{at}"): at for at in range(words)}
     backend = Tokenizer(models.BPE(vocab, []))
