@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from statistics import fmean
 
 import pytest
+from threadpoolctl import threadpool_limits
 
 import audiotok
 from tests.support import s3, servers, shared_server, shortcuts
@@ -51,6 +52,7 @@ os.environ.update(
     PYTHONPATH=servers.with_startup_folder(os.environ.get("PYTHONPATH")),
     **s3.environment(_S3_PORT),
 )
+threadpool_limits(1)  # NumPy is already loaded, and its results can depend on the number of threads
 sys.path.append(str(servers.STARTUP))  # a run gives its workers this path
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton too reads it on import
