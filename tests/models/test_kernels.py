@@ -114,7 +114,7 @@ def test_nanocodec_gives_the_plain_model_s_tokens(settings, tmp_path, monkeypatc
     plain, *archive = nemo.seeded_nano(down_sample_rates=[3], **settings)
     codec = audiotok.load_codec(nemo.write_archive(tmp_path / "a.nemo", *archive), device=DEVICE)
     clips = [sound(length, 1, 22_050)[:length] for length in (70, 44)]
-    assert (codec.warnings, type(codec._encoder._first._product)) == ([], product.SplitConv)
+    assert (codec.warnings, type(codec._encoder._first_conv._matmul_conv)) == ([], product.SplitConv)
     ours = list(codec.encode_each([clip] for clip in clips))
     assert len(np.unique(np.concatenate(ours))) > 30
     assert agreement(ours, list(map(plain.tokens, clips))) >= 0.999

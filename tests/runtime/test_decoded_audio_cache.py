@@ -15,9 +15,8 @@ import audiotok
 from audiotok.audio import references
 from audiotok.audio.blocks import AudioBlock, resample_to_mono
 from audiotok.audio.decoded_cache import AudioSpec, DecodedAudioCache
-from audiotok.ingest.read_sources import ingest
 from audiotok.pipeline import split_partitions
-from audiotok.pipeline.direct import process_partition, run_directly
+from audiotok.pipeline.direct import each_partition, process_partition, run_directly
 from audiotok.pipeline.run import Run
 from audiotok.runtime import audio_cache_space
 from audiotok.runtime.workers.base import InProcessWorkers
@@ -70,7 +69,7 @@ def test_stash_is_empty_after_a_partition_and_gone_after_the_run(corpus, monkeyp
     if has_shared_memory:
         (corpus.root / "shared").mkdir()
     with Run(corpus.recipe(**mixed(corpus)), workers=InProcessWorkers()) as opened:
-        process_partition(opened, *ingest(opened.ingest_config).partitions)
+        process_partition(opened, *each_partition(opened))
         folder = opened.runner.audio_cache_space.folder
         assert folder.startswith(str(corpus.root)) == has_shared_memory
         assert os.listdir(folder) == ["spare"]
@@ -102,7 +101,7 @@ def test_new_files_come_in_partitions_that_fit_and_known_ones_in_one(corpus, mon
 
     def sizes():
         with Run(corpus.recipe(), workers=InProcessWorkers()) as opened:
-            return [len(it.read(["path"])) for it in ingest(opened.ingest_config).partitions]
+            return [len(it.read(["path"])) for it in each_partition(opened)]
 
     assert sizes() == [5, 5, 5, 5]
     corpus.run()

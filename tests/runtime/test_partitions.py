@@ -12,10 +12,9 @@ from audiotok import AudiotokError
 from audiotok.ingest import partitions
 from audiotok.ingest import read_sources as ingest_step
 from audiotok.ingest.clip_reader import ClipReader
-from audiotok.ingest.read_sources import ingest
 from audiotok.io import files
 from audiotok.io.scratch_tables import Table
-from audiotok.pipeline.direct import process_partition
+from audiotok.pipeline.direct import each_partition, process_partition
 from audiotok.pipeline.run import Run
 from audiotok.runtime import run_stage_group as compute_step
 from audiotok.steps.merge import corpus_records
@@ -49,7 +48,7 @@ def test_dataset_does_not_depend_on_its_partitions(corpus, request):
     one = corpus.run(**keys)
     request.getfixturevalue("small_partitions")
     with Run(corpus.recipe(**keys)) as opened:
-        paths = [it.read(["path"])["path"].drop_null().to_pylist() for it in ingest(opened.ingest_config).partitions]
+        paths = [it.read(["path"])["path"].drop_null().to_pylist() for it in each_partition(opened)]
     assert len(paths) > 3
     assert sum(len(set(it)) for it in paths) == len(set().union(*paths))  # no file is in two
     assert not corpus.run(**keys)["changed"]
@@ -67,7 +66,7 @@ def test_records_sorted_a_few_at_a_time_are_as_those_sorted_at_once(corpus, monk
 
     def ingested():
         with Run(corpus.recipe(**keys)) as opened:
-            return [it.read().to_pylist() for it in ingest(opened.ingest_config).partitions]
+            return [it.read().to_pylist() for it in each_partition(opened)]
 
     at_once = ingested()
     monkeypatch.setattr(ingest_step, "SORTED_ROWS", at_a_time)
@@ -90,7 +89,7 @@ def test_flow_gives_what_the_steps_give_alone(corpus, server, small_partitions):
 def test_copies_in_partitions_that_are_in_flight_together_are_computed_once(corpus, small_partitions):
     corpus.name_clips([corpus.clip(f"{at}.wav", samples=sound(at % 5, 0.1)).name for at in range(30)])
     with Run(corpus.recipe(workers=2)) as opened, ThreadPoolExecutor(8) as threads:
-        list(threads.map(lambda clips: process_partition(opened, clips), ingest(opened.ingest_config).partitions))
+        list(threads.map(lambda clips: process_partition(opened, clips), each_partition(opened)))
     assert opened.runner.computed == {"digest": 30, "probe": 5, "codec": 5}
 
 
@@ -181,6 +180,6 @@ def test_work_that_is_left_is_told_in_a_stages_own_inputs(corpus, small_partitio
     names = corpus.captioned(5)
     corpus.table("clips.csv", "file_name,text,start,end", [[it, "a", at, at + 0.1] for it in names for at in (0, 0.1)])
     with Run(corpus.recipe()) as opened:
-        process_partition(opened, ingest(opened.ingest_config).partitions[0])
+        process_partition(opened, next(each_partition(opened)))
         told = [it.partition(" at ")[0] for it in opened.progress.describe().split("; ")]
     assert told == ["digest 1 of 5", "probe 2 of 10", "codec 2 of 10"]
