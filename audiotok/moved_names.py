@@ -1105,6 +1105,7 @@ RENAMED_MEMBERS: dict[str, dict[str, str]] = {
         "DecodedAudioCache.taken": "take",
         "DecodedAudioCache.wants": "specs",
     },
+    "audio.references": {"AudioRef.stamp": "stat", "AudioRef.stash": "cache"},
     "ingest.file_tree": {"FileTree.everything": "all_files"},
     "ingest.read_sources": {"IngestTotals.at": "started_at"},
     "ingest.record_cache": {"CachedRecords.account": "row_count_and_warnings"},

@@ -1,4 +1,4 @@
-"""What all the tasks share: when a task is retried, when it shows as Cached, and how the flow calls it."""
+"""The rules that all tasks share: when a task is retried, when it shows as Cached, and how the flow calls it."""
 
 import logging
 from collections import deque

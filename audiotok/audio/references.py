@@ -50,10 +50,6 @@ class AudioRef:
         """A reference to the whole recording that this clip is from, with all its channels."""
         return replace(self, start_s=None, end_s=None, channel=None)
 
-    # Plug-ins that were written for audiotok 0.1 use these names.
-    stamp = property(lambda self: self.stat)
-    stash = property(lambda self: self.cache)
-
 
 class AudioOpener:
     """A thread-safe opener for the clips of one batch.

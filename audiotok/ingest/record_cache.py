@@ -66,17 +66,17 @@ def first_rows_chunk(reader: SourceReader, limit: int) -> SourceChunk:
 
 
 def get_or_read_records(
-    reader: SourceReader, chunk: SourceChunk, cache: TableCache, forced: bool
+    reader: SourceReader, chunk: SourceChunk, cache: TableCache, recompute: bool
 ) -> list[CachedRecords]:
-    """Return the cached tables of a chunk, after reading those that are not cached. With `forced`, read them all."""
+    """Return the cached tables of a chunk, after reading those that are not cached. With `recompute`, read them all."""
     if not chunk.blocks:
-        return [_get_or_read_table(reader, chunk, _cache_key(chunk), cache, forced)]
+        return [_get_or_read_table(reader, chunk, _cache_key(chunk), cache, recompute)]
 
     # The keys of a chunk's blocks are cached too, so that an unchanged chunk is not even opened.
-    block_list_uri, has_block_list = cache.locate("blocks", _cache_key(chunk), forced)
+    block_list_uri, has_block_list = cache.locate("blocks", _cache_key(chunk), recompute)
     if has_block_list:
         keys = [key for batch in read_batches(block_list_uri) for key in batch[0].to_pylist()]
-        located = [cache.locate("ingest", key, forced) for key in keys]
+        located = [cache.locate("ingest", key, recompute) for key in keys]
         if all(is_cached for _, is_cached in located):
             return [CachedRecords(uri, is_new=False) for uri, _ in located]
 
@@ -85,7 +85,7 @@ def get_or_read_records(
     for block in chunk.blocks():
         key = _cache_key(block)
         keys.append(key)
-        tables.append(_get_or_read_table(reader, block, key, cache, forced))
+        tables.append(_get_or_read_table(reader, block, key, cache, recompute))
     with files.atomic_write(block_list_uri) as file:
         pq.write_table(pa.table({"key": pa.array(keys, pa.string())}), file)
     write_checksum(block_list_uri)

@@ -106,5 +106,5 @@ def test_worker_makes_its_own_card_the_current_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     for device in ("cpu", "cuda:3", "cuda:3"):
-        process._use_card(device)
+        process._select_gpu(device)
     assert chosen == ["cuda:3"]

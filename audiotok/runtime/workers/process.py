@@ -184,7 +184,7 @@ def _serve(device: str, progress_fd: int) -> None:
         while True:
             work = requests.get()
             try:
-                _use_card(device)
+                _select_gpu(device)
                 _send(replies, ("returned", work(device, report)))
             except Exception as error:  # noqa: BLE001  the parent raises it again
                 _send(replies, ("raised", _picklable_error(error)))
@@ -221,7 +221,7 @@ def _make_progress_reporter(progress_fd: int, replies: IO[bytes]) -> ReportProgr
 
 
 @cache
-def _use_card(device: str) -> None:
+def _select_gpu(device: str) -> None:
     """Make the worker's GPU the current device in torch. Otherwise every worker would also hold memory on GPU 0."""
     if device.startswith("cuda:"):
         import torch
