@@ -14,6 +14,7 @@ from audiotok.pipeline.recipe import load_recipe
 from tests.support import vocabularies
 from tests.support.corpus import computed, contents, run, voice
 from tests.support.releases import FIRST_RELEASE, RELEASES, SECOND_RELEASE, code_blocks, unpacked
+from tests.support.servers import ROOT
 
 
 def execute(block, **given):
@@ -119,6 +120,15 @@ def test_example_of_decoding_a_model_s_ids(here):
     np.testing.assert_array_equal(spoken.tokens, here.data()[0]["tokens"])
     assert (spoken.rate_hz, spoken.fault) == (16_000, None)
     assert len(spoken.samples) > 0
+
+
+@pytest.mark.parametrize("language", ["python", "sh", "yaml"])
+def test_released_walk_throughs_are_those_that_the_walk_through_tests_run(language):
+    """Before you change a walk-through's code, make test_walkthroughs.py run the released text as well."""
+    current_page = (ROOT / "docs/walkthroughs.md").read_text()
+    released_blocks = code_blocks(SECOND_RELEASE, "walkthroughs.md", language)
+    assert len(released_blocks) >= 2
+    assert [block for block in released_blocks if block not in current_page] == []
 
 
 EXPORT_FILES = {name: f"exports/{name}.py" for name in ("dpo", "jsonl", "npy", "parquet")}
