@@ -698,7 +698,6 @@ RENAMED: dict[str, dict[str, str]] = {
         "Reading": "IngestTotals",
         "SPAN_IN_ID": "SPAN_SUFFIX_SQL",
         "Sources": "IngestConfig",
-        "each_partition": "pipeline.direct:each_partition",
     },
     "ingest.table": {
         "FOLDERS_ABOVE": "MAX_PARENT_FOLDERS",
@@ -1063,7 +1062,7 @@ RENAMED: dict[str, dict[str, str]] = {
         "TAKEN": "TAKEN_FOLDER",
         "read_batches": "io.parquet_batches:read_batches",
     },
-    "tasks.ingest": {"each_partition": "pipeline.direct:each_partition"},
+    "tasks.ingest": {"each_partition": "ingest_partitions"},
     "tasks.policy": {
         "Step": "StepTask",
         "few_at_a_time": "limit_partitions_in_flight",
@@ -1107,7 +1106,11 @@ RENAMED_MEMBERS: dict[str, dict[str, str]] = {
     },
     "audio.references": {"AudioRef.stamp": "stat", "AudioRef.stash": "cache"},
     "ingest.file_tree": {"FileTree.everything": "all_files"},
-    "ingest.read_sources": {"IngestTotals.at": "started_at"},
+    "ingest.read_sources": {
+        "IngestRound.reading": "ingest_totals",
+        "IngestTotals.at": "started_at",
+        "IngestedPartition.reading": "ingest_totals",
+    },
     "ingest.record_cache": {"CachedRecords.account": "row_count_and_warnings"},
     "ingest.source_reader": {
         "SourceChunk.inputs": "cache_inputs",

@@ -27,11 +27,11 @@ _COST_COUNT = 5
 
 
 def cut_into_partitions(
-    batches: Iterable[pa.RecordBatch], most_remote_bytes: float, earlier_partitions: int = 0
+    batches: Iterable[pa.RecordBatch], max_remote_bytes: float, earlier_partitions: int = 0
 ) -> Iterator[pa.Table]:
     """Yield the records in order, as one table for each partition.
 
-    The records of one recording must be adjacent, and have the same value in the column `first`. `most_remote_bytes`
+    The records of one recording must be adjacent, and have the same value in the column `first`. `max_remote_bytes`
     limits the size of a partition's files on S3. `earlier_partitions` is how many partitions the run already has.
     """
     pending: list[pa.RecordBatch] = []  # the start of the current partition
@@ -44,7 +44,7 @@ def cut_into_partitions(
         previous_recording = recordings[-1]
         costs = _record_costs(batch, starts_recording)
 
-        while (end := _find_partition_end(pending_costs, costs, growth, most_remote_bytes)) is not None:
+        while (end := _find_partition_end(pending_costs, costs, growth, max_remote_bytes)) is not None:
             yield pa.Table.from_batches([*pending, batch[:end]])
             batch = batch[end:]
             costs = costs[:, end:]

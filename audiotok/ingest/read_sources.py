@@ -125,7 +125,7 @@ class IngestedPartition(Partition):
         ]
     )
 
-    reading: IngestTotals  # at the end of this partition's round
+    ingest_totals: IngestTotals  # at the end of this partition's round
 
 
 @frozen
@@ -134,7 +134,7 @@ class IngestRound:
 
     partitions: tuple[IngestedPartition, ...]
     reused: bool  # every chunk's records were already cached
-    reading: IngestTotals
+    ingest_totals: IngestTotals
     unread: tuple[tuple[SourceReader, SourceChunk], ...]  # the chunks that are left for later rounds
 
 
@@ -156,7 +156,7 @@ class _ChunksRead:
 def ingest(config: IngestConfig, previous: IngestRound | None = None) -> IngestRound:
     """Read the first round of the sources, or the round after `previous`."""
     if previous:
-        earlier_totals = previous.reading
+        earlier_totals = previous.ingest_totals
         unread = deque(previous.unread)
     else:
         earlier_totals = _initial_totals(config.readers)

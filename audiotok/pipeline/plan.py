@@ -99,7 +99,7 @@ def plan(
         warnings = [
             rollback_warning(current) if current else None,
             *run.warnings(),
-            *last_partition.reading.warnings,
+            *last_partition.ingest_totals.warnings,
             *_unmeasured_clip_warnings(config, dry_groups, computed),
         ]
         return {

@@ -30,10 +30,10 @@ def split_to_fit_audio_cache(ingested: IngestRound, probe: ProbeConfig, runner: 
         split_rows = _find_split_rows(partition, probe, runner)
         paths += _write_parts(partition, split_rows) if split_rows else partition.files
 
-    first_number = ingested.reading.partitions - len(ingested.partitions)
-    totals = evolve(ingested.reading, partitions=first_number + len(paths))
+    first_number = ingested.ingest_totals.partitions - len(ingested.partitions)
+    totals = evolve(ingested.ingest_totals, partitions=first_number + len(paths))
     partitions = [IngestedPartition(number, (path,), totals) for number, path in enumerate(paths, first_number)]
-    return evolve(ingested, partitions=tuple(partitions), reading=totals)
+    return evolve(ingested, partitions=tuple(partitions), ingest_totals=totals)
 
 
 def _find_split_rows(partition: IngestedPartition, probe: ProbeConfig, runner: StageRunner) -> list[int]:

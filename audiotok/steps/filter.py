@@ -50,7 +50,7 @@ def filter_records(
     return FilteredPartition(
         probed.number,
         files,
-        probed.reading,
+        probed.ingest_totals,
         probed.added_rows,
         probed.recordings,
         reused=False,

@@ -142,7 +142,7 @@ def test_every_round_of_ingest_can_go_on_from_pickled_copies(corpus, monkeypatch
         assert len(ingested.unread) == 4
         ingested = read_round(opened, pickled_copy(opened.config), pickled_copy(ingested))
         assert not ingested.unread
-        assert sorted(ingested.reading.rows.values()) == [1, 2, 4, 4]
+        assert sorted(ingested.ingest_totals.rows.values()) == [1, 2, 4, 4]
 
 
 def test_task_cannot_find_a_run_that_has_ended(corpus):

@@ -21,6 +21,7 @@ from tests.support.releases import RELEASES, SECOND_RELEASE, parsed_modules
 # These served only audiotok's own internals, which now work another way. No doc, example or plug-in used them.
 REMOVED = {
     "audiotok.flows.local.end_with_us",
+    "audiotok.ingest.step.each_partition",
     "audiotok.ingest.step.each_round",
     "audiotok.probe.slicing.in_slices",
 }

@@ -99,7 +99,7 @@ def test_partitions_keep_every_record_and_their_bounds(small_partitions, seed):
     firsts = np.repeat(np.arange(40), rng.choice([1, 1, 2, 5, 30], 40))
     sizes = rng.integers(1, 60, 40)[firsts]
     table = pa.table({"first": firsts, "size": sizes, "path": [f"s3://b/{it}" for it in firsts]})
-    parts = list(partitions.cut_into_partitions(table.to_batches(int(rng.integers(1, 20))), most_remote_bytes=100))
+    parts = list(partitions.cut_into_partitions(table.to_batches(int(rng.integers(1, 20))), max_remote_bytes=100))
     assert pa.concat_tables(parts) == table
     assert all(0 < len(part) <= 12 for part in parts)
     seen = set()

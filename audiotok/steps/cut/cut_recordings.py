@@ -145,7 +145,7 @@ def cut_recordings(
     total_added_rows = {source: count + probed.added_rows.get(source, 0) for source, count in added_rows.items()}
     recordings = Table.write(probed.scratch, [recording_summaries])
     return ProbedPartition(
-        probed.number, files, probed.reading, total_added_rows, recordings, reused=not prober.computed
+        probed.number, files, probed.ingest_totals, total_added_rows, recordings, reused=not prober.computed
     )
 
 

@@ -46,7 +46,7 @@ def gather_records(
 def count_rows_read(partitions: Sequence[ProcessedPartition]) -> dict[str, int]:
     """Return the number of rows of each source: the rows that ingest read, plus the rows that cutting added."""
     last_partition, _ = partitions[-1]
-    counts = Counter(last_partition.reading.rows)  # ingest's counts are cumulative, so the last has the totals
+    counts = Counter(last_partition.ingest_totals.rows)  # ingest's counts are cumulative, so the last has the totals
     for partition, _ in partitions:
         counts += Counter(partition.added_rows)
     return counts

@@ -108,7 +108,7 @@ class MergedCorpus:
     recordings: RecordingTotals | None  # None if no recording was cut
     input_counts: dict[str, int]  # how many clips or captions each stage has as inputs
     rows_read: dict[str, int]  # how many rows ingest read from each source, plus the rows that cutting added
-    reading: IngestTotals
+    ingest_totals: IngestTotals
     empty_caption_at: dict[str, Any]  # the shard and row of each text stage's result for the empty caption
 
     @contextmanager
@@ -167,7 +167,7 @@ def merge_partitions(
             recordings=total_recordings(db, partitions),
             input_counts=count_stage_inputs(db, config.stages),
             rows_read=count_rows_read(partitions),
-            reading=last_partition.reading,
+            ingest_totals=last_partition.ingest_totals,
             empty_caption_at=empty_caption_locations(partitions),
         )
 

@@ -172,7 +172,7 @@ def probe_records(partition: IngestedPartition, config: ProbeConfig, runner: Sta
         files = partition.add_columns(pa.table(columns))
     prober.close()
     return ProbedPartition(
-        partition.number, files, partition.reading, added_rows, recordings=None, reused=not prober.computed
+        partition.number, files, partition.ingest_totals, added_rows, recordings=None, reused=not prober.computed
     )
 
 

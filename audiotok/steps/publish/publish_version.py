@@ -73,7 +73,7 @@ class _Publisher:
         self._config = config
         self._override_gates = override_gates
         self._store = config.store
-        self._read_at = staged.merged.reading.started_at  # the Unix time at which this run read its inputs
+        self._read_at = staged.merged.ingest_totals.started_at  # the Unix time at which this run read its inputs
         self._manifest = build_manifest(db, staged, config)
         self._shard_paths = referenced_shards(db, staged, config.stages)
         self._last_run = files.read_json_or_empty(f"{self._store.uri}/{_LAST_RUN_FILE}")

@@ -77,7 +77,7 @@ def build_manifest(db: Database, staged: StagedVersion, config: PublishConfig) -
         "tables": f"tables/{config.run_id}",
         "clips": _count_by_split(db, "clips"),
         "pairs": _count_by_split(db, "pairs"),
-        "read_at": staged.merged.reading.started_at,
+        "read_at": staged.merged.ingest_totals.started_at,
         "rows": staged.rows,
         "hours": staged.hours,
         "columns": _user_column_names(db),
