@@ -21,7 +21,7 @@ _get_public_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> Any:
-    # A released plug-in may reach `audiotok.outputs.exports` after importing only `audiotok`.
+    # A released plug-in may reach `audiotok.exports` after importing only `audiotok`.
     if name in MOVED_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
     return _get_public_name(name)
