@@ -1,7 +1,8 @@
-"""What the flow's own process spends on a clip, apart from its workers: on a first run, and on a night with one more.
+"""Measure the CPU time per clip of the driver, which is the flow's main process without its workers.
 
-The clips are spans of 50 ms, so that the workers are quick. Runs of 100 clips give the cost of starting up. They
-take turns with the large ones, since a host's speed drifts, and a night's figure is the median of several.
+It measures a first run, and nightly runs that each add one clip. The clips are spans of 50 ms, so that the workers
+finish quickly. Runs of 100 clips give the start-up cost, which is subtracted. Small and large runs alternate because a
+host's speed drifts, and the nightly figure is the median of several runs.
 
 Usage: python -m benchmarks.driver [CLIPS ...]
 """
@@ -10,17 +11,21 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
 
-from benchmarks.serving import own_server
-from benchmarks.watching import watched
+from benchmarks.resource_usage import measure_python
+from benchmarks.temporary_server import temporary_prefect_server
 
-SPANS_A_RECORDING = 1000
-SMALL, NIGHTS = 100, 5
-# Each run has a process of its own, as a night's has.
-RUN = """
+RATE_HZ = 16_000
+CLIPS_PER_SECOND = 20
+CLIPS_PER_RECORDING = 1000
+SMALL_RUN_CLIPS = 100
+NIGHTS = 5
+# Each run gets a new process, as a real nightly run does.
+RUN_SCRIPT = """
 import audiotok, sys, time
 started = time.perf_counter()
 computed = audiotok.run(sys.argv[1])["stages"]["codec"]["computed"]
@@ -28,45 +33,72 @@ print(computed, time.process_time(), time.perf_counter() - started)
 """
 
 
-def timed(folder, store, clips, new):
-    """The flow's processor time, the time on the clock, and the peak of its and its workers' memory."""
+class RunCost(NamedTuple):
+    cpu_seconds: float  # of the driver only
+    wall_seconds: float
+    memory_mb: float  # the peak of the driver and its workers together
+
+
+def write_corpus(folder: Path, clips: int) -> None:
+    """Write a table of this many clips, and any of its recordings that do not exist yet."""
+    recording_samples = RATE_HZ // CLIPS_PER_SECOND * CLIPS_PER_RECORDING
     with (folder / "clips.csv").open("w") as table:
         table.write("file_name,text,start,end\n")
         for clip in range(clips):
-            recording, nth = divmod(clip, SPANS_A_RECORDING)
-            if not (path := folder / f"{recording}.wav").exists():
-                soundfile.write(path, np.random.default_rng(recording).normal(0, 0.1, 800 * SPANS_A_RECORDING), 16_000)
-            table.write(f"{path.name},the words of clip {clip},{nth / 20},{(nth + 1) / 20}\n")
+            recording, index = divmod(clip, CLIPS_PER_RECORDING)
+            path = folder / f"{recording}.wav"
+            if not path.exists():
+                soundfile.write(path, np.random.default_rng(recording).normal(0, 0.1, recording_samples), RATE_HZ)
+            start = index / CLIPS_PER_SECOND
+            end = (index + 1) / CLIPS_PER_SECOND
+            table.write(f"{path.name},the words of clip {clip},{start},{end}\n")
+
+
+def measure_run(folder: Path, store: str, clips: int, new_clips: int) -> RunCost:
+    """Run the flow on `clips` clips, and check that it computed exactly `new_clips` of them."""
+    write_corpus(folder, clips)
     recipe = {"store": store, "sources": {"table": "clips.csv"}, "stages": {"codec": {"model": "dmel", "codebooks": 8}}}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    run = watched("-c", RUN, folder / "recipe.yaml")
-    computed, *seconds = run.printed.split()
-    assert int(computed) == new
-    return np.array([*seconds, run.memory_mb], float)
+    usage = measure_python("-c", RUN_SCRIPT, folder / "recipe.yaml")
+    computed, cpu_seconds, wall_seconds = usage.stdout.split()
+    assert int(computed) == new_clips
+    return RunCost(float(cpu_seconds), float(wall_seconds), usage.memory_mb)
 
 
-def main(folder, sizes):
-    timed(folder, "warm-up", SMALL, SMALL)
+def measure_corpus_size(folder: Path, clips: int) -> None:
+    """Print the cost of a first run and of a nightly run for a corpus of this many clips."""
+    small_store = f"small-{clips}"
+    large_store = f"large-{clips}"
+    small_before = measure_run(folder, small_store, SMALL_RUN_CLIPS, SMALL_RUN_CLIPS)
+    first = measure_run(folder, large_store, clips, clips)
+    small_after = measure_run(folder, f"{small_store}-after", SMALL_RUN_CLIPS, SMALL_RUN_CLIPS)
+    start_up_seconds = (small_before.cpu_seconds + small_after.cpu_seconds) / 2
+    new_clip_us = (first.cpu_seconds - start_up_seconds) / clips * 1e6
+
+    nightly_runs = []
+    stored_clip_us = []
+    for night in range(1, NIGHTS + 1):
+        small = measure_run(folder, small_store, SMALL_RUN_CLIPS + night, new_clips=1)
+        large = measure_run(folder, large_store, clips + night, new_clips=1)
+        nightly_runs.append(large)
+        stored_clip_us.append((large.cpu_seconds - small.cpu_seconds) / clips * 1e6)
+    nightly_seconds = np.median([run.wall_seconds for run in nightly_runs])
+    nightly_mb = max(run.memory_mb for run in nightly_runs)
+    print(
+        f"{clips:,} clips: the first run takes {first.wall_seconds:.0f} s and {first.memory_mb:.0f} MB, and the flow "
+        f"spends {new_clip_us:.0f} µs on a new clip. A night with one more takes {nightly_seconds:.1f} s and "
+        f"{nightly_mb:.0f} MB, and the flow spends {np.median(stored_clip_us):.1f} µs on each stored clip "
+        f"({min(stored_clip_us):.1f} to {max(stored_clip_us):.1f}).",
+        flush=True,
+    )
+
+
+def main(folder: Path, sizes: list[int]) -> None:
+    measure_run(folder, "warm-up", SMALL_RUN_CLIPS, SMALL_RUN_CLIPS)
     for clips in sizes:
-        small, large = f"small-{clips}", f"large-{clips}"
-        before, first = timed(folder, small, SMALL, SMALL), timed(folder, large, clips, clips)
-        new = (first - (before + timed(folder, f"{small}-after", SMALL, SMALL)) / 2) / clips * 1e6
-        nights = np.array(
-            [
-                [timed(folder, small, SMALL + night, 1), timed(folder, large, clips + night, 1)]
-                for night in range(1, NIGHTS + 1)
-            ]
-        )
-        stored = (nights[:, 1, 0] - nights[:, 0, 0]) / clips * 1e6
-        print(
-            f"{clips:,} clips: the first run takes {first[1]:.0f} s and {first[2]:.0f} MB, and the flow spends "
-            f"{new[0]:.0f} µs on a new clip. A night with one more takes {np.median(nights[:, 1, 1]):.1f} s and "
-            f"{nights[:, 1, 2].max():.0f} MB, and the flow spends {np.median(stored):.1f} µs on each stored clip "
-            f"({stored.min():.1f} to {stored.max():.1f}).",
-            flush=True,
-        )
+        measure_corpus_size(folder, clips)
 
 
 if __name__ == "__main__":
-    with own_server(), tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), list(map(int, sys.argv[1:])) or [30_000, 300_000])
+    with temporary_prefect_server(), tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), [int(argument) for argument in sys.argv[1:]] or [30_000, 300_000])

@@ -1,4 +1,4 @@
-"""How many near copies of real clips are found, and whether any two different clips are taken for one.
+"""Measure how many near copies of real clips are found, and whether any different clips are reported as copies.
 
 Usage: python -m benchmarks.duplicates FOLDER [FOLDER ...]
 """
@@ -6,8 +6,9 @@ Usage: python -m benchmarks.duplicates FOLDER [FOLDER ...]
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,44 +20,72 @@ from audiotok.steps.merge.near_duplicates import MAX_BITS_APART, group_near_dupl
 from audiotok.steps.probe.probe_stages import measure_audio
 from tests.support.copies import COPIES, copy
 
+FINGERPRINT_BYTES = 64
 
-def row(name, path):
-    facts = measure_audio(decode(str(path)))
-    return {"content": name, "seconds": facts["seconds"], "soundprint": facts["soundprint"]}
-
-
-def bits_apart(one, other):
-    return (int.from_bytes(one["soundprint"]) ^ int.from_bytes(other["soundprint"])).bit_count()
+# One input of the search. `soundprint` is the acoustic fingerprint. `content` is normally the audio's digest. Here it
+# is a label such as "12 original", whose first word is the same for a clip and all its copies.
+Row = dict[str, Any]
 
 
-def main(folders, scratch):
+def fingerprint_row(label: str, path: Path) -> Row:
+    stats = measure_audio(decode(str(path)))
+    return {"content": label, "seconds": stats["seconds"], "soundprint": stats["soundprint"]}
+
+
+def hamming_distance(first: Row, second: Row) -> int:
+    return (int.from_bytes(first["soundprint"]) ^ int.from_bytes(second["soundprint"])).bit_count()
+
+
+def find_groups(rows: list[Row]) -> list[list[str]]:
+    """Return the groups of near duplicates. Each member of a group is given as the first word of its label."""
+    table = pa.Table.from_pylist([row for row in rows if row["soundprint"]])
+    groups = defaultdict(list)
+    with open_database() as db:
+        db.load("given", table.schema, table.to_batches())
+        search = search_near_duplicates(db, "FROM given")
+        for member in group_near_duplicates(db, "FROM given", search).to_pylist():
+            groups[member["sound"]].append(member["content"].split()[0])
+    return list(groups.values())
+
+
+def print_recall(originals: list[Row], copies: dict[str, list[Row]], distractors: list[Row]) -> None:
+    """Print the fraction of each kind of copy that is found, and how many groups mix different clips."""
+    recalls = []
+    wrong_groups = 0
+    started = time.perf_counter()
+    # Each kind is searched separately. Otherwise a copy could be found through its likeness to another copy.
+    for kind, rows in copies.items():
+        groups = find_groups(originals + rows + distractors)
+        found = sum(len(group) - len(set(group)) for group in groups)
+        recalls.append(f"{kind} {found / len(originals):.1%}")
+        wrong_groups += sum(len(set(group)) > 1 for group in groups)
+    seconds = time.perf_counter() - started
+    print(f"Among {len(distractors):,} others, in {seconds:.0f} s: {', '.join(recalls)}. Wrong groups: {wrong_groups}.")
+
+
+def main(folders: list[str], scratch: Path) -> None:
     paths = sorted(path for folder in folders for path in Path(folder).rglob("*") if path.suffix in MEDIA_SUFFIXES)
-    originals = [row(f"{at} original", path) for at, path in enumerate(paths)]
-    copies = {
-        kind: [row(f"{at} {kind}", copy(it, scratch / "a", kind)) for at, it in enumerate(paths)] for kind in COPIES
-    }
+    originals = [fingerprint_row(f"{index} original", path) for index, path in enumerate(paths)]
+    copies = {}
+    for kind in COPIES:
+        copies[kind] = [
+            fingerprint_row(f"{index} {kind}", copy(path, scratch / "a", kind)) for index, path in enumerate(paths)
+        ]
     nearest = sorted(
-        (bits_apart(a, b), paths[i].name, paths[j].name)
-        for i, a in enumerate(originals)
-        for j, b in enumerate(originals[:i])
+        (hamming_distance(originals[i], originals[j]), paths[i].name, paths[j].name)
+        for i in range(len(paths))
+        for j in range(i)
     )
     print(f"{len(paths)} clips. The limit is {MAX_BITS_APART} bits; the nearest different clips: {nearest[:3]}")
+    print_recall(originals, copies, distractors=[])
+
+    # The search compares neighbours in several sort orders. Random fingerprints come between a clip and its copy.
     rng = np.random.default_rng(0)
-    for crowd in (0, 1_000_000):  # of random prints, which get between a clip and its copy in every sort
-        others = [{"content": f"x{at} other", "seconds": 5.0, "soundprint": rng.bytes(64)} for at in range(crowd)]
-        # Each kind in turn, since a copy that is like another copy would be found through that one.
-        found, wrong, started = Counter(), 0, time.perf_counter()
-        for kind in COPIES if not crowd else ["24k.opus"]:
-            table = pa.Table.from_pylist([it for it in originals + copies[kind] + others if it["soundprint"]])
-            with open_database() as db:
-                db.load("given", table.schema, table.to_batches())
-                groups = defaultdict(list)
-                for it in group_near_duplicates(db, "FROM given", search_near_duplicates(db, "FROM given")).to_pylist():
-                    groups[it["sound"]].append(it["content"].split()[0])
-            found[kind] = sum(len(group) - len(set(group)) for group in groups.values())
-            wrong += sum(len(set(group)) > 1 for group in groups.values())
-        shares = ", ".join(f"{kind} {count / len(paths):.1%}" for kind, count in found.items())
-        print(f"Among {crowd:,} others, in {time.perf_counter() - started:.0f} s: {shares}. Wrong groups: {wrong}.")
+    distractors = [
+        {"content": f"x{index} other", "seconds": 5.0, "soundprint": rng.bytes(FINGERPRINT_BYTES)}
+        for index in range(1_000_000)
+    ]
+    print_recall(originals, {"24k.opus": copies["24k.opus"]}, distractors)
 
 
 if __name__ == "__main__":

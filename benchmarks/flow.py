@@ -1,16 +1,16 @@
-"""The whole flow against the sum of its stages' bare compute, on the same real clips and cores.
+"""Measure the flow's overhead: compare the whole flow with its stages in plain loops, on the same clips and cores.
 
-Usage: python -m benchmarks.flow FOLDER [FOLDER ...], with folders as for benchmarks.speed
+Usage: python -m benchmarks.flow FOLDER [FOLDER ...], with the same folders as for benchmarks.speed
 """
 
 import json
 import sys
 import tempfile
 import time
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import audiotok
 from audiotok.audio.references import AudioRef
@@ -18,60 +18,75 @@ from audiotok.io import files
 from audiotok.pipeline.run import Run
 from audiotok.runtime.workers.pool import WorkerPool
 from audiotok.runtime.workers.process import WorkerProcess
-from benchmarks.serving import own_server
+from audiotok.stages.base import Stage
+from benchmarks.temporary_server import temporary_prefect_server
 
 
-def bare(stage, inputs, device, _report):
-    """A plain loop in one process, with the model loaded and warm. Nothing is stored."""
+def time_plain_loop(stage: Stage[Any], inputs: list[Any], device: str, _report: object) -> float:
+    """Return the seconds that a loaded, warmed-up stage takes for the inputs. This runs in a worker process."""
     stage.load(device)
-    deque(stage.process(inputs[:1]), maxlen=0)
+    for _ in stage.process(inputs[:1]):
+        pass
     started = time.perf_counter()
-    deque(stage.process(inputs), maxlen=0)
+    for _ in stage.process(inputs):
+        pass
     return time.perf_counter() - started
 
 
-def main(folders, scratch):
-    from benchmarks import flow  # by its own name, which workers can import
-    from benchmarks.speed import mimi_folder, real_clips, served
+def time_stages(stages: list[Stage[Any]], rows: list[tuple[Path, str]], cores: int) -> dict[str, float]:
+    """Divide each stage's inputs among one worker per core. Return the workers' mean seconds, by stage name."""
+    from benchmarks import flow  # workers cannot import from `__main__`, so use this module's real name
 
-    rows = real_clips(folders)
-    text = served("laion/clap-htsat-unfused") or served("FacebookAI/roberta-base")
-    stages = {"mel": {}, "codec": {"model": mimi_folder(scratch), "codebooks": 8}, "clap": {"model": text}}
+    audio = [AudioRef(str(path), files.stat(str(path))) for path, _ in rows]
+    captions = sorted({caption for _, caption in rows})
+    workers = [WorkerProcess("cpu") for _ in range(cores)]
+    seconds = {}
+    with ThreadPoolExecutor(cores) as threads:
+        for stage in stages:
+            inputs: list[Any] = captions if "caption" in stage.reads else audio
+            futures = []
+            for index, worker in enumerate(workers):
+                job = partial(flow.time_plain_loop, stage, inputs[index::cores])
+                futures.append(threads.submit(worker.call, job, print))
+            seconds[stage.name] = round(sum(future.result() for future in futures) / cores, 1)
+    for worker in workers:
+        worker.stop()
+    return seconds
 
-    def timed(name, rows):
-        (scratch / f"{name}.json").write_text(json.dumps([{"path": str(path), "text": it} for path, it in rows]))
-        recipe = {"store": name, "sources": {"table": f"{name}.json"}, "stages": stages, "device": "cpu"}
+
+def main(folders: list[Path], scratch: Path) -> None:
+    # This import loads torch, so it must not run when a worker imports this module.
+    from benchmarks.speed import mimi_folder, read_metadata, try_download
+
+    all_rows = read_metadata(folders)
+    text_model = try_download("laion/clap-htsat-unfused") or try_download("FacebookAI/roberta-base")
+    settings = {"mel": {}, "codec": {"model": mimi_folder(scratch), "codebooks": 8}, "clap": {"model": text_model}}
+
+    def time_flow(name: str, rows: list[tuple[Path, str]]) -> tuple[float, Any]:
+        """Run the flow on these rows with a new store. Return the seconds taken and the run's summary."""
+        table = [{"path": str(path), "text": caption} for path, caption in rows]
+        (scratch / f"{name}.json").write_text(json.dumps(table))
+        recipe = {"store": name, "sources": {"table": f"{name}.json"}, "stages": settings, "device": "cpu"}
         (scratch / "recipe.yaml").write_text(json.dumps(recipe, default=str))
         started = time.perf_counter()
         summary = audiotok.run(scratch / "recipe.yaml")
         return time.perf_counter() - started, summary
 
-    timed("warm-up", rows[:1])
+    time_flow("warm-up", all_rows[:1])
     with Run(scratch / "recipe.yaml", dry=True) as run:
-        loops = [*run.config.probe.stages, *run.config.publish.stages]
-    count = WorkerPool().cpu_workers
-    shortest = sorted(rows, key=lambda row: row[0].stat().st_size)[:count]
-    start_up, _ = timed("start-up", shortest)
-    seconds, summary = timed("all", rows)
-
-    references = [AudioRef(str(path), files.stat(str(path))) for path, _ in rows]
-    workers, times = [WorkerProcess("cpu") for _ in range(count)], {}
-    with ThreadPoolExecutor(count) as threads:
-        for stage in loops:
-            inputs = sorted({caption for _, caption in rows}) if "caption" in stage.reads else references
-            calls = [
-                threads.submit(it.call, partial(flow.bare, stage, inputs[at::count]), print)
-                for at, it in enumerate(workers)
-            ]
-            times[stage.name] = round(sum(call.result() for call in calls) / count, 1)
-    for worker in workers:
-        worker.stop()
+        stages = [*run.config.probe.stages, *run.config.publish.stages]
+    cores = WorkerPool().cpu_workers
+    smallest_files = sorted(all_rows, key=lambda row: row[0].stat().st_size)[:cores]
+    start_up_seconds, _ = time_flow("start-up", smallest_files)
+    flow_seconds, summary = time_flow("all", all_rows)
+    stage_seconds = time_stages(stages, all_rows, cores)
+    ratio = (flow_seconds - start_up_seconds) / sum(stage_seconds.values())
     print(
-        f"{summary['hours'] * 60:.0f} min of audio on {count} cores: the flow {seconds:.1f} s, of which start-up "
-        f"{start_up:.1f} s; bare {times}: {(seconds - start_up) / sum(times.values()):.3f}x.\n{summary['rates']}"
+        f"{summary['hours'] * 60:.0f} min of audio on {cores} cores: the flow {flow_seconds:.1f} s, of which start-up "
+        f"{start_up_seconds:.1f} s; bare {stage_seconds}: {ratio:.3f}x.\n{summary['rates']}"
     )
 
 
 if __name__ == "__main__":
-    with own_server(), tempfile.TemporaryDirectory() as folder:
-        main([Path(it).absolute() for it in sys.argv[1:]], Path(folder))
+    with temporary_prefect_server(), tempfile.TemporaryDirectory() as folder:
+        main([Path(argument).absolute() for argument in sys.argv[1:]], Path(folder))

@@ -1,4 +1,4 @@
-"""Kill runs with SIGKILL at seeded random moments, and check the store after each. It fails if anything is lost.
+"""Send SIGKILL to runs at random times, and check the store after each. The command fails if any data is lost.
 
 Usage: python -m benchmarks.kills [KILLS [SEED]]
 """
@@ -7,12 +7,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.serving import own_server
+from benchmarks.temporary_server import temporary_prefect_server
+
+
+def main(folder: Path, kills: int = 100, seed: int = 0) -> None:
+    # These are imported only after the environment names the server, since Prefect reads its settings on import.
+    from tests.support.corpus import Corpus
+    from tests.support.kills import kill_runs
+
+    kill_counts = kill_runs(Corpus(folder), kills, seed)
+    print(f"{kill_counts.total()} kills, and nothing lost: {dict(kill_counts)}")
+
 
 if __name__ == "__main__":
-    with own_server(), tempfile.TemporaryDirectory() as folder:
-        from tests.support.corpus import Corpus
-        from tests.support.kills import kill_runs
-
-        met = kill_runs(Corpus(Path(folder)), *map(int, sys.argv[1:] or [100]))
-        print(f"{met.total()} kills, and nothing lost: {dict(met)}")
+    with temporary_prefect_server(), tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), *map(int, sys.argv[1:]))

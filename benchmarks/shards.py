@@ -1,4 +1,6 @@
-"""Ingest of WebDataset shards, beside `webdataset` going through them. Each side has a process of its own.
+"""Compare ingesting WebDataset tar shards with iterating over them in the `webdataset` package.
+
+Each side runs in a new process. A sample is two tar members: a JSON file and an MP3 file.
 
 Usage: python -m benchmarks.shards [MEMBERS ...]
 """
@@ -10,59 +12,83 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-SAMPLES_A_SHARD = 5000
-TIMED = """
+SAMPLES_PER_SHARD = 5000
+AUDIO_BYTES = 2000  # larger audio would slow down only the baseline, which reads it
+
+SCRIPT_TEMPLATE = """
 import resource, sys, time
 {imports}
 started = time.perf_counter()
 {work}
 print(count, time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 """
-THEIRS = TIMED.format(
+BASELINE_SCRIPT = SCRIPT_TEMPLATE.format(
     imports="import glob, webdataset",
     work="count = sum(1 for _ in webdataset.WebDataset(sorted(glob.glob(sys.argv[1])), shardshuffle=False))",
 )
-OURS = TIMED.format(
+AUDIOTOK_SCRIPT = SCRIPT_TEMPLATE.format(
     imports="from audiotok.pipeline.direct import each_partition; from audiotok.pipeline.run import Run",
     work="""
 with Run({"store": sys.argv[2], "sources": {"table": sys.argv[1]}}) as run:
-    count = [*each_partition(run)][-1].reading.records""",
+    count = list(each_partition(run))[-1].reading.records  # the last partition has the totals""",
 )
 
 
-def write_shard(path):
-    """As Emilia's are, but for the audio, which is 2 KB: more would only slow the baseline, which reads it."""
+class ScriptResult(NamedTuple):
+    samples: int
+    seconds: float
+    memory_mb: float
+
+
+def write_shard(path: Path) -> None:
+    """Write a tar with the layout of the Emilia dataset's shards, but with tiny audio files."""
     with tarfile.open(path, "w") as shard:
-        for at in range(SAMPLES_A_SHARD):
-            key = f"EN_B00000_S{at // 50:05d}_W{at:06d}"
-            about = {"id": key, "wav": f"mp3/{key}.mp3", "text": f"a door slams somewhere down the long hall {at}"}
-            about |= {"duration": 6.2, "speaker": key[:16], "language": "en", "dnsmos": 3.2}
-            for suffix, content in (("json", json.dumps(about).encode()), ("mp3", bytes(2000))):
-                (member := tarfile.TarInfo(f"{key}.{suffix}")).size = len(content)
+        for index in range(SAMPLES_PER_SHARD):
+            key = f"EN_B00000_S{index // 50:05d}_W{index:06d}"
+            metadata = {
+                "id": key,
+                "wav": f"mp3/{key}.mp3",
+                "text": f"a door slams somewhere down the long hall {index}",
+                "duration": 6.2,
+                "speaker": key[:16],
+                "language": "en",
+                "dnsmos": 3.2,
+            }
+            for suffix, content in (("json", json.dumps(metadata).encode()), ("mp3", bytes(AUDIO_BYTES))):
+                member = tarfile.TarInfo(f"{key}.{suffix}")
+                member.size = len(content)
                 shard.addfile(member, io.BytesIO(content))
 
 
-def timed(program, *arguments):
-    return tuple(map(float, subprocess.check_output([sys.executable, "-c", program, *arguments], text=True).split()))
+def run_script(script: str, *arguments: Path) -> ScriptResult:
+    output = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
+    samples, seconds, memory_mb = output.split()
+    return ScriptResult(int(samples), float(seconds), float(memory_mb))
 
 
-def main(folder, sizes):
-    write_shard(first := folder / "first")
+def main(folder: Path, sizes: list[int]) -> None:
+    template_shard = folder / "first"
+    write_shard(template_shard)
     for members in sizes:
-        (shards := folder / str(members)).mkdir()
-        for at in range(members // 2 // SAMPLES_A_SHARD):
-            (shards / f"{at:04d}.tar").hardlink_to(first)
-        theirs = timed(THEIRS, shards / "*.tar")
-        ours, night = (timed(OURS, shards / "*.tar", shards / "store") for _ in range(2))
-        assert theirs[0] == ours[0] == night[0] == members // 2
+        samples = members // 2
+        shards = folder / str(members)
+        shards.mkdir()
+        for index in range(samples // SAMPLES_PER_SHARD):
+            (shards / f"{index:04d}.tar").hardlink_to(template_shard)
+        baseline = run_script(BASELINE_SCRIPT, shards / "*.tar")
+        first = run_script(AUDIOTOK_SCRIPT, shards / "*.tar", shards / "store")
+        rerun = run_script(AUDIOTOK_SCRIPT, shards / "*.tar", shards / "store")
+        assert baseline.samples == first.samples == rerun.samples == samples
         print(
-            f"{members:,} members: webdataset {theirs[1]:.1f} s; ours {ours[1]:.1f} s, {theirs[1] / ours[1]:.2f} times "
-            f"as fast, in {ours[2]:.0f} MB; with nothing new {night[1]:.1f} s, in {night[2]:.0f} MB.",
+            f"{members:,} members: webdataset {baseline.seconds:.1f} s; ours {first.seconds:.1f} s, "
+            f"{baseline.seconds / first.seconds:.2f} times as fast, in {first.memory_mb:.0f} MB; "
+            f"with nothing new {rerun.seconds:.1f} s, in {rerun.memory_mb:.0f} MB.",
             flush=True,
         )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), list(map(int, sys.argv[1:])) or [100_000, 1_000_000, 3_000_000])
+        main(Path(scratch), [int(argument) for argument in sys.argv[1:]] or [100_000, 1_000_000, 3_000_000])
