@@ -1,4 +1,4 @@
-# Clotho as it is downloaded, for a text-to-audio diffusion model.
+# Prepare the Clotho dataset, in its downloaded layout, for a text-to-audio diffusion model.
 store: store
 sources:
   - {table: clotho/clotho_captions_development.csv, audio: clotho/development, split: train}

@@ -1,6 +1,6 @@
-"""Have Prefect post to a webhook, such as Slack's, whenever a run of audiotok fails or crashes.
+"""Make Prefect post to a webhook, such as Slack's, whenever a run of audiotok fails or crashes.
 
-Usage, with Prefect set to your server: python deployments/notify.py WEBHOOK_URL
+Usage, with Prefect configured to use your server: python deployments/notify.py WEBHOOK_URL
 """
 
 import sys
@@ -11,13 +11,13 @@ from prefect.events.actions import SendNotification
 from prefect.events.schemas.automations import EventTrigger
 
 webhook = CustomWebhookNotificationBlock(name="audiotok", url=sys.argv[1], json_data={"text": "{{subject}}: {{body}}"})
-message = SendNotification(
+notification = SendNotification(
     block_document_id=webhook.save("audiotok-webhook", overwrite=True),
     subject="audiotok run {{ flow_run.name }} failed",
     body="{{ flow_run.state.message }}",
 )
-failure = EventTrigger(
+on_failure = EventTrigger(
     expect={"prefect.flow-run.Failed", "prefect.flow-run.Crashed"},
     match_related={"prefect.resource.role": "flow", "prefect.resource.name": "audiotok"},
 )
-Automation(name="audiotok failed", trigger=failure, actions=[message]).create()
+Automation(name="audiotok failed", trigger=on_failure, actions=[notification]).create()

@@ -1,4 +1,5 @@
-# The `manual` and `nightly` deployments for a work pool named audiotok. With audiotok installed where the worker runs:
+# This file defines the `manual` and `nightly` deployments for a work pool named audiotok.
+# Install audiotok where the worker runs, and then run:
 #
 #   prefect work-pool create audiotok --type process
 #   AUDIOTOK_RECIPE=/absolute/path/recipe.yaml prefect deploy --all --prefect-file deployments/prefect.yaml
@@ -25,7 +26,7 @@ deployments:
     parameters: *parameters
     concurrency_limit:
       limit: 1
-      collision_strategy: CANCEL_NEW  # nights missed while the worker was down do not pile up
+      collision_strategy: CANCEL_NEW  # runs that were missed while the worker was down are not queued
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC

@@ -1,20 +1,20 @@
-# From long recordings, such as podcasts, audiobooks or calls, to clean and transcribed clips.
-# It needs the speech extra: pip install '.[speech]'
+# Cut long recordings, such as podcasts, audiobooks or calls, into clean, transcribed clips.
+# This recipe needs the speech extra: pip install '.[speech]'
 store: store
 sources:
-  - audio: recordings                       # with or without .srt or .vtt files beside them
+  - audio: recordings                       # a recording may have an .srt or .vtt file next to it
     cut: {min_seconds: 3, max_seconds: 20}
-splits: {train: 0.98, val: 0.02}            # a recording's clips stay together
+splits: {train: 0.98, val: 0.02}            # all clips of a recording go to the same split
 loudness: -23
 stages:
-  transcribe: {model: openai/whisper-large-v3-turbo}   # with no GPU, openai/whisper-base is far quicker
+  transcribe: {model: openai/whisper-large-v3-turbo}   # without a GPU, openai/whisper-base is much faster
   quality: {}
   codec: {model: kyutai/mimi, codebooks: 8}
 filters:
-  where:                                    # `audiotok plan --measure` tells what other thresholds would keep
-    cer: {max: 0.2}                         # of subtitles against what Whisper hears
+  where:                                    # `audiotok plan --measure` shows what other thresholds would keep
+    cer: {max: 0.2}                         # the character error rate between the subtitles and Whisper's transcript
     dnsmos: {min: 2.8}
-    bandwidth_hz: {min: 4500}               # leave this out for calls
+    bandwidth_hz: {min: 4500}               # remove this for telephone calls
 exports:
   - {format: jsonl, to: out/jsonl}
   - {format: report, to: out/report.html}

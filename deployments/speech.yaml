@@ -1,4 +1,4 @@
-# A text-to-speech corpus. Each speaker stays in one split.
+# Prepare a text-to-speech corpus. All clips of a speaker go to the same split.
 store: store
 sources:
   - table: speech/metadata.csv  # file_name,text,speaker

@@ -1,4 +1,4 @@
-# Preference votes, packed for DPO.
+# Turn preference votes into pairs, and export them for DPO training.
 store: store
 pairs: {table: votes.csv, audio: takes}  # prompt,chosen,rejected or prompt,audio_a,audio_b,preference
 splits: {train: 0.9, val: 0.1}

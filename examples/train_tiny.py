@@ -1,4 +1,4 @@
-"""Train a tiny model of the first codebook's tokens, then take DPO steps on the packed pairs.
+"""Train a tiny language model on the first codebook's tokens, then fine-tune it on preference pairs with DPO.
 
 Usage, after `audiotok demo`: python examples/train_tiny.py audiotok-demo/store audiotok-demo/out/dpo
 """
@@ -12,23 +12,31 @@ from torch.utils.data import DataLoader
 
 import audiotok
 
-EPOCHS, BATCH_SIZE, BETA = 12, 8, 0.1
+EPOCHS = 12
+BATCH_SIZE = 8
+DPO_BETA = 0.1
 
 
 class TokenModel(nn.Module):
-    def __init__(self, codes: int, width: int = 48) -> None:
+    """A GRU that predicts the next token of the first codebook."""
+
+    def __init__(self, codebook_size: int, width: int = 48) -> None:
         super().__init__()
-        self.embed, self.out = nn.Embedding(codes, width), nn.Linear(width, codes)
-        self.recur = nn.GRU(width, width, batch_first=True)
+        self.embedding = nn.Embedding(codebook_size, width)
+        self.head = nn.Linear(width, codebook_size)
+        self.gru = nn.GRU(width, width, batch_first=True)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        """Each clip's log-probability, from tokens [clips, frames, codebooks] and their mask."""
-        first = tokens[:, :, 0]
-        logits = self.out(self.recur(self.embed(first[:, :-1]))[0])
-        return -(nn.functional.cross_entropy(logits.mT, first[:, 1:], reduction="none") * mask[:, 1:]).sum(dim=1)
+        """Return each clip's log-probability, given tokens [clips, frames, codebooks] and a mask [clips, frames]."""
+        inputs = tokens[:, :-1, 0]
+        targets = tokens[:, 1:, 0]
+        hidden, _ = self.gru(self.embedding(inputs))
+        logits = self.head(hidden)
+        token_losses = nn.functional.cross_entropy(logits.mT, targets, reduction="none")
+        return -(token_losses * mask[:, 1:]).sum(dim=1)
 
 
-def step(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
+def optimizer_step(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -37,27 +45,36 @@ def step(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
 
 def main(store: str, dpo_folder: str) -> None:
     torch.manual_seed(0)
-    data = audiotok.open_dataset(store, split="train", columns=["tokens"])
+    dataset = audiotok.open_dataset(store, split="train", columns=["tokens"])
     pairs = audiotok.open_pairs(dpo_folder, split="train")
-    model = TokenModel(pairs.layout["pad_values"][0])  # a codebook is padded with its own size
+    codebook_size = pairs.layout["pad_values"][0]  # a codebook's padding value is its size
+    model = TokenModel(codebook_size)
 
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    # Train on next-token prediction.
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for epoch in range(EPOCHS):
-        stream = data.stream(epoch=epoch, batch_size=BATCH_SIZE)
-        losses = [
-            step(optimizer, -model(batch["tokens"], batch["tokens_mask"]).sum() / batch["tokens_mask"][:, 1:].sum())
-            for batch in DataLoader(stream, BATCH_SIZE, collate_fn=audiotok.collate)
-        ]
+        stream = dataset.stream(epoch=epoch, batch_size=BATCH_SIZE)
+        losses = []
+        for batch in DataLoader(stream, BATCH_SIZE, collate_fn=audiotok.collate):
+            log_probs = model(batch["tokens"], batch["tokens_mask"])
+            target_count = batch["tokens_mask"][:, 1:].sum()
+            losses.append(optimizer_step(optimizer, -log_probs.sum() / target_count))
         print(f"tokens, epoch {epoch}: loss {sum(losses) / len(losses):.3f}")
 
+    # Fine-tune with DPO, against a frozen copy of the model.
     reference = copy.deepcopy(model).requires_grad_(False)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+
+    def log_ratio(tokens: Tensor, mask: Tensor) -> Tensor:
+        return model(tokens, mask) - reference(tokens, mask)
+
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     for epoch in range(EPOCHS):
         losses = []
         for batch in DataLoader(pairs, BATCH_SIZE, shuffle=True, collate_fn=audiotok.collate):
-            sides = [(batch[side], batch[f"{side}_mask"]) for side in ("chosen", "rejected")]
-            chosen, rejected = (model(*side) - reference(*side) for side in sides)
-            losses.append(step(optimizer, -nn.functional.logsigmoid(BETA * (chosen - rejected)).mean()))
+            chosen = log_ratio(batch["chosen"], batch["chosen_mask"])
+            rejected = log_ratio(batch["rejected"], batch["rejected_mask"])
+            loss = -nn.functional.logsigmoid(DPO_BETA * (chosen - rejected)).mean()
+            losses.append(optimizer_step(optimizer, loss))
         print(f"DPO, epoch {epoch}: loss {sum(losses) / len(losses):.3f}")
 
 

@@ -1,4 +1,4 @@
-# Mine pairs from real clips and degraded copies of them. First make the takes from any table of captioned clips:
+# Mine preference pairs from real clips and noisy copies of them. First make the copies from a table of captioned clips:
 #
 #   python deployments/mining/degrade.py path/to/metadata.csv deployments/mining/takes
 #   audiotok run deployments/mining/recipe.yaml
