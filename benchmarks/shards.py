@@ -32,7 +32,7 @@ AUDIOTOK_SCRIPT = SCRIPT_TEMPLATE.format(
     imports="from audiotok.pipeline.direct import each_partition; from audiotok.pipeline.run import Run",
     work="""
 with Run({"store": sys.argv[2], "sources": {"table": sys.argv[1]}}) as run:
-    count = list(each_partition(run))[-1].reading.records  # the last partition has the totals""",
+    count = list(each_partition(run))[-1].ingest_totals.records  # the last partition has the totals""",
 )
 
 
