@@ -1,6 +1,7 @@
 """Work with paths that may lead into a zip or a plain tar as if it were a folder: `clips.zip/train/metadata.csv`.
 
-Each function also accepts an ordinary path, local or on S3. A file's "stat" is its size and etag.
+Each function also accepts an ordinary path, local or on S3. A file's "stat", or `stamp`, is its size and
+its etag, which is a string that changes when the file does. A "member" is a file inside an archive.
 """
 
 import posixpath
@@ -27,7 +28,11 @@ def fold_name(name: str) -> str:
 
 
 def prefer_exact_case(paths: list[str], wanted: str) -> list[str]:
-    """Return the paths that match `wanted` in case, or all of them if none does. Accents and spaces may differ."""
+    """Choose among `paths`, which all equal `wanted` when case is ignored.
+
+    Return those whose upper and lower case is the same as in `wanted`, or all the paths if there are none such. This
+    comparison ignores the Unicode form of accents, and spaces around the name of a folder or file.
+    """
 
     def normalized_names(path: str) -> list[str]:
         return [unicodedata.normalize("NFC", name).strip() for name in path.split("/")]
@@ -40,6 +45,7 @@ class Archive:
     """An index of the files (members) in a zip or a plain tar. It does not keep the archive open."""
 
     def __init__(self, uri: str, stamp: files.FileStat) -> None:
+        """Read the archive's list of members. If the archive is cut short, keep the members before the cut."""
         if archives.is_compressed_tar(uri):
             raise AudiotokError(
                 f"{uri} is a gzipped tar, which can only be read in order. Give it as `table` if it is a WebDataset "
@@ -70,6 +76,7 @@ class Archive:
 
     @cached_property
     def _paths_by_folded_path(self) -> dict[str, list[str]]:
+        """The members' full paths, grouped by their `fold_name`, which ignores case."""
         paths = defaultdict(list)
         for path in self.members:
             paths[fold_name(path)].append(path)
@@ -98,7 +105,7 @@ class Archive:
         return self.members[matches[0]]
 
 
-_load_archive = lru_cache(4)(Archive)
+_load_archive = lru_cache(maxsize=4)(Archive)  # Indexing reads the archive, so recent indexes are reused.
 
 
 def find_archive(path: str, stamp: files.FileStat | None = None) -> Archive | None:
@@ -113,7 +120,11 @@ def find_archive(path: str, stamp: files.FileStat | None = None) -> Archive | No
 
 
 def _find_archive_uri(path: str, archive_stat: files.FileStat | None = None) -> str | None:
-    """Return the shortest start of `path` that is an archive. A folder with a name such as `a.zip` is not one."""
+    """Return the archive file in a path, such as `a/clips.zip` for `a/clips.zip/b.wav`, or None if there is none.
+
+    The leftmost archive is chosen, and a folder with a name such as `a.zip` is not an archive. If `archive_stat` is
+    given, the check that the archive is a file is cached.
+    """
     for match in _ARCHIVE_SUFFIX_IN_PATH.finditer(path):
         uri = path[: match.end()]
         is_file = _is_file_cached(uri, archive_stat) if archive_stat else files.path_type(uri) == "file"
@@ -145,7 +156,7 @@ def stat_path(path: str) -> files.FileStat:
 
 
 def glob_paths(pattern: str) -> list[str]:
-    """Return the paths that match a glob pattern."""
+    """Return the paths that match a glob pattern, which may lead into an archive, as `clips.zip/*.csv` does."""
     archive = find_archive(posixpath.dirname(pattern))
     if not archive:
         return files.expand_glob(pattern)
@@ -160,7 +171,10 @@ def glob_paths(pattern: str) -> list[str]:
 
 @contextmanager
 def open_path(path: str, stamp: files.FileStat | None = None) -> Iterator[BinaryIO]:
-    """Open a file to read its bytes. `stamp` is the result of `stat_path`, if the caller already has it."""
+    """Open a file to read its bytes. `stamp` is the result of `stat_path`, if the caller already has it.
+
+    A file inside an archive is copied out first. Raise BadInput if the archive lacks it or it is unreadable.
+    """
     archive = find_archive(posixpath.dirname(path), stamp)
     if not archive:
         with downloads.open_cached(path, stamp) as file:

@@ -1,7 +1,7 @@
 """Find columns in a table's header and read values from its cells, allowing for the many ways that people write them.
 
 A role is what a column is used for, such as audio, text or speaker. The recipe may name the column for a role under
-`columns`. Otherwise the column is found by its usual names.
+`columns`. Otherwise the column is found by its usual names. The recipe is the user's YAML file of settings.
 """
 
 import re
@@ -37,7 +37,7 @@ class EmbeddedAudio:
     """A reference to audio that is stored inside the table itself, in a Parquet cell or a WebDataset shard."""
 
     name: str
-    cell: str  # where the audio is in the table's file, in the form of `AudioRef.cell`
+    cell: str  # where the audio is in the table's file, such as "COLUMN:ROW_INDEX" in a Parquet file
 
     def __repr__(self) -> str:
         # This text is stored in `Record.extras` when a table has a second audio column, so it must not change.
@@ -87,7 +87,7 @@ class Header:
         """Return the column for a role: the one that the recipe names, or else the first with one of the usual names.
 
         Return None if the recipe names no column and none has a usual name. Raise an error if the recipe's column is
-        missing, or if two columns have the same name.
+        missing, or if two columns have the same name. If several usual names are present, add a note of the choice.
         """
         if recipe_name:
             matches = self.find_all(recipe_name)
@@ -107,15 +107,17 @@ class Header:
 
     def missing_error(self, missing: str, advice: str) -> UnknownLayout:
         """Return an error that says what is missing from the table, which columns it does have, and what to do."""
-        found = ", ".join(name[:40] for name in self.names[:20])
-        return UnknownLayout(f"{self.table} has no {missing} (found: {found}). {advice}")
+        column_list = ", ".join(name[:40] for name in self.names[:20])
+        return UnknownLayout(f"{self.table} has no {missing} (found: {column_list}). {advice}")
 
 
 class PathTemplate:
     """A rule that builds a file's path from a row: one column's name, or a template such as `Y{youtube_id}.wav`."""
 
     def __init__(self, header: Header, role: str, template: str) -> None:
+        """Find the template's columns in the header, or raise an error that names `role` if one is missing."""
         # The parts alternate between literal text and column names, and both ends are literal text.
+        # For example, "Y{youtube_id}.wav" gives ["Y", "youtube_id", ".wav"].
         parts = re.split(r"\{([^{}]+)\}", template) if "{" in template else ["", template, ""]
         self._literals = parts[::2]
         self.columns = [str(header.pick(role, name)) for name in parts[1::2]]
@@ -136,27 +138,31 @@ class PathTemplate:
 
 
 def cell_text(row: Row, column: str | None) -> str:
-    """Return a cell as text, exactly as it was written. The text is empty for a null, a NaN or a missing column."""
-    value = row.get(column) if column else None
-    if isinstance(value, str):
-        return value
-    if isinstance(value, BadInput):  # An unreadable cell rejects its row only if the cell is used.
-        raise value
-    if isinstance(value, dict) and "path" in value:  # This is Hugging Face's audio column, with a path and no bytes.
-        return cell_text(value, "path")
-    if isinstance(value, dict | list | EmbeddedAudio):
-        raise malformed_row(f"{column} should be text, not {short_repr(value)}")
-    is_nan = value != value
-    return "" if value is None or is_nan else str(value)
+    """Return a cell as text, exactly as it was written. The text is empty for a null, a NaN or a missing column.
+
+    Raise BadInput if the cell could not be read, or holds a list, a dict or audio.
+    """
+    cell = row.get(column) if column else None
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, BadInput):  # An unreadable cell rejects its row only if the cell is used.
+        raise cell
+    if isinstance(cell, dict) and "path" in cell:  # This is Hugging Face's audio column, with a path and no bytes.
+        return cell_text(cell, "path")
+    if isinstance(cell, dict | list | EmbeddedAudio):
+        raise malformed_row(f"{column} should be text, not {short_repr(cell)}")
+    is_nan = cell != cell
+    return "" if cell is None or is_nan else str(cell)
 
 
 def cell_texts(row: Row, column: str) -> list[str]:
     """Return the texts that are not blank in a cell, which may hold one text or a list of them."""
-    value = row.get(column)
-    if isinstance(value, str):
-        return [value] if value.strip() else []
-    items = value if isinstance(value, list) else [value]
-    texts = [cell_text({column: item}, column) for item in items]
+    cell = row.get(column)
+    if isinstance(cell, str):
+        return [cell] if cell.strip() else []
+    elements = cell if isinstance(cell, list) else [cell]
+    # `cell_text` takes a row, so each element is wrapped in a row of one cell.
+    texts = [cell_text({column: element}, column) for element in elements]
     return [text for text in texts if text.strip()]
 
 

@@ -3,6 +3,15 @@
 The use of a column is called its role, and the assignment of roles to columns is the table's layout. The recipe's
 `columns` setting wins. Otherwise the layouts of common datasets (LJSpeech, Common Voice, AudioCaps, Clotho and others)
 are recognized by their column names.
+
+Other terms:
+
+    recipe      the user's YAML file. A `Source` is its settings for one input.
+    record      the common form of a row: its audio, captions, speaker and so on. Its `extras` are the other columns.
+    span        the part of an audio file between a start time and an end time
+    group       a label for clips that must go to the same split
+    pipe list   a text file with rows such as `id|text`, usually with no header
+    pattern     a source's template, such as `{speaker}/{text}.wav`, that parses columns out of each audio path
 """
 
 from dataclasses import astuple
@@ -39,6 +48,7 @@ class ClipLayout:
         self._kind = header.kind
         self._is_ljspeech = header.names == LJSPEECH_NAMES
         self._is_pipe_list = self._is_ljspeech or header.kind is TableKind.PIPES
+        # A pipe list's columns are named column_1, column_2 and so on if their roles could not be guessed.
         has_unnamed_columns = self._is_pipe_list and header.names == positional_names(len(header.names))
         if has_unnamed_columns and recipe_columns.text is None:
             raise _unclear_text_error(header)
@@ -64,7 +74,9 @@ class ClipLayout:
         self.media_folders = self._usual_media_folders(header)
         self.aliases = self._find_aliases(header)
         self.extra_columns = [name for name in header.names if name not in self.aliases]
+        # When several lines of a file could be its header, the line with the highest score is chosen.
         self.header_score = 1 + bool(self.text_columns) + bool(self.extra_columns)
+        # These choices depend on the table's first rows, so cached records are reused only if they are the same.
         self.cache_inputs = (astuple(self.spans), self.extra_columns)
 
     def _fallback_audio(self, header: Header, youtube_id_column: str | None) -> str:
@@ -82,20 +94,21 @@ class ClipLayout:
         if self._is_ljspeech:
             return LJSPEECH_NAMES[1:]
 
-        number_by_column = {}
+        number_by_column = {}  # as in {"caption_1": "1", "caption_2": "2"}
         for name in header.names:
             if match := NUMBERED_CAPTION.fullmatch(normalize_name(name)):
                 number_by_column[name] = match[1]
         if number_by_column and not header.find_all("caption", "captions"):
-            in_order = sorted(number_by_column, key=lambda name: int(number_by_column[name]))
-            return [str(header.pick("text", name)) for name in in_order]
+            columns_in_number_order = sorted(number_by_column, key=lambda name: int(number_by_column[name]))
+            return [str(header.pick("text", name)) for name in columns_in_number_order]
 
         column = header.pick("text", None, *TEXT_NAMES)
         return [column] if column else []
 
     def _find_spans(self, header: Header, has_youtube_ids: bool) -> SpanColumns:
         """Return the columns that select a time span and a channel of each row's file."""
-        # Clips from YouTube, in shards or named by a pattern were cut out already. Lhotse's times always apply.
+        # A file with a YouTube id, in a WebDataset shard or in a source with no table is already cut to its clip, so
+        # any times only say where it came from. But the times of Lhotse cuts always select a part of the file.
         files_are_clips = has_youtube_ids or header.kind in (TableKind.SHARD, TableKind.PATHS)
         if header.kind is TableKind.CUTS:
             files_are_clips = False
@@ -112,7 +125,11 @@ class ClipLayout:
         return ()
 
     def _find_aliases(self, header: Header) -> dict[str, str]:
-        """Return, for each column that is fully represented by a record's `captions` or `audio`, that field's name."""
+        """Map each caption column to "captions" and each audio column to "audio", the record fields that hold them.
+
+        These columns need no copy in the record's extras. A column is left out if the record's field may not hold its
+        exact value, as with LJSpeech's two texts or a column that is only a part of the audio's path.
+        """
         aliases = {}
         if not self._use_last_text_only:
             for column in self.text_columns:
@@ -125,7 +142,7 @@ class ClipLayout:
         return aliases
 
     def roles(self) -> dict[str, str]:
-        """Return, for each role that is filled, a description of its columns to show to the user."""
+        """Return a description of the columns for each role that has any, such as {"audio": "file_name"}."""
         if self._use_last_text_only:
             captions = " or else ".join(reversed(self.text_columns))
         else:
@@ -185,6 +202,7 @@ def _find_audio_column(header: Header) -> str | None:
 
 
 def _advice_for_missing_audio(header: Header) -> str:
+    """Return the sentence that tells the user what to do about a table that has no audio column."""
     names = set(header.names)
     is_lhotse_supervisions = {"recording_id", "start", "duration"} <= names
     is_lhotse_recordings = {"sources", "sampling_rate", "num_samples"} <= names

@@ -1,4 +1,9 @@
-"""Read a table in which each row is one clip: an audio file, or a span of one, with its captions."""
+"""Read a table in which each row is one clip: an audio file, or a span of one, with its captions.
+
+Each row becomes a record, which holds the audio's location, the captions, the speaker and the split. A span is the part
+of a file between two times. A layout says which column has which role, such as audio or speaker. The recipe is the
+user's YAML file, and a `Source` is its settings for one input.
+"""
 
 from collections.abc import Iterator
 
@@ -15,6 +20,10 @@ class ClipReader(TableReader[ClipLayout]):
     """A reader that turns each row of a table of clips into one record."""
 
     def __init__(self, name: str, source: Source, table_files: list[TableFile], memoize: Memoize) -> None:
+        """Read the table's header and detect its layout. `memoize` keeps a WebDataset shard's columns between runs.
+
+        Raise AudiotokError if the recipe cuts the recordings into clips although the rows have captions or spans.
+        """
         self._source = source  # The base class's constructor calls methods that need this.
         super().__init__(name, source, table_files, memoize)
         self.columns = [*self.layout.extra_columns, *source.constants]
@@ -45,6 +54,7 @@ class ClipReader(TableReader[ClipLayout]):
             self.notes.append(f"{uri} has no caption column. If it should, set columns.text in the recipe.")
 
     def _recipe_columns(self) -> list[str]:
+        """Return all the column names that the source's `columns` setting mentions."""
         column_by_role = self._source.columns.model_dump(exclude_none=True)
         text_columns = column_by_role.pop("text", ())  # This is the only role that has a list of columns.
         return [*text_columns, *column_by_role.values()]
@@ -58,6 +68,8 @@ class ClipReader(TableReader[ClipLayout]):
         default_speaker = source.speaker
         for row_number, table_file, layout, row in rows:
             record = Record(row_number, window_s=source.window_seconds, channel=source.channel, speaker=default_speaker)
+            # The split that the file's path suggests is only a default. `fill_record` may replace it with the recipe's
+            # or the row's split, and the split of a Hugging Face dataset's file replaces all of those.
             record.split = table_file.inferred_split
             try:
                 if isinstance(row, BadInput):

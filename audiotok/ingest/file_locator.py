@@ -1,4 +1,8 @@
-"""Find a file that a table names, locally or on S3, even if the table spells its path a little differently."""
+"""Find a file that a table names, locally or on S3, even if the table spells its path a little differently.
+
+A file's "stat" is its size and its etag, which is a string that changes when the file does. A "folded" name is a form
+of the name for comparisons that ignore case, the Unicode form of accents, and spaces around it.
+"""
 
 import os
 import posixpath
@@ -50,12 +54,13 @@ class FileLocator:
         if not uri.startswith("s3://"):
             raise BadInput("missing_audio", f"{uri} is neither a path nor an s3:// URL")
         folder, name = posixpath.split(uri)
-        return self._stat_remote_folder(folder).get(name)
+        stat_by_file_name = self._stat_remote_folder(folder)
+        return stat_by_file_name.get(name)
 
     def _find_similar(self, uri: str) -> list[str]:
         """Return the existing paths that equal `uri` except in case, accents, or spaces around names."""
         folder, name = posixpath.split(uri)
-        is_root_or_bucket = not name or folder.endswith(":")
+        is_root_or_bucket = not name or folder.endswith(":")  # The folder of s3://bucket is "s3:".
         if is_root_or_bucket or "\0" in uri or uri.count("/") > _MAX_PATH_DEPTH:
             return []
         # If the folder has nothing in it, then its own name may be the one that is misspelled.
@@ -72,7 +77,7 @@ def _stat_local_file(path: str) -> files.FileStat | None:
     try:
         status = os.stat(path)
     except PermissionError:
-        status = None
+        status = None  # This is reported below, in the same way as a file that may not be read.
     except ValueError:  # The name has a NUL character.
         return None
     except OSError as error:
@@ -86,8 +91,8 @@ def _stat_local_file(path: str) -> files.FileStat | None:
 
 def _list_by_folded_name(folder: str) -> dict[str, list[str]]:
     """Return the names in a folder, grouped by their `fold_name`. A folder that may not be listed counts as empty."""
-    names = defaultdict(list)
+    names_by_folded_name = defaultdict(list)
     with suppress(PermissionError):
         for name in files.list_names(folder):
-            names[fold_name(name)].append(name)
-    return names
+            names_by_folded_name[fold_name(name)].append(name)
+    return names_by_folded_name

@@ -1,4 +1,7 @@
-"""List all the files in a folder or an archive, or under a glob pattern."""
+"""List all the files in a folder or an archive, or under a glob pattern.
+
+An archive is a zip or a plain tar, and a member is a file inside it. An etag is a string that changes when a file does.
+"""
 
 import posixpath
 
@@ -19,8 +22,8 @@ class FileTree:
     def __init__(self, location: str) -> None:
         self.archives: dict[str, archive_paths.Archive] = {}  # the archive of each file that is inside one
         self.listing_errors: dict[str, BadInput] = {}  # by the folder or archive that could not be listed in full
-        self.skipped_links: list[str] = []  # symbolic links to folders that are listed anyway
-        self._file_stats: dict[str, files.FileStat] = {}  # those that came for free with the listing
+        self.skipped_links: list[str] = []  # symbolic links to folders that are listed under another path
+        self._file_stats: dict[str, files.FileStat] = {}  # sizes and etags that the listing gave, by path
 
         archive = archive_paths.find_archive(location)
         if archive:
@@ -38,7 +41,7 @@ class FileTree:
             self._expand_selected_archives()
 
     def _walk_root(self) -> set[str]:
-        """Return all the files under the root folder, and note what the walk skipped."""
+        """Return all the files under the root folder. Also set `skipped_links`, `listing_errors` and `_file_stats`."""
         walk = FolderWalk(self.root)
         paths = set(walk)
         self.skipped_links = walk.repeated
@@ -48,7 +51,7 @@ class FileTree:
         return paths
 
     def _index_archive(self, archive: archive_paths.Archive) -> list[str]:
-        """Add an archive's members to `archives`, note if it is truncated, and return the members' paths."""
+        """Add an archive's members to `self.archives`, and return their paths. Record an error if it is cut short."""
         self.archives |= dict.fromkeys(archive.members, archive)
         if archive.truncation:
             self.listing_errors[archive.uri] = archive.truncation.error

@@ -2,6 +2,16 @@
 
 Each audio file becomes one record. Its caption comes from a transcript file nearby, or from its own path if the source
 has a `pattern`. Its speaker and split may come from the names of its folders.
+
+Terms:
+
+    source      the settings for one input in the user's recipe (YAML file)
+    record      one audio file's location, captions, speaker and split, or the reason why it is rejected
+    chunk       some of the files, with a function that reads their records. Each chunk's records are cached, and
+                are read again only when its `cache_inputs` change.
+    role        a kind of information, such as "captions" or "speaker". `roles` tells the user where each came from.
+    list file   a transcript file with one line for each of many clips. A line's first word is its `key`.
+    stat        a file's size and its etag, which is a string that changes when the file does
 """
 
 import os
@@ -32,6 +42,7 @@ class FolderReader(SourceReader):
     """A reader of the audio files in a folder. It lists them once, when it is created, and ignores later changes."""
 
     def __init__(self, name: str, source: Source) -> None:
+        """List the audio files, and find their transcripts and splits. Raise AudiotokError if there is no audio."""
         assert source.audio
         super().__init__(name)
         self.listed_at = time.time()
@@ -46,7 +57,8 @@ class FolderReader(SourceReader):
             raise self._no_audio_error(likely_table)
         self.roles = {"layout": f"a tree of {len(self._audio_uris):,} audio files"}
 
-        # Both are keyed by the audio file's URI. The first also covers audio that the source's glob leaves out.
+        # Both are keyed by the audio file's URI. `_all_transcripts` also covers audio that the source's glob leaves
+        # out. `_transcripts` covers only the selected audio, and adds the stat of each transcript file.
         self._all_transcripts: dict[str, TranscriptRef] = {}
         self._transcripts: dict[str, tuple[TranscriptRef, files.FileStat]] = {}
         self._transcript_loader = TranscriptLoader(self._tree, source.encoding)
@@ -66,6 +78,7 @@ class FolderReader(SourceReader):
         return sorted(uri for uri in other_files if not uri.lower().endswith(used_suffixes))
 
     def _no_audio_error(self, likely_table: str | None) -> AudiotokError:
+        """Return the error for a source with no audio files. It mentions any unreadable folder or likely table."""
         message = f"There are no audio files at {self._source.audio}."
         if self._tree.listing_errors:
             uri, error = next(iter(self._tree.listing_errors.items()))
@@ -75,7 +88,10 @@ class FolderReader(SourceReader):
         return AudiotokError(message)
 
     def _find_transcripts(self) -> None:
-        """Match audio files to transcript files by their names. No transcript is opened yet."""
+        """Fill `_all_transcripts` and `_transcripts` by matching file names, and report the matches to the user.
+
+        No transcript is opened yet.
+        """
         finder = TranscriptFinder(self._tree.root, self._tree.all_files)
         for uri in self._tree.all_files:
             transcript = finder.find(uri) if uri.lower().endswith(MEDIA_SUFFIXES) else None
@@ -93,7 +109,10 @@ class FolderReader(SourceReader):
         self._report_transcripts(finder.unused_files(self._all_transcripts.values()))
 
     def _report_transcripts(self, unused_files: list[str]) -> None:
-        """Tell the user which transcripts and speakers were found, and which files had no match."""
+        """Describe the transcripts and speakers in `roles`, and add messages about files that had no match.
+
+        `unused_files` are the transcript files that match no audio file.
+        """
         transcripts = [transcript for transcript, _ in self._transcripts.values()]
         if transcripts:
             clips_by_layout = Counter(transcript.layout for transcript in transcripts)
@@ -113,7 +132,7 @@ class FolderReader(SourceReader):
             self.notes.append(f"{self.name}: clips with no transcript: {len(unmatched):,}, such as {unmatched[0]}.")
 
     def _infer_splits(self) -> dict[str, str]:
-        """Return each audio file's split if the folders are named for splits, such as train/ and test/."""
+        """Return the split by audio URI if folders have names such as train/ and test/, and note that in `roles`."""
         splits = infer_splits([self._tree.relative(uri) for uri in self._audio_uris])
         if not splits:
             return {}
@@ -121,7 +140,12 @@ class FolderReader(SourceReader):
         return dict(zip(self._audio_uris, splits, strict=True))
 
     def _build_pattern_layout(self) -> ClipLayout:
-        """Return a layout that treats the fields of the source's `pattern` as the columns of a table."""
+        """Return a layout that treats the fields of the source's `pattern` as the columns of a table.
+
+        For example, `{speaker}/{text}.wav` gives a speaker column and a caption column. This also adds the fields to
+        the reader's `columns`, `aliases`, `roles` and `notes`, which describe the source to the user and to later
+        steps.
+        """
         header = Header(f"The pattern of {self.name}", ["file_name"], kind=TableKind.PATHS)
         layout = ClipLayout(header, self._source)
         if layout.text_columns and self._source.cut_by:
@@ -153,14 +177,18 @@ class FolderReader(SourceReader):
             )
 
     def chunks(self) -> list[SourceChunk]:
-        """Return a chunk for each block of audio files, and perhaps a last one for problems that concern no file."""
+        """Return a chunk for each block of about 10,000 audio files.
+
+        One more chunk follows if there are list files or folders that could not be listed. It reports the problems that
+        belong to no audio file: those folders, and the lines of list files that match no clip.
+        """
         settings = to_json(self._source.model_dump())
         chunks = []
         for audio_uris in split_into_blocks(self._audio_uris):
             file_inputs = [self._cache_inputs(uri) for uri in audio_uris]
             chunks.append(SourceChunk((settings, file_inputs), partial(self._records, audio_uris)))
 
-        # These are the transcript files that have one line for each of many clips.
+        # Only a transcript in a list file has a `key`.
         list_files = sorted(
             {(transcript.uri, stat) for transcript, stat in self._transcripts.values() if transcript.key}
         )
@@ -195,7 +223,7 @@ class FolderReader(SourceReader):
                 extras=extras,
             )
             try:
-                if not uri.endswith(record.audio):  # `_display_path` had to escape some bytes.
+                if not uri.endswith(record.audio):  # They differ only if `_display_path` escaped bytes.
                     raise malformed_row("the file's name is not UTF-8: rename it")
                 if archive := self._tree.archives.get(uri):
                     record.cell = archive.cell_of(uri)
@@ -223,15 +251,15 @@ class FolderReader(SourceReader):
 
     def _warn_of_unused_lines(self, list_files: list[tuple[str, files.FileStat]]) -> None:
         """Add a warning if the transcript files, which have one line for each clip, have lines that match no clip."""
-        used_keys = defaultdict(set)
+        used_keys_by_file = defaultdict(set)
         for transcript in self._all_transcripts.values():
-            used_keys[transcript.uri].add(transcript.key)
+            used_keys_by_file[transcript.uri].add(transcript.key)
 
         unused_lines = []
         for uri, file_stat in list_files:
             text_by_key = self._transcript_loader.read_list(uri, file_stat)
-            if isinstance(text_by_key, dict):
-                unused_lines += [(key, uri) for key in text_by_key if key not in used_keys[uri]]
+            if isinstance(text_by_key, dict):  # A damaged file gives an error, which has rejected its clips already.
+                unused_lines += [(key, uri) for key in text_by_key if key not in used_keys_by_file[uri]]
 
         if unused_lines:
             key, uri = unused_lines[0]

@@ -1,6 +1,7 @@
 """Load a Hugging Face dataset, and return the Arrow files in which the `datasets` library caches it.
 
-Those files are then read like any other Arrow table, without `datasets`.
+Those files are then read like any other Arrow table, without `datasets`. A `Source` is the settings for one input in
+the user's recipe (YAML file).
 """
 
 import os
@@ -20,26 +21,26 @@ _SAVE_TO_DISK_FILES = ("state.json", "dataset_dict.json")  # `save_to_disk` writ
 
 def load_dataset_files(source: Source) -> list[TableFile]:
     """Return the Arrow files of the source's `dataset`, each with its split. The dataset is downloaded if necessary."""
-    name = str(source.dataset)
-    is_saved_to_disk = any(os.path.isfile(f"{name}/{file_name}") for file_name in _SAVE_TO_DISK_FILES)
+    dataset_name = str(source.dataset)
+    is_saved_to_disk = any(os.path.isfile(f"{dataset_name}/{file_name}") for file_name in _SAVE_TO_DISK_FILES)
     loaded = _load_dataset(source, is_saved_to_disk)
     has_splits = isinstance(loaded, dict)
     dataset_by_split = dict(loaded) if has_splits else {source.split: loaded}
 
     # The recipe's split may be a slice, such as "train[:100]", whose rows go to the split "train".
-    wanted_split = re.sub(r"\[.*?\]", "", source.split) if source.split else None
-    is_sliced = wanted_split != source.split
+    recipe_split = re.sub(r"\[.*?\]", "", source.split) if source.split else None
+    is_sliced = recipe_split != source.split
     if source.split and (source.split not in dataset_by_split or (is_saved_to_disk and is_sliced)):
-        found = ", ".join(map(str, loaded)) if has_splits else "a saved dataset cannot be sliced"
-        raise AudiotokError(f"{name} has no split '{source.split}' (found: {found}).")
+        available = ", ".join(map(str, loaded)) if has_splits else "a saved dataset cannot be sliced"
+        raise AudiotokError(f"{dataset_name} has no split '{source.split}' (found: {available}).")
 
     table_files = []
     for split, dataset in dataset_by_split.items():
-        if source.split in (None, split):
-            own_split = str(split) if split else split
-            table_files += [TableFile(uri, wanted_split or own_split) for uri in _arrow_files(dataset, is_sliced)]
+        if source.split in (None, split):  # A source that names no split takes them all.
+            dataset_split = str(split) if split else split
+            table_files += [TableFile(uri, recipe_split or dataset_split) for uri in _arrow_files(dataset, is_sliced)]
     if not table_files:
-        raise AudiotokError(f"The dataset {name} has no rows.")
+        raise AudiotokError(f"The dataset {dataset_name} has no rows.")
     return table_files
 
 
@@ -76,6 +77,7 @@ def _arrow_files(dataset: Any, is_sliced: bool) -> list[str]:
     needs_embedding = _has_audio_in_archive(dataset)
     if needs_embedding or is_sliced:
         embed_audio = import_optional("datasets.table", "A `dataset` source").embed_table_storage
+        # `map` writes its output to new Arrow files, even when the function changes nothing.
         rewrite = embed_audio if needs_embedding else lambda table: table
         dataset = dataset.with_format("arrow").map(rewrite, batched=True, batch_size=REWRITE_BATCH_ROWS)
     return [file["filename"] for file in dataset.cache_files] if len(dataset) else []

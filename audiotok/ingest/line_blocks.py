@@ -1,7 +1,8 @@
 """Split a sequence of lines or file names into blocks, by content-defined chunking.
 
-A block ends where the hash of an item says so, not after a fixed count. Adding or removing an item therefore changes
-only the block that holds it, and the other blocks can still be found in the cache.
+A block does not end after a fixed count. It ends before a boundary item, which is one whose hash is a multiple of
+`BOUNDARY_INTERVAL`. Adding or removing an item therefore changes only the block that holds it, and the cached results
+of the other blocks can still be used.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ MAX_BLOCK_CHARACTERS = 8 << 20
 def split_into_blocks(items: Iterable[T], can_end: Callable[[list[T], T], bool] = lambda *_: True) -> Iterator[list[T]]:
     """Yield the items in blocks. A block ends at a boundary item, or when it exceeds `MAX_BLOCK_CHARACTERS`.
 
-    `can_end(block, next_item)` may veto the end of a block, for example in the middle of a row of several lines.
+    `can_end(block, next_item)` returns False to keep the block open, for example inside a row of several lines.
     """
     block: list[T] = []
     characters_left = MAX_BLOCK_CHARACTERS

@@ -1,7 +1,8 @@
 """Give each of a recipe's sources and pair tables a name, and open the right kind of reader for it.
 
 A source holds clips. A pair table holds preference votes, or clips from which pairs are mined. The name is the start of
-the id of each of their clips.
+the id of each of their clips. An "origin" is either of the two, as the recipe (the user's YAML file) gives it. A reader
+turns an origin's rows or files into records, which each hold the location of some audio and its captions.
 """
 
 import posixpath
@@ -34,11 +35,13 @@ def name_sources(origins: list[Source | PairTable]) -> dict[str, Source | PairTa
         if recipe_names.count(name) > 1:
             raise AudiotokError(f"Two sources are named '{name}'. Give each its own `name`.")
 
-    named: dict[str, Source | PairTable] = {}
+    origin_by_name: dict[str, Source | PairTable] = {}
     for origin in origins:
-        free_names = (name for name in _default_names(origin) if name not in named and name not in recipe_names)
-        named[origin.name or next(free_names)] = origin
-    return named
+        free_names = (
+            name for name in _default_names(origin) if name not in origin_by_name and name not in recipe_names
+        )
+        origin_by_name[origin.name or next(free_names)] = origin
+    return origin_by_name
 
 
 def _default_names(origin: Source | PairTable) -> Iterator[str]:
@@ -54,12 +57,13 @@ def _default_names(origin: Source | PairTable) -> Iterator[str]:
 def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
     """Return the names of a source's parent folder and of the source itself: ("data", "train") for data/train.csv."""
     if isinstance(origin, PairTable) and not origin.table:
-        return "", "mined"
+        return "", "mined"  # With no table of its own, it mines pairs from the clips of the recipe's sources.
     location = origin.table or getattr(origin, "dataset", None) or str(origin.audio)
     has_wildcard = any(character in location for character in "*?[")
-    if has_wildcard and not files.path_type(location):
+    if has_wildcard and not files.path_type(location):  # A path that exists is not a glob, even with a `[` in it.
         location = glob_root(location)
     elif origin.table or (archives.is_archive(location) and files.path_type(location) == "file"):
+        # Drop the file's suffixes. A Kaldi table, which is always called wav.scp, is named after its folder.
         location = location.removesuffix(".gz").removesuffix(f"/{WAV_SCP}")
         location = posixpath.splitext(location)[0]
     folder, stem = posixpath.split(location)
@@ -67,6 +71,7 @@ def _folder_and_stem(origin: Source | PairTable) -> tuple[str, str]:
 
 
 def _always_compute(_key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Return `compute()`. This is the default for `open_reader`'s `remember`, and it stores nothing."""
     return compute()
 
 

@@ -5,6 +5,24 @@ their audio are rejected here: the `verdict` column holds the reason, and is nul
 
 Sources are read in rounds, chunk by chunk. Most corpora take one round. Shards that contain their own audio take
 several, so that they are read only a little ahead of the stages.
+
+Terms:
+
+    source      one input of the user's recipe (YAML file), such as a table or a folder of audio
+    chunk       a part of a source whose records are read together, and cached in one or more Parquet tables
+    shard       a file that contains its own audio, such as a WebDataset tar. Each shard is one chunk.
+    round       one call of `ingest`
+    partition   a slice of the corpus that fits in memory
+    stage       a later computation on each clip, such as a codec
+    position    a record's index in the whole corpus
+    uri, cell   the file that holds a record's audio, and where the audio is inside it if it is an archive or a table
+
+A round keeps three tables in a DuckDB database. In DuckDB's SQL, `FROM t` alone means `SELECT * FROM t`.
+
+    checked     one row for each record, with the columns of `_CHECKED_SCHEMA`
+    found       one row for each `uri`, with its real `path`, `size` and `mark` (etag), or else the `reason` and
+                `detail` of why it was not found
+    files       the same as `found`, with the positions of the `first` and the `last` record that names the file
 """
 
 import time
@@ -35,6 +53,7 @@ from audiotok.store.table_cache import TableCache
 ROUND_ROWS = 50_000  # limits a round of shards; a table of paths is read in one round, however long it is
 SORTED_ROWS = 1_000_000  # rows sorted at a time, since a sort spills a copy of its rows to disk
 
+# This gives "@1.5-3.0" for a span from 1.5 to 3 seconds, and an empty string for a whole file.
 SPAN_SUFFIX_SQL = "coalesce('@' || start_s || '-' || coalesce(end_s::VARCHAR, ''), '')"
 # A clip's id is SOURCE/AUDIO. Its row is added if the audio is in a table's cell, and then any span and channel.
 _CLIP_ID_SQL = f"""
@@ -139,6 +158,8 @@ class IngestRound:
 
 
 class _SourceTable(NamedTuple):
+    """One cached table of records, with its place in its source."""
+
     records: CachedRecords
     source: str
     rows_before: int  # how many rows of the source come before this table
@@ -154,46 +175,53 @@ class _ChunksRead:
 
 
 def ingest(config: IngestConfig, previous: IngestRound | None = None) -> IngestRound:
-    """Read the first round of the sources, or the round after `previous`."""
+    """Read the first round of the sources, or the round after `previous`.
+
+    This reads chunks, gives each record an id and a verdict, looks up the audio files, and checks that no export would
+    overwrite them. It then cuts the records into partitions, and writes each to a file in `config.scratch`.
+    """
     if previous:
         earlier_totals = previous.ingest_totals
-        unread = deque(previous.unread)
+        unread_chunks = deque(previous.unread)
     else:
         earlier_totals = _initial_totals(config.readers)
-        unread = deque(_list_chunks(config))
-    read = _read_chunks(unread, earlier_totals, config)
+        unread_chunks = deque(_list_chunks(config))
+    chunks_read = _read_chunks(unread_chunks, earlier_totals, config)
 
     with open_database() as db:
-        db.load("checked", _CHECKED_SCHEMA, _check_records(read.tables, earlier_totals.records, config))
+        db.load("checked", _CHECKED_SCHEMA, _check_records(chunks_read.tables, earlier_totals.records, config))
         db.rows(_MAKE_IDS_UNIQUE_SQL)
         locate_files(db, "FROM checked WHERE verdict IS NULL", into="found")
         _check_export_folders(db, config.export_folders)
         record_count = earlier_totals.records + db.value("SELECT count(*) FROM checked")
         batches = _records_grouped_by_file(db, earlier_totals.records, record_count)
-        tables = cut_into_partitions(batches, config.max_remote_bytes, earlier_totals.partitions)
-        paths = [write_columns(config.scratch, table.drop_columns("first")) for table in tables]
+        partition_tables = cut_into_partitions(batches, config.max_remote_bytes, earlier_totals.partitions)
+        partition_paths = [write_columns(config.scratch, table.drop_columns("first")) for table in partition_tables]
 
     totals = IngestTotals(
         started_at=earlier_totals.started_at,
-        rows=dict(read.rows),
-        warnings=tuple(read.warnings),
+        rows=dict(chunks_read.rows),
+        warnings=tuple(chunks_read.warnings),
         records=record_count,
-        partitions=earlier_totals.partitions + len(paths),
+        partitions=earlier_totals.partitions + len(partition_paths),
     )
     partitions = [
-        IngestedPartition(number, (path,), totals) for number, path in enumerate(paths, earlier_totals.partitions)
+        IngestedPartition(number, (path,), totals)
+        for number, path in enumerate(partition_paths, earlier_totals.partitions)
     ]
-    reused = not any(table.records.is_new for table in read.tables)
-    return IngestRound(tuple(partitions), reused, totals, tuple(unread))
+    reused = not any(table.records.is_new for table in chunks_read.tables)
+    return IngestRound(tuple(partitions), reused, totals, tuple(unread_chunks))
 
 
 def _initial_totals(readers: Sequence[SourceReader]) -> IngestTotals:
+    """Return the totals before the first round: no rows, the readers' warnings, and when the first listing began."""
     started_at = min(reader.listed_at or time.time() for reader in readers)
     warnings = tuple(warning for reader in readers for warning in reader.warnings)
     return IngestTotals(started_at, rows={}, warnings=warnings)
 
 
 def _list_chunks(config: IngestConfig) -> Iterator[tuple[SourceReader, SourceChunk]]:
+    """Yield each chunk of each source with its reader. With a `limit`, a source is one chunk of its first rows."""
     for reader in config.readers:
         chunks = [first_rows_chunk(reader, config.limit)] if config.limit else reader.chunks()
         for chunk in chunks:
@@ -205,9 +233,10 @@ def _read_chunks(
 ) -> _ChunksRead:
     """Take chunks from the front of `unread` and read them, until the round is full or none is left.
 
-    A round ends early only before a chunk that contains its own audio.
+    A chunk that is in the cache is not parsed again. The round is full at `ROUND_ROWS` rows or `max_round_bytes` of
+    audio, but it ends only before a chunk that contains its own audio. Raise AudiotokError if a source has no rows.
     """
-    read = _ChunksRead(Counter(earlier_totals.rows), dict.fromkeys(earlier_totals.warnings))
+    chunks_read = _ChunksRead(Counter(earlier_totals.rows), dict.fromkeys(earlier_totals.warnings))
     round_rows = 0
     round_audio_bytes = 0  # counts only the chunks that were not cached
     while unread:
@@ -217,23 +246,32 @@ def _read_chunks(
             break
         unread.popleft()
 
-        for records in get_or_read_records(reader, chunk, config.cache, config.recompute):
-            read.tables.append(_SourceTable(records, reader.name, rows_before=read.rows[reader.name]))
-            row_count, warnings = records.row_count_and_warnings()
-            read.rows[reader.name] += row_count
-            read.warnings |= dict.fromkeys(warnings)
+        for cached_table in get_or_read_records(reader, chunk, config.cache, config.recompute):
+            chunks_read.tables.append(
+                _SourceTable(cached_table, reader.name, rows_before=chunks_read.rows[reader.name])
+            )
+            row_count, warnings = cached_table.row_count_and_warnings()
+            chunks_read.rows[reader.name] += row_count
+            chunks_read.warnings |= dict.fromkeys(warnings)
             round_rows += row_count
-            if records.is_new:
+            if cached_table.is_new:
                 round_audio_bytes += chunk.audio_bytes
 
-        source_has_more_chunks = bool(unread) and unread[0][0].name == reader.name
-        if not source_has_more_chunks and not read.rows[reader.name]:
+        next_reader = unread[0][0] if unread else None
+        source_has_more_chunks = next_reader is not None and next_reader.name == reader.name
+        if not source_has_more_chunks and not chunks_read.rows[reader.name]:
             raise AudiotokError(f"{reader.name} has no rows.")
-    return read
+    return chunks_read
 
 
 def _check_records(tables: list[_SourceTable], first_position: int, config: IngestConfig) -> Iterator[pa.RecordBatch]:
-    """Yield the records, each with its `position` in the corpus, its `source`, its `id` and its `verdict`."""
+    """Yield the records, each with its `position` in the corpus, its `source`, its `id` and its `verdict`.
+
+    The verdict is the first that applies of: the reader's rejection, an empty caption, and the recipe's filters. Each
+    record's `row` is also changed to count from the start of its source. The batches have `_CHECKED_SCHEMA`.
+    """
+    # These four are SQL expressions. A rejection is a struct of `reason`, `detail` and `broken`, or NULL. `broken`
+    # means bad data, which a tied vote is not. `captioned` is true if the record's source has a place for a caption.
     lacks_caption = "false" if config.allow_empty_captions else "captioned AND captions = []"
     reader_rejection = sql_rejection("reason", "detail", broken="reason <> 'tie'")
     caption_rejection = sql_rejection(f"CASE WHEN {lacks_caption} THEN 'no_caption' END", "'the caption is empty'")
@@ -260,10 +298,12 @@ def _check_export_folders(db: Database, folders: Sequence[ExportFolder]) -> None
 
     A row that a filter has rejected counts too, since the user may want its file in a later run.
     """
+    # The files of rejected records were not looked up, so they are in `checked` but not in `found`.
     named_files_sql = """
         SELECT path FROM found WHERE path IS NOT NULL
         UNION ALL SELECT uri FROM checked WHERE verdict IS NOT NULL"""
     for folder in folders:
+        # Following a link to a file costs a system call for each file, so it is done only if the export writes audio.
         writes_audio = any(name.endswith(MEDIA_SUFFIXES) for name in folder.sample_files)
         paths = (path for batch in db.batches(named_files_sql) for path in batch[0].drop_null().to_pylist())
         folder.check_files(paths, follow_file_links=writes_audio)
@@ -274,23 +314,27 @@ def _records_grouped_by_file(db: Database, start_position: int, end_position: in
 
     A file is then downloaded and decoded once, however scattered its rows are. Files come in the order of their first
     records, whose positions are in the added column `first`.
+
+    The batches have the columns of `IngestedPartition.schema`, and `first`. A record whose file was not found gets that
+    as its verdict. This drops the table `found`.
     """
-    file_positions = """
+    file_positions_sql = """
         SELECT uri, min(position) AS first, max(position) AS last FROM checked WHERE uri IS NOT NULL GROUP BY uri"""
-    db.create("files", f"FROM ({file_positions}) LEFT JOIN found USING (uri)")
+    db.create("files", f"FROM ({file_positions_sql}) LEFT JOIN found USING (uri)")
     db.rows("DROP TABLE found")
 
-    # Each pass takes the files that start in one range of positions, and the records there that name no file.
-    for low in range(start_position, end_position, SORTED_ROWS):
-        high = low + SORTED_ROWS - 1
-        files_in_range = f"FROM files WHERE first BETWEEN {low} AND {high}"
-        last_position = db.value(f"SELECT greatest(max(last), {high}) {files_in_range}")
+    # To keep each sort small, a pass takes only the files whose first record is in one range of positions. It yields
+    # all their records, which may lie beyond the range, and also the records in the range that name no file.
+    for range_start in range(start_position, end_position, SORTED_ROWS):
+        range_end = range_start + SORTED_ROWS - 1
+        files_in_range_sql = f"FROM files WHERE first BETWEEN {range_start} AND {range_end}"
+        last_position = db.value(f"SELECT greatest(max(last), {range_end}) {files_in_range_sql}")
         yield from db.batches(f"""
             SELECT
                 checked.* EXCLUDE (uri, folder)
                     REPLACE (coalesce(verdict, {sql_rejection("reason", "detail")}) AS verdict),
                 path, size, mark, coalesce(first, position) AS first
-            FROM checked LEFT JOIN ({files_in_range}) USING (uri)
-            WHERE position BETWEEN {low} AND {last_position}
-                AND (first IS NOT NULL OR (uri IS NULL AND position <= {high}))
+            FROM checked LEFT JOIN ({files_in_range_sql}) USING (uri)
+            WHERE position BETWEEN {range_start} AND {last_position}
+                AND (first IS NOT NULL OR (uri IS NULL AND position <= {range_end}))
             ORDER BY first, position""")

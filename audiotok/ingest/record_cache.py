@@ -3,6 +3,9 @@
 A chunk is a part of a source that is read by itself, such as one table or one shard. A large chunk may be divided into
 blocks that are cached separately, so that an edit to one line changes only one block. A record is one use of a piece
 of audio: a row gives one record, or two if it is a vote.
+
+A source is one input of the user's recipe, and the store is the folder where audiotok keeps its results. A cache key is
+a hash of everything that the records of a chunk or a block depend on.
 """
 
 import json
@@ -40,6 +43,7 @@ class CachedRecords:
     def row_count_and_warnings(self) -> tuple[int, list[str]]:
         """Return how many rows of the source the table was made from, and the warnings that reading them gave."""
         with files.open_read(self.uri) as file:
+            # `write_records` stores the two as a JSON list in the Parquet metadata, under "account".
             row_count, warnings = json.loads(pq.read_metadata(file).metadata[b"account"])
         return row_count, warnings
 
@@ -59,6 +63,7 @@ def first_rows_chunk(reader: SourceReader, limit: int) -> SourceChunk:
             if record.row > limit:
                 break
             yield record
+        # The reader has also counted the row past the limit that ended the loop.
         reader.rows_read = min(reader.rows_read, limit)
 
     all_cache_inputs = [chunk.cache_inputs for chunk in reader.chunks()]
@@ -74,11 +79,10 @@ def get_or_read_records(
 
     # The keys of a chunk's blocks are cached too, so that an unchanged chunk is not even opened.
     block_list_uri, has_block_list = cache.locate("blocks", _cache_key(chunk), recompute)
-    if has_block_list:
-        keys = [key for batch in read_batches(block_list_uri) for key in batch[0].to_pylist()]
-        located = [cache.locate("ingest", key, recompute) for key in keys]
-        if all(is_cached for _, is_cached in located):
-            return [CachedRecords(uri, is_new=False) for uri, _ in located]
+    if has_block_list:  # This is never true with `recompute`.
+        cached_tables = _find_cached_blocks(block_list_uri, cache)
+        if cached_tables is not None:
+            return cached_tables
 
     keys = []
     tables = []
@@ -90,6 +94,18 @@ def get_or_read_records(
         pq.write_table(pa.table({"key": pa.array(keys, pa.string())}), file)
     write_checksum(block_list_uri)
     return tables
+
+
+def _find_cached_blocks(block_list_uri: str, cache: TableCache) -> list[CachedRecords] | None:
+    """Return the cached table of every block in a list, or None if any of them is missing from the cache.
+
+    The list is a Parquet file with one column, which holds the blocks' cache keys.
+    """
+    keys = [key for batch in read_batches(block_list_uri) for key in batch[0].to_pylist()]
+    locations = [cache.locate("ingest", key, recompute=False) for key in keys]
+    if not all(is_cached for _, is_cached in locations):
+        return None
+    return [CachedRecords(uri, is_new=False) for uri, _ in locations]
 
 
 def _cache_key(chunk: SourceChunk) -> str:
@@ -109,6 +125,7 @@ def _get_or_read_table(
 
 def write_records(reader: SourceReader, chunk: SourceChunk, uri: str) -> None:
     """Read a chunk, and write its records to a Parquet file. The file's metadata gets the row count and warnings."""
+    # Reading the chunk adds to these two attributes of the reader, so they are reset first.
     reader.rows_read = 0
     reader.read_warnings = []
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
@@ -138,7 +155,7 @@ def _to_row_groups(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 def _to_batches(records: Iterator[Record]) -> Iterator[pa.RecordBatch]:
     """Convert records to small Arrow batches, none of which is empty."""
-    get_values = attrgetter(*SCHEMA.names)
+    get_values = attrgetter(*SCHEMA.names)  # gives a tuple of a record's fields, in the order of the schema
     row_type = pa.struct(SCHEMA)
     pending: list[tuple[Any, ...]] = []
     character_count = 0

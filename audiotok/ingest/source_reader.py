@@ -2,7 +2,8 @@
 
 A source is one entry of the recipe's `sources` or `pairs`: a table, or a folder of audio. A record is one use of an
 audio file by one of its rows. A source is read in chunks, and each chunk's records are cached in the store, so an edit
-to the source costs only the chunks that it touches.
+to the source means that only the changed chunks are read again. The recipe is the user's YAML file, and the store is
+the folder where audiotok keeps its results.
 """
 
 from abc import ABC, abstractmethod

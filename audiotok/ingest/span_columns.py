@@ -1,6 +1,6 @@
 """Read a row's span and channel from its cells. A span is the part of a recording between a start and an end time.
 
-`span_detection.py` decides which columns hold them.
+`span_detection.py` decides which columns hold them. A record is the common form to which a row is converted.
 """
 
 from dataclasses import dataclass
@@ -43,7 +43,10 @@ class SpanColumns:
         return f"{self.start} for {self.duration or 'the rest'}, in {self.units[0]}"
 
     def fill_record(self, record: Record, row: Row) -> None:
-        """Set a record's channel, start and end from a row. Raise BadInput if the cells make no sense."""
+        """Set a record's channel, start and end from a row. The times are in seconds, unless `in_samples` is set.
+
+        Raise BadInput for an unknown channel, a time that is not a number, an end with no start, or an empty span.
+        """
         if self.channel:
             channel_cell = normalize_channel(cell_text(row, self.channel))
             if channel_cell:

@@ -17,6 +17,7 @@ def infer_splits(paths: Sequence[str], use_file_names: bool = False) -> list[str
     """
     if not paths:
         return None
+    # Depth 0 is a path's first name. Only the depths that every path has are tried.
     folder_depth = min(path.count("/") for path in paths)
     depth_count = folder_depth + 1 if use_file_names else folder_depth
     for depth in range(depth_count):
@@ -27,7 +28,10 @@ def infer_splits(paths: Sequence[str], use_file_names: bool = False) -> list[str
 
 
 def _splits_at_depth(paths: Sequence[str], depth: int) -> list[str] | None:
-    """Return the split that each path names at this depth, or None if any path names none."""
+    """Return the split that each path names at this depth, or None if any path names none.
+
+    For "data/dev-clean/a.wav", depth 1 is "dev-clean", which gives "dev".
+    """
     splits = []
     for path in paths:
         names = path.split("/", depth + 1)

@@ -1,6 +1,7 @@
 """Find the files that a source's `table` setting refers to.
 
 The setting may be one file, a glob pattern for a table in several files, a Kaldi folder, or a zip that holds a table.
+A source is one input in the user's recipe (YAML file). A shard is a WebDataset tar.
 """
 
 import glob
@@ -39,10 +40,14 @@ class TableFile:
 
 
 def find_table_files(table: str) -> list[TableFile]:
-    """Return the files that a `table` setting refers to. Raise AudiotokError if there are none."""
+    """Return the files that a `table` setting refers to. Raise AudiotokError if there are none.
+
+    If there are several files, and their paths have names such as train/ and test/, each gets that as its inferred
+    split.
+    """
     # An archive is checked as a plain file, so that it is not opened and indexed just to learn that it exists.
     path_type = files.path_type(table) if archives.is_archive(table) else archive_paths.path_kind(table)
-    is_glob = not path_type
+    is_glob = not path_type  # A path that does not exist is tried as a glob pattern.
     if is_glob:
         _check_folders_are_readable(table)
     paths = archive_paths.glob_paths(table) if is_glob else [table]
@@ -51,10 +56,10 @@ def find_table_files(table: str) -> list[TableFile]:
         raise AudiotokError(f"There is no table at {table}.")
 
     root = glob_root(table) if is_glob else posixpath.dirname(table)
-    names = [uri.removeprefix(root).lstrip("/") for uri in uris]
-    splits = infer_splits(names, use_file_names=True) if len(uris) > 1 else None
+    relative_paths = [uri.removeprefix(root).lstrip("/") for uri in uris]
+    splits = infer_splits(relative_paths, use_file_names=True) if len(uris) > 1 else None
     return [
-        TableFile(uri, inferred_split=splits[index] if splits else None, name=names[index])
+        TableFile(uri, inferred_split=splits[index] if splits else None, name=relative_paths[index])
         for index, uri in enumerate(uris)
     ]
 
@@ -62,7 +67,8 @@ def find_table_files(table: str) -> list[TableFile]:
 def guess_table(names: Collection[str]) -> str | None:
     """Return the path of the table among the relative paths in a folder or zip, or None if it is unclear.
 
-    For a table in several files, such as train/metadata.csv and test/metadata.csv, return a glob pattern.
+    For a table in several files, such as train/metadata.csv and test/metadata.csv, return a glob pattern. The
+    least deep file with a usual name is chosen. Shards always give a pattern, even if there is only one.
     """
     names_by_depth = [[name for name in names if name.count("/") == depth] for depth in range(MAX_TABLE_DEPTH + 1)]
     for depth, names_at_depth in enumerate(names_by_depth):
@@ -101,14 +107,15 @@ def _resolve_table_path(uri: str) -> list[str]:
 
 
 def _find_tables_in_zip(uri: str) -> list[str]:
+    """Return the paths of the table's files in a zip, such as `a.zip/metadata.csv`, or raise AudiotokError."""
     archive = archive_paths.find_archive(uri)
     assert archive
-    table = guess_table([member.name for member in archive.members.values()])
-    if not table:
+    table_name_or_glob = guess_table([member.name for member in archive.members.values()])
+    if not table_name_or_glob:
         damage = f", and {archive.truncation}" if archive.truncation else ""
         raise AudiotokError(
             f"{uri} holds no table of a usual name{damage}. "
             f"Name one, as in `table: {posixpath.basename(uri)}/train.csv`, or give the zip as `audio`."
         )
-    path = f"{uri}/{table}"
+    path = f"{uri}/{table_name_or_glob}"
     return [path] if path in archive.members else archive_paths.glob_paths(path)

@@ -2,6 +2,18 @@
 
 It reads a table's files as one sequence of numbered rows, splits them into chunks for caching, and turns the paths in
 the rows into absolute ones. A subclass decides what the columns mean (the layout) and builds records from the rows.
+
+Terms:
+
+    recipe      the user's YAML file
+    record      the common form of a row: where its audio is, its captions and so on
+    role        what a column is used for, such as audio or speaker
+    chunk       a part of the table, with a function that reads its records. The records are cached, and are read
+                again only when the chunk's `cache_inputs` change.
+    block       a smaller chunk, of about 10,000 lines of one file
+    shard       a WebDataset tar. Its audio is "embedded", which means stored in the table's own file.
+    audio root  the folder at which the relative paths in a table start
+    stat        a file's size and its etag, which is a string that changes when the file does
 """
 
 import posixpath
@@ -66,6 +78,10 @@ class TableReader(SourceReader, Generic[LayoutT]):
     """A reader of a table that is in one or more files. A subclass implements `_detect_layout` and `_records`."""
 
     def __init__(self, name: str, settings: TableSettings, table_files: list[TableFile], memoize: Memoize) -> None:
+        """Read the header of the first file, detect the layout, and find the audio root of each file.
+
+        Raise AudiotokError if the table is empty, its layout is unknown, or the recipe's `audio` folder does not exist.
+        """
         super().__init__(name)
         self._settings = settings
         self._table_files = table_files
@@ -111,6 +127,7 @@ class TableReader(SourceReader, Generic[LayoutT]):
     # Reading headers
 
     def _read_options(self) -> ReadOptions:
+        """Return what a format's parser needs to decode a file and to find its header line."""
         return ReadOptions(self._settings.encoding, self._score_header, self._recipe_columns())
 
     def _score_header(self, cells: list[str]) -> int:
@@ -134,6 +151,7 @@ class TableReader(SourceReader, Generic[LayoutT]):
             return header
 
     def _read_first_columns(self) -> dict[str, Any]:
+        """Return the first shard's columns as JSON: all of them as "names", and those with audio as "embedded"."""
         header = self._read_first_header()
         return {"names": header.names, "embedded": header.embedded}
 
@@ -149,30 +167,35 @@ class TableReader(SourceReader, Generic[LayoutT]):
 
     # Finding the audio
 
-    def _find_audio_roots(self, sample: Sequence[Row]) -> dict[TableFile, AudioRoot]:
-        """Return, for each of the table's files, where its relative paths start. `sample` is the first rows."""
-        root_by_base: dict[str, AudioRoot] = {}
+    def _find_audio_roots(self, first_rows: Sequence[Row]) -> dict[TableFile, AudioRoot]:
+        """Return, for each of the table's files, where its relative paths start. `first_rows` are used to test that."""
+        root_by_base_folder: dict[str, AudioRoot] = {}
         root_by_file = {}
         for table_file in self._table_files:
-            base = self._settings.audio or posixpath.dirname(table_file.uri)
-            if base not in root_by_base:
-                root_by_base[base] = self._find_audio_root(base, sample)
-            root_by_file[table_file] = root_by_base[base]
+            base_folder = self._settings.audio or posixpath.dirname(table_file.uri)
+            if base_folder not in root_by_base_folder:
+                root_by_base_folder[base_folder] = self._find_audio_root(base_folder, first_rows)
+            root_by_file[table_file] = root_by_base_folder[base_folder]
         return root_by_file
 
-    def _find_audio_root(self, base: str, sample: Sequence[Row]) -> AudioRoot:
-        """Return where relative paths start. `base` is the recipe's `audio` folder, or else the table's own folder."""
-        usual_root = self._usual_audio_root(base)
+    def _find_audio_root(self, base_folder: str, first_rows: Sequence[Row]) -> AudioRoot:
+        """Return where relative paths start. `base_folder` is the recipe's `audio`, or else the table's own folder.
+
+        The answer is usually `base_folder`, or a folder such as wavs/ in it. For `id|text` lists, Lhotse and Kaldi, if
+        the audio of `first_rows` is not there, `base_folder` and its parents are tried, and a note tells the user which
+        was chosen.
+        """
+        usual_root = self._usual_audio_root(base_folder)
         may_start_elsewhere = self.kind in (TableKind.PIPES, TableKind.CUTS, TableKind.KALDI)
-        if not may_start_elsewhere or self._finds_audio(usual_root, sample):
+        if not may_start_elsewhere or self._finds_audio(usual_root, first_rows):
             return usual_root
 
         # Paths in these formats start at the working directory of whoever made them, which is usually a parent folder.
-        folder = base
+        folder = base_folder
         folders_to_try = 1 if self._settings.audio else 1 + MAX_PARENT_FOLDERS
         for _ in range(folders_to_try):
             root = AudioRoot(folder, None)
-            if self._finds_audio(root, sample):
+            if self._finds_audio(root, first_rows):
                 note = f"{self.name}: took its paths to start at {folder}."
                 if note not in self.notes:
                     self.notes.append(note)
@@ -190,9 +213,9 @@ class TableReader(SourceReader, Generic[LayoutT]):
                 return AudioRoot(f"{base}/{name}", name)
         return AudioRoot(base, media_folders[0] if media_folders else None)
 
-    def _finds_audio(self, root: AudioRoot, sample: Sequence[Row]) -> bool:
+    def _finds_audio(self, root: AudioRoot, first_rows: Sequence[Row]) -> bool:
         """Return True if the audio of any of the first few rows exists when paths start at `root`."""
-        for row in sample[:_CHECKED_ROWS]:
+        for row in first_rows[:_CHECKED_ROWS]:
             with suppress(BadInput, PermissionError, ValueError):
                 audio = self.layout.get_audio(row, root.media_folder)
                 path = self._resolve_path(str(audio).strip(), root)
@@ -209,12 +232,16 @@ class TableReader(SourceReader, Generic[LayoutT]):
             prefix = self._settings.strip_prefix.replace("\\", "/").rstrip("/") + "/"
             if path.replace("\\", "/").startswith(prefix):
                 path = path[len(prefix) :]
-        if root.media_folder:
+        if root.media_folder:  # `root.folder` is that folder already, so "wavs/a.wav" must not become wavs/wavs/a.wav.
             path = path.removeprefix(f"{root.media_folder}/")
         return files.resolve(path, root.folder)
 
     def _set_audio(self, record: Record, table_file: TableFile, audio: str | EmbeddedAudio) -> None:
-        """Set the fields of a record that say where its audio is. Raise BadInput if an archive does not have it."""
+        """Set the fields of a record that say where its audio is. Raise BadInput if an archive does not have it.
+
+        `audio` is the path to show to the user. `uri` is the file to open. If that file is the table itself or an
+        archive, `cell` says where the audio is inside it. `folder` is set if the tables are in several folders.
+        """
         if isinstance(audio, EmbeddedAudio):
             record.audio = f"{table_file.name}/{audio.name}" if self._shard_columns else audio.name
             record.uri = table_file.uri
@@ -237,12 +264,18 @@ class TableReader(SourceReader, Generic[LayoutT]):
         return [self._file_chunk(table_file) for table_file in self._table_files]
 
     def _file_chunk(self, table_file: TableFile) -> SourceChunk:
+        """Return the chunk for one of the table's files.
+
+        A file of paths can be split into blocks. A file with embedded audio is read whole, and its size is given as
+        `audio_bytes`, which lets the caller put off reading it until the earlier files have been processed.
+        """
         file_stat = stat_table(table_file.uri)
         cache_inputs = (self._cache_inputs(table_file), table_file.uri, file_stat)
         read_records = partial(self._read_file_records, table_file, file_stat)
         if not self._has_embedded_audio:
             return SourceChunk(cache_inputs, read_records, blocks=partial(self._block_chunks, table_file, file_stat))
-        # Tables in several folders may give their clips the same ids, so those are not independent of each other.
+        # Tables in several folders may give their clips the same ids, so they must be read together.
+        # An `audio_bytes` of 0 asks for that.
         size_bytes, _ = file_stat
         return SourceChunk(cache_inputs, read_records, audio_bytes=0 if self._folder_by_table_uri else size_bytes)
 
@@ -251,6 +284,7 @@ class TableReader(SourceReader, Generic[LayoutT]):
         root = self._audio_roots[table_file]
         archive = self._archive_by_root[root.folder]
         return (
+            # `mine` holds the settings for mining preference pairs, which are applied after the records are read.
             to_json(self._settings.model_dump(exclude={"mine"})),
             (table_file.split, table_file.inferred_split, table_file.name),
             root,
@@ -260,6 +294,7 @@ class TableReader(SourceReader, Generic[LayoutT]):
         )
 
     def _read_file_records(self, table_file: TableFile, file_stat: files.FileStat) -> Iterator[Record]:
+        """Return the records of one whole file. Reading them raises an error if the file no longer has `file_stat`."""
         return self._records(self._read_rows(table_file, file_stat))
 
     def _read_rows(self, table_file: TableFile, file_stat: files.FileStat) -> Iterator[NumberedRow[LayoutT]]:
@@ -276,11 +311,13 @@ class TableReader(SourceReader, Generic[LayoutT]):
         """
 
         def read_block_records(read_rows: Callable[[], Rows]) -> Iterator[Record]:
+            """Yield one block's records, and check that the file is unchanged. `layout` is assigned below."""
             yield from self._records(self._number_rows(table_file, layout, read_rows()))
             self._check_unchanged(table_file, file_stat)
 
         with open_table(table_file.uri, self._read_options()) as table:
             layout = self._detect_layout(self._make_header(table_file.uri, table))
+            # A block is a pair: a string that identifies its content, and a function that returns its rows.
             whole_file_block = (to_json([table_file.uri, file_stat]), lambda: table.rows)
             for block_digest, read_rows in table.blocks or [whole_file_block]:
                 cache_inputs = (self._cache_inputs(table_file), layout.cache_inputs, block_digest)

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 TRANSCRIPT_SUFFIXES = (".txt", ".lab")
-_SUFFIX_LENGTH = 4
+_SUFFIX_LENGTH = 4  # of both ".txt" and ".lab"
 
 # Corpora have these text files too, and they are not transcripts.
 _DOCUMENTATION_FILE = re.compile(
@@ -46,33 +46,34 @@ class TranscriptFinder:
             for uri in uris
             if uri.lower().endswith(TRANSCRIPT_SUFFIXES)
         }
+        # NFC is the Unicode form in which a letter and its accent are one character.
         self._uri_by_nfc_path = {_to_nfc(path): uri for path, uri in sorted(self._uri_by_path.items())}
         self._librispeech_list_by_folder = {
             posixpath.dirname(uri): uri for uri in sorted(self._uri_by_path.values()) if uri.endswith(".trans.txt")
         }
 
     def find(self, audio_uri: str) -> TranscriptRef | None:
-        """Return the transcript of an audio file, or None. The layouts are tried in the order of the table above."""
+        """Return the transcript of an audio file, or None. The layouts are tried in the module docstring's order."""
         if not self._uri_by_path:
             return None
-        stem = posixpath.splitext(audio_uri)[0]
-        folder, _, name = stem.rpartition("/")
+        stem = posixpath.splitext(audio_uri)[0]  # the audio's whole path without its suffix
+        folder, _, clip_name = stem.rpartition("/")
 
         if uri := self._lookup(f"{stem}.txt"):
             return TranscriptRef(".txt files", uri)
         if uri := self._lookup(f"{stem}.normalized.txt") or self._lookup(f"{stem}.original.txt"):
-            return TranscriptRef("LibriTTS", uri, speaker=_speaker_from_name(name, "_"))
+            return TranscriptRef("LibriTTS", uri, speaker=_speaker_from_name(clip_name, "_"))
         if uri := self._lookup(f"{stem}.lab"):
             return TranscriptRef(".lab files", uri, speaker=self._speaker_from_folder(folder))
 
-        chapter = name.rpartition("-")[0]
+        chapter = clip_name.rpartition("-")[0]  # "19-198" for the clip 19-198-0001
         if uri := self._lookup(f"{folder}/{chapter}.trans.txt") or self._librispeech_list_by_folder.get(folder):
-            return TranscriptRef("LibriSpeech", uri, key=name, speaker=_speaker_from_name(name, "-"))
+            return TranscriptRef("LibriSpeech", uri, key=clip_name, speaker=_speaker_from_name(clip_name, "-"))
 
         if mls := _MLS_AUDIO.fullmatch(stem):
             uri = self._lookup(f"{mls['corpus']}/transcripts.txt")
             if uri:
-                return TranscriptRef("MLS", uri, key=name, speaker=mls["speaker"])
+                return TranscriptRef("MLS", uri, key=clip_name, speaker=mls["speaker"])
         if vctk := _VCTK_AUDIO.fullmatch(stem):
             uri = self._lookup(f"{vctk['corpus']}/txt/{vctk['speaker']}/{vctk['utterance']}.txt")
             if uri:

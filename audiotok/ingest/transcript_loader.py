@@ -1,6 +1,8 @@
 """Read the captions of a folder's audio files from their transcript files.
 
-A transcript file holds either the text of one clip, or a list with a key and a text for each of many clips.
+A transcript file holds either the text of one clip, or a list with a key and a text for each of many clips. The key
+is the first word of a line, and is the name of the clip's file without its suffix. A `file_stat` is a file's size and
+its etag, which is a string that changes when the file does.
 """
 
 from audiotok.errors import BadInput, DamagedFile
@@ -12,6 +14,7 @@ from audiotok.io import files
 
 _CACHED_LISTS = 2  # Clips are read in the order of their paths, so those that share a list come together.
 
+# A list's texts by key, with an error for a key that has conflicting lines. Or one error, if the whole file is damaged.
 _ListOrError = dict[str, str | BadInput] | BadInput
 
 
@@ -46,16 +49,18 @@ class TranscriptLoader:
     def read_list(self, uri: str, file_stat: files.FileStat) -> _ListOrError:
         """Return the texts by key of a file with one line for each clip, or a BadInput if the file is damaged."""
         cache_key = (uri, file_stat)
+        # Removing the entry and adding it again moves it to the end, as the most recently used.
         text_by_key = self._recent_lists.pop(cache_key, None)
         if text_by_key is None:
             text_by_key = self._parse_list(uri, file_stat)
         self._recent_lists[cache_key] = text_by_key
         if len(self._recent_lists) > _CACHED_LISTS:
-            oldest_key = next(iter(self._recent_lists))
-            del self._recent_lists[oldest_key]
+            oldest_cache_key = next(iter(self._recent_lists))
+            del self._recent_lists[oldest_cache_key]
         return text_by_key
 
     def _parse_list(self, uri: str, file_stat: files.FileStat) -> _ListOrError:
+        """Read a list's texts by key, or return a BadInput if it is damaged. Raise an error if the file has changed."""
         try:
             return read_keyed_lines(uri, self._encoding, file_stat)
         except DamagedFile as error:

@@ -10,6 +10,14 @@ These layouts are understood:
     one row for each take     audio, prompt and score columns, if the recipe sets `mine`
 
 The winner always comes from the data, and never from the position of a row.
+
+Other terms:
+
+    recipe      the user's YAML file. A `PairTable` is its settings for one pair table.
+    record      one clip of a row: where its audio is, its prompt, and whether it won. `extras` holds its other values.
+    role        what a column is used for, such as prompt or split
+    stage       a later computation on each clip. It may give a score, such as CLAP similarity.
+    chunk       a function that reads records, with the `cache_inputs` that decide whether cached records can be used
 """
 
 from collections.abc import Collection, Iterator
@@ -65,13 +73,14 @@ class VoteLayout:
     def __init__(self, header: Header, table: PairTable, stage_scores: Collection[str]) -> None:
         """Assign the roles, or raise AudiotokError. The table needs no columns for the scores in `stage_scores`."""
         recipe_columns = table.columns
+        # `pick` takes the role, the column that the recipe names for it, and then the usual names to look for.
         self.prompt_column = header.pick("prompt", recipe_columns.prompt, "prompt", "captions", "caption", "text")
         self.split_column = header.pick("split", recipe_columns.split, "split")
         self.id_column = header.pick("id", recipe_columns.id, "s3_id", "id")
         self.tags_column = header.pick("tags", recipe_columns.tags, "tags")
         self.time_columns = {
-            key: header.pick(key, getattr(recipe_columns, key), *usual_names)
-            for key, usual_names in _TIME_COLUMN_NAMES.items()
+            time_name: header.pick(time_name, getattr(recipe_columns, time_name), *usual_names)
+            for time_name, usual_names in _TIME_COLUMN_NAMES.items()
         }
 
         # Rows may name files of ready-made tokens in place of audio. Each rule says where to find those of some rows.
@@ -89,10 +98,16 @@ class VoteLayout:
         self.sides = [PathTemplate(header, role, column) for role, column in audio_columns.items()]
         if self.token_files and len(self.sides) == 2:
             raise AudiotokError(f"{header.table} has two clips a row, so its cells name the files: drop tokens.files.")
+        # When several lines of a file could be its header, the line with the highest score is chosen.
         self.header_score = 1 + bool(self.prompt_column)
 
     def _assign_audio_columns(self, header: Header, table: PairTable, stage_scores: Collection[str]) -> dict[str, str]:
-        """Return the one or two audio columns by role, and set the columns that say which clip is better."""
+        """Decide which of the module docstring's layouts the table has, and return its audio columns by role.
+
+        The roles are "audio" alone, "chosen" and "rejected", or "audio_a" and "audio_b". This also sets the columns
+        that say which clip is better: `score_columns` for takes, or `preference_column` and `pair_id_column` for votes.
+        Raise AudiotokError if no layout fits.
+        """
         recipe_columns = table.columns
         audio = recipe_columns.audio or self._find_single_audio_column(header)
         audio_a = recipe_columns.audio_a or header.pick("audio_a", None, "audio_a")
@@ -136,7 +151,11 @@ class VoteLayout:
         return file
 
     def get_file(self, row: Row, side: int) -> tuple[str | EmbeddedAudio, str | None]:
-        """Return the audio or token file of a row's clip (0 or 1), and the key of its array in a token archive."""
+        """Return the audio or token file of a row's clip (0 or 1), and the key of its array in a token archive.
+
+        If the recipe has rules for token files, the first rule whose `where` matches the row gives both. Otherwise the
+        key is None.
+        """
         if not self.token_files:
             return self.sides[side].fill(row), None
         for rule, template in self.token_files:
@@ -147,18 +166,21 @@ class VoteLayout:
 
     def get_extras(self, row: Row) -> Row:
         """Return the row's times, id and tags, which the `dpo` export writes, and the scores that mining ranks by."""
-        extras: Row = {key: cell_number(row, column) for key, column in self.time_columns.items() if column}
+        extras: Row = {
+            extras_key: cell_number(row, column) for extras_key, column in self.time_columns.items() if column
+        }
         if self.id_column and len(self.sides) == 1:
             extras["id"] = cell_text(row, self.id_column)
         if self.tags_column:
             extras["tags"] = ", ".join(cell_texts(row, self.tags_column))
-        for key, column in self.score_columns.items():
-            extras[key] = cell_number(row, column)
+        for extras_key, column in self.score_columns.items():
+            extras[extras_key] = cell_number(row, column)
         return extras
 
     def set_winner(self, records: list[Record], row: Row) -> None:
         """Set `won` on the one or two records of a row. Raise BadInput for a tie or an unknown preference."""
         if not self.preference_column:
+            # The row has `chosen` and `rejected` columns, and its records are in that order.
             chosen, rejected = records
             chosen.won = True
             rejected.won = False
@@ -181,14 +203,14 @@ class VoteLayout:
 
 def _find_score_columns(header: Header, score_names: list[str], stage_scores: Collection[str]) -> dict[str, str]:
     """Return the table's column for each score that no stage computes, by the score's key in `Record.extras`."""
-    columns = {}
-    for index, name in enumerate(score_names):
-        if name in stage_scores:
+    column_by_extras_key = {}
+    for index, score_name in enumerate(score_names):
+        if score_name in stage_scores:
             continue
-        if not header.find_all(name):
-            raise MissingScoreColumn(header, name)
-        columns[score_key(index)] = str(header.pick("mine.by", name))
-    return columns
+        if not header.find_all(score_name):
+            raise MissingScoreColumn(header, score_name)
+        column_by_extras_key[score_key(index)] = str(header.pick("mine.by", score_name))
+    return column_by_extras_key
 
 
 class VoteReader(TableReader[VoteLayout]):
@@ -218,14 +240,17 @@ class VoteReader(TableReader[VoteLayout]):
         return [SourceChunk(cache_inputs, partial(self._read_all_records, file_stats))]
 
     def _read_all_records(self, file_stats: dict[TableFile, files.FileStat]) -> Iterator[Record]:
+        """Return the records of all the table's files, in order. `file_stats` has their expected sizes and etags."""
         rows = (row for file, file_stat in file_stats.items() for row in self._read_rows(file, file_stat))
         return self._records(rows)
 
     def _records(self, rows: Iterator[NumberedRow[VoteLayout]]) -> Iterator[Record]:
-        """Yield the records of each row.
+        """Yield one record for each clip of each row. A row that cannot be used gives records with a reject reason.
 
-        If rows are paired with their neighbours, the winners must be all on odd rows or all on even rows. A break in
-        that pattern suggests a lost row, after which every clip would get the wrong partner, so it raises an error.
+        The two sides of a vote get the same `vote` id. If a row is one side and there is no `pair_id`, then rows 1 and
+        2 are one vote, rows 3 and 4 the next, and so on. The winners must then be all on odd rows or all on even rows.
+        A break in that pattern suggests a lost row, after which every clip would get the wrong partner, so it raises an
+        error.
         """
         odd_rows_have_won = None  # unknown until the first valid row
         for row_number, table_file, layout, row in rows:
@@ -247,6 +272,7 @@ class VoteReader(TableReader[VoteLayout]):
                     record.reject(error)
 
             if pairs_with_neighbour and records[0].won is not None:
+                # The odd row of this vote wins if this row is odd and won, or is even and lost.
                 odd_row_wins = records[0].won == is_odd_row
                 if odd_rows_have_won is not None and odd_row_wins != odd_rows_have_won:
                     raise AudiotokError(
@@ -262,13 +288,13 @@ class VoteReader(TableReader[VoteLayout]):
             pair_id = cell_text(row, layout.pair_id_column).strip()
             if pair_id:
                 # Tables in different folders may use the same ids for different votes.
-                scope = f" in {self._folder_by_table_uri[table_file.uri]}" if self._folder_by_table_uri else ""
-                records[0].vote = f"pair_id {pair_id}{scope}"
+                folder_suffix = f" in {self._folder_by_table_uri[table_file.uri]}" if self._folder_by_table_uri else ""
+                records[0].vote = f"pair_id {pair_id}{folder_suffix}"
 
-        for side, record in enumerate(records):
-            file, record.archive_key = layout.get_file(row, side)
-            self._set_audio(record, table_file, file)
-            record.ready_made = self._table.tokens is not None
+        for side_index, record in enumerate(records):
+            audio_or_token_file, record.archive_key = layout.get_file(row, side_index)
+            self._set_audio(record, table_file, audio_or_token_file)
+            record.ready_made = self._table.tokens is not None  # The file holds tokens, not audio.
             record.captions = cell_texts(row, layout.prompt_column)[:1] if layout.prompt_column else []
             record.split = self._table.split or cell_text(row, layout.split_column).strip() or None
             record.extras = to_json(layout.get_extras(row))

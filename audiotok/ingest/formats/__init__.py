@@ -1,6 +1,8 @@
 """Open a table of any supported format as a stream of rows.
 
 Each format has an `open_*` function in this package. `open_table` chooses among them by the file's name.
+
+An etag is a string that changes when a file does. A WebDataset shard is a tar of audio files and their captions.
 """
 
 import posixpath
@@ -58,7 +60,10 @@ def open_table(uri: str, options: ReadOptions) -> Iterator[RowStream]:
 
 
 def _choose_reader(uri: str) -> _OpenFunction:
-    """Return the function that opens this file's format. A file with an unknown suffix is read as delimited text."""
+    """Return the function that opens this file's format. A file with an unknown suffix is read as delimited text.
+
+    Raise AudiotokError for a format that is known but unsupported, or for a binary table inside a zip or gzip.
+    """
     if posixpath.basename(uri) == kaldi.WAV_SCP:
         return kaldi.open_kaldi
 

@@ -1,6 +1,7 @@
 """Read Parquet and Arrow tables, one row group at a time.
 
-Audio that is stored in the table is not copied. Its cell becomes an `EmbeddedAudio`, which says where the audio is.
+Audio that is stored in the table is not copied. Its cell becomes an `EmbeddedAudio`, which says where the audio is:
+"COLUMN:ROW_INDEX". An audio column is usually a Hugging Face struct with the fields `bytes` and `path`.
 """
 
 import json
@@ -35,18 +36,21 @@ def open_arrow(uri: str, _options: ReadOptions) -> Iterator[RowStream]:
 
 def _read_rows(row_groups: RowGroups) -> Iterator[Row]:
     """Yield every row that has at least one cell that is not null."""
-    names = row_groups.schema.names
-    class_names = _class_label_names(row_groups.schema)
-    first_row = 0
+    column_names = row_groups.schema.names
+    class_names_by_column = _class_label_names(row_groups.schema)
+    first_row_index = 0
     for group_index in range(len(row_groups.sizes)):
-        group = row_groups.read(group_index, names)
-        for start in range(0, len(group), SLICE_ROWS):
-            batch = group.slice(start, SLICE_ROWS)
-            columns = [_column_to_cells(batch[name], name, first_row, class_names.get(name)) for name in names]
+        row_group = row_groups.read(group_index, column_names)
+        for start in range(0, len(row_group), SLICE_ROWS):
+            batch = row_group.slice(start, SLICE_ROWS)
+            columns = [
+                _column_to_cells(batch[name], name, first_row_index, class_names_by_column.get(name))
+                for name in column_names
+            ]
             for cells in zip(*columns, strict=True):
                 if any(cell is not None for cell in cells):
-                    yield dict(zip(names, cells, strict=True))
-            first_row += len(batch)
+                    yield dict(zip(column_names, cells, strict=True))
+            first_row_index += len(batch)
 
 
 def _class_label_names(schema: pa.Schema) -> dict[str, list[str]]:
@@ -60,10 +64,16 @@ def _class_label_names(schema: pa.Schema) -> dict[str, list[str]]:
     }
 
 
-def _column_to_cells(column: pa.ChunkedArray, name: str, first_row: int, class_names: list[str] | None) -> list[Any]:
-    """Return a column as Python values. `first_row` is the index in the whole file of its first value."""
+def _column_to_cells(
+    column: pa.ChunkedArray, column_name: str, first_row: int, class_names: list[str] | None
+) -> list[Any]:
+    """Return the cells of the column called `column_name` as Python values.
+
+    Audio becomes an `EmbeddedAudio`, which needs `first_row`: the index in the whole file of the column's first cell.
+    If `class_names` is given, each cell is an index into that list, and is replaced with the class name.
+    """
     if _audio_field(column.type) or column.type in (pa.binary(), pa.large_binary()):
-        return _audio_cells(column, name, first_row)
+        return _audio_cells(column, column_name, first_row)
     values: list[Any] = column.to_pylist()
     if not class_names:
         return values
@@ -71,15 +81,18 @@ def _column_to_cells(column: pa.ChunkedArray, name: str, first_row: int, class_n
     return [name_by_index.get(index) for index in values]
 
 
-def _audio_cells(column: pa.ChunkedArray, name: str, first_row: int) -> list[EmbeddedAudio | str | None]:
-    """Return an `EmbeddedAudio` for each cell that holds audio. For any other cell, return its path if it has one."""
+def _audio_cells(column: pa.ChunkedArray, column_name: str, first_row: int) -> list[EmbeddedAudio | str | None]:
+    """Return an `EmbeddedAudio` for each cell that holds audio. For any other cell, return its path if it has one.
+
+    `first_row` is the index in the whole file of the column's first cell.
+    """
     audio_field = _audio_field(column.type)
     audio = pc.struct_field(column, audio_field) if audio_field else column
     is_filled = audio.is_valid().to_pylist()
     has_paths = "path" in _field_names(column.type)
     paths = pc.struct_field(column, "path").to_pylist() if has_paths else [None] * len(column)
     return [
-        EmbeddedAudio(path or name, f"{name}:{row_index}") if has_audio else path
+        EmbeddedAudio(path or column_name, f"{column_name}:{row_index}") if has_audio else path
         for row_index, (has_audio, path) in enumerate(zip(is_filled, paths, strict=True), first_row)
     ]
 

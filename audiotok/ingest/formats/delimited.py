@@ -3,6 +3,9 @@
 A file may have title lines above its header. It may also have no header at all, like LJSpeech's `id|text|text`. Such a
 file is called a pipe list, even if a spreadsheet has saved it with another delimiter. Its columns are named by looking
 at their content.
+
+A "candidate" is one of the file's first lines together with one possible delimiter. A "dialect" is a file's column
+names, delimiter and quoting rules. The recipe is the user's YAML file, which may name some of the columns.
 """
 
 import csv
@@ -49,25 +52,30 @@ class LineCandidate(NamedTuple):
             return True
         if "".join(other_cells).strip():
             return False
-        # Only the first cell is filled. A single word there is an id with an empty caption, which is a row.
-        # Excel may write "sep=," as the first line.
+        # All the other cells are empty. The line is a title if its first cell is empty, has several words, or is the
+        # "sep=" that Excel may write. A single word is an id with an empty caption, so that line is a row.
         return first_cell in ("", "sep=") or " " in first_cell
 
 
 @contextmanager
 def open_delimited(uri: str, options: ReadOptions) -> Iterator[RowStream]:
     """Open a delimited text file as a stream of rows."""
+    # The csv module's limit on a cell's length applies to the whole process, so it is raised but never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(uri, options.encoding) as text:
         yield _detect_table(read_lines(text), options)
 
 
 def _detect_table(lines: Iterator[Line], options: ReadOptions) -> RowStream:
-    """Work out the delimiter and the column names from the first lines, and return the rows that follow."""
-    head, lines = peek_head(lines)
+    """Work out the delimiter and the column names from the first lines, and return the rows that follow.
+
+    A header with known column names is looked for first, and then a pipe list. If there is neither, the stream has
+    column names but no rows.
+    """
+    first_lines, lines = peek_head(lines)
     candidates = [
         LineCandidate(index, line, delimiter)
-        for index, line in enumerate(head[:MAX_TITLE_ROWS])
+        for index, line in enumerate(first_lines[:MAX_TITLE_ROWS])
         if isinstance(line, str) and line.strip()
         for delimiter in DELIMITERS
     ]
@@ -80,29 +88,32 @@ def _detect_table(lines: Iterator[Line], options: ReadOptions) -> RowStream:
     first_row = _find_first_row_of_pipe_list(candidates)
     if not first_row:
         # The layout is unknown. Return the likeliest column names, so that the caller's error message can list them.
+        # The first candidates are the first line with each delimiter, and the split with the most names is likeliest.
         ways_to_split_first_line = [header_names(candidate.cells()) for candidate in candidates[: len(DELIMITERS)]]
         return RowStream(max(ways_to_split_first_line, key=len, default=[]), iter(()))
 
     if pipe_lists.looks_like_header(first_row.cells()):
         dialect = _dialect_from_header(first_row)
-        start = first_row.line_index + 1
+        first_row_index = first_row.line_index + 1
     else:
-        start = first_row.line_index
-        dialect = _dialect_from_rows(head[start:], first_row.delimiter, options)
-    return dialect.to_row_stream(islice(lines, start, None), TableKind.PIPES)
+        first_row_index = first_row.line_index
+        dialect = _dialect_from_rows(first_lines[first_row_index:], first_row.delimiter, options)
+    return dialect.to_row_stream(islice(lines, first_row_index, None), TableKind.PIPES)
 
 
 def _find_known_header(candidates: list[LineCandidate], options: ReadOptions) -> LineCandidate | None:
     """Return the candidate with the best set of recognized column names, or None if none can be the header."""
     possible_headers = [candidate for candidate in candidates if not _is_data_row(candidate, candidates, options)]
-    best = find_header([candidate.cells() for candidate in possible_headers], options.score_header)
-    return None if best is None else possible_headers[best]
+    best_index = find_header([candidate.cells() for candidate in possible_headers], options.score_header)
+    return None if best_index is None else possible_headers[best_index]
 
 
 def _is_data_row(candidate: LineCandidate, all_candidates: list[LineCandidate], options: ReadOptions) -> bool:
     """Return True if the candidate is a row of a file with no header.
 
     Without this check, a row whose caption happens to be a column name, such as "file", would be taken for the header.
+    A line with clear column names is not a row. Otherwise it is a row if it names an audio file or starts with an
+    LJSpeech id. With `|` as the delimiter, any id is enough, and so is an earlier row with as many cells.
     """
     cells = candidate.cells()
     if len(cells) < 2:
@@ -146,6 +157,7 @@ def _find_first_row_of_pipe_list(candidates: list[LineCandidate]) -> LineCandida
 def _delimiter_after_ljspeech_id(candidates: list[LineCandidate]) -> str | None:
     """Return the delimiter that follows an id such as LJ001-0001 at the start of a line, if any line has one."""
     for candidate in candidates:
+        # The id may be in quotes. The delimiter is in brackets so that `|` is not read as "or".
         if re.match(f'"?{pipe_lists.LJSPEECH_ID}"?[{candidate.delimiter}]', candidate.line):
             return candidate.delimiter
     return None
@@ -177,11 +189,12 @@ def _dialect_from_header(header: LineCandidate) -> Dialect:
     return Dialect(names, delimiter, uses_quotes=not is_common_voice, space_after_delimiter=has_spaces)
 
 
-def _dialect_from_rows(head: list[Line], delimiter: str, options: ReadOptions) -> Dialect:
-    """Guess the column names and the quoting rules of a file with no header. `head` starts at its first row."""
-    first_line = str(head[0])
+def _dialect_from_rows(first_lines: list[Line], delimiter: str, options: ReadOptions) -> Dialect:
+    """Guess the column names and the quoting rules of a file with no header. `first_lines` starts at its first row."""
+    first_line = str(first_lines[0])
     # Original pipe lists use no quoting. A copy that was saved by a spreadsheet does.
     is_from_spreadsheet = delimiter != "|" or first_line.startswith('"')
+    # Start with LJSpeech's three columns, so that the lines can be split. The real columns are guessed afterwards.
     dialect = Dialect(
         pipe_lists.LJSPEECH_NAMES,
         delimiter,
@@ -190,16 +203,17 @@ def _dialect_from_rows(head: list[Line], delimiter: str, options: ReadOptions) -
         has_header=False,
         usual_cell_count=3,
     )
-    rows = [cells for cells in dialect.read_cells(iter(head)) if isinstance(cells, list) and len(cells) > 1]
+    rows = [cells for cells in dialect.read_cells(iter(first_lines)) if isinstance(cells, list) and len(cells) > 1]
     if not rows:
         return dialect
 
     # Drop the empty columns that a spreadsheet may add on the right.
     while len(rows[0]) > 3 and not any(row[-1].strip() for row in rows):
-        rows = [row[:-1] or row for row in rows]
+        rows = [row[:-1] or row for row in rows]  # A row keeps at least one cell.
 
     column_count = pipe_lists.guess_column_count(rows)
     dialect.names = pipe_lists.guess_column_names(rows, column_count, options.recipe_columns)
     is_ljspeech = dialect.names == pipe_lists.LJSPEECH_NAMES
+    # Only LJSpeech's rows may leave out their last cell, which is the normalised text.
     dialect.usual_cell_count = max(column_count, 2) if is_ljspeech else None
     return dialect

@@ -1,7 +1,10 @@
 """Parse the lines of a delimited text file into rows.
 
-Python's `csv` module alone would let a quote that is never closed swallow the rest of the file. Here, a stray quote
-costs at most its own row.
+Python's `csv` module alone would read the rest of the file as one cell after a quote that is never closed. Here,
+such a quote causes at most its own row to be rejected.
+
+A line is text, a row is a dict from column name to cell, and a `BadInput` takes the place of either if it is malformed.
+A block is a run of lines whose parsed rows are cached together, so it must not end in the middle of a row.
 """
 
 import csv
@@ -95,7 +98,11 @@ class Dialect:
         return cells_to_row(self.names, cells)
 
     def _is_rest_of_caption(self, cells: list[str]) -> bool:
-        """Return True if a malformed line looks like the continuation of the caption on the line before it."""
+        """Return True if a malformed line looks like the continuation of the caption on the line before it.
+
+        Such a line has too few cells, names no audio file, and starts with ordinary words. In addition, the header's
+        last column must be a caption. If there is no header, the line's last cell must have a quote in it.
+        """
         if len(cells) >= len(self.names):
             return False
         if self.has_header:
@@ -113,14 +120,22 @@ class Dialect:
         """Yield the cells of each row that is not empty. A quoted cell may span several lines.
 
         `on_unclosed_quote` is called if the lines run out, or a row reaches its size limit, inside a quoted cell.
+        If a quote is not closed, its line is split as if the quote were ordinary text, and gives a BadInput if the
+        number of cells is then wrong.
         """
+        # These lines were read in search of a closing quote that was not found. They are rows of their own.
         lines_to_reread: deque[Line] = deque()
 
         def next_line() -> Line | None:
+            """Return the next line, starting with any that must be read again, or None at the end."""
             return lines_to_reread.popleft() if lines_to_reread else next(lines, None)
 
         def lines_of_row(first_line: str, extra_lines: list[Line]) -> Iterator[str]:
-            """Feed the CSV parser, which asks for more only inside a quoted cell. Note each line in `extra_lines`."""
+            """Yield `first_line` to the CSV parser, and then the next lines for as long as it is in a quoted cell.
+
+            Each further line is also appended to `extra_lines`, so that it can be read again if parsing fails. Stopping
+            inside a quoted cell makes the parser raise `csv.Error`.
+            """
             yield first_line
             length = len(first_line)
             while length < MAX_ROW_CHARACTERS:
@@ -128,8 +143,11 @@ class Dialect:
                 if line is None:
                     break
                 extra_lines.append(line)
+                if isinstance(line, BadInput):
+                    return
                 # A line with an audio file in the same column as the first line is the next row, not more caption.
-                if isinstance(line, BadInput) or self._audio_indexes(line) & self._audio_indexes(first_line):
+                shared_audio_columns = self._audio_indexes(line) & self._audio_indexes(first_line)
+                if shared_audio_columns:
                     return
                 length += len(line)
                 yield line
@@ -213,6 +231,7 @@ class Dialect:
             if row_count == len(lines_with_quotes):
                 return False
 
+        # Otherwise parse the whole block, only to learn whether the parser calls back about an unclosed quote.
         is_unclosed = False
 
         def note_unclosed_quote() -> None:

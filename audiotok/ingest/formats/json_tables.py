@@ -2,6 +2,9 @@
 
 The content decides which of the two it is, since manifests in JSON Lines are often named `.json`. If the objects are
 Lhotse cuts, they are converted to rows by `lhotse.py`.
+
+A row is a dict from column name to cell, and the objects' keys are the column names. A `BadInput` takes the place of a
+row that is malformed.
 """
 
 import json
@@ -41,29 +44,35 @@ _DEPTH_CHANGE_BY_EVENT = {"start_map": 1, "start_array": 1, "end_map": -1, "end_
 
 @contextmanager
 def open_json(uri: str, options: ReadOptions) -> Iterator[RowStream]:
-    """Open a JSON or JSON Lines file as a stream of rows."""
+    """Open a JSON or JSON Lines file as a stream of rows.
+
+    Lhotse cuts are converted to rows. For JSON Lines, the stream also offers its rows in blocks of lines, which can be
+    cached separately. Raise AudiotokError if the file holds values, but no objects with keys.
+    """
     file_stat = archive_paths.stat_path(uri)
     keys = _scan_keys(uri, options.encoding, file_stat)
     is_lhotse = is_cut_manifest(keys)
 
     def values_to_rows(values: Iterator[Any]) -> Rows:
+        """Return the rows for parsed JSON values: the objects themselves, or the supervisions of Lhotse cuts."""
         objects = _require_objects(values)
         return cuts_to_rows(objects) if is_lhotse else objects
 
     def lines_to_rows(lines: Iterator[Line]) -> Rows:
         return values_to_rows(_parse_lines(lines))
 
-    with open_text(uri, options.encoding, file_stat) as text:
-        if _starts_with_array(text):
-            first_rows, rows = peek_head(values_to_rows(_parse_array(uri, text)))
+    with open_text(uri, options.encoding, file_stat) as text_file:
+        if _starts_with_array(text_file):
+            first_rows, rows = peek_head(values_to_rows(_parse_array(uri, text_file)))
             table = RowStream(keys, rows, sample=valid_rows(first_rows))
         else:
-            first_lines, lines = peek_head(read_lines(text))
+            first_lines, lines = peek_head(read_lines(text_file))
             blocks = to_row_blocks(split_into_blocks(lines), lines_to_rows, keys)
             sample = valid_rows(lines_to_rows(iter(first_lines)))
             table = RowStream(keys, lines_to_rows(lines), blocks=blocks, sample=sample)
 
         if not keys:
+            # The file has no object with a key, so any row is a BadInput that says what it has instead.
             first_row = next(table.rows, None)
             if first_row:
                 raise AudiotokError(f"{uri} should hold a list of objects, or one object a line. Row 1 is {first_row}")
@@ -79,7 +88,7 @@ def parse_json(text: str) -> Any:
         value = _decode(text)
         # Counting brackets is cheap, and rules out deep nesting in almost every row.
         if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
-            raise RecursionError
+            raise RecursionError  # The decoder raises this too, for much deeper nesting. Both are handled below.
         # Half of a surrogate pair is valid JSON, but cannot be stored as UTF-8. Encoding it raises a ValueError.
         if "\\ud" in text or "\\uD" in text:
             json.dumps(value, ensure_ascii=False, default=str).encode()
@@ -92,7 +101,7 @@ def parse_json(text: str) -> Any:
 
 def _is_too_deep(value: Any) -> bool:
     """Return True if lists and dicts are nested more than `MAX_DEPTH` levels deep in `value`."""
-    level = [value]
+    level = [value]  # all the values at one depth; each pass of the loop goes one level deeper
     for _ in range(MAX_DEPTH):
         children: list[Any] = []
         for parent in level:
@@ -111,8 +120,8 @@ def _scan_keys(uri: str, encoding: str, file_stat: files.FileStat) -> list[str]:
     Any row may be the first to have some key, so this takes a full pass over the file before its rows are read.
     """
     keys: dict[str, None] = {}  # an ordered set
-    with open_text(uri, encoding, file_stat) as text:
-        every_key = _keys_in_array(uri, text) if _starts_with_array(text) else _keys_in_lines(text)
+    with open_text(uri, encoding, file_stat) as text_file:
+        every_key = _keys_in_array(uri, text_file) if _starts_with_array(text_file) else _keys_in_lines(text_file)
         for key in every_key:
             keys[key] = None
             if is_cut_manifest(keys):  # The columns of Lhotse cuts are not their keys, so there is no need to go on.
@@ -123,6 +132,7 @@ def _scan_keys(uri: str, encoding: str, file_stat: files.FileStat) -> list[str]:
 
 
 def _keys_in_lines(text: TextIO) -> Iterator[str]:
+    """Yield the top-level keys of each object in a JSON Lines file. Lines that are not objects are skipped."""
     for value in _parse_lines(read_lines(text)):
         if isinstance(value, dict):
             yield from value
@@ -153,7 +163,7 @@ def _starts_with_array(text: TextIO) -> bool:
 def _parse_array(uri: str, text: TextIO) -> Iterator[Any]:
     """Yield the elements of a JSON array, without loading the whole file."""
     with _wrap_json_errors(uri):
-        yield from ijson.items(_Utf8Stream(text), "item")
+        yield from ijson.items(_Utf8Stream(text), "item")  # "item" is ijson's name for an element of the top array.
 
 
 def _parse_lines(lines: Iterator[Line]) -> Iterator[Any]:

@@ -9,6 +9,9 @@ The folder holds text files whose lines are a key and a value. They are loaded i
     utt2lang    utterance id -> language
 
 Only wav.scp is required. If there is no segments file, each recording is one utterance.
+
+A row is a dict from column name to cell, and a `BadInput` takes the place of a row that is malformed. An etag is a
+string that changes when a file does.
 """
 
 import posixpath
@@ -41,10 +44,12 @@ def stat_kaldi_folder(uri: str) -> files.FileStat:
 @contextmanager
 def open_kaldi(uri: str, options: ReadOptions) -> Iterator[RowStream]:
     """Open the Kaldi folder whose wav.scp is at `uri` as a stream of rows."""
-    lists = {name: read_keyed_lines(path, options.encoding) for name, path in _find_kaldi_files(uri).items()}
-    optional_columns = [column for name, column in _COLUMN_BY_FILE.items() if name in lists]
-    names = ["id", "audio", "start", "end", "channel", *optional_columns]
-    yield RowStream(names, _join_lists(lists), kind=TableKind.KALDI)
+    lists_by_file = {
+        file_name: read_keyed_lines(path, options.encoding) for file_name, path in _find_kaldi_files(uri).items()
+    }
+    optional_columns = [column for file_name, column in _COLUMN_BY_FILE.items() if file_name in lists_by_file]
+    column_names = ["id", "audio", "start", "end", "channel", *optional_columns]
+    yield RowStream(column_names, _join_lists(lists_by_file), kind=TableKind.KALDI)
 
 
 def _find_kaldi_files(wav_scp_uri: str) -> dict[str, str]:
@@ -54,30 +59,35 @@ def _find_kaldi_files(wav_scp_uri: str) -> dict[str, str]:
     return {name: path for name, path in paths.items() if archive_paths.path_kind(path) == "file"}
 
 
-def _join_lists(lists: dict[str, KaldiList]) -> Rows:
+def _join_lists(lists_by_file: dict[str, KaldiList]) -> Rows:
     """Yield a row for each utterance, or a BadInput if it is malformed or has a transcript but no audio."""
-    utterance_file = "segments" if "segments" in lists else WAV_SCP
-    utterances = lists[utterance_file]
-    for utterance_id in utterances | lists.get("text", {}):
+    utterance_file = "segments" if "segments" in lists_by_file else WAV_SCP
+    utterances = lists_by_file[utterance_file]
+    transcripts = lists_by_file.get("text", {})
+    for utterance_id in utterances | transcripts:  # the ids that are in either file
         try:
             if utterance_id not in utterances:
                 raise BadInput("missing_audio", f"it is in text, but not in {utterance_file}")
-            row = {"id": utterance_id, **_audio_cells(lists, utterance_id)}
-            for name, column in _COLUMN_BY_FILE.items():
-                if name in lists:
-                    row[column] = _value_or_raise(lists[name].get(utterance_id, ""))
+            row = {"id": utterance_id, **_audio_cells(lists_by_file, utterance_id)}
+            for file_name, column in _COLUMN_BY_FILE.items():
+                if file_name in lists_by_file:
+                    row[column] = _value_or_raise(lists_by_file[file_name].get(utterance_id, ""))
             yield row
         except BadInput as error:
             yield BadInput(error.reason, f"{utterance_id}: {error.detail}")
 
 
-def _audio_cells(lists: dict[str, KaldiList], utterance_id: str) -> Row:
-    """Return the audio, start, end and channel cells of one utterance."""
+def _audio_cells(lists_by_file: dict[str, KaldiList], utterance_id: str) -> Row:
+    """Return the audio, start, end and channel cells of one utterance.
+
+    The times and the channel come from the segments file, if there is one, and the path comes from wav.scp. If wav.scp
+    has a command, the path and any channel are taken from it. Raise BadInput if the audio cannot be read.
+    """
     recording_id = utterance_id
     start = end = None
     channel: str | int | None = None
-    if "segments" in lists:
-        fields = _value_or_raise(lists["segments"][utterance_id]).split()
+    if "segments" in lists_by_file:
+        fields = _value_or_raise(lists_by_file["segments"][utterance_id]).split()
         if len(fields) not in (3, 4):
             raise malformed_row(f"a segment is a recording, a start and an end, not {short_repr(' '.join(fields))}")
         recording_id, start, end = fields[:3]
@@ -85,14 +95,14 @@ def _audio_cells(lists: dict[str, KaldiList], utterance_id: str) -> Row:
         if parse_number(end) == _END_OF_RECORDING:
             end = None
 
-    if recording_id not in lists[WAV_SCP]:
+    if recording_id not in lists_by_file[WAV_SCP]:
         raise BadInput("missing_audio", f"its recording {recording_id} is not in {WAV_SCP}")
-    path = _value_or_raise(lists[WAV_SCP][recording_id])
+    path = _value_or_raise(lists_by_file[WAV_SCP][recording_id])
     if path.endswith("|"):
         path, command_channel = parse_decode_command(path[:-1])
         if command_channel is not None:
             channel = command_channel
-    elif re.search(r"\.ark:\d+$", path):
+    elif re.search(r"\.ark:\d+$", path):  # a byte offset in an archive, such as audio.ark:1234
         raise BadInput("missing_audio", f"{path} lies in a Kaldi archive, which is not read")
     return {"audio": path, "start": start, "end": end, "channel": channel}
 

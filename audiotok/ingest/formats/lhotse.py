@@ -1,7 +1,8 @@
 """Convert the cuts of a Lhotse manifest to rows.
 
 In Lhotse, a cut is a time span of a recording, and a supervision is an annotated segment of a cut. Each supervision
-becomes one row. A cut with no supervision becomes one row too.
+becomes one row. A cut with no supervision becomes one row too. A recording has one or more "sources", which are files
+or commands that each give some of its channels. A `BadInput` takes the place of a row that cannot be read.
 """
 
 from collections.abc import Collection
@@ -33,7 +34,7 @@ def cuts_to_rows(cuts: Rows) -> Rows:
             continue
         supervisions = cut.get("supervisions")
         if not (supervisions and isinstance(supervisions, list)):
-            supervisions = [None]
+            supervisions = [None]  # This gives one row for the whole cut.
         for supervision in supervisions:
             try:
                 yield _supervision_to_row(cut, supervision)
@@ -44,7 +45,10 @@ def cuts_to_rows(cuts: Rows) -> Rows:
 
 
 def _supervision_to_row(cut: Row, supervision: Row | None) -> Row:
-    """Return the row for one supervision of a cut, or for the whole cut if `supervision` is None."""
+    """Return the row for one supervision of a cut, or for the whole cut if `supervision` is None.
+
+    The row has `CUT_COLUMNS`, any of `_SUPERVISION_FIELDS` that are present, and the `custom` fields of both objects.
+    """
     recording = _get_recording(cut)
     supervision = supervision or {"id": cut["id"], "start": 0, "duration": cut["duration"]}
     path, channel = _find_file_and_channel(recording, supervision.get("channel", cut["channel"]))
@@ -81,6 +85,7 @@ def _span_in_recording(recording: Row, cut: Row, supervision: Row) -> tuple[floa
     start_s = float(cut["start"] + supervision["start"])
     duration_s = float(supervision["duration"])
     # Lhotse rounds the start and the duration to whole samples separately, with halves rounded up.
+    # Rounding to 8 decimals first removes floating-point error. The results are rounded to nanoseconds.
     first_sample = int(round(start_s * rate_hz, 8) + 0.5)
     sample_count = int(round(duration_s * rate_hz, 8) + 0.5)
     if first_sample == 0 and sample_count >= recording["num_samples"]:
@@ -93,12 +98,15 @@ def _find_file_and_channel(recording: Row, channels: Any) -> tuple[str, int | No
 
     `channels` is one channel number or a list. The returned channel is None if the whole file is wanted.
     """
-    wanted = set(channels) if isinstance(channels, list) else {channels}
-    source = next((source for source in recording["sources"] if wanted <= set(source["channels"])), None)
-    if not source or 1 < len(wanted) < len(source["channels"]):
-        raise _unsupported_cut(f"its channels {sorted(wanted)} are neither one channel nor one whole file")
-    is_whole_file = len(wanted) >= len(source["channels"])
-    channel = None if is_whole_file else source["channels"].index(*wanted)
+    wanted_channels = set(channels) if isinstance(channels, list) else {channels}
+    sources_with_channels = (source for source in recording["sources"] if wanted_channels <= set(source["channels"]))
+    source = next(sources_with_channels, None)
+    # One channel of a file can be read, or all of them, but not a subset such as two out of four.
+    if not source or 1 < len(wanted_channels) < len(source["channels"]):
+        raise _unsupported_cut(f"its channels {sorted(wanted_channels)} are neither one channel nor one whole file")
+    is_whole_file = len(wanted_channels) >= len(source["channels"])
+    # If it is not the whole file, `wanted_channels` has exactly one channel.
+    channel = None if is_whole_file else source["channels"].index(*wanted_channels)
 
     if source["type"] == "command":
         path, command_channel = parse_decode_command(source["source"])

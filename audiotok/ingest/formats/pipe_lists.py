@@ -2,6 +2,9 @@
 
 A pipe list is a text file with no header and with rows such as `path|speaker|text`, as many text-to-speech datasets
 have. The best known is LJSpeech, whose rows are `id|raw text|normalised text`. Each row here is a list of cells.
+
+"Positional" names are column_1, column_2 and so on. `recipe_columns` are the column names that the user's recipe (YAML
+file) mentions. "Prose" is text that looks like a sentence, and not like an id or a speaker's name.
 """
 
 import re
@@ -39,9 +42,9 @@ def looks_like_header(cells: Sequence[str]) -> bool:
 
 def guess_column_count(rows: Sequence[list[str]]) -> int:
     """Return the most common number of cells in a row, or 3 for LJSpeech rows that mostly leave out the last cell."""
-    rows_by_length = Counter(len(row) for row in rows)
+    row_count_by_length = Counter(len(row) for row in rows)
     # In a tie the smaller count wins, since the longer rows probably have a `|` inside a caption.
-    column_count = min(rows_by_length, key=lambda length: (-rows_by_length[length], length))
+    column_count = min(row_count_by_length, key=lambda length: (-row_count_by_length[length], length))
     rows_of_three = [row for row in rows if len(row) == 3]
     if column_count == 2 and rows_of_three:
         is_ljspeech = _has_ljspeech_ids(rows_of_three) or _has_raw_and_normalised_text(rows_of_three)
@@ -76,7 +79,7 @@ def guess_column_names(rows: Sequence[list[str]], column_count: int, recipe_colu
     for index, name in enumerate(names):
         if name == text_name:
             names[index] = "text"
-        elif name.startswith("column_"):
+        elif name.startswith("column_"):  # It was numbered while the audio was in front, so it is numbered again.
             names[index] = positional[index]
     return names
 
@@ -93,7 +96,11 @@ def _find_audio_column(rows: Sequence[list[str]], column_count: int) -> int:
 def _guess_names_with_audio_first(
     rows: Sequence[list[str]], column_count: int, recipe_columns: Collection[str]
 ) -> list[str]:
-    """Return the column names for rows whose first cell is the audio's path or id."""
+    """Return the column names for rows whose first cell is the audio's path or id.
+
+    The result is LJSpeech's names if there are at most two columns, or if two columns are versions of one text.
+    Otherwise the text is the one column of varied sentences. If there is not exactly one, the names are positional.
+    """
     recipe_uses_ljspeech_names = any(normalize_name(name) in ("raw", "normalised") for name in recipe_columns)
     if column_count <= 2:
         return LJSPEECH_NAMES
@@ -101,23 +108,28 @@ def _guess_names_with_audio_first(
         return LJSPEECH_NAMES
 
     # Each of the lists below holds indexes of columns.
-    columns = {index: _filled_cells(rows, index) for index in range(1, column_count)}
-    languages = [index for index, cells in columns.items() if _is_language_column(cells)]
-    maybe_text = [index for index, cells in columns.items() if index not in languages and not _is_numeric(cells)]
-    prose = [index for index in maybe_text if _is_mostly_prose(columns[index])]
+    cells_by_column = {index: _filled_cells(rows, index) for index in range(1, column_count)}
+    language_indexes = [index for index, cells in cells_by_column.items() if _is_language_column(cells)]
+    maybe_text_indexes = [
+        index for index, cells in cells_by_column.items() if index not in language_indexes and not _is_numeric(cells)
+    ]
+    prose_indexes = [index for index in maybe_text_indexes if _is_mostly_prose(cells_by_column[index])]
 
     # Two text columns after a bare id are LJSpeech's layout, even if normalising has made the two very different.
-    if column_count == 3 and len(maybe_text) == 2 and _has_bare_ids_and_varied_columns(rows, columns):
-        both_are_sentences = len(prose) == 2 and not _one_column_is_much_shorter(columns)
+    if column_count == 3 and len(maybe_text_indexes) == 2 and _has_bare_ids_and_varied_columns(rows, cells_by_column):
+        both_are_sentences = len(prose_indexes) == 2 and not _one_column_is_much_shorter(cells_by_column)
         if _has_ljspeech_ids(rows) or both_are_sentences:
             return LJSPEECH_NAMES
 
-    texts = [index for index in prose if _is_mostly_unique(columns[index])]
-    if prose and not texts:
-        texts = maybe_text
-    if len(texts) != 1:
+    text_indexes = [index for index in prose_indexes if _is_mostly_unique(cells_by_column[index])]
+    if prose_indexes and not text_indexes:
+        # The sentences repeat, so they may be labels. Any column of words could be the text.
+        text_indexes = maybe_text_indexes
+    if len(text_indexes) != 1:
         return positional_names(column_count)
-    return _name_columns(columns, text_index=texts[0], language_index=languages[0] if languages else None)
+    return _name_columns(
+        cells_by_column, text_index=text_indexes[0], language_index=language_indexes[0] if language_indexes else None
+    )
 
 
 def _name_columns(columns: _CellsByColumn, text_index: int, language_index: int | None) -> list[str]:
@@ -137,6 +149,7 @@ def _name_columns(columns: _CellsByColumn, text_index: int, language_index: int 
 
 
 def _filled_cells(rows: Sequence[list[str]], index: int) -> list[str]:
+    """Return the cells of the column at `index` that are not blank, without spaces around them."""
     return [row[index].strip() for row in rows if row[index].strip()]
 
 
@@ -164,6 +177,7 @@ def _is_numeric(cells: list[str]) -> bool:
 
 
 def _is_mostly_prose(cells: list[str]) -> bool:
+    """Return True if over half of the cells look like sentences."""
     prose_count = sum(1 for cell in cells if _PROSE.search(cell) and not _is_number(cell))
     return 2 * prose_count > len(cells)
 
@@ -188,5 +202,6 @@ def _has_raw_and_normalised_text(rows: Sequence[list[str]]) -> bool:
 
 
 def _is_similar(text: str, other_text: str) -> bool:
+    """Return True if over half of the characters at the start of two texts match, ignoring case."""
     matcher = SequenceMatcher(None, text[:_COMPARED_CHARACTERS].lower(), other_text[:_COMPARED_CHARACTERS].lower())
     return matcher.ratio() > 0.5

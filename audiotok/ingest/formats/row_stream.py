@@ -1,7 +1,8 @@
 """Define `RowStream`, the open table that every format returns, and the functions that the formats share.
 
 A row is a dict from column name to cell. A row that cannot be parsed does not stop the stream: a `BadInput` takes its
-place, so that only this row is rejected.
+place, so that only this row is rejected. A block is a run of lines whose parsed rows are cached together, under a
+digest (hash) of the lines.
 """
 
 import hashlib
@@ -69,6 +70,7 @@ def peek_head(items: Iterator[T]) -> tuple[list[T], Iterator[T]]:
 
 
 def valid_rows(rows: Iterable[Row | BadInput]) -> list[Row]:
+    """Return the rows that were parsed, and leave out the errors."""
     return [row for row in rows if isinstance(row, dict)]
 
 

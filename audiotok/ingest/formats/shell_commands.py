@@ -50,6 +50,7 @@ def parse_decode_command(command: str) -> tuple[str, int | None]:
     # Each option is followed by a space. A lone "-" means standard output, and is always allowed.
     options = "".join(f"{argument} " for argument in arguments if argument != path)
     option_pattern = re.compile(rf"(?:{allowed_options}|-) ")
+    # Delete every allowed option. Whatever is left is not allowed.
     unknown_options = option_pattern.sub("", options)
     if unknown_options:
         raise _unsupported_command(command)
@@ -57,7 +58,11 @@ def parse_decode_command(command: str) -> tuple[str, int | None]:
 
 
 def _selected_channel(options: str, option_pattern: re.Pattern[str]) -> int | None:
-    """Return the channel that the options select, counted from 0. If several options select one, the last wins."""
+    """Return the channel that the options select, counted from 0. If several options select one, the last wins.
+
+    `option_pattern` matches one option. It captures a channel as `from_0` or `from_1`, by where the program starts
+    counting.
+    """
     channel = None
     for match in option_pattern.finditer(options):
         captured = match.groupdict()

@@ -46,7 +46,7 @@ def read_lines(text: TextIO) -> Iterator[str | BadInput]:
         if len(line) < MAX_ROW_CHARACTERS:
             yield line.removeprefix(_BYTE_ORDER_MARK)  # Concatenating two files can put one in the middle.
             continue
-        while line and not line.endswith("\n"):
+        while line and not line.endswith("\n"):  # Discard the remainder of the long line.
             line = text.readline(MAX_ROW_CHARACTERS)
         yield malformed_row(f"the line is past the limit of {MAX_ROW_CHARACTERS:,} characters")
 
@@ -56,7 +56,7 @@ def read_keyed_lines(uri: str, encoding: str, file_stat: files.FileStat | None =
 
     A key that has two different values maps to a BadInput.
     """
-    values: dict[str, str | BadInput] = {}
+    value_by_key: dict[str, str | BadInput] = {}
     with open_text(uri, encoding, file_stat) as text:
         for line in read_lines(text):
             if isinstance(line, BadInput):
@@ -66,8 +66,8 @@ def read_keyed_lines(uri: str, encoding: str, file_stat: files.FileStat | None =
                 continue
             key = fields[0]
             value = fields[1].strip() if len(fields) == 2 else ""
-            if key in values and values[key] != value:
-                values[key] = malformed_row(f"{uri} has two lines for {key}")
+            if key in value_by_key and value_by_key[key] != value:
+                value_by_key[key] = malformed_row(f"{uri} has two lines for {key}")
             else:
-                values[key] = value
-    return values
+                value_by_key[key] = value
+    return value_by_key

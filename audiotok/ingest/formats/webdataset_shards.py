@@ -2,6 +2,8 @@
 
 A shard is a tar. A sample is a run of neighbouring members that share a key, such as `a/01.flac` and `a/01.json`.
 Text members are parsed into cells. Audio is not read: its cell is an `EmbeddedAudio`, which says where it is.
+A member is a file in the tar, and its suffix is what follows the key and its dot. A row is a dict from column name to
+cell, and a `BadInput` takes the place of a row or a cell that cannot be read.
 """
 
 import re
@@ -43,31 +45,32 @@ def open_shard(uri: str, options: ReadOptions) -> Iterator[RowStream]:
 
 
 def _sample_key(member_name: str) -> str:
-    """Return a member's path up to the first dot of its base name."""
+    """Return a member's path up to the first dot of its base name: "a/01" for "a/01.normalized.txt"."""
     match = _KEY_PATTERN.match(member_name)
     return match[0] if match else member_name
 
 
 def _read_rows(tar: BinaryIO, uri: str, encoding: str) -> Rows:
     """Yield a row for each sample. If the tar is truncated, one BadInput stands for all that is lost."""
-    key = ""
-    members: SampleMembers = []
+    current_key = ""
+    current_members: SampleMembers = []
     try:
+        # The walk reads the content of only those members whose name passes this test.
         for member, content in tars.walk(tar, lambda name: name.lower().endswith(_TEXT_SUFFIXES)):
             member_key = _sample_key(member.name)
-            if members and member_key != key:
-                yield _sample_to_row(key, members, uri, encoding)
-                members = []
-            key = member_key
-            members.append((member, content))
+            if current_members and member_key != current_key:
+                yield _sample_to_row(current_key, current_members, uri, encoding)
+                current_members = []
+            current_key = member_key
+            current_members.append((member, content))
     except TruncatedArchive as truncation:
         # The last sample is kept, unless the member that was cut short belongs to it.
-        if members and _sample_key(truncation.name) != key:
-            yield _sample_to_row(key, members, uri, encoding)
+        if current_members and _sample_key(truncation.name) != current_key:
+            yield _sample_to_row(current_key, current_members, uri, encoding)
         yield BadInput(truncation.error.reason, f"{uri}: {truncation.error.detail}")
         return
-    if members:
-        yield _sample_to_row(key, members, uri, encoding)
+    if current_members:
+        yield _sample_to_row(current_key, current_members, uri, encoding)
 
 
 def _sample_to_row(key: str, members: SampleMembers, uri: str, encoding: str) -> Row | BadInput:
@@ -75,6 +78,8 @@ def _sample_to_row(key: str, members: SampleMembers, uri: str, encoding: str) ->
 
     The keys of a JSON member become columns. Any other text member becomes a column named for its suffix. One audio
     member becomes the column "audio". If there are several, each is named for its suffix and the recipe must pick one.
+    A transcript member such as `01.txt` is renamed to the column "text". Return a BadInput if the sample has no audio,
+    or if one of its text members cannot be read.
     """
     row: Row = {}
     audio_by_suffix: Row = {}
@@ -87,10 +92,10 @@ def _sample_to_row(key: str, members: SampleMembers, uri: str, encoding: str) ->
             else:
                 audio_by_suffix[suffix] = EmbeddedAudio(name, member.cell)
         elif name.lower().endswith(_TEXT_SUFFIXES):
-            value = _parse_text_member(member, content, encoding)
-            if isinstance(value, BadInput):
-                return BadInput(value.reason, f"{uri}/{name}: {value.detail}")
-            row |= value if isinstance(value, dict) else {suffix: value}
+            json_or_text = _parse_text_member(member, content, encoding)
+            if isinstance(json_or_text, BadInput):
+                return BadInput(json_or_text.reason, f"{uri}/{name}: {json_or_text.detail}")
+            row |= json_or_text if isinstance(json_or_text, dict) else {suffix: json_or_text}
 
     if not audio_by_suffix:
         first_member, _ = members[0]

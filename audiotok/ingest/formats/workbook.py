@@ -41,14 +41,14 @@ def _first_usable_sheet(workbook: Any, uri: str, options: ReadOptions) -> RowStr
     fallback_names: list[str] = []
     for sheet in workbook.worksheets:
         sheet_rows = with_parse_errors(_read_cells(sheet), uri, _FORMAT_NAME)
-        head = list(islice(sheet_rows, MAX_TITLE_ROWS))
-        header_index = find_header(head, options.score_header)
+        first_rows = list(islice(sheet_rows, MAX_TITLE_ROWS))
+        header_index = find_header(first_rows, options.score_header)
         if header_index is not None:
-            names = header_names(head[header_index])
-            below_header = chain(head[header_index + 1 :], sheet_rows)
+            names = header_names(first_rows[header_index])
+            below_header = chain(first_rows[header_index + 1 :], sheet_rows)
             return RowStream(names, _to_rows(names, below_header))
-        if head and not fallback_names:
-            fallback_names = header_names(head[0])
+        if first_rows and not fallback_names:
+            fallback_names = header_names(first_rows[0])
     return RowStream(fallback_names, iter(()))
 
 
@@ -62,6 +62,7 @@ def _read_cells(sheet: Any) -> Iterator[list[str]]:
 
 
 def _to_rows(names: list[str], sheet_rows: Iterable[list[str]]) -> Rows:
+    """Yield each list of cells as a dict by column name, or as a BadInput if it has more cells than the header."""
     for cells in sheet_rows:
         padding = [""] * (len(names) - len(cells))  # A sheet does not store the empty cells at the end of a row.
         yield cells_to_row(names, cells + padding)
