@@ -54,6 +54,7 @@ for command in _COMMANDS:
 
 
 def _print_version(is_requested: bool) -> None:
+    """Print audiotok's version and exit, if `--version` was given."""
     if is_requested:
         print(f"audiotok {__version__}")
         raise typer.Exit
@@ -76,7 +77,7 @@ def main(args: Sequence[str] | None = None) -> None:
 
     An error is printed as one line. Set the environment variable AUDIOTOK_TRACEBACK to see its traceback.
     """
-    # The program itself keeps the handlers, because it still has cleaning up to do while it exits.
+    # As the entry point, this does not restore the handlers, because the cleanup at exit still needs them.
     with nullcontext() if args is None else _restore_logging_and_signals():
         _log_to_stderr()
         _treat_stop_signals_as_ctrl_c()
@@ -110,6 +111,7 @@ def _restore_logging_and_signals() -> Iterator[None]:
 
 
 def _log_to_stderr() -> None:
+    """Print the "audiotok" logger's messages from level INFO up to stderr, and not through the root logger too."""
     logger = logging.getLogger("audiotok")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())

@@ -2,6 +2,10 @@
 
 A codec is a model that turns audio into discrete tokens, and usually back. Its geometry is its sample rate, its frame
 rate, and the number and sizes of its codebooks.
+
+A store is the folder in which runs keep their results. An export is a copy of a dataset in a trainer's format: `dpo`
+holds preference pairs, and `lm` holds sequences of token ids for a language model. A command's docstring is its help
+text.
 """
 
 import json
@@ -83,16 +87,18 @@ def decode(
     from audiotok.outputs.exports.lm.ids_to_audio import decode_ids, parse_ids
     from audiotok.outputs.exports.output_folder import read_layout
 
-    export_layout = read_layout(files.absolute(source)) or {}  # A store has no layout file.
-    if export_layout.get("format") != "lm":
+    # An export's folder has a layout.json that names its format. A store has no such file.
+    export_layout = read_layout(files.absolute(source)) or {}
+    if export_layout.get("format") != "lm":  # This is a store or a dpo export, and `which` selects stored tokens.
         samples, rate_hz = decode_stored(source, which, model, version, split)
         write_wav(to, samples, rate_hz)
         return
 
+    # For an lm export, `which` is a file of ids that a model generated. `decode_ids` writes the WAV file itself.
     content = sys.stdin.buffer.read() if which == "-" else Path(which).expanduser().read_bytes()
     ids = parse_ids(content.decode("utf-8-sig", "replace"), which)
     decoded = decode_ids(source, ids, to, model=model, salvage=salvage)
-    if decoded.fault:
+    if decoded.fault:  # With --salvage, this describes the malformed ids at which decoding stopped.
         print(f"audiotok: only the start was decoded: {decoded.fault}.", file=sys.stderr)
 
 
@@ -108,25 +114,26 @@ def inspect(
     from audiotok.recipe.hub_names import BUILT_IN_CODEC, resolve_path_or_name
 
     if model == BUILT_IN_CODEC:
-        tensors = {}  # It has no weights.
+        tensor_by_name = {}  # It has no weights.
     else:
         checkpoint = find_checkpoint(resolve_path_or_name(model), revision)
-        tensors = open_tensors(checkpoint.paths())
+        tensor_by_name = open_tensors(checkpoint.paths())
 
     if tensor is not None:
-        picked = pick_tensor(tensors, tensor)
-        print(f"{tensor}\t{list(picked.shape)}\t{picked.dtype}\n{picked.read()}")
+        requested_tensor = pick_tensor(tensor_by_name, tensor)
+        print(f"{tensor}\t{list(requested_tensor.shape)}\t{requested_tensor.dtype}\n{requested_tensor.read()}")
         return
 
     try:
         print(_describe_geometry(model, revision))
     except AudiotokError as error:  # The model is not a known codec, but its tensors are still worth listing.
         print(f"No geometry: {error}")
-    for name, stored_tensor in tensors.items():
+    for name, stored_tensor in tensor_by_name.items():
         print(f"{name}\t{list(stored_tensor.shape)}\t{stored_tensor.dtype}")
 
 
 def _describe_geometry(model: str, revision: str | None) -> str:
+    """Return one line with a codec's kind, sample rate, frame size, frame rate and codebooks."""
     from audiotok.models.codecs import find_codec
     from audiotok.models.codecs.base import CodecSettings
 

@@ -1,6 +1,8 @@
 """The commands that run a recipe: `run`, `plan`, `serve` and `demo`.
 
 A recipe is the YAML file that names the sources, the stages to compute, the store for the results, and the exports.
+A stage is a computation on each clip, such as a codec. A run ends by publishing a new version of the dataset, unless it
+fails a gate, which is a limit such as how many rows may be rejected. A command's docstring is its help text.
 """
 
 import json
@@ -71,14 +73,15 @@ def serve(
     from audiotok.flows.local import NO_ANALYTICS
 
     # These must be set before Prefect is imported. The user's own settings win.
-    for name, value in NO_ANALYTICS.items():
-        os.environ.setdefault(name, value)
+    for variable, default_value in NO_ANALYTICS.items():
+        os.environ.setdefault(variable, default_value)
     from audiotok.flows.serve import serve as serve_recipe
 
     # If the user's shell sets this variable, it overrides Prefect's profile, so the printed command must set it too.
     shell_sets_api_url = bool(os.environ.get("PREFECT_API_URL"))
 
     def print_instructions(api_url: str, ui_url: str) -> None:
+        """Print the UI's address and the command that starts a run. `serve_recipe` calls this with the URLs."""
         prefix = f"PREFECT_API_URL={api_url} " if shell_sets_api_url else ""
         print(
             f"Serving audiotok/manual and audiotok/nightly ({cron}, {timezone}). Ctrl-C stops.",
@@ -102,18 +105,18 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to put the demo.")] 
 
 def _print_next_steps(recipe: Path) -> None:
     """Print commands to try on the demo whose recipe is at this path."""
-    audiotok = _shell_command("audiotok")
+    audiotok_command = _shell_command("audiotok")
     recipe_path = _shell_path(recipe)
     store = recipe.with_name("store")
     script = f"import audiotok; print(audiotok.open_dataset({json.dumps(str(store))})[0])"
     print(
         "\nTry next:",
         f"  Look and listen, in a browser:          {_shell_path(recipe.parent / 'out' / 'report.html')}",
-        f"  Run it again, and nothing is computed:  {audiotok} run {recipe_path}",
-        f"  See which rows were rejected, and why:  {audiotok} rejects {_shell_path(store)}",
-        f"  Edit the recipe, and see the cost:      {audiotok} plan {recipe_path}",
-        f"  Open Prefect's UI, with a nightly run:  {audiotok} serve {recipe_path}",
-        f"  Start on your own table or folder:      {audiotok} init PATH",
+        f"  Run it again, and nothing is computed:  {audiotok_command} run {recipe_path}",
+        f"  See which rows were rejected, and why:  {audiotok_command} rejects {_shell_path(store)}",
+        f"  Edit the recipe, and see the cost:      {audiotok_command} plan {recipe_path}",
+        f"  Open Prefect's UI, with a nightly run:  {audiotok_command} serve {recipe_path}",
+        f"  Start on your own table or folder:      {audiotok_command} init PATH",
         f"  Read a clip:                            {_shell_command('python')} -c {shlex.quote(script)}",
         sep="\n",
     )

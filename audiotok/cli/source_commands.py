@@ -1,4 +1,8 @@
-"""The commands that look at a table or folder before there is a recipe for it: `peek` and `init`."""
+"""The commands that look at a table or folder before there is a recipe for it: `peek` and `init`.
+
+A recipe is the YAML file that describes a run. A table's layout says which of its columns hold the audio, the captions
+and so on. Both commands guess the layout, and print their guesses as notes.
+"""
 
 import json
 import sys
@@ -42,6 +46,6 @@ def init(
 
 
 def _print_notes(notes: list[str]) -> None:
-    """Print to stderr, so that the notes stay out of piped output."""
+    """Print each note to stderr, so that it stays out of piped output. Control characters are escaped."""
     for note in notes:
         print(escape_unprintable(note), file=sys.stderr)

@@ -41,7 +41,11 @@ def rejects(
 
 
 def _read_rejected_rows(store_path: str, version: int | None, run_id: str | None) -> Iterator[dict[str, Any]]:
-    """Return the rejected rows of a run, or else of a version. With neither, use the current version."""
+    """Return the rejected rows of a run, or else of a version. With neither, use the current version.
+
+    Each row is a dict of source, row, audio, reason and detail. When the current version is used and a later run
+    published nothing, this also prints the command that lists that run's rejects.
+    """
     from audiotok.store.rejects import find_unpublished_run, format_rejects_command, read_rejects, read_saved_rejects
     from audiotok.store.versions import Store
 
@@ -82,6 +86,7 @@ def _escape_formula(cell: object) -> object:
 
 def escape_unprintable(cell: object) -> str:
     """Return a value as text that is safe to print, with control characters written as Python's escape sequences."""
+    # `repr` gives the escape sequence between two quotes, which the slice removes.
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(cell))
 
 
@@ -125,12 +130,14 @@ def export(
     settings.update(format=format, to=to)
 
     try:
-        exporter = export_type(settings).model_validate(settings)
+        exporter_class = export_type(settings)
+        exporter = exporter_class.model_validate(settings)
     except ValidationError as error:
         raise AudiotokError(format_validation_error(error)) from None
     except ValueError as error:
         raise AudiotokError(str(error)) from None
 
+    # Nothing is written if the folder already holds this export of this version.
     summary = export_version.export_if_changed(Store(store).version(version), exporter).summary
     print(export_version.format_export_line(summary))
     if summary.get("warning"):

@@ -1,7 +1,8 @@
 """The commands that maintain a store's versions: `versions`, `diff`, `rollback`, `pin`, `verify` and `gc`.
 
 A store is the folder in which runs keep their results. A version is a numbered snapshot of the dataset that a run
-published there. A shard is a file of results, which several versions may share.
+published there. A shard is a file of results, which several versions may share. A version's manifest is the JSON file
+that describes it. A digest is a hash of a file's bytes, and `gc` stands for garbage collection.
 """
 
 import json
@@ -32,7 +33,11 @@ def versions(store: StorePath, as_json: AsJson = False) -> None:
 
 
 def _format_version(summary: dict[str, Any], is_current: bool) -> str:
-    """Return one line of the table that `audiotok versions` prints."""
+    """Return one line of the table that `audiotok versions` prints.
+
+    `summary` has the `version` number, the ISO time when it was `created`, its `clips`, `pairs` and `hours`, its counts
+    of `rows`, whether it is `pinned`, and the number of the version that it was `rolled_back_to`, if any.
+    """
     labels = []
     if is_current:
         labels.append("current")
@@ -65,18 +70,19 @@ def diff(
     old_version = opened_store.before(new_version) if old is None else opened_store.version(old)
     if not old_version:
         raise AudiotokError(f"{opened_store.uri} has no version before {new_version.number} to compare it with.")
+    # "clips" and "pairs" each have a count for each of `CHANGE_KINDS`, and "examples". "settings" is a list of changes.
     changes = diff_versions(old_version, new_version, examples)
     if as_json:
         print(json.dumps(changes))
         return
 
     print(f"Version {old_version.number} to {new_version.number}")
-    for table in ("clips", "pairs"):
-        has_rows = old_version.manifest[table] or new_version.manifest[table]
+    for table_name in ("clips", "pairs"):
+        has_rows = old_version.manifest[table_name] or new_version.manifest[table_name]
         if has_rows:
-            counts = ", ".join(f"{changes[table][kind]:,} {kind}" for kind in CHANGE_KINDS)
-            print(f"{table}: {counts}")
-        for example in changes[table]["examples"]:
+            counts = ", ".join(f"{changes[table_name][kind]:,} {kind}" for kind in CHANGE_KINDS)
+            print(f"{table_name}: {counts}")
+        for example in changes[table_name]["examples"]:
             print(escape_unprintable(f"  {example['change']:<8} {example['id']} ({example['detail']})"))
     print(f"settings: {len(changes['settings'])} changed")
     for setting in changes["settings"]:
@@ -118,20 +124,22 @@ def verify(
     from audiotok.store.verify import verify_store
     from audiotok.store.versions import Store
 
-    result = verify_store(Store.existing(store), version)
-    problems = result["problems"]
+    verification = verify_store(Store.existing(store), version)
+    # Each problem names a file, says whether it is missing or damaged, and lists the versions that need it.
+    problems = verification["problems"]
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(verification))
     elif problems:
         for problem in problems:
             print(f"{problem['problem']}: {problem['file']} (versions: {_format_numbers(problem['versions'])})")
     else:
-        print(f"All {result['files']:,} files are as they were written (versions: {len(result['versions']):,}).")
+        version_count = len(verification["versions"])
+        print(f"All {verification['files']:,} files are as they were written (versions: {version_count:,}).")
         print("There is nothing to do.")
 
     if problems:
         raise AudiotokError(
-            f"{len(problems):,} of {result['files']:,} files are missing or damaged. Run the recipe: it "
+            f"{len(problems):,} of {verification['files']:,} files are missing or damaged. Run the recipe: it "
             "computes what is lost and publishes a whole version. Only a backup can mend the versions named."
         )
 
@@ -148,38 +156,43 @@ def gc(
     from audiotok.store.garbage_collection import collect_garbage
     from audiotok.store.versions import Store
 
-    result = collect_garbage(Store.existing(store), keep, dry_run=dry_run)
+    gc_summary = collect_garbage(Store.existing(store), keep, dry_run=dry_run)
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(gc_summary))
         return
 
-    _print_removed(result, dry_run)
-    if dry_run and result["files"]:
+    _print_removed(gc_summary, dry_run)
+    if dry_run and gc_summary["files"]:
         print("Nothing was removed. Run it again without --dry-run.")
-    if keep is None and len(result["kept"]) > 1:
+    if keep is None and len(gc_summary["kept"]) > 1:
         print("To free the space of old versions as well, say how many to keep, as with --keep 3.")
-    if result["busy"]:
+    if gc_summary["busy"]:
         print("A run is using the store, so versions, shards and cached tables stay. Run gc again when it has ended.")
 
 
-def _print_removed(result: dict[str, Any], dry_run: bool) -> None:
-    """Print the files and versions that garbage collection removed, or in a dry run, would remove."""
-    totals = f"{len(result['files']):,} files, {result['bytes'] / 1e6:,.1f} MB"
-    if result["kinds"]:
-        counts = ", ".join(f"{count:,} {file_kind}" for file_kind, count in result["kinds"].items())
+def _print_removed(gc_summary: dict[str, Any], dry_run: bool) -> None:
+    """Print the files and versions that garbage collection removed, or in a dry run, would remove.
+
+    `gc_summary` has the URIs of the `files`, their total `bytes`, their counts by kind (`kinds`), and the numbers of
+    the removed `versions` and of the `kept` versions.
+    """
+    totals = f"{len(gc_summary['files']):,} files, {gc_summary['bytes'] / 1e6:,.1f} MB"
+    if gc_summary["kinds"]:
+        counts = ", ".join(f"{count:,} {file_kind}" for file_kind, count in gc_summary["kinds"].items())
         totals += f" ({counts})"
-    removed = _format_numbers(result["versions"])
-    kept = _format_numbers(result["kept"])
+    removed_versions = _format_numbers(gc_summary["versions"])
+    kept_versions = _format_numbers(gc_summary["kept"])
 
     if dry_run:
-        for uri in result["files"]:
+        for uri in gc_summary["files"]:
             print(uri)
         print(f"Would remove {totals}.")
-        print(f"Versions to remove: {removed}. Kept: {kept}.")
+        print(f"Versions to remove: {removed_versions}. Kept: {kept_versions}.")
     else:
         print(f"Removed {totals}.")
-        print(f"Versions removed: {removed}. Kept: {kept}.")
+        print(f"Versions removed: {removed_versions}. Kept: {kept_versions}.")
 
 
 def _format_numbers(numbers: Iterable[int]) -> str:
+    """Return a list such as "1, 2, 5", or "none" if there are no numbers."""
     return ", ".join(str(number) for number in numbers) or "none"
