@@ -6,6 +6,9 @@ of clips has three kinds of columns:
 - Fields are plain values, such as `id`, `captions` or a quality score.
 - `extras` holds the other columns of the user's own table, as one JSON object.
 - `STAGE_at` holds the location in the store of the arrays that a stage computed, such as a codec's tokens.
+
+A stage is a computation that runs on every clip. A version's manifest is the JSON file that describes it. In the
+manifest, `clips` maps each split to its number of clips, and `columns` lists the names inside `extras`.
 """
 
 import json
@@ -43,7 +46,10 @@ CACHE_BYTES = 128 << 20  # Each reading process caches this much of the table, a
 
 
 def rejected_rows(version: Version) -> Iterator[pa.RecordBatch]:
-    """Yield the rejected rows from the version's ledger, which is its table of every row that was read."""
+    """Yield the rejected rows from the version's ledger, which is its table of every row that was read.
+
+    Each batch has the columns source, row, audio, reason and detail.
+    """
     return read_rejects(version.table("ledger"))
 
 
@@ -66,44 +72,46 @@ class Dataset:
     """
 
     def __init__(self, version: Version, split: str | None = None, columns: Sequence[str] | None = None) -> None:
+        """Open a version's clips. `split` selects the clips of one split, and `columns` the keys of each clip."""
         self.version = version.number
         self.splits: dict[str, int] = version.manifest["clips"]
         self._version = version
         self._array_reader = ArrayReader(version, CACHE_BYTES)
         self._row_reader = RowReader(CACHE_BYTES)
+        # These are the rows of the version's table that belong to this dataset: all of them, or those of one split.
         self._row_numbers: range | NDArray[np.int64] = range(sum(self.splits.values()))
         if split is not None:
             self._row_numbers = _rows_of_split(version, split)
 
         stored_columns = self._row_reader.columns(version.table("clips"))
-        self._fields = [name for name in stored_columns if name != "extras" and not name.endswith("_at")]
-        self._arrays = list(self._array_reader.columns)
-        own_names = [*self._fields, *self._arrays]
+        self._field_names = [name for name in stored_columns if name != "extras" and not name.endswith("_at")]
+        self._array_names = list(self._array_reader.columns)
+        audiotok_names = [*self._field_names, *self._array_names]
         # A column of the user's table is renamed to table_NAME if audiotok has a column of the same name.
         extra_names = version.manifest["columns"]
-        self._renamed_extras = rename_clashing_columns(extra_names, lambda name: name in own_names)
+        self._new_name_by_extra = rename_clashing_columns(extra_names, lambda name: name in audiotok_names)
 
         self._selected_columns: list[str] | None = None  # None means all columns.
         self._columns_to_read = tuple(stored_columns)
         if columns is not None:
-            available = own_names + [self._renamed_extras.get(name, name) for name in extra_names]
+            available = audiotok_names + [self._new_name_by_extra.get(name, name) for name in extra_names]
             self._select_columns([columns] if isinstance(columns, str) else list(columns), available)
 
     def _select_columns(self, names: list[str], available: list[str]) -> None:
-        """Restrict the dataset to these columns, so that nothing else is read."""
+        """Restrict the dataset to these columns, so that nothing else is read. Raise if one is not `available`."""
         for name in names:
             if name not in available:
                 raise AudiotokError(f"Version {self.version} has no column '{name}' (found: {', '.join(available)}).")
         self._selected_columns = names
-        self._arrays = [name for name in self._arrays if name in names]
+        self._array_names = [name for name in self._array_names if name in names]
         stored_columns = [self._stored_column_of(name) for name in names]
         self._columns_to_read = tuple(dict.fromkeys(stored_columns))  # without duplicates
 
     def _stored_column_of(self, name: str) -> str:
         """Return the column of the version's table that must be read to get a clip's value of this name."""
-        if name in self._fields:
+        if name in self._field_names:
             return name
-        if name in self._arrays:
+        if name in self._array_names:
             return f"{self._array_reader.columns[name].stage}_at"
         return "extras"
 
@@ -118,26 +126,33 @@ class Dataset:
             yield from self.take(range(start, min(start + BATCH_ROWS, len(self))))
 
     def take(self, indexes: Iterable[int]) -> Iterator[Clip]:
-        """Yield the clips at these indexes, in this order. Rows are read together, and arrays one clip at a time."""
+        """Yield the clips at these indexes, in this order.
+
+        Each clip combines the user's extra columns, the fields and the arrays, or has only the selected columns if
+        there is a selection. The table's rows are read together, and the arrays are read one clip at a time.
+        """
         row_numbers = [int(self._row_numbers[operator.index(index)]) for index in indexes]
         for row in self._row_reader.rows(self._version.table("clips"), row_numbers, self._columns_to_read):
             clip = self._parse_extras(row) if "extras" in row else {}
-            clip |= {name: row[name] for name in self._fields if name in row}
-            clip |= {name: self._array_reader.of(row, name) for name in self._arrays}
+            clip |= {name: row[name] for name in self._field_names if name in row}
+            clip |= {name: self._array_reader.of(row, name) for name in self._array_names}
             if self._selected_columns is not None:
                 clip = {name: clip.get(name) for name in self._selected_columns}
             yield clip
 
     def _parse_extras(self, row: dict[str, Any]) -> Clip:
-        """Return a row's values from the user's own table. A value whose name clashes is added as table_NAME too.
+        """Return the values of the user's own table, parsed from a stored row's `extras`.
 
-        When all columns are read, table_NAME is left out if it only repeats the value that audiotok took from it.
+        A value whose name audiotok also uses is added a second time, as table_NAME. The exception is a column that
+        audiotok copies from the user's table, such as `speaker`. Unless columns were selected, it gets no table_NAME if
+        the user's value is empty or equals audiotok's.
         """
         extras: Clip = json.loads(row["extras"])
         reads_all_columns = self._selected_columns is None
-        for name, new_name in self._renamed_extras.items():
+        for name, new_name in self._new_name_by_extra.items():
             if name not in extras:
                 continue
+            # TAKEN_FROM_TABLE lists the copied columns. `row[name]` is audiotok's value.
             if reads_all_columns and name in TAKEN_FROM_TABLE and is_redundant_cell(extras[name], row[name]):
                 continue
             extras[new_name] = extras[name]
@@ -196,7 +211,7 @@ class Dataset:
 
         A row has the recording's total `seconds`, and how many of them were kept, silent, too short and too long.
         """
-        if "recordings" not in self._version.manifest["digests"]:
+        if "recordings" not in self._version.manifest["digests"]:  # `digests` has a hash for each of its tables.
             raise AudiotokError(f"Version {self.version} has no recording that was cut.")
         with files.open_read(self._version.table("recordings")) as file:
             frame: pd.DataFrame = pq.read_table(file).to_pandas()

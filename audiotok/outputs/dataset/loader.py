@@ -1,4 +1,8 @@
-"""Feed a dataset to PyTorch, with a shuffled stream of clips for each rank, and a function that pads batches."""
+"""Feed a dataset to PyTorch, with a shuffled stream of clips for each rank, and a function that pads batches.
+
+A rank is one process of distributed training, and `world_size` is the number of ranks. A clip is a dict of values by
+column name. A run is a sequence of clips that are neighbours in the dataset.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +21,7 @@ from audiotok.errors import AudiotokError
 RUN_CLIPS = 32
 WINDOW_CLIPS = 8192
 
-# The first dimension of these arrays varies. So does that of a second stage's, whose names are PREFIX_tokens and so on.
+# The first dimension of these arrays varies from clip to clip. The names may also have a prefix, as in `snac_tokens`.
 _VARIABLE_LENGTH_NAMES = ("tokens", "chosen", "rejected", "text_seq", "text_pool")
 _VARIABLE_LENGTH_SUFFIXES = tuple(f"_{name}" for name in _VARIABLE_LENGTH_NAMES)
 
@@ -52,7 +56,11 @@ class ClipStream(IterableDataset[dict[str, Any]]):
             raise AudiotokError("seed, epoch and start should be 0 or more, and batch_size 1 or more.")
 
     def _rank_positions(self) -> range:
-        """Return the positions in the epoch's order of all clips that belong to this rank."""
+        """Return this rank's slice of the epoch's order of all clips.
+
+        The ranks get consecutive slices of nearly equal length. With 10 clips and 3 ranks, they are range(0, 3),
+        range(3, 6) and range(6, 10).
+        """
         clip_count = len(self.data)
         if self.even:
             clip_count -= clip_count % self.world_size
@@ -61,10 +69,15 @@ class ClipStream(IterableDataset[dict[str, Any]]):
         return range(first, end)
 
     def __len__(self) -> int:
+        """Return the number of clips that this rank has left in the epoch, after skipping the first `start`."""
         return len(self._rank_positions()[self.start :])
 
     def _rank_order(self) -> NDArray[np.int64]:
-        """Return the indexes of this rank's clips, in the order in which to yield them."""
+        """Return the indexes of this rank's clips, in the order in which to yield them.
+
+        To shuffle, all ranks compute the same random order of runs. Each rank takes its own slice of that order, and
+        shuffles the clips inside each window of WINDOW_CLIPS.
+        """
         clip_count = len(self.data)
         positions = self._rank_positions()
         if not self.shuffle or not clip_count:
@@ -77,6 +90,7 @@ class ClipStream(IterableDataset[dict[str, Any]]):
         return order
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Yield this rank's clips after the first `start`. A DataLoader worker yields only its share of them."""
         order = self._rank_order()[self.start :]
         clips_per_read = WINDOW_CLIPS
         if worker := get_worker_info():
@@ -89,11 +103,15 @@ class ClipStream(IterableDataset[dict[str, Any]]):
 
 
 def _shuffle_runs(clip_count: int, rng: np.random.Generator) -> NDArray[np.int64]:
-    """Return a permutation of range(clip_count) that consists of runs of consecutive indexes in a random order."""
+    """Return a permutation of range(clip_count) that consists of runs of consecutive indexes in a random order.
+
+    For example, 6 clips in runs of 2 may give [4, 5, 0, 1, 2, 3], which a shift of 1 turns into [5, 0, 1, 2, 3, 4].
+    """
     run_length = min(RUN_CLIPS, clip_count // WINDOW_CLIPS + 1)  # A small dataset gets shorter runs.
-    run_count = (clip_count + run_length - 1) // run_length
+    run_count = (clip_count + run_length - 1) // run_length  # rounded up
     run_starts = rng.permutation(run_count) * run_length
-    order = (run_starts[:, None] + np.arange(run_length)).ravel()
+    indexes_by_run = run_starts[:, None] + np.arange(run_length)  # [runs, run_length]
+    order = indexes_by_run.ravel()
     order = order[order < clip_count]  # The last run may be incomplete.
     # A random shift gives the runs different boundaries in each epoch.
     shifted: NDArray[np.int64] = (order + rng.integers(clip_count)) % clip_count
@@ -108,11 +126,12 @@ def collate(items: Sequence[dict[str, Any]], pad: int = 0) -> dict[str, Any]:
     that differ in any other dimension stay a list.
     """
     batch: dict[str, Any] = {}
-    names = dict.fromkeys(name for item in items for name in item)
-    for name in names:
-        values: list[Any] = [item.get(name) for item in items]
+    column_names = dict.fromkeys(name for example in items for name in example)
+    for name in column_names:
+        values: list[Any] = [example.get(name) for example in items]
         are_arrays = all(isinstance(value, np.ndarray) for value in values)
-        if are_arrays and len({array.shape[1:] for array in values}) == 1:
+        can_be_padded = are_arrays and len({array.shape[1:] for array in values}) == 1  # Only axis 0 may differ.
+        if can_be_padded:
             batch |= _collate_arrays(name, [np.asarray(array) for array in values], pad)
         else:
             batch[name] = values
@@ -120,10 +139,14 @@ def collate(items: Sequence[dict[str, Any]], pad: int = 0) -> dict[str, Any]:
 
 
 def _collate_arrays(name: str, arrays: list[NDArray[Any]], token_pad: int) -> dict[str, torch.Tensor]:
-    """Stack arrays that differ at most in their first dimension. Return the tensor, and its mask if it is padded."""
+    """Stack one column's arrays, which differ at most in their first dimension, into a tensor.
+
+    Return {name: tensor}. If the arrays are padded, the result also has `NAME_mask` [batch, length], which is False for
+    padding. Tokens become int64 and are padded with `token_pad`. Other arrays are padded with 0.
+    """
     # These columns get a mask in every batch, even one whose lengths happen to be equal.
     always_padded = name in _VARIABLE_LENGTH_NAMES or name.endswith(_VARIABLE_LENGTH_SUFFIXES)
-    are_tokens = always_padded and arrays[0].dtype.kind in "iu"
+    are_tokens = always_padded and arrays[0].dtype.kind in "iu"  # signed or unsigned integers
     if are_tokens:
         arrays = [array.astype(np.int64) for array in arrays]
     tensors = [torch.from_numpy(array) for array in arrays]

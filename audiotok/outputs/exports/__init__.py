@@ -27,14 +27,14 @@ EXPORTS: dict[str, type[Export]] = {
 }
 
 
-def export_type(given: Any) -> type[Export]:
-    """Return the class for the `format` of `given`, which is one item of a recipe's `exports` list."""
-    name = given.get("format") if isinstance(given, dict) else None
-    if str(name) not in EXPORTS:
-        raise ValueError(f"`format` should be one of {', '.join(EXPORTS)}, not {name!r}")
-    return EXPORTS[str(name)]
+def export_type(options: Any) -> type[Export]:
+    """Return the class for `options["format"]`. `options` is one item of a recipe's `exports` list."""
+    format_name = options.get("format") if isinstance(options, dict) else None
+    if str(format_name) not in EXPORTS:
+        raise ValueError(f"`format` should be one of {', '.join(EXPORTS)}, not {format_name!r}")
+    return EXPORTS[str(format_name)]
 
 
-def parse_export(given: Any, info: ValidationInfo) -> Export:
+def parse_export(options: Any, info: ValidationInfo) -> Export:
     """Validate one item of a recipe's `exports` list, and return the export that it describes."""
-    return export_type(given).model_validate(given, context=info.context)
+    return export_type(options).model_validate(options, context=info.context)

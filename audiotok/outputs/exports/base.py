@@ -2,6 +2,10 @@
 
 An export writes one version in a format that a trainer reads. A version is an immutable snapshot of a dataset, which
 a run of a recipe has published. A stage is a part of the recipe that computes columns, such as a codec's tokens.
+
+The store is the folder that keeps the versions, and a version's manifest is the JSON file that describes it. A source
+is a table or a folder that the recipe reads. An export's summary is a small dict of counts, such as `{"clips": 120}`.
+Its identity is everything that its files depend on. The file `layout.json` in the export's folder records both.
 """
 
 from abc import ABC, abstractmethod
@@ -144,14 +148,16 @@ class Export(Settings, ABC):
     def export_folder(self, *, is_project_folder: bool) -> ExportFolder:
         """Describe where the export goes, for the checks that keep it apart from a run's inputs.
 
-        A project folder, which holds the recipe or the store, may hold inputs as long as the export did not write them.
+        Normally no input may be inside the export's folder. `is_project_folder` is True for a folder that also holds
+        the recipe or the store. In such a folder, an input is refused only if the export wrote it.
         """
         return ExportFolder(self.format, self.to, (*self.sample_files(), "layout.json"), is_project_folder)
 
     def _check_no_overlap_with_sources(self, version: Version) -> None:
         """Raise if the export would overwrite the version's inputs, or be read as one of them.
 
-        A run has already checked its own recipe, but `audiotok export` can write any version to any folder.
+        The inputs are the paths in the version's recipe, and the audio files of its clips. A run has already checked
+        its own recipe, but `audiotok export` can write any version to any folder.
         """
         folder = self.export_folder(is_project_folder=True)
         recipe = version.manifest["recipe"] | {"exports": [self.model_dump()]}
@@ -160,7 +166,8 @@ class Export(Settings, ABC):
         has_previous_export = read_layout(self.destination(version)) is not None
         if has_previous_export:  # Its files are about to be replaced, and the version's clips might be among them.
             batches = read_batches(version.table("clips"), ["audio"])
-            folder.check_files(uri for batch in batches for uri in batch["audio"].unique().to_pylist())
+            audio_uris = (uri for batch in batches for uri in batch["audio"].unique().to_pylist())
+            folder.check_files(audio_uris)
 
     def destination(self, version: Version) -> str:
         """Return `to`, with the version's number in place of "{version}"."""
@@ -174,7 +181,7 @@ class Export(Settings, ABC):
             "checksum": version.manifest["checksum"],
             "options": self.model_dump(exclude={"format", "to"}),
         }
-        if self.format_revision > 1:
+        if self.format_revision > 1:  # Revision 1 is never recorded, so folders without this key stay up to date.
             identity["format_revision"] = self.format_revision
         return identity
 
@@ -184,19 +191,27 @@ class Export(Settings, ABC):
         return layout["summary"] if layout else None
 
     def run(self, version: Version) -> dict[str, Any]:
-        """Write the export, even if it is up to date, and return its summary."""
+        """Write the export, even if it is up to date, and return its summary.
+
+        Raise if the version lacks what the format needs, or if the export would overlap with the version's inputs.
+        Otherwise call `write`, move the new files into place, and record the identity and the stages in layout.json.
+        """
         if missing := self.lack(set(version.manifest["contents"])):
             raise AudiotokError(f"The {self.format} export needs {missing}, which version {version.number} lacks.")
         self._check_no_overlap_with_sources(version)
 
-        models = {name: _without_store_locations(stage) for name, stage in version.stages.items()}
+        description_by_stage = {name: _without_store_locations(stage) for name, stage in version.stages.items()}
         with open_output_folder(self.destination(version), self.format) as folder:
-            details = self.write(version, folder)
-            folder.commit({**self.identity(version), "models": models, **details})
-        return dict(details["summary"])
+            layout_details = self.write(version, folder)
+            folder.commit({**self.identity(version), "models": description_by_stage, **layout_details})
+        return dict(layout_details["summary"])
 
     def outcome(self, version: Version, summary: dict[str, Any], *, written: bool) -> dict[str, Any]:
-        """Return this export's item in the run's summary. `written` is False if the export was already up to date."""
+        """Return this export's item in the run's summary: `format`, `to`, `written` and the keys of `summary`.
+
+        `written` is False if the export was already up to date. An export with no rows also counts as not written, and
+        has the reason under `empty`.
+        """
         outcome = {"format": self.format, "to": self.destination(version), "written": written, **summary}
         if empty_reason := self.why_empty(summary):
             outcome |= {"written": False, "empty": empty_reason}

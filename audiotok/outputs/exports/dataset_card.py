@@ -1,6 +1,9 @@
 """Write an export's dataset card, from which Hugging Face `datasets` learns which files belong to which split.
 
 A dataset card is a README.md that starts with a YAML header.
+
+A version is one immutable snapshot of a dataset. A stage is a computation that runs on every clip, such as a codec.
+`folder.draft(name)` adds a file to the export, and returns the local path at which to write it.
 """
 
 import json
@@ -11,7 +14,7 @@ from typing import Any
 from audiotok.outputs.exports.output_folder import DATASET_CARD_FILE, OutputFolder, safe_file_name
 from audiotok.store.versions import Version
 
-_NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]")
+_NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]")  # Printable ASCII runs from the space to the tilde.
 
 
 def hf_split_name(split: str) -> str:
@@ -23,25 +26,28 @@ def unique_hf_split_names(splits: Collection[str]) -> dict[str, str]:
     """Map each split to a name that `datasets` allows, adding _2, _3 and so on where names would be the same."""
     # Splits whose names are already allowed go first, so that they keep their names.
     ordered_splits = sorted(splits, key=lambda split: (hf_split_name(split) != split, split))
-    names: dict[str, str] = {}
-    taken = {"all"}  # `datasets` reserves this name for the union of the splits.
+    hf_name_by_split: dict[str, str] = {}
+    used_lowercase_names = {"all"}  # `datasets` reserves this name for the union of the splits.
     for split in ordered_splits:
-        name = hf_split_name(split)
+        hf_name = hf_split_name(split)
         number = 1
-        while name.lower() in taken:
+        while hf_name.lower() in used_lowercase_names:
             number += 1
-            name = f"{hf_split_name(split)}_{number}"
-        names[split] = name
-        taken.add(name.lower())
-    return names
+            hf_name = f"{hf_split_name(split)}_{number}"
+        hf_name_by_split[split] = hf_name
+        used_lowercase_names.add(hf_name.lower())
+    return hf_name_by_split
 
 
 def renaming_warning(names: Mapping[str, str]) -> str | None:
-    """Return a warning about the splits to which `unique_hf_split_names` added a number, or None if there are none."""
-    renamed = [f"{split} is written as {name}" for split, name in names.items() if name != hf_split_name(split)]
-    if not renamed:
+    """Return a warning about the splits to which `unique_hf_split_names` added a number, or None if there are none.
+
+    `names` is that function's result, which maps each split to its name in `datasets`.
+    """
+    phrases = [f"{split} is written as {name}" for split, name in names.items() if name != hf_split_name(split)]
+    if not phrases:
         return None
-    return f"the split {', and '.join(renamed)}, since `datasets` could not tell it from another."
+    return f"the split {', and '.join(phrases)}, since `datasets` could not tell it from another."
 
 
 def write_dataset_card(
@@ -55,6 +61,8 @@ def write_dataset_card(
 
     `signature` must change whenever the rows change. `datasets` keys its cache of a folder by the card's config and not
     by the files, so without the signature it would keep returning the old rows.
+
+    `extra_header` has more keys for the card's YAML header.
     """
     data_files = [{"split": split, "path": patterns} for split, patterns in patterns_by_split.items()]
     config = {"config_name": "default", "data_files": data_files, "description": f"Rows {signature}"}
@@ -67,7 +75,9 @@ def write_dataset_card(
 def _to_yaml(value: Any) -> str:
     """Return a value as one line of YAML, in ASCII.
 
-    JSON is valid YAML, except that the two escape characters above U+FFFF differently. So the escaping is done here.
+    JSON is valid YAML, with one exception: JSON escapes a character above U+FFFF as two surrogates, and YAML as one
+    code of eight digits. So the value is written as JSON with non-ASCII characters unescaped, and those are escaped
+    here.
     """
 
     def escape(match: re.Match[str]) -> str:

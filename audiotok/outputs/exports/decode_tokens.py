@@ -1,6 +1,8 @@
 """Decode stored codec tokens back into audio, for the `audiotok decode` command.
 
-The tokens come from a store, which is the folder where a dataset's versions are kept, or from a `dpo` export.
+The tokens come from a store or from a `dpo` export. A store is the folder that keeps a dataset's versions, which are
+its numbered snapshots. A `dpo` export holds preference pairs, each with a chosen clip and a rejected clip. Its
+layout.json describes the models that made the tokens.
 """
 
 from typing import Any
@@ -13,25 +15,30 @@ from audiotok.outputs.exports.dpo_reader import open_pairs
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Store
 
-TokensAndCodec = tuple[Any, dict[str, Any]]  # tokens [frames, codebooks], and the description of their codec
+# The tokens [frames, codebooks], and the recorded description of their codec, from which that codec can be loaded.
+TokensAndCodec = tuple[Any, dict[str, Any]]
 
 
 def _read_from_store(store: str, which: str, version_number: int | None) -> TokensAndCodec:
-    """Read the tokens of the first clip whose id, name or index is `which`."""
+    """Return the tokens of the first clip whose id, name or index is `which`, and the description of their codec."""
     version = Store(store).version(version_number)
-    column = version.column("tokens")
-    if not column:
+    tokens_column = version.column("tokens")
+    if not tokens_column:
         raise AudiotokError(f"Version {version.number} of {store} was made without the codec stage.")
 
-    location_column = f"{column.stage}_at"
+    location_column = f"{tokens_column.stage}_at"  # This column says where each clip's tokens are stored.
     for index, clip in enumerate(version.rows("clips", ["id", "name", location_column])):
         if which in (clip["id"], clip["name"], str(index)):
-            return ArrayReader(version).of(clip, column.name), version.stages[column.stage]
+            return ArrayReader(version).of(clip, tokens_column.name), version.stages[tokens_column.stage]
     raise AudiotokError(f"Version {version.number} of {store} has no clip with the id, name or index '{which}'.")
 
 
 def _read_from_dpo_export(folder: str, row: str, split: str) -> TokensAndCodec:
-    """Read the tokens of one row. Row 2k is pair k's rejected clip, and row 2k + 1 is its chosen clip."""
+    """Return the tokens of one row of a split, and the description of their codec.
+
+    `row` is the row's number, as the user typed it. Row 2k is pair k's rejected clip, and row 2k + 1 is its chosen
+    clip.
+    """
     pairs = open_pairs(folder, split)
     row_count = 2 * len(pairs)
     if not row.isdecimal() or int(row) >= row_count:
@@ -39,11 +46,13 @@ def _read_from_dpo_export(folder: str, row: str, split: str) -> TokensAndCodec:
     pair_index, is_chosen = divmod(int(row), 2)
     side = "chosen" if is_chosen else "rejected"
 
-    # layout.json names the codec only if it is not the first one among the models.
-    models = pairs.layout["models"]
-    codec_description = models.get(pairs.layout.get("codec"))
+    # layout.json names the codec only if it is not the first. Only a codec's description has `codebook_sizes`.
+    description_by_stage = pairs.layout["models"]
+    codec_description = description_by_stage.get(pairs.layout.get("codec"))
     if not codec_description:
-        codec_description = next(model for model in models.values() if "codebook_sizes" in model)
+        codec_description = next(
+            description for description in description_by_stage.values() if "codebook_sizes" in description
+        )
     return pairs[pair_index][side], codec_description
 
 

@@ -7,6 +7,12 @@ its chosen clip. Each split S gets these files:
 - `meta_S.jsonl` has one line for each row.
 - `info_S.json` lists the rows of each side.
 - `offsets_S.bin`, in the ragged layout only, holds the first frame of each row, and then the total.
+
+S is the split's short name, such as "tr" for "train". In the padded layout all rows have the same length, and in the
+ragged layout each row has only its own frames. A version is one immutable snapshot of a dataset, and its manifest is
+the JSON file that describes it. A stage is a computation that runs on every clip, such as a codec. `folder.draft(name)`
+adds a file to the export, and returns the local path at which to write it. An export's layout.json lists its files and
+the options that they were written with.
 """
 
 import json
@@ -51,10 +57,14 @@ class DpoExport(TokenExport):
         return "meta_tr.jsonl", "info_tr.json"
 
     def why_empty(self, summary: dict[str, Any]) -> str | None:
+        """Return the reason why the export is empty, or None if the `summary` from `write` counts any pairs."""
         return None if summary["pairs"] else "no pair was kept"
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        """Write the files of every split, and return the details for layout.json."""
+        """Write the files of every split. Raise if the codec's tokens do not fit in 16 bits.
+
+        Return the keys to add to layout.json: `frames`, `frame_rate_hz`, `pad_values`, `summary` and perhaps `codec`.
+        """
         codec = self.codec_of_pairs(version)
         codebook_sizes = version.stages[codec]["codebook_sizes"]
         if max(codebook_sizes) > np.iinfo(TOKEN_DTYPE).max:
@@ -83,7 +93,10 @@ class DpoExport(TokenExport):
         }
 
     def _max_row_frames(self, version: Version, codec: str) -> int:
-        """Return the maximum number of frames in a row. Raise if a clip is longer and may not be truncated."""
+        """Return the maximum number of frames in a row: the `frames` option, or else the longest clip's length.
+
+        Raise if a clip is longer than `frames` and `truncate` is off.
+        """
         dropped_frames = 1 if self.drop_last_frame else 0
         pairs = read_pairs_with_tokens(version, codec, ["frames", "name"])
         clips = (pair[side] for pair in pairs for side in SIDES)
@@ -121,13 +134,14 @@ class _DpoSplitWriter:
         self._unpadded_frames = 0
 
     def write_split(self, short_name: str, pair_count: int) -> None:
+        """Write one split's data, meta and info files, and its offsets if it is ragged. Add it to the totals."""
         row_count = 2 * pair_count
         codebook_count = self._padding.shape[1]
         shape = [row_count, self._max_frames, codebook_count]
         data_path = self._folder.draft(f"data_{short_name}.bin", dtype="uint16", shape=shape)
         meta_path = self._folder.draft(f"meta_{short_name}.jsonl")
 
-        offsets = np.zeros(row_count + 1, "<i8")
+        offsets = np.zeros(row_count + 1, "<i8")  # each row's first frame, not counting padding, and then the total
         with data_path.open("wb") as data_file, meta_path.open("w") as meta_file:
             for row, (side, clip) in enumerate(self._rows_of_split(short_name)):
                 tokens = self._read_tokens(clip)
@@ -141,11 +155,16 @@ class _DpoSplitWriter:
         self._unpadded_frames += split_frames
 
         if not self._is_padded:
-            # The ragged shape is known only now. The folder holds this same list, so layout.json gets the change.
+            # The ragged shape is known only now. `draft` kept the list `shape` for the data file's entry in
+            # layout.json, so changing the list in place corrects that entry.
             shape[:] = [split_frames, codebook_count]
             offsets_path = self._folder.draft(f"offsets_{short_name}.bin", dtype="int64", shape=[len(offsets)])
             offsets_path.write_bytes(offsets.data)
 
+        self._write_info_file(short_name, row_count)
+
+    def _write_info_file(self, short_name: str, row_count: int) -> None:
+        """Write info_S.json, which lists the even rows as rejected and the odd rows as chosen."""
         rows_by_dataset = {
             DATASET_NAME_BY_SIDE["rejected"]: {"idx_list": list(range(0, row_count, 2))},
             DATASET_NAME_BY_SIDE["chosen"]: {"idx_list": list(range(1, row_count, 2))},
@@ -161,7 +180,10 @@ class _DpoSplitWriter:
                     yield side, pair[side]
 
     def _read_tokens(self, clip: dict[str, Any]) -> NDArray[Any]:
-        """Return a clip's tokens [frames, codebooks], cut to the length that is exported."""
+        """Return a clip's tokens [frames, codebooks], cut to the exported length. Raise if any exceeds its pad value.
+
+        `clip` is one side of a pair. Its `at` says where its tokens are stored, and `frames` is their full length.
+        """
         frames = min(clip["frames"] - self._dropped_frames, self._max_frames)
         tokens = self._array_reader.at(self._codec, clip["at"], "tokens")[:frames]
         if (tokens > self._padding[: len(tokens)]).any():
@@ -179,10 +201,14 @@ class _DpoSplitWriter:
 
 
 def _row_metadata(side: str, clip: dict[str, Any], frame_rate_hz: float) -> dict[str, Any]:
-    """Return a clip's line in meta_S.jsonl. Values from the user's own table take priority over the clip's."""
+    """Return a clip's line in meta_S.jsonl. Values from the user's own table take priority over the clip's.
+
+    `clip` is one side of a pair. Its `extras` is a JSON object with the other columns of the user's table.
+    """
     user_columns = json.loads(clip["extras"])
 
     def seconds_or_none(key: str) -> float | None:
+        """Return the time under this key, or None if it is missing, negative or not a number."""
         seconds = parse_number(user_columns.get(key, clip.get(key)))
         return None if seconds is None or seconds < 0 else seconds
 

@@ -2,6 +2,10 @@
 
 In each split's files, row 2k is pair k's rejected clip, and row 2k + 1 is its chosen clip. The export's `layout.json`
 lists its files and options.
+
+In the padded layout all rows have the same number of frames. In the ragged layout the rows follow one another with no
+padding. File names use a split's short name, such as "tr" for "train". A variable named `layout` holds the parsed
+layout.json.
 """
 
 import json
@@ -24,8 +28,10 @@ class _DpoSplit:
     """The prompts and the memory-mapped tokens of one split."""
 
     def __init__(self, folder: str, short_name: str, layout: dict[str, Any]) -> None:
+        """Memory-map the split's tokens, read its prompts, and find each row's first and last frame."""
         data_file = f"data_{short_name}.bin"
         codebook_count = layout["files"][data_file]["shape"][-1]
+        # The shape is [all frames, codebooks] in both layouts, so a row is a range of frames.
         self._tokens = np.memmap(f"{folder}/{data_file}", TOKEN_DTYPE, "r").reshape(-1, codebook_count)
 
         max_frames = layout["frames"]
@@ -40,6 +46,7 @@ class _DpoSplit:
                 row_lengths.append(min(original_frames - dropped_frames, max_frames))
 
         if layout["options"]["layout"] == "ragged":
+            # The file holds each row's first frame as int64, and then the total, which is not needed.
             self._row_starts = np.fromfile(f"{folder}/offsets_{short_name}.bin", "<i8")[:-1]
         else:
             self._row_starts = np.arange(len(row_lengths)) * max_frames
@@ -58,6 +65,7 @@ class DpoPairs:
     """
 
     def __init__(self, folder: str, split: str | None) -> None:
+        """Open one split, or all splits if `split` is None. Raise if the folder or the split is not there."""
         self._init_arguments = (folder, split)
         layout = None if files.is_remote(folder) else read_layout(folder)
         if layout is None or layout["format"] != "dpo":
@@ -72,7 +80,7 @@ class DpoPairs:
             short_names = [short_split_name(split)]
         self._splits = [_DpoSplit(folder, name, layout) for name in short_names]
 
-        pair_counts = [len(opened.prompts) // 2 for opened in self._splits]
+        pair_counts = [len(dpo_split.prompts) // 2 for dpo_split in self._splits]
         self._split_starts = [0, *accumulate(pair_counts)]  # the index of each split's first pair, and then the total
 
     def __reduce__(self) -> tuple[type["DpoPairs"], tuple[str, str | None]]:
@@ -83,8 +91,9 @@ class DpoPairs:
         return self._split_starts[-1]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        """Return the pair at this index, counting through the splits in order."""
         index = range(len(self))[index]  # This resolves a negative index, and raises IndexError as a list does.
-        split_index = bisect_right(self._split_starts, index) - 1
+        split_index = bisect_right(self._split_starts, index) - 1  # the last split that starts at or before it
         split = self._splits[split_index]
         rejected_row = 2 * (index - self._split_starts[split_index])
         chosen_row = rejected_row + 1

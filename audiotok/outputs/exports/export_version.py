@@ -1,7 +1,8 @@
 """The export step, which brings one export up to date with a published version of a dataset.
 
-A store keeps a dataset's numbered versions. After a user rolls a store back, it is held at the restored version, and
-runs export that version even though the recipe may have changed since.
+A store is the folder that keeps a dataset's versions, which are its numbered snapshots. A rollback restores an earlier
+version, which is then called the held version. Runs export the held version even though the recipe may have changed
+since. A `target` is one item of the recipe's `exports`: a format, its options and a destination.
 """
 
 from typing import Any
@@ -28,10 +29,11 @@ class ExportResult:
 def export_if_changed(version: Version, target: Export) -> ExportResult:
     """Write the export, unless its destination already holds this version with the same options."""
     with catching_plugin_errors(type(target), f"The {target.format} export failed"):
-        existing_summary = target.already_there(version)
+        existing_summary = target.already_there(version)  # None unless the destination is up to date
         reused = bool(existing_summary)
         summary = existing_summary or target.run(version)
-        return ExportResult(target.outcome(version, summary, written=not reused), reused)
+        run_summary_item = target.outcome(version, summary, written=not reused)
+        return ExportResult(run_summary_item, reused)
 
 
 def _export_held_version(version: Version, target: Export) -> ExportResult:
@@ -61,7 +63,7 @@ def export_current(version: Version, target: Export) -> ExportResult:
     Otherwise a slow run could leave its older version in the folder, on top of a faster run's export.
     """
     while True:
-        is_held = bool(rollback_warning(version))
+        is_held = bool(rollback_warning(version))  # Only a version that a rollback restored has this warning.
         result = _export_held_version(version, target) if is_held else export_if_changed(version, target)
 
         newest = Store(version.store).current()

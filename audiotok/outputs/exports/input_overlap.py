@@ -2,6 +2,11 @@
 
 Otherwise the export could overwrite an input, or the next run could read the export as new input. A recipe's sources
 are its tables, folders and datasets of clips. Its `pairs` may name more tables.
+
+An `ExportFolder` has the two basic checks, and both raise ExportOverlapError:
+
+- `check_files(uris)` raises if any of these inputs is inside the export's folder.
+- `check_pattern(pattern)` raises if the glob pattern would match a file that the export writes.
 """
 
 import glob
@@ -14,7 +19,7 @@ from audiotok.io import files
 from audiotok.io.export_overlap import ExportFolder, folder_contains
 from audiotok.io.glob_patterns import glob_root
 
-RecipeDict = Mapping[str, Any]  # a recipe as plain data, the way that a version's manifest records it
+RecipeDict = Mapping[str, Any]  # a recipe as plain dicts and lists, with `sources`, `pairs`, `stages` and so on
 
 
 def _is_glob_pattern(location: str) -> bool:
@@ -38,8 +43,9 @@ def _plugin_and_model_paths(recipe: RecipeDict) -> list[str]:
             candidates.extend(stage_options.values())
     candidates.extend(export.get("tokenizer") for export in recipe["exports"])
 
-    paths = [value for value in candidates if isinstance(value, str) and os.path.isabs(value)]
-    return [*recipe["plugins"], *paths]
+    # Loading a recipe makes its paths absolute, so any other option is not a path.
+    local_paths = [option for option in candidates if isinstance(option, str) and os.path.isabs(option)]
+    return [*recipe["plugins"], *local_paths]
 
 
 def _audio_locations(recipe: RecipeDict) -> Iterator[str]:
@@ -66,14 +72,18 @@ def _check_table(folder: ExportFolder, table: str) -> None:
     is_pattern = _is_glob_pattern(table)
     folder.check_pattern(table if is_pattern else glob.escape(table))
     folder.check_files([table])
+    # A pattern that starts above the export's folder may match files inside it, so its matches are checked too.
     if is_pattern and folder_contains(glob_root(table), folder.location):
         folder.check_files(files.expand_glob(table))
 
 
 def _check_audio_location(folder: ExportFolder, location: str) -> None:
     """Raise if a source's folder or glob pattern would pick up exported audio, or is inside the export's folder."""
-    exported_audio = [name for name in folder.sample_files if name.endswith(MEDIA_SUFFIXES)]
-    for suffix in {os.path.splitext(name)[1] for name in exported_audio}:
+    # `sample_files` has examples of the file names that the export writes.
+    exported_audio_names = [name for name in folder.sample_files if name.endswith(MEDIA_SUFFIXES)]
+    exported_suffixes = {os.path.splitext(name)[1] for name in exported_audio_names}
+    for suffix in exported_suffixes:
+        # A source that is a folder reads the audio in all of its subfolders.
         pattern = location if _is_glob_pattern(location) else f"{glob.escape(location)}/**/*{suffix}"
         folder.check_pattern(pattern)
     if not folder.is_project_folder:  # The folder that holds the recipe or the store may hold inputs too.

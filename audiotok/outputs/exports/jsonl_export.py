@@ -2,6 +2,9 @@
 
 Each caption of each clip gets one line. A clip's source is the table or folder that it came from, and the recipe may
 give a source constants, which are added to each of its lines. The store keeps tokens in Parquet files called shards.
+
+A version is one immutable snapshot of a dataset, and its manifest is the JSON file that describes it. The store is the
+folder that keeps a dataset's versions and arrays. A stage is a computation that runs on every clip, such as a codec.
 """
 
 import gzip
@@ -39,12 +42,15 @@ class JsonlExport(TokenExport):
         return ("train/clips-worker00-00000.jsonl.gz",)
 
     def why_empty(self, summary: dict[str, Any]) -> str | None:
+        """Return the reason why the export is empty, or None if the `summary` from `write` counts any lines."""
         return None if summary["lines"] else "it has a line for each caption, and no clip has one"
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
+        """Write the files whose lines have changed since the previous export. Return {"summary": {"lines": count}}."""
         codec = self.codec_among(version.stages)
         constants_by_source = {source: values for source, values in version.manifest["constants"].items() if values}
-        # A file is written again if its lines or these settings change.
+        # A file is written again if its lines or these settings change. The codec's `folder` in the store changes
+        # whenever its model or its options do.
         settings = (self.gzip_level, version.stages[codec]["folder"], constants_by_source)
 
         line_specs = self._line_specs(version, codec)
@@ -58,10 +64,17 @@ class JsonlExport(TokenExport):
         for clip in version.rows("clips", ["source", "split", "captions", "speaker", location_column]):
             location = clip[location_column]
             for caption in clip["captions"]:
-                series = f"{safe_file_name(clip['split'])}/{safe_file_name(self.prefix or clip['source'])}-worker00"
-                yield series, (caption, clip["speaker"], clip["source"], location["shard"], location["row"])
+                file_name_prefix = (
+                    f"{safe_file_name(clip['split'])}/{safe_file_name(self.prefix or clip['source'])}-worker00"
+                )
+                yield file_name_prefix, (caption, clip["speaker"], clip["source"], location["shard"], location["row"])
 
     def _write_file(self, version: Version, codec: str, path: Path, line_specs: Iterator[LineSpec]) -> None:
+        """Write one gzipped file, reading each line's tokens from the store.
+
+        A line has `text`, one list of codes for each codebook (`nano_layer_1` and so on), the number of frames as
+        `encoded_len`, the `speaker` if there is one, and the source's constants.
+        """
         constants_by_source = version.manifest["constants"]
         reader = RowReader()
         # The gzip header gets no file name and no time, so that the same lines always give the same bytes.

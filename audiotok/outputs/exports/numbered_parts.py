@@ -1,6 +1,9 @@
 """Write an export's rows to numbered files in parallel, and keep the files whose rows have not changed.
 
 A part is one such file, for example `train-00003.parquet`. A series is all the parts with one prefix, here `train`.
+
+A row's weight is how much of a part's size limit it uses: by default 1, or else for example its bytes. A part's
+signature is a hash of its rows and the export's settings. A file with an unchanged signature is not written again.
 """
 
 import hashlib
@@ -26,11 +29,13 @@ class _Part:
     def __init__(self, stem: str) -> None:
         self.stem = stem  # the file's name without its suffix
         self.row_count = 0
-        self.weight = 0.0
-        self.hash = hashlib.sha256()
+        self.weight = 0.0  # the total of the rows' weights
+        self.hash = hashlib.sha256()  # of all rows so far
+        # The rows wait here as lines of JSON. `write` closes the file, or `write_parts` does if it is not needed.
         self.spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115
 
     def add(self, row: Any, weight: float) -> None:
+        """Append a row to the temporary file as a line of JSON, and update the hash and the totals."""
         line = json.dumps(row).encode() + b"\n"
         self.spool.write(line)
         self.hash.update(line)
@@ -47,18 +52,22 @@ class _Part:
 def _group_into_parts(
     rows: Iterable[tuple[str, Any]], max_weight: float, weigh: Callable[[Any], float], digits: int
 ) -> Iterator[_Part]:
-    """Add each row to the open part of its series. Yield a part when it is full, or when the rows end."""
-    open_parts: dict[str, _Part] = {}
-    part_counts: Counter[str] = Counter()
+    """Group (series, row) tuples into parts whose total weight is at most `max_weight`.
+
+    Each series has one open part. That part is yielded when the next row would not fit in it, or when the rows end. The
+    parts of a series are numbered from 0, with `digits` digits.
+    """
+    open_part_by_series: dict[str, _Part] = {}
+    part_count_by_series: Counter[str] = Counter()
     for series, row in rows:
         weight = weigh(row)
-        if series in open_parts and open_parts[series].weight + weight > max_weight:
-            yield open_parts.pop(series)
-        if series not in open_parts:
-            open_parts[series] = _Part(f"{series}-{part_counts[series]:0{digits}d}")
-            part_counts[series] += 1
-        open_parts[series].add(row, weight)
-    yield from open_parts.values()
+        if series in open_part_by_series and open_part_by_series[series].weight + weight > max_weight:
+            yield open_part_by_series.pop(series)
+        if series not in open_part_by_series:
+            open_part_by_series[series] = _Part(f"{series}-{part_count_by_series[series]:0{digits}d}")
+            part_count_by_series[series] += 1
+        open_part_by_series[series].add(row, weight)
+    yield from open_part_by_series.values()
 
 
 def write_parts(
@@ -94,6 +103,7 @@ def write_parts(
             if folder.keep(name, signature):
                 part.spool.close()
             else:
+                # `draft` adds the file to the export, and returns the local path at which to write it.
                 path = folder.draft(name, rows=part.row_count, signature=signature)
                 submit(part.write, write, path)
     return row_count

@@ -2,6 +2,11 @@
 
 A clip's columns are its own fields, the extra columns of the user's table, and the results of the recipe's stages, such
 as tokens or embeddings. A version's table holds only the location of each array in the store, in a `STAGE_at` column.
+
+A version is one immutable snapshot of a dataset, and its manifest is the JSON file that describes it. The store is the
+folder that keeps a dataset's versions and arrays. A stage is a computation that runs on every clip, such as a codec. A
+row group is a block of rows in a Parquet file. A dataset card is a README.md that tells `datasets` which files belong
+to which split. An export's layout.json lists its files and the options that they were written with.
 """
 
 from collections.abc import Iterator, Sequence
@@ -54,15 +59,21 @@ class ParquetExport(Export):
     tensors: Literal["lists", "bytes"] = "lists"
 
     def lack(self, contents: set[str]) -> str | None:
-        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing."""
+        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing.
+
+        `contents` names what the recipe produces, such as "clips", "pairs", "codec" or "mel".
+        """
         return None if "clips" in contents else "`sources`"
 
     def sample_files(self) -> tuple[str, ...]:
         return ("train-00000.parquet",)
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        """Write the Parquet files and the dataset card, and return the details for layout.json."""
-        used_names = self._own_column_names(version)
+        """Write the Parquet files that have changed, and the dataset card.
+
+        Return the keys to add to layout.json: `arrays`, with each array's dtype and shape, and `summary`.
+        """
+        used_names = self._reserved_column_names(version)
         extras = ExtraColumns(version, is_taken=lambda name: name in used_names)
 
         location_columns = dict.fromkeys(f"{column.stage}_at" for column in version.columns if column.is_array)
@@ -72,6 +83,7 @@ class ParquetExport(Export):
         rows = ((split_names[clip["split"]], clip) for clip in version.rows("clips", columns_to_read))
 
         # A file is written again if its rows or these settings change.
+        # A stage's folder in the store changes whenever its model or its options do.
         stage_folders = [stage["folder"] for stage in version.stages.values()]
         extra_types = [str(name_and_type) for name_and_type in extras.types.items()]
         settings = (self.tensors, stage_folders, extra_types)
@@ -82,7 +94,7 @@ class ParquetExport(Export):
         summary = with_warnings({"clips": clip_count}, renaming_warning(split_names))
         return {"arrays": self._describe_arrays(version), "summary": summary}
 
-    def _own_column_names(self, version: Version) -> set[str]:
+    def _reserved_column_names(self, version: Version) -> set[str]:
         """Return the column names that the export uses itself, which a column of the user's table cannot have."""
         names = set(_non_array_types(version))
         for column in version.columns:
@@ -93,9 +105,10 @@ class ParquetExport(Export):
         return names
 
     def _write_file(self, version: Version, extras: ExtraColumns, path: Path, clips: Iterator[Clip]) -> None:
+        """Write these clips and their arrays to one Parquet file, one row group at a time."""
         row_groups = _read_row_groups(clips, ArrayReader(version))
         tables = (self._build_table(version, extras, row_group) for row_group in row_groups)
-        first_table = next(tables)
+        first_table = next(tables)  # The writer needs its schema. A file always has at least one clip.
         with path.open("wb") as file, pq.ParquetWriter(file, first_table.schema, compression="zstd") as writer:
             writer.write_table(first_table)
             for table in tables:
@@ -119,7 +132,12 @@ class ParquetExport(Export):
         return pa.table(columns)
 
     def _array_columns(self, column: Column, clips: Sequence[Clip], arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
-        """Return the Parquet columns, by name, that hold one array for each clip."""
+        """Convert one array for each clip to Arrow columns, and return those by name.
+
+        The result is one column of nested lists, or with `tensors: bytes` the three columns NAME_bytes, NAME_shape and
+        NAME_dtype. If an array has a padded sequence for each caption, the padding is removed first.
+        `clip[column.lengths]` has the real length of each of those sequences.
+        """
         has_padding = _has_padded_captions(column)
         if has_padding:
             arrays = [_remove_padding(array, clip[column.lengths]) for clip, array in zip(clips, arrays, strict=True)]
@@ -144,6 +162,7 @@ class ParquetExport(Export):
         for name, column in array_reader.columns.items():
             array = array_reader.of(first_clip, name)
             dtype = array.dtype.name
+            # `varying` is the number of leading dimensions whose size differs from clip to clip.
             shape = [None] * column.varying + list(array.shape[column.varying :])
             if self.tensors == "bytes" and array.dtype.kind == "f":
                 dtype = "float32"
@@ -176,13 +195,16 @@ def _read_row_groups(clips: Iterator[Clip], array_reader: ArrayReader) -> Iterat
 
 
 def _has_padded_captions(column: Column) -> bool:
-    """Return True if the column has a padded sequence for each caption. `lengths` names the column of real lengths."""
+    """Return True if a clip's array in this column has one padded sequence for each caption.
+
+    Only a padded column has `lengths`, which names the column with the sequences' real lengths.
+    """
     return column.per_caption and bool(column.lengths)
 
 
 def _remove_padding(sequences: NDArray[Any], lengths: list[int]) -> NDArray[Any]:
     """Concatenate sequences [captions, positions, width] without their padding, giving [sum(lengths), width]."""
-    is_real = np.arange(sequences.shape[1]) < np.array(lengths, int)[:, None]
+    is_real = np.arange(sequences.shape[1]) < np.array(lengths, int)[:, None]  # [captions, positions]
     return sequences[is_real]
 
 
@@ -200,7 +222,8 @@ def _as_nested_lists(arrays: list[NDArray[Any]]) -> pa.Array:
     """Return a column of nested lists with one cell for each array. All must have the same number of dimensions."""
     shapes = np.array([array.shape for array in arrays])  # [arrays, dimensions]
     column = pa.array(np.concatenate([array.ravel() for array in arrays]))
-    # Group the flat values into lists, starting with the innermost axis.
+    # Group the flat values into lists, starting with the innermost axis. For the shapes (2, 3) and (1, 3), axis 1
+    # gives lists of the lengths [3, 3, 3], and axis 0 then groups those lists by the lengths [2, 1].
     for axis in reversed(range(shapes.shape[1])):
         lists_per_array = shapes[:, :axis].prod(axis=1)
         list_lengths = np.repeat(shapes[:, axis], lists_per_array)

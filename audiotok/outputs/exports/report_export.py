@@ -3,6 +3,8 @@
 If `to` ends in .html or .htm, it names the page itself. Otherwise it names a folder, which gets `report.html` and, like
 any export's folder, a `layout.json`. A page by itself has no layout.json, so it carries two <meta> tags instead. One
 holds its identity, which is a hash of the version and the options. The other holds a hash of the page's own bytes.
+
+That second hash is called its digest. A version is one immutable snapshot of a dataset.
 """
 
 import re
@@ -71,6 +73,7 @@ class ReportExport(Export):
         return None
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
+        """Write the report as report.html in the export's folder. A single page is written by `run` instead."""
         folder.draft("report.html").write_bytes(render_page(version))
         return {"summary": {"file": "report.html"}}
 
@@ -85,8 +88,9 @@ class ReportExport(Export):
         uri = self.destination(version)
         if files.path_type(uri) != "file":
             return None
-        is_up_to_date = digest_of(self.identity(version)).encode() in _read_head(uri)
-        return {"file": ""} if is_up_to_date else None
+        identity_hash = digest_of(self.identity(version))
+        is_up_to_date = identity_hash.encode() in _read_head(uri)
+        return {"file": ""} if is_up_to_date else None  # `file` is relative to `to`, which is the page itself.
 
     def run(self, version: Version) -> dict[str, Any]:
         """Write the report and return its summary, in which `file` is the page's path relative to `to`."""

@@ -3,6 +3,11 @@
 A recipe may have several codec stages, so these exports must choose one. A pair is a preference pair, which has two
 sides: a chosen clip and a rejected clip. A version's tables do not hold tokens, but only their location in the store,
 in columns whose names end in `_at`.
+
+A version is one immutable snapshot of a dataset, and its manifest is the JSON file that describes it. The store is the
+folder that keeps a dataset's versions and arrays. A stage is a computation that runs on every clip, such as a codec.
+Ready-made tokens are tokens that the user supplied with the pairs, in place of audio. The main codec is the one whose
+tokens the pairs have by default.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,9 +32,12 @@ class TokenExport(Export):
         return False
 
     def lack(self, contents: set[str]) -> str | None:
-        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing."""
+        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing.
+
+        `contents` names what the recipe produces, such as "clips", "pairs", "codec", or "tokens" for ready-made tokens.
+        """
         if self.takes_pairs:
-            has_tokens = "codec" in contents or "tokens" in contents  # "tokens" are ready-made ones
+            has_tokens = "codec" in contents or "tokens" in contents
             return None if "pairs" in contents and has_tokens else "`pairs` and the codec stage"
         return None if "clips" in contents and "codec" in contents else "`sources` and the codec stage"
 
@@ -38,17 +46,18 @@ class TokenExport(Export):
 
         That is the `codec` option if it is set, or else the stage named "codec", or else the first alphabetically.
         """
-        codecs = [name for name, stage in stages.items() if "codec" in stage and "codebook_sizes" in stage]
-        is_unknown = self.codec is not None and self.codec not in codecs
-        if not codecs or is_unknown:
-            found = ", ".join(codecs) or "none"
+        # Ready-made tokens have `codebook_sizes` too, but no `codec`.
+        codec_stages = [name for name, stage in stages.items() if "codec" in stage and "codebook_sizes" in stage]
+        is_unknown = self.codec is not None and self.codec not in codec_stages
+        if not codec_stages or is_unknown:
+            codec_list = ", ".join(codec_stages) or "none"
             raise AudiotokError(
                 f"The {self.format} export takes the tokens of the stage `{self.codec or 'codec'}`, "
-                f"and there is no such codec (found: {found})."
+                f"and there is no such codec (found: {codec_list})."
             )
         if self.codec:
             return self.codec
-        return "codec" if "codec" in codecs else min(codecs)
+        return "codec" if "codec" in codec_stages else min(codec_stages)
 
     def check(self, stages: StageDescriptions) -> None:
         """Raise if the `codec` option does not name a codec stage."""
@@ -58,7 +67,7 @@ class TokenExport(Export):
     def identity(self, version: Version) -> dict[str, Any]:
         """Return everything that the output depends on, leaving out the `codec` option if it is not set.
 
-        Folders from the first release do not record that option, and this keeps them up to date.
+        Folders that audiotok 0.1 wrote do not record that option. Leaving it out lets them still count as up to date.
         """
         identity = super().identity(version)
         if not self.codec:
@@ -66,7 +75,10 @@ class TokenExport(Export):
         return identity
 
     def codec_of_pairs(self, version: Version) -> str:
-        """Return the name of the stage whose tokens to export for the version's pairs."""
+        """Return the name of the stage whose tokens to export for the version's pairs.
+
+        That is the `codec` option, or else the main codec. Raise if the pairs were not encoded with the chosen codec.
+        """
         pairing = version.manifest["pairing"]
         main_codec: str = pairing["tokens"]
         other_codecs = pairing.get("more_tokens", ())
@@ -89,20 +101,20 @@ def read_pairs_with_tokens(version: Version, codec: str, fields: Sequence[str] =
     # For the main codec, `SIDE_at` has the location and the side itself has the frames.
     # Every other codec has the two columns `SIDE_CODEC_at` and `SIDE_CODEC_frames`.
     is_main_codec = codec == version.manifest["pairing"]["tokens"]
-    prefixes = {side: side if is_main_codec else f"{side}_{codec}" for side in SIDES}
+    column_prefix_by_side = {side: side if is_main_codec else f"{side}_{codec}" for side in SIDES}
 
     columns = ["split"]
     if fields:
         columns += [f"{side}.{field}" for side in SIDES for field in fields]
     else:
         columns += SIDES
-    for prefix in prefixes.values():
+    for prefix in column_prefix_by_side.values():
         columns.append(f"{prefix}_at")
         if not is_main_codec:
             columns.append(f"{prefix}_frames")
 
     for pair in version.rows("pairs", columns):
-        for side, prefix in prefixes.items():
+        for side, prefix in column_prefix_by_side.items():
             frames = pair.get(f"{prefix}_frames", pair[side]["frames"])
             pair[side] |= {"at": pair[f"{prefix}_at"], "frames": frames}
         yield pair
@@ -111,5 +123,6 @@ def read_pairs_with_tokens(version: Version, codec: str, fields: Sequence[str] =
 def describe_codec(stage: dict[str, Any]) -> str:
     """Return a phrase for error messages, such as "mimi at 24000 Hz, with 8 codebooks of 2048"."""
     sizes = stage["codebook_sizes"]
+    # `codec` is [kind, revision]. Ready-made tokens do not have that key.
     origin = f"{stage['codec'][0]} at {stage['sample_rate_hz']} Hz" if "codec" in stage else "made elsewhere"
     return f"{origin}, with {len(sizes)} codebooks of {max(sizes)}"

@@ -26,7 +26,7 @@ def _data_url(mime_type: str, content: bytes) -> str:
 
 
 def mp3_data_url(samples: Samples) -> str:
-    """Encode mono samples at RATE_HZ as MP3, which every browser plays.
+    """Encode mono samples at RATE_HZ as MP3, which every browser plays. Very short audio is padded with silence.
 
     The bitrate is the highest, so that any loss that a listener hears comes from the dataset's codec and not from MP3.
     """
@@ -41,6 +41,7 @@ def mel_data_url(image: NDArray[np.uint8]) -> str:
     """Encode a mel spectrogram [bands, frames] as a colour PNG, with the lowest band at the bottom."""
     height, width = image.shape
     # The three zeros choose the standard compression, the standard filters and no interlacing.
+    # The format is two big-endian uint32 values, and then five single bytes.
     header = struct.pack(">IIBBBBB", width, height, _PNG_BIT_DEPTH, _PNG_PALETTE_COLOUR_TYPE, 0, 0, 0)
     rows = np.pad(image[::-1], ((0, 0), (1, 0)))  # Each row starts with a 0, which means that it is not filtered.
     chunks = [
@@ -60,6 +61,7 @@ def _palette() -> NDArray[np.uint8]:
 
 
 def _png_chunk(chunk_type: bytes, content: bytes) -> bytes:
+    """Return one chunk of a PNG file: its length, type, content and CRC. The numbers are big-endian uint32."""
     length = struct.pack(">I", len(content))
     checksum = struct.pack(">I", zlib.crc32(chunk_type + content))
     return length + chunk_type + content + checksum

@@ -2,6 +2,10 @@
 
 When a version is published, its statistics and a choice of sample clips are saved as its `figures`. The report reads
 only those and the samples' audio, so its cost does not grow with the dataset.
+
+A version is one immutable snapshot of a dataset. The store is the folder that keeps a dataset's versions and arrays. A
+stage is a computation that runs on every clip, such as a codec. A clip's `STAGE_at` says where that stage's arrays are
+stored.
 """
 
 import json
@@ -22,7 +26,7 @@ _OPTIONAL_FIGURES: dict[str, Any] = {"lost_hours": {}, "cut": None}  # the defau
 
 def render_report(version: Version, identity: str = "") -> bytes:
     """Return the report as UTF-8. `identity` goes into a <meta> tag, by which an export recognizes its own page."""
-    [figures_row] = version.rows("figures")
+    [figures_row] = version.rows("figures")  # This table has a single row, which holds one JSON object.
     figures = json.loads(figures_row["json"])
     sampler = ReportSampler(version, figures["recordings"])
     samples = _samples_with_media(version, figures, sampler)
@@ -32,7 +36,7 @@ def render_report(version: Version, identity: str = "") -> bytes:
         _OPTIONAL_FIGURES | figures | samples,
         identity=identity,
         stage_columns=_displayed_stage_columns(version),
-        # The first release saved the stages' histograms together with the others.
+        # audiotok 0.1 saved the stages' histograms together with the others.
         stage_histograms=figures.get("stage_histograms", figures["histograms"]),
         dataset_name=_dataset_name(version.store),
         version_number=version.number,
@@ -45,7 +49,15 @@ def render_report(version: Version, identity: str = "") -> bytes:
 
 
 def _samples_with_media(version: Version, figures: dict[str, Any], sampler: ReportSampler) -> dict[str, Any]:
-    """Return the figures' `clips`, `pairs` and `worst` clips by score, with audio and a spectrogram added to each."""
+    """Return the sample clips of `figures`, with audio and a spectrogram added to each clip.
+
+    The result has three lists:
+
+    - `clips` has ordinary clips.
+    - `pairs` has preference pairs, each with a `chosen` and a `rejected` clip.
+    - `worst` has a dict for each quality score, whose `clips` are those that scored worst. Their tokens are not
+      decoded.
+    """
     tokens_column = version.column("tokens")
     clips = []
     for clip in figures["clips"]:
@@ -54,14 +66,14 @@ def _samples_with_media(version: Version, figures: dict[str, Any], sampler: Repo
 
     pairs = []
     for pair in figures["pairs"]:
-        sides = {side: sampler.with_media(pair[side], pair[f"{side}_at"]) for side in ("chosen", "rejected")}
-        pairs.append(pair | sides)
+        clip_by_side = {side: sampler.with_media(pair[side], pair[f"{side}_at"]) for side in ("chosen", "rejected")}
+        pairs.append(pair | clip_by_side)
 
-    worst = []
+    worst_by_score = []
     for score in figures.get("worst", ()):
         worst_clips = [sampler.with_media(clip, token_location=None) for clip in score["clips"]]
-        worst.append(score | {"clips": worst_clips})
-    return {"clips": clips, "pairs": pairs, "worst": worst}
+        worst_by_score.append(score | {"clips": worst_clips})
+    return {"clips": clips, "pairs": pairs, "worst": worst_by_score}
 
 
 def _displayed_stage_columns(version: Version) -> list[Column]:
@@ -71,6 +83,7 @@ def _displayed_stage_columns(version: Version) -> list[Column]:
 
 
 def _jinja_environment() -> jinja2.Environment:
+    """Return a Jinja environment that loads this package's templates, with the filters that they use."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("audiotok.outputs.report", "."),
         autoescape=True,
@@ -85,7 +98,10 @@ def _jinja_environment() -> jinja2.Environment:
 
 
 def _truncated_text(value: object) -> str:
-    """Return a user's value as text of a limited length. Jinja escapes it afterwards."""
+    """Return a user's value as text of a limited length: "not set" for None, and JSON for anything but a string.
+
+    Jinja escapes the text afterwards.
+    """
     if value is None:
         return "not set"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

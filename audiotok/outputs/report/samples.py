@@ -2,6 +2,10 @@
 
 A recording is the original audio that a clip was taken from. Some preference pairs have none, because the user gave
 ready-made tokens in place of audio. A clip's `content` is a hash that identifies its audio.
+
+A version is one immutable snapshot of a dataset, and its manifest is the JSON file that describes it. The store is the
+folder that keeps a dataset's versions and arrays. A stage is a computation that runs on every clip, such as a codec. A
+location says where one array is in the store, and a clip has one under `STAGE_at` for each stage.
 """
 
 import math
@@ -51,7 +55,11 @@ class ReportSampler:
         self.decoder_error: str | None = None  # why the codec could not decode, once it has failed
 
     def codebook_usage(self, token_locations: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """Return statistics of each codebook over the tokens at these locations, or None if there are no locations."""
+        """Return statistics of each codebook over the tokens at these locations, or None if there are no locations.
+
+        The result has the numbers of `clips` and `frames` that were counted, and under `books` the
+        `_codebook_statistics` of each codebook.
+        """
         if not token_locations:
             return None
         manifest = self._version.manifest
@@ -60,31 +68,36 @@ class ReportSampler:
         else:  # The tokens are those of preference pairs.
             stage = manifest["pairing"]["tokens"]
 
-        clips = [self._array_reader.at(stage, location, "tokens")[:MAX_FRAMES_PER_CLIP] for location in token_locations]
-        tokens = np.concatenate(clips)  # [frames, codebooks]
+        tokens_by_clip = [
+            self._array_reader.at(stage, location, "tokens")[:MAX_FRAMES_PER_CLIP] for location in token_locations
+        ]
+        tokens = np.concatenate(tokens_by_clip)  # [frames, codebooks]
         sizes = self._version.stages[stage]["codebook_sizes"]
-        books = [_codebook_statistics(codes, size) for codes, size in zip(tokens.T, sizes, strict=True)]
-        return {"clips": len(token_locations), "frames": len(tokens), "books": books}
+        statistics_by_codebook = [
+            _codebook_statistics(codes, size) for codes, size in zip(tokens.T, sizes, strict=True)
+        ]
+        return {"clips": len(token_locations), "frames": len(tokens), "books": statistics_by_codebook}
 
     def with_media(self, clip: dict[str, Any], token_location: dict[str, Any] | None) -> dict[str, Any]:
         """Return the clip with `data:` URLs of its spectrogram, its original audio and its audio decoded from tokens.
 
-        They are under the keys `mel`, `original` and `decoded`. Any that is not available is None.
+        They are under the keys `mel`, `original` and `decoded`. Any that is not available is None. The original gets
+        the recipe's loudness gain. The key `ready_made` is True if the user gave tokens in place of audio.
         """
         recording = self._recordings[clip["content"]]
-        original = None
-        decoded = None
+        original_samples = None
+        decoded_samples = None
         if not recording["ready_made"]:
-            original = _read_original(recording)
-            if original is not None and self._gain_column:
-                original = apply_gain(original, clip.get(self._gain_column.name))
+            original_samples = _read_original(recording)
+            if original_samples is not None and self._gain_column:
+                original_samples = apply_gain(original_samples, clip.get(self._gain_column.name))
             if token_location:
-                decoded = self._decode(token_location)
-        spectrogram = self._spectrogram(clip, original)
+                decoded_samples = self._decode(token_location)
+        spectrogram = self._spectrogram(clip, original_samples)
         return clip | {
             "mel": None if spectrogram is None else mel_data_url(spectrogram),
-            "original": None if original is None else mp3_data_url(original),
-            "decoded": None if decoded is None else mp3_data_url(decoded),
+            "original": None if original_samples is None else mp3_data_url(original_samples),
+            "decoded": None if decoded_samples is None else mp3_data_url(decoded_samples),
             "ready_made": recording["ready_made"],
         }
 
@@ -103,6 +116,7 @@ class ReportSampler:
 
     @cached_property
     def _codec(self) -> Codec:
+        """Load the codec that made the version's tokens, on first use."""
         assert self._tokens_column
         return load_recorded_codec(self._version.stages[self._tokens_column.stage])
 
@@ -126,7 +140,11 @@ class ReportSampler:
 
 
 def _codebook_statistics(codes: NDArray[Any], size: int) -> dict[str, Any]:
-    """Return how many of a codebook's codes occur, and their entropy in bits beside the largest possible entropy."""
+    """Return how well these codes use a codebook with `size` entries.
+
+    The keys are `size`, `used` (the number of different codes), `bits` (their entropy) and `max_bits` (the entropy if
+    all codes were equally common).
+    """
     counts = np.bincount(codes, minlength=size)[:size]  # The slice drops the pad value, which equals the size.
     probabilities = counts[counts > 0] / counts.sum()
     entropy_bits = abs(float((probabilities * np.log2(probabilities)).sum()))
@@ -134,7 +152,11 @@ def _codebook_statistics(codes: NDArray[Any], size: int) -> dict[str, Any]:
 
 
 def _read_original(recording: dict[str, Any]) -> Samples | None:
-    """Return the start of a clip's original audio at RATE_HZ, or None if its file is gone or has changed."""
+    """Return the start of a clip's original audio at RATE_HZ, or None if its file is gone or has changed.
+
+    `recording` has the file's `uri`, the `digest` (hash) that its bytes had when the version was made, and the optional
+    keys that locate the clip inside the file.
+    """
     try:
         reference = AudioRef(
             recording["uri"],

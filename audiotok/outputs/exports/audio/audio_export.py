@@ -2,6 +2,14 @@
 
 The `layout` option chooses the arrangement of the files. The `webdataset` layout packs the clips into tar files. Every
 other layout has one audio file for each clip, and metadata files that list the clips.
+
+A version is one immutable snapshot of a dataset, and its manifest is the JSON file that describes it. A stage is a
+computation that runs on every clip, such as a codec. A recording is the original audio that a clip was taken from. A
+dataset card is a README.md that tells Hugging Face `datasets` how to load the files. A signature is a hash of
+everything that a file is made from.
+
+`folder.draft(name)` adds a file to the export, and returns the local path at which to write it. The file layout.json,
+which every export has, lists the written files. It is unrelated to the `layout` option.
 """
 
 from collections.abc import Iterator
@@ -32,8 +40,8 @@ from audiotok.recipe import Name
 from audiotok.store.versions import Version
 
 MAX_PENDING_CLIPS = 16_384  # This many clips are collected and sorted by recording before they are written.
-CLIPS_PER_JOB = 64
-BUFFERED_CHARACTERS = 4 << 20
+CLIPS_PER_JOB = 64  # A job is a list of clips that one thread writes.
+BUFFERED_CHARACTERS = 4 << 20  # Metadata lines are written to their files when this much text is waiting.
 QWEN3_RATE_HZ = 24_000
 QWEN3_CODEBOOKS = 16
 
@@ -54,6 +62,7 @@ class AudioExport(TokenExport):
 
     @model_validator(mode="after")
     def _check_options_fit_layout(self) -> Self:
+        """Raise ValueError if the layout cannot have this audio format or sample rate, or ignores a set option."""
         if self.layout in ("ljspeech", "piper") and self.audio_format == "flac":
             raise ValueError(f"the {self.layout} layout holds WAV files")
         if self.layout == "qwen3" and self.sample_rate not in (None, QWEN3_RATE_HZ):
@@ -65,7 +74,10 @@ class AudioExport(TokenExport):
         return self
 
     def lack(self, contents: set[str]) -> str | None:
-        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing."""
+        """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing.
+
+        `contents` names what the recipe produces, such as "clips", "pairs", "codec" or "mel".
+        """
         if self.layout == "qwen3":  # Only this layout requires a codec.
             return super().lack(contents)
         return None if "clips" in contents else "`sources`"
@@ -83,6 +95,7 @@ class AudioExport(TokenExport):
         return files_by_layout[self.layout]
 
     def why_empty(self, summary: dict[str, Any]) -> str | None:
+        """Return the reason why the export is empty, or None if the `summary` from `write` counts any clips."""
         return None if summary["clips"] else f"the {self.layout} layout needs captions, and no clip has one"
 
     def check(self, stages: StageDescriptions) -> None:
@@ -90,41 +103,43 @@ class AudioExport(TokenExport):
         super().check(stages)
         if self.layout != "qwen3":
             return
-        name = self.codec_among(stages)
-        stage = stages[name]
-        codec_kind = stage["codec"][0]
+        stage_name = self.codec_among(stages)
+        stage = stages[stage_name]
+        codec_kind = stage["codec"][0]  # The list is [kind, revision].
         if codec_kind != "qwen3" or len(stage["codebook_sizes"]) != QWEN3_CODEBOOKS:
             raise AudiotokError(
                 f"The qwen3 layout needs all {QWEN3_CODEBOOKS} codebooks of Qwen/Qwen3-TTS-Tokenizer-12Hz, but the "
-                f"stage `{name}` is {describe_codec(stage)}. Change that, or name another with `codec`."
+                f"stage `{stage_name}` is {describe_codec(stage)}. Change that, or name another with `codec`."
             )
 
     @property
     def _file_format(self) -> str:
+        """Return "wav" or "flac": the `audio_format` option, or else the default of the layout."""
         if self.audio_format:
             return self.audio_format
         return "flac" if self.layout == "webdataset" else "wav"
 
     def _describe_audio(self, version: Version, clip: Clip) -> ClipAudio:
-        """Return the description of the audio file to write for a clip."""
+        """Return where a clip's audio is, and the gain, the sample rate and the format to write it with."""
         default_rate_hz = QWEN3_RATE_HZ if self.layout == "qwen3" else clip["sample_rate"]
         gain_column = version.gain  # None unless the recipe normalizes loudness
         return ClipAudio(
             id=clip["id"],
             audio=clip["audio"],
-            cell=clip["cell"],
+            cell=clip["cell"],  # where the recording is inside that file, if the file is a table or an archive
             start_s=clip["start_s"],
             end_s=clip["end_s"],
-            content=clip["content"],
+            content=clip["content"],  # a hash that identifies the clip's audio
             gain_db=clip[gain_column.name] if gain_column else None,
             rate_hz=self.sample_rate or default_rate_hz,
             format=self._file_format,
         )
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
-        """Write the clips in the chosen layout, and return the details for layout.json."""
+        """Write the clips in the chosen layout, and return {"summary": the counts and warnings}, for layout.json."""
         self.check(version.stages)
         codec = self.codec_among(version.stages) if version.column("tokens") else None
+        # The dataset card includes this hash, so that `datasets` does not reuse its cache of an older export.
         signature = digest_of(version.manifest["checksum"], self.identity(version)["options"])
         card_writer = AudioCardWriter(folder, version.manifest["clips"], signature)
         if self.layout == "webdataset":
@@ -134,7 +149,7 @@ class AudioExport(TokenExport):
     def _write_tar_layout(
         self, version: Version, folder: OutputFolder, codec: str | None, card_writer: AudioCardWriter
     ) -> dict[str, Any]:
-        """Write the webdataset layout, and return the export's summary."""
+        """Write the tar files and, if needed, a dataset card. Return the count `clips` and any `warning`."""
         describe_audio = partial(self._describe_audio, version)
         tars = write_tars(version, folder, describe_audio, codec, max_tar_bytes=self.shard_mb * 1e6)
         card_warning = card_writer.write_for_tars(
@@ -145,7 +160,11 @@ class AudioExport(TokenExport):
     def _write_file_layout(
         self, version: Version, folder: OutputFolder, codec: str | None, card_writer: AudioCardWriter
     ) -> dict[str, Any]:
-        """Write a layout that has one audio file for each clip, and return the export's summary."""
+        """Write an audio file for each clip, the metadata files and, if the `folder` layout needs one, a dataset card.
+
+        Return the export's summary: `clips` is the number written, `left_out` counts the others by reason, and
+        `warning` is present if there is one.
+        """
         metadata = self._layout_metadata(version, codec)
         metadata_files = _MetadataFiles(folder)
         clip_count = self._write_clips(version, folder, metadata, metadata_files)
@@ -153,8 +172,10 @@ class AudioExport(TokenExport):
         counts_by_split = version.manifest["clips"]
         card_warning = None
         if isinstance(metadata, FolderMetadata):
-            paths = {split: metadata_files.paths[metadata.file_of_split(split)] for split in counts_by_split}
-            card_warning = card_writer.write_for_folders(paths, metadata.schema, self._file_format)
+            metadata_path_by_split = {
+                split: metadata_files.paths[metadata.file_of_split(split)] for split in counts_by_split
+            }
+            card_warning = card_writer.write_for_folders(metadata_path_by_split, metadata.schema, self._file_format)
 
         uncaptioned_count = sum(counts_by_split.values()) - clip_count
         left_out = {"with no caption": uncaptioned_count} if uncaptioned_count else {}
@@ -177,11 +198,12 @@ class AudioExport(TokenExport):
 
         An audio file of the previous export is kept if it is unchanged. A clip that has no lines is left out.
         """
-        pending: list[tuple[ClipAudio, Path]] = []
+        pending: list[tuple[ClipAudio, Path]] = []  # the audio files still to write, with their local paths
         clip_count = 0
         with bounded_thread_pool() as submit:
 
             def submit_pending() -> None:
+                """Have the threads write the audio files that have been collected so far."""
                 for job in _split_into_jobs(pending):
                     submit(write_clip_files, job)
                 pending.clear()
@@ -194,9 +216,9 @@ class AudioExport(TokenExport):
                 metadata_files.append(metadata.file_of_clip(clip), lines)
 
                 audio = self._describe_audio(version, clip)
-                name = metadata.path(clip)
-                if not folder.keep(name, audio.signature):
-                    pending.append((audio, folder.draft(name, signature=audio.signature)))
+                file_name = metadata.path(clip)
+                if not folder.keep(file_name, audio.signature):
+                    pending.append((audio, folder.draft(file_name, signature=audio.signature)))
                 if len(pending) == MAX_PENDING_CLIPS:
                     submit_pending()
             submit_pending()
@@ -213,10 +235,11 @@ class _MetadataFiles:
     def __init__(self, folder: OutputFolder) -> None:
         self.paths: dict[str, Path] = {}  # the local path of each file, by its name in the export
         self._folder = folder
-        self._buffered_lines: dict[str, list[str]] = {}
+        self._buffered_lines: dict[str, list[str]] = {}  # by the file's name in the export
         self._buffered_characters = 0
 
     def append(self, name: str, lines: list[str]) -> None:
+        """Buffer lines for the file `name`, adding it to the export if it is new. Flush if the buffer is full."""
         if name not in self.paths:
             self.paths[name] = self._folder.draft(name)
         self._buffered_lines.setdefault(name, []).extend(lines)
@@ -225,6 +248,7 @@ class _MetadataFiles:
             self.flush()
 
     def flush(self) -> None:
+        """Append all buffered lines to their files, and empty the buffer."""
         for name, lines in self._buffered_lines.items():
             with self.paths[name].open("a", encoding="utf-8", newline="") as file:
                 file.writelines(f"{line}\n" for line in lines)
@@ -235,7 +259,7 @@ class _MetadataFiles:
 def _split_into_jobs(clips_and_paths: list[tuple[ClipAudio, Path]]) -> Iterator[list[tuple[ClipAudio, Path]]]:
     """Split clips into jobs of about CLIPS_PER_JOB. Clips from one input file stay together, so it is read once."""
     job: list[tuple[ClipAudio, Path]] = []
-    previous_uri = None
+    previous_uri = None  # `clip.audio` is the URI of the clip's input file.
     for clip, path in sorted(clips_and_paths, key=lambda clip_and_path: clip_and_path[0].audio):
         if len(job) >= CLIPS_PER_JOB and clip.audio != previous_uri:
             yield job

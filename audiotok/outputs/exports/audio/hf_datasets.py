@@ -33,6 +33,11 @@ class AudioCardWriter:
     """The writer of an audio export's dataset card. `signature` must change whenever the export's rows change."""
 
     def __init__(self, folder: OutputFolder, splits: Collection[str], signature: str) -> None:
+        """Choose each split's name in `datasets`.
+
+        The names that `datasets` would infer are used if it can tell all splits apart. Otherwise a single split is
+        named "train", and several splits get their own names, changed to a form that `datasets` allows.
+        """
         self._folder = folder
         self._signature = signature
 
@@ -40,12 +45,12 @@ class AudioCardWriter:
         self._splits_can_be_inferred = inferred_names is not None
         self._renaming_warning = None
         if inferred_names:
-            self._split_names = inferred_names
+            self._hf_name_by_split = inferred_names
         elif len(splits) == 1:
-            self._split_names = dict.fromkeys(splits, "train")
+            self._hf_name_by_split = dict.fromkeys(splits, "train")
         else:
-            self._split_names = unique_hf_split_names(splits)
-            self._renaming_warning = renaming_warning(self._split_names)
+            self._hf_name_by_split = unique_hf_split_names(splits)
+            self._renaming_warning = renaming_warning(self._hf_name_by_split)
 
     def write_for_folders(self, metadata_paths: Mapping[str, Path], schema: pa.Schema, audio_format: str) -> str | None:
         """Write a card for the `folder` layout if it needs one. Return a warning for the user, or None.
@@ -86,39 +91,48 @@ class AudioCardWriter:
         """Write the card, unless the user has a README.md there. Return a warning for the user, or None.
 
         `patterns` are glob patterns for the files of a split, with "{split}" in place of its name.
+
+        `extra_header` has more keys for the card's YAML header.
         """
-        if self._folder.holds_foreign(DATASET_CARD_FILE):
+        if self._folder.holds_foreign(DATASET_CARD_FILE):  # A foreign file is one that no export wrote.
             return (
                 "`datasets` needs a card to read it rightly, "
                 f"but its folder has a {DATASET_CARD_FILE} of yours. Move that away."
             )
         patterns_by_split: dict[str, str | list[str]] = {}
-        for split, name in self._split_names.items():
-            glob_escaped = safe_file_name(split).replace("[", "[[]")
-            patterns_by_split[name] = [pattern.format(split=glob_escaped) for pattern in patterns]
+        for split, hf_name in self._hf_name_by_split.items():
+            glob_escaped = safe_file_name(split).replace("[", "[[]")  # In a glob, "[[]" matches a literal "[".
+            patterns_by_split[hf_name] = [pattern.format(split=glob_escaped) for pattern in patterns]
         body = ["The clips of an audiotok dataset."]
         write_dataset_card(self._folder, patterns_by_split, self._signature, body, **extra_header)
         return self._renaming_warning
 
 
 def _infer_split_names(splits: Collection[str]) -> dict[str, str] | None:
-    """Return the name that `datasets` would infer for each split, or None if it would merge or miss any split."""
-    names = {}
+    """Return the name that `datasets` would infer for each split, or None if it would merge or miss any split.
+
+    `datasets` looks for a keyword that is a whole word of the name. So "dev-clean" becomes "validation", but "device"
+    matches nothing.
+    """
+    hf_name_by_split = {}
     for split in splits:
-        matches = [
-            name
-            for name, keywords in _KEYWORDS_BY_SPLIT.items()
+        matching_hf_names = [
+            hf_name
+            for hf_name, keywords in _KEYWORDS_BY_SPLIT.items()
             if re.search(rf"(^|{_WORD_SEPARATOR})({keywords})($|{_WORD_SEPARATOR})", split)
         ]
-        if len(matches) != 1:
+        if len(matching_hf_names) != 1:
             return None
-        names[split] = matches[0]
-    are_distinct = len(set(names.values())) == len(splits)
-    return names if are_distinct else None
+        hf_name_by_split[split] = matching_hf_names[0]
+    are_distinct = len(set(hf_name_by_split.values())) == len(splits)
+    return hf_name_by_split if are_distinct else None
 
 
 def _read_json_chunks(path: Path, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
-    """Read a file of JSON lines in the same chunks as `datasets` does. With no schema, each infers its types."""
+    """Yield a file of JSON lines as tables, split at the same places as `datasets` splits it.
+
+    With no `schema`, the column types of each table are inferred from its own lines.
+    """
     with path.open("rb") as file:
         while chunk := file.read(_JSON_CHUNK_BYTES):
             chunk += file.readline()  # Complete the last line.
@@ -141,10 +155,14 @@ def _json_types_can_be_inferred(paths: Collection[Path]) -> bool:
 
 
 def _to_card_feature(column_type: pa.DataType) -> dict[str, Any]:
-    """Return an Arrow type in the notation of a dataset card's `features`."""
+    """Return an Arrow type in the notation of a dataset card's `features`.
+
+    For example, double gives {"dtype": "float64"}, list<string> gives {"list": "string"}, and struct<id: string> gives
+    {"struct": [{"name": "id", "dtype": "string"}]}.
+    """
     if pa.types.is_list(column_type):
-        item = _to_card_feature(column_type.value_type)
-        return {"list": item.get("dtype", item)}  # A list of scalars names only their dtype.
+        element_feature = _to_card_feature(column_type.value_type)
+        return {"list": element_feature.get("dtype", element_feature)}  # A list of scalars names only their dtype.
     if pa.types.is_struct(column_type):
         return {"struct": [{"name": field.name, **_to_card_feature(field.type)} for field in column_type]}
     arrow_name = str(column_type)

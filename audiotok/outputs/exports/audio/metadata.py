@@ -2,6 +2,10 @@
 
 A layout is the arrangement of files that a trainer expects. Each class here names the files of one layout, and formats
 the lines that list a clip. A clip's source is the table or folder that it came from.
+
+A version is one immutable snapshot of a dataset. A clip is a row of its `clips` table, as a dict with keys such as
+`id`, `split`, `captions`, `speaker`, `source` and `seconds`. A voice is a speaker, or all clips of one source that have
+no speaker. A voice's reference clip is the sample from which Qwen3-TTS learns how the voice sounds.
 """
 
 import csv
@@ -42,11 +46,14 @@ class LayoutMetadata(ABC):
         self._warning_counts: Counter[str] = Counter()  # how many clips each warning applies to
 
     def warnings(self) -> list[str]:
-        """Return warnings about the clips whose lines have been formatted so far."""
+        """Return a sentence for each warning that applies to any clip so far, such as "12 clips with no speaker..."."""
         return [f"{count:,} {warning}" for warning, count in self._warning_counts.items() if count]
 
     def _count_warning(self, warning: str, applies: bool) -> None:
-        """Count one more clip for a warning if it applies. Warnings are reported in the order first passed here."""
+        """Add one clip to a warning's count if `applies` is True.
+
+        Otherwise 0 is added, which still gives the warning its place in the order in which warnings are reported.
+        """
         self._warning_counts[warning] += 1 if applies else 0
 
     def file_of_split(self, split: str) -> str:
@@ -73,18 +80,21 @@ class FolderMetadata(LayoutMetadata):
 
     def __init__(self, format: str, version: Version) -> None:
         super().__init__(format)
-        self._columns = MetadataColumns(version)
+        self._columns = MetadataColumns(version)  # speaker, seconds, the user's extra columns, and scores
         self._has_text = any(clip["captions"] for clip in version.rows("clips", ["captions"]))
 
     @property
     def schema(self) -> pa.Schema:
-        """Return the names and types of a line's keys."""
+        """Return the keys of a metadata line, with their types: file_name, id, text and the other columns.
+
+        `text` is left out if no clip has a caption.
+        """
         string_columns = ["file_name", "id", "text"] if self._has_text else ["file_name", "id"]
         return pa.schema(dict.fromkeys(string_columns, pa.string()) | self._columns.types(per_caption=True))
 
     def lines(self, clip: Clip) -> list[str]:
         """Return a line of JSON for each caption. A clip with no caption gets one line too."""
-        file_name = self.path(clip).rpartition("/")[2]
+        file_name = self.path(clip).rpartition("/")[2]  # the part after the last slash
         lines = []
         for caption_index, caption in enumerate(clip["captions"] or [""]):
             row = {"file_name": file_name, "id": clip["id"]}
@@ -162,22 +172,24 @@ class Qwen3Metadata(LayoutMetadata):
     name = "{}.jsonl"
 
     def __init__(self, format: str, version: Version, codec: str, root: str | None) -> None:
+        """Read all clips once, to choose each voice's reference clip and to find the voices that have captions."""
         super().__init__(format)
         self._codec = codec
         self._array_reader = ArrayReader(version)
         self._path_prefix = f"{root.rstrip('/')}/" if root else ""
 
-        self._references: dict[Voice, _ReferenceRank] = {}
+        self._reference_by_voice: dict[Voice, _ReferenceRank] = {}
         self._captioned_voices: set[Voice] = set()
         for clip in version.rows("clips", ["id", "source", "speaker", "split", "seconds", "captions"]):
             voice = _voice_of(clip)
             rank = self._rank_as_reference(clip)
-            if voice not in self._references or rank < self._references[voice]:
-                self._references[voice] = rank
+            if voice not in self._reference_by_voice or rank < self._reference_by_voice[voice]:
+                self._reference_by_voice[voice] = rank
             if clip["captions"]:
                 self._captioned_voices.add(voice)
 
     def _rank_as_reference(self, clip: Clip) -> _ReferenceRank:
+        """Return the sort key that says how good the clip is as its voice's reference clip. Smaller is better."""
         min_seconds, max_seconds = REFERENCE_SECONDS
         return _ReferenceRank(
             has_no_caption=not clip["captions"],
@@ -188,6 +200,7 @@ class Qwen3Metadata(LayoutMetadata):
         )
 
     def warnings(self) -> list[str]:
+        """Return the warnings about clips, and one more if there are several voices and so several metadata files."""
         warnings = super().warnings()
         voice_count = len(self._captioned_voices)
         if voice_count > 1:
@@ -197,7 +210,10 @@ class Qwen3Metadata(LayoutMetadata):
         return warnings
 
     def file_of_clip(self, clip: Clip) -> str:
-        """Return SPLIT.jsonl if there is one voice, and otherwise SPLIT.SPEAKER.jsonl."""
+        """Return the name of the clip's metadata file: SPLIT.jsonl for one voice, and otherwise SPLIT.SPEAKER.jsonl.
+
+        A clip with no speaker uses its source's name. `clip_file_stem` turns any text into a safe and unique file name.
+        """
         if len(self._captioned_voices) == 1:
             return super().file_of_clip(clip)
         speaker = clip["speaker"]
@@ -214,8 +230,9 @@ class Qwen3Metadata(LayoutMetadata):
             applies=bool(clip["captions"]) and not clip["speaker"],
         )
         audio_path = self._path_prefix + self.path(clip)
-        reference_path = self._path_prefix + self._references[_voice_of(clip)].path
-        codes = self._array_reader.at(self._codec, clip[f"{self._codec}_at"], "tokens").tolist()
+        reference_path = self._path_prefix + self._reference_by_voice[_voice_of(clip)].path
+        token_location = clip[f"{self._codec}_at"]  # The clip's row holds only where its tokens are stored.
+        codes = self._array_reader.at(self._codec, token_location, "tokens").tolist()  # [frames, codebooks]
         return [
             json.dumps({"audio": audio_path, "text": caption, "ref_audio": reference_path, "audio_codes": codes})
             for caption in clip["captions"]
@@ -223,6 +240,7 @@ class Qwen3Metadata(LayoutMetadata):
 
 
 def _voice_of(clip: Clip) -> Voice:
+    """Return the key of the clip's voice: (speaker,), or (None, source) if the clip has no speaker."""
     return (clip["speaker"],) if clip["speaker"] else (None, clip["source"])
 
 
@@ -231,6 +249,7 @@ def _on_one_line(text: str) -> str:
 
 
 def _to_csv_line(cells: list[str]) -> str:
+    """Join cells with |, quoting them as CSV does where necessary."""
     line = io.StringIO()
     csv.writer(line, delimiter="|", lineterminator="").writerow(cells)
     return line.getvalue()

@@ -2,6 +2,10 @@
 
 They are the clip's speaker and length, the extra columns of the user's own table, and each result of the recipe's
 stages that is not an array, such as a quality score.
+
+A stage is a computation that runs on every clip, such as a codec. A version is one immutable snapshot of a dataset.
+audiotok recognizes some column names, such as `text` or `start`, when it reads a table. An export may be read back as a
+table, so its other columns must avoid those names.
 """
 
 import re
@@ -17,7 +21,8 @@ from audiotok.store.versions import Version
 
 _CLIP_FIELD_TYPES = {"speaker": pa.string(), "seconds": pa.float64()}
 
-# When audiotok reads the export as a source, it prefers `text` and `speaker` to these names, so they do no harm.
+# TEXT_NAMES and SPEAKER_NAMES are in order of preference, and these are the names after `text` and `speaker`. When
+# audiotok reads the export as a source, it prefers those two columns, so a column with one of these names does no harm.
 _LOWER_PRIORITY_NAMES = (
     *TEXT_NAMES[TEXT_NAMES.index("text") + 1 :],
     *SPEAKER_NAMES[SPEAKER_NAMES.index("speaker") + 1 :],
@@ -33,20 +38,21 @@ class MetadataColumns:
     """
 
     def __init__(self, version: Version) -> None:
+        """Find the columns, and choose each one's exported name. A new name gets underscores until it is unique."""
         self._stage_columns = [column for column in version.columns if not column.is_array]
         stage_column_names = [column.name for column in self._stage_columns]
-        taken = {"id", *_CLIP_FIELD_TYPES, *stage_column_names}
-        self._extras = ExtraColumns(version, is_taken=lambda name: name in taken or is_recognized_column(name))
-        taken |= self._extras.types.keys()
+        used_names = {"id", *_CLIP_FIELD_TYPES, *stage_column_names}
+        self._extras = ExtraColumns(version, is_taken=lambda name: name in used_names or is_recognized_column(name))
+        used_names |= self._extras.types.keys()
 
-        self._exported_names: dict[str, str] = {}
+        self._exported_name_by_original: dict[str, str] = {}
         for name in (*self._extras.types, *stage_column_names):
             exported_name = _unambiguous_name(name)
             if exported_name != name:
-                while exported_name in taken:
+                while exported_name in used_names:
                     exported_name += "_"
-            self._exported_names[name] = exported_name
-            taken.add(exported_name)
+            self._exported_name_by_original[name] = exported_name
+            used_names.add(exported_name)
 
     def types(self, *, per_caption: bool) -> dict[str, pa.DataType]:
         """Return each column's Arrow type, by its exported name.
@@ -54,34 +60,37 @@ class MetadataColumns:
         `per_caption` is True if a row is one caption, and False if a row is a whole clip. In a whole clip's row, a
         column with a value for each caption is a list.
         """
-        column_types = dict(self._extras.types)
+        type_by_original_name = dict(self._extras.types)
         for column in self._stage_columns:
-            column_types[column.name] = pa.type_for_alias(column.type) if per_caption else column.arrow_type
-        renamed = {self._exported_names[name]: column_type for name, column_type in column_types.items()}
-        return _CLIP_FIELD_TYPES | renamed
+            type_by_original_name[column.name] = pa.type_for_alias(column.type) if per_caption else column.arrow_type
+        type_by_exported_name = {
+            self._exported_name_by_original[name]: column_type for name, column_type in type_by_original_name.items()
+        }
+        return _CLIP_FIELD_TYPES | type_by_exported_name
 
     def of(self, clip: Clip, caption: int | None = None) -> dict[str, Any]:
         """Return a clip's value in each column, by its exported name.
 
         A column with a value for each caption gives the one at the index `caption`, or the whole list if that is None.
         """
-        values = self._extras.of(clip)
+        value_by_original_name = self._extras.of(clip)
         for column in self._stage_columns:
             value = clip[column.name]
             if column.per_caption and caption is not None:
                 value = value[caption] if value else None
-            values[column.name] = value
+            value_by_original_name[column.name] = value
 
         row = {name: clip[name] for name in _CLIP_FIELD_TYPES}
-        for name, value in values.items():
-            row[self._exported_names[name]] = value
+        for name, value in value_by_original_name.items():
+            row[self._exported_name_by_original[name]] = value
         return row
 
 
 def _unambiguous_name(name: str) -> str:
     """Return a name for a column that neither audiotok nor `datasets` would read as having a special meaning.
 
-    Only a stage's column can need the prefix, because `ExtraColumns` has already renamed those of the user's table.
+    For example, "start" becomes "stage_start", and "mic_file_name" becomes "mic_filename". Only a stage's column can
+    need the prefix, because `ExtraColumns` has already renamed those of the user's table.
     """
     if is_recognized_column(name) and normalize_name(name) not in _LOWER_PRIORITY_NAMES:
         name = f"stage_{name}"

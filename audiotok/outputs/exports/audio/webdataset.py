@@ -2,6 +2,10 @@
 
 Each clip is up to three members of a tar, with the same name before the suffix: its audio, its metadata (`.json`), and
 its codec tokens (`.tokens.npy`) if the recipe has a codec.
+
+A sample is all the members of one clip. A version is one immutable snapshot of a dataset. A stage is a computation that
+runs on every clip, such as a codec. The store is the folder that keeps a dataset's versions and arrays. A dataset card
+is a README.md that tells Hugging Face `datasets` how to load the tars.
 """
 
 import io
@@ -53,12 +57,13 @@ class _NonNullColumns:
 
     def __init__(self) -> None:
         self._in_any_row: set[str] = set()
-        self._in_first_row: dict[str, set[str]] = {}
+        self._in_first_row: dict[str, set[str]] = {}  # by split
 
     def add_row(self, split: str, row: dict[str, Any]) -> None:
+        """Record which columns of one clip's metadata have a value. An empty list, or [None], counts as no value."""
         non_null = {name for name, value in row.items() if value not in (None, [], [None])}
         self._in_any_row |= non_null
-        self._in_first_row.setdefault(split, non_null)
+        self._in_first_row.setdefault(split, non_null)  # Only the split's first row is recorded.
 
     def are_all_in_first_rows(self) -> bool:
         """Return True if each column that has a value in any row has one in the first row of every split."""
@@ -76,13 +81,16 @@ def write_tars(
 
     Clips are assigned to tars by an upper bound on their size, which is known before any audio is encoded. So a tar of
     the previous export can be kept if its clips have not changed.
+
+    `describe_audio` returns where a clip's audio is and how to encode it.
     """
     columns = MetadataColumns(version)
-    codec_stage = version.stages[codec] if codec else {}
+    codec_stage = version.stages[codec] if codec else {}  # the stage's description, such as its `frame_rate_hz`
     max_captions = max((len(clip["captions"]) for clip in version.rows("clips", ["captions"])), default=0)
     non_null_columns = _NonNullColumns()
 
     def samples() -> Iterator[tuple[str, _TarSample]]:
+        """Yield the start of each clip's tar name and its sample, and record which of its columns have a value."""
         for clip in version.rows("clips"):
             metadata = _clip_metadata(clip, columns, max_captions)
             non_null_columns.add_row(clip["split"], metadata)
@@ -92,6 +100,7 @@ def write_tars(
             max_bytes = _max_sample_bytes(clip["seconds"], audio.rate_hz, codec_stage, metadata_json)
             yield safe_file_name(clip["split"]), _TarSample(audio, metadata_json, token_location, max_bytes)
 
+    # `write_parts` groups the samples into files whose total `weigh` is at most `size`, and calls `write` for each.
     clip_count = write_parts(
         folder,
         samples(),
@@ -115,7 +124,11 @@ def _clip_metadata(clip: Clip, columns: MetadataColumns, max_captions: int) -> d
 
 
 def _member_types(columns: MetadataColumns, max_captions: int, *, has_tokens: bool) -> dict[str, pa.DataType]:
-    """Return the Arrow type of each of a clip's members other than its audio, by suffix."""
+    """Return the Arrow type of each of a clip's members other than its audio, by the member's suffix.
+
+    `max_captions` is the largest number of captions of any clip. It decides whether `text` is a list, a string or
+    absent.
+    """
     json_fields = {"id": pa.string()}
     if max_captions > 1:
         json_fields["text"] = pa.list_(pa.string())
@@ -138,7 +151,10 @@ def _max_sample_bytes(seconds: float, rate_hz: int, codec_stage: dict[str, Any],
 
 
 def _write_tar(version: Version, codec: str | None, path: Path, rows: Iterator[Any]) -> None:
-    """Write one tar. Each of the `rows` is a `_TarSample` that has passed through JSON, and so is a plain list."""
+    """Write one tar, with each clip's audio, its metadata and, if `codec` names a stage, its tokens.
+
+    Each of the `rows` is a `_TarSample` that has passed through JSON, and so is a plain list of its fields.
+    """
     samples = [_TarSample(ClipAudio(*audio_fields), *other_fields) for audio_fields, *other_fields in rows]
     array_reader = ArrayReader(version)
     with scratch_folder() as scratch, tarfile.open(path, "w") as tar:
@@ -155,13 +171,13 @@ def _write_tar(version: Version, codec: str | None, path: Path, rows: Iterator[A
                 assert sample.token_location is not None
                 tokens = array_reader.at(codec, sample.token_location, "tokens")
                 npy_file = io.BytesIO()
-                np.save(npy_file, tokens.astype("<i4"))
+                np.save(npy_file, tokens.astype("<i4"))  # little-endian int32
                 _add_member(tar, f"{stem}.tokens.npy", npy_file)
 
 
 def _add_member(tar: tarfile.TarFile, name: str, file: BinaryIO) -> None:
     """Add the whole content of `file` to the tar, with no time or owner, so that the tar is reproducible."""
     member = tarfile.TarInfo(name)
-    member.size = file.seek(0, io.SEEK_END)
+    member.size = file.seek(0, io.SEEK_END)  # `seek` returns the new position, which is the file's size.
     file.seek(0)
     tar.addfile(member, file)

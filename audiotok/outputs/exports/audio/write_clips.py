@@ -3,6 +3,9 @@
 A recording is an audio file, a member of an archive, or audio in a table's cell. A clip is all or part of a recording.
 A version stores no audio, but only each clip's content key: a hash of the recording's bytes, the clip's start and end,
 and its channel. That key is checked first, so that a recording that has changed is never exported.
+
+A version is one immutable snapshot of a dataset. A reference (`AudioRef`) tells the decoder which file, time span and
+channel to read. A digest is a hash of a recording's bytes.
 """
 
 import re
@@ -24,7 +27,7 @@ from audiotok.io.digests import digest_of, digest_stream
 from audiotok.store.content_keys import possible_content_keys
 
 REVISION = 1  # Raise this when the same clip would be written with different bytes.
-MAX_WAV_BYTES = (1 << 32) - 1024
+MAX_WAV_BYTES = (1 << 32) - 1024  # A WAV header stores sizes in 32 bits.
 
 _CONTENT_KEY_INPUTS = pa.schema(
     {
@@ -61,7 +64,10 @@ class ClipAudio(NamedTuple):
 
     @property
     def place(self) -> tuple[str, int, str]:
-        """Return a sort key. In this order, each recording and each archive is read only once."""
+        """Return the sort key (file's URI, offset in the archive or 0, cell).
+
+        Writing clips in this order reads each recording and each archive only once.
+        """
         cell = self.cell or ""
         is_in_archive = cell.startswith(("tar:", "zip:"))
         offset = member_offset(cell) if is_in_archive else 0
@@ -71,7 +77,8 @@ class ClipAudio(NamedTuple):
 def clip_file_stem(clip_id: str) -> str:
     """Return a file name for a clip, without a suffix, that every file system and trainer accepts.
 
-    It has no dots. It starts with the recording's name, and ends with a hash of the id, which makes it unique.
+    It has no dots. It starts with the recording's name, and ends with a hash of the id, which makes it unique. For
+    example, "pets/dog bark.wav" gives "dog_bark-" and 12 characters of the hash.
     """
     file_name = clip_id.rpartition("/")[2]
     without_suffix = _FILE_SUFFIX_IN_ID.sub("", file_name)
@@ -100,21 +107,21 @@ def _verified_references(clips: Sequence[ClipAudio]) -> list[AudioRef]:
     clip has two candidates, the mix of all channels and the channel in its id, and the content key decides.
     """
     references = _references_to_mixed_audio(clips)
-    digests = _digest_recordings(clips, references)
+    digest_by_recording = _digest_recordings(clips, references)
 
-    candidates = []
+    candidates = []  # two for each clip: the mix at an even index, and the single channel right after it
     for clip, reference in zip(clips, references, strict=True):
         candidates.append(reference)
         candidates.append(replace(reference, channel=_channel_in_id(clip.id)))
-    candidate_keys = _content_keys_of(candidates, digests)
+    content_keys_by_candidate = _content_keys_of(candidates, digest_by_recording)
 
     verified = []
     for clip_index, clip in enumerate(clips):
         mixed_index = 2 * clip_index
         channel_index = mixed_index + 1
-        if clip.content in candidate_keys[mixed_index]:
+        if clip.content in content_keys_by_candidate[mixed_index]:
             verified.append(candidates[mixed_index])
-        elif clip.content in candidate_keys[channel_index]:
+        elif clip.content in content_keys_by_candidate[channel_index]:
             verified.append(candidates[channel_index])
         else:
             raise _recording_error(clip, "has changed")
@@ -123,35 +130,41 @@ def _verified_references(clips: Sequence[ClipAudio]) -> list[AudioRef]:
 
 def _references_to_mixed_audio(clips: Sequence[ClipAudio]) -> list[AudioRef]:
     """Return a reference to each clip with all channels mixed. Raise if a clip's file no longer exists."""
-    stats = {}
+    stat_by_uri = {}
     for clip in clips:
-        if clip.audio in stats:
+        if clip.audio in stat_by_uri:
             continue
         if files.path_type(clip.audio) != "file":
             raise _recording_error(clip, "has gone")
-        stats[clip.audio] = files.stat(clip.audio)
-    return [AudioRef(clip.audio, stats[clip.audio], clip.cell, clip.start_s, clip.end_s) for clip in clips]
+        stat_by_uri[clip.audio] = files.stat(clip.audio)
+    return [AudioRef(clip.audio, stat_by_uri[clip.audio], clip.cell, clip.start_s, clip.end_s) for clip in clips]
 
 
 def _digest_recordings(clips: Sequence[ClipAudio], references: Sequence[AudioRef]) -> dict[AudioRef, str]:
-    """Map each recording to the hash of its current bytes, reading it only once."""
-    digests = {}
+    """Map each recording to the hash of its current bytes, reading it only once. Raise if it cannot be read.
+
+    `reference.recording` refers to the whole recording, so all clips of one recording share that key.
+    """
+    digest_by_recording = {}
     opener = AudioOpener(references)
     for clip, reference in zip(clips, references, strict=True):
-        if reference.recording in digests:
+        if reference.recording in digest_by_recording:
             continue
         try:
             with opener.file(reference) as file:
-                digests[reference.recording] = digest_stream(file)
+                digest_by_recording[reference.recording] = digest_stream(file)
         except (BadInput, IndexError, KeyError, pa.ArrowInvalid):  # The table or archive no longer has the recording.
             raise _recording_error(clip, "has changed") from None
-    return digests
+    return digest_by_recording
 
 
-def _content_keys_of(references: Sequence[AudioRef], digests: dict[AudioRef, str]) -> list[tuple[str, str]]:
-    """Return two content keys for each reference: one for an intact file, and one for a file that needs repair."""
+def _content_keys_of(references: Sequence[AudioRef], digest_by_recording: dict[AudioRef, str]) -> list[tuple[str, str]]:
+    """Return the two content keys that each reference may have.
+
+    The first is its key if the file is intact. The second is its key if the file is damaged and the decoder repairs it.
+    """
     columns = {
-        "digest": [digests[reference.recording] for reference in references],
+        "digest": [digest_by_recording[reference.recording] for reference in references],
         "start_s": [reference.start_s for reference in references],
         "end_s": [reference.end_s for reference in references],
         "channel": [reference.channel for reference in references],
@@ -163,6 +176,7 @@ def _content_keys_of(references: Sequence[AudioRef], digests: dict[AudioRef, str
 
 
 def _channel_in_id(clip_id: str) -> int | None:
+    """Return the number in the last "#channel-N" of a clip's id, or None if the id has none."""
     channels = _CHANNEL_IN_ID.findall(clip_id)
     return int(channels[-1]) if channels else None
 

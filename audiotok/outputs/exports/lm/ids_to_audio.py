@@ -23,9 +23,9 @@ from audiotok.outputs.exports.output_folder import read_layout
 
 # This matches what Python prints around the list in `tensor([1, 2], device='cuda:0')` or `array([1, 2])`.
 _ARRAY_WRAPPER = re.compile(r"^\s*(tensor|array)\(|(,\s*(device|dtype)=.*)?\)\s*$")
-_WORD = re.compile(r"[^\s,\[\]]+")
+_WORD = re.compile(r"[^\s,\[\]]+")  # anything between spaces, commas and square brackets
 _INTEGER = re.compile(r"-?[0-9]{1,18}")  # few enough digits to fit in an int64
-_GAP_BETWEEN_LISTS = re.compile(r"\][\s,]*\[")
+_GAP_BETWEEN_LISTS = re.compile(r"\][\s,]*\[")  # the "], [" in "[[1, 2], [3, 4]]"
 _NOT_ONE_SEQUENCE = "The ids should be one sequence of whole numbers. Of a batch, pass one row at a time."
 
 
@@ -48,8 +48,8 @@ def _to_id_list(ids: Any) -> list[int]:
     if array.size == 0:
         return []
 
-    has_integers = array.dtype.kind in "iu"
-    is_one_sequence = array.ndim > 0 and array.size == array.shape[-1]
+    has_integers = array.dtype.kind in "iu"  # signed or unsigned
+    is_one_sequence = array.ndim > 0 and array.size == array.shape[-1]  # as in the shapes [n] and [1, n]
     if not (has_integers and is_one_sequence):
         raise AudiotokError(_NOT_ONE_SEQUENCE)
     return list(array.ravel().tolist())
@@ -91,7 +91,8 @@ def decode_ids(
     if layout is None or "template" not in layout:
         raise AudiotokError(f"{export} is not the folder of an lm export.")
 
-    tokens, error = Template(**layout["template"]).tokens_in(_to_id_list(ids))
+    template = Template(**layout["template"])
+    tokens, error = template.tokens_in(_to_id_list(ids))  # With an error, these are the complete frames before it.
     frame_count, codebook_count = tokens.shape
     if error and frame_count == 0:
         raise AudiotokError(f"The sequence is malformed: {error}.")

@@ -3,6 +3,11 @@
 Each row holds text and audio as ids of one vocabulary. Markers are special ids that show where the text or the audio
 starts or ends. Codes are the codec's tokens, and each gets an id too. A `Template` says which ids these are, and a
 `Vocabulary` is the model's text tokenizer with those ids added. A stage is a part of the recipe, such as a codec.
+
+A preset is a set of default options for one family of models. A version is one immutable snapshot of a dataset, and its
+manifest is the JSON file that describes it. The store is the folder that keeps the versions. Its pins record which
+commit of each Hugging Face Hub model it uses. Ready-made tokens are tokens that the user supplied with preference
+pairs, in place of audio. An export's layout.json lists its files and the options that they were written with.
 """
 
 import os
@@ -47,6 +52,7 @@ class CodecRequirements(Settings):
 
 
 def _vocabulary_cache_key(export: "LmExport", checkpoint: Checkpoint, codebook_sizes: list[int]) -> tuple[Any, ...]:
+    """Return the cache key for `LmExport._load_vocabulary`: the options, the tokenizer's hash and the sizes."""
     return export.model_dump_json(), checkpoint.digest, *codebook_sizes
 
 
@@ -75,11 +81,11 @@ class LmExport(TokenExport):
 
     @model_validator(mode="before")
     @classmethod
-    def _apply_preset(cls, given: Any) -> Any:
+    def _apply_preset(cls, user_options: Any) -> Any:
         """Fill in the preset's value for each option that the user did not set."""
-        preset = str(given.get("preset", "generic"))
+        preset = str(user_options.get("preset", "generic"))
         check_key(preset, PRESETS)
-        return PRESETS[preset] | given
+        return PRESETS[preset] | user_options
 
     @model_validator(mode="after")
     def _check_speaker_format(self) -> Self:
@@ -95,6 +101,7 @@ class LmExport(TokenExport):
         return "train-00000.parquet", "tokenizer/tokenizer.json"
 
     def why_empty(self, summary: dict[str, Any]) -> str | None:
+        """Return the reason why the export is empty, or None if the `summary` from `write` counts any rows."""
         return None if summary["rows"] else f"there are no {self.rows} with text and within max_length"
 
     def identity(self, version: Version) -> dict[str, Any]:
@@ -120,15 +127,16 @@ class LmExport(TokenExport):
             version, codec, vocabulary, template, self.with_speaker, self.max_length, mask_prompt=self.loss == "audio"
         )
 
-        split_names = unique_hf_split_names(version.manifest[self.rows])
-        rows = builder.plan_rows(split_names)
+        count_by_split = version.manifest[self.rows]  # `self.rows` is "clips" or "pairs".
+        split_names = unique_hf_split_names(count_by_split)
+        planned_rows = builder.plan_rows(split_names)  # These hold the tokens' locations, and not the tokens.
         # A file is written again if its rows or these settings change.
         settings = (asdict(template), self.loss, version.stages[codec]["folder"], vocabulary.digest)
-        row_count = write_parts(folder, rows, self.rows_per_file, ".parquet", settings, builder.write_file)
+        row_count = write_parts(folder, planned_rows, self.rows_per_file, ".parquet", settings, builder.write_file)
 
         card_text = "`layout.json` gives the template of its ids."
         write_parquet_card(folder, version, builder.row_counts, "rows", card_text, split_names)
-        has_new_tokens = len(vocabulary) > vocabulary.own_size
+        has_new_tokens = len(vocabulary) > vocabulary.own_size  # `own_size` is the tokenizer's original size.
         if self.takes_pairs or has_new_tokens:
             self._write_tokenizer(folder, vocabulary, template)
 
@@ -141,7 +149,11 @@ class LmExport(TokenExport):
         }
 
     def _write_tokenizer(self, folder: OutputFolder, vocabulary: Vocabulary, template: Template) -> None:
-        """Save the tokenizer under tokenizer/. For pairs, it is set up for a trainer that encodes the rows itself."""
+        """Save the extended tokenizer in the export's subfolder tokenizer/.
+
+        Rows of pairs are strings, which the trainer encodes itself. For those, the saved tokenizer adds no special
+        tokens, and its end-of-sequence token is the last marker of a row.
+        """
         last_id = template.after_audio[-1] if self.takes_pairs else None
         with tempfile.TemporaryDirectory() as temporary_folder:
             vocabulary.save(Path(temporary_folder), last_id)
@@ -159,33 +171,46 @@ class LmExport(TokenExport):
         return pins.find("tokenizer", self.tokenizer, self.revision, find_tokenizer)
 
     def _codec_stage_name(self, stages: StageDescriptions) -> str:
-        """Return the stage whose tokens to export. Pairs that came with ready-made tokens have those in "tokens"."""
+        """Return the name of the stage whose tokens to export.
+
+        For pairs with ready-made tokens and no `codec` option, that is the stage named "tokens". Otherwise it is one of
+        the recipe's codecs.
+        """
         if self.takes_pairs and "tokens" in stages and not self.codec:
             return "tokens"
         return self.codec_among(stages)
 
     def _check_and_load(self, stages: StageDescriptions, pins: ModelPins | None) -> tuple[Vocabulary, Template]:
         """Check the codec against the options, and return the vocabulary and the template for it."""
-        name = self._codec_stage_name(stages)
-        self._check_codec(name, stages[name])
-        return self._load_vocabulary(self._find_tokenizer(pins), list(stages[name]["codebook_sizes"]))
+        stage_name = self._codec_stage_name(stages)
+        self._check_codec(stage_name, stages[stage_name])
+        return self._load_vocabulary(self._find_tokenizer(pins), list(stages[stage_name]["codebook_sizes"]))
 
-    def _check_codec(self, name: str, stage: dict[str, Any]) -> None:
+    def _check_codec(self, stage_name: str, stage: dict[str, Any]) -> None:
         """Raise if a codec stage does not meet the `needs` option, or has a codebook larger than `stride`."""
-        sizes = stage["codebook_sizes"]
-        actual = {"codebooks": len(sizes), "codebook_size": max(sizes)}
+        codebook_sizes = stage["codebook_sizes"]
+        actual_by_property = {"codebooks": len(codebook_sizes), "codebook_size": max(codebook_sizes)}
         if "codec" in stage:  # The kind and the sample rate of ready-made tokens are unknown, so they are not checked.
-            actual |= {"kind": stage["codec"][0], "sample_rate": stage["sample_rate_hz"]}
+            actual_by_property |= {"kind": stage["codec"][0], "sample_rate": stage["sample_rate_hz"]}
 
-        required = self.needs.model_dump(exclude_none=True)
-        if any(key in actual and actual[key] != value for key, value in required.items()):
-            requirements = ", ".join(f"{key} {value}" for key, value in required.items())
-            raise AudiotokError(
-                f"The lm export's preset {self.preset} needs a codec with {requirements}, but the stage `{name}` is "
-                f"{describe_codec(stage)}. Change that, or name another with `codec`."
+        required_by_property = self.needs.model_dump(exclude_none=True)
+        has_mismatch = any(
+            property_name in actual_by_property and actual_by_property[property_name] != required_value
+            for property_name, required_value in required_by_property.items()
+        )
+        if has_mismatch:
+            requirements = ", ".join(
+                f"{property_name} {required_value}" for property_name, required_value in required_by_property.items()
             )
-        if self.stride and self.stride < max(sizes):  # A stride of 0 is allowed, and lets all codebooks share ids.
-            raise AudiotokError(f"The lm export's stride is {self.stride}, less than a codebook of {max(sizes)}.")
+            raise AudiotokError(
+                f"The lm export's preset {self.preset} needs a codec with {requirements}, but the stage "
+                f"`{stage_name}` is {describe_codec(stage)}. Change that, or name another with `codec`."
+            )
+        # A stride of 0 is allowed, and lets all codebooks share ids.
+        if self.stride and self.stride < max(codebook_sizes):
+            raise AudiotokError(
+                f"The lm export's stride is {self.stride}, less than a codebook of {max(codebook_sizes)}."
+            )
 
     @cached(LRUCache(2), key=_vocabulary_cache_key, lock=threading.Lock())
     def _load_vocabulary(self, checkpoint: Checkpoint, codebook_sizes: list[int]) -> tuple[Vocabulary, Template]:
@@ -195,19 +220,23 @@ class LmExport(TokenExport):
         """
         vocabulary = Vocabulary(checkpoint)
         template = self._build_template(vocabulary, codebook_sizes)
-        vocabulary.take(template)
+        vocabulary.take(template)  # This adds a token for each of the template's ids.
         if self.takes_pairs and not _survives_round_trip(vocabulary, template):
             raise AudiotokError(f"{self.tokenizer} does not encode its own tokens back to their ids, as pairs need.")
         return vocabulary, template
 
     def _build_template(self, vocabulary: Vocabulary, codebook_sizes: list[int]) -> Template:
-        """Resolve the options to ids. Markers with a new spelling are added to the vocabulary."""
+        """Return the template that the options describe, with defaults for `stride` and `base`.
+
+        A marker that is given as a new string is added to the vocabulary. Raise if a marker's id is also a code's id.
+        """
         before_text = vocabulary.ids_of(self.before_text)
         before_audio = vocabulary.ids_of(self.before_audio)
         after_audio = vocabulary.ids_of(self.after_audio)
         stride = max(codebook_sizes) if self.stride is None else self.stride
         base = self.base
         if base is None:
+            # Codebook `index` has the ids from base + stride * index, so this many ids cover all codebooks.
             code_count = max(stride * index + size for index, size in enumerate(codebook_sizes))
             base = vocabulary.first_code_id(before_text + before_audio + after_audio, code_count)
 
@@ -219,7 +248,10 @@ class LmExport(TokenExport):
 
 
 def _survives_round_trip(vocabulary: Vocabulary, template: Template) -> bool:
-    """Return True if all audio ids and a sample prompt can be written as strings that encode back to the same ids."""
+    """Return True if all audio ids and a sample prompt can be written as strings that encode back to the same ids.
+
+    `spell` turns ids into a string. `spell_prompt` returns None if it finds no string that gives the prompt's ids.
+    """
     completion_ids = [*template.codes, *template.after_audio]
     if not vocabulary.encodes_to(vocabulary.spell(completion_ids), completion_ids):
         return False

@@ -4,6 +4,11 @@ A row is a prompt (text between markers) and its completion (audio, and the end 
 for each caption of each clip, or a row of strings for each preference pair. Rows are built in two passes. The first
 pass plans each row, with only the location of its codec tokens in the store. The second pass reads the tokens, and runs
 only for files that have changed.
+
+Ids are entries of the language model's vocabulary, and markers are the ids that show where the text or the audio starts
+or ends. To spell ids is to write them as a string that the tokenizer encodes back to the same ids. A preference pair
+has a rejected clip and a chosen clip. A version is one immutable snapshot of a dataset. The store is the folder that
+keeps a dataset's versions and arrays.
 """
 
 import re
@@ -26,7 +31,7 @@ from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Version
 
 IGNORE_INDEX = -100  # PyTorch's cross-entropy loss skips labels with this value.
-ROW_GROUP_ROWS = 200
+ROW_GROUP_ROWS = 200  # the number of rows in each row group of a Parquet file
 
 _ID_LIST = pa.list_(pa.int32())
 _PLACEHOLDER = re.compile(r"\{text\}|\{speaker\}|\{speaker_lower\}")
@@ -68,7 +73,11 @@ class LmRowBuilder(ABC):
         """Return a row's values in the order of `schema`. `completions` has the ids for each of its token locations."""
 
     def plan_rows(self, split_names: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
-        """Yield each row that fits in `max_length`, as its split's exported name and the data for `write_file`."""
+        """Yield (its split's exported name, (prompt, token locations)) for each row that fits in `max_length`.
+
+        `write_file` takes the second item. `split_names` maps each split to its exported name. The rows are counted in
+        `row_counts` and `left_out` as they are yielded or skipped.
+        """
         array_reader = ArrayReader(self.version)
         for row in self._candidate_rows():
             if self._is_too_long(array_reader, row):
@@ -78,6 +87,7 @@ class LmRowBuilder(ABC):
                 yield split_names[row.split], (row.prompt, row.token_locations)
 
     def _is_too_long(self, array_reader: ArrayReader, row: LmRow) -> bool:
+        """Return True if the prompt and the row's longest completion together have more than `max_length` ids."""
         if not self.max_length:
             return False
         completions = self._read_completions(array_reader, row.token_locations)
@@ -92,7 +102,7 @@ class LmRowBuilder(ABC):
                     self._cells(prompt, self._read_completions(array_reader, token_locations))
                     for prompt, token_locations in planned_rows
                 ]
-                columns = list(zip(*row_group, strict=True))
+                columns = list(zip(*row_group, strict=True))  # This transposes the rows into columns.
                 writer.write_table(pa.table(columns, self.schema))
 
     def _read_completions(self, array_reader: ArrayReader, token_locations: list[dict[str, Any]]) -> list[list[int]]:
@@ -105,9 +115,9 @@ class LmRowBuilder(ABC):
         """Return the text in `speaker_format`, or unchanged if there is no speaker."""
         if not speaker:
             return text
-        values = {"{text}": text, "{speaker}": speaker, "{speaker_lower}": speaker.lower()}
+        text_by_placeholder = {"{text}": text, "{speaker}": speaker, "{speaker_lower}": speaker.lower()}
         # One pass replaces all placeholders, so a caption that itself contains "{speaker}" is left alone.
-        return _PLACEHOLDER.sub(lambda match: values[match[0]], self.speaker_format)
+        return _PLACEHOLDER.sub(lambda match: text_by_placeholder[match[0]], self.speaker_format)
 
 
 class ClipRowBuilder(LmRowBuilder):
@@ -118,7 +128,8 @@ class ClipRowBuilder(LmRowBuilder):
     )
 
     def _candidate_rows(self) -> Iterator[LmRow]:
-        location_column = f"{self.codec}_at"
+        """Yield a row for each caption of each clip, and count the clips that have no caption in `left_out`."""
+        location_column = f"{self.codec}_at"  # This column says where each clip's tokens are stored.
         for clip in self.version.rows("clips", ["id", "split", "captions", "speaker", location_column]):
             if not clip["captions"]:
                 self.left_out["with no caption"] += 1
@@ -128,6 +139,7 @@ class ClipRowBuilder(LmRowBuilder):
                 yield LmRow(clip["split"], (clip["id"], prompt_ids), len(prompt_ids), [clip[location_column]])
 
     def _cells(self, prompt: Any, completions: list[list[int]]) -> tuple[Any, ...]:
+        """Return a row's id, input_ids, labels and attention_mask. `prompt` is (the clip's id, the prompt's ids)."""
         clip_id, prompt_ids = prompt
         [completion_ids] = completions
         input_ids = prompt_ids + completion_ids
@@ -143,6 +155,7 @@ class PairRowBuilder(LmRowBuilder):
     schema = pa.schema({"prompt": pa.string(), "chosen": pa.string(), "rejected": pa.string()})
 
     def _candidate_rows(self) -> Iterator[LmRow]:
+        """Yield a row for each pair. A pair whose prompt cannot be spelled is skipped, and counted in `left_out`."""
         pairs = read_pairs_with_tokens(self.version, self.codec)
         for pair, speaker in zip(pairs, _speakers_of_pairs(self.version), strict=True):
             text = self._with_speaker(pair["chosen"]["prompt"], speaker)
@@ -151,9 +164,11 @@ class PairRowBuilder(LmRowBuilder):
                 self.left_out["whose prompt does not encode back to its ids"] += 1
                 continue
             prompt, prompt_length = spelled
-            yield LmRow(pair["split"], prompt, prompt_length, [pair[side]["at"] for side in SIDES])
+            token_locations = [pair[side]["at"] for side in SIDES]  # the rejected clip's, and then the chosen clip's
+            yield LmRow(pair["split"], prompt, prompt_length, token_locations)
 
     def _cells(self, prompt: Any, completions: list[list[int]]) -> tuple[Any, ...]:
+        """Return a row's prompt, chosen and rejected strings. `completions` has the rejected clip's ids first."""
         rejected_ids, chosen_ids = completions
         return prompt, self.vocabulary.spell(chosen_ids), self.vocabulary.spell(rejected_ids)
 
@@ -163,6 +178,7 @@ def _speakers_of_pairs(version: Version) -> Iterator[str | None]:
 
     Pairs have no speaker column, so they are joined to the clips by `content`, which is a hash of the audio.
     """
+    # Several clips may have the same audio, so `min` picks one of their speakers. The result has one row for each pair.
     query = """
         SELECT min(speaker)
         FROM chosen LEFT JOIN clips USING (content)

@@ -66,15 +66,18 @@ class Template:
     @property
     def codes(self) -> range:
         """Return the range of ids that stand for audio codes."""
-        end = int((self.first_ids + self.codebook_sizes).max())
-        return range(self.base, end)
+        end_of_each_slot = self.first_ids + self.codebook_sizes  # one past the slot's last id
+        return range(self.base, int(end_of_each_slot.max()))
 
     def prompt(self, text: Sequence[int]) -> list[int]:
         """Return the ids that come before the audio, given the ids of the text."""
         return [*self.before_text, *text, *self.before_audio]
 
     def completion(self, tokens: NDArray[Any]) -> list[int]:
-        """Return the ids of codec tokens [frames, codebooks], frame by frame, followed by the end markers."""
+        """Return the ids of codec tokens [frames, codebooks], frame by frame, followed by the end markers.
+
+        If `repeats` says so, each frame that repeats the frame before it is dropped first.
+        """
         if self.repeats != "keep":
             compared = tokens[:, :1] if self.repeats == "drop_by_first_code" else tokens
             differs_from_previous = (compared[1:] != compared[:-1]).any(axis=1)
@@ -97,6 +100,7 @@ class Template:
 
         slot_count = len(self.codebook_sizes)
         frame_count, leftover_codes = divmod(end - start, slot_count)
+        # `end` can be 0 only if there is no start marker, because the audio would begin after that marker.
         if end == 0 and ids and ids[0] not in self.codes:
             error = f"it has no marker {self.before_audio[-1]} to start the audio, and does not start with a code"
         elif leftover_codes and not error:
@@ -139,17 +143,17 @@ class Template:
     def _describe_invalid_id(self, token_id: int, position: int, audio_start: int) -> str:
         """Return an error message that says what the id is, and which ids were expected at its position."""
         if token_id in self.codes and self.stride:
-            found = f"a code of slot {(token_id - self.base) // self.stride}"
+            meaning_of_id = f"a code of slot {(token_id - self.base) // self.stride}"
         elif token_id in self.markers:
-            found = "a marker"
+            meaning_of_id = "a marker"
         else:
-            found = "no code"
+            meaning_of_id = "no code"
 
         frame, slot = divmod(position - audio_start, len(self.codebook_sizes))
         first_id = int(self.first_ids[slot])
         last_id = first_id + self.codebook_sizes[slot] - 1
         return (
-            f"the id at position {position} is {token_id}, {found}, "
+            f"the id at position {position} is {token_id}, {meaning_of_id}, "
             f"where frame {frame} needs a code of slot {slot}: {first_id} to {last_id}"
         )
 

@@ -3,6 +3,14 @@
 The `lm` export needs two kinds of ids besides text. Markers are special ids that show where the text or the audio
 starts or ends. Codes are the ids of the codec's tokens. A `Template` lists both. They are reserved: a caption that
 happens to contain the spelling of such a token must still be encoded as ordinary text.
+
+A token's spelling is the string that stands for it, such as "<|audio_start|>". An added token is one that was put on
+top of the tokenizer's trained vocabulary. A custom token is an added token spelled <custom_token_N>. There are three
+tokenizers here:
+
+- `_tokenizer` is the model's own, from transformers. Tokens are added to it, and it is the one that is saved.
+- `_full_tokenizer` is a copy that recognizes the spellings of markers and codes in a string.
+- `_text_tokenizer` is a copy that encodes those spellings as ordinary text.
 """
 
 import json
@@ -25,6 +33,7 @@ class Vocabulary:
     """A text tokenizer to which a template's markers and codes are added. Call `take` before encoding or saving."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        """Load the tokenizer from a model's files. Raise if it is not a fast tokenizer, which is needed to copy it."""
         from transformers import AutoTokenizer
 
         self.name = checkpoint.model
@@ -54,14 +63,14 @@ class Vocabulary:
         are used again, so that the ids stay the same.
         """
         after_markers = max(markers) + 1
-        spellings = {token_id: spelling for spelling, token_id in self._tokenizer.get_added_vocab().items()}
+        spelling_by_id = {token_id: spelling for spelling, token_id in self._tokenizer.get_added_vocab().items()}
 
         def is_custom_token(token_id: int) -> bool:
-            return bool(_CUSTOM_TOKEN.fullmatch(spellings.get(token_id, "")))
+            return bool(_CUSTOM_TOKEN.fullmatch(spelling_by_id.get(token_id, "")))
 
-        end = after_markers + code_count
-        has_codes = all(is_custom_token(token_id) for token_id in range(after_markers, end))
-        if has_codes and not is_custom_token(end):
+        after_codes = after_markers + code_count
+        all_are_custom_tokens = all(is_custom_token(token_id) for token_id in range(after_markers, after_codes))
+        if all_are_custom_tokens and not is_custom_token(after_codes):
             return after_markers
         return max(len(self), after_markers)
 
@@ -69,8 +78,10 @@ class Vocabulary:
         """Add a token for each spelling that the vocabulary does not have yet."""
         from tokenizers import AddedToken
 
-        known = self._tokenizer.get_vocab()
-        new_tokens = [AddedToken(spelling, normalized=False) for spelling in spellings if spelling not in known]
+        id_by_spelling = self._tokenizer.get_vocab()
+        new_tokens = [
+            AddedToken(spelling, normalized=False) for spelling in spellings if spelling not in id_by_spelling
+        ]
         self._tokenizer.add_tokens(new_tokens)
 
     def take(self, template: Template) -> None:
@@ -91,7 +102,7 @@ class Vocabulary:
         self._full_tokenizer = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         self._full_tokenizer.no_truncation()
         self._full_tokenizer.no_padding()
-        added_tokens = self._full_tokenizer.get_added_tokens_decoder()
+        added_tokens = self._full_tokenizer.get_added_tokens_decoder()  # {id: AddedToken}
         self._check_codes_are_not_text(template, added_tokens)
 
         control_ids = _find_control_ids(template, added_tokens, size)
@@ -102,16 +113,16 @@ class Vocabulary:
 
     def _grow_to(self, size: int) -> None:
         """Add tokens spelled <custom_token_N> until the vocabulary has at least `size` ids."""
-        known = self._tokenizer.get_vocab()
+        id_by_spelling = self._tokenizer.get_vocab()
         missing_count = size - len(self)
-        number = len(self) - self.own_size
-        spellings: list[str] = []
-        while len(spellings) < missing_count:
+        number = len(self) - self.own_size  # N counts all tokens that were added here, including markers.
+        new_spellings: list[str] = []
+        while len(new_spellings) < missing_count:
             spelling = f"<custom_token_{number}>"
-            if spelling not in known:
-                spellings.append(spelling)
+            if spelling not in id_by_spelling:
+                new_spellings.append(spelling)
             number += 1
-        self._add_tokens(spellings)
+        self._add_tokens(new_spellings)
 
     def _check_codes_are_not_text(self, template: Template, added_tokens: dict[int, Any]) -> None:
         """Raise if the id of an audio code belongs to the tokenizer's ordinary vocabulary."""
@@ -131,14 +142,17 @@ class Vocabulary:
         return list(self._text_tokenizer.encode(escaped_text).ids)
 
     def _escape_reserved(self, tokenizer: Any, text: str) -> str:
-        """Insert a zero-width space into each part of the text that `tokenizer` would encode as a reserved id."""
+        """Insert a zero-width space into each part of the text that `tokenizer` would encode as a reserved id.
+
+        The invisible space breaks up the spelling, so that the tokenizer no longer recognizes it as one token.
+        """
         encoding = tokenizer.encode(text, add_special_tokens=False)
-        starts = {
+        reserved_token_starts = {
             start
             for token_id, (start, _) in zip(encoding.ids, encoding.offsets, strict=True)
             if token_id in self._reserved_ids
         }
-        for start in sorted(starts, reverse=True):  # Going backwards keeps the earlier offsets valid.
+        for start in sorted(reserved_token_starts, reverse=True):  # Going backwards keeps the earlier offsets valid.
             # The space goes after the token's first visible character.
             text = text[:start] + re.sub(r"(\S)", rf"\1{_ZERO_WIDTH_SPACE}", text[start:], count=1)
         return text
@@ -208,8 +222,10 @@ def _find_control_ids(template: Template, added_tokens: dict[int, Any], size: in
         for token_id in (*template.markers, template.base)
         if token_id in added_tokens and not added_tokens[token_id].special
     ]
-    start = min(non_special_ids, default=size)
-    return {token_id for token_id, token in added_tokens.items() if token.special or start <= token_id < size}
+    first_control_id = min(non_special_ids, default=size)
+    return {
+        token_id for token_id, token in added_tokens.items() if token.special or first_control_id <= token_id < size
+    }
 
 
 def _copy_without_matching(tokenizer: Any, control_ids: set[int]) -> Any:
@@ -219,14 +235,17 @@ def _copy_without_matching(tokenizer: Any, control_ids: set[int]) -> Any:
     config = json.loads(tokenizer.to_str())
     for token in config["added_tokens"]:
         if token["id"] in control_ids:
-            token["special"] = True
+            token["special"] = True  # Only special tokens can be excluded from matching, as is done below.
     copy = Tokenizer.from_str(json.dumps(config))
     copy.encode_special_tokens = True  # Despite its name, this stops special tokens from being matched in the text.
     return copy
 
 
 def _rewrite_config_for_transformers_4(path: Path, input_names: Sequence[str]) -> None:
-    """Rewrite a saved tokenizer's config with the keys of transformers 4, which many trainers pin. 5 reads them too."""
+    """Rewrite a saved tokenizer_config.json with the keys that transformers 4 expects.
+
+    Many trainers require that version, and transformers 5 reads these keys too.
+    """
     config = json.loads(path.read_bytes())
     config["tokenizer_class"] = "PreTrainedTokenizerFast"  # This class loads tokenizer.json without changing it.
     config["model_input_names"] = list(input_names)
