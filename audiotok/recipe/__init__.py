@@ -20,6 +20,7 @@ def recipe_folder(info: ValidationInfo) -> str:
 
 
 def _resolve_location(location: str, info: ValidationInfo) -> str:
+    """Make a path absolute, starting from the recipe's folder. A URI is already absolute."""
     return files.absolute(location, recipe_folder(info))
 
 
@@ -31,7 +32,7 @@ Share = Annotated[float, Field(ge=0, le=1)]  # a fraction of the whole
 def check_key(key: object, known: Collection[str]) -> None:
     """Raise ValueError if `key` is not one of the `known` keys, and suggest the most similar one."""
     if key not in known:
-        [nearest] = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0)
+        [nearest] = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0)  # Any key is close enough.
         raise ValueError(f"unknown key '{key}'; the nearest known one is '{nearest}'")
 
 
@@ -43,6 +44,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, section: Any) -> Any:
+        """Raise ValueError if a section has an unknown key, unless the subclass allows those. Read None as {}."""
         if section is None:  # YAML gives None for a key with nothing under it, as in `mel:`
             return {}
         if isinstance(section, dict) and cls.model_config["extra"] == "forbid":

@@ -2,6 +2,8 @@
 
 Reading a table uses them to find the audio, the caption, the speaker and the span (a start and an end time). The audio
 export avoids them for its other columns, so that an export can be read back as a source.
+
+Names are compared after `normalize_name`, so that differences such as capitals do not matter.
 """
 
 import re
@@ -30,7 +32,10 @@ _SPAN_WORDS = ("start", "begin", "onset", "offset", "end", "stop", "finish", "ch
 
 
 def time_column_base_word(column: str) -> str | None:
-    """Return a column's name without "time" and a unit, such as "start" for `start_time_ms`, or else None."""
+    """Return a column's name without "time" and a unit, such as "start" for `start_time_ms`.
+
+    A single word is returned whole. Return None if the name has any other form, as `speaker_id` does.
+    """
     match = _TIME_COLUMN.fullmatch(normalize_name(column))
     return match["base_word"] if match else None
 
@@ -44,5 +49,5 @@ def is_span_column(column: str) -> bool:
 def is_recognized_column(column: str) -> bool:
     """Return True if a column with this name would have a special meaning, and not just be passed along."""
     name = normalize_name(column)
-    usual_names = (*AUDIO_NAMES, *TEXT_NAMES, *YOUTUBE_NAMES, *SPEAKER_NAMES, "group", "split")
-    return name in usual_names or bool(NUMBERED_CAPTION.fullmatch(name)) or is_span_column(column)
+    recognized_names = (*AUDIO_NAMES, *TEXT_NAMES, *YOUTUBE_NAMES, *SPEAKER_NAMES, "group", "split")
+    return name in recognized_names or bool(NUMBERED_CAPTION.fullmatch(name)) or is_span_column(column)

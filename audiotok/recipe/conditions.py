@@ -34,21 +34,21 @@ class Aliases(list[Any]):
         return repr(self[0])
 
 
-def _equals(cell: object, value: Value) -> bool:
+def _equals(cell: object, recipe_value: Value) -> bool:
     """Return True if a table's cell equals a value from the recipe.
 
-    A table may hold any cell as text, so the cell is parsed as the type of `value`. None equals an empty cell.
+    A table may hold any cell as text, so the cell is parsed as the type of `recipe_value`. None equals an empty cell.
     """
-    if isinstance(value, bool):
-        return parse_bool(cell) is value
-    if isinstance(value, int | float):
-        return parse_exact_number(cell) == value
+    if isinstance(recipe_value, bool):
+        return parse_bool(cell) is recipe_value
+    if isinstance(recipe_value, int | float):
+        return parse_exact_number(cell) == recipe_value
     cell_text = "" if cell is None else str(cell).strip()
-    return cell_text == (value or "")
+    return cell_text == (recipe_value or "")
 
 
-def _any_equal(items: list[Any], values: list[Value]) -> bool:
-    return any(_equals(item, value) for item in items for value in values)
+def _any_equal(cell_items: list[Any], recipe_values: list[Value]) -> bool:
+    return any(_equals(cell_item, recipe_value) for cell_item in cell_items for recipe_value in recipe_values)
 
 
 class Condition(Settings):
@@ -64,18 +64,18 @@ class Condition(Settings):
 
         A cell that is a list, such as `captions`, equals a value or is within the bounds if any of its items is.
         """
-        items = cell if isinstance(cell, list) else [cell]
-        if _any_equal(items, self.none_of):
+        cell_items = cell if isinstance(cell, list) else [cell]
+        if _any_equal(cell_items, self.none_of):
             return False
-        if self.one_of is not None and not _any_equal(items, self.one_of):
+        if self.one_of is not None and not _any_equal(cell_items, self.one_of):
             return False
         if self.min is None and self.max is None:
             return True
 
         lower = -math.inf if self.min is None else self.min
         upper = math.inf if self.max is None else self.max
-        for item in items:
-            number = parse_exact_number(item)
+        for cell_item in cell_items:
+            number = parse_exact_number(cell_item)
             if number is not None and lower <= number <= upper:
                 return True
         return False

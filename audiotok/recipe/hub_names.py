@@ -14,21 +14,21 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # "name" or "owner/name"
 _MODEL_FILE_SUFFIXES = (".nemo", ".onnx")
 
 
-def resolve_path_or_name(given: str | os.PathLike[str], folder: str = "") -> str:
+def resolve_path_or_name(path_or_name: str | os.PathLike[str], folder: str = "") -> str:
     """Return a name on the hub unchanged, and return a path as an absolute path that starts at `folder`.
 
     A string counts as a name if it has the form of one and no file or folder exists at that path. The built-in codec's
     name is never a path.
     """
-    path = files.absolute(given, folder)
-    if not isinstance(given, str):
-        return path
-    if given == BUILT_IN_CODEC:
-        return given
-    looks_like_hub_name = _HUB_NAME.fullmatch(given) and not given.endswith(_MODEL_FILE_SUFFIXES)
-    if looks_like_hub_name and not os.path.exists(path):
-        return given
-    return path
+    absolute_path = files.absolute(path_or_name, folder)
+    if not isinstance(path_or_name, str):  # A Path object is never a name.
+        return absolute_path
+    if path_or_name == BUILT_IN_CODEC:
+        return path_or_name
+    looks_like_hub_name = _HUB_NAME.fullmatch(path_or_name) and not path_or_name.endswith(_MODEL_FILE_SUFFIXES)
+    if looks_like_hub_name and not os.path.exists(absolute_path):
+        return path_or_name
+    return absolute_path
 
 
 def _resolve_in_recipe_folder(path_or_name: str, info: ValidationInfo) -> str:

@@ -84,10 +84,11 @@ class MiningSettings(Settings):
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:
+        """Raise ValueError if `by` repeats a score, a setting does not fit `by`, or max_margin is under min_margin."""
         if len(set(self.score_names)) < len(self.score_names):
             raise ValueError("`by` names a score twice")
         for key in _PER_SCORE_KEYS:
-            if key in self.model_fields_set:
+            if key in self.model_fields_set:  # The recipe sets this key.
                 _check_per_score_setting(key, getattr(self, key), self.score_names)
         for criterion in self.criteria:
             min_margin = criterion.min_margin or 0
@@ -102,7 +103,11 @@ def _value_for_score(setting: Any, score_name: str) -> Any:
 
 
 def _check_per_score_setting(key: str, setting: Any, score_names: list[str]) -> None:
-    """Raise ValueError if a setting names an unknown score, or does not say which of several scores it is for."""
+    """Raise ValueError if a setting names an unknown score, or does not say which of several scores it is for.
+
+    `key` is the setting's name in the recipe, such as "min_margin". `setting` is its value: one value, or a dict of
+    values by score.
+    """
     if isinstance(setting, dict):
         unknown_scores = sorted(setting.keys() - set(score_names))
         if unknown_scores:
@@ -137,6 +142,7 @@ class PairTable(TableSettings):
 
     @model_validator(mode="after")
     def _check_has_input(self) -> Self:
+        """Raise ValueError if there is neither `table` nor `mine`, or if there are `tokens` without a `table`."""
         if not (self.table or self.mine):
             raise ValueError("give `table`, or `mine` to make pairs from the clips in `sources`")
         if self.tokens and not self.table:

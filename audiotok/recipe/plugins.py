@@ -55,7 +55,8 @@ def is_audiotok_code(definition: object) -> bool:
 def catching_plugin_errors(definition: object, failure: str) -> AbstractContextManager[None]:
     """Return a context manager that raises a plug-in's programming errors as AudiotokError, which is not retried.
 
-    `failure` starts the error's message. If `definition` is a built-in class or function, the context does nothing.
+    `definition` is the class or function that runs inside the context. If it is built into audiotok, the context does
+    nothing. `failure` is the start of the error's message.
     """
     if is_audiotok_code(definition):
         return nullcontext()

@@ -23,6 +23,7 @@ OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]  # a list, for which a
 
 
 def _check_encoding(name: str) -> str:
+    """Return the name of a text encoding unchanged, or raise ValueError if Python does not know it."""
     try:
         codecs.lookup(name)
     except LookupError:
@@ -32,12 +33,12 @@ def _check_encoding(name: str) -> str:
 
 def _check_file_name_pattern(pattern: str) -> str:
     """Return a pattern such as "{text}_{speaker}.wav" unchanged, or raise ValueError if it is malformed."""
-    columns = [name for name in re.findall(PATTERN_PLACEHOLDER, pattern) if name]
+    columns = [name for name in re.findall(PATTERN_PLACEHOLDER, pattern) if name]  # A `*` gives "".
     # `re.split` alternates between the literal text and the captured group, so every second item is literal text.
     literals = re.split(PATTERN_PLACEHOLDER, pattern)[::2]
 
     repeats_a_column = len(set(columns)) < len(columns)
-    has_adjacent_placeholders = "" in literals[1:-1]
+    has_adjacent_placeholders = "" in literals[1:-1]  # as in "{text}{speaker}"
     has_stray_brace = any("{" in literal or "}" in literal for literal in literals)
     if not columns or repeats_a_column or has_adjacent_placeholders or has_stray_brace:
         raise ValueError("should be like {text}_{speaker}.wav: columns in braces, each once, with something between")
@@ -129,6 +130,7 @@ class Source(TableSettings):
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:
+        """Raise ValueError if the source has keys that conflict, or does not say where its clips are."""
         if self.cut and self.window_seconds:
             raise ValueError("give `cut` or `window_seconds`, not both")
         if self.table and self.dataset:

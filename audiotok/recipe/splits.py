@@ -1,4 +1,7 @@
-"""Assign a group of clips to a split, such as train or val, by a hash of the group's name."""
+"""Assign a group of clips to a split, such as train or val, by a hash of the group's name.
+
+A group is a set of clips that must stay in one split, such as the clips of one recording.
+"""
 
 from audiotok.io.digests import hash_to_fraction
 
@@ -8,7 +11,8 @@ Splits = dict[str, float]  # each split's share of the data, such as {"train": 0
 def choose_split(group: str, splits: Splits) -> str:
     """Return the split for a group. It depends only on the arguments, so a group keeps its split as the corpus grows.
 
-    The shares are laid end to end on a line, and the hash picks a point on that line.
+    The group's name is hashed to a number from 0 to the sum of the shares. With {"train": 0.9, "val": 0.1}, a number
+    below 0.9 gives "train", and any other number gives "val".
     """
     # Sort the names, so that their order in the recipe does not matter.
     names = sorted(name for name, share in splits.items() if share)

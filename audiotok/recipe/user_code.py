@@ -5,6 +5,10 @@ The results are used to warn that a plug-in stage was edited, and to find the co
 
 Everything that is found gets a path, such as "LIMITS", "config.rate" or "LIMITS[0]". Paths are part of the digests
 that a store keeps, so their format must not change.
+
+The root is the function, class or object at which the search starts. A constant is a value such as a number, a string
+or an array that the code refers to by name. A literal is a value that is written inside a function's body. A digest is
+a hash, and the store is the folder where audiotok keeps its results.
 """
 
 import dis
@@ -49,6 +53,7 @@ class UserCode:
     """All of a user's own functions and constants that can be reached from one function, class or object."""
 
     def __init__(self, root: object) -> None:
+        """Search everything that `root` refers to, and record the functions, constants and literals."""
         root_module = str(getattr(root, "__module__", ""))
         self._root_package = root_module.partition(".")[0]
         self._functions: dict[str, FunctionType] = {}  # by path
@@ -71,16 +76,21 @@ class UserCode:
         """Return a digest (hash) of each function's source and of each constant's value, by name.
 
         All items of a container, such as "LIMITS[0]" and "LIMITS[1]", go into one digest under "LIMITS".
+
+        A global variable that a function assigns to is left out, because it changes while the code runs.
         """
         texts_by_name = {name: [function_source(function)] for name, function in self._functions.items()}
         for path, value in self._constants.items():
-            name = path.partition("[")[0]
+            name = path.partition("[")[0]  # "LIMITS[0]" gives "LIMITS".
             if name not in self._assigned_globals:
                 texts_by_name.setdefault(name, []).append(f"{path}={_constant_as_text(value)}")
         return {name: digest_of(sorted(texts)) for name, texts in texts_by_name.items()}
 
     def _is_user_module(self, module_name: object) -> bool:
-        """Return True if a module is in the root's own package, or its file is outside the library folders."""
+        """Return True if a module is the user's own code, and not audiotok or an installed library.
+
+        That is so if it is in the root's package, or its file is outside the library folders.
+        """
         package = str(module_name).partition(".")[0]
         if package in ("audiotok", "builtins"):
             return False
@@ -113,7 +123,7 @@ class UserCode:
             self._visit(child_path, child, used_names, depth + 1)
 
     def _module_members(self, path: str, module: ModuleType, used_names: tuple[str, ...]) -> Iterator[_Child]:
-        """Yield the members of a user's module that have one of these names. A library's module yields nothing."""
+        """Yield (path, member) for each member of a user's module that is in `used_names`. A library yields nothing."""
         if not self._is_user_module(module.__name__):
             return
         members = vars(module)
@@ -122,7 +132,11 @@ class UserCode:
                 yield f"{path}.{name}", members[name]
 
     def _expand(self, path: str, value: Any) -> Iterator[_Child]:
-        """Yield what `value` refers to, according to its type. A user's function is instead visited at once."""
+        """Yield (path, object) for each object that `value` refers to, according to its type.
+
+        For a container, its length is also recorded as a constant. For a user's function nothing is yielded, because
+        `_visit_function` visits its references directly.
+        """
         if self._is_plain_container(value):
             self._constants[f"{path}[length]"] = len(value)
             yield from _container_items(path, value)
@@ -168,23 +182,25 @@ class UserCode:
 
     def _visit_function(self, path: str, function: FunctionType) -> None:
         """Record a user's function and its literals, then visit its globals, its closure and its default arguments."""
+        # Two functions can have the same path, such as globals of the same name in different modules.
         is_path_taken = path in self._functions
         self._functions[function.__qualname__ if is_path_taken else path] = function
 
         all_names: list[str] = []
         for code in _nested_code_objects(function.__code__):
-            all_names += code.co_names
+            all_names += code.co_names  # the global and attribute names that the code uses
             self._record_literals(code)
             self._record_assigned_globals(code)
         used_names = tuple(dict.fromkeys(all_names))  # without repeats, in order
 
-        references = {name: function.__globals__[name] for name in used_names if name in function.__globals__}
-        references |= _closure_variables(function)
-        references[f"{path}[defaults]"] = _default_arguments(function)
-        for name, value in references.items():
+        referenced_by_name = {name: function.__globals__[name] for name in used_names if name in function.__globals__}
+        referenced_by_name |= _closure_variables(function)
+        referenced_by_name[f"{path}[defaults]"] = _default_arguments(function)
+        for name, value in referenced_by_name.items():
             self._visit(name, value, used_names, depth=0)
 
     def _record_literals(self, code: CodeType) -> None:
+        """Record the values that are written in this code. For a literal tuple or set, record its items."""
         for constant in code.co_consts:
             if isinstance(constant, _CONTAINER_TYPES):
                 self._literals.extend(constant)
@@ -192,13 +208,17 @@ class UserCode:
                 self._literals.append(constant)
 
     def _record_assigned_globals(self, code: CodeType) -> None:
+        """Record the names of the global variables that this code assigns to, by reading its bytecode."""
         for instruction in dis.get_instructions(code):
             if instruction.opname == "STORE_GLOBAL":
                 self._assigned_globals.add(instruction.argval)
 
 
 def _container_items(path: str, container: Any) -> Iterator[_Child]:
-    """Yield each item of a container in a repeatable order. For a mapping, yield each key and then its value."""
+    """Yield (path, item) for each item of a container, in a repeatable order.
+
+    For a mapping, yield each key as "PATH[0]" and then its value as "PATH[0].value".
+    """
     items = sorted(container, key=repr) if isinstance(container, set | frozenset) else container
     for index, item in enumerate(items):
         yield f"{path}[{index}]", item

@@ -3,6 +3,10 @@
 Each filter gets one row as `clip`, and its own value from the recipe. It returns None to keep the row, or a string that
 says why the row is rejected. A filter with `after="ingest"` needs only the user's table. The others run once the audio
 has been measured.
+
+`clip` maps the columns of the user's table to their values. It also has `captions`, a list. Once the audio has been
+measured, it has `seconds`, `sample_rate`, `rms` (the linear level), `clipped` (the fraction of samples at full scale)
+and `content` (a hash of the audio).
 """
 
 import math
@@ -21,6 +25,7 @@ def _require_caption(clip: Clip, _enabled: bool) -> str | None:
     return None if clip["captions"] else "the row has no caption"
 
 
+# The `where` filter rejects a row in which any column fails its condition, as in `where: {lang: en}`.
 register_filter("where", Where, after="ingest")(describe_failed_condition)
 
 
@@ -33,14 +38,14 @@ def _require_resolution(clip: Clip, _enabled: bool) -> str | None:
     """
     resolution = clip.get("resolution") or [clip.get("width"), clip.get("height")]
     if isinstance(resolution, dict):
-        sides = list(resolution.values())
+        dimensions = list(resolution.values())
     elif isinstance(resolution, str):
-        sides = resolution.lower().split("x")
+        dimensions = resolution.lower().split("x")
     elif isinstance(resolution, int | float):
-        sides = [resolution]
+        dimensions = [resolution]  # One number is not enough, so this row is rejected below.
     else:
-        sides = resolution
-    if len(sides) >= 2 and all(_is_positive_number(side) for side in sides):
+        dimensions = resolution
+    if len(dimensions) >= 2 and all(_is_positive_number(dimension) for dimension in dimensions):
         return None
     return f"resolution is {short_repr(clip.get('resolution'))}"
 
@@ -123,6 +128,7 @@ class DropShort(Settings):
 def _drop_short(clip: Clip, settings: DropShort) -> str | None:
     """Reject a random fraction of the short clips. The hash of its audio decides, so every run drops the same clips."""
     is_short = clip["seconds"] < settings.under_seconds
+    # `hash_to_fraction` gives a repeatable number that is spread evenly from 0 to 1.
     if is_short and hash_to_fraction("drop_short", clip["content"]) < settings.share:
         return f"{clip['seconds']:g} s, and among the {settings.share:.0%} drawn"
     return None

@@ -2,6 +2,8 @@
 
 A clip that is cut from a longer recording has the id `RECORDING_ID@START-END`. A condition may name either that id or
 the recording's id.
+
+A condition's `one_of` lists the values to keep, or is None to keep any. Its `none_of` lists the values to exclude.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""The mapping of column names to values that a filter, or a recipe's `where` condition, gets for one row."""
+"""The mapping of column names to values that a filter, or a recipe's `where` condition, gets for one row.
+
+A source is one of the recipe's inputs, such as a table. A recording is a long audio file that a clip was cut from.
+`Aliases` is a list of equivalent values of one cell, and a condition may match any of them.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,8 +20,8 @@ class ClipView(dict[str, Any]):
     """
 
     def __init__(self, table_cells: Mapping[str, Any], audiotok_columns: Mapping[str, Any]) -> None:
-        # If both have a name, audiotok's column wins. The exceptions are `id` and `source`: a user whose table has
-        # such a column means that one.
+        # If both have a column of the same name, audiotok's value is used. The exceptions are `id` and `source`,
+        # because a user whose table has such a column expects the filter to see the table's value.
         merged = {**table_cells, **audiotok_columns}
         for name in ("id", "source"):
             if name in table_cells:
@@ -28,10 +32,12 @@ class ClipView(dict[str, Any]):
         self._audiotok_columns = audiotok_columns
 
     def __missing__(self, name: str) -> Any:
+        """Record the absent name and raise KeyError. `dict` calls this when `clip[name]` finds nothing."""
         self.absent_names.append(name)
         raise KeyError(name)
 
     def __contains__(self, name: object) -> bool:
+        """Return True if the row has this column, and otherwise record the absent name."""
         is_present = super().__contains__(name)
         if not is_present and isinstance(name, str):
             self.absent_names.append(name)
@@ -48,14 +54,14 @@ class ClipView(dict[str, Any]):
         A condition on `source` matches the table's own value, or the source's name in the recipe.
         """
         clip_id = self._audiotok_columns["id"]
-        aliases = {
+        aliases_by_name = {
             "id": Aliases([clip_id, recording_id(clip_id)]),
             "source": Aliases([self._audiotok_columns["source"]]),
         }
         for column, cell in self._table_cells.items():
             name = normalize_name(column)
-            if name in aliases:
+            if name in aliases_by_name:
                 # The table's values go first, because a message shows the first value.
                 table_values = cell if isinstance(cell, list) else [cell]
-                aliases[name] = Aliases([*table_values, *aliases[name]])
-        return {**self, **aliases}
+                aliases_by_name[name] = Aliases([*table_values, *aliases_by_name[name]])
+        return {**self, **aliases_by_name}

@@ -5,6 +5,7 @@ is one of the recipe's inputs, such as a table or a folder. A *stage* is a compu
 add columns for filters to read.
 
 Each filter sees each record once. A rejection is stored in the record's `verdict` column, and stays with the record.
+That column is null for an accepted record. A table of `records` has the columns that `FilterSet.columns` lists.
 """
 
 import json
@@ -67,8 +68,8 @@ class FilterSet:
 
     @property
     def columns(self) -> list[str]:
-        """The columns of the records that `rejections` reads."""
-        if not any(self.settings.values()):
+        """Return the columns that a table of records must have for `rejections`."""
+        if not any(self.settings.values()):  # No source has a filter.
             return ["verdict"]
         return ["verdict", *_BASE_COLUMNS.values(), *self.visible_columns.values()]
 
@@ -81,9 +82,11 @@ class FilterSet:
         filtered_sources = [source for source, filters in self.settings.items() if filters]
         if not filtered_sources:
             return records["verdict"]
+        # A rejection is (reason, detail, broken), as `_first_rejection` explains.
         new_rejections: list[tuple[str, str, bool] | None] = [None] * len(records)
-        for row, record, clip in self.clip_views(records, filtered_sources, skip):
-            new_rejections[row] = self._first_rejection(record, clip)
+        for row_index, record, clip in self.clip_views(records, filtered_sources, skip):
+            new_rejections[row_index] = self._first_rejection(record, clip)
+        # `coalesce` keeps each earlier rejection, and takes the new one only where there was none.
         return pc.coalesce(records["verdict"], pa.array(new_rejections, REJECTION_TYPE))
 
     def clip_views(
@@ -100,25 +103,31 @@ class FilterSet:
         selected_rows = np.flatnonzero(is_selected)
 
         column_by_name = {**_BASE_COLUMNS, **self.visible_columns}
-        visible = pa.table({name: records[column] for name, column in column_by_name.items()})
-        # When a recording is cut into clips, only its first clip may keep `extras`. The others then share that value.
-        extras = records["extras"].combine_chunks()
-        extras_rows = _last_non_null_rows(extras)
+        visible_table = pa.table({name: records[column] for name, column in column_by_name.items()})
+        # When a recording is cut into clips, `extras` may be null in all but the first clip, to save space. A record
+        # with a null therefore uses the value of the nearest earlier record that has one.
+        extras_column = records["extras"].combine_chunks()
+        extras_index_by_row = _last_non_null_rows(extras_column)
 
         for start in range(0, len(selected_rows), BATCH_ROWS):
             batch_rows = selected_rows[start : start + BATCH_ROWS]
-            for row, record in zip(batch_rows, visible.take(batch_rows).to_pylist(), strict=True):
-                extras_json = record.pop("extras") or extras[extras_rows[row]].as_py()
+            for row_index, record in zip(batch_rows, visible_table.take(batch_rows).to_pylist(), strict=True):
+                extras_json = record.pop("extras") or extras_column[extras_index_by_row[row_index]].as_py()
                 table_cells = self._table_cells(record, extras_json)
+                # For these names, the filter sees the user's column and not audiotok's.
                 for name in self.shadowed.get(record["source"], ()):
                     record.pop(name, None)
-                yield row, record, ClipView(table_cells, record)
+                yield row_index, record, ClipView(table_cells, record)
 
     def _table_cells(self, record: Clip, extras_json: str) -> dict[str, Any]:
-        """Rebuild a record's row of the user's table, with each cell under every name that a filter may use for it."""
+        """Rebuild a record's row of the user's table, with each cell under every name that a filter may use for it.
+
+        `extras_json` has the row's cells except the audio and the captions, which are copied back from `record`. A cell
+        whose name audiotok also uses is added again as table_NAME.
+        """
         cells: dict[str, Any] = json.loads(extras_json)
-        for table_column, own_column in self.aliases[record["source"]].items():
-            cells[table_column] = record[own_column]
+        for table_column, record_column in self.aliases[record["source"]].items():
+            cells[table_column] = record[record_column]
         cells |= {second_name: cells[name] for name, second_name in self.renamed.items() if name in cells}
         return cells
 
@@ -126,30 +135,35 @@ class FilterSet:
         """Run the filters of the record's source in order, until one rejects it. Return None if all of them keep it.
 
         A rejection is `(reason, detail, broken)`. `broken` is always False, since the record was dropped on purpose.
+
+        `record` has audiotok's own columns, and `clip` is what the filters see. Raise AudiotokError if a filter fails,
+        or returns something other than None or a string.
         """
-        for name, setting in self.settings[record["source"]].items():
-            definition = self.definitions[name]
+        for filter_name, setting in self.settings[record["source"]].items():
+            definition = self.definitions[filter_name]
+            # The `where` filter gets a plain dict, in which `id` and `source` each have several equivalent values.
             is_where_filter = definition.check is describe_failed_condition
             try:
                 detail = definition.check(clip.for_conditions() if is_where_filter else clip, setting)
             except Exception as error:
-                self._report_absent_reads(name, clip)  # A withheld column may be the cause, and has a better message.
-                raise AudiotokError(f"The filter {name} failed on {record['id']}: {error!r}.") from error
+                # If the filter read a withheld column, this raises an error with a more helpful message.
+                self._report_absent_reads(filter_name, clip)
+                raise AudiotokError(f"The filter {filter_name} failed on {record['id']}: {error!r}.") from error
             if clip.absent_names:
-                self._report_absent_reads(name, clip)
+                self._report_absent_reads(filter_name, clip)
             if isinstance(detail, str):
                 return definition.reason, detail, False
             if detail is not None:
                 raise AudiotokError(
-                    f"The filter {name} gave {detail!r}. It should give None to keep a row, or say why not."
+                    f"The filter {filter_name} gave {detail!r}. It should give None to keep a row, or say why not."
                 )
         return None
 
     def _report_absent_reads(self, filter_name: str, clip: ClipView) -> None:
-        """Deal with the columns that a filter just asked `clip` for and did not find, and reset that list.
+        """Check the columns that a filter just asked `clip` for and did not find, and clear `clip.absent_names`.
 
-        Raise if such a column exists but was withheld from the filter. Otherwise note it, for a warning.
-        Built-in filters are exempt, because they look for optional columns on purpose.
+        Raise if such a column exists but was withheld from the filter. Otherwise add it to `absent_reads`, for a
+        warning. Built-in filters are exempt, because they look for optional columns on purpose.
         """
         absent_columns = clip.absent_names
         clip.absent_names = []
@@ -163,6 +177,9 @@ class FilterSet:
 
 
 def _last_non_null_rows(column: pa.Array) -> NDArray[np.int64]:
-    """Return, for each row, the index of the nearest row at or before it whose value is not null."""
+    """Return, for each row, the index of the nearest row at or before it whose value is not null.
+
+    For example, ["a", null, "b", null] gives [0, 0, 2, 2]. Rows before the first value get 0.
+    """
     own_index_or_zero = np.where(np.asarray(column.is_valid()), np.arange(len(column)), 0)
     return np.maximum.accumulate(own_index_or_zero)

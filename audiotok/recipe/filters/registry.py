@@ -1,4 +1,8 @@
-"""The registry of the filters that a recipe can name, both built-in ones and users' own."""
+"""The registry of the filters that a recipe can name, both built-in ones and users' own.
+
+A filter is a function that keeps or rejects one row. It runs after a step of the run: "ingest" reads the user's tables,
+"probe" measures the audio, and a stage computes more columns, such as a quality score.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
