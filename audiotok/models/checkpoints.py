@@ -2,6 +2,9 @@
 
 In this module, `model` is an absolute path if the model is local, and otherwise a name on the hub such as
 "kyutai/mimi". `revision` is a branch, tag or commit on the hub.
+
+A *checkpoint* is a description of a model's files. A *store* is the folder where audiotok keeps its results, and a
+*recipe* is the user's YAML file.
 """
 
 import json
@@ -22,7 +25,7 @@ ConfigCheck = Callable[[str, ModelConfig], object]  # takes a model's name and c
 
 _CONFIG_FILE = "config.json"
 _SPEECH_TOKENIZER_FILES = ("speech_tokenizer_v3.onnx", "speech_tokenizer_v2.onnx", "speech_tokenizer_v1.onnx")
-# These are in order of preference. An index file lists the shards of a model that is split over several files.
+# These are in order of preference. An index file lists the weight files of a model that is split over several.
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -73,16 +76,17 @@ class Checkpoint:
         return _read_json_object(require_model_file(self.model, name, self.commit))
 
 
-def _model_folder(path: Path, name: str) -> Path:
+def _model_folder(path: Path, file_name: str) -> Path:
     """Return a model's folder, given the path of one of its files and that file's name relative to the folder."""
-    return path.parents[name.count("/")]
+    # For example, "/models/a/onnx/model.onnx" and "onnx/model.onnx" give "/models/a".
+    return path.parents[file_name.count("/")]
 
 
-def _commit_of(model: str, path: Path, name: str) -> str | None:
-    """Return the commit from which the file `name` was downloaded to `path`, or None for a local model."""
+def _commit_of(model: str, path: Path, file_name: str) -> str | None:
+    """Return the commit from which the file `file_name` was downloaded to `path`, or None for a local model."""
     if os.path.isabs(model):
         return None
-    return _model_folder(path, name).name  # the hub's cache names each snapshot's folder after its commit
+    return _model_folder(path, file_name).name  # the hub's cache names each snapshot's folder after its commit
 
 
 def _read_json_object(path: Path | None) -> ModelConfig:
@@ -95,29 +99,30 @@ def _read_json_object(path: Path | None) -> ModelConfig:
         raise AudiotokError(f"{path} is not a JSON object: {error}") from error
 
 
-def _digest_files(model: str, names: list[str], commit: str | None) -> dict[str, str]:
-    """Return the digest of each named file, downloading it first if necessary."""
+def _digest_files(model: str, file_names: list[str], commit: str | None) -> dict[str, str]:
+    """Return a dict from each file's name to its digest. Download the files first if necessary."""
     digests = {}
-    for name in names:
+    for name in file_names:
         path = require_model_file(model, name, commit)
         digests[name] = digest_file(str(path))
     return digests
 
 
-def _existing_files(model: str, names: Iterable[str], revision: str | None) -> list[str]:
+def _existing_files(model: str, file_names: Iterable[str], revision: str | None) -> list[str]:
     """Download the named files that the model has, and return their names."""
-    return [name for name in names if fetch_model_file(model, name, revision)]
+    return [name for name in file_names if fetch_model_file(model, name, revision)]
 
 
-def _fetch_first(model: str, names: Iterable[str], revision: str | None) -> tuple[str, Path] | None:
+def _fetch_first(model: str, file_names: Iterable[str], revision: str | None) -> tuple[str, Path] | None:
     """Return the name and local path of the first of these files that the model has, or None if it has none."""
-    for name in names:
+    for name in file_names:
         if path := fetch_model_file(model, name, revision):
             return name, path
     return None
 
 
 def _accept_any_config(_model: str, _config: ModelConfig) -> None:
+    """Do nothing. This is the default `check` of `find_checkpoint`."""
     pass
 
 
@@ -128,12 +133,15 @@ def find_checkpoint(
 
     `check(model, config)` may raise to refuse the model. It is called before any safetensors file is downloaded.
     `more` names further files to include if the model has them.
+
+    The model's config.json decides which files belong to it: the ONNX graph that the config points to, a single .nemo
+    or .onnx file if the config names no model type, or otherwise the usual files of a transformers model.
     """
     if os.path.isabs(model) and os.path.isfile(model):
-        folder, name = os.path.split(model)
+        folder, file_name = os.path.split(model)
         config_path = fetch_model_file(folder, _CONFIG_FILE, None)
-        if name not in _WEIGHT_FILES or not config_path:
-            return _single_file_checkpoint(folder, name, None, _read_json_object(config_path), check)
+        if file_name not in _WEIGHT_FILES or not config_path:
+            return _single_file_checkpoint(folder, file_name, None, _read_json_object(config_path), check)
         model = folder  # the user named the weights of a transformers model, which needs its whole folder
 
     config_path = fetch_model_file(model, _CONFIG_FILE, revision)
@@ -145,8 +153,8 @@ def find_checkpoint(
     if "vq_strides" in config:  # SNAC's config holds only its constructor's arguments, and no model_type
         config = {"model_type": "snac"} | config
     if "model_type" not in config:
-        name = _guess_model_file(model, commit)
-        return _single_file_checkpoint(model, name, commit, config, check)
+        file_name = _guess_model_file(model, commit)
+        return _single_file_checkpoint(model, file_name, commit, config, check)
 
     check(model, config)
     return _transformers_checkpoint(model, commit, config, more)
@@ -156,22 +164,26 @@ def _transformers_checkpoint(
     model: str, commit: str | None, config: ModelConfig, extra_files: Sequence[str]
 ) -> Checkpoint:
     """Describe a model in the layout of transformers: a config.json, weights, and any preprocessing files."""
-    weights = _fetch_first(model, _WEIGHT_FILES, commit)
-    if weights is None:
+    weights_file = _fetch_first(model, _WEIGHT_FILES, commit)
+    if weights_file is None:
         raise missing_file_error(model, _WEIGHT_FILES[0])
-    _, weights_path = weights
+    _, weights_path = weights_file
 
     optional_names = _existing_files(model, (*_PREPROCESSING_FILES, *extra_files), commit)
-    names = [_CONFIG_FILE, weights_path.name, *optional_names]
-    if weights_path.suffix == ".json":  # an index of sharded weights
-        shard_by_tensor = _read_json_object(weights_path)["weight_map"]
-        names += sorted(set(shard_by_tensor.values()))
-    digest = digest_of(_digest_files(model, names, commit))
-    return Checkpoint(model, commit, names, digest, config)
+    file_names = [_CONFIG_FILE, weights_path.name, *optional_names]
+    if weights_path.suffix == ".json":  # The weights are split over several files, which this index lists.
+        file_name_by_tensor = _read_json_object(weights_path)["weight_map"]
+        file_names += sorted(set(file_name_by_tensor.values()))
+    digest = digest_of(_digest_files(model, file_names, commit))
+    return Checkpoint(model, commit, file_names, digest, config)
 
 
 def _wrapped_onnx_checkpoint(model: str, commit: str | None, config: ModelConfig, check: ConfigCheck) -> Checkpoint:
-    """Describe the ONNX graph that a wrapper model's config points to. The graph may be in another repository."""
+    """Describe the ONNX graph that a wrapper model's config points to. The graph may be in another repository.
+
+    A *wrapper* is a model whose config.json names an ONNX file in `source_onnx_file`. The wrapper's own copy of that
+    file is preferred to the copy in the repository `source_onnx_repo_id`.
+    """
     graph_name = config["source_onnx_file"]
     source_repository = config.get("source_onnx_repo_id")
     if fetch_model_file(model, graph_name, commit) or not source_repository:
@@ -180,20 +192,20 @@ def _wrapped_onnx_checkpoint(model: str, commit: str | None, config: ModelConfig
 
 
 def _single_file_checkpoint(
-    model: str, name: str, revision: str | None, json_config: ModelConfig, check: ConfigCheck
+    model: str, file_name: str, revision: str | None, json_config: ModelConfig, check: ConfigCheck
 ) -> Checkpoint:
     """Describe a model that is one file: a NeMo archive, a safetensors file, or an ONNX graph with its data files.
 
     `json_config` is the content of the config.json next to the file, or an empty dict.
     """
-    path = require_model_file(model, name, revision)
-    commit = _commit_of(model, path, name)
-    names = [name]
+    path = require_model_file(model, file_name, revision)
+    commit = _commit_of(model, path, file_name)
+    file_names = [file_name]
     if path.suffix == ".nemo":
         config = read_nemo_config(path) | {"model_type": "nemo"}
     elif path.suffix == ".onnx":
         config = json_config | {"model_type": "onnx"}
-        names += [str(Path(name).parent / data_name) for data_name in onnx_data_files(path)]
+        file_names += [str(Path(file_name).parent / data_name) for data_name in onnx_data_files(path)]
     elif path.suffix == ".safetensors":
         config = json_config
     else:
@@ -201,8 +213,8 @@ def _single_file_checkpoint(
 
     name_for_messages = str(path) if commit is None else model
     check(name_for_messages, config)
-    file_digests = list(_digest_files(model, names, commit).values())
-    return Checkpoint(model, commit, names, digest_of(file_digests, json_config), config)
+    file_digests = list(_digest_files(model, file_names, commit).values())
+    return Checkpoint(model, commit, file_names, digest_of(file_digests, json_config), config)
 
 
 def _guess_model_file(model: str, revision: str | None) -> str:
@@ -219,10 +231,10 @@ def _guess_model_file(model: str, revision: str | None) -> str:
         if candidates and len(usual_candidates) != 1:
             raise AudiotokError(f"{model} holds several models ({', '.join(candidates)}). Name the file.")
 
-    found = _fetch_first(model, usual_names, revision)
-    if found is None:
+    name_and_path = _fetch_first(model, usual_names, revision)
+    if name_and_path is None:
         raise missing_file_error(model, "config.json, .nemo or .onnx file")
-    name, _ = found
+    name, _ = name_and_path
     return name
 
 
@@ -242,7 +254,11 @@ def find_tokenizer(model: str, revision: str | None) -> Checkpoint:
 
 
 def _files_to_watch(model: Path) -> list[str]:
-    """Return the paths of the files in which a change may mean that a local model has changed."""
+    """Return the paths of the files in which a change may mean that a local model has changed.
+
+    For a model that is one file, these are that file and any config or weight files beside it. For a folder, these are
+    the files directly in it and the ONNX files one level below.
+    """
     if model.is_file():
         paths = [
             path
@@ -274,9 +290,9 @@ class ModelPins:
         """
         local_paths = _files_to_watch(Path(model)) if os.path.isabs(model) else []
         file_stats = [(path, files.stat(path)) for path in local_paths]
-        name = f"{stage}-{digest_of(model, revision, file_stats)}"
-        fields = self.remember(name, lambda: asdict(find(model, revision)))
-        return Checkpoint(**fields)
+        cache_key = f"{stage}-{digest_of(model, revision, file_stats)}"
+        checkpoint_fields = self.remember(cache_key, lambda: asdict(find(model, revision)))
+        return Checkpoint(**checkpoint_fields)
 
     def remember(self, name: str, find: Callable[[], ModelConfig]) -> ModelConfig:
         """Return the dict that is cached under `name`, or call `find()` and cache its result.

@@ -41,6 +41,7 @@ _CLAP_TEXT_HEAD_LAYERS = ("text_model.pooler.dense", "text_projection.linear1", 
 
 
 def _check_model_type(model: str, config: ModelConfig) -> None:
+    """Raise AudiotokError unless the model's config is that of CLAP or of a supported text encoder."""
     model_type = config.get("model_type")
     if model_type not in ("clap", *TEXT_ENCODERS):
         raise AudiotokError(
@@ -61,6 +62,7 @@ class Embedder:
     """
 
     def __init__(self, checkpoint: Checkpoint, device: str, max_tokens: int = MAX_TOKENS) -> None:
+        """Load the model and its tokenizer onto `device`, and switch to our faster RoBERTa where possible."""
         from audiotok.models.networks.roberta import build_linear
 
         self._name = checkpoint.model
@@ -141,6 +143,7 @@ class Embedder:
         return len(tokens.input_ids)
 
     def _text_batch_size(self) -> int:
+        """Return how many captions to encode at once, which depends on the device and on the text model in use."""
         on_cpu = self._device == "cpu"
         if self._roberta:
             return CPU_ROBERTA_BATCH if on_cpu else GPU_ROBERTA_BATCH
@@ -148,9 +151,9 @@ class Embedder:
 
     def _encode_text_batch(self, captions: list[str], batch_size: int) -> tuple[Float16Array, Float16Array]:
         """Return the hidden states and the pooled vectors of up to `batch_size` captions."""
-        count = len(captions)
+        num_captions = len(captions)
         if not self._roberta:  # transformers must always see the same batch shape
-            captions = captions + [""] * (batch_size - count)
+            captions = captions + [""] * (batch_size - num_captions)
         tokens = self._tokenizer(
             captions,
             max_length=self._max_tokens,
@@ -165,7 +168,7 @@ class Embedder:
         else:
             hidden = self._text_model(tokens.input_ids, tokens.attention_mask).last_hidden_state
         pooled = self._clap_text_projection(hidden) if self._is_clap else _masked_mean(hidden, tokens.attention_mask)
-        return hidden[:count].half().cpu().numpy(), pooled[:count].half().cpu().numpy()
+        return hidden[:num_captions].half().cpu().numpy(), pooled[:num_captions].half().cpu().numpy()
 
     def _clap_text_projection(self, hidden: Any) -> Any:
         """Apply CLAP's pooler and projection to the first token of `hidden`, which is [captions, tokens, width]."""
@@ -175,6 +178,7 @@ class Embedder:
         return linear2(activation(linear1(pooled)))
 
     def _require_feature_extractor(self) -> Any:
+        """Return CLAP's audio feature extractor, or raise AudiotokError if the model has none."""
         if self._feature_extractor is None:
             raise AudiotokError(f"{self._name} cannot embed audio: that takes CLAP with its preprocessor_config.json.")
         return self._feature_extractor
@@ -201,7 +205,7 @@ class Embedder:
         from audiotok.models.networks.precision import exact_float32
 
         extractor = self._require_feature_extractor()
-        weighted_sum = np.zeros((), np.float32)
+        weighted_sum = np.zeros((), np.float32)  # a scalar zero, which becomes [width] at the first addition
         for window in rechunk(blocks, extractor.nb_max_samples):
             features = extractor(window, sampling_rate=self.sample_rate_hz, return_tensors="pt").to(self._device)
             with exact_float32():

@@ -28,7 +28,7 @@ def _has_cached_files(model: str) -> bool:
 
 @cached(TTLCache(16, ttl=60))
 def _hub_is_reachable(model: str) -> bool:
-    """Return True if the hub answers a request about this model, even with an HTTP error."""
+    """Return True if the hub answers a request about this model, even with an HTTP error. Cached for 60 s."""
     import huggingface_hub as hub
     from huggingface_hub.errors import HfHubHTTPError
 
@@ -54,7 +54,11 @@ def _should_use_cache_only(model: str, revision: str | None, is_in_cache: bool) 
 
 
 def _fetch_from_hub(model: str, name: str, revision: str | None) -> Path | None:
-    """Return the path of a file in the hub's local cache, downloading it if needed, or None if it does not exist."""
+    """Return the path of a file in the hub's local cache, downloading it if needed, or None if it does not exist.
+
+    Raise ModelUnavailable if the model's name is invalid or the hub refuses access. Raise ConnectionError for any other
+    failed request, except in offline mode, where a file that is not cached counts as not existing.
+    """
     import huggingface_hub as hub
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
@@ -67,6 +71,7 @@ def _fetch_from_hub(model: str, name: str, revision: str | None) -> Path | None:
     except HFValidationError as error:
         raise ModelUnavailable(f"{model} is neither a model's folder nor a name on the hub.") from error
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        # LocalEntryNotFoundError means that the download failed and the cache has no copy. Its cause says why.
         cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
         if status == 404 or hub.is_offline_mode():

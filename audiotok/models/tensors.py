@@ -61,10 +61,10 @@ def _torch_to_numpy(tensor: Any) -> NDArray[Any]:
 def _wrap_state_dict(state_dict: Mapping[str, Any]) -> dict[str, LazyTensor]:
     """Wrap each torch tensor of a state dict in a `LazyTensor`. Values that are not tensors are left out."""
     tensors = {}
-    for name, value in state_dict.items():
-        if hasattr(value, "shape"):
-            dtype = str(value.dtype).removeprefix("torch.")
-            tensors[name] = LazyTensor(tuple(value.shape), dtype, partial(_torch_to_numpy, value))
+    for name, tensor in state_dict.items():
+        if hasattr(tensor, "shape"):
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            tensors[name] = LazyTensor(tuple(tensor.shape), dtype, partial(_torch_to_numpy, tensor))
     return tensors
 
 
@@ -88,6 +88,7 @@ def _open_torch_checkpoint(path: Path, content: IO[bytes] | None = None) -> dict
 
 
 def _open_nemo(path: Path) -> dict[str, LazyTensor]:
+    """Return the tensors of a .nemo file by name. Such a file is a tar archive that holds a torch checkpoint."""
     with _open_tar_member(path, "model_weights.ckpt") as file:
         return _open_torch_checkpoint(path, io.BytesIO(file.read()))
 
@@ -98,18 +99,21 @@ def _onnx_tensor_protos(path: Path) -> dict[str, Any]:
     with wrap_parser_errors(path, "an ONNX graph"):
         graph = onnx.load(path, load_external_data=False).graph
 
-    protos = {initializer.name: initializer for initializer in graph.initializer}
+    proto_by_name = {initializer.name: initializer for initializer in graph.initializer}
     for node in graph.node:
         if node.op_type != "Constant":
             continue
         for attribute in node.attribute:
             if attribute.name == "value":
-                protos[node.output[0]] = attribute.t
-    return protos
+                proto_by_name[node.output[0]] = attribute.t
+    return proto_by_name
 
 
 def onnx_data_files(path: Path) -> list[str]:
-    """Return the external data files that hold some of an ONNX graph's tensors, relative to the graph's folder."""
+    """Return the external data files that hold some of an ONNX graph's tensors, relative to the graph's folder.
+
+    Raise AudiotokError if the graph refers to a file outside that folder.
+    """
     locations = set()
     for proto in _onnx_tensor_protos(path).values():
         for entry in proto.external_data:
@@ -124,6 +128,7 @@ def onnx_data_files(path: Path) -> list[str]:
 
 
 def _open_onnx(path: Path) -> dict[str, LazyTensor]:
+    """Return the tensors of an ONNX graph by name. Values in external data files are read only on demand."""
     onnx = import_optional("onnx", "An ONNX model")
 
     def read_values(proto: Any) -> Any:

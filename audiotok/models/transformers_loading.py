@@ -44,7 +44,10 @@ def _may_be_transient(error: Exception) -> bool:
 
 
 def load_pretrained(checkpoint: Checkpoint, class_name: str, device: str) -> Any:
-    """Load a checkpoint with the transformers class `class_name`, in float32 and ready for inference on `device`."""
+    """Load a checkpoint with the transformers class `class_name`, in float32 and ready for inference on `device`.
+
+    Raise AudiotokError if the checkpoint lacks a tensor that the model needs.
+    """
     import transformers
 
     folder = checkpoint.folder()
@@ -54,7 +57,7 @@ def load_pretrained(checkpoint: Checkpoint, class_name: str, device: str) -> Any
             folder, dtype="float32", output_loading_info=True, trust_remote_code=False, weights_only=True
         )
     # We pool a plain text encoder's output by the mean, so it does not need the weights of its pooler.
-    missing = sorted(name for name in loading_info["missing_keys"] if not name.startswith("pooler."))
-    if missing:
-        raise AudiotokError(f"The weights of {checkpoint.model} have no tensor {missing[0]}.")
+    missing_tensors = sorted(name for name in loading_info["missing_keys"] if not name.startswith("pooler."))
+    if missing_tensors:
+        raise AudiotokError(f"The weights of {checkpoint.model} have no tensor {missing_tensors[0]}.")
     return model.to(device).eval().requires_grad_(False)

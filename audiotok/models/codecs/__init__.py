@@ -1,6 +1,9 @@
 """Audio codecs, which turn audio into tokens. This file finds and loads the codec for a model's name.
 
 `base.py` has the contract that every codec follows.
+
+A *checkpoint* describes a model's files: their names, a digest (hash) of their content, and the model's config. A
+*store* is the folder where audiotok keeps its results.
 """
 
 import logging
@@ -58,6 +61,8 @@ def find_codec(settings: CodecSettings, pins: ModelPins | None = None) -> Codec:
     """Return the codec that the settings describe, without loading its weights.
 
     `pins` is a store's record of the checkpoints that earlier runs found. With it, a known model needs no hub access.
+
+    Raise AudiotokError if the settings use an option that this kind of codec does not have.
     """
     codec = _create_codec(settings, pins)
     model = settings.model
@@ -113,7 +118,8 @@ def load_codec(
 def load_recorded_codec(made_by: dict[str, Any]) -> Codec:
     """Load the codec that made some stored tokens, and check that its weights have not changed since.
 
-    `made_by` is the description of the codec that was saved with the tokens, in a manifest or an export.
+    `made_by` is the description of the codec that was saved with the tokens. These keys are read: `model` (a hub name
+    or a path), `commit` (on the hub), `codebook_sizes` (a list) and `weights` (the digest of the model's files).
     """
     if not made_by.get("model"):
         raise AudiotokError("These tokens were made elsewhere. Name their codec with --model.")

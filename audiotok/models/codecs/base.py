@@ -1,5 +1,8 @@
 """The contract that every codec follows, and base classes that implement common parts of it.
 
+A *clip* is one piece of audio, and its *blocks* are consecutive arrays of its samples. A *frame* is the stretch of
+audio that gives one token in each codebook. A *checkpoint* describes a model's files and holds its config.
+
 To write a codec, start with the docstring of `Codec`.
 """
 
@@ -52,6 +55,7 @@ class Geometry:
     codebook_sizes: tuple[int, ...]  # how many different tokens each codebook has
 
     def __post_init__(self) -> None:
+        """Raise AudiotokError unless every size is positive and fits in an int32."""
         sizes = (self.sample_rate_hz, self.frame_samples, self.codebooks, *self.codebook_sizes)
         if not all(0 < size <= _MAX_INT32 for size in sizes):
             raise AudiotokError(f"A codec's config gives sizes that cannot be: {self!s:.200}")
@@ -178,19 +182,21 @@ class Codec(ABC):
         rate = rate or self.geometry.sample_rate_hz
         arrays = [validate_mono_clip(clip) for clip in clips]
         # Encode the longest clips first, so that no thread is left working alone on a long clip at the end.
-        order = sorted(range(len(arrays)), key=lambda index: -len(arrays[index]))
-        streams = [self.resample([AudioBlock(arrays[index][:, None], rate)]) for index in order]
-        sorted_tokens = _tokens_or_raise(self._encode_all(streams))
-        return [sorted_tokens[position] for position in np.argsort(order)]
+        longest_first = sorted(range(len(arrays)), key=lambda index: -len(arrays[index]))
+        resampled_clips = [self.resample([AudioBlock(arrays[index][:, None], rate)]) for index in longest_first]
+        sorted_tokens = _tokens_or_raise(self._encode_all(resampled_clips))
+        sorted_positions = np.argsort(longest_first)  # Item i is the position of clip i in `sorted_tokens`.
+        return [sorted_tokens[position] for position in sorted_positions]
 
     def decode(self, tokens: ArrayLike) -> Samples:
         """Turn one clip's tokens [frames, codebooks] into mono samples at the codec's sample rate."""
-        array = np.asarray(tokens)
-        sizes = np.array(self.geometry.codebook_sizes)
-        has_right_shape = array.shape[1:] == sizes.shape and len(array) > 0
-        if not has_right_shape or ((array < 0) | (array >= sizes)).any():
-            raise AudiotokError(f"Tokens to decode should be [frames, {len(sizes)}], each inside its codebook.")
-        return self._decode(array.astype(np.int32))
+        token_array = np.asarray(tokens)
+        codebook_sizes = np.array(self.geometry.codebook_sizes)
+        has_right_shape = token_array.shape[1:] == codebook_sizes.shape and len(token_array) > 0
+        if not has_right_shape or ((token_array < 0) | (token_array >= codebook_sizes)).any():
+            codebooks = len(codebook_sizes)
+            raise AudiotokError(f"Tokens to decode should be [frames, {codebooks}], each inside its codebook.")
+        return self._decode(token_array.astype(np.int32))
 
     hear = resample  # This was the method's name in the first release.
 
@@ -220,6 +226,7 @@ class ClipByClip(Codec):
         """Return the tokens [frames, codebooks] of one clip, or raise BadInput to reject the clip."""
 
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
+        """Yield each clip's tokens, or the BadInput error that it raised, and continue with the next clip."""
         for blocks in clips:
             try:
                 yield self._encode(blocks)
@@ -236,6 +243,7 @@ class TorchCodec(Codec):
     checkpoint: Checkpoint
 
     def _encode_all(self, clips: Sequence[Iterable[Samples]]) -> Iterable[Tokens | BadInput]:
+        """Return each clip's tokens or error, in order. On a CPU, the clips are encoded in parallel threads."""
         from audiotok.models.networks.threads import map_with_one_thread_each
 
         if self.device != "cpu":
@@ -278,6 +286,7 @@ class FastEncoderCodec(TorchCodec):
         def build(fused: bool) -> "ChunkedEncoder":
             return self._build(Weights(model, readers, device, self.precision, fused=fused))
 
+        # `build(fused=True)` gives the encoder on Triton kernels, and `build(fused=False)` gives it in plain torch.
         if self.precision == "float32":
             self._encoder, self.warnings = build_fastest(model, device, build, check_fused_encoder)
         else:
@@ -299,10 +308,10 @@ def parse_codec_config(kind: type[ConfigModel], checkpoint: Checkpoint) -> Confi
     except ValidationError as error:
         # For a missing field, pydantic gives the whole enclosing dict as the input, which is too long to show.
         bad_values = [str(problem["input"]) for problem in error.errors() if not isinstance(problem["input"], dict)]
-        found = ", ".join(bad_values) or "none"
+        bad_values_text = ", ".join(bad_values) or "none"
         raise AudiotokError(
             f"audiotok cannot run {checkpoint.model} as it is configured. "
-            f"{format_validation_error(error)} (found: {found})"
+            f"{format_validation_error(error)} (found: {bad_values_text})"
         ) from None
 
 

@@ -40,6 +40,7 @@ class DMel(ClipByClip):
         self._mel_filters = all_filters[: self.geometry.codebooks]  # a sparse matrix, [bands, FFT bins]
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
+        """Compute the clip's log-mel spectrogram, and round each value to a level. Return tokens [frames, bands]."""
         token_chunks = []
         for magnitudes in centred_magnitudes(blocks, self._window, HOP_SAMPLES):  # each [frames, FFT bins]
             log_mel = np.log10(self._mel_filters @ magnitudes.clip(min=MAGNITUDE_FLOOR).T)  # [bands, frames]

@@ -91,6 +91,7 @@ class Mimi(FastEncoderCodec):
         return MimiEncoder(weights, self._config, self.geometry.codebooks)
 
     def _decode(self, tokens: Tokens) -> Samples:
+        """Turn tokens [frames, codebooks] into mono samples with transformers' Mimi, which is loaded on first use."""
         import torch
 
         if self._transformers_model is None:

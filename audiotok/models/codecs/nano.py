@@ -47,6 +47,8 @@ _DecoderClass = Annotated[Literal["CausalHiFiGANDecoder"], BeforeValidator(_clas
 
 
 class NanoEncoderConfig(BaseModel):
+    """The settings of the encoder, under the names of the arguments of NeMo's HiFiGANEncoder."""
+
     model_config = ConfigDict(extra="forbid")  # A setting that we do not know might change the tokens.
 
     target: _EncoderClass = Field(alias="_target_")
@@ -131,6 +133,7 @@ class NanoCodec(FastEncoderCodec):
         return NanoEncoder(weights, self._config.audio_encoder, self._config.vector_quantizer, self.geometry.codebooks)
 
     def _decode(self, tokens: Tokens) -> Samples:
+        """Turn tokens [frames, codebooks] into mono samples on the CPU. The decoder is built on first use."""
         from audiotok.models.networks.nano_decoder import NanoDecoder
         from audiotok.models.networks.weights import Weights
 

@@ -18,7 +18,8 @@ class Qwen3Tokenizer(Mimi):
     tensor_prefix = "encoder."
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
-        # Set Mimi up with the nested config and all its codebooks. Then put the real checkpoint back.
+        # Mimi's constructor expects Mimi's own config, which Qwen3 nests under `encoder_config`. So it gets a copy of
+        # the checkpoint with that config, and default settings, which keep all the codebooks.
         mimi_config = checkpoint.config.get("encoder_config") or {}
         super().__init__(replace(checkpoint, config=mimi_config), CodecSettings())
         self.checkpoint = checkpoint

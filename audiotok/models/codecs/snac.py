@@ -47,6 +47,8 @@ def _frame_slots(vq_strides: list[int]) -> list[tuple[int, int]]:
     """List a frame's codes in the order of the token columns, each as (level, index among that level's codes).
 
     Codes are sorted by their first step, with coarser levels first. This is the order that Orpheus TTS uses.
+
+    For example, the strides [4, 2, 1] give [(0, 0), (1, 0), (2, 0), (2, 1), (1, 1), (2, 2), (2, 3)].
     """
     steps_per_frame = vq_strides[0]
     first_steps_and_levels = []
@@ -86,6 +88,7 @@ class Snac(FastEncoderCodec):
         arguments = {key: value for key, value in self.checkpoint.config.items() if key != "model_type"}
         with quiet_loading(self.checkpoint.model):
             model = snac.SNAC(**arguments)
+            # `_readers` maps each tensor's name to a function that reads that tensor from the checkpoint.
             model.load_state_dict({name: torch.tensor(read()) for name, read in self._readers().items()})
         return model.eval().requires_grad_(False)
 
@@ -106,9 +109,10 @@ class Snac(FastEncoderCodec):
         import torch
 
         steps_per_frame = self._config.vq_strides[0]
+        # This is the smallest number of frames whose steps fill whole attention windows.
         frame_multiple = math.lcm(steps_per_frame, self._config.attn_window_size or 1) // steps_per_frame
         padded_frames = math.ceil(len(tokens) / frame_multiple) * frame_multiple
-        source_frames = torch.arange(padded_frames).clamp(max=len(tokens) - 1)
+        source_frames = torch.arange(padded_frames).clamp(max=len(tokens) - 1)  # such as [0, 1, 2, 2]
         return torch.tensor(tokens).long()[source_frames]
 
     def _dequantize(self, codes: "Tensor") -> "Tensor":

@@ -2,6 +2,10 @@
 
 They encode one clip at a time, because the padding in a batch would change their tokens. In each config class, a field
 that allows only one value marks a setting whose other values we do not support.
+
+A *frame* is the stretch of audio that gives one token in each codebook. A clip arrives as *blocks*, which are
+consecutive arrays of its samples. `run_in_windows` calls a function on overlapping chunks of such a stream, and yields
+the outputs without the overlap. A codec's *geometry* is its sample rate, its frame length and its codebook sizes.
 """
 
 import math
@@ -49,7 +53,7 @@ def _count_context_frames(network: Any) -> int:
         if isinstance(layer, torch.nn.Conv1d):
             receptive_field += (layer.kernel_size[0] - 1) * layer.dilation[0] * total_stride
             total_stride *= layer.stride[0]
-    return receptive_field // total_stride + 2
+    return receptive_field // total_stride + 2  # The 2 is a margin, which also covers the rounding down.
 
 
 class _TransformersCodec(TorchCodec, ClipByClip):
@@ -64,6 +68,7 @@ class _TransformersCodec(TorchCodec, ClipByClip):
         self._chunk_frames = round(CHUNK_SECONDS * self.geometry.frame_rate_hz)
 
     def encode_each(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Tokens | BadInput]:
+        """Yield each clip's tokens or its BadInput error. Each clip is encoded without gradients, in exact float32."""
         import torch
 
         from audiotok.models.networks.precision import exact_float32
@@ -134,7 +139,7 @@ class Encodec(_TransformersCodec):
             return self._to_tokens(codes[:, 0])
 
         # Each of these three is a lazy stream of chunks. The input of `to_tokens` has one row for each frame.
-        hop = self.geometry.frame_samples
+        hop = self.geometry.frame_samples  # how many samples give one row of features
         features = run_in_windows(blocks, to_features, hop, self._chunk_frames, _count_context_frames(before_lstm))
         lstm_outputs = self._run_lstm(layers[lstm_index].lstm, features)
         tokens = run_in_windows(lstm_outputs, to_tokens, 1, self._chunk_frames, _count_context_frames(after_lstm))
@@ -146,13 +151,13 @@ class Encodec(_TransformersCodec):
 
         state = None
         for chunk in chunks:
-            x = torch.from_numpy(chunk).to(self.device)[:, None]  # [frames, 1, width]
+            x = torch.from_numpy(chunk).to(self.device)[:, None]  # [frames, a batch of 1, width]
             output, state = lstm(x, state)
             yield (output + x)[:, 0].cpu().numpy()
 
     def _decode(self, tokens: Tokens) -> Samples:
         codes = self._to_batch(tokens)[None]  # [1, 1, codebooks, frames]
-        no_scales = [None]
+        no_scales = [None]  # The model does not normalize its audio, so there is no scale to undo.
         audio = self._model.decode(codes, no_scales)[0]
         return np.asarray(audio.flatten().cpu())
 
@@ -186,6 +191,7 @@ class Dac(_TransformersCodec):
         return np.concatenate(list(tokens))
 
     def _encode_chunk(self, samples: Samples) -> Tokens:
+        """Return the tokens [frames, codebooks] of one chunk of mono samples."""
         # Pad to a whole number of frames, as DAC's feature extractor does.
         padded = np.pad(samples, (0, -len(samples) % self.geometry.frame_samples))
         output = self._model.encode(self._to_batch(padded), n_quantizers=self.geometry.codebooks)
@@ -223,6 +229,7 @@ class Xcodec(_TransformersCodec):
         self.geometry = geometry.first(settings.codebooks)
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
+        """Encode one clip as a whole. Raise BadInput if it is longer than `max_seconds`."""
         samples = read_whole_clip(blocks, self.geometry.sample_rate_hz, self.max_seconds, "X-Codec")
         padding = max(self.geometry.frame_samples - len(samples), 0)  # to at least one frame
         batch = self._to_batch(np.pad(samples, (0, padding)))

@@ -2,6 +2,9 @@
 
 Activations are float32 tensors [time, channels]. A *row* is one position in time, and *taps* is the kernel size.
 This file has the interface, `Conv`, and its plain torch implementation. `kernels/matmul.py` has the Triton one.
+
+A *window* is the input rows that give one output row. A *tile* is a fixed number of rows that go through one matmul,
+and a *cell* is one value in it. oneDNN is the CPU library that torch calls mkldnn.
 """
 
 from abc import ABC, abstractmethod
@@ -95,7 +98,7 @@ def _rows_per_tile(weight: Tensor) -> int:
     max_cells = CPU_TILE_CELLS if weight.is_cpu else GPU_TILE_CELLS
     cells_per_row = sum(weight.shape)  # one row of output and one row of input
     max_rows = max_cells // cells_per_row
-    power_of_two = (1 << max_rows.bit_length()) // 2
+    power_of_two = (1 << max_rows.bit_length()) // 2  # rounds down, for example 300 to 256
     return max(power_of_two, TYPICAL_ROWS)
 
 
@@ -107,6 +110,7 @@ class PlainConv(Conv):
     """
 
     def _prepare(self, weight: Tensor, bias: Tensor | None, gain: Tensor | None, tiled: bool) -> None:
+        """Store the parameters and the tile size. Reorder `weight` [out, taps * in] if oneDNN can use it."""
         self._weight = weight
         self._bias = bias
         self._gain = gain
@@ -124,6 +128,10 @@ class PlainConv(Conv):
         divisor: int = 1,
         after: Activation | None = None,
     ) -> Tensor:
+        """Return `after((conv(pad(before(x))) + sum(add)) / divisor)`, for `x` [time, in].
+
+        The convolution is a matmul of the input's windows by the weight, followed by the bias and the gain.
+        """
         if before:
             x = before(x)
         if any(padding):
@@ -151,6 +159,7 @@ class PlainConv(Conv):
         """Multiply flattened windows [rows, taps * in] by the weight and add the bias. Return [rows, out]."""
         if not self._weight.is_mkldnn:
             return functional.linear(x.to(self._weight.dtype), self._weight, self._bias).float()
+        # The last three arguments name an activation for oneDNN to apply, with its parameters and its algorithm.
         y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "")
         return y
 

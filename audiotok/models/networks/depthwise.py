@@ -39,12 +39,14 @@ class Depthwise:
         if self.alpha_before is not None:
             x = snake(x, self.alpha_before)
         if self.weight is not None and self.bias is not None:
+            # The convolution is the bias plus one shifted, weighted copy of the input for each filter tap.
             num_rows = len(x)
             padding = len(self.weight) // 2 * self.dilation
             padded = functional.pad(x, (0, 0, padding, padding))
             x = self.bias
             for tap, tap_weight in enumerate(self.weight):
-                x = x + tap_weight * padded[tap * self.dilation :][:num_rows]
+                first_row = tap * self.dilation
+                x = x + tap_weight * padded[first_row : first_row + num_rows]
         if self.alpha_after is not None:
             x = snake(x, self.alpha_after)
         return x

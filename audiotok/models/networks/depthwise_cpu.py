@@ -4,6 +4,9 @@ The loops are compiled by Numba. They pass over memory twice, where torch's oper
 
 The loops take activations [time, channels] as one flat array. Each per-channel parameter is repeated to cover a group
 of several rows, so that the inner loop is long enough to fill the CPU's vector registers.
+
+Snake is the activation x + sin²(alpha x) / alpha. A *row* is one position in time, and a *tap* is one position of the
+convolution's filter.
 """
 
 import numpy as np
@@ -75,8 +78,9 @@ def _convolve_then_snake(
 def _repeat_for_group(parameter: Tensor) -> FloatArray:
     """Repeat a parameter [..., channels] along its last axis, once for each row of a group."""
     rows_per_group = max(GROUP_VALUES // parameter.shape[-1], 1)
-    leading_axes = [1] * (parameter.ndim - 1)
-    return parameter.repeat(*leading_axes, rows_per_group).numpy()
+    # The other axes are repeated once, which leaves them unchanged.
+    leading_repeats = [1] * (parameter.ndim - 1)
+    return parameter.repeat(*leading_repeats, rows_per_group).numpy()
 
 
 def _snake_parameters(alpha: Tensor) -> tuple[FloatArray, FloatArray]:
@@ -93,6 +97,7 @@ class CompiledDepthwise(Depthwise):
     """
 
     def __init__(self, plain: Depthwise) -> None:
+        """Copy the layer `plain`, and repeat each of its parameters to cover a group of rows."""
         super().__init__(**vars(plain))
         if plain.alpha_before is not None:
             self._snake_before = _snake_parameters(plain.alpha_before)
@@ -103,18 +108,20 @@ class CompiledDepthwise(Depthwise):
             self._snake_after = _snake_parameters(plain.alpha_after)
 
     def __call__(self, x: Tensor, in_clip: Tensor | None = None) -> Tensor:
+        """Apply the layer to `x` [time, channels]. `in_clip` [time] is given only when `x` holds several clips."""
         if in_clip is not None or self.alpha_before is None:
             return super().__call__(x, in_clip)
-        flat = x.contiguous().numpy().ravel()  # [time * channels]
-        out = np.empty_like(flat)
+        flat_input = x.contiguous().numpy().ravel()  # [time * channels]
+        out = np.empty_like(flat_input)
         if self.weight is None:
-            _apply_snake(flat, *self._snake_before, out)
+            _apply_snake(flat_input, *self._snake_before, out)
         else:
+            # Write the first Snake's output into the middle of a zero-padded buffer, and then convolve that buffer.
             tap_stride = self.dilation * x.shape[1]
             padding = TAPS // 2 * tap_stride
-            padded = np.empty(len(flat) + 2 * padding, f32)
+            padded = np.empty(len(flat_input) + 2 * padding, f32)
             padded[:padding] = 0
             padded[-padding:] = 0
-            _apply_snake(flat, *self._snake_before, padded[padding:-padding])
+            _apply_snake(flat_input, *self._snake_before, padded[padding:-padding])
             _convolve_then_snake(padded, tap_stride, self._group_weight, self._group_bias, *self._snake_after, out)
         return torch.from_numpy(out).view(x.shape)

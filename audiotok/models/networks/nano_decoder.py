@@ -2,6 +2,9 @@
 
 It is only used to listen to tokens, so it is written in plain torch and not tuned for speed. Unlike in our encoders,
 activations here are [channels, time].
+
+A *stage* is one upsampling layer with the residual branches that follow it. A layer's `name` is its name in the
+checkpoint, without the prefix `audio_decoder`.
 """
 
 from collections.abc import Sequence
@@ -46,6 +49,8 @@ class NanoDecoder:
         """Turn tokens [frames, codebooks] into latents [channels, frames].
 
         A token is a mixed-radix number, in which digit i has `levels[i]` values. Each digit gives one latent value.
+
+        For example, with the levels [8, 5], the token 19 = 3 + 2 * 8 has the digits [3, 2] and the latents [-0.25, 0].
         """
         levels = self._levels
         place_values = levels.cumprod() // levels
@@ -82,10 +87,12 @@ class NanoDecoder:
         return self._weights.read_weight_norm(prefix), self._weights[f"{prefix}.bias"]
 
     def _causal_conv(self, x: Tensor, name: str, dilation: int = 1) -> Tensor:
+        """Apply the convolution `name` to `x` [channels, time], with all the zero padding on the left."""
         weight, bias = self._read_conv(name)
         left_padding = (weight.shape[2] - 1) * dilation
         return functional.conv1d(functional.pad(x, (left_padding, 0)), weight, bias, dilation=dilation)
 
     def _activate(self, x: Tensor, name: str) -> Tensor:
+        """Apply the activation layer `name` to `x` [channels, time]."""
         activation = build_activation(self._weights, self._config.activation, name, "audio_decoder")
         return activation(x.T).T  # The activation takes [time, channels].

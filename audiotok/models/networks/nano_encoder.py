@@ -3,6 +3,10 @@
 The encoder runs on a *pack*, which is a list of chunks of one or more clips. The network is not causal, so the chunks
 of a long clip overlap. A *frame* is the stretch of audio that gives one token in each codebook. Activations are
 [time, channels], and a *row* is one position in time. Every `config` here has the arguments of NeMo's HiFiGANEncoder.
+
+A *stage* is a set of residual branches with the downsampling layer that follows them. A *tile* is a short stretch of
+rows that is computed at one time. `JoinedChunks` lays chunks end to end in one tensor, with a *margin* of spare rows
+around each chunk for the padding. A `NanoConv` returns `after((conv(before(x)) + sum(add)) / divisor)`.
 """
 
 import math
@@ -37,6 +41,7 @@ def encoder_context_frames(config: Any) -> int:
     context_samples = config.in_kernel_size // 2
     samples_per_row = 1
     for stride in config.down_sample_rates:
+        # Each stage adds the rows that its branches and its strided convolution see, converted to samples.
         context_samples += (stage_context_rows(config) + stride) * samples_per_row
         samples_per_row *= stride
     return int(math.ceil(context_samples / samples_per_row) + config.out_kernel_size // 2)
@@ -51,13 +56,14 @@ class _ResidualUnit(NamedTuple):
     skip_conv: NanoConv
 
     def hidden(self, x: Tensor, joined: JoinedChunks) -> Tensor:
-        """Return the input of `skip_conv`."""
+        """Return `skip_activation(input_conv(input_activation(x)))`, which is the input of `skip_conv`."""
         return self.input_conv(x, joined, before=self.input_activation, after=self.skip_activation)
 
 
 def _build_residual_unit(
     weights: Weights, config: Any, name: str, channels: int, taps: int, dilation: int
 ) -> _ResidualUnit:
+    """Build the residual unit that the checkpoint calls `name`. `taps` is the kernel size of both its convolutions."""
     shape = (channels, channels, taps)
     return _ResidualUnit(
         build_activation(weights, config.activation, f"{name}.input_activation"),
@@ -74,6 +80,7 @@ class _NanoStage:
     """
 
     def __init__(self, weights: Weights, config: Any, index: int) -> None:
+        """Build the layers of stage number `index`, and choose the sizes of its margins and tiles."""
         channels = config.base_channels * 2**index
         stride = config.down_sample_rates[index]
         self._branches: list[list[_ResidualUnit]] = []
@@ -99,9 +106,12 @@ class _NanoStage:
         self._tile_rows = max(TILE_CELLS // channels // stride, MIN_TILE_TO_OVERLAP_RATIO * self._overlap_rows)
 
     def __call__(self, chunks: list[Tensor]) -> list[Tensor]:
-        """Turn each chunk [time, channels] into [time / stride, 2 * channels]."""
+        """Apply the stage to each chunk [time, channels], and return chunks [time / stride, 2 * channels].
+
+        The result is `downsample(activation(mean of the branches))`. All the chunks are computed in one joined tensor.
+        """
         joined = JoinedChunks(chunks, self._margin, self._pad_mode)
-        total: list[Tensor] = []  # empty at first, and then one tensor: the sum of the branches so far
+        branch_sum: list[Tensor] = []  # empty at first, and then one tensor: the sum of the branches so far
         for branch in self._branches:
             *earlier_units, last_unit = branch
             x = joined.x
@@ -113,14 +123,15 @@ class _NanoStage:
             is_last_branch = branch is self._branches[-1]
             divisor = len(self._branches) if is_last_branch else 1
             activation = self._activation if is_last_branch else None
-            total = [last_unit.skip_conv(hidden, joined, add=[x, *total], divisor=divisor, after=activation)]
-        [activated_mean] = total
+            branch_sum = [last_unit.skip_conv(hidden, joined, add=[x, *branch_sum], divisor=divisor, after=activation)]
+        [activated_mean] = branch_sum
         return joined.split(self._downsample(activated_mean, joined), self._downsample.stride)
 
     def run_in_tiles(self, x: Tensor) -> Tensor:
         """Apply the stage to a single chunk in overlapping tiles, so that the activations stay in the CPU's cache."""
         stride = self._downsample.stride
         outputs = []
+        # `start` and the overlaps count output rows. A tile's overlap is computed and then discarded.
         for start in range(0, len(x) // stride, self._tile_rows):
             left_overlap = min(start, self._overlap_rows)
             input_start = (start - left_overlap) * stride
@@ -139,7 +150,7 @@ class NanoEncoder(ChunkedEncoder):
         self._codebooks = codebooks
         self._fsq_eps = quantizer.eps
         self._fsq_levels = torch.tensor(quantizer.levels, device=self.device)
-        self.hop = math.prod(config.down_sample_rates)
+        self.hop = math.prod(config.down_sample_rates)  # samples per frame
         self._first_conv = NanoConv(weights, "pre_conv", (config.base_channels, 1, config.in_kernel_size))
         self._stages = [_NanoStage(weights, config, index) for index in range(len(config.down_sample_rates))]
         self._last_activation = build_activation(weights, config.activation, "post_activation")
@@ -147,7 +158,10 @@ class NanoEncoder(ChunkedEncoder):
         self._last_conv = NanoConv(weights, "post_conv", (config.encoded_dim, channels, config.out_kernel_size))
 
     def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]:
-        """Cut one clip into overlapping chunks."""
+        """Cut one clip into overlapping chunks.
+
+        Each chunk has its samples, its length in frames, and the slice of those frames that gives the clip's tokens.
+        """
         context_frames = encoder_context_frames(self._config)
         for window, kept_frames in context_windows(blocks, self.hop, CHUNK_FRAMES, context_frames):
             yield PackChunk(window, math.ceil(len(window) / self.hop), kept_frames)
@@ -160,7 +174,10 @@ class NanoEncoder(ChunkedEncoder):
         return torch.cat(self._apply_conv(self._last_conv, chunks, before=self._last_activation))
 
     def _copy_audio_to_device(self, pack: list[PackChunk]) -> list[Tensor]:
-        """Return each chunk's audio [samples, 1] on the device, padded with zeros to whole frames. This is one copy."""
+        """Return each chunk's audio [samples, 1] on the device, padded with zeros to whole frames.
+
+        The chunks are first gathered in one host buffer, so that a single transfer copies them all.
+        """
         padded_lengths = [chunk.frames * self.hop for chunk in pack]
         buffer = allocate_host_buffer(sum(padded_lengths), self.device)
         audio = buffer.numpy()
@@ -189,5 +206,5 @@ class NanoEncoder(ChunkedEncoder):
         offset = torch.where(levels % 2 == 0, 0.5, 0)  # An even number of levels is not symmetric around zero.
         bounded = scale * (latents + (offset / scale).tan()).tanh() - offset
         digits = bounded.round().long() + levels // 2
-        place_values = levels.cumprod(0) // levels
+        place_values = levels.cumprod(0) // levels  # For example, the levels [8, 5, 5] give [1, 8, 40].
         return torch.sum(digits * place_values, dim=2)

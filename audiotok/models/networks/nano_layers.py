@@ -3,6 +3,8 @@
 The encoder is not causal, and each of its convolutions pads both ends of a clip. To run several chunks of audio in one
 call, they are laid end to end with a *margin* of spare rows around each chunk. Before each convolution, the margins are
 filled with the values that its padding would have.
+
+Snake is the activation x + sin²(alpha x) / alpha. oneDNN is the CPU library that torch calls mkldnn.
 """
 
 from collections.abc import Sequence
@@ -54,7 +56,7 @@ class JoinedChunks:
     def __init__(self, chunks: list[Tensor], margin: int, pad_mode: str) -> None:
         self._pad_mode = pad_mode
         self._lengths = [len(chunk) for chunk in chunks]
-        self._starts = []
+        self._starts = []  # the first row of each chunk in `x`
         empty_margin = chunks[0].new_zeros(margin, chunks[0].shape[1])
         parts = []
         start = margin
@@ -76,7 +78,11 @@ class JoinedChunks:
             x.index_copy_(0, margin_rows, x[source_rows])
 
     def _padding_indices(self, padding: int) -> NDArray[np.int64]:
-        """Return an array [2, rows]: the margin rows to fill, and the row of the chunk that each is copied from."""
+        """Return an array [2, rows]: the margin rows to fill, and the row of the chunk that each is copied from.
+
+        For example, take a chunk in rows 10 to 19 and a padding of 2. The margin rows are [9, 8, 20, 21]. Their source
+        rows are [11, 12, 18, 17] with "reflect", and otherwise [10, 10, 19, 19].
+        """
         first_row = np.array(self._starts)[:, None]  # [chunks, 1]
         length = np.array(self._lengths)[:, None]
         last_row = first_row + length - 1
@@ -106,6 +112,7 @@ class NanoConv:
     def __init__(
         self, weights: Weights, name: str, shape: tuple[int, int, int], stride: int = 1, dilation: int = 1
     ) -> None:
+        """Read the convolution `name`, check its shape, and prepare its weight for a matmul or for oneDNN."""
         prefix = f"audio_encoder.{name}.conv"
         weight = weights.read_weight_norm(prefix)
         self._bias = weights[f"{prefix}.bias"]
@@ -147,7 +154,8 @@ class NanoConv:
 
         if before:
             x = before(x)
-        post_op: tuple[str, list[float], str] = ("none", [], "")  # oneDNN's name, arguments and algorithm for it
+        # A post-op is an activation that oneDNN applies to its output. It is given as (name, arguments, algorithm).
+        post_op: tuple[str, list[float], str] = ("none", [], "")
         if after is functional.leaky_relu and not add:
             post_op = ("leaky_relu", [_LEAKY_RELU_SLOPE], "")  # oneDNN applies it as part of the convolution.
             after = None

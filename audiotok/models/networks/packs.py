@@ -3,6 +3,9 @@
 Each clip is cut into *chunks*, at positions that depend only on the clip's own length. Chunks of many clips are then
 laid end to end in a *pack*, which is the batch that the network runs on. A pack is filled up to a number of frames,
 whatever number of chunks that takes. A *frame* is the stretch of audio that gives one token in each codebook.
+
+A clip arrives as *blocks*, which are consecutive arrays of its samples. *Latents* are the network's output vectors,
+before they are quantized to tokens. A chunk's *context* is the extra audio around it, whose tokens are discarded.
 """
 
 import logging
@@ -63,9 +66,11 @@ class _PendingClip:
         """Return True if the clip has been read to its end and all its chunks have their tokens."""
         if not self.fully_read:
             return False
+        # Chunks get their tokens in order, so it is enough to check the last chunk.
         return not self.chunks or self.chunks[-1].tokens is not None
 
     def result(self) -> Tokens | BadInput:
+        """Return the error that reading the clip raised, or otherwise the tokens of all its chunks, end to end."""
         if self.error is not None:
             return self.error
         return np.concatenate([chunk.tokens for chunk in self.chunks if chunk.tokens is not None])
@@ -81,6 +86,7 @@ class ChunkedEncoder(ABC):
     hop: int  # samples per frame
 
     def __init__(self, weights: Weights) -> None:
+        """Choose the size of a pack. `weights.packed` says whether several chunks may share a pack."""
         self.device = weights.device
         self.packed = weights.packed
         if not self.packed:
@@ -112,19 +118,19 @@ class ChunkedEncoder(ABC):
         Each pack is started before the previous pack's tokens are collected, so that a GPU stays busy while the next
         pack is filled.
         """
-        pending: deque[_PendingClip] = deque()
-        running: list[_Collector] = []
+        pending_clips: deque[_PendingClip] = deque()
+        running_collectors: list[_Collector] = []
         state: CausalState = {}
-        chunks = self._cut_clips(clips, pending)
+        chunks = self._cut_clips(clips, pending_clips)  # a generator, which adds to `pending_clips` as it is read
         for pack in self._group_into_packs(chunks):
-            previous = running
-            running = self._start_pack(pack, state)
-            for collect in previous:
+            previous_collectors = running_collectors
+            running_collectors = self._start_pack(pack, state)
+            for collect in previous_collectors:
                 collect()
-            yield from _pop_finished_clips(pending)
-        for collect in running:
+            yield from _pop_finished_clips(pending_clips)
+        for collect in running_collectors:
             collect()
-        yield from _pop_finished_clips(pending)
+        yield from _pop_finished_clips(pending_clips)
 
     def _cut_clips(self, clips: Iterable[Iterable[Samples]], pending: deque[_PendingClip]) -> Iterator[PackChunk]:
         """Yield the chunks of all the clips, and record each clip with its chunks in `pending`."""
@@ -227,10 +233,13 @@ def _trial_clips(hop: int) -> list[Samples]:
 
 
 def _clip_latents(encoder: ChunkedEncoder, clips: list[Samples], in_one_pack: bool) -> Tensor:
-    """Return the latents of the clips' own frames, end to end, without any frames of padding or context."""
+    """Return the latents of the clips' own frames, end to end, without any frames of padding or context.
+
+    With `in_one_pack`, all the chunks run together. Otherwise each chunk runs as a pack by itself.
+    """
     chunks = [chunk for clip in clips for chunk in encoder.cut([clip])]
     packs = [chunks] if in_one_pack else [[chunk] for chunk in chunks]
     state: CausalState = {}
     all_latents = torch.cat([encoder.latents(pack, state) for pack in packs])
-    latents_by_chunk = all_latents.split([chunk.frames for chunk in chunks])
-    return torch.cat([latents[chunk.kept] for latents, chunk in zip(latents_by_chunk, chunks, strict=True)])
+    chunk_latents = all_latents.split([chunk.frames for chunk in chunks])
+    return torch.cat([latents[chunk.kept] for latents, chunk in zip(chunk_latents, chunks, strict=True)])

@@ -61,6 +61,7 @@ class _ExactSettings:
         self._saved_values: list[tuple[_TorchSetting, Any]] = []
 
     def __enter__(self) -> None:
+        """Count one more open block. If it is the first, save the settings and write their exact values."""
         with self._lock:
             if self._active_blocks == 0:
                 self._save_current_values()
@@ -69,6 +70,7 @@ class _ExactSettings:
             self._active_blocks += 1
 
     def __exit__(self, *_error: object) -> None:
+        """Count one block as closed. If it was the last, restore the saved settings."""
         with self._lock:
             self._active_blocks -= 1
             if self._active_blocks == 0:

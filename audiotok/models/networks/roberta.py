@@ -3,6 +3,9 @@
 All the padded positions of a caption have the same token and the same position id, and attend to the same tokens. So
 they have the same hidden state. Only a caption's real tokens and its first padded position are computed, each as one
 *row* of a matrix [rows, width] that all captions share. The other padded positions are copies of the first.
+
+A *tile* is a fixed number of rows that go through one matmul. `tensors` is always the model's state dict. A linear
+layer called with `add=[x]` adds `x` to its output, and one called with `after=f` applies `f` to its output.
 """
 
 from functools import partial
@@ -42,6 +45,7 @@ def build_linear(tensors: dict[str, Tensor], *names: str, tiled: bool = False, f
 
 
 def _build_layer_norm(tensors: dict[str, Tensor], name: str, eps: float) -> partial[Tensor]:
+    """Return a function that applies the layer norm `{name}.LayerNorm` of the state dict."""
     weight = tensors[f"{name}.LayerNorm.weight"].clone()
     bias = tensors[f"{name}.LayerNorm.bias"].clone()
     return partial(functional.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=eps)
@@ -73,21 +77,25 @@ class _RobertaLayer:
         width = x.shape[1]
         qkv, attended = workspace.split([3 * width, width], dim=1)
         tile_rows = _tile_rows(x)
+        # Project each row to its query, key and value.
         for tile, qkv_tile in zip(x.split(tile_rows), qkv.split(tile_rows), strict=True):
             qkv_tile.copy_(self._qkv(tile))
 
         for batch in batches:
             # Expand the rows to every padded position: [3, captions, heads, tokens, head width].
-            heads = qkv.index_select(0, batch.position_rows)
-            heads = heads.view(*batch.mask.shape, 3, self._num_heads, -1).permute(2, 0, 3, 1, 4)
-            output = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], batch.mask[:, None, None])
+            padded_qkv = qkv.index_select(0, batch.position_rows)
+            padded_qkv = padded_qkv.view(*batch.mask.shape, 3, self._num_heads, -1).permute(2, 0, 3, 1, 4)
+            key_mask = batch.mask[:, None, None]  # [captions, 1, 1, tokens]
+            output = functional.scaled_dot_product_attention(padded_qkv[0], padded_qkv[1], padded_qkv[2], key_mask)
             output = output.transpose(1, 2).reshape(len(batch.position_rows), -1)  # [captions * tokens, width]
+            # Go back from padded positions to rows, by keeping only the positions that have a row of their own.
             attended[batch.rows] = output.index_select(0, batch.computed_positions)
         del output  # Free it before the MLP runs.
 
+        # Apply the attention's output projection and then the MLP, each with its residual sum and its layer norm.
         for tile, attended_tile in zip(x.split(tile_rows), attended.split(tile_rows), strict=True):
-            y = self._attention_norm(self._attention_out(attended_tile, add=[tile]))
-            tile.copy_(self._mlp_norm(self._mlp_with_residual(y)))
+            mlp_input = self._attention_norm(self._attention_out(attended_tile, add=[tile]))
+            tile.copy_(self._mlp_norm(self._mlp_with_residual(mlp_input)))
 
     def _mlp_with_residual(self, x: Tensor) -> Tensor:
         hidden = self._up(x, after=functional.gelu)
@@ -95,11 +103,20 @@ class _RobertaLayer:
 
 
 def _attention_batches(position_rows: Tensor, is_computed: Tensor, mask: Tensor) -> list[_AttentionBatch]:
-    """Split the captions into batches for attention. Each argument is [captions, tokens]. A GPU takes one batch."""
-    size = CPU_ATTENTION_BATCH if mask.is_cpu else len(mask)
+    """Split the captions into batches for attention. On a GPU, all the captions form one batch.
+
+    Args:
+        position_rows: [captions, tokens], the row that holds each position's hidden state.
+        is_computed: [captions, tokens], True for the positions that have a row of their own.
+        mask: [captions, tokens], True for real tokens.
+    """
+    captions_per_batch = CPU_ATTENTION_BATCH if mask.is_cpu else len(mask)
     batches = []
     for batch_rows, batch_is_computed, batch_mask in zip(
-        position_rows.split(size), is_computed.split(size), mask.split(size), strict=True
+        position_rows.split(captions_per_batch),
+        is_computed.split(captions_per_batch),
+        mask.split(captions_per_batch),
+        strict=True,
     ):
         batch = _AttentionBatch(
             position_rows=batch_rows.flatten(),
@@ -142,7 +159,7 @@ class Roberta:
         generator = torch.Generator().manual_seed(0)
         ids = torch.randint(len(self._word_embeddings), (3, 3), generator=generator)
         ids = ids.to(self._word_embeddings.device)
-        mask = torch.ones_like(ids).tril()
+        mask = torch.ones_like(ids).tril()  # Caption i has i + 1 real tokens.
         check_close(self(ids, mask), plain(ids, mask))
 
     def __call__(self, ids: Tensor, mask: Tensor) -> Tensor:
@@ -153,7 +170,8 @@ class Roberta:
         mask = mask.bool()
         # This is True for each caption's real tokens and for its first padded position.
         is_computed = torch.arange(ids.shape[1], device=ids.device) <= mask.sum(dim=1, keepdim=True)
-        # Each position maps to the row of the last computed position at or before it.
+        # Each position maps to the row of the last computed position at or before it. For example, a first caption
+        # with 2 real tokens in 5 positions has the rows [0, 1, 2, 2, 2], and the next caption starts at row 3.
         position_rows = is_computed.flatten().cumsum(0).view_as(ids) - 1
         batches = _attention_batches(position_rows, is_computed, mask)
 

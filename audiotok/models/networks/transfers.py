@@ -38,7 +38,7 @@ def copy_to_device(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor
         tensor = tensor.pin_memory().to(device, non_blocking=True)
     compute_stream = torch.cuda.current_stream(device)
     compute_stream.wait_stream(_copy_stream(device))
-    tensor.record_stream(compute_stream)
+    tensor.record_stream(compute_stream)  # stops torch from reusing the memory while that stream still needs it
     return tensor
 
 
@@ -48,7 +48,7 @@ def start_copy_to_host(tensor: Tensor) -> Callable[[], NDArray[Any]]:
     That function does not wait for any GPU work that was queued after the copy.
     """
     if not tensor.is_cuda:
-        return tensor.cpu().numpy
+        return tensor.cpu().numpy  # the method itself, which the caller calls later
     host_tensor = tensor.to("cpu", non_blocking=True)
     copy_done = torch.cuda.current_stream(tensor.device).record_event()
 

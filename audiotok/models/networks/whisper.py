@@ -3,6 +3,9 @@
 Whisper takes audio in *windows* of 30 s, so for a single sentence most of its work is spent on padding. Leaving the
 padding out makes Whisper repeat itself endlessly. But neighbouring padded positions hold nearly the same state. So this
 encoder keeps only one padded position in every `PADDING_STRIDE`, and attention counts that one `PADDING_STRIDE` times.
+
+A *frame* is one row of the log-mel features, and a *position* is one row of the encoder's sequence, which covers two
+frames. A linear layer called with `add=[x]` adds `x` to its output, and with `after=f` it applies `f` to its output.
 """
 
 import math
@@ -49,7 +52,11 @@ def _split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
 
 
 def _attend(queries: Tensor, keys_and_values: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return the attention output [queries, width] for one window. The inputs have the layout of `_split_heads`."""
+    """Return the attention output [queries, width] for one window.
+
+    `queries` is [1, heads, queries, head width], and `keys_and_values` is [2, 1, heads, keys, head width]. `bias` [1,
+    keys] is added to the attention scores.
+    """
     attended = functional.scaled_dot_product_attention(queries, keys_and_values[0], keys_and_values[1], bias)
     return attended[0].transpose(0, 1).flatten(1)
 
@@ -66,8 +73,8 @@ def _subsample_padding(num_positions: int, audio_frames: int) -> tuple[list[int]
     dense ones come first. Each later one is the middle of `PADDING_STRIDE` padded positions, and stands for them all.
     """
     audio_positions = math.ceil(audio_frames / FRAMES_PER_POSITION)
-    far_padding = max(num_positions - audio_positions - DENSE_PADDING_POSITIONS, 0)
-    num_sparse = far_padding // PADDING_STRIDE
+    positions_to_subsample = max(num_positions - audio_positions - DENSE_PADDING_POSITIONS, 0)
+    num_sparse = positions_to_subsample // PADDING_STRIDE
     num_dense = num_positions - num_sparse * PADDING_STRIDE
     sparse_positions = range(num_dense + PADDING_STRIDE // 2, num_positions, PADDING_STRIDE)
     return [*range(num_dense), *sparse_positions], num_dense
@@ -175,11 +182,11 @@ class Whisper:
     def _new_cache(self, encoded: Tensor, bias: Tensor) -> KVCache:
         """Return a cache with the keys and values of the encoder's output [positions, width], and with no text yet."""
         heads = self._config.decoder_attention_heads
-        audio = [_split_heads(layer.cross_kv(encoded), 2, heads).contiguous() for layer in self._decoder_layers]
+        audio_kv = [_split_heads(layer.cross_kv(encoded), 2, heads).contiguous() for layer in self._decoder_layers]
         max_tokens = len(self._text_position_embeddings)
         head_width = encoded.shape[1] // heads
-        text = [encoded.new_empty(2, 1, heads, max_tokens, head_width) for _ in self._decoder_layers]
-        return KVCache(audio, bias, text)
+        text_kv = [encoded.new_empty(2, 1, heads, max_tokens, head_width) for _ in self._decoder_layers]
+        return KVCache(audio_kv, bias, text_kv)
 
     def step(self, caches: Sequence[KVCache], tokens: Sequence[int]) -> Tensor:
         """Feed the decoder one token for each window, and return the logits [windows, vocabulary] of the next token.
@@ -204,6 +211,7 @@ class Whisper:
         layer = self._decoder_layers[layer_index]
         qkv_by_row = layer.project_qkv(x, self._config.decoder_attention_heads).split(1, dim=3)
         attended = []
+        # `zip` stops at the last window, so the rows of padding are skipped.
         for cache, qkv in zip(caches, qkv_by_row, strict=False):
             text_kv = cache.text[layer_index]
             text_kv[:, :, :, cache.length : cache.length + 1] = qkv[1:]

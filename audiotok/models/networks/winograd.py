@@ -6,6 +6,9 @@ Their transforms only add and halve, so they round no worse than the direct sum.
 
 A strided layer whose kernel size is twice its stride counts as 2 taps, once each `stride` rows are joined into one.
 Activations are [time, channels].
+
+A *row* is one position in time, and a *tap* is one position of the convolution's filter. oneDNN and MKL are two CPU
+math libraries that come with torch.
 """
 
 import platform
@@ -57,7 +60,11 @@ def add_elu(x: FloatArray, y: FloatArray, bias: FloatArray, out: FloatArray) -> 
 
 @numba_compiled
 def _transform_input(x: FloatArray, outputs_per_tile: int, out: FloatArray) -> None:
-    """Apply Winograd's input transform to `x` [rows, channels], and write it to `out` [4, tiles, channels]."""
+    """Apply Winograd's input transform to `x` [rows, channels], and write it to `out` [4, tiles, channels].
+
+    A tile is four rows, x0 to x3, and a new tile starts every `outputs_per_tile` rows. Its transform is [x0 - x2, x1 +
+    x2, x2 - x1, x1 - x3]. Each of these has a loop of its own, so that the compiler can vectorize it.
+    """
     for tile in range(out.shape[1]):
         first_row = tile * outputs_per_tile
         x0, x1, x2, x3 = x[first_row], x[first_row + 1], x[first_row + 2], x[first_row + 3]
@@ -84,22 +91,30 @@ def _transform_output(
     """Apply Winograd's output transform, add the bias, and write the result to `out` [rows, channels].
 
     `m0` to `m3` are the results of the four matmuls, each [tiles, channels]. `outputs_per_tile` is 2 or 3.
+
+    A tile's two outputs are [m0 + m1 + m2, m1 - m2 - m3]. Its three outputs are [m0 + m1 + m2, m1 - m2, m1 + m2 - m3].
     """
     for tile in range(len(m0)):
-        for i in range(len(bias)):
-            out[tile * outputs_per_tile, i] = m0[tile, i] + (m1[tile, i] + m2[tile, i]) + bias[i]
+        for column in range(len(bias)):
+            out[tile * outputs_per_tile, column] = (
+                m0[tile, column] + (m1[tile, column] + m2[tile, column]) + bias[column]
+            )
         if outputs_per_tile == 2:
-            for i in range(len(bias)):
-                out[tile * 2 + 1, i] = (m1[tile, i] - m2[tile, i]) - m3[tile, i] + bias[i]
+            for column in range(len(bias)):
+                out[tile * 2 + 1, column] = (m1[tile, column] - m2[tile, column]) - m3[tile, column] + bias[column]
         else:
-            for i in range(len(bias)):
-                out[tile * 3 + 1, i] = (m1[tile, i] - m2[tile, i]) + bias[i]
-            for i in range(len(bias)):
-                out[tile * 3 + 2, i] = (m1[tile, i] + m2[tile, i]) - m3[tile, i] + bias[i]
+            for column in range(len(bias)):
+                out[tile * 3 + 1, column] = (m1[tile, column] - m2[tile, column]) + bias[column]
+            for column in range(len(bias)):
+                out[tile * 3 + 2, column] = (m1[tile, column] + m2[tile, column]) - m3[tile, column] + bias[column]
 
 
 def _transform_weight(weight: Tensor, stride: int) -> Tensor:
-    """Apply Winograd's filter transform, in float64, to `weight` [out, in, kernel]. Return [4, out, stride * in]."""
+    """Apply Winograd's filter transform, in float64, to `weight` [out, in, kernel]. Return [4, out, stride * in].
+
+    Three taps [a, b, c] become [a, (a + c + b) / 2, (a + c - b) / 2, c]. Two taps [a, b] become [a, (a + b) / 2, (a -
+    b) / 2, b].
+    """
     out_channels, _, kernel_size = weight.shape
     taps = weight.double().mT.reshape(out_channels, kernel_size // stride, -1).unbind(1)  # 2 or 3 of [out, stride * in]
     even_taps = sum(taps[::2])
@@ -156,12 +171,13 @@ class WinogradConv:
         The buffer starts with the last rows of the previous input, or with zeros at the start of a clip.
         """
         padded = np.empty((self._history_rows + rows, self._in_channels), f32)
+        # `state` holds each layer's last input rows, with the layer itself as the key.
         padded[: self._history_rows] = state.get(self, 0)
         return padded, padded[self._history_rows :]
 
     def __call__(self, padded: FloatArray, out: FloatArray, state: CausalState) -> FloatArray:
         """Convolve a filled buffer from `allocate_input` into `out` [rows / stride, out channels], and return `out`."""
-        state[self] = padded[-self._history_rows :].copy()
+        state[self] = padded[-self._history_rows :].copy()  # for the next call of `allocate_input`
         num_tiles = len(out) // self._outputs_per_tile
         joined_channels = self.stride * self._in_channels  # each `stride` rows count as one wide row
         transformed = np.empty((TILE_INPUT_ROWS, num_tiles, joined_channels), f32)

@@ -2,6 +2,9 @@
 
 The input is a list of *speech segments*, from voice activity detection (VAD) or from subtitles. A clip is one or more
 consecutive segments. All times are whole milliseconds from the start of the recording.
+
+A VAD *frame* is 32 ms of audio. Its *strength* is its level in dB plus a bonus for its probability of speech. An
+*excerpt* is the part between two cuts, which becomes a clip if its length is within the bounds.
 """
 
 import math
@@ -56,15 +59,15 @@ def join_into_clips(segments: Sequence[SpeechSegment], min_ms: int, max_ms: int)
     """
     last_excerpt_starts = _find_cheapest_cuts(segments, min_ms, max_ms)
     excerpts = []
-    stop = len(segments)
-    while stop > 0:  # Follow the best solution backward from the end of the recording.
-        first = last_excerpt_starts[stop]
-        joined = segments[first:stop]
+    end_index = len(segments)
+    while end_index > 0:  # Follow the best solution backward from the end of the recording.
+        first_index = last_excerpt_starts[end_index]
+        joined = segments[first_index:end_index]
         start_ms = joined[0].start
         end_ms = joined[-1].end
         text = " ".join(segment.text for segment in joined if segment.text)
         excerpts.append(Excerpt(start_ms, end_ms, text, length_reject_reason(end_ms - start_ms, min_ms, max_ms)))
-        stop = first
+        end_index = first_index
     return excerpts[::-1]
 
 
@@ -72,6 +75,9 @@ def _find_cheapest_cuts(segments: Sequence[SpeechSegment], min_ms: int, max_ms: 
     """Find the cheapest way to cut the first n segments, for every n, by dynamic programming.
 
     Item n of the result is the index of the segment that starts the last excerpt in that solution.
+
+    A solution's cost is the `cut_cost` of each excerpt's last segment, plus a penalty for each excerpt whose length is
+    out of bounds. Segments are never joined beyond `max_ms`, or across a pause longer than LONGEST_SILENCE_MS.
     """
     best_costs = [0.0]  # Item n is the cost of the solution for the first n segments.
     last_excerpt_starts = [0]
@@ -118,12 +124,15 @@ def segments_from_vad(
         margin_after = int(min(MARGIN_MS, pause_after / 2))
         start = max(speech_start - margin_before, 0)
         end = min(speech_end + margin_after, recording_end_ms)
+        # The limit above may shorten the margin, but must not remove any speech.
         end = max(end, speech_end)
         if end - start > max_ms:
             for dip_ms, dip_strength in _find_dips(strengths, start, end, max_ms):
                 yield SpeechSegment(start, dip_ms, cut_cost=1 + dip_strength / _DIP_DB_PER_COST)
                 start = dip_ms
-        yield SpeechSegment(start, end, cut_cost=max(1 - pause_after / GOOD_PAUSE_MS, -1))
+        # The cost falls from 1 with no pause, through 0 at GOOD_PAUSE_MS, to a minimum of -1.
+        cut_cost = max(1 - pause_after / GOOD_PAUSE_MS, -1)
+        yield SpeechSegment(start, end, cut_cost=cut_cost)
 
 
 def _find_dips(strengths: NDArray[np.uint8], start_ms: int, end_ms: int, max_ms: int) -> Iterator[tuple[int, float]]:
@@ -131,10 +140,12 @@ def _find_dips(strengths: NDArray[np.uint8], start_ms: int, end_ms: int, max_ms:
 
     An interval is one second, or a quarter of `max_ms` if that is shorter.
     """
+    # Skip two frames, so that the average below reads only frames that lie wholly after `start_ms`.
     first_frame = start_ms // FRAME_MS + 2
-    frames = strengths[first_frame - 1 : end_ms // FRAME_MS].astype(np.float32)
+    frame_strengths = strengths[first_frame - 1 : end_ms // FRAME_MS].astype(np.float32)
     # Average over three frames, so that the brief silence in a stop consonant does not count as a dip.
-    smoothed = (frames[:-2] + frames[1:-1] + frames[2:]) / 3  # Item 0 is centred on `first_frame`.
+    # Item 0 is centred on `first_frame`.
+    smoothed = (frame_strengths[:-2] + frame_strengths[1:-1] + frame_strengths[2:]) / 3
     interval_frames = min(1000, max_ms // 4) // FRAME_MS
     for interval_start in range(0, len(smoothed), interval_frames):
         weakest = interval_start + int(smoothed[interval_start : interval_start + interval_frames].argmin())

@@ -50,6 +50,7 @@ class Dnsmos:
     """The DNSMOS network in torch, with weights that are read from Microsoft's ONNX file `graph`."""
 
     def __init__(self, graph: Path, device: str) -> None:
+        """Read the weights of the STFT, the seven convolutions and the three dense layers onto `device`."""
         tensors = open_tensors([graph])
 
         def read(suffix: str) -> Tensor:
@@ -77,30 +78,34 @@ class Dnsmos:
             samples = np.concatenate([samples, samples])
         raw_scores = []
         with torch.inference_mode(), exact_float32():
+            # Score up to WINDOWS_AT_ONCE consecutive windows in each call.
             for _, starts in groupby(window_starts(len(samples)), key=lambda second: second // WINDOWS_AT_ONCE):
                 raw_scores += self._raw_scores(samples, list(starts))
         return float(np.polyval(_CALIBRATION, raw_scores).mean())
 
     def _raw_scores(self, samples: Samples, start_seconds: Sequence[int]) -> list[float]:
-        """Return the uncalibrated score of the window that starts at each of `start_seconds`, which are in order."""
+        """Return the uncalibrated score of the window that starts at each of `start_seconds`, which are in order.
+
+        The trunk runs once for each tile. Each window then joins its nine tiles, and runs the remaining layers on them.
+        """
         first_sample = start_seconds[0] * RATE_HZ
         end_sample = start_seconds[-1] * RATE_HZ + _WINDOW_SAMPLES
         spectrogram = self._log_power_spectrogram(samples[first_sample:end_sample])
         edge_rows = CONTEXT_FRAMES // 2  # The trunk's pooling halves the number of frames.
-        tiles: dict[int, Tensor] = {}  # the trunk's output, by the tile's first frame
+        tile_by_first_frame: dict[int, Tensor] = {}  # the trunk's output, by the tile's first frame
         scores = []
         for second in start_seconds:
-            start = (second - start_seconds[0]) * TILE_FRAMES
-            end = start + WINDOW_FRAMES
-            tile_starts = range(start, end, TILE_FRAMES)
+            start_frame = (second - start_seconds[0]) * TILE_FRAMES
+            end_frame = start_frame + WINDOW_FRAMES
+            tile_starts = range(start_frame, end_frame, TILE_FRAMES)
             for tile_start in tile_starts:
-                if tile_start not in tiles:
-                    tiles[tile_start] = self._trunk(spectrogram, tile_start, tile_start + TILE_FRAMES)
-            x = torch.cat([tiles[tile_start] for tile_start in tile_starts], dim=2)
+                if tile_start not in tile_by_first_frame:
+                    tile_by_first_frame[tile_start] = self._trunk(spectrogram, tile_start, tile_start + TILE_FRAMES)
+            features = torch.cat([tile_by_first_frame[tile_start] for tile_start in tile_starts], dim=2)
             # The shared tiles saw audio outside this window. Compute both edges again, with zero padding there.
-            x[:, :, :edge_rows] = self._trunk(spectrogram[start:], 0, CONTEXT_FRAMES)
-            x[:, :, -edge_rows:] = self._trunk(spectrogram[:end], end - CONTEXT_FRAMES, end)
-            scores.append(self._head(x))
+            features[:, :, :edge_rows] = self._trunk(spectrogram[start_frame:], 0, CONTEXT_FRAMES)
+            features[:, :, -edge_rows:] = self._trunk(spectrogram[:end_frame], end_frame - CONTEXT_FRAMES, end_frame)
+            scores.append(self._head(features))
         return scores
 
     def _log_power_spectrogram(self, samples: Samples) -> Tensor:

@@ -53,6 +53,7 @@ def _parse_cues(text: str) -> Iterator[_Cue]:
     """Yield the cues that have any text, in the file's order."""
     lines = [line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text)]  # without any byte order marks
     timing_indices = [index for index, line in enumerate(lines) if _LOOKS_LIKE_TIMING.match(line[:_MAX_TIMING_CHARS])]
+    # A cue's text lies between its own timing line and the next timing line, or the end of the file.
     for index, next_index in pairwise([*timing_indices, len(lines)]):
         start, end = _parse_timing(lines[index], line_number=index + 1)
         text_lines = _cue_text(lines[index + 1 : next_index], is_last_cue=next_index == len(lines))
@@ -61,7 +62,7 @@ def _parse_cues(text: str) -> Iterator[_Cue]:
 
 
 def _parse_timing(line: str, line_number: int) -> tuple[int, int]:
-    """Return the start and the end that a timing line gives."""
+    """Return the start and the end that a timing line gives. Raise BadInput if they are invalid."""
     match = _TIMING_LINE.fullmatch(line)
     if not match:
         raise _bad_subtitles(f"line {line_number} is no timing like 00:01:02,500 --> 00:01:04,000: {short_repr(line)}")
@@ -75,7 +76,7 @@ def _parse_timing(line: str, line_number: int) -> tuple[int, int]:
 def _to_milliseconds(hours: str | None, minutes: str, seconds: str, fraction: str | None) -> int:
     """Convert the parts of a time to milliseconds. `fraction` holds the digits after the decimal point."""
     total_seconds = (int(hours or 0) * 60 + int(minutes)) * 60 + int(seconds)
-    milliseconds = int((fraction or "").ljust(3, "0"))
+    milliseconds = int((fraction or "").ljust(3, "0"))  # The fraction "5" means 500 ms.
     return total_seconds * 1000 + milliseconds
 
 
@@ -87,7 +88,7 @@ def _cue_text(lines: list[str], is_last_cue: bool) -> list[str]:
     """
     if lines and not is_last_cue:
         ends_with_number = lines[-1].strip().isdecimal()
-        ends_with_name = len(lines) > 2 and lines[-2] == ""
+        ends_with_name = len(lines) > 2 and lines[-2] == ""  # a single line after a blank line
         if ends_with_number or ends_with_name:
             lines = lines[:-1]
     for index, (line, next_line) in enumerate(pairwise(lines)):
@@ -108,19 +109,20 @@ def _remove_rolling_repeats(cues: list[_Cue]) -> list[_Cue]:
     In rolling captions a cue starts by repeating the previous cue's last line, either above a new line or alone.
     """
     is_repeat = [False] + [cue.lines[0] == previous.lines[-1] for previous, cue in pairwise(cues)]
-    repeats = [cue for cue, repeated in zip(cues, is_repeat, strict=True) if repeated]
-    is_rolling = len(repeats) >= len(cues) // 2 and any(len(cue.lines) > 1 for cue in repeats)
+    repeating_cues = [cue for cue, repeated in zip(cues, is_repeat, strict=True) if repeated]
+    # Captions are rolling if about half of the cues or more start with a repeat, and one of those adds a new line.
+    is_rolling = len(repeating_cues) >= len(cues) // 2 and any(len(cue.lines) > 1 for cue in repeating_cues)
     if not is_rolling:
         return cues
-    kept: list[_Cue] = []
+    cleaned_cues: list[_Cue] = []
     for cue, repeated in zip(cues, is_repeat, strict=True):
         new_lines = cue.lines[1:] if repeated else cue.lines
         if new_lines:
-            kept.append(cue._replace(lines=new_lines))
-        elif cue.start <= kept[-1].end + TIMING_TOLERANCE_MS:
+            cleaned_cues.append(cue._replace(lines=new_lines))
+        elif cue.start <= cleaned_cues[-1].end + TIMING_TOLERANCE_MS:
             # The line's last word may be spoken only while the line is repeated, so extend the earlier cue.
-            kept[-1] = kept[-1]._replace(end=cue.end)
-    return kept
+            cleaned_cues[-1] = cleaned_cues[-1]._replace(end=cue.end)
+    return cleaned_cues
 
 
 def _cues_to_segments(cues: list[_Cue]) -> list[SpeechSegment]:

@@ -2,6 +2,9 @@
 
 A *window* is up to 30 s of a clip, which is the most that Whisper takes. A clip gets a reject reason in place of a text
 if it has no speech, or if Whisper falls into a loop and repeats one phrase.
+
+A clip arrives as *blocks*, which are consecutive arrays of its samples. *VAD* is voice activity detection. BadInput is
+the error that reading the blocks raises if the audio file is damaged.
 """
 
 from collections import deque
@@ -39,6 +42,8 @@ MULTILINGUAL_VOCAB_SIZE = 51_865  # An English-only model has fewer tokens.
 
 
 class Transcript(NamedTuple):
+    """The result for one clip. The text is empty if the clip has a reject reason."""
+
     text: str
     language: str | None  # a code such as "en"
     reject_reason: str | None  # why there is no text: "no_speech" or "transcript_loops"
@@ -59,17 +64,20 @@ class _Window:
         return self.kv_cache is None
 
 
-_ClipWindows = (
-    list[_Window] | BadInput
-)  # a clip's windows that have speech, or the error that decoding its audio raised
+# A clip's windows that have speech, or the error that reading its audio raised.
+_ClipWindows = list[_Window] | BadInput
 
 
 def ends_in_loop(tokens: list[int]) -> bool:
     """Return True if the tokens end with one phrase repeated over and over."""
-    for period in range(1, len(tokens) // LOOP_REPEATS + 1):
-        loop_length = max(LOOP_REPEATS * period, LOOP_TOKENS)
-        # The last tokens repeat with this period if they are unchanged when shifted by the period.
-        if loop_length <= len(tokens) and tokens[period - loop_length :] == tokens[-loop_length:-period]:
+    for phrase_length in range(1, len(tokens) // LOOP_REPEATS + 1):
+        loop_length = max(LOOP_REPEATS * phrase_length, LOOP_TOKENS)
+        if loop_length > len(tokens):
+            continue
+        # The last `loop_length` tokens repeat one phrase if dropping their first or their last phrase gives the same.
+        without_first_phrase = tokens[phrase_length - loop_length :]
+        without_last_phrase = tokens[-loop_length:-phrase_length]
+        if without_first_phrase == without_last_phrase:
             return True
     return False
 
@@ -94,6 +102,7 @@ def _find_quiet_point(window: Samples) -> int:
 
 
 def _is_clip_finished(windows: _ClipWindows) -> bool:
+    """Return True if reading the clip failed, or if all its windows have been decoded to their end."""
     return isinstance(windows, BadInput) or all(window.is_finished for window in windows)
 
 
@@ -101,6 +110,7 @@ class Transcriber:
     """A loaded Whisper model. `language` is a language's code or name, or None to detect it in each window."""
 
     def __init__(self, checkpoint: Checkpoint, language: str | None, device: str) -> None:
+        """Load the tokenizer, the decoding rules, the VAD and Whisper. `warnings` gets any messages for the user."""
         from transformers import WhisperConfig, WhisperTokenizer
 
         with quiet_loading(checkpoint.model):
@@ -121,6 +131,7 @@ class Transcriber:
         readers = {name: tensor.read for name, tensor in open_tensors(checkpoint.paths()).items()}
 
         def build(fused: bool) -> Whisper:
+            """Build the network on our Triton kernels if `fused` is set, and otherwise in plain torch."""
             return Whisper(Weights(checkpoint.model, readers, device, tiled=False, fused=fused), config)
 
         self._model, self.warnings = build_fastest_with_one_copy(checkpoint.model, device, build, Whisper.trial_logits)
@@ -134,7 +145,7 @@ class Transcriber:
         self._end_token = vocab["<|endoftext|>"]
         self._start_token = vocab["<|startoftranscript|>"]
         if is_multilingual:
-            # The language tokens, such as <|en|>, lie between these two in the vocabulary.
+            # The language tokens, such as <|en|> for the code "en", lie between these two in the vocabulary.
             language_tokens = range(self._start_token + 1, vocab["<|translate|>"])
             self._language_by_token = {token: name[2:-2] for name, token in vocab.items() if token in language_tokens}
             self._task_tokens = [vocab["<|transcribe|>"], vocab["<|notimestamps|>"]]
@@ -177,6 +188,7 @@ class Transcriber:
                     window = self._encode_window(samples)
                     windows.append(window)
                     batch.append(window)
+                    # Once the batch is full, decode until a window finishes and frees its place.
                     while len(batch) == DECODER_BATCH_SIZE:
                         batch = self._decode_step(batch)
                 pending_clips.append(windows)
@@ -184,6 +196,7 @@ class Transcriber:
                 pending_clips.append(error)
             while pending_clips and _is_clip_finished(pending_clips[0]):
                 yield self._clip_result(pending_clips.popleft())
+        # All the clips have been read. Finish the windows that are still in the batch.
         while batch:
             batch = self._decode_step(batch)
         for clip_windows in pending_clips:
@@ -213,12 +226,16 @@ class Transcriber:
     @torch.inference_mode()
     @exact_float32()
     def _decode_step(self, batch: list[_Window]) -> list[_Window]:
-        """Advance every window of the batch by one token, and return the windows that are still unfinished."""
+        """Advance every window of the batch by one token, and return the windows that are still unfinished.
+
+        The first step of a window detects its language. The next steps feed the rest of the prompt, and each later step
+        generates a token. A window finishes with the end token, or when it loops.
+        """
         caches = [window.kv_cache for window in batch if window.kv_cache is not None]
         input_tokens = []
         for window, cache in zip(batch, caches, strict=True):
             sequence = window.prompt + window.tokens
-            input_tokens.append(sequence[cache.length])
+            input_tokens.append(sequence[cache.length])  # the first token that the decoder has not been given yet
         batch_logits = self._model.step(caches, input_tokens).cpu().numpy()
 
         for window, cache, logits in zip(batch, caches, batch_logits, strict=True):
@@ -230,7 +247,7 @@ class Transcriber:
                 # A text that fills the decoder's whole context also counts as a loop.
                 window.is_looping = cache.length == self._max_tokens or ends_in_loop(window.tokens)
                 if window.is_looping or token == self._end_token:
-                    window.kv_cache = None
+                    window.kv_cache = None  # This marks the window as finished.
         return [window for window in batch if not window.is_finished]
 
     def _choose_language(self, window: _Window, logits: NDArray[np.float32]) -> None:
@@ -247,7 +264,10 @@ class Transcriber:
         return int(logits[: self._end_token + 1].argmax())  # All later tokens are special tokens.
 
     def _clip_result(self, windows: _ClipWindows) -> Transcript | BadInput:
-        """Join the texts of a clip's finished windows into its transcript. The first window decides the language."""
+        """Join the texts of a clip's finished windows into its transcript. The first window decides the language.
+
+        An error is returned unchanged. The clip is rejected if any window loops, or if the text has no letter or digit.
+        """
         if isinstance(windows, BadInput):
             return windows
         if any(window.is_looping for window in windows):

@@ -30,7 +30,7 @@ def vad_file() -> Path:
 
 def _frame_strengths(samples: Samples, speech_probs: NDArray[np.float32]) -> NDArray[np.uint8]:
     """Return each frame's *strength* in dB: its level above silence, plus a bonus for its probability of speech."""
-    padded = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))
+    padded = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))  # to a whole number of frames
     power = np.square(padded).reshape(-1, FRAME_SAMPLES).mean(axis=1)
     level_db = 10 * np.log10(power + _POWER_FLOOR) + _LEVEL_OFFSET_DB
     strengths: NDArray[np.uint8] = (level_db + SPEECH_BONUS_DB * speech_probs).astype(np.uint8)
@@ -45,12 +45,14 @@ class Vad:
 
     def speech_probs(self, blocks: Iterable[Samples]) -> Iterator[tuple[Samples, NDArray[np.float32]]]:
         """Yield the audio in chunks. Each chunk's samples come with the probability of speech in each of its frames."""
+        # The LSTM's two states, and the last samples of the previous chunk, carry over from chunk to chunk.
         hidden = np.zeros(_LSTM_STATE_SHAPE, np.float32)
         cell = np.zeros(_LSTM_STATE_SHAPE, np.float32)
         context = np.zeros(CONTEXT_SAMPLES, np.float32)
         for chunk in rechunk(blocks, FRAMES_PER_CALL * FRAME_SAMPLES):
             padding = np.zeros(-len(chunk) % FRAME_SAMPLES, np.float32)
             padded = np.concatenate([context, chunk, padding])
+            # Each row holds one frame, with its context in front.
             frames = sliding_window_view(padded, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES].copy()
             probs, hidden, cell = self._session.run(None, {"input": frames, "h": hidden, "c": cell})
             context = padded[-CONTEXT_SAMPLES:]

@@ -2,6 +2,9 @@
 
 Such a model takes log-mel features and not audio. The *front end* is the code that computes those features: Whisper's
 by default, or the one in `htk.py`.
+
+A *frame* here is one row of those features, and several frames give one token. A *checkpoint* describes the model's
+files and holds its config. A clip arrives as *blocks*, which are consecutive arrays of its samples.
 """
 
 from collections.abc import Iterable, Iterator
@@ -73,6 +76,7 @@ class OnnxTokenizer(ClipByClip):
     checkpoint: Checkpoint
 
     def __init__(self, checkpoint: Checkpoint, settings: CodecSettings) -> None:
+        """Choose the front end, and work out the sample rate, the samples per token and the codebook size."""
         self.checkpoint = checkpoint
         self._bands = checkpoint.config["bands"]
         self._frames_per_token = checkpoint.config["frames_a_token"]
@@ -88,6 +92,7 @@ class OnnxTokenizer(ClipByClip):
         return {"frontend": "htk" if self._htk else "whisper"}
 
     def load(self, device: str) -> None:
+        """Open the ONNX graph. Set a warning if a GPU was asked for and onnxruntime cannot use it."""
         super().load(device)
         self._graph = TokenizerGraph(self.checkpoint.paths()[0], device)
         if device != "cpu" and not self._graph.is_on_gpu:
@@ -113,6 +118,7 @@ class OnnxTokenizer(ClipByClip):
         yield self._htk.resampled(samples, first_block.rate_hz)
 
     def _encode(self, blocks: Iterable[Samples]) -> Tokens:
+        """Return one clip's tokens [tokens, 1]. Raise AudiotokError if any token is outside the codebook."""
         if self._htk:
             features = self._htk.features(np.concatenate(list(blocks)), self._bands)
             tokens = self._graph(features)
@@ -127,7 +133,10 @@ class OnnxTokenizer(ClipByClip):
         return tokens
 
     def _encode_in_windows(self, blocks: Iterable[Samples]) -> Iterator[Tokens]:
-        """Yield the tokens of each overlapping window of Whisper's features, without its inner edges."""
+        """Compute Whisper's features for a clip, and yield the tokens [tokens, 1] of each overlapping window of them.
+
+        Where two windows overlap, each drops the tokens of its half of the overlap, so that no token is repeated.
+        """
         edge_tokens = EDGE_FRAMES // self._frames_per_token
         overlap_frames = 2 * EDGE_FRAMES
         with whisper_features(blocks, self._bands) as features:

@@ -19,6 +19,7 @@ class TokenizerGraph:
     """
 
     def __init__(self, path: Path, device: str) -> None:
+        """Open the graph, and find which of its inputs takes the features and which takes their length."""
         self._session = onnx_session(path, device)
         self.is_on_gpu = "CUDAExecutionProvider" in self._session.get_providers()
 

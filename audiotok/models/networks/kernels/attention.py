@@ -53,12 +53,13 @@ def _attend(
     tile_keys: tl.constexpr,
 ) -> None:
     """Compute one head's attention for one chunk, with an online softmax over tiles of keys, as in FlashAttention."""
+    # The grid is [chunks, heads]. A row of `spans` is a chunk's first row, its length and its position in its clip.
     span = spans + 3 * tl.program_id(0)
     head_offset = tl.program_id(1) * head_width
     first_row = tl.load(span)
     length = tl.load(span + 1)
     clip_position = tl.load(span + 2)
-    history = tl.minimum(clip_position, window - 1)  # how many steps before the chunk its first query can see
+    history_steps = tl.minimum(clip_position, window - 1)  # how many steps before the chunk its first query can see
 
     # The positions of queries and keys count from the chunk's first step.
     query_pos = tl.arange(0, tile_queries)
@@ -78,10 +79,11 @@ def _attend(
     max_score = tl.full((tile_queries,), -1e30, tl.float32)
     sum_of_probs = tl.zeros((tile_queries,), tl.float32)
     sum_of_values = tl.zeros((tile_queries, tile_width), tl.float32)
-    for key_tile in range(tl.cdiv(history + length, tile_keys)):
-        key_pos = key_tile * tile_keys + tl.arange(0, tile_keys) - history
+    for key_tile in range(tl.cdiv(history_steps + length, tile_keys)):
+        key_pos = key_tile * tile_keys + tl.arange(0, tile_keys) - history_steps
         row = first_row + key_pos  # A negative row lies before the pack, in `past_qkv`.
         key_mask = key_pos < length  # Rows after the chunk are never read, so another clip's NaN cannot get in.
+        # A row holds the query, the key and the value, in that order. Each is `width` values long.
         row_ptrs = tl.where(row < 0, past_qkv + (past_steps + row) * 3 * width, qkv + row * 3 * width) + head_offset
         rope_offset = (past_steps + row) * head_width
         keys = _load_with_rope(row_ptrs + width, cos + rope_offset, sin + rope_offset, key_mask, head_width, tile_width)
@@ -89,6 +91,7 @@ def _attend(
 
         in_window = (key_pos[None, :] <= query_pos[:, None]) & (key_pos[None, :] > query_pos[:, None] - window)
         scores = tl.where(in_window, tl.dot(queries, tl.trans(keys), input_precision="tf32x3") * scale, -float("inf"))
+        # The sums are relative to the largest score so far, so they are rescaled whenever that maximum grows.
         previous_max = max_score
         max_score = tl.maximum(max_score, tl.max(scores, axis=1))
         probs = tl.exp(scores - max_score[:, None])  # not yet normalized

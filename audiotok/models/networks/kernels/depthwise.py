@@ -1,6 +1,9 @@
 """A Triton kernel for `Depthwise`: Snake, a depthwise convolution and Snake again, in one pass over memory.
 
 The first Snake is computed again for each tap, which saves a separate pass.
+
+Snake is the activation x + sin²(alpha x) / alpha. A *tap* is one position of the convolution's filter, and a *row* is
+one position in time. A *tile* is the block of the output that one Triton program computes.
 """
 
 import torch
@@ -38,6 +41,7 @@ def _depthwise(
     tile_channels: tl.constexpr,
 ) -> None:
     """Compute one tile [tile_rows, tile_channels] of the output."""
+    # Programs are numbered row by row over the grid of tiles. Find the rows and channels of this program's tile.
     channel_tiles: tl.constexpr = (channels + tile_channels - 1) // tile_channels
     row = (tl.program_id(0) // channel_tiles).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)
     channel = tl.program_id(0) % channel_tiles * tile_channels + tl.arange(0, tile_channels)

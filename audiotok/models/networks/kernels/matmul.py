@@ -6,6 +6,9 @@ result. The fourth, low by low, is smaller than the rounding error and is left o
 
 The kernel also does the padding, activations and residual sums. It reads the convolution's windows directly from the
 input, with no copy. The *depth* of the matmul is its inner dimension, taps * input channels.
+
+A *tap* is one position of the convolution's filter, and a *row* is one position in time. A *tile* is the block of the
+output that one Triton program computes. The *gain* is a factor for each output channel.
 """
 
 from collections.abc import Sequence
@@ -43,6 +46,7 @@ _KERNEL_ACTIVATIONS: dict[Activation | None, str] = {
 
 @triton.jit
 def _apply_activation(x: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    """Return the activation `name` of `x`: "elu", "leaky_relu" or "gelu". Any other name returns `x` unchanged."""
     if name == "elu":
         # Near 0, exp(x) - 1 loses precision by cancellation, so its Taylor series is used there.
         series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))))
@@ -79,7 +83,11 @@ def _convolve(
     tile_outputs: tl.constexpr,
     tile_depth: tl.constexpr,
 ) -> None:
-    """Compute one tile [tile_rows, tile_outputs] of the convolution's output."""
+    """Compute one tile [tile_rows, tile_outputs] of the convolution's output.
+
+    The output is `after((gain * conv(before(x)) + bias + residuals) * inverse_divisor)`, where `before` and `after` are
+    the two activations. Rows outside `x` count as zero padding.
+    """
     channel_tiles: tl.constexpr = (out_channels + tile_outputs - 1) // tile_outputs
     first_row_out = tl.program_id(0) // channel_tiles * tile_rows
     # Rows count from the start of the tile. Such offsets fit in 32 bits, though offsets in a whole tensor may not.
@@ -97,16 +105,16 @@ def _convolve(
         if needs_attempt:
             total = tl.zeros((tile_rows, tile_outputs), tl.float32)
             for depth_tile in range(depth // tile_depth):
-                # Along the depth, index k stands for tap k // in_channels and input channel k % in_channels.
-                k = depth_tile * tile_depth + tl.arange(0, tile_depth)
-                input_row = row[:, None] * stride + (k // in_channels * dilation)[None, :]
+                # A depth index i stands for tap i // in_channels and input channel i % in_channels.
+                depth_index = depth_tile * tile_depth + tl.arange(0, tile_depth)
+                input_row = row[:, None] * stride + (depth_index // in_channels * dilation)[None, :]
                 row_mask = (input_row >= -first_row_in) & (input_row < rows_in - first_row_in)
-                input_mask = row_mask & (k // in_channels < taps)[None, :]
-                loaded = tl.load(x + input_row * in_channels + (k % in_channels)[None, :], input_mask, 0.0)
+                input_mask = row_mask & (depth_index // in_channels < taps)[None, :]
+                loaded = tl.load(x + input_row * in_channels + (depth_index % in_channels)[None, :], input_mask, 0.0)
                 scaled = _apply_activation(loaded, activation_before) * scale
                 x_high = scaled.to(tl.float16)
                 x_low = (scaled - x_high.to(tl.float32)).to(tl.float16)
-                weight_offset = channel[None, :] * depth + k[:, None]
+                weight_offset = channel[None, :] * depth + depth_index[:, None]
                 w_high = tl.load(weight_high + weight_offset)
                 w_low = tl.load(weight_low + weight_offset)
                 # Tensor cores truncate their sums. So they only get short sums, with the small terms first, and the
@@ -147,8 +155,9 @@ class SplitConv(Conv):
         depth_padding = (0, -weight.shape[1] % self._tile_depth)
         output_padding = (0, -self.outputs % self._tile_outputs)
 
-        largest = weight.abs().amax(dim=1).clamp(min=2.0**-100)
-        scale = torch.frexp(largest).mantissa / largest * 2.0**WEIGHT_BITS  # [out], each a power of two
+        largest_weight = weight.abs().amax(dim=1).clamp(min=2.0**-100)
+        # frexp writes a value as mantissa * 2**exponent, so mantissa / value is exactly 2**-exponent.
+        scale = torch.frexp(largest_weight).mantissa / largest_weight * 2.0**WEIGHT_BITS  # [out], each a power of two
         if gain is None:
             gain = torch.ones_like(scale)
         scaled_weight = functional.pad(weight * scale[:, None], (*depth_padding, *output_padding))
@@ -175,7 +184,7 @@ class SplitConv(Conv):
         window_rows = (self.taps - 1) * self.dilation + 1
         rows_out = (len(x) + sum(padding) - window_rows) // self.stride + 1
         y = x.new_empty(rows_out, self.outputs)
-        residuals: list[Tensor | None] = [None, None]
+        residuals: list[Tensor | None] = [None, None]  # The kernel always takes two, and skips any that is None.
         for index, residual in enumerate(add):
             residuals[index] = residual.contiguous()
 

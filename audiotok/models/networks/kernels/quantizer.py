@@ -1,4 +1,8 @@
-"""A Triton kernel for residual vector quantization. It runs all the codebooks, and writes no distance to memory."""
+"""A Triton kernel for residual vector quantization. It runs all the codebooks, and writes no distance to memory.
+
+A *code* is one vector of a codebook, and a *token* is a code's index. A *row* is one latent vector, and a *tile* is the
+block of rows that one Triton program quantizes.
+"""
 
 import torch
 import triton
@@ -33,14 +37,14 @@ def _quantize(
         best_distance = tl.full((tile_rows,), float("inf"), tl.float32)
         token = tl.zeros((tile_rows,), tl.int32)
         for start in range(0, codebook_size, tile_codes):
-            code = start + tl.arange(0, tile_codes)
-            code_row = codebook * codebook_size + code
+            code_index = start + tl.arange(0, tile_codes)
+            code_row = codebook * codebook_size + code_index
             code_ptrs = codes + code_row[:, None] * width + column
-            vectors = tl.load(code_ptrs, (code < codebook_size)[:, None] & (column < width), 0.0)
+            vectors = tl.load(code_ptrs, (code_index < codebook_size)[:, None] & (column < width), 0.0)
             # The squared distance from x to a code c is |x|² - 2 x·c + |c|².
-            squared = residual_squared_norm - 2 * tl.dot(residual, tl.trans(vectors), input_precision="tf32x3")
-            squared += tl.load(squared_norms + code_row, code < codebook_size, float("inf"))[None, :]
-            distance, nearest = tl.min(tl.sqrt_rn(tl.maximum(squared, 0.0)), axis=1, return_indices=True)
+            squared_distance = residual_squared_norm - 2 * tl.dot(residual, tl.trans(vectors), input_precision="tf32x3")
+            squared_distance += tl.load(squared_norms + code_row, code_index < codebook_size, float("inf"))[None, :]
+            distance, nearest = tl.min(tl.sqrt_rn(tl.maximum(squared_distance, 0.0)), axis=1, return_indices=True)
             token = tl.where(distance < best_distance, start + nearest, token)  # In a tie, the first code wins.
             best_distance = tl.minimum(distance, best_distance)
         tl.store(tokens + row * codebooks + codebook, token, row < rows)

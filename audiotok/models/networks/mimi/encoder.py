@@ -5,6 +5,11 @@ A *frame* is the stretch of audio that gives one token in each codebook. The tra
 The encoder runs on a *pack*: chunks of one or more clips, laid end to end as a single sequence. Every layer is causal
 and carries its state from one pack to the next, so memory does not grow with a clip's length. When clips share a pack,
 each clip starts with a gap of one frame, which every layer treats as its own zero padding.
+
+When `self.packed` is False, which is the fast path on a CPU, a pack is a single chunk and has no gap. `self.hop` is the
+number of samples in a frame. A chunk (`PackChunk`) has its `samples`, the number of `frames` that it takes in a pack,
+the slice `kept` of the frames that hold audio, and `start`, the position of its first frame in the clip. `state` is the
+dict in which the layers save what the next pack needs.
 """
 
 import math
@@ -33,6 +38,7 @@ class MimiEncoder(ChunkedEncoder):
     """Mimi's encoder for the first `codebooks` codebooks. `config` has the attributes of transformers' MimiConfig."""
 
     def __init__(self, weights: Weights, config: Any, codebooks: int) -> None:
+        """Build the convolutions (for packs, or for one clip on a CPU), the transformer and the quantizers."""
         super().__init__(weights)
         strides = config.upsampling_ratios[::-1]
         self.hop = STEPS_PER_FRAME * math.prod(strides)
@@ -58,7 +64,7 @@ class MimiEncoder(ChunkedEncoder):
         for index, samples in enumerate(rechunk(blocks, chunk_frames * self.hop)):
             gap_frames = 1 if self.packed and index == 0 else 0
             audio_frames = math.ceil(len(samples) / self.hop)
-            padding_frames = -audio_frames % self._seanet.frame_multiple
+            padding_frames = -audio_frames % self._seanet.frame_multiple  # up to the next multiple
             yield PackChunk(
                 samples,
                 frames=gap_frames + audio_frames + padding_frames,
@@ -74,12 +80,15 @@ class MimiEncoder(ChunkedEncoder):
         x = self._seanet(copy_to_device(audio, self.device).view(-1, self.hop), valid_samples, state)  # [steps, width]
         x = self._transformer(x, _step_spans(pack), state)
 
+        # Mark the frames that the downsampling must pad: a clip's first frame, and a frame with no audio in its second
+        # step.
         clip_positions = np.concatenate([np.arange(chunk.frames) + chunk.start for chunk in pack])
         is_first_frame = clip_positions == 0
         has_one_step = valid_samples[self._seanet.context_frames :] <= self.hop // STEPS_PER_FRAME
         return self._downsample(x, is_first_frame, has_one_step, state)
 
     def quantize(self, latents: Tensor) -> Tensor:
+        """Turn latents [frames, width] into tokens [frames, codebooks], with the semantic codebooks first."""
         return torch.cat([quantizer(latents) for quantizer in self._quantizers], dim=1)
 
     def _assemble_audio(self, pack: list[PackChunk], state: CausalState) -> tuple[Tensor, NDArray[np.int64]]:
@@ -97,11 +106,13 @@ class MimiEncoder(ChunkedEncoder):
         audio = buffer.numpy()
         valid_samples = np.zeros(context_frames + pack_frames, np.int64)
 
+        # A new clip has no saved context, so its context is filled with zeros.
         context_audio, context_valid_samples = state.get("context", (0, 0))
         samples_written = context_frames * self.hop
         audio[:samples_written] = context_audio
         valid_samples[:context_frames] = context_valid_samples
 
+        # Copy each chunk's samples to its frames, and zero the space between it and the previous chunk's samples.
         chunk_start = context_frames
         for chunk in pack:
             first_frame = chunk_start + chunk.kept.start
@@ -127,10 +138,11 @@ class MimiEncoder(ChunkedEncoder):
         repeating a step instead of with zeros. The two masks [frames] say where: in the first frame of a clip, and in a
         last frame whose audio ends within its first step.
         """
+        # Frame f reads the rows 2f to 2f + 3 of `steps`, once two earlier steps have been put in front of it below.
         window_rows = 2 * np.arange(len(is_first_frame))[:, None] + np.arange(4)  # [frames, 4]
         window_rows[is_first_frame, :2] = window_rows[is_first_frame, 2:3]
         window_rows[has_one_step, 3] = window_rows[has_one_step, 2]
-        # Put the previous pack's last two steps in front. A new clip has none, and never reads the two stand-ins.
+        # Put the previous pack's last two steps in front. A new clip has none, so it gets two rows that are never read.
         steps = torch.cat([state.get(self, steps[:2]), steps])
         state[self] = steps[-2:]
         return self._downsample_linear(steps[copy_to_device(window_rows, self.device)].flatten(1))

@@ -1,4 +1,9 @@
-"""Mimi's residual vector quantizer. It always runs in float32, whatever precision the rest of the encoder uses."""
+"""Mimi's residual vector quantizer. It always runs in float32, whatever precision the rest of the encoder uses.
+
+A *code* is one vector of a codebook, and a *token* is a code's index. `weights.fused` selects our Triton kernel.
+`weights.packed` means that several clips share a batch, called a *pack*. Matmuls are then *tiled*: they run in blocks
+of one fixed shape, so that a clip's tokens do not depend on the other clips.
+"""
 
 import torch
 from torch import Tensor
@@ -19,14 +24,14 @@ class ResidualQuantizer:
     """
 
     def __init__(self, weights: Weights, name: str, codebooks: int) -> None:
+        """Read the first `codebooks` codebooks, and build the layers that compute the distances to their codes."""
         prefix = f"quantizer.{name}_residual_vector_quantizer"
         self._fused = weights.fused
         conv_class = choose_conv_class(weights.fused)
         self._input_projection = conv_class(weights[f"{prefix}.input_proj.weight"], tiled=weights.packed)
         codebook_names = [f"{prefix}.layers.{index}.codebook" for index in range(codebooks)]
-        self._codes = torch.stack(
-            [_read_codebook(weights, name) for name in codebook_names]
-        )  # [codebooks, size, width]
+        # The codes are [codebooks, codebook size, width].
+        self._codes = torch.stack([_read_codebook(weights, codebook_name) for codebook_name in codebook_names])
         self._squared_norms = self._codes.square().sum(dim=2, keepdim=True)
 
         # The squared distance from x to a code c is the dot product of [x, |x|², 1] and [-2c, 1, |c|²].
@@ -42,7 +47,10 @@ class ResidualQuantizer:
             self._tiled_row_sum = PlainConv(torch.ones_like(self._codes[0, :1]), tiled=True)
 
     def __call__(self, latents: Tensor) -> Tensor:
-        """Turn latents [frames, width] into tokens [frames, codebooks]."""
+        """Turn latents [frames, width] into tokens [frames, codebooks].
+
+        For each codebook in turn, choose the code nearest to the residual, and subtract that code from the residual.
+        """
         residual = self._input_projection(latents)
         if self._fused:
             from audiotok.models.networks.kernels.quantizer import quantize  # imported late, because it needs Triton
@@ -50,12 +58,12 @@ class ResidualQuantizer:
             return quantize(residual, self._codes, self._squared_norms)
 
         tokens = []
-        for codes, squared_distances in zip(self._codes, self._distance_layers, strict=True):
+        for codes, distance_layer in zip(self._codes, self._distance_layers, strict=True):
             # In exact arithmetic, neither |x|² nor the square root would change which code is nearest. Both are here
             # because transformers' Mimi has them, and near ties must round as they do there.
             squared_norms = self._squared_row_norms(residual)
-            terms = torch.cat([residual, squared_norms, torch.ones_like(squared_norms)], dim=1)
-            nearest = squared_distances(terms).clamp_(min=0).sqrt_().argmin(dim=1)
+            residual_terms = torch.cat([residual, squared_norms, torch.ones_like(squared_norms)], dim=1)
+            nearest = distance_layer(residual_terms).clamp_(min=0).sqrt_().argmin(dim=1)
             tokens.append(nearest)
             residual -= codes[nearest]
         return torch.stack(tokens, dim=1)

@@ -2,6 +2,9 @@
 
 This implementation runs on a *pack*: chunks of several clips, laid end to end. It is the one that a GPU uses.
 `seanet_cpu.py` has a faster one for a single clip on a CPU. Activations are [time, channels].
+
+A *frame* is the stretch of audio that gives one token in each codebook. A *row* is one position in time, and *taps* is
+the kernel size. A convolution applies `before` to its input, adds `add` to its output, and then applies `after`.
 """
 
 import math
@@ -17,7 +20,7 @@ from audiotok.models.networks.packs import CausalState
 from audiotok.models.networks.transfers import copy_to_device
 from audiotok.models.networks.weights import Weights
 
-STEPS_PER_FRAME = 2  # A frame is the stretch of audio that gives one token in each codebook.
+STEPS_PER_FRAME = 2
 
 
 class ConvWeights(NamedTuple):
@@ -58,12 +61,12 @@ class Seanet:
     frame_multiple = 1  # A chunk's number of frames must be a multiple of this.
 
     def __init__(self, weights: Weights, strides: list[int]) -> None:
-        first, stages, last = read_seanet_weights(weights, len(strides))
-        self._first_conv = weights.conv(*first)
-        self._last_conv = weights.conv(*last)
+        first_weights, stage_weights, last_weights = read_seanet_weights(weights, len(strides))
+        self._first_conv = weights.conv(*first_weights)
+        self._last_conv = weights.conv(*last_weights)
         self._stages = [
             (weights.conv(*stage.narrow), weights.conv(*stage.widen), weights.conv(*stage.downsample, stride))
-            for stage, stride in zip(stages, strides, strict=True)
+            for stage, stride in zip(stage_weights, strides, strict=True)
         ]
         self.context_frames = self._count_context_frames()
 
@@ -83,8 +86,8 @@ class Seanet:
 
         `valid_samples` [frames] says how many of each frame's samples belong to a clip. `state` is not used.
         """
-        num_frames, hop = audio.shape
-        partial_frames = np.flatnonzero(valid_samples < hop)
+        num_frames, samples_per_frame = audio.shape
+        partial_frames = np.flatnonzero(valid_samples < samples_per_frame)
 
         def find_padding_rows(x: Tensor) -> Tensor:
             """Return the indices of the rows of a layer's input that lie outside every clip.
@@ -92,7 +95,7 @@ class Seanet:
             transformers' Mimi pads the input of each layer with zeros, so these rows must be zeroed in each layer too.
             """
             rows_per_frame = len(x) // num_frames
-            first_sample_of_row = np.arange(rows_per_frame) * (hop // rows_per_frame)
+            first_sample_of_row = np.arange(rows_per_frame) * (samples_per_frame // rows_per_frame)
             is_padding = first_sample_of_row >= valid_samples[partial_frames, None]  # [partial frames, rows per frame]
             rows = partial_frames[:, None] * rows_per_frame + np.arange(rows_per_frame)
             return copy_to_device(rows[is_padding], x.device)

@@ -3,6 +3,9 @@
 It computes the same function as `seanet.py`, but faster. Winograd's method saves a third of the multiplications, and
 each stage runs on one *tile* (a short stretch of time) after another, so that its activations stay in the CPU's cache.
 Activations are [time, channels]. A *frame* is the stretch of audio that gives one token in each codebook.
+
+A *row* is one position in time, and *taps* is the kernel size. A *chunk* is the part of the clip that one call takes.
+`state` is a dict in which each layer saves its last input rows for its next call, with the layer itself as the key.
 """
 
 import math
@@ -41,6 +44,7 @@ class _CpuSeanetStage:
 
         Only the first `valid_rows` rows lie inside the clip. The strided convolution sees the others as zero padding.
         """
+        # `new_rows` is the part of `buffer` that follows the previous tile's last rows. `elu(a, b)` writes to `b`.
         buffer, new_rows = self._narrow.allocate_input(len(x), state)
         elu(x.ravel(), new_rows.ravel())
         hidden = np.empty((len(x), self._narrow.out_channels), np.float32)
@@ -49,7 +53,7 @@ class _CpuSeanetStage:
         elu(hidden.ravel(), activated.ravel())
 
         buffer, new_rows = self.downsample.allocate_input(len(x), state)
-        add_elu(x, self._widen(activated[None])[0], self._widen_bias, new_rows)
+        add_elu(x, self._widen(activated[None])[0], self._widen_bias, new_rows)  # elu(x + widened + bias)
         new_rows[max(valid_rows, 0) :] = 0
         self.downsample(buffer, out, state)
 
@@ -61,12 +65,13 @@ class CpuSeanet:
     context_frames = 0  # The caller repeats no earlier audio, because each layer carries its own state.
 
     def __init__(self, weights: Weights, strides: list[int]) -> None:
-        first, stages, last = read_seanet_weights(weights, len(strides))
-        self._first_taps = first.weight.shape[2]
-        weight_and_bias = torch.cat([first.weight[:, 0], first.bias[:, None]], dim=1)  # [out, taps + 1]
+        first_weights, stage_weights, last_weights = read_seanet_weights(weights, len(strides))
+        self._first_taps = first_weights.weight.shape[2]
+        # The first convolution runs as one matmul, with its bias as an extra tap whose input is always 1.
+        weight_and_bias = torch.cat([first_weights.weight[:, 0], first_weights.bias[:, None]], dim=1)  # [out, taps + 1]
         self._first_matmul = BatchedMatmul(weight_and_bias[None])
-        self._stages = [_CpuSeanetStage(stage, stride) for stage, stride in zip(stages, strides, strict=True)]
-        self._last_conv = PlainConv(*last)
+        self._stages = [_CpuSeanetStage(stage, stride) for stage, stride in zip(stage_weights, strides, strict=True)]
+        self._last_conv = PlainConv(*last_weights)
 
     def __call__(self, audio: Tensor, valid_samples: NDArray[np.int64], state: CausalState) -> Tensor:
         """Turn one chunk's `audio` [frames, samples per frame] into the transformer's input [2 * frames, width].
@@ -74,6 +79,7 @@ class CpuSeanet:
         `valid_samples` [frames] says how many of each frame's samples belong to the clip. `state` carries each layer's
         last input rows to the next chunk.
         """
+        # Put the previous chunk's last samples in front, or zeros at the start of a clip.
         history_length = self._first_taps - 1
         history = state.get(self, np.zeros(history_length, np.float32))
         samples = np.concatenate([history, audio.numpy().ravel()])
@@ -83,15 +89,17 @@ class CpuSeanet:
         valid_rows = int(valid_samples.sum())
         for index, stage in enumerate(self._stages):
             stride = stage.downsample.stride
+            # Convert the stage's tile size from frames to input rows, and round it up to a size that Winograd's method
+            # can take.
             tile_frames = TILE_FRAMES[min(index, len(TILE_FRAMES) - 1)]
             tile_rows = tile_frames * len(x) // len(audio)
             tile_rows += -tile_rows % (_OUTPUT_ROWS_MULTIPLE * stride)
-            y = np.empty((len(x) // stride, stage.downsample.out_channels), np.float32)
+            stage_output = np.empty((len(x) // stride, stage.downsample.out_channels), np.float32)
             for start in range(0, len(x), tile_rows):
                 end = start + tile_rows
                 tile = self._apply_first_conv(x[start:end]) if index == 0 else x[start:end]
-                stage(tile, valid_rows - start, y[start // stride : end // stride], state)
-            x = y
+                stage(tile, valid_rows - start, stage_output[start // stride : end // stride], state)
+            x = stage_output
             valid_rows = math.ceil(valid_rows / stride)
         return self._apply_last_conv(x, state)
 

@@ -3,6 +3,9 @@
 It runs on a *pack*: chunks of one or more clips, laid end to end. A *step* is one position in that sequence. Each chunk
 attends only to its own steps and to the earlier steps of its clip. Those may lie in the previous pack, so each layer
 keeps its last window of queries, keys and values in `state`, as a KV cache.
+
+`spans` is always an array [chunks, 3] that holds each chunk's first row in the pack, its length, and its position in
+its clip. `past_steps` is the number of cached steps. A linear layer called with `add=[x]` adds `x` to its output.
 """
 
 from collections.abc import Callable
@@ -48,9 +51,10 @@ class _MimiLayer:
         """Apply the layer to `x` [steps, width], and update this layer's KV cache in `state`."""
         qkv = self._qkv(self._layer_norm(x, self._attention_norm))
         qkv = qkv.view(len(x), 3, -1, self.head_width)
-        past_qkv = state.get(self, qkv[:0])
+        past_qkv = state.get(self, qkv[:0])  # empty if nothing is cached
         x = self._attention_out(attend(qkv, past_qkv), add=[x])
 
+        # Cache the last `window` steps. If this pack is shorter than that, some of them come from the old cache.
         window = self._config.sliding_window
         if len(past_qkv) and len(qkv) < window:
             state[self] = torch.cat([past_qkv, qkv])[-window:]
@@ -93,6 +97,7 @@ class MimiTransformer:
 
         `spans` is [chunks, 3]. For each chunk it holds its first row in `x`, its length, and its position in its clip.
         """
+        # Every layer caches the same number of steps, under itself as the key.
         past_steps = len(state.get(self._layers[0], ()))
         cos, sin = self._rope_tables(spans, past_steps, len(x))
         attend = self._prepare_attention(spans, past_steps, cos, sin)
@@ -137,10 +142,12 @@ class MimiTransformer:
         mask, query_rows, key_rows, output_rows = self._index_chunks(spans, past_steps, len(cos) - past_steps)
 
         def attend(qkv: Tensor, past_qkv: Tensor) -> Tensor:
+            """Return the attention output [steps, width]. Each argument is [steps, 3, heads, head width]."""
             # Apply RoPE to the queries and keys in place, so that the layer caches keys that are already rotated.
             sin_term = qkv[:, :2].roll(qkv.shape[3] // 2, -1).mul_(sin[past_steps:, None, None])
             qkv[:, :2].mul_(cos[past_steps:, None, None]).add_(sin_term)
 
+            # Gather the chunks into a padded batch, run attention on it, and put the outputs back in the pack's order.
             keys_and_values = torch.cat([past_qkv[:, 1:], qkv[:, 1:]]) if past_steps else qkv[:, 1:]
             queries = _gather_rows(qkv[:, 0], query_rows).transpose(1, 2)  # [chunks, heads, queries, head width]
             keys, values = _gather_rows(keys_and_values, key_rows).permute(2, 0, 3, 1, 4)

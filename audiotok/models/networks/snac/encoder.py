@@ -6,6 +6,10 @@ first level is the coarsest. A *frame* is the steps that one code of the first l
 The encoder runs on a *pack*: chunks of one or more clips, laid end to end. The network is not causal, so the chunks of
 a long clip overlap. Every layer pads both ends of a clip with zeros. So a pack has a gap after each chunk, and every
 layer that reads neighbouring rows treats the gaps as zeros.
+
+A *group* is the smallest number of steps that makes whole frames and whole attention windows. A *slot* is one column of
+the tokens. *Context* is the extra audio on either side of a chunk, whose tokens are discarded. When `self.packed` is
+False, which is the fast path on a CPU, a pack is a single chunk and has no gap.
 """
 
 import math
@@ -38,6 +42,7 @@ class _QuantizerLevel:
     """One level of the residual quantizer, which gives a code for every `stride` steps. It always runs in float32."""
 
     def __init__(self, weights: Weights, index: int, stride: int) -> None:
+        """Read the codebook and the two projections of level number `index`."""
         name = f"quantizer.quantizers.{index}"
         self._stride = stride
         codebook = weights[f"{name}.codebook.weight"]
@@ -57,8 +62,8 @@ class _QuantizerLevel:
 
     def _average_pool(self, steps: Tensor) -> Tensor:
         """Return the mean of every `stride` steps. They are added one by one, so the order of summation is fixed."""
-        first, *others = steps.view(-1, self._stride, steps.shape[1]).unbind(1)
-        return sum(others, first) / self._stride
+        first_steps, *later_steps = steps.view(-1, self._stride, steps.shape[1]).unbind(1)
+        return sum(later_steps, first_steps) / self._stride
 
 
 class SnacEncoder(ChunkedEncoder):
@@ -69,6 +74,7 @@ class SnacEncoder(ChunkedEncoder):
     """
 
     def __init__(self, weights: Weights, config: Any, slots: Sequence[tuple[int, int]]) -> None:
+        """Build the layers and the quantizer levels, and work out the sizes of the context and the gaps."""
         super().__init__(weights)
         self.pack_frames //= 2  # The first block is twice as wide as that of the other encoders.
         strides = config.encoder_rates
@@ -77,7 +83,7 @@ class SnacEncoder(ChunkedEncoder):
         self._steps_per_frame = config.vq_strides[0]
         self._samples_per_step = math.prod(strides)
         self.hop = self._steps_per_frame * self._samples_per_step
-        # A *group* is the fewest steps that make whole frames and whole attention windows. Clips are padded to groups.
+        # Clips are padded to a whole number of groups.
         self._steps_per_group = math.lcm(self._steps_per_frame, attention_window or 1)
 
         self._blocks = [SnacBlock(weights, index, stride) for index, stride in enumerate(strides)]
@@ -99,6 +105,7 @@ class SnacEncoder(ChunkedEncoder):
         context_samples = CONV_CONTEXT_ROWS  # of the first convolution
         samples_per_row = 1
         for stride in strides:
+            # Each block adds the rows that its residual units and its strided convolution see, converted to samples.
             context_samples += (UNITS_CONTEXT_ROWS + stride) * samples_per_row
             samples_per_row *= stride
         groups_for_blocks = math.ceil(context_samples / self._samples_per_step / self._steps_per_group)
@@ -106,7 +113,10 @@ class SnacEncoder(ChunkedEncoder):
         return groups_for_blocks + groups_for_last_conv
 
     def cut(self, blocks: Iterable[Samples]) -> Iterator[PackChunk]:
-        """Cut one clip into overlapping chunks, each of a whole number of groups."""
+        """Cut one clip into overlapping chunks, each of a whole number of groups.
+
+        Each chunk has its samples, its length in frames, and the slice of those frames that is not context.
+        """
         frames_per_group = self._steps_per_group // self._steps_per_frame
         samples_per_group = self._steps_per_group * self._samples_per_step
         groups_per_chunk = CHUNK_FRAMES // frames_per_group
@@ -130,6 +140,7 @@ class SnacEncoder(ChunkedEncoder):
         if self._attention:
             x = self._attention(x)
         x = self._last(x, in_clip)
+        # Drop the gaps, and join the steps of each frame into one row.
         clip_rows = copy_to_device(np.flatnonzero(host_in_clip), self.device)
         return x[clip_rows].view(-1, self._steps_per_frame * x.shape[1])
 

@@ -1,6 +1,10 @@
 """The layers of SNAC's encoder: blocks of depthwise residual units, and attention within fixed windows.
 
 Activations are [time, channels], and a *row* is one position in time.
+
+Snake is the activation x + sin²(alpha x) / alpha. A *tile* is a short stretch of rows that is computed at one time.
+`weights` gives the checkpoint's tensors by name. Its flag `fused` selects our Triton kernels, and its flag `packed`
+means that several clips run in one batch. A convolution called with `add=[x]` adds `x` to its output.
 """
 
 import math
@@ -61,6 +65,7 @@ class SnacBlock:
     """
 
     def __init__(self, weights: Weights, index: int, stride: int) -> None:
+        """Build the layers of block number `index`, and choose the tile size for `run_in_tiles`."""
         name = f"encoder.block.{index + 1}.block"
         self.stride = stride
         self._first_conv = build_conv(weights, "encoder.block.0") if index == 0 else None
@@ -90,6 +95,7 @@ class SnacBlock:
     def run_in_tiles(self, x: Tensor) -> Tensor:
         """Apply the block to a single clip in overlapping tiles, so that the activations stay in the CPU's cache."""
         y = x.new_empty(len(x) // self.stride, self._downsample.outputs)
+        # `start`, `end` and the overlaps count output rows. A tile's overlap is computed and then discarded.
         for start in range(0, len(y), self._tile_rows):
             end = start + self._tile_rows
             left_overlap = min(start, self._overlap_rows)
@@ -122,6 +128,7 @@ class WindowedAttention:
         num_heads = x.shape[1] // HEAD_WIDTH
         qkv = qkv.view(-1, self._window, 3, num_heads, HEAD_WIDTH)
         qkv = qkv.permute(2, 0, 3, 1, 4)  # [3, windows, heads, window, head width]
+        # Apply RoPE to the queries and keys. `roll` swaps the halves of a head, and `_sin` has the minus sign.
         rotated_qk = qkv[:2] * self._cos + qkv[:2].roll(HEAD_WIDTH // 2, dims=-1) * self._sin
         attended = functional.scaled_dot_product_attention(rotated_qk[0], rotated_qk[1], qkv[2])
         return self._output_projection(attended.transpose(1, 2).reshape(x.shape), add=[x])
