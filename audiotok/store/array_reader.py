@@ -2,6 +2,9 @@
 
 A version's tables do not hold arrays. They hold the location of each array in a shard, which is a Parquet file of one
 stage's results. A location is a dict `{"shard": file name, "row": row number}`, in a column named `STAGE_at`.
+
+A version is one published state of a dataset. A stage is a computation that runs on every clip, such as a codec. A
+`Column` describes one output of a stage: `name` is what users call it, and `field` is what the shards call it.
 """
 
 from typing import Any
@@ -26,14 +29,18 @@ class ArrayReader:
         self._reader = RowReader(cache_bytes)
 
     def at(self, stage: str, at: dict[str, Any], field: str) -> NDArray[Any]:
-        """Return the array `field` of the stage's result that is stored at the location `at`."""
+        """Return the array `field` of the stage's result that is stored at the location `at`.
+
+        `at` is `{"shard": file name, "row": row number}`.
+        """
         shard_uri, row = self._version.place(stage, at)
         return self._reader.array(shard_uri, row, field)
 
     def of(self, clip: dict[str, Any], name: str) -> NDArray[Any]:
         """Return the array in the column `name` for `clip`, which is a row of the version's `clips` table.
 
-        If the column has one array per caption, the arrays are stacked along a new first axis.
+        If the column has one array per caption, the arrays are stacked along a new first axis. Unsigned tokens are
+        converted to int32.
         """
         column = self.columns[name]
         if column.per_caption:

@@ -3,6 +3,9 @@
 A run is superseded when another run, with newer inputs, has published a version or has confirmed that the current
 version is up to date. Only what happens after a run starts can supersede it. So a timestamp from a machine with a wrong
 clock cannot block the store forever.
+
+A version is one published state of the dataset, and its manifest is the JSON file that describes it. A lease is a file
+that shows that a run is using the store. `read_at` is always the Unix time at which a run read its inputs.
 """
 
 from typing import NamedTuple

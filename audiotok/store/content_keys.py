@@ -8,6 +8,8 @@ import pyarrow as pa
 
 from audiotok.io.database import select_in_memory
 
+# The first expression adds to the file's digest the part of the file that is used: the array's name for a file of
+# tokens, or the start and end times for a span of audio. The second expression adds the channel, if one is selected.
 _CONTENT_KEY_SQL = """
     CASE
         WHEN ready_made THEN md5(digest || ':' || coalesce(archive_key, ''))
@@ -35,12 +37,17 @@ def apply_repairs_to_keys(keys: pa.ChunkedArray, repairs: pa.Array | pa.ChunkedA
     """Return the keys, with a new key wherever `repairs` is not null, which means that the decoder repaired the file.
 
     The first release decoded different samples from such a file, and stored those results under the plain key.
+
+    `repairs` has one value for each key: a description of the repair, or null.
     """
     return select_in_memory(_REPAIRED_KEY_SQL, pa.table({"content": keys, "repair": repairs}))[0]
 
 
 def possible_content_keys(records: pa.Table) -> list[tuple[str, str]]:
-    """Return two keys for each row: the key if its file needs no repair, and the key if it does."""
+    """Return two keys for each row: the key if its file needs no repair, and the key if it does.
+
+    `records` must have the columns that `compute_content_keys` lists.
+    """
     plain_keys = compute_content_keys(records)
     repaired_keys = apply_repairs_to_keys(plain_keys, repairs=pa.repeat("any repair", len(records)))
     return list(zip(plain_keys.to_pylist(), repaired_keys.to_pylist(), strict=True))

@@ -3,6 +3,9 @@
 A shard is a Parquet file of one stage's results, and its name ends in the digest of its bytes. It is damaged if its
 bytes no longer have that digest. No run takes results from a damaged shard. But the file stays while a published
 version needs it, because that version's readers lose only the damaged row group.
+
+A version is one published state of the dataset. A `FileStat` is the tuple (size in bytes, etag). The etag is a string
+that changes when the file is rewritten. A shard's URI has the form `STORE/results/STAGE_FOLDER/NAME`.
 """
 
 import random
@@ -53,7 +56,10 @@ def find_damaged_shards(
     """Check the shards that are new, rewritten or reported, and a random sample of the rest of a local folder.
 
     `listed` maps each shard's name to its size and etag now. `checked` has the same from when the shards were last
-    checked. With `heal`, the findings are recorded in the store, and damaged shards that no version needs are removed.
+    checked. A shard that is marked as damaged, and has not changed since, counts as damaged without being read.
+
+    With `heal`, damaged shards that no version needs are removed, and the other damaged shards are marked. The reports
+    from `report_damage` are deleted, and so are the marks of shards that are intact again.
     """
     store_uri = _store_uri(folder)
     reported = listed.keys() & set(files.list_names(f"{store_uri}/{_REPORTED_FOLDER}"))
@@ -63,8 +69,8 @@ def find_damaged_shards(
 
     to_check = reported | ((changed | marked_damaged) - known_damaged)
     if not files.is_remote(folder):
-        remaining = listed.keys() - to_check - known_damaged
-        to_check |= _random_sample({name: listed[name] for name in remaining})
+        unchanged = listed.keys() - to_check - known_damaged
+        to_check |= _random_sample({name: listed[name] for name in unchanged})
     found_damaged = _check_shards(folder, to_check)
 
     if heal:
@@ -80,18 +86,19 @@ def find_damaged_shards(
 def _is_unchanged_since_marked(store_uri: str, name: str, stat: files.FileStat) -> bool:
     """Return True if a shard has the same size and etag as when it was marked as damaged."""
     marker = files.read_json_or_empty(f"{store_uri}/{_DAMAGED_FOLDER}/{name}")
+    # The marker's "stamp" is the shard's [size, etag] at the time when it was marked.
     return marker.get("stamp") == list(stat)
 
 
-def _random_sample(stats: Mapping[str, files.FileStat]) -> set[str]:
+def _random_sample(stat_by_name: Mapping[str, files.FileStat]) -> set[str]:
     """Pick shards at random until their sizes add up to `SAMPLE_BYTES`, and return their names."""
     sample = set()
     total_bytes = 0
-    for name in random.sample(sorted(stats), len(stats)):
+    for name in random.sample(sorted(stat_by_name), len(stat_by_name)):
         if total_bytes >= SAMPLE_BYTES:
             break
         sample.add(name)
-        size, _etag = stats[name]
+        size, _etag = stat_by_name[name]
         total_bytes += size
     return sample
 
@@ -107,19 +114,20 @@ def _check_shards(folder: str, names: set[str]) -> set[str]:
         return {name for name, problem in zip(names, problems, strict=True) if problem}
 
 
-def _mark_or_remove(folder: str, damaged: Mapping[str, files.FileStat]) -> None:
+def _mark_or_remove(folder: str, damaged_stat_by_name: Mapping[str, files.FileStat]) -> None:
     """Mark each damaged shard that a version still needs, and delete the other damaged shards."""
-    if not damaged:
+    if not damaged_stat_by_name:
         return
     store = Store(_store_uri(folder))
-    needed = _needed_by_a_version(store, {f"{folder}/{name}" for name in damaged})
-    for name, stat in damaged.items():
+    needed_uris = _needed_by_a_version(store, {f"{folder}/{name}" for name in damaged_stat_by_name})
+    for name, stat in damaged_stat_by_name.items():
         shard_uri = f"{folder}/{name}"
         marker_uri = f"{store.uri}/{_DAMAGED_FOLDER}/{name}"
-        if shard_uri in needed:
+        if shard_uri in needed_uris:
             files.write_json(marker_uri, {"stamp": stat})
         else:
             files.remove(shard_uri)
+            # An earlier run may have marked this shard. Removing a file that does not exist is not an error.
             files.remove(marker_uri)
 
 

@@ -2,6 +2,9 @@
 
 A clip or pair is "added", "removed", "changed" in its content, or "moved" to another split. A clip's `content` is the
 digest of its audio, and its `extras` are the other columns of the user's table, as one JSON object.
+
+A version is one published state of a dataset, and its manifest is the JSON file that describes it. A preference pair
+has a `chosen` clip and a `rejected` clip. In this file, `side` is "old" or "new", and says which version is meant.
 """
 
 from collections.abc import Iterator
@@ -61,7 +64,10 @@ _MANIFEST_EXAMPLES = 2
 def diff_versions(old: Version, new: Version, examples: int = 10) -> dict[str, Any]:
     """Return the differences between two versions, with up to `examples` examples of each kind of change.
 
-    Clips are matched by id. Pairs are matched by their prompt and the audio of their two sides, whichever side won.
+    Clips are matched by id. Pairs are matched by their prompt and the audio of their two clips, whichever clip won.
+
+    In the result, "from" and "to" are the version numbers. "clips" and "pairs" are dicts from `_compare_tables`, and
+    "settings" is the list from `changed_settings`.
     """
     with open_database() as db:
         identical_groups = _identical_row_groups(old.table("clips"), new.table("clips"))
@@ -89,10 +95,10 @@ def changes_since(previous: Version | None, new: Version) -> dict[str, Any] | No
 
 def changed_settings(old: Version, new: Version) -> list[dict[str, Any]]:
     """Return each setting that differs between two versions, as a dict with the keys `key`, `from` and `to`."""
-    before = _flat_settings(old)
-    after = _flat_settings(new)
-    changed_keys = [key for key in before | after if before.get(key) != after.get(key)]
-    return [{"key": key, "from": before.get(key), "to": after.get(key)} for key in changed_keys]
+    old_settings = _flat_settings(old)
+    new_settings = _flat_settings(new)
+    changed_keys = [key for key in old_settings | new_settings if old_settings.get(key) != new_settings.get(key)]
+    return [{"key": key, "from": old_settings.get(key), "to": new_settings.get(key)} for key in changed_keys]
 
 
 def _flat_settings(version: Version) -> dict[str, Any]:
@@ -100,8 +106,8 @@ def _flat_settings(version: Version) -> dict[str, Any]:
 
     The digests are included because a model's weights can change while its name stays the same.
     """
-    weights = {name: stage.get("weights") for name, stage in version.stages.items()}
-    return dict(_flatten(version.manifest["recipe"] | {"weights": weights}))
+    weights_digest_by_stage = {name: stage.get("weights") for name, stage in version.stages.items()}
+    return dict(_flatten(version.manifest["recipe"] | {"weights": weights_digest_by_stage}))
 
 
 def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -126,14 +132,20 @@ def _identical_row_groups(old_uri: str, new_uri: str) -> set[int]:
 
 
 def _load_clips(db: Database, version: Version, side: str, skip_groups: set[int]) -> None:
-    """Load a version's clips, except the row groups in `skip_groups`, as the view `clips_SIDE`."""
+    """Load a version's clips, except the row groups in `skip_groups`, as the view `clips_SIDE`.
+
+    The view has the columns of `_CLIP_SCHEMA`, and `name`, a copy of `id` that is shown in examples.
+    """
     batches = read_batches(version.table("clips"), _CLIP_SCHEMA.names, skip_groups=skip_groups)
     db.load(f"loaded_clips_{side}", _CLIP_SCHEMA, (_digest_long_extras(batch) for batch in batches))
     db.view(f"clips_{side}", f"SELECT *, id AS name FROM loaded_clips_{side}")
 
 
 def _load_pairs(db: Database, version: Version, side: str) -> None:
-    """Load a version's pairs as the table `pairs_SIDE`. A pair's `id` does not depend on which clip won."""
+    """Load a version's pairs as the table `pairs_SIDE`. A pair's `id` does not depend on which clip won.
+
+    The other columns are `split`, `winner` (the digest of the chosen audio) and `name`, such as "a.wav over b.wav".
+    """
     db.load_file("loaded_pairs", version.table("pairs"), _PAIR_COLUMNS)
     db.create(
         f"pairs_{side}",
@@ -155,28 +167,33 @@ def _digest_long_extras(clips: pa.RecordBatch) -> pa.RecordBatch:
     longest_bytes = pc.max(pc.binary_length(clips["extras"])).as_py() or 0
     if longest_bytes <= _MAX_EXTRAS_BYTES:
         return clips
-    distinct = clips["extras"].dictionary_encode()
+    # Each distinct value is hashed once. `.dictionary` has those values, and `.indices` maps each clip to one of them.
+    encoded_extras = clips["extras"].dictionary_encode()
+    # In a JSON merge patch, a null value deletes its key.
     digested = select_in_memory(
         f"""
         json_merge_patch(extras, json_object('split', NULL)) AS without_split,
         if(strlen(without_split) > {_MAX_EXTRAS_BYTES}, json_object('digest', md5(without_split))::VARCHAR, extras)
             AS shortened""",
-        pa.table({"extras": distinct.dictionary}),
+        pa.table({"extras": encoded_extras.dictionary}),
     )
-    extras = digested["shortened"].combine_chunks().take(distinct.indices)
+    extras = digested["shortened"].combine_chunks().take(encoded_extras.indices)
     return clips.set_column(clips.schema.get_field_index("extras"), "extras", extras)
 
 
 def _compare_tables(db: Database, table: str, aspects: dict[str, str], examples: int) -> dict[str, Any]:
     """Join `TABLE_old` with `TABLE_new` by `id`, and return the count of each kind of change and some examples.
 
-    `aspects` maps a label, such as "captions", to the SQL expression whose change gets that label.
+    `aspects` maps a label, such as "captions", to the SQL expression whose change gets that label. The result is like
+    `{"added": 1, "removed": 0, "changed": 0, "moved": 0, "examples": [{"change": ..., "id": ..., "detail": ...}]}`.
     """
-    labels = []
+    label_if_changed_sql = []
     for label, expression in aspects.items():
         old_value = expression.format(side="old")
         new_value = expression.format(side="new")
-        labels.append(f"CASE WHEN {old_value} IS DISTINCT FROM {new_value} THEN '{label}' END")
+        label_if_changed_sql.append(f"CASE WHEN {old_value} IS DISTINCT FROM {new_value} THEN '{label}' END")
+    # A row that only one version has gets a null split on the other side. `concat_ws` skips nulls, so the column
+    # `aspects` lists the labels of what changed, such as "audio, captions".
     db.create(
         "differing",
         f"""
@@ -184,7 +201,7 @@ def _compare_tables(db: Database, table: str, aspects: dict[str, str], examples:
             coalesce(new.name, old.name) AS name,
             old.split AS old_split,
             new.split AS new_split,
-            concat_ws(', ', {", ".join(labels)}) AS aspects
+            concat_ws(', ', {", ".join(label_if_changed_sql)}) AS aspects
         FROM {table}_old AS old FULL JOIN {table}_new AS new USING (id)
         WHERE old_split IS DISTINCT FROM new_split OR aspects <> ''""",
     )

@@ -2,6 +2,10 @@
 
 A shard is a Parquet file of one stage's results. A lease is a file that shows that a run is using the store. While
 another process holds a lease, the store is "busy", and no version, shard or cached table is removed.
+
+A version is one published state of the dataset. It has a JSON file, called its manifest, and Parquet tables in the
+folder `tables/RUN_ID`. A pinned version is one that the user has protected from `gc`. A rollback is an old version that
+was published again. A run's id is its start time in nanoseconds, then "-" and a random suffix.
 """
 
 import math
@@ -25,6 +29,7 @@ from audiotok.store.versions import TAKEN_FOLDER, Store, Version
 
 # A store may share its folder with a user's own files, so only names that audiotok itself uses are ever removed.
 _STORE_FOLDERS = ("cache", "leases", "models", PINNED_FOLDER, TAKEN_FOLDER, "results", "tables", "versions")
+# This matches a cached table, such as "pairs-DIGEST.parquet", and its checksum file.
 _CACHED_TABLE_NAME = re.compile(
     rf"(index-\w+|blocks|ingest|near|pairs)-[0-9a-f]{{32}}\.parquet({re.escape(CHECKSUM_SUFFIX)})?"
 )
@@ -56,10 +61,13 @@ def collect_garbage(store: Store, keep: int | None = None, *, dry_run: bool = Fa
     """Remove the files that the store no longer needs, and return a summary. With `dry_run`, only list them.
 
     The newest `keep` versions stay, and so do pinned versions. If `keep` is None, all versions stay.
+
+    The summary has the URIs of the removed "files", their total "bytes", their counts by label ("kinds"), the numbers
+    of the removed "versions" and of the "kept" versions, and the flags "busy" and "dry_run".
     """
-    own_lease = new_run_id()
-    with nullcontext() if dry_run else hold_lease(store.uri, own_lease, collecting=True):
-        garbage = _find_garbage(store, keep, own_lease)
+    gc_lease_name = new_run_id()
+    with nullcontext() if dry_run else hold_lease(store.uri, gc_lease_name, collecting=True):
+        garbage = _find_garbage(store, keep, gc_lease_name)
         total_bytes = 0
         for uri in garbage.uris:
             with suppress(FileNotFoundError):
@@ -82,39 +90,44 @@ def collect_garbage(store: Store, keep: int | None = None, *, dry_run: bool = Fa
     }
 
 
-def _find_garbage(store: Store, keep: int | None, own_lease: str) -> _Garbage:
-    """List what can be removed from the store. `own_lease` is the name of this `gc`'s lease."""
+def _find_garbage(store: Store, keep: int | None, gc_lease_name: str) -> _Garbage:
+    """List what can be removed from the store. `gc_lease_name` is the name of this process's own lease.
+
+    The garbage is the manifests of old versions, the tables that no kept version or live run uses, dead leases and
+    half-written files. If the store is not busy, it also includes unused cached tables and unneeded shards.
+    """
     # List tables, then leases, then versions. In this order, a run whose tables are listed either still has its lease,
     # or has already written its manifest, or never will.
     runs_with_tables = _list_run_ids(f"{store.uri}/tables")
     lease_names = _list_run_ids(f"{store.uri}/leases")
-    live = live_leases(store.uri)
+    live_lease_by_name = live_leases(store.uri)
     versions = [store.version(number) for number in store.numbers()]
 
-    busy = bool(live.keys() - {own_lease})
-    kept = _newest_and_pinned(store, versions, keep) if keep and not busy else versions
-    kept_numbers = [version.number for version in kept]
+    busy = bool(live_lease_by_name.keys() - {gc_lease_name})
+    kept_versions = _newest_and_pinned(store, versions, keep) if keep and not busy else versions
+    kept_numbers = [version.number for version in kept_versions]
     removed_numbers = sorted({version.number for version in versions} - set(kept_numbers))
-    runs_in_use = {version.run_id for version in kept} | live.keys()
+    runs_in_use = {version.run_id for version in kept_versions} | live_lease_by_name.keys()
     table_folders = [f"{store.uri}/tables/{run_id}" for run_id in runs_with_tables if run_id not in runs_in_use]
 
     # Manifests go first, so that a `gc` that is killed leaves no version with only some of its files.
     uris = [store.manifest_uri(number) for number in removed_numbers]
     for folder in table_folders:
         uris += FolderWalk(folder)
-    uris += [f"{store.uri}/leases/{name}" for name in lease_names if name not in live]
+    uris += [f"{store.uri}/leases/{name}" for name in lease_names if name not in live_lease_by_name]
     if busy:
-        earliest_start = min(lease["started"] for lease in live.values())
+        earliest_start = min(lease["started"] for lease in live_lease_by_name.values())
         uris += _partial_files(store.uri, modified_before=earliest_start - _MTIME_MARGIN_SECONDS)
     else:
         uris += _partial_files(store.uri, modified_before=math.inf)
         uris += _unused_cached_tables(store)
-        if keep and kept:
-            uris += _unneeded_shards(store, kept)
+        if keep and kept_versions:
+            uris += _unneeded_shards(store, kept_versions)
     return _Garbage(uris, table_folders, removed_numbers, kept_numbers, busy)
 
 
 def _list_run_ids(folder: str) -> list[str]:
+    """Return the names in a folder that are run ids."""
     return [name for name in files.list_names(folder) if _RUN_ID.fullmatch(name)]
 
 
@@ -145,11 +158,13 @@ def _partial_files(store_uri: str, modified_before: float) -> Iterator[str]:
 
 def _unused_cached_tables(store: Store) -> list[str]:
     """Return the URIs of the cached tables that the last run did not use, and of their checksum files."""
-    used = files.read_json_or_empty(f"{store.uri}/last-run.json").get("cache")
-    if not used:
+    used_names = files.read_json_or_empty(f"{store.uri}/last-run.json").get("cache")
+    if not used_names:
         return []
-    names = [name for name in files.list_names(f"{store.uri}/cache") if _CACHED_TABLE_NAME.fullmatch(name)]
-    return [f"{store.uri}/cache/{name}" for name in names if name.removesuffix(CHECKSUM_SUFFIX) not in used]
+    cached_names = [name for name in files.list_names(f"{store.uri}/cache") if _CACHED_TABLE_NAME.fullmatch(name)]
+    return [
+        f"{store.uri}/cache/{name}" for name in cached_names if name.removesuffix(CHECKSUM_SUFFIX) not in used_names
+    ]
 
 
 def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
@@ -158,14 +173,18 @@ def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
     Shards that were written since the current version's run started also stay, as work towards the next version.
     """
     needed = _needed_shards(store, kept)
-    cutoff = _start_time_of_version(kept[-1])
+    current_version_start = _start_time_of_version(kept[-1])
     candidates_by_folder = defaultdict(list)
     for uri in list_shards(store.uri):
         folder, _, name = uri.rpartition("/")
-        if uri not in needed and _start_time_of_run(name) < cutoff and files.modified_time(uri) < cutoff:
+        if uri in needed:
+            continue
+        # A shard's name starts with the id of the run that wrote it.
+        if _start_time_of_run(name) < current_version_start and files.modified_time(uri) < current_version_start:
             candidates_by_folder[folder].append(uri)
 
-    # A version never points at results without arrays. Keep them all the same: they are small, and save computing.
+    # Each folder holds one stage's shards. No version lists the shards of a stage that stores no arrays, such as a
+    # score. Those shards are never removed, because they are small and would have to be computed again.
     unneeded = []
     for uris in candidates_by_folder.values():
         if any(holds_arrays(uri) for uri in uris[:_SHARDS_INSPECTED]):
@@ -174,7 +193,10 @@ def _unneeded_shards(store: Store, kept: list[Version]) -> list[str]:
 
 
 def _needed_shards(store: Store, kept: list[Version]) -> set[str]:
-    """Return the URIs of the `kept` versions' shards, and of the shards that the last run used but did not publish."""
+    """Return the URIs of the `kept` versions' shards, and of the shards that the last run used but did not publish.
+
+    Raise AudiotokError if a kept version's list of shards cannot be read.
+    """
     for version in kept:
         if not version.is_readable("shards"):
             raise AudiotokError(
@@ -204,11 +226,11 @@ def _start_time_of_run(name: str) -> float:
 
 def _count_by_label(store: Store, uris: list[str]) -> dict[str, int]:
     """Count these files by the label that `audiotok gc` prints for them, such as "shards" or "half-written"."""
-    complete = [uri for uri in uris if f"/{_PARTIAL_FILE_PREFIX}" not in uri]
+    fully_written_uris = [uri for uri in uris if f"/{_PARTIAL_FILE_PREFIX}" not in uri]
     counts: Counter[str] = Counter()
-    for uri in complete:
+    for uri in fully_written_uris:
         top_folder = uri.removeprefix(f"{store.uri}/").partition("/")[0]
         counts[_LABEL_BY_FOLDER[top_folder]] += 1
-    if partial_count := len(uris) - len(complete):
+    if partial_count := len(uris) - len(fully_written_uris):
         counts["half-written"] = partial_count
     return dict(counts)

@@ -1,4 +1,9 @@
-"""List, pin and roll back the published versions of a store."""
+"""List, pin and roll back the published versions of a store.
+
+A version is one published state of a dataset, and its manifest is the JSON file that describes it. A pinned version is
+never removed by `audiotok gc`. A lease is a file that stops `gc` from removing versions while it is held. A shard is a
+Parquet file of computed results, such as tokens, that a version needs.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -26,6 +31,7 @@ def list_versions(store: Store) -> list[dict[str, Any]]:
                 "rows": manifest.get("rows"),
                 "hours": manifest.get("hours"),
                 "rolled_back_to": manifest.get("rolled_back_to"),
+                # The manifest has these two counts for each split.
                 "clips": sum(manifest["clips"].values()),
                 "pairs": sum(manifest["pairs"].values()),
                 "pinned": number in pinned,
@@ -51,6 +57,7 @@ def roll_back(store: Store, number: int) -> Version:
     """Publish an old version again under the next free number, and return the new version.
 
     While a rollback is the current version, the store is "held": runs export that version and publish nothing new.
+    Raise AudiotokError if a file of the old version is missing, or if one of its shards is known to be damaged.
     """
     with hold_lease(store.uri, new_run_id()):
         target = store.version(number)

@@ -5,6 +5,9 @@ A lease is a JSON file in the store's `leases` folder, which its process rewrite
 
 Each process first writes its own lease and then reads the others. So if a run and a `gc` start together, at least one
 of them sees the other: the run waits, or `gc` removes only what no run can need.
+
+`audiotok gc` deletes the files that a store no longer needs. A lease is live while its process is running. A shard is a
+Parquet file of computed results, and its name starts with the id of the run that wrote it.
 """
 
 import errno
@@ -71,12 +74,13 @@ def _is_live(lease: dict[str, Any]) -> bool:
             process = psutil.Process(lease["pid"])
             if process.status() == psutil.STATUS_ZOMBIE:
                 return False
-            # A process that is older than the lease is its owner, and did not just inherit the pid. It counts even if
-            # the machine slept for hours and the lease was not renewed.
+            # The system reuses pids, so only a process that started before the lease can be its owner. Its lease is
+            # live even if the machine was suspended for hours and the lease was not renewed.
             if process.create_time() <= lease["started"] + _START_TIME_MARGIN_SECONDS:
                 return True
         except psutil.NoSuchProcess:
             return False
+    # The lease is from another machine, or its pid may now belong to a different process.
     return bool(time.time() - lease["renewed"] < EXPIRY_SECONDS)
 
 
@@ -98,12 +102,12 @@ def _read_lease(uri: str) -> dict[str, Any] | None:
 
 def live_leases(store_uri: str) -> dict[str, dict[str, Any]]:
     """Return the leases of the processes that are using the store now, by file name."""
-    live = {}
+    live_lease_by_name = {}
     for name in files.list_names(f"{store_uri}/leases"):
         lease = _read_lease(f"{store_uri}/leases/{name}")
         if lease and _is_live(lease):
-            live[name] = lease
-    return live
+            live_lease_by_name[name] = lease
+    return live_lease_by_name
 
 
 def _write_lease(uri: str, lease: dict[str, Any]) -> None:
@@ -118,6 +122,7 @@ def _write_lease(uri: str, lease: dict[str, Any]) -> None:
 
 
 def _wait_for_gc(store_uri: str) -> None:
+    """Block until no `audiotok gc` holds a lease on the store."""
     while any(lease["collecting"] for lease in live_leases(store_uri).values()):
         log.info("Waiting for `audiotok gc` to end.")
         time.sleep(_GC_POLL_SECONDS)

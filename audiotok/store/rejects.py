@@ -2,6 +2,9 @@
 
 A published version lists its rejected rows in its ledger, the table with one line for each input row. A run that
 publishes nothing saves them in the folder where its tables would have gone. They stay until the next `audiotok gc`.
+
+A version is one published state of a dataset. A rejected row has the columns `REJECT_COLUMNS`: the name of its input
+(`source`), its `row` number there, its `audio` file, a fixed code (`reason`) and an explanation (`detail`).
 """
 
 import shlex
@@ -30,7 +33,7 @@ def _rejects_uri(store: Store, run_id: str) -> str:
 
 
 def _has_saved_rejects(store: Store, run_id: str) -> bool:
-    return bool(files.path_type(_rejects_uri(store, run_id)))
+    return files.path_type(_rejects_uri(store, run_id)) is not None
 
 
 def format_rejects_command(store: Store, *options: object) -> str:
@@ -41,6 +44,7 @@ def format_rejects_command(store: Store, *options: object) -> str:
 def save_rejects(store: Store, run_id: str, ledger_path: str) -> str:
     """Save a run's rejected rows in the store, and return the shell command that lists them."""
     if not _has_saved_rejects(store, run_id):
+        # Reading no row groups gives an empty table with the schema of just these columns.
         schema = pq.ParquetFile(ledger_path).read_row_groups([], REJECT_COLUMNS).schema
         with (
             files.atomic_write(_rejects_uri(store, run_id)) as file,

@@ -9,6 +9,11 @@ does not grow with the store either. There are two kinds of scratch file:
 
 - A chunk is an Arrow file of entries. Entries are numbered consecutively across the chunks.
 - A hash file is a NumPy array of shape [2, length]: the hashes of some keys in sorted order, and their entry numbers.
+
+A stage is a computation that runs on every clip, such as a codec. A key is the digest of one input, as 32 hex digits. A
+table of entries has the columns `key`, `reason` and `detail` (set if the computation failed), the result's non-array
+fields, `shard` (a file name) and `shard_row`. A shard's "stat" is the tuple (size in bytes, etag), where the etag is a
+string that changes when the file is rewritten.
 """
 
 import json
@@ -52,6 +57,7 @@ _UNKNOWN_STAT = (0, "")  # a size and etag that match no file
 def _hash_keys(keys: pa.Array) -> NDArray[np.uint64]:
     """Return a 64-bit hash of each key: a weighted sum of its four words, which wraps around on overflow."""
     fixed_width = keys.cast(pa.binary(HEX_DIGITS))
+    # Arrow's buffer 1 holds all the keys' bytes end to end. A sliced array starts `offset` keys into that buffer.
     key_bytes = fixed_width.buffers()[1]
     words = np.frombuffer(
         key_bytes, np.uint64, count=_WORDS_PER_KEY * len(fixed_width), offset=HEX_DIGITS * fixed_width.offset
@@ -64,7 +70,7 @@ def _may_have_repeated_keys(entries: pa.Table) -> bool:
     if len(entries) <= 1:
         return False
     hashes = np.sort(_hash_keys(entries["key"].combine_chunks()))
-    return not np.diff(hashes).all()
+    return not np.diff(hashes).all()  # a difference of 0 means that two neighbouring hashes are equal
 
 
 class _HashFile(NamedTuple):
@@ -112,6 +118,7 @@ class ResultIndex:
         if not matches_checksum(self._saved_uri):
             return {}
         with files.open_read(self._saved_uri) as file:
+            # `save` puts {shard name: [size, etag]} in the Parquet metadata, under the name "stamps".
             stats = json.loads(pq.read_metadata(file).metadata[b"stamps"])
         return {name: (size, etag) for name, (size, etag) in stats.items()}
 
@@ -167,12 +174,12 @@ class ResultIndex:
         hash_files = self._write_hashes(entries["key"], first_entry)
 
         # The index changes only after all files are written, so that a full disk leaves it as it was.
-        obsolete = [hash_file for hash_file in self._hash_files if hash_file not in hash_files]
+        merged_away_files = [hash_file for hash_file in self._hash_files if hash_file not in hash_files]
         self._hash_files = hash_files
         self._chunk_paths.append(chunk_path)
         self._chunk_starts.append(first_entry + len(entries))
         self.shards.update(entries["shard"].unique().to_pylist())
-        for hash_file in obsolete:
+        for hash_file in merged_away_files:
             os.unlink(hash_file.path)
 
     def _write_hashes(self, keys: pa.Array, first_entry: int) -> list[_HashFile]:
@@ -182,19 +189,19 @@ class ResultIndex:
         long as it is. That keeps the number of files small.
         """
         entry_numbers = np.arange(first_entry, first_entry + len(keys), dtype=np.uint64)
-        contents = np.stack([_hash_keys(keys), entry_numbers])  # [2, length]
+        hashes_and_numbers = np.stack([_hash_keys(keys), entry_numbers])  # [2, length]
         unmerged = list(self._hash_files)
         while unmerged:
-            length = contents.shape[1]
+            length = hashes_and_numbers.shape[1]
             newest = unmerged[-1]
             if newest.length > 2 * length or newest.length + length > SORTED_ROWS:
                 break
-            contents = np.concatenate([np.load(newest.path), contents], axis=1)
+            hashes_and_numbers = np.concatenate([np.load(newest.path), hashes_and_numbers], axis=1)
             unmerged.pop()
-        sorted_by_hash = contents.take(contents[0].argsort(), axis=1)
+        sorted_by_hash = hashes_and_numbers.take(hashes_and_numbers[0].argsort(), axis=1)
         path = f"{new_scratch_path(self._scratch)}.npy"
         Path(path).write_bytes(npy_bytes(sorted_by_hash))
-        return [*unmerged, _HashFile(path, contents.shape[1])]
+        return [*unmerged, _HashFile(path, hashes_and_numbers.shape[1])]
 
     def find(self, keys: pa.ChunkedArray) -> pa.Table:
         """Return the newest entry for each key, in the keys' order. A null or unknown key gets a row of nulls."""
@@ -206,10 +213,11 @@ class ResultIndex:
 
     def _candidate_entry_numbers(self, keys: pa.ChunkedArray) -> NDArray[np.int64]:
         """Return the sorted, distinct numbers of all entries whose hash equals the hash of one of these keys."""
-        no_values = np.zeros(0, np.uint64)
+        no_values = np.zeros(0, np.uint64)  # `np.concatenate` needs at least one array
         valid_keys = keys.combine_chunks().drop_null()
         hashes = np.sort(_hash_keys(valid_keys)) if len(valid_keys) else no_values
-        numbers = np.sort(np.concatenate([no_values, *self._search_hash_files(hashes)])).astype(np.int64)
+        unsorted_numbers = np.concatenate([no_values, *self._search_hash_files(hashes)])
+        numbers = np.sort(unsorted_numbers).astype(np.int64)
         repeats = np.flatnonzero(np.diff(numbers) == 0)
         return np.delete(numbers, repeats)  # several times faster than np.unique
 
@@ -218,10 +226,12 @@ class ResultIndex:
         for path, length in self._hash_files:
             stored_hashes, entry_numbers = np.load(path, mmap_mode="r")
             positions = np.searchsorted(stored_hashes, hashes)
-            sought = hashes
+            sought = hashes  # `sought[i]` is the hash that is being looked for at `positions[i]`
             # A key that was computed again has several adjacent entries, so step forward while the hash still matches.
             while len(positions):
-                matches = (positions < length) & (stored_hashes[positions.clip(max=length - 1)] == sought)
+                in_bounds = positions < length
+                hashes_at_positions = stored_hashes[positions.clip(max=length - 1)]
+                matches = in_bounds & (hashes_at_positions == sought)
                 yield entry_numbers[positions[matches]]
                 positions = positions[matches] + 1
                 sought = sought[matches]
@@ -229,14 +239,15 @@ class ResultIndex:
     def _read_entries(self, numbers: NDArray[np.int64]) -> pa.Table:
         """Return the entries with these sorted numbers. Only the chunks that hold any of them are opened."""
         tables = [self._entry_schema.empty_table()]
-        remaining = numbers
-        while len(remaining):
-            chunk = bisect_right(self._chunk_starts, remaining[0]) - 1
-            count_in_chunk = np.searchsorted(remaining, self._chunk_starts[chunk + 1])
-            rows = remaining[:count_in_chunk] - self._chunk_starts[chunk]
-            with pa.memory_map(self._chunk_paths[chunk]) as file:
-                tables.append(pa.ipc.open_file(file).read_all().take(rows))
-            remaining = remaining[count_in_chunk:]
+        unread_numbers = numbers
+        while len(unread_numbers):
+            # Find the chunk of the first unread entry, and then count the unread entries that are in that same chunk.
+            chunk_index = bisect_right(self._chunk_starts, unread_numbers[0]) - 1
+            count_in_chunk = np.searchsorted(unread_numbers, self._chunk_starts[chunk_index + 1])
+            rows_in_chunk = unread_numbers[:count_in_chunk] - self._chunk_starts[chunk_index]
+            with pa.memory_map(self._chunk_paths[chunk_index]) as file:
+                tables.append(pa.ipc.open_file(file).read_all().take(rows_in_chunk))
+            unread_numbers = unread_numbers[count_in_chunk:]
         return pa.concat_tables(tables)
 
     def save(self) -> None:

@@ -2,6 +2,9 @@
 
 Each row has a `key`, which is the digest of one input. The row holds either the stage's result for that input, or the
 `reason` and `detail` of the failure to compute it. A shard's index is all its columns except the arrays.
+
+A stage is a computation that runs on every clip, such as a codec. A digest is a hash of some content. A row group is a
+block of rows that Parquet reads as a unit, and the footer is the part of the file that says where each block is.
 """
 
 import os
@@ -60,7 +63,10 @@ def list_shards(store_uri: str) -> Iterator[str]:
 
 
 def holds_arrays(uri: str) -> bool:
-    """Return True if the shard has an array column that users can read. An unreadable shard gives False."""
+    """Return True if the shard has an array column that users can read. An unreadable shard gives False.
+
+    An array column that is marked "hidden" is an intermediate result for another stage, and does not count.
+    """
     with suppress(pa.ArrowInvalid), files.open_read(uri) as file:
         return any(is_array(field) and b"hidden" not in field.metadata for field in pq.read_schema(file))
     return False
@@ -73,6 +79,7 @@ def write_shard(prefix: str, schema: pa.Schema, outcomes: Iterator[_Outcome]) ->
     reaches its size or time limit. The caller then passes the same iterator again, for the next shard.
     """
     with files.staging_path(prefix) as staged_path:
+        # The final name includes the file's digest, so the file is first written to a temporary local path.
         with staged_path.open("wb") as file:
             _write_outcomes(file, schema, outcomes)
         uri = f"{prefix}-{digest_file(str(staged_path))}.parquet"
@@ -82,7 +89,11 @@ def write_shard(prefix: str, schema: pa.Schema, outcomes: Iterator[_Outcome]) ->
 
 
 def _write_outcomes(file: IO[bytes], schema: pa.Schema, outcomes: Iterator[_Outcome]) -> None:
-    """Write outcomes to `file` as Parquet, until they run out or the shard reaches its size or time limit."""
+    """Write outcomes to `file` as Parquet, until they run out or the shard reaches its size or time limit.
+
+    Each outcome becomes one row. Rows are buffered, and written as a row group once their arrays reach
+    `ROW_GROUP_BYTES`. `to_cell` turns an array into bytes.
+    """
     shard_schema = pa.schema([*KEY_FIELDS, *schema])
     # Tokens hardly compress, and they are the column that is read most often.
     compression = "none" if "tokens" in schema.names else "zstd"
@@ -121,7 +132,11 @@ def index_schema(schema: pa.Schema) -> pa.Schema:
 
 
 def read_shard_index(uri: str, schema: pa.Schema, local_copy: str | None = None) -> pa.Table:
-    """Return the index of the shard at `uri`. If `local_copy` is given, that file is read instead of `uri`."""
+    """Return the index of the shard at `uri`. If `local_copy` is given, that file is read instead of `uri`.
+
+    `schema` is the schema of the stage's results. The index has the shard's non-array columns, and two added columns
+    that locate each row: `shard` (the file name) and `shard_row`.
+    """
     entry_schema = index_schema(schema)
     stored_columns = entry_schema.names[: -len(_LOCATION_FIELDS)]
     try:
@@ -142,6 +157,7 @@ class RowReader:
 
     def __init__(self, cache_bytes: int = 8 << 20) -> None:
         self._cache_bytes = cache_bytes
+        # These two attributes are memoized functions: (uri) -> footer, and (uri, row group, columns) -> table.
         self._cached_footer = lru_cache(_CACHED_FOOTERS)(_ParquetFooter)
         row_groups = LRUCache[Any, pa.Table](cache_bytes, getsizeof=_memory_bytes)
         self._cached_row_group = cached(row_groups, lock=threading.Lock())(self._read_row_group)
@@ -163,8 +179,8 @@ class RowReader:
             return self._locate_row(uri, row)[0]
 
         values_by_row: dict[int, dict[str, Any]] = {}
-        for group, members in groupby(sorted(rows), group_of):
-            row_numbers = list(members)
+        for group, rows_in_group in groupby(sorted(rows), group_of):
+            row_numbers = list(rows_in_group)
             table = self._cached_row_group(uri, group, columns)
             group_start = self._cached_footer(uri).group_starts[group]
             offsets = [row - group_start for row in row_numbers]
@@ -183,6 +199,7 @@ class RowReader:
         return group, row - group_starts[group]
 
     def _read_row_group(self, uri: str, group: int, columns: tuple[str, ...]) -> pa.Table:
+        """Read some columns of the row group with the index `group`, and verify its page checksums."""
         footer = self._cached_footer(uri)
         with _open_parquet(uri, footer.file_size) as file:
             parquet = pq.ParquetFile(
@@ -192,6 +209,7 @@ class RowReader:
 
 
 def _memory_bytes(table: pa.Table) -> int:
+    """Estimate the memory that a table takes in the cache."""
     return int(table.get_total_buffer_size()) + _TABLE_OVERHEAD_BYTES
 
 

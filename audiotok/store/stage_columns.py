@@ -2,6 +2,9 @@
 
 A version's manifest records these descriptions. The dataset reader, the exports and the report rely only on them, and
 never on the stages' code.
+
+A stage is a computation that runs on every clip, such as a codec. A version is one published state of a dataset, and
+its manifest is the JSON file that describes it.
 """
 
 from dataclasses import dataclass
@@ -50,6 +53,8 @@ def columns_from_schema(stage: str, schema: pa.Schema, prefix: str, per_caption:
     """Describe each field of a stage's result schema as a `Column`, except the fields that are marked as hidden.
 
     `prefix` is put before each column's name. It is not empty when the recipe gives the stage a name of its own.
+    A field's Arrow metadata may set "hidden", "varying", "lengths", "title", "better" and "optional". The last five
+    have the meanings of the `Column` attributes of the same names.
     """
     columns = []
     for field in schema:
@@ -75,11 +80,15 @@ def columns_from_schema(stage: str, schema: pa.Schema, prefix: str, per_caption:
 
 
 def _count_varying_dimensions(metadata: dict[str, str], per_caption: bool) -> int:
-    """Return how many leading dimensions of an array column differ in size from clip to clip."""
+    """Return how many leading dimensions of an array column differ in size from clip to clip.
+
+    `metadata` is the Arrow metadata of the stage's field. Its "varying" is the count for one stored array. For example,
+    tokens of shape [frames, codebooks] give 1, and text embeddings of shape [captions, text tokens, width] give 2.
+    """
     count = int(metadata.get("varying", 0))
-    if per_caption:  # the number of captions
+    if per_caption:  # the arrays are stacked along a new first axis, with one item for each caption
         count += 1
-    if metadata.get("lengths"):  # the length without padding
+    if metadata.get("lengths"):  # the padding is removed, so the length varies too
         count += 1
     return count
 

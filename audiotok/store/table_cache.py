@@ -1,13 +1,17 @@
 """Keep tables that a step could make again in the store's `cache` folder, under a key made from their inputs.
 
 Each table has a checksum file beside it. A table with a missing or wrong checksum counts as absent, and is made again.
+
+A step is one part of a run, such as "ingest" or "pairs". The store is the folder where audiotok keeps its results.
 """
 
 from audiotok.io import files
 from audiotok.io.digests import digest_file
 
 CHECKSUM_SUFFIX = ".json"
-WANTED_SHARDS_FILE = "cache/wanted.json"  # lists the shards that the last run needed and that no version of it lists
+# This file lists the shards (files of computed results) that the last run used, but that are not in the current
+# published version. `audiotok gc` keeps them.
+WANTED_SHARDS_FILE = "cache/wanted.json"
 
 
 def write_checksum(uri: str) -> None:

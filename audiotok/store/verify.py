@@ -1,6 +1,9 @@
 """Implement `audiotok verify`: check a store's files against the digests that were recorded when they were written.
 
 A version's files are its manifest, its tables, and the shards (Parquet files of stage results) that it points at.
+
+A version is one published state of a dataset. Its manifest is a JSON file that records the digest (hash) of each table.
+A shard's digest is part of its file name.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +23,8 @@ def verify_store(store: Store, number: int | None = None) -> dict[str, Any]:
 
     Return the version numbers, the count of files checked, and the problems found. Damaged shards are also marked in
     the store, so that the next run checks them and computes their results again.
+
+    Each problem is `{"file": URI, "problem": "damaged" or "missing", "versions": the numbers of those that need it}`.
     """
     numbers = store.numbers() if number is None else [store.version(number).number]
     with ThreadPoolExecutor(THREADS) as threads:
@@ -49,7 +54,11 @@ class _Verifier:
         self.affected_versions: dict[str, list[int]] = {}  # for each URI with a problem: the versions that need it
 
     def check_version(self, number: int) -> None:
-        """Check a version's manifest, then its tables, then its shards. Each must be intact to list the next."""
+        """Check a version's manifest, then its tables, then its shards, and record the problems on this object.
+
+        The manifest lists the tables, and the table "shards" lists the shards. If either is damaged, the files that it
+        lists are not checked.
+        """
         manifest_uri = self._store.manifest_uri(number)
         version = self._store.version_if_intact(number)
         if version is None:
@@ -63,11 +72,15 @@ class _Verifier:
         if not self.problems[version.table("shards")]:
             self.check_files({uri: digest_in_name(uri) for uri in version.shards()}, needed_by=[number])
 
-    def check_files(self, digests: dict[str, str], needed_by: list[int]) -> None:
-        """Check files against their expected `digests`, by URI. `needed_by` lists the versions that need them."""
-        unchecked = [uri for uri in digests if uri not in self.problems]
-        problems = self._threads.map(check_file, unchecked, [digests[uri] for uri in unchecked])
+    def check_files(self, digest_by_uri: dict[str, str], needed_by: list[int]) -> None:
+        """Check the files that are not checked yet, and record the results in `problems` and `affected_versions`.
+
+        `digest_by_uri` has each file's expected digest. `needed_by` has the numbers of the versions that need the
+        files.
+        """
+        unchecked = [uri for uri in digest_by_uri if uri not in self.problems]
+        problems = self._threads.map(check_file, unchecked, [digest_by_uri[uri] for uri in unchecked])
         self.problems.update(zip(unchecked, problems, strict=True))
-        for uri in digests:
+        for uri in digest_by_uri:
             if self.problems[uri]:
                 self.affected_versions.setdefault(uri, []).extend(needed_by)

@@ -3,6 +3,13 @@
 A version is one published state of a dataset. It consists of a JSON manifest and some Parquet tables, which point at
 shards (Parquet files of stage results). The manifest is written last, and never over an existing file. So a version is
 either complete or absent, and two runs cannot publish the same number.
+
+A store is the folder or S3 prefix that holds all these files. A stage is a computation that runs on every clip, such as
+a codec. A recipe is the user's settings. A digest is a hash of some content. These keys of a manifest are used here:
+
+- `tables` is the folder of the version's tables, "tables/RUN_ID". `digests` has each table's digest, by name.
+- `stages` describes each stage, and `stage_columns` describes the columns that the stages computed.
+- `digest` is the digest of the rest of the manifest, and shows whether the manifest is intact.
 """
 
 import os
@@ -96,6 +103,7 @@ class Version:
 
     def shards(self) -> set[str]:
         """Return the URIs of all the shards that this version needs."""
+        # The table "shards" has one column, `shard`, which is a path relative to the store.
         return {f"{self.store}/{row['shard']}" for row in self.rows("shards")}
 
     def is_readable(self, *tables: str) -> bool:
@@ -180,6 +188,7 @@ class Store:
             version = self.version_if_intact(number)
             if version:
                 return version
+        # Either no number was given, or that version cannot be read and the error must say why.
         numbers = self.numbers()
         if not numbers:
             state = "has no published version yet" if self._marker else "is not an audiotok store"
@@ -201,8 +210,9 @@ class Store:
     def commit(self, number: int, manifest: dict[str, Any]) -> Version:
         """Publish a version by writing its manifest. Raise FileExistsError if another run has taken this number.
 
-        The time and audiotok's own version are added as a record only. They are not part of the `checksum` that
-        identifies the contents, and manifests from audiotok 0.1 have no `audiotok_version`.
+        Three keys are added to the manifest: the time (`created`), the release of audiotok (`audiotok_version`, which
+        audiotok 0.1 did not write) and the manifest's own `digest`. None of them affects the manifest's `checksum`,
+        which identifies the dataset's contents.
         """
         manifest = manifest | {"created": datetime.now(UTC).isoformat(), "audiotok_version": __version__}
         manifest["digest"] = manifest_digest(manifest)
