@@ -2,6 +2,9 @@
 
 A *partition* is a slice of the corpus that fits in memory. Each of its *records* is one use of a piece of audio.
 A *stage* is a computation that runs on every clip. Some stages, such as a quality score, add columns that filters read.
+
+A record's `verdict` column says why it was rejected, and is null while the record is accepted. A partition's columns
+are spread over several files, and each step adds a file. A *stage group* is one key of the recipe's `stages`.
 """
 
 from collections.abc import Sequence
@@ -35,17 +38,18 @@ def filter_records(
     all_results = (*earlier_results, *stage_results)
     # In a dry run, these boolean columns flag the records that have no stored result.
     missing_flag_columns: list[str] = []
-    for results in all_results:
-        if results.group_name in filters.stage_groups:
-            missing_flag_columns.extend(results.missing_columns)
+    for group_results in all_results:
+        if group_results.group_name in filters.stage_groups:
+            missing_flag_columns.extend(group_results.missing_columns)
 
     records = read_with_results(probed, stage_results, [*filters.columns, *missing_flag_columns])
     lacks_result = _any_flag_set(records, missing_flag_columns) if missing_flag_columns else None
     rejections = filters.rejections(records, lacks_result)
 
     # The file with the new `verdict` goes last, because a later file's column replaces an earlier file's.
+    # `add_columns` writes a new file, and returns the paths of the partition's files with that file at the end.
     *earlier_files, verdict_file = probed.add_columns(pa.table({"verdict": rejections}))
-    result_files = [path for results in stage_results for path in results.files]
+    result_files = [path for group_results in stage_results for path in group_results.files]
     files = (*earlier_files, *result_files, verdict_file)
     return FilteredPartition(
         probed.number,

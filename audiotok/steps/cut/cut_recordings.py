@@ -11,6 +11,11 @@ Terms used here:
 - An *excerpt* is a part of a recording, with its start and end in milliseconds. It becomes an accepted clip unless it
   has a reject `reason`.
 - To *probe* a clip is to decode it and measure its length and level.
+- A *span* is a row of `_SPAN_SCHEMA`. It describes one output record: an excerpt, or an input record that stays whole.
+- A *stage* is a computation whose results are stored. Its input table has the columns `key`, under which a result is
+  stored, and `wanted`, which is true for the rows to compute. Its results have `reason` and `detail` if it failed.
+- A *row* is an index into the partition's table of records. A record's `position` is its place in the whole corpus.
+- `path` is the URI of a record's file. If that file is an archive or a table, `cell` says where in it the audio is.
 """
 
 import json
@@ -124,17 +129,19 @@ def cut_recordings(
     """
     prober = PartitionProber(probe_config, runner, probed.number)
     records = probed.read()
-    row_count = pc.count_distinct(records["position"]).as_py()
+    ingested_count = pc.count_distinct(records["position"]).as_py()
+    # Tell the progress display how many records have arrived. Stages may share a name, and each name counts once.
     for stage_name in dict.fromkeys(stage.name for stage in config.stages):
-        runner.progress.add(stage_name, seen=row_count)
+        runner.progress.add(stage_name, seen=ingested_count)
 
-    plans: dict[int, CutPlan] = {}
+    plan_by_row: dict[int, CutPlan] = {}
     for source in config.sources:
-        plans.update(_plan_source(records, source, config, prober))
-    if not plans:
+        plan_by_row.update(_plan_source(records, source, config, prober))
+    if not plan_by_row:
         return evolve(probed, reused=True)
 
-    spans, recording_summaries = _apply_plans(records, plans, config)
+    spans, recording_summaries = _apply_plans(records, plan_by_row, config)
+    # Copy each input record once for each of its spans. `added_rows` is how many records each source has gained.
     clips, added_rows = expand_to_spans(
         records, spans["input_row"].to_numpy(), spans["start_s"], spans["end_s"], probe_config.shares_long_columns
     )
@@ -183,7 +190,10 @@ def _plan_source(
 def _plan_at_pauses(
     recordings: pa.Table, stage: CutAtPauses, config: CutConfig, prober: PartitionProber
 ) -> list[CutPlan]:
-    """Return a plan for each recording that cuts it at the pauses in its speech. Stored results are reused."""
+    """Return a plan for each recording that cuts it at the pauses in its speech. Stored results are reused.
+
+    `recordings` has one record for each recording. The VAD stage runs first, because `stage` reads its stored output.
+    """
     # A result is stored under `content`, the hash of the recording's audio.
     inputs = with_columns(recordings, {"key": recordings["content"], "wanted": pa.repeat(True, len(recordings))})
     vad_results = prober.get_or_compute(config.speech, inputs, config.recompute)
@@ -202,7 +212,8 @@ def _plan_by_subtitles(
         size, etag = file.stat
         file_rows.append({"path": file.path, "cell": file.cell, "size": size, "mark": etag})
     inputs = pa.Table.from_pylist(file_rows, _FILE_SCHEMA)
-    [keys] = select_in_memory(FILE_KEY_SQL, inputs).columns
+    [keys] = select_in_memory(FILE_KEY_SQL, inputs).columns  # A hash of each file's location, size and etag.
+    # Every stage's input needs a `seconds` column. It is null here, because a subtitle file has no audio.
     inputs = with_columns(
         inputs,
         {"wanted": pa.repeat(True, len(inputs)), "seconds": pa.nulls(len(inputs), pa.float64()), "key": keys},
@@ -218,7 +229,7 @@ def _parse_cut_results(results: pa.Table) -> Iterator[list[Excerpt] | BadInput]:
         if result["reason"]:
             yield BadInput(result["reason"], result["detail"])
         else:
-            yield [Excerpt(*fields) for fields in json.loads(result["cuts"])]
+            yield [Excerpt(*start_end_text_reason) for start_end_text_reason in json.loads(result["cuts"])]
 
 
 def _apply_plans(records: pa.Table, plans: Mapping[int, CutPlan], config: CutConfig) -> tuple[pa.Table, pa.Table]:
@@ -226,6 +237,8 @@ def _apply_plans(records: pa.Table, plans: Mapping[int, CutPlan], config: CutCon
 
     Every record gives at least one span. A record with no plan stays as it is. A recording that cannot be cut, or has
     no speech, stays whole and is rejected.
+
+    The tables have the columns of `_SPAN_SCHEMA` and of `RECORDING_SCHEMA`.
     """
     spans = []
     summaries = []
@@ -254,7 +267,8 @@ def _apply_plans(records: pa.Table, plans: Mapping[int, CutPlan], config: CutCon
 def _probe_clips(clips: pa.Table, spans: pa.Table, prober: PartitionProber) -> pa.Table:
     """Give each clip the caption and the rejection of its span, and add the measurements of the accepted clips.
 
-    `clips` and `spans` have the same rows in the same order.
+    `clips` has the output records, and `spans` has the columns of `_SPAN_SCHEMA`. Row i of each is the same clip.
+    A clip whose span has null `captions` keeps the captions of its recording.
     """
     captions = pc.coalesce(spans["captions"].cast(clips["captions"].type), clips["captions"])
     clips = with_columns(clips, {"verdict": spans["verdict"], "captions": captions})
@@ -312,15 +326,15 @@ def _summarize_durations(excerpts: list[Excerpt], recording_seconds: float) -> d
 
     Time that is in no excerpt counts as silent.
     """
-    seconds = {"kept": 0.0, "too_short": 0.0, "too_long": 0.0}
+    seconds_by_column = {"kept": 0.0, "too_short": 0.0, "too_long": 0.0}
     for excerpt in excerpts:
         if excerpt.reason == "bad_span":  # It lies outside the recording.
             continue
         end_s = min(excerpt.end / 1000, recording_seconds)
-        seconds[excerpt.reason or "kept"] += end_s - excerpt.start / 1000
-    seconds["silent"] = max(recording_seconds - sum(seconds.values()), 0)
-    seconds["seconds"] = recording_seconds
+        seconds_by_column[excerpt.reason or "kept"] += end_s - excerpt.start / 1000
+    seconds_by_column["silent"] = max(recording_seconds - sum(seconds_by_column.values()), 0)
+    seconds_by_column["seconds"] = recording_seconds
 
-    summary = {name: round(value, 3) for name, value in seconds.items()}
+    summary = {name: round(value, 3) for name, value in seconds_by_column.items()}
     summary["clips"] = sum(1 for excerpt in excerpts if not excerpt.reason)
     return summary

@@ -3,6 +3,10 @@
 A *stage* is a computation whose results are stored. They are reused for as long as its input, its `revision` and its
 `identity` stay the same. Finding speech and choosing the cuts are separate stages. So when a recipe changes the limits
 on a clip's length, the slow voice activity detection (VAD) does not run again.
+
+A stage's `identity` is a dict of the settings that affect its results. Its `process` method yields one result, a dict
+with the fields of its `schema`, for each input of a batch. A *segment* is a stretch of speech or one subtitle. A *cut*
+is one or more segments that are joined into a clip.
 """
 
 import json
@@ -51,6 +55,7 @@ class FindSpeech(ClipStage):
         self._vad = Vad()
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
+        """Find the speech in one recording, which is given as consecutive blocks of mono samples."""
         segments, strengths = self._vad.find_speech(blocks)
         return {"segments": segments, "strengths": strengths}
 
@@ -80,6 +85,7 @@ class CutAtPauses(_CutStage):
 
     def __init__(self, settings: CutSettings, find_speech: FindSpeech) -> None:
         super().__init__(settings)
+        # `reads` declares the inputs of `process`, which here are both arrays of `FindSpeech`.
         self.reads = tuple(StageOutput(find_speech, name) for name in find_speech.schema.names)
         self._find_speech = find_speech
 
@@ -87,6 +93,7 @@ class CutAtPauses(_CutStage):
         return {**super().identity(), "speech": self._find_speech.fingerprint}
 
     def process(self, batch: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> Iterator[Result]:
+        """Yield the cuts for each recording. An input is the arrays (segments, strengths) that `FindSpeech` stored."""
         for vad_segments, strengths in batch:
             segments = list(segments_from_vad(vad_segments, strengths, self._max_ms))
             yield self._cuts_result(segments)

@@ -2,6 +2,9 @@
 
 The subtitles of `talk.mp3` may be named `talk.srt` or `talk.mp3.srt`, and may have a language, as in `talk.en-US.srt`.
 A *cell* is a string that says where a file is inside an archive or a table.
+
+A *member* is a file inside an archive. A *stem* is a file's name without its suffix. `fold_name` normalizes a name, so
+that case and Unicode form do not matter. Each `by_language` dict maps a language tag to a subtitle file's name.
 """
 
 import posixpath
@@ -15,7 +18,7 @@ from audiotok.ingest import archive_paths
 from audiotok.ingest.cells import SUBTITLE_SUFFIXES
 from audiotok.io import archives, files
 
-_LANGUAGE_TAG = re.compile(r"[a-z]{2,3}(?:[-_][a-z0-9]+)*")
+_LANGUAGE_TAG = re.compile(r"[a-z]{2,3}(?:[-_][a-z0-9]+)*")  # Such as "en", "en-us" or "zh_hans".
 _NO_LANGUAGE = ""
 _SUBTITLE_SUFFIX_LENGTH = len(".srt")  # The same for every subtitle format.
 
@@ -38,6 +41,7 @@ class _SubtitleIndex:
     """An index of the subtitle files among the names in one folder or archive. It ignores the case of names."""
 
     def __init__(self, names: list[str]) -> None:
+        """Index each subtitle file among `names` under the name of each recording that it could belong to."""
         # {a recording's name, with or without its suffix: {language: the subtitle file's name}}
         self._by_recording: dict[str, dict[str, str]] = defaultdict(dict)
 
@@ -116,6 +120,7 @@ class SubtitleFinder:
     def _find_in_archive(
         self, archive: archive_paths.Archive, path: str, cell: str, language: str | bool
     ) -> SubtitleFile | None:
+        """Return the subtitle file for the member at `cell`, or None. The archive is indexed on first use."""
         if path not in self._member_names:
             self._member_names[path] = {member.cell: name for name, member in archive.members.items()}
             self._indexes[path] = _SubtitleIndex(list(archive.members))
@@ -126,6 +131,7 @@ class SubtitleFinder:
         return SubtitleFile(posixpath.basename(subtitle_name), path, archive.cell_of(subtitle_name), archive.stamp)
 
     def _find_in_folder(self, path: str, language: str | bool) -> SubtitleFile | None:
+        """Return the subtitle file beside the recording at `path`, or None. Raise BadInput if it is a broken link."""
         folder, recording_name = posixpath.split(path)
         if folder not in self._indexes:
             self._indexes[folder] = _SubtitleIndex(files.list_names(folder))

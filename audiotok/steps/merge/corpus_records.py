@@ -3,6 +3,14 @@
 A partition is a slice of the corpus that fits in memory. A record is one use of some audio: a clip, or one side of a
 vote. In SQL, the table is called `records`. Its `verdict` column holds the reason and detail of a record's rejection,
 and is null for an accepted record.
+
+A stage is a computation whose results are stored in Parquet files called shards. A source is one of the recipe's
+inputs, such as a table. Ingest is the step that reads the sources' rows. The scratch folder is the run's temporary
+folder. The queries use these other columns of `records`:
+
+- `role` is 'clip' for an ordinary clip. `id` names the clip, and `content` is the digest of its audio.
+- `path`, `cell`, `archive_key`, `start_s`, `end_s` and `channel` together say where the audio is.
+- `STAGE_wanted` is true if the record needs the stage named STAGE.
 """
 
 from collections import Counter
@@ -53,7 +61,10 @@ def count_rows_read(partitions: Sequence[ProcessedPartition]) -> dict[str, int]:
 
 
 def empty_caption_locations(partitions: Sequence[ProcessedPartition]) -> dict[str, Any]:
-    """Return, for each stage that reads only captions, the shard and row of its result for the empty caption."""
+    """Return, for each stage that reads only captions, the shard and row of its result for the empty caption.
+
+    Each value is `{"shard": file name, "row": row number}`. Trainers use that result for classifier-free guidance.
+    """
     partition, later_results = partitions[0]  # every partition has the same locations
     locations: dict[str, Any] = {}
     for results in (*partition.stage_results, *later_results):

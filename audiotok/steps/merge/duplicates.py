@@ -6,6 +6,10 @@ from the clip that is kept. The recipe's policy keeps all copies, drops all, or 
 
 The table of duplicates has one row per copy, with the columns `position`, `id`, `split`, `copy_of`, `copy_of_split`,
 `kind`, `leaks` and `dropped`.
+
+The input is the table `clips`, in which `position` is a clip's place in the corpus and `id` is its name. A span is a
+part of a recording. Test splits are the most "held-out", then validation and other splits, and then training splits. A
+search is a `NearDuplicateSearch`: the hashes of all the clips that were compared, and the pairs of them that match.
 """
 
 from typing import Any, Literal
@@ -51,6 +55,9 @@ def find_duplicates(
     fingerprints_sql = "SELECT content, seconds, soundprint FROM clips WHERE soundprint IS NOT NULL"
     search = _search_with_cache(db, fingerprints_sql, cache, probe_folder, recompute)
     db.load("near_groups", GROUPS_SCHEMA, group_near_duplicates(db, fingerprints_sql, search).to_batches())
+    # `near_groups` maps the `content` of each near duplicate to `sound`, the name of its group. `grouped` gives every
+    # clip a group, which for other clips is their own `content`. `copies` has the clips of the groups with several
+    # members, each with the group's preferred clip as `kept`.
     db.create(
         "duplicates",
         f"""
@@ -82,9 +89,10 @@ def _search_with_cache(
 ) -> NearDuplicateSearch:
     """Search for near duplicates, building on the last run's cached search, and cache the result if it is new."""
     uri, is_cached = cache.locate("near", digest_of(REVISION, probe_folder), recompute)
-    earlier = _read_search(uri) if is_cached else None
-    search = search_near_duplicates(db, fingerprints_sql, earlier)
-    if search is not earlier:
+    cached_search = _read_search(uri) if is_cached else None
+    search = search_near_duplicates(db, fingerprints_sql, cached_search)
+    # The same object is returned if no clip was added or removed.
+    if search is not cached_search:
         _write_search(search, uri)
     return search
 
@@ -111,6 +119,7 @@ def add_partial_copies(db: Database, policy: DuplicatePolicy) -> None:
 
     Such a clip always leaks. If it is already listed as a copy that does not leak, that row is replaced.
     """
+    # `spans` has the clips that are not yet known to leak. `records` supplies the `digest` of each clip's whole file.
     db.view(
         "spans",
         f"""
@@ -122,6 +131,7 @@ def add_partial_copies(db: Database, policy: DuplicatePolicy) -> None:
         WHERE position NOT IN (SELECT position FROM duplicates WHERE leaks)""",
     )
     find_overlaps(db, spans_table="spans", output_table="overlapping", split_order=_HELD_OUT_FIRST)
+    # `overlapping` has each such clip's `position`, `id` and `split`, and as `kept` the clip that it overlaps.
     db.rows("DELETE FROM duplicates WHERE position IN (SELECT position FROM overlapping)")
     is_dropped = policy != "keep"
     db.rows(

@@ -1,4 +1,7 @@
-"""Apply the recipe's `held_out` setting, which puts every clip that meets some conditions into a given split."""
+"""Apply the recipe's `held_out` setting, which puts every clip that meets some conditions into a given split.
+
+The recipe is the user's settings. A record is one row of the corpus's working table, and describes one use of a clip.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ class HeldOutRules:
     """The conditions under which a clip is held out, such as `{"test": {"speaker": ["tara"]}}`."""
 
     conditions: Mapping[str, Where]  # for each split, a mapping from column name to condition
-    filters: FilterSet  # not run here; it only supplies the view of a clip that the last filters would get
+    filters: FilterSet  # no filter is run here; this only builds each clip's columns as a filter would see them
 
     def splits(self, records: pa.Table) -> pa.Array:
         """Return, for each record, the first split whose conditions all hold, or null if there is no such split.
@@ -25,13 +28,15 @@ class HeldOutRules:
         splits: list[str | None] = [None] * len(records)
         if not self.conditions:
             return pa.array(splits, pa.string())
-        sources = list(self.filters.settings)
-        for row, _, clip in self.filters.clip_views(records, sources):
+        all_source_names = list(self.filters.settings)
+        # `clip_views` skips rejected records. Each `clip` maps a column's name to its value, like a dict.
+        for row, _, clip in self.filters.clip_views(records, all_source_names):
             clip_columns = {normalize_name(column) for column in clip}
-            values = clip.for_conditions()
+            value_by_column = clip.for_conditions()
             for split, conditions in self.conditions.items():
                 has_all_columns = all(normalize_name(column) in clip_columns for column in conditions)
-                if has_all_columns and describe_failed_condition(values, conditions) is None:
+                # `describe_failed_condition` returns None if every condition holds.
+                if has_all_columns and describe_failed_condition(value_by_column, conditions) is None:
                     splits[row] = split
                     break
         return pa.array(splits, pa.string())

@@ -3,6 +3,10 @@
 Earlier steps work on one partition, a slice of the corpus that fits in memory. This step joins all partitions' records
 (one for each row of a source, or each side of a vote), merges the rows that name the same audio, assigns splits and
 finds duplicates. In SQL, `position` is a record's place in the corpus, and `verdict` is its rejection or null.
+
+A source is one of the recipe's inputs, such as a table. A stage is a computation that runs on every clip, and stores
+its results in Parquet files called shards. A span is a part of a recording. The scratch folder is the run's temporary
+folder. A record's `group_name`, such as a speaker, names the clips that must all be in the same split.
 """
 
 from collections.abc import Iterator, Sequence
@@ -136,7 +140,11 @@ class MergedCorpus:
 def merge_partitions(
     partitions: Sequence[ProcessedPartition], config: MergeConfig, runner: StageRunner
 ) -> MergedCorpus:
-    """Join all partitions, merge the rows of each clip, assign splits, and find duplicates."""
+    """Join all partitions, merge the rows of each clip, assign splits, and find duplicates.
+
+    Write the kept clips, the duplicates and this step's rejections to the scratch folder. Return them with the corpus's
+    totals and warnings.
+    """
     runner.save()  # every stage has finished, so save its index and its speed for the next run
     scratch = scratch_folder_of(partitions)
     last_partition, _ = partitions[-1]
@@ -145,7 +153,8 @@ def merge_partitions(
         records = _renumber_cut_clips(records, scratch)
 
     with open_database(records=records) as db:
-        merge_rows(db, config.columns)
+        merge_rows(db, config.columns)  # creates `clips`, `accepted` and `split_conflicts`
+        # This creates `duplicates`. `add_partial_copies` adds the spans that overlap a span in another split.
         find_duplicates(db, config.duplicates, config.cache, config.probe_folder, config.recompute)
         has_spans = db.value("SELECT bool_or(start_s IS NOT NULL OR channel IS NOT NULL) FROM records")
         if has_spans:
@@ -189,9 +198,10 @@ def _assign_splits(records: pa.Table, splits: Splits) -> pa.Array | pa.ChunkedAr
         [only_split] = splits
         return pa.repeat(only_split, len(records))
     groups = pc.coalesce(records["group_name"], records["digest"]).fill_null("")
+    # Each distinct group is hashed once, and its split is then copied to all its records.
     distinct_groups = groups.unique()
-    group_splits = pa.array([choose_split(group, splits) for group in distinct_groups.to_pylist()])
-    return group_splits.take(pc.index_in(groups, distinct_groups))
+    split_of_distinct_group = pa.array([choose_split(group, splits) for group in distinct_groups.to_pylist()])
+    return split_of_distinct_group.take(pc.index_in(groups, distinct_groups))
 
 
 def _renumber_cut_clips(records: Table, scratch: str) -> Table:

@@ -10,6 +10,10 @@ from its first row. A caption that an earlier row already gave is not repeated.
 - `accepted`: the clip records that are not rejected.
 - `repeated_captions`: the `position` of each row that repeats a caption, and those captions as `given_before`.
 - `clips`: one row per clip.
+
+`multi_row_clips` has the `id` of each clip that several rows name. A stage is a computation that runs on every clip,
+and a `Column` describes one of its outputs. A record has up to three candidate splits: `held_split` from the recipe's
+`held_out` rules, `split` from the user's table, and `hashed_split` from a hash.
 """
 
 from audiotok.audio.audio_stats import AUDIO_STAT_TYPES
@@ -56,6 +60,7 @@ def merge_rows(db: Database, stage_columns: list[Column]) -> None:
     db.create("split_conflicts", _SPLIT_CONFLICTS_SQL)
     db.view("accepted", _ACCEPTED_SQL)
 
+    # Both dicts map a column's name in `clips` to its name in `records`.
     per_clip = _published_columns([column for column in stage_columns if not column.per_caption])
     per_caption = {"captions": "captions"}
     per_caption |= _published_columns([column for column in stage_columns if column.per_caption])
@@ -70,9 +75,9 @@ def _published_columns(stage_columns: list[Column]) -> dict[str, str]:
 
     `clips` holds plain values itself. For a stage's arrays it holds one `STAGE_at` column, with their shard and row.
     """
-    values = {column.name: column.in_records for column in stage_columns if not column.is_array}
-    locations = {f"{column.stage}_at": f"{column.stage}_at" for column in stage_columns if column.is_array}
-    return values | locations
+    scalar_columns = {column.name: column.in_records for column in stage_columns if not column.is_array}
+    location_columns = {f"{column.stage}_at": f"{column.stage}_at" for column in stage_columns if column.is_array}
+    return scalar_columns | location_columns
 
 
 def _merged_rows_sql(list_columns: list[str]) -> str:
@@ -80,6 +85,8 @@ def _merged_rows_sql(list_columns: list[str]) -> str:
 
     Each of `list_columns` holds one value per caption. The rows' lists are concatenated, without repeated captions.
     """
+    # From the inside out: `list_where` keeps a row's values for its new captions, `list` collects the clip's rows in
+    # order, and `flatten` joins them. For example, the captions [a, b] and [b, c] give [a, b, c].
     concatenated = [
         f"flatten(list(list_where({column}, {_IS_NEW_CAPTION_SQL}) ORDER BY position)) AS {column}"
         for column in list_columns
@@ -101,12 +108,14 @@ def _clips_sql(per_clip: dict[str, str], per_caption: dict[str, str]) -> str:
     """Return the query for the view `clips`. Each argument maps names in `clips` to names in `records`.
 
     A clip's split is the split that `held_out` gives it, or else the split that its row names, or else `hashed_split`.
+    In the query, `first` is the clip's first accepted row. `merged` is the table from `_merged_rows_sql`, which has a
+    row only for a clip with several rows. `soundprint` is the clip's acoustic fingerprint.
     """
     columns = list(AUDIO_STAT_TYPES)
-    for name, source in per_clip.items():
-        columns.append(f"first.{source} AS {sql_identifier(name)}")
-    for name, source in per_caption.items():
-        columns.append(f"coalesce(merged.{source}, first.{source}) AS {sql_identifier(name)}")
+    for name, name_in_records in per_clip.items():
+        columns.append(f"first.{name_in_records} AS {sql_identifier(name)}")
+    for name, name_in_records in per_caption.items():
+        columns.append(f"coalesce(merged.{name_in_records}, first.{name_in_records}) AS {sql_identifier(name)}")
     # A clip's later rows are removed before the join, which would otherwise copy all its captions to each of its rows.
     first_rows = "FROM accepted ANTI JOIN merged ON accepted.id = merged.id AND accepted.position <> merged.position"
     return f"""

@@ -2,6 +2,9 @@
 
 The queries read the table `records`, in which `position` is a row's place in the corpus and `verdict` is null unless
 the row was rejected. They also read `repeated_captions`, which `merge_rows` creates.
+
+That table has the `position` of each row that repeats a caption of its clip. A record's `id` names its clip. A stage is
+a computation that runs on every clip. If its `warns` is true, its messages are in the column `STAGE_warning`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -58,7 +61,8 @@ def _unmatched_id_warnings(db: Database, named_ids: Sequence[str]) -> Iterator[s
     """Yield a warning if any id that the recipe's conditions name matches neither a clip nor a clip's recording."""
     if not named_ids:
         return
-    # Removing the span from the end of a clip's id gives the id of its recording.
+    # The id of a clip that is part of a recording ends in its start and end times, which `SPAN_SUFFIX` matches.
+    # Removing them gives the id of the recording.
     unmatched = db.rows(
         """
         SELECT id

@@ -5,6 +5,14 @@ the number of bits that differ. The search is a sorted-neighbourhood method. Eac
 different window of four bytes, and compares each fingerprint only with the next few in that order.
 
 In SQL, `soundprint` is a clip's fingerprint, and `content` is the digest of its audio.
+
+`fingerprints_sql` is a query that gives `content`, `seconds` and `soundprint`. The other terms are:
+
+- A *row* is the index of a fingerprint in `_Fingerprints`. Its *hash* is a 64-bit hash of its `content`.
+- A *sort key* is a 64-bit integer, with the pass's four bytes in its high half and the row in its low half.
+- Two rows are *neighbours* if their sorted keys are at most `NEIGHBOURS` places apart.
+- The *screen* is a cheap first comparison of only two words. `screen_paths` are the files that hold those words.
+- An array of shape [2, pairs] has one pair in each column.
 """
 
 from collections.abc import Iterable
@@ -84,6 +92,7 @@ class _Fingerprints:
         with ExitStack() as stack:
             column_files = [stack.enter_context(open(path, "wb")) for path in self._all_paths]
             for batch in db.batches(query, CHUNK_FINGERPRINTS):
+                # Arrow's buffer 1 holds the bytes of all the batch's fingerprints end to end.
                 raw_bytes = batch["soundprint"].cast(pa.binary(_FINGERPRINT_BYTES)).buffers()[1]
                 big_endian_words = np.frombuffer(raw_bytes, ">u8", len(batch) * WORDS).reshape(-1, WORDS)
                 words = big_endian_words.T.astype(np.uint64, order="C")  # [WORDS, rows]
@@ -92,9 +101,10 @@ class _Fingerprints:
 
     def _deduplicate_and_sort(self) -> None:
         """Rewrite the files with one row per hash, sorted by length and then by hash."""
-        order = self.hashes.argsort().astype(np.uint32)
-        repeats = np.flatnonzero(np.diff(self.hashes[order]) == 0)
+        order = self.hashes.argsort().astype(np.uint32)  # the old row numbers, in their new order
+        repeats = np.flatnonzero(np.diff(self.hashes[order]) == 0)  # places where the next hash is the same
         order = np.delete(order, repeats)
+        # The sort is stable, so rows of equal length stay in the order of their hashes.
         order = order[self.seconds[order].argsort(stable=True)]
         for path in self._all_paths:
             Path(path).write_bytes(_memory_map(path)[order].data)
@@ -117,6 +127,7 @@ class _Fingerprints:
         word_index, byte_offset = divmod(window_start, _WORD_BYTES)
         keys = self._sort_keys(word_index, byte_offset)
         # The screen uses two words outside the window, because neighbours agree inside it even when unrelated.
+        # A negative index wraps around to the last words.
         screen_paths = (self._word_paths[word_index - 2], self._word_paths[word_index - 3])
         if increment is None:
             candidates = _screen_all_neighbours(keys, screen_paths)
@@ -130,15 +141,16 @@ class _Fingerprints:
         Those bytes start `byte_offset` bytes into the word `word_index`, and may continue into the next word.
         """
         bit_offset = 8 * byte_offset
+        # Shifting left moves the window's first byte to the top of the word.
         keys = _memory_map(self._word_paths[word_index]) << np.uint64(bit_offset)
         next_words = _memory_map(self._word_paths[(word_index + 1) % WORDS])
         crosses_words = byte_offset + _WINDOW_BYTES > _WORD_BYTES
         for start in range(0, len(keys), CHUNK_FINGERPRINTS):
             chunk = keys[start : start + CHUNK_FINGERPRINTS]  # a view, so `keys` is changed in place
             end = start + len(chunk)
-            if crosses_words:
+            if crosses_words:  # fill the bits that the shift emptied with the start of the next word
                 chunk |= next_words[start:end] >> (64 - bit_offset)
-            high_half = (chunk >> 32) << 32
+            high_half = (chunk >> 32) << 32  # clears the low 32 bits
             chunk[:] = high_half | np.arange(start, end, dtype=np.uint64)
         return keys
 
@@ -149,11 +161,13 @@ class _Fingerprints:
         pairs = pairs[:, is_close]
         distances = distances[is_close]
         shorter_s, longer_s = np.sort(self.seconds[pairs], axis=0)
+        # Shorter clips are more often similar by chance, so they get a stricter limit.
         max_distances = np.interp(shorter_s, [SHORT_SECONDS, LONG_SECONDS], [SHORT_BITS_APART, MAX_BITS_APART])
         return pairs[:, (distances <= max_distances) & (longer_s - shorter_s <= MAX_SECONDS_APART)]
 
 
 def _memory_map(path: str) -> Words:
+    """Return a read-only view of a file as an array of 64-bit words."""
     return np.asarray(np.memmap(path, np.uint64, "r"))
 
 
@@ -183,6 +197,7 @@ def _screen_all_neighbours(keys: Words, screen_paths: tuple[str, str]) -> Rows:
         first = first_words.take(rows)
         second = second_words.take(rows)
         for gap in range(1, NEIGHBOURS + 1):
+            # Compare every row with the row `gap` places later. XOR sets the bits in which two words differ.
             distances = np.bitwise_count(first[:-gap] ^ first[gap:]) + np.bitwise_count(second[:-gap] ^ second[gap:])
             close = np.flatnonzero(distances <= SCREEN_BITS_APART)
             pairs.append(np.stack([rows[close], rows[close + gap]]))
@@ -209,7 +224,8 @@ def _screen_increment(keys: Words, screen_paths: tuple[str, str], increment: _In
 
 def _pair_with_neighbours(ranks: Rows, length: int) -> Rows:
     """Pair each index into an array of this `length` with the `NEIGHBOURS` indexes on each side. Return [2, pairs]."""
-    offsets = np.r_[-NEIGHBOURS:0, 1 : NEIGHBOURS + 1]
+    offsets = np.r_[-NEIGHBOURS:0, 1 : NEIGHBOURS + 1]  # -NEIGHBOURS to NEIGHBOURS, without 0
+    # Row 0 repeats each rank once for each offset. Row 1 has that rank plus each offset.
     pairs = np.stack([ranks.repeat(len(offsets)), np.add.outer(ranks, offsets).ravel()])
     in_bounds = (pairs[1] >= 0) & (pairs[1] < length)
     return pairs[:, in_bounds]
@@ -235,7 +251,7 @@ def search_near_duplicates(
     for sort_pass in range(SORT_PASSES):
         lower_rows, higher_rows = np.sort(fingerprints.find_pairs(sort_pass, increment), axis=0)
         packed_pairs = np.unique(np.concatenate([packed_pairs, lower_rows * count + higher_rows]))
-    pair_rows = np.stack(divmod(packed_pairs, count))
+    pair_rows = np.stack(divmod(packed_pairs, count))  # unpacks to [2, pairs]
     return NearDuplicateSearch(np.sort(fingerprints.hashes), fingerprints.hashes[pair_rows])
 
 
@@ -251,7 +267,8 @@ def _find_increment(earlier: NearDuplicateSearch, fingerprints: _Fingerprints) -
     if not 0 <= added_count <= MAX_NEW_SHARE * count:
         return None
     sorted_hashes = fingerprints.hashes[rows_by_hash]
-    is_new = np.ones(count, bool)
+    is_new = np.ones(count, bool)  # in the order of `sorted_hashes`
+    # Look up every earlier hash among the present hashes. A hash that is not there gets the index of a different hash.
     for start in range(0, len(earlier.hashes), CHUNK_FINGERPRINTS):
         earlier_hashes = earlier.hashes[start : start + CHUNK_FINGERPRINTS]
         indexes = sorted_hashes.searchsorted(earlier_hashes).clip(max=count - 1)
@@ -276,11 +293,12 @@ def group_near_duplicates(db: Database, fingerprints_sql: str, search: NearDupli
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
+    # Number the distinct hashes from 0, as the nodes of a graph in which each pair is an edge.
     hashes, nodes = np.unique(search.pairs.ravel(), return_inverse=True)
     edges = nodes.reshape(2, -1)
     graph = coo_array((np.ones(edges.shape[1], bool), edges), shape=(len(hashes), len(hashes)))
-    _, labels = connected_components(graph, directed=False)
-    components = pa.table({"hash": hashes, "component": labels})
+    _, component_of_node = connected_components(graph, directed=False)
+    components = pa.table({"hash": hashes, "component": component_of_node})
     db.load("components", components.schema, components.to_batches())
     query = f"""
         SELECT DISTINCT content, min(content) OVER (PARTITION BY component) AS sound

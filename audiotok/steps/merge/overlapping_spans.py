@@ -1,4 +1,8 @@
-"""Find clips that share audio with a clip in another split, because they are overlapping spans of one recording."""
+"""Find clips that share audio with a clip in another split, because they are overlapping spans of one recording.
+
+A span is a part of a recording, from `start_s` (null means 0) for `seconds`. Its `position` is its place in the corpus.
+A bucket is one minute of a recording. Only spans that share a bucket are compared, which avoids comparing all pairs.
+"""
 
 from audiotok.io.database import Database
 
@@ -16,6 +20,7 @@ def find_overlaps(db: Database, spans_table: str, output_table: str, split_order
     The output has the span's `position`, `id` and `split`, and `kept`: the id and split of the span that it overlaps.
     """
     # Only recordings with spans in several splits matter. Each span gets one row for each bucket that it touches.
+    # `rank` numbers a recording's splits by priority, from 1. Of two equal splits, the one that appears first wins.
     db.create(
         "bucketed_spans",
         f"""
@@ -40,7 +45,8 @@ def find_overlaps(db: Database, spans_table: str, output_table: str, split_order
             )) AS bucket
         FROM ranked""",
     )
-    # A null channel means all channels, so it overlaps any channel.
+    # A null channel means all channels, so it overlaps any channel. If a span overlaps several spans, `arg_min` picks
+    # the earliest span in the split of highest priority.
     db.create(
         output_table,
         f"""

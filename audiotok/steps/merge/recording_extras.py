@@ -3,6 +3,9 @@
 The `extras` column holds the other columns of the user's table as JSON, and all clips of a recording have the same
 value. If that value is long, earlier steps save memory by keeping it only on the recording's first record, and leaving
 it null on the others. This module fills in those nulls while the table is written.
+
+The table `records` has a row for each clip, accepted or not. `position` is the clip's place in the corpus, and the
+column `RECORDING_POSITION` is the place of its recording. A scratch table is a temporary Parquet file.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,6 +29,7 @@ def write_cut_clips(db: Database, clips_sql: str, scratch: str) -> OrderedTable:
         return db.to_ordered_parquet(clips_sql, scratch)
 
     recording = sql_identifier(RECORDING_POSITION)
+    # `shared_extras` has the one stored copy of `extras` for each recording whose other records have null.
     db.create(
         "shared_extras",
         f"""
@@ -35,6 +39,7 @@ def write_cut_clips(db: Database, clips_sql: str, scratch: str) -> OrderedTable:
     )
     clips_with_recording = f"FROM ({clips_sql}) JOIN (SELECT position, {recording} FROM records) USING (position)"
     fill_in = partial(_fill_in_extras, recording_extras=_stream_shared_extras(db))
+    # The clips are sorted by `position`, and their batches pass through `fill_in` before they are written.
     return db.to_ordered_parquet(clips_with_recording, scratch, fill_in, dropped_columns=[RECORDING_POSITION])
 
 
@@ -55,21 +60,22 @@ def _fill_in_extras(
     current_recording = -1
     current_extras = ""
     for batch in batches:
-        recordings = batch[RECORDING_POSITION].to_pylist()
+        recording_positions = batch[RECORDING_POSITION].to_pylist()
         clips = batch.drop_columns([RECORDING_POSITION])
         extras_index = clips.schema.get_field_index("extras")
-        pending: list[str] = []  # the `extras` of the rows that have not been yielded yet
+        pending_extras: list[str] = []  # the `extras` of the rows that have not been yielded yet
         pending_bytes = 0
-        for row, own_extras in enumerate(clips["extras"]):
-            if not own_extras.is_valid:
-                while current_recording < recordings[row]:
+        for row, stored_extras in enumerate(clips["extras"]):
+            if not stored_extras.is_valid:
+                # Advance the iterator to this clip's recording.
+                while current_recording < recording_positions[row]:
                     current_recording, current_extras = next(recording_extras)
-            extras = own_extras.as_py() or current_extras
-            pending.append(extras)
+            extras = stored_extras.as_py() or current_extras
+            pending_extras.append(extras)
             pending_bytes += len(extras)
             end = row + 1
             if pending_bytes >= GROUP_BYTES or end == len(clips):
-                pending_clips = clips[end - len(pending) : end]
-                yield pending_clips.set_column(extras_index, "extras", pa.array(pending, pa.string()))
-                pending = []
+                pending_clips = clips[end - len(pending_extras) : end]
+                yield pending_clips.set_column(extras_index, "extras", pa.array(pending_extras, pa.string()))
+                pending_extras = []
                 pending_bytes = 0

@@ -1,4 +1,9 @@
-"""Add up, for the recordings that were cut into clips, how many seconds were kept and how many were lost."""
+"""Add up, for the recordings that were cut into clips, how many seconds were kept and how many were lost.
+
+A partition is a slice of the corpus that fits in memory. The cut step gave each partition a table with a row for each
+recording. Its columns are `position` (the place in the corpus), `id`, `source` (the name of the recipe's input),
+`audio`, `cut_by`, `clips`, and the `DURATION_COLUMNS`: `seconds`, `kept`, `silent`, `too_short` and `too_long`.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -34,17 +39,20 @@ def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> 
         "recordings",
         "SELECT * EXCLUDE (id) FROM listed_recordings QUALIFY position = min(position) OVER (PARTITION BY id)",
     )
-    sums = ", ".join(f"round(coalesce(sum({column}), 0), 3) AS {column}" for column in DURATION_COLUMNS)
-    [totals] = db.dicts(f"SELECT count(*) AS recordings, {sums} FROM recordings")
-    listed = db.dicts(f"SELECT * EXCLUDE (position) FROM recordings ORDER BY position LIMIT {MAX_LISTED_RECORDINGS}")
+    sums_sql = ", ".join(f"round(coalesce(sum({column}), 0), 3) AS {column}" for column in DURATION_COLUMNS)
+    [totals] = db.dicts(f"SELECT count(*) AS recordings, {sums_sql} FROM recordings")
+    first_recordings = db.dicts(
+        f"SELECT * EXCLUDE (position) FROM recordings ORDER BY position LIMIT {MAX_LISTED_RECORDINGS}"
+    )
     return RecordingTotals(
         table=db.to_ordered_parquet("FROM recordings", scratch_folder_of(partitions)),
-        summary=totals | {"each": listed},
+        summary=totals | {"each": first_recordings},
         sources=[name for (name,) in db.rows("SELECT DISTINCT source FROM recordings")],
         vad_count=db.value("SELECT count(*) FROM recordings WHERE cut_by = ?", CUT_BY_VAD),
     )
 
 
 def _read_all_batches(tables: list[Table]) -> Iterator[pa.RecordBatch]:
+    """Yield the rows of these Parquet files in batches, one file after another."""
     for table in tables:
         yield from pq.read_table(table.path).to_batches()

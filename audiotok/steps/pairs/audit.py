@@ -2,6 +2,10 @@
 
 The queries read two tables. `pairs` has the kept pairs, where `linked_group` numbers each group of pairs that share a
 prompt or a clip. `outcomes` has all pairs, where `verdict` is the rejection of a pair that was left out.
+
+In `pairs`, `chosen` and `rejected` are structs for the winning and the losing clip, with their `seconds` and token
+`frames`. `margin` is the winner's lead in score, and is null for a pair from votes. `a_won` is true if the winner was
+shown to the voter as "A". `source` and `row` say where in the user's tables the pair comes from.
 """
 
 from typing import Any, NamedTuple
@@ -53,7 +57,12 @@ def audit_pairs(db: Database) -> tuple[dict[str, Any], list[str]]:
 
 
 def _summarize(db: Database, stats: _PairStats) -> dict[str, Any]:
-    """Return the statistics that a run's summary and the report show."""
+    """Return the statistics that a run's summary and the report show.
+
+    "kept" is a number of pairs. "rejected" counts the left-out pairs by reason, and "splits" counts the kept pairs by
+    split. "rejected_hours" is the length of the losing clips of the kept pairs. "longer_wins" and "a_wins" are shares
+    from 0 to 1. "padding" is the share of frames that are padding if every clip is padded to the longest.
+    """
     rejected_by_reason = db.rows(
         "SELECT verdict.reason, count(*) FROM outcomes WHERE verdict IS NOT NULL GROUP BY 1 ORDER BY 1"
     )
@@ -100,6 +109,7 @@ def _bias_warnings(stats: _PairStats) -> list[str]:
 
 def _leak_warnings(db: Database) -> list[str]:
     """Return one warning if the user's own splits separate pairs that share a prompt or a clip, and otherwise none."""
+    # A group leaks if it has more than one split. `count(*) OVER ()` counts all such groups, before the LIMIT.
     first_leak = db.rows("""
         SELECT min(split), max(split), arg_min(source || ' row ' || row, position), count(*) OVER ()
         FROM pairs

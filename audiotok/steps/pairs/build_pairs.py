@@ -3,6 +3,14 @@
 The decisions are cached in the store as the table `outcomes`, which has a row for each pair, kept or not. This module
 finds or fills that cache, and joins the kept pairs with their clips' records. In SQL, `position` identifies a record,
 and `verdict` is a rejection, or null for a record or pair that is kept.
+
+A version is one published state of the dataset, and its manifest is the JSON file that describes it. A take is one of
+several clips for the same prompt, and to mine is to pair takes by their scores. A record is one use of a clip, and the
+table `gathered` has all records. A token stage is a codec that the recipe runs. A record's column `STAGE_at` says where
+its tokens are stored, and `STAGE_frames` is their length.
+
+In `outcomes`, `chosen` and `rejected` are the positions of the winner's and the loser's records. `positions` lists
+every record that counts towards the pair.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,6 +36,7 @@ from audiotok.store.versions import Store, Version
 REVISION = 2  # part of the cache key; raise it when the same inputs would give different pairs
 
 # Each record's rejection. A record that is in several pairs is rejected only if all of them are.
+# `count(verdict)` counts only the verdicts that are not null.
 _RECORD_VERDICTS_SQL = """
     SELECT position, CASE WHEN count(verdict) = count(*) THEN min(verdict) END AS verdict
     FROM (SELECT unnest(positions) AS position, verdict FROM outcomes)
@@ -87,7 +96,11 @@ def build_pairs(merged: MergedCorpus, config: PairsConfig) -> PairsResult:
 
 
 def _get_or_decide_outcomes(db: Database, config: PairsConfig) -> _CachedOutcomes:
-    """Find the table of outcomes for the present inputs in the cache, and write it there first if it is missing."""
+    """Find the table of outcomes for the present inputs in the cache, and write it there first if it is missing.
+
+    Also build the description that the new manifest stores as `pairing`. It has the digest of the "inputs", the cache
+    "key", the shares of the "splits", and the names of the token stages ("tokens" and "more_tokens").
+    """
     sources = [PairSource(name, table, config.score_columns[name]) for name, table in config.tables.items()]
     inputs_digest = _digest_inputs(db, sources, config.splits)
     published = _current_version_with_splits(config.store, config.splits)
@@ -116,11 +129,11 @@ def _get_or_decide_outcomes(db: Database, config: PairsConfig) -> _CachedOutcome
 
 def _digest_inputs(db: Database, sources: Sequence[PairSource], splits: Splits) -> str:
     """Return a digest of the candidate records, the mining settings and the splits' shares."""
-    inputs = []
+    checksums_and_settings = []
     for source in sources:
         mining_settings = source.settings.mine.model_dump() if source.settings.mine else None
-        inputs.append((db.checksum(source.candidates_sql()), mining_settings))
-    return digest_of(REVISION, inputs, splits)
+        checksums_and_settings.append((db.checksum(source.candidates_sql()), mining_settings))
+    return digest_of(REVISION, checksums_and_settings, splits)
 
 
 def _current_version_with_splits(store: Store, splits: Splits) -> Version | None:

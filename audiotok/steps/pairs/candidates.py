@@ -4,6 +4,11 @@ Each item of a recipe's `pairs` is one of three kinds: a table of votes, a table
 instruction to mine the clips of the ordinary sources. A take is one of several clips for the same prompt. In `records`,
 `content` is the digest of a clip's audio, `extras` is the other columns of the user's table as JSON, and `verdict` is
 null unless the record was rejected.
+
+A record is one use of a clip, and its `position` is its place in the corpus. To mine is to pair the takes of a prompt
+by their scores. A vote has two sides, one for each clip. Both sides have the same `vote` id, and `won` is true for the
+winner. `held_split` is the split from the recipe's `held_out` rules, and `split` is the split from the user's table. A
+stage is a computation that runs on every clip. `Column.in_records` is the name of its output in `records`.
 """
 
 import json
@@ -33,7 +38,11 @@ class PairSource:
     stage_scores: Mapping[str, Column]  # for each score that a stage computes, that stage's column
 
     def candidates_sql(self) -> str:
-        """Return a query with a row for each record of this item's table, or else for each caption of an accepted clip.
+        """Return a query for the clips that may go into this item's pairs.
+
+        If the item has a table, the query has a row for each of that table's records. Otherwise it has a row for each
+        caption of each accepted clip. The columns are `position`, `source`, `vote`, `won`, `audio`, `content`,
+        `prompt`, `split`, `score`, `verdict`, and then `score_2`, `score_3` and so on for any further scores.
 
         The cache key of the pairs is a checksum of this query's result. So the names, types and order of its columns
         must not change. That is why the first score comes before `verdict`, and any further scores after it.
@@ -66,7 +75,11 @@ class PairSource:
         return [self._score_sql(index, name) for index, name in enumerate(self.score_names)]
 
     def _score_sql(self, index: int, score_name: str) -> str:
-        """Return the SQL expression for one score: a stage's column, an audio statistic, or a column of the user's."""
+        """Return the SQL expression for one score: a stage's column, an audio statistic, or a column of the user's.
+
+        `index` is the score's place in `score_names`. For a user's column of an ordinary source, the expression selects
+        all of `extras`, and `_look_up_column` later finds the score in it.
+        """
         has_own_table = bool(self.settings.table)
         if column := self.stage_scores.get(score_name):
             if not column.per_caption:
@@ -85,6 +98,7 @@ def read_vote_groups(db: Database, sources: Sequence[PairSource]) -> Iterator[It
     if not sources:
         return
     all_candidates = " UNION ALL ".join(source.candidates_sql() for source in sources)
+    # `group_key` joins the digests of a vote's two clips in sorted order, so it does not depend on which clip won.
     # A vote whose audio has no digest, because it could not be read, forms a group of its own.
     query = f"""
         SELECT
@@ -96,6 +110,7 @@ def read_vote_groups(db: Database, sources: Sequence[PairSource]) -> Iterator[It
         WINDOW same_vote AS (PARTITION BY source, vote)
         ORDER BY group_key, position"""
     for _, rows in groupby(db.stream(query), itemgetter(0)):
+        # Each row is `group_key` and then the columns of `candidates_sql`. A side of a vote has no scores.
         yield (_make_side(fields, [], verdict) for _group_key, *fields, _score, verdict in rows)
 
 
@@ -104,6 +119,7 @@ def read_take_groups(db: Database, source: PairSource) -> Iterator[Iterator[Pair
     stripped_prompt = sql_strip("prompt")
     # A take that is rejected or has no prompt cannot be paired, so it forms a group of its own.
     position_if_unusable = f"if(verdict IS NULL AND {stripped_prompt} <> '', NULL, position)"
+    # `group_position` is the position of a group's first take, so sorting by it makes each group's rows adjacent.
     # Two captions of one clip have the same position, so the prompt is also needed to tell groups apart.
     query = f"""
         SELECT
@@ -116,21 +132,25 @@ def read_take_groups(db: Database, source: PairSource) -> Iterator[Iterator[Pair
     is_in_extras = [score_sql == _WHOLE_EXTRAS for score_sql in source.scores_sql()]
 
     def make_take(row: tuple[Any, ...]) -> PairSide:
+        """Build a take from a row of `query`, and parse its scores. A score that is not a number becomes None."""
         _, _, position, source_name, vote, won, audio, content, prompt, split, first_score, verdict, *other_scores = row
         scores = []
-        for value, name, in_extras in zip([first_score, *other_scores], score_names, is_in_extras, strict=True):
-            scores.append(parse_number(_look_up_column(value, name) if in_extras else value))
+        for raw_score, name, in_extras in zip([first_score, *other_scores], score_names, is_in_extras, strict=True):
+            scores.append(parse_number(_look_up_column(raw_score, name) if in_extras else raw_score))
         return _make_side([position, source_name, vote, won, audio, content, prompt, split], scores, verdict)
 
-    for _, rows in groupby(db.stream(query), itemgetter(0, 1)):
+    for _, rows in groupby(db.stream(query), itemgetter(0, 1)):  # by (group_position, group_prompt)
         yield (make_take(row) for row in rows)
 
 
 def _look_up_column(extras_json: str, name: str) -> Any:
-    """Return the value in a JSON object whose key equals `name` once both are normalized, or None if there is none."""
-    wanted = normalize_name(name)
+    """Return the value in a JSON object whose key equals `name` once both are normalized, or None if there is none.
+
+    Normalizing lets different spellings of a column's name match, such as "Rating" and "rating".
+    """
+    normalized_name = normalize_name(name)
     for column, value in json.loads(extras_json).items():
-        if normalize_name(column) == wanted:
+        if normalize_name(column) == normalized_name:
             return value
     return None
 

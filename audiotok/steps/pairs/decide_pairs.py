@@ -1,7 +1,11 @@
 """Decide every preference pair, assign the kept pairs to splits, and write the table of outcomes.
 
 The table of outcomes has a row for each pair, kept or not. `chosen` and `rejected` are the positions of its two sides'
-records, `positions` lists all records that share its fate, and `verdict` is its rejection, or null if it is kept.
+records, `positions` lists all records that are kept or left out with it, and `verdict` is its rejection or null.
+
+A record is one use of a clip, and its position is its place in the corpus. A `PairSource` is one item of the recipe's
+`pairs`. It gives either votes between two clips, or takes: clips of one prompt that are "mined", which means paired by
+their scores. A version is one published state of the dataset.
 """
 
 from collections.abc import Iterator, Sequence
@@ -90,14 +94,17 @@ def write_pair_outcomes(
     """
     rows = (_to_decided_row(sequence, pair) for sequence, pair in enumerate(_decide_all(db, sources)))
     db.load_rows("unsorted", _DECIDED_SCHEMA, rows)
+    # `number` orders the pairs by the positions of their records, and identifies a pair in the queries that follow.
     db.create(
         "decided", "SELECT row_number() OVER (ORDER BY list_sort(positions), sequence) AS number, * FROM unsorted"
     )
     db.rows("DROP TABLE unsorted")
 
     db.load_rows("published", _PUBLISHED_SCHEMA, _read_published_pairs(published))
-    db.view("standing", _STANDING_SQL)
-    assign_pair_splits(db, splits)  # reads `standing` and creates `linked`
+    db.view("standing", _STANDING_SQL)  # the pairs that are not rejected so far
+    # This reads `standing`, and creates the view `linked`. That has each pair's final `split` and its `linked_group`
+    # (the pairs that share a prompt or a clip), or a `verdict` if the pair would connect two splits.
+    assign_pair_splits(db, splits)
 
     with files.atomic_write(uri) as file, pq.ParquetWriter(file, OUTCOMES_SCHEMA, compression="zstd") as writer:
         for batch in db.batches(_OUTCOMES_SQL):
@@ -132,6 +139,7 @@ def _to_decided_row(sequence: int, pair: Pair) -> tuple[Any, ...]:
 
 
 def _side_cells(side: PairSide | None) -> tuple[int | None, str | None, str | None]:
+    """Return a side's (position, prompt, audio digest), or three Nones if the pair has no such side."""
     if side is None:
         return None, None, None
     return side.position, side.prompt, side.content

@@ -2,6 +2,10 @@
 
 A `Criterion` is one score to rank by, with its direction and its limits. The best take is paired with the worst take,
 or with each other take. A take's `content` is the digest of its audio, and its `position` identifies its record.
+
+A criterion's `sign` is 1 if a higher score is better, and -1 if a lower score is better. A margin is by how much the
+best take beats another take in one score. A `Pair` whose `verdict` is set is not kept: it only records why the takes at
+its `positions` are left out. A rejection is `broken` if the input is faulty, and not if a rule refused valid input.
 """
 
 from collections import defaultdict
@@ -47,12 +51,14 @@ def _check_take(take: PairSide, settings: MiningSettings) -> PairRejection | Non
 def _pair_with_best(takes: list[PairSide], criteria: Sequence[Criterion], worst_only: bool) -> Iterator[Pair]:
     """Pair the best take of one prompt with the other takes, from the worst upwards.
 
-    With `worst_only`, only one pair is made, and the remaining takes are yielded as rejected.
+    With `worst_only`, only one pair is made, and the remaining takes are yielded as rejected. A take is also rejected
+    if it is the only take, if its audio was already paired, or if it beats the best take in some score. A pair that
+    breaks a rule of `_reject_reason` is yielded with that rejection.
     """
     best, *others = _rank_takes(takes, criteria)
     if not others:
         yield _reject_take(best, "unpaired", "the only take of its prompt")
-    paired_contents: set[str] = set()
+    paired_contents: set[str] = set()  # the audio digests of the takes that are already paired with `best`
     for other in reversed(others):
         if worst_only and paired_contents:
             yield _reject_take(other, "unpaired", "neither the best take nor the worst")
@@ -103,7 +109,8 @@ def _rank_takes(takes: list[PairSide], criteria: Sequence[Criterion]) -> list[Pa
         return ranked
     ranked = _sort_by_pareto_front(ranked, criteria)
     limits = [criterion.chosen_no_worse_than for criterion in criteria]
-    best = next((take for take in ranked if not _is_worse_than(take, criteria, limits)), ranked[0])
+    takes_within_limits = (take for take in ranked if not _is_worse_than(take, criteria, limits))
+    best = next(takes_within_limits, ranked[0])
     return [best, *(take for take in ranked if take is not best)]
 
 
@@ -115,10 +122,12 @@ def _sort_by_pareto_front(takes: list[PairSide], criteria: Sequence[Criterion]) 
     """
     scores = np.array([_signed_scores(take, criteria) for take in takes])  # [takes, criteria]
     fronts = np.zeros(len(takes), np.int64)
-    for index, own_scores in enumerate(scores):
+    for index, take_scores in enumerate(scores):
         earlier_scores = scores[:index]  # because of the input's order, only an earlier take can dominate this take
-        dominates = (earlier_scores >= own_scores).all(axis=1) & (earlier_scores > own_scores).any(axis=1)
-        fronts[index] = fronts[:index][dominates].max(initial=-1) + 1
+        dominates = (earlier_scores >= take_scores).all(axis=1) & (earlier_scores > take_scores).any(axis=1)
+        # A take's front is one after the last front that dominates it, or 0 if no take dominates it.
+        last_dominating_front = fronts[:index][dominates].max(initial=-1)
+        fronts[index] = last_dominating_front + 1
     return [takes[index] for index in fronts.argsort(kind="stable")]
 
 

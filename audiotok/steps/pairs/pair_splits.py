@@ -3,6 +3,9 @@
 Prompts and clips are the nodes of a graph, and each pair connects its nodes. SQL numbers the nodes, and a union-find
 joins them into groups. A pair's split is "fixed" if the user named it or if the pair is already published. Such a pair
 never moves, and the other pairs of its group follow it. A group without a fixed split gets one by a hash.
+
+A pair's `number` identifies it. A group's root is its lowest node. A conflict is a pair that is left out because it
+would join groups with different fixed splits. `splits` maps each split's name to its share of the data.
 """
 
 from collections.abc import Iterator
@@ -70,7 +73,10 @@ class _UnionFind:
         self._split_sets: list[frozenset[str]] = [frozenset()]
 
     def find_root(self, node: int) -> int:
-        """Return the root of this node's group, and shorten the path to it for later calls (path halving)."""
+        """Return the root of this node's group, and shorten the path to it for later calls (path halving).
+
+        A node's parent is `node - parent_distance[node]`. Each step points a node at its grandparent, and moves there.
+        """
         parent_distance = self._parent_distance
         while to_parent := parent_distance[node]:
             to_grandparent = to_parent + parent_distance[node - to_parent]
@@ -86,7 +92,8 @@ class _UnionFind:
         """Join the groups with these roots into one group, whose fixed splits become `fixed_splits`."""
         new_root = min(roots)
         for root in roots:
-            self._parent_distance[root] = root - new_root
+            self._parent_distance[root] = root - new_root  # 0 for `new_root` itself, which stays a root
+        # Each distinct set of splits is stored once, and a root holds only that set's index.
         if fixed_splits not in self._split_sets:
             self._split_sets.append(fixed_splits)
         self._split_set_index[new_root] = self._split_sets.index(fixed_splits)
@@ -102,6 +109,7 @@ def assign_pair_splits(db: Database, splits: Splits) -> None:
     db.create("pair_nodes", _PAIR_NODES_SQL)
     node_count = db.value("SELECT coalesce(max(node) + 1, 0) FROM pair_nodes")
     groups = _UnionFind(db.scratch, node_count)
+    # `_join_groups` is a generator, so `groups` is complete only after this line has consumed it.
     db.load_rows("conflicts", _CONFLICTS_SCHEMA, _join_groups(db, groups))
     db.load_rows("roots", _ROOTS_SCHEMA, _list_roots(groups, node_count))
     db.create("members", _MEMBERS_SQL)
@@ -116,12 +124,13 @@ def _join_groups(db: Database, groups: _UnionFind) -> Iterator[tuple[int, str]]:
     two different fixed splits. Its nodes are then not joined.
     """
     pair_nodes = db.stream("SELECT number, split, node FROM pair_nodes ORDER BY split IS NULL, number")
-    for (number, own_split), rows in groupby(pair_nodes, itemgetter(0, 1)):
-        roots = {groups.find_root(node) for _, _, node in rows}
-        fixed_splits = frozenset([own_split] if own_split else [])
+    for (number, pair_split), node_rows in groupby(pair_nodes, itemgetter(0, 1)):  # one iteration for each pair
+        roots = {groups.find_root(node) for _, _, node in node_rows}
+        fixed_splits = frozenset([pair_split] if pair_split else [])
         for root in roots:
             fixed_splits |= groups.fixed_splits(root)
-        if not own_split and len({canonical_split_name(split) for split in fixed_splits}) > 1:
+        # Two spellings of one split, such as "val" and "validation", have the same canonical name.
+        if not pair_split and len({canonical_split_name(split) for split in fixed_splits}) > 1:
             yield number, f"it shares a prompt or a clip with {' and '.join(sorted(fixed_splits))}"
         else:
             groups.union(roots, fixed_splits)
@@ -135,7 +144,11 @@ def _list_roots(groups: _UnionFind, node_count: int) -> Iterator[tuple[int, int,
 
 
 def _choose_group_splits(db: Database, splits: Splits) -> Iterator[tuple[int, str, int]]:
-    """Yield (root, split, group number) for each group in the table `members`, in the order of their first pairs."""
+    """Yield (root, split, group number) for each group in the table `members`, in the order of their first pairs.
+
+    A group takes its fixed split if it has one. Otherwise its split is chosen by a hash of `root_name`, which is the
+    prompt or the clip's digest that its root node stands for.
+    """
     groups = db.stream("""
         SELECT root, any_value(fixed_split), any_value(root_name)
         FROM members

@@ -2,6 +2,9 @@
 
 A pair has a `chosen` side and a `rejected` side, as in DPO. A `PairRejection` is a different thing: the reason why a
 whole pair, or a clip that could have been in one, is left out of the dataset.
+
+A record is one use of a clip in the user's tables. A take is one of several clips for the same prompt, and to mine is
+to pair takes by their scores. A digest is a hash of a clip's audio.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,10 @@
 
 A vote has two sides, one per clip. A side's `content` is the digest of its audio, and its `position` identifies its
 record. If one side is rejected, the whole vote is rejected.
+
+A side's `vote` is the id of its vote within its `source` table, `won` says whether it won, and `audio` is its file's
+name. A `Pair` whose `verdict` is set is left out of the dataset, for that reason. A draw is a vote with no winner,
+whose answer is "tie" or "both_bad". A rejection is `broken` if the input is faulty.
 """
 
 from collections import Counter, defaultdict
@@ -18,24 +22,26 @@ def count_votes(sides: Iterable[PairSide]) -> Iterator[Pair]:
         sides_by_vote[side.source, side.vote].append(side)
 
     # The key of both dicts is the set of the two clips' digests.
-    valid_votes = defaultdict(list)
-    draws: dict[frozenset[str], Counter[str]] = defaultdict(Counter)  # counts of "tie" and "both_bad" answers
+    valid_votes_by_clips = defaultdict(list)
+    draws_by_clips: dict[frozenset[str], Counter[str]] = defaultdict(Counter)  # counts of "tie" and "both_bad" answers
     for vote_sides in sides_by_vote.values():
         rejection = _check_vote(vote_sides)
         vote = Pair([side.position for side in vote_sides], verdict=rejection)
         if rejection is None:
+            # False sorts before True.
             loser, winner = sorted(vote_sides, key=lambda side: bool(side.won))
             vote.chosen = winner
             vote.rejected = loser
-            valid_votes[vote.contents].append(vote)
+            valid_votes_by_clips[vote.contents].append(vote)
             continue
         if rejection.reason == "tie":
+            # Both kinds of draw have the reason "tie". The rejection's detail quotes the voter's answer.
             answer = "both_bad" if "both_bad" in normalize_name(rejection.detail) else "tie"
-            draws[frozenset(side.content for side in vote_sides)][answer] += 1
+            draws_by_clips[frozenset(side.content for side in vote_sides)][answer] += 1
         yield vote
 
-    for contents, votes in valid_votes.items():
-        yield _decide_by_majority(votes, draws.get(contents, Counter()))
+    for contents, votes in valid_votes_by_clips.items():
+        yield _decide_by_majority(votes, draws_by_clips.get(contents, Counter()))
 
 
 def _check_vote(sides: list[PairSide]) -> PairRejection | None:
@@ -78,12 +84,13 @@ def _decide_by_majority(votes: list[Pair], draws: Counter[str]) -> Pair:
     for vote in votes:
         winner, _ = vote.sides
         votes_by_winner[winner.content].append(vote)
-    majority = max(votes_by_winner.values(), key=len)
+    majority_votes = max(votes_by_winner.values(), key=len)
 
-    pair = majority[0]
+    # The winner's first vote already has the right sides, so it is changed in place into the combined pair.
+    pair = majority_votes[0]
     pair.positions = [position for vote in votes for position in vote.positions]
-    pair.votes_for = len(majority)
-    pair.votes_against = len(votes) - len(majority)
+    pair.votes_for = len(majority_votes)
+    pair.votes_against = len(votes) - len(majority_votes)
     chosen, rejected = pair.sides
     draw_count = draws.total()
     if pair.votes_for == pair.votes_against:

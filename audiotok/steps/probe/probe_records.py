@@ -3,6 +3,14 @@
 A record is one use of a piece of audio. The step gives each record two hashes. `digest` is the hash of its file.
 `content` also covers the span and the channel that the record selects, and is the key of its results in later stages.
 The `verdict` column holds the reason for rejecting a record, and is null while the record is accepted.
+
+- A *partition* is a slice of the corpus that fits in memory. Its columns are spread over several scratch files.
+- A *source* is one of the recipe's inputs, such as a table or a folder.
+- A *span* is the part of a file from `start_s` to `end_s`. If `in_samples` is true, those two count samples.
+- A *window* is a span of the fixed length `window_s`. `position` is a record's place in the corpus.
+- A *stage* is a computation whose results are stored under a *key*, which is a hash of its input. A table of results
+  has one row for each input. `result_rejections` turns the failures in such a table into a `verdict` column.
+- A record is `ready_made` if its file holds tokens from another program, and not audio.
 """
 
 from collections.abc import Collection
@@ -35,6 +43,7 @@ _NORMALIZED_SPAN_SQL = """
     if(in_samples, round(start_s / sample_rate, 9), start_s) AS start_s,
     if(in_samples, round(end_s / sample_rate, 9), end_s) AS end_s,
     if(channels = 1, NULL, channel) AS channel"""
+# Subtracting 1e-9 stops a rounding error from adding an empty last window.
 _WINDOW_COUNT_SQL = """
     CASE WHEN verdict IS NULL AND window_s > 0 THEN greatest(ceil(seconds / window_s - 1e-9), 1) ELSE 0 END::BIGINT"""
 _WINDOW_TIMES_SQL = """
@@ -69,6 +78,7 @@ class ProbeConfig:
 
     @property
     def stages(self) -> list[Stage[Any]]:
+        """Return all the stages that the probe step may run."""
         stages: list[Stage[Any]] = [self.digest, self.header_probe, self.probe]
         if self.ready_made:
             stages.append(self.ready_made)
@@ -98,7 +108,11 @@ class PartitionProber:
     def get_or_compute(
         self, stage: Stage[Any], inputs: pa.Table, recompute: bool, audio_cache: DecodedAudioCache | None = None
     ) -> pa.Table:
-        """Return a stage's results, as `StageRunner.get_or_compute` does, and count the computed ones."""
+        """Return a stage's result for each row of `inputs`, and add the number of new results to `self.computed`.
+
+        `inputs` has the columns `key` and `wanted`, and the columns that the stage reads. A wanted row is computed if
+        no result is stored under its key, or if `recompute` is true.
+        """
         results, computed_count = self._runner.get_or_compute(stage, inputs, recompute, audio_cache)
         self.computed += computed_count
         return results
@@ -118,21 +132,27 @@ class PartitionProber:
         """
         unknown_seconds = pa.nulls(len(records), pa.float64())
         inputs = with_columns(records, {"key": keys, "content": keys, "wanted": wanted, "seconds": unknown_seconds})
+        # `specs` lists the formats in which decoded samples are cached. With none, only the files' bytes are cached.
         audio_cache = self._audio_cache if cache_audio else replace(self._audio_cache, specs=())
         return self.get_or_compute(stage, inputs, self._config.should_recompute(stage), audio_cache)
 
     def measure(self, records: pa.Table, cache_audio: bool) -> dict[str, Any]:
-        """Return new columns for records that have a `digest`: `content`, the measurements and the `verdict`."""
+        """Return new columns for records that have a `digest`: `content`, the measurements and the `verdict`.
+
+        The measurements are the fields of `Probe.schema`, such as `seconds`, `peak` and `rms`. Only accepted records
+        are decoded. A file of tokens is checked and stored instead, which adds the columns `STAGE_wanted`, `STAGE_at`
+        (where the tokens are stored) and `STAGE_frames`.
+        """
         content = compute_content_keys(records)
         is_accepted = records["verdict"].is_null()
         is_token_file = records["ready_made"]
 
-        probed = self.run_stage(
-            self._config.probe, records, content, pc.and_not(is_accepted, is_token_file), cache_audio
-        )
+        is_accepted_audio = pc.and_not(is_accepted, is_token_file)
+        probed = self.run_stage(self._config.probe, records, content, is_accepted_audio, cache_audio)
         columns = {name: probed[name] for name in Probe.schema.names}
         columns["content"] = content
-        if probed["repair"].null_count < len(probed):
+        has_repaired_files = probed["repair"].null_count < len(probed)
+        if has_repaired_files:  # a damaged file that the decoder repaired gets a different content key
             columns["content"] = apply_repairs_to_keys(content, probed["repair"])
         columns["verdict"] = pc.coalesce(records["verdict"], result_rejections(probed))
 
@@ -155,21 +175,22 @@ def probe_records(partition: IngestedPartition, config: ProbeConfig, runner: Sta
     """Hash and measure a partition's audio. Replace each record that has a `window_s` with its windows."""
     prober = PartitionProber(config, runner, partition.number)
     records = partition.read(["verdict", "ready_made", "window_s", "in_samples", *AUDIO_COLUMNS])
-    columns = _digest_files(records, config, prober, runner)
-    columns |= _normalize_spans(with_columns(records, columns), config, prober)
+    new_columns = _digest_files(records, config, prober, runner)
+    new_columns |= _normalize_spans(with_columns(records, new_columns), config, prober)
 
+    # Decoded samples are cached only for final clips. A record that is about to be cut up is not final.
     has_windows = records["window_s"].null_count < len(records)
     will_be_cut = _has_source_to_cut(partition, config)
-    columns |= prober.measure(with_columns(records, columns), cache_audio=not (has_windows or will_be_cut))
+    new_columns |= prober.measure(with_columns(records, new_columns), cache_audio=not (has_windows or will_be_cut))
 
     files: tuple[str, ...]
     if has_windows:
-        windows, added_rows = _cut_windows(with_columns(partition.read(), columns), config.shares_long_columns)
+        windows, added_rows = _cut_windows(with_columns(partition.read(), new_columns), config.shares_long_columns)
         windows = with_columns(windows, prober.measure(windows, cache_audio=not will_be_cut))
         files = (write_columns(partition.scratch, windows),)
     else:
         added_rows = {}
-        files = partition.add_columns(pa.table(columns))
+        files = partition.add_columns(pa.table(new_columns))
     prober.close()
     return ProbedPartition(
         partition.number, files, partition.ingest_totals, added_rows, recordings=None, reused=not prober.computed
@@ -179,7 +200,10 @@ def probe_records(partition: IngestedPartition, config: ProbeConfig, runner: Sta
 def _digest_files(
     records: pa.Table, config: ProbeConfig, prober: PartitionProber, runner: StageRunner
 ) -> dict[str, Any]:
-    """Return the records' `digest` and new `verdict` columns, and tell the progress display how much is coming."""
+    """Hash the accepted records' files, and return the records' `digest` and new `verdict` columns.
+
+    Also tell the progress display how many inputs each of this step's stages will get.
+    """
     file_keys = select_in_memory(FILE_KEY_SQL, records)[0]
     file_count = pc.count_distinct(file_keys).as_py()
     runner.progress.add(config.digest.name, seen=len(records), inputs=file_count)
@@ -201,6 +225,7 @@ def _normalize_spans(records: pa.Table, config: ProbeConfig, prober: PartitionPr
     if not pc.any(needs_header).as_py():
         return {}
 
+    # Read each file's sample rate and channel count. The span is cleared, because the header describes the whole file.
     span_columns = ("start_s", "end_s", "channel")
     whole_files = with_columns(records, {name: pa.nulls(len(records), records[name].type) for name in span_columns})
     wanted = pc.and_(needs_header, records["verdict"].is_null())
@@ -214,6 +239,7 @@ def _normalize_spans(records: pa.Table, config: ProbeConfig, prober: PartitionPr
 
 
 def _has_source_to_cut(partition: IngestedPartition, config: ProbeConfig) -> bool:
+    """Return True if the partition has a record from a source whose recordings the cut step will cut into clips."""
     if not config.cut_sources:
         return False
     sources = partition.read(["source"])["source"].unique().to_pylist()
@@ -227,9 +253,10 @@ def _cut_windows(records: pa.Table, shares_long_columns: bool) -> tuple[pa.Table
     """
     window_counts = select_in_memory(_WINDOW_COUNT_SQL, records)[0].to_numpy()  # 0 for a record that stays whole
     repeats = window_counts.clip(min=1)
-    first_output_rows = np.cumsum(repeats) - repeats
+    first_output_rows = np.cumsum(repeats) - repeats  # the output row at which each record's copies start
 
-    # The arrays below have one value for each output row.
+    # The arrays below have one value for each output row. For example, the window counts [2, 0, 3] give the
+    # parent rows [0, 0, 1, 2, 2, 2] and the window indexes [0, 1, null, 0, 1, 2].
     parent_rows = np.repeat(np.arange(len(records)), repeats)
     stays_whole = window_counts[parent_rows] == 0
     window_index = pa.array(np.arange(len(parent_rows)) - first_output_rows[parent_rows], mask=stays_whole)
@@ -250,12 +277,14 @@ def expand_to_spans(
     Output row i is a copy of record `parent_rows[i]`, from `starts[i]` to `ends[i]` seconds, with the span added to
     its `id`. If `starts[i]` is null, the record is copied unchanged. All spans of a record keep its `position`.
 
-    With `shares_long_columns`, only a record's first span keeps long `extras`, and its other spans get null.
+    With `shares_long_columns`, only a record's first span keeps long `extras`, and its other spans get null. That
+    saves memory. `extras` holds the other columns of the user's table as JSON.
     """
-    has_long_extras = np.asarray(pc.greater(pc.binary_length(records["extras"]), LONG_COLUMNS_BYTES).fill_null(False))
-    is_later_span = np.diff(parent_rows, prepend=-1) == 0
+    extras_bytes = pc.binary_length(records["extras"])
+    has_long_extras = np.asarray(pc.greater(extras_bytes, LONG_COLUMNS_BYTES).fill_null(False))
+    is_later_span = np.diff(parent_rows, prepend=-1) == 0  # the previous output row has the same parent
     drops_extras = is_later_span & has_long_extras[parent_rows] & shares_long_columns
-    extras = records["extras"].take(pa.array(parent_rows, mask=drops_extras))
+    extras = records["extras"].take(pa.array(parent_rows, mask=drops_extras))  # a masked index gives null
 
     spans = with_columns(records.drop_columns("extras").take(parent_rows), {"new_start": starts, "new_end": ends})
     spans = select_in_memory(_REPLACE_SPAN_SQL, spans)

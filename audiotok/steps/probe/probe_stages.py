@@ -1,6 +1,11 @@
 """The stages that run before all others: one hashes each file, and one decodes each clip to measure it.
 
 Both leave their work in the decoded-audio cache (`AudioRef.cache`), so that a new clip is read once and decoded once.
+
+A stage is a computation whose results are stored. Its `process` method yields one item for each input of a batch: a
+dict with the fields of its `schema`, or a `BadInput` that says why the input is rejected. An `AudioRef` says where a
+clip's audio is. Its `cell` is set if the audio is inside an archive or a table, and its `recording` is the whole file.
+A frame is one sample of every channel. An acoustic fingerprint summarises how a clip sounds, to find near duplicates.
 """
 
 import signal
@@ -39,6 +44,7 @@ class Digest(Stage[AudioRef]):
     schema = pa.schema({"digest": pa.string()})
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        """Yield the hash of each file, or the reason why it cannot be read. Remote files are downloaded in parallel."""
         opener = AudioOpener(batch)
         if all(_is_whole_remote_file(reference) for reference in batch):
             with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
@@ -90,6 +96,7 @@ class Probe(Stage[AudioRef]):
         try:
             for reference in batch:
                 outcome = self._try_to_measure(opener, reference)
+                # The decoder failed. First check that the file itself can be read, and then decode it once more.
                 if isinstance(outcome, BadInput) and outcome.reason in DECODER_REASONS:
                     if reference.recording not in readable_recordings:
                         next(Digest().process([reference]))  # reads the whole file, and raises OSError if that fails
@@ -97,9 +104,10 @@ class Probe(Stage[AudioRef]):
                     outcome = self._try_to_measure(retry_opener, reference)
                 yield outcome
         finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.setitimer(signal.ITIMER_PROF, 0)  # stops the watchdog timer
 
     def _try_to_measure(self, opener: AudioOpener, reference: AudioRef) -> Result | BadInput:
+        """Return one clip's measurements, or the `BadInput` that measuring it raised."""
         self._reset_watchdog()
         try:
             return self._measure(opener, reference)
@@ -107,12 +115,14 @@ class Probe(Stage[AudioRef]):
             return error
 
     def _measure(self, opener: AudioOpener, reference: AudioRef) -> Result:
+        """Decode one clip block by block, and return its measurements. Raise BadInput if it is broken or silent."""
         blocks = opener.blocks(reference)
         if reference.cache and reference.content:
             blocks = reference.cache.tee(blocks, reference.content)  # caches the samples for the later stages
         return measure_audio(blocks)
 
     def _reset_watchdog(self) -> None:
+        """Restart the timer that kills this process after `hang_seconds` of CPU time, in case the decoder hangs."""
         signal.setitimer(signal.ITIMER_PROF, self.hang_seconds)  # SIGPROF ends the worker, even inside C code
 
 
@@ -126,6 +136,7 @@ class HeaderProbe(Probe):
     schema = pa.schema({name: AUDIO_STAT_TYPES[name] for name in ("sample_rate", "channels")})
 
     def _measure(self, opener: AudioOpener, reference: AudioRef) -> Result:
+        """Return the sample rate and the channel count, decoding as little of the file as possible."""
         first_block, *_ = opener.blocks(reference, max_seconds=0)
         return {"sample_rate": first_block.rate_hz, "channels": first_block.samples.shape[1]}
 
@@ -162,6 +173,7 @@ def measure_audio(blocks: Iterable[AudioBlock]) -> Result:
     if not peak:
         raise BadInput("silent", "every sample is zero")
 
+    # All blocks of a clip have the same format, so `block` and `channels` below are those of the last block.
     fingerprint_samples = np.concatenate(list(resample_to_mono(fingerprint_blocks, acoustic_fingerprint.RATE_HZ)))
     return {
         "seconds": frame_count / block.rate_hz,

@@ -1,4 +1,8 @@
-"""The stage that checks tokens made by another program (`.npy` or `.npz` files) and copies them into the store."""
+"""The stage that checks tokens made by another program (`.npy` or `.npz` files) and copies them into the store.
+
+A stage is a computation whose results are stored. Its `identity` is the settings that affect those results. A
+`BadInput` rejects one file, with a reason and a detail for the user, and does not stop the run.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,7 +25,11 @@ def _bad_tokens(detail: str) -> BadInput:
 
 
 def _load_array(file: BinaryIO, key: str | None) -> Any:
-    """Load a `.npy` file, or the array named `key` from a `.npz` file. An archive of one array needs no key."""
+    """Load a `.npy` file, or the array named `key` from a `.npz` file. An archive of one array needs no key.
+
+    Raise BadInput if the file is damaged or has no such array. Raise MemoryError if an array of a plausible size does
+    not fit in memory.
+    """
     try:
         with wrap_parser_errors("it", "a NumPy array of numbers"):
             loaded = np.load(file, allow_pickle=False)
@@ -33,8 +41,9 @@ def _load_array(file: BinaryIO, key: str | None) -> Any:
                 raise _bad_tokens(f"set `key` to one of the archive's arrays ({', '.join(loaded.files)}), not {key}")
             return loaded[key]
     except DamagedFile as error:
-        cause = error.__cause__
+        cause = error.__cause__  # `wrap_parser_errors` raised DamagedFile from NumPy's own error
         if isinstance(cause, MemoryError):
+            # NumPy's MemoryError has the `shape` of the array that it could not allocate.
             requested_tokens = math.prod(getattr(cause, "shape", [0]))
             if requested_tokens < MAX_PLAUSIBLE_TOKENS:
                 raise cause from None  # the machine is short of memory, which is transient, and the file may be fine
@@ -56,6 +65,7 @@ class ReadyMadeTokens(Stage[AudioRef]):
         return {"frame_rate_hz": self._frame_rate_hz, "codebook_sizes": self._codebook_sizes}
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        """Yield each file's tokens with their length in frames and seconds, or the reason for rejecting the file."""
         opener = AudioOpener(batch)
         for reference in batch:
             try:

@@ -3,6 +3,9 @@
 Each check reads the database of the staged (not yet published) version. Its table `ledger` has a row for each input
 row, with the `reason` and `detail` of any rejection. A row is `broken` if its input is faulty, such as a missing file,
 and not if a filter turned it down. A row's `signature` identifies it across runs.
+
+A version is one published state of the dataset. Its manifest, a JSON file, has the numbers of "clips" and "pairs" in
+each split. A clip leaks if it is a copy of a clip in another split. The recipe is the user's settings.
 """
 
 from collections.abc import Iterable
@@ -57,17 +60,18 @@ def _check_max_rejected(db: Database, max_share: float, previous: Version | None
     """Raise GateTripped if too many of the rows that are new or changed since the `previous` version are broken."""
     if not db.value("SELECT bool_or(broken) FROM ledger"):
         return
-    signatures: Iterable[pa.RecordBatch] = []
+    # A row is new or changed if the previous ledger does not have its signature. Without that ledger, all rows are new.
+    previous_signatures: Iterable[pa.RecordBatch] = []
     if previous and previous.is_readable("ledger"):
-        signatures = read_batches(previous.table("ledger"), ["signature"])
-    db.load("previous_rows", pa.schema({"signature": pa.string()}), signatures)
-    new_rows = "(FROM ledger ANTI JOIN previous_rows USING (signature))"
-    [(new_count, broken_count)] = db.rows(f"SELECT count(*), count(*) FILTER (broken) FROM {new_rows}")
+        previous_signatures = read_batches(previous.table("ledger"), ["signature"])
+    db.load("previous_rows", pa.schema({"signature": pa.string()}), previous_signatures)
+    new_rows_sql = "(FROM ledger ANTI JOIN previous_rows USING (signature))"
+    [(new_count, broken_count)] = db.rows(f"SELECT count(*), count(*) FILTER (broken) FROM {new_rows_sql}")
     if new_count < MIN_NEW_ROWS:
         return
     broken_share = broken_count / new_count
     if broken_share > max_share:
-        top_reason = _describe_top_reason(db, f"(FROM {new_rows} WHERE broken)")
+        top_reason = _describe_top_reason(db, f"(FROM {new_rows_sql} WHERE broken)")
         raise GateTripped(
             f"Gate max_rejected: {broken_count} of {new_count} new or changed rows are broken ({broken_share:.0%}), "
             f"over the limit of {max_share:.0%}.{top_reason} {_OVERRIDE_HINT}"
@@ -95,7 +99,10 @@ def _check_max_shrink(db: Database, max_share: float, previous: Version) -> None
 
 
 def _describe_top_reason(db: Database, rows_sql: str) -> str:
-    """Return a sentence, with a leading space, on the most common rejection in these ledger rows, or "" if none."""
+    """Return a sentence, with a leading space, on the most common rejection in these ledger rows, or "" if none.
+
+    `rows_sql` is a table's name, or a subquery in parentheses. The sentence quotes the first row with that reason.
+    """
     top_reason = db.rows(f"""
         SELECT reason, count(*), arg_min(source || ' row ' || row || ': ' || detail, position)
         FROM {rows_sql}

@@ -3,6 +3,10 @@
 The ledger is the last table of a version, so this step returns a version that is staged: complete, but not published.
 In SQL, `records` has one record for a row that is a clip, and one for each side of a row that is a vote. A record's
 `verdict` is its rejection or null. `verdict.broken` is true if the input is faulty, and false if a rule turned it down.
+
+A version is one published state of the dataset. A source is one of the recipe's inputs, such as a table. The scratch
+folder is the run's temporary folder. The ledger's columns are `source`, `row`, `audio`, the rejection's `reason`,
+`detail` and `broken` (all null for an accepted row), and `signature`, a hash that identifies the row across runs.
 """
 
 import os
@@ -110,6 +114,7 @@ def build_ledger(merged: MergedCorpus, pairs: PairsResult) -> StagedVersion:
     scratch = os.path.dirname(merged.clips.path)
     cut_sources = merged.recordings.sources if merged.recordings else []
     with merged.open_database(pair_verdicts=pairs.verdicts, pairs=pairs.pairs) as db:
+        # `_LEDGER_SQL` reads this table of the names of the sources whose recordings were cut into clips.
         db.create("cut_sources", "SELECT unnest(?::VARCHAR[])", cut_sources)
         ledger = db.to_ordered_parquet(_LEDGER_SQL, scratch)
         db.attach("ledger", ledger)
@@ -136,10 +141,12 @@ def build_ledger(merged: MergedCorpus, pairs: PairsResult) -> StagedVersion:
 def check_row_counts(staged: StagedVersion) -> None:
     """Raise AudiotokError unless, for each source, the ledger has exactly as many rows as were read."""
     for source in sorted(staged.merged.rows_read.keys() | staged.ledger_rows.keys()):
-        read = staged.merged.rows_read.get(source, 0)
-        listed = staged.ledger_rows.get(source, 0)
-        if read != listed:
-            raise internal_error(f"{read:,} rows were read from {source}, but {listed:,} were accepted or rejected")
+        read_count = staged.merged.rows_read.get(source, 0)
+        ledger_count = staged.ledger_rows.get(source, 0)
+        if read_count != ledger_count:
+            raise internal_error(
+                f"{read_count:,} rows were read from {source}, but {ledger_count:,} were accepted or rejected"
+            )
 
 
 def internal_error(problem: str) -> AudiotokError:

@@ -3,6 +3,12 @@
 The input is a staged version, whose tables are complete in the run's scratch folder. Gates are the quality checks that
 can refuse to publish it. Publishing is optimistic: if another run publishes at the same time, this run compares itself
 with that run's version and tries again.
+
+- A *version* is one published state of the dataset. Its *manifest* is the JSON file that describes it.
+- The *recipe* is the user's settings. A copy of it is in the manifest.
+- A *shard* is a file of computed results, such as tokens. `gc` is the command that deletes unneeded shards.
+- A *rollback* is an old version that the user has published again.
+- A run is *superseded* if another run read the inputs later and has already finished.
 """
 
 import posixpath
@@ -79,7 +85,11 @@ class _Publisher:
         self._last_run = files.read_json_or_empty(f"{self._store.uri}/{_LAST_RUN_FILE}")
 
     def try_publish(self) -> PublishResult | None:
-        """Make one attempt to publish. Return None if another run published meanwhile, so that a retry is needed."""
+        """Make one attempt to publish. Return None if another run published meanwhile, so that a retry is needed.
+
+        The current version is returned, and nothing is published, if it is a rollback, if this run is superseded, or if
+        it already has the same contents. Raise GateTripped if the new version is empty or a gate refuses it.
+        """
         number = self._store.next_number()
         current = self._store.current()
         if current and current.number >= number:  # another run published between those two calls
@@ -108,7 +118,11 @@ class _Publisher:
         return concurrent_runs.is_superseded(self._store, current, self._config.store_at_start, self._read_at)
 
     def _reuse(self, current: Version, next_number: int) -> PublishResult | None:
-        """Confirm that the `current` version is up to date. Return None if another run has taken `next_number`."""
+        """Record in the store that the `current` version is still up to date, and return it as this run's result.
+
+        The record stops a slower run with older inputs from publishing. Return None if another run has published
+        version `next_number` meanwhile.
+        """
         self._store.mark_taken(current.number)  # in case the run that published it could not
         concurrent_runs.confirm_unchanged(self._store, self._config.run_id, self._read_at)
         if self._store.next_number() != next_number:
@@ -134,8 +148,12 @@ class _Publisher:
         return PublishResult(published, reused=False)
 
     def _has_same_row_selection(self, current: Version | None) -> bool:
-        """Return True if this recipe selects rows as the last run's did, or if that is unknown, as `current`'s did."""
-        previous_digest = self._last_run.get("choices")
+        """Return True if the recipe's settings that select rows (`_ROW_SELECTION_KEYS`) are the same as in the last
+        run.
+
+        If the store has no record of the last run, compare with the recipe of the `current` version instead.
+        """
+        previous_digest = self._last_run.get("choices")  # written by `_record_last_run`
         if not previous_digest and current:
             previous_digest = _row_selection_digest(current.manifest)
         return previous_digest == _row_selection_digest(self._manifest)
@@ -152,12 +170,14 @@ class _Publisher:
 
 def _is_intact_and_identical(store: Store, current: Version, new_manifest: dict[str, Any]) -> bool:
     """Return True if `current` is the store's newest version, is intact, and has the contents of the new manifest."""
-    if current.manifest["rows"] != new_manifest["rows"]:
+    if current.manifest["rows"] != new_manifest["rows"]:  # the counts of rows read, accepted and rejected
         return False
     if current.number != max(store.numbers()):  # a newer version exists, but its manifest is damaged
         return False
-    table_names = current.manifest["digests"]
-    if not current.is_readable(*table_names) or current.missing() or known_damaged_shards(current):
+    table_names = list(current.manifest["digests"])  # the manifest has a digest for each table, by name
+    if not current.is_readable(*table_names):
+        return False
+    if current.missing() or known_damaged_shards(current):  # both return lists of files
         return False
     return bool(version_checksum(current) == new_manifest["checksum"])
 
@@ -199,7 +219,7 @@ def _record_unpublished_shards(store: Store, shard_paths: set[str], current: Ver
         unpublished = set(shard_paths)
         if current.is_readable("shards"):
             unpublished -= {row["shard"] for row in current.rows("shards")}
-    record = {"shards": sorted(unpublished)} if unpublished else {}
+    file_contents = {"shards": sorted(unpublished)} if unpublished else {}
     uri = f"{store.uri}/{WANTED_SHARDS_FILE}"
-    if record != files.read_json_or_empty(uri):
-        files.write_json(uri, record)
+    if file_contents != files.read_json_or_empty(uri):
+        files.write_json(uri, file_contents)

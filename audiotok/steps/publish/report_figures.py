@@ -3,6 +3,15 @@
 Their size does not grow with the corpus. The queries read the database of the staged (not yet published) version. In
 its tables, `position` gives the order of the rows, `content` is the digest of a clip's audio, and a record's `verdict`
 is null unless it was rejected.
+
+A version is one published state of the dataset. A stage is a computation that runs on every clip, and a `Column`
+describes one of its outputs. A score is a column whose `better` is "higher" or "lower". The tables are:
+
+- `clips` has the accepted clips, and `duplicates` has the clips that are copies of another clip.
+- `pairs` has the preference pairs, each with a `chosen` and a `rejected` clip.
+- `ledger` has every input row, with the `reason` and `detail` of any rejection.
+- `records` and `gathered` both have every use of a clip, accepted or not. There, a stage's output is in the column that
+  `Column.in_records` names. `STAGE_at` gives the shard (a Parquet file) and row where its arrays are stored.
 """
 
 from typing import Any
@@ -27,15 +36,19 @@ _Row = dict[str, Any]
 
 
 def compute_report_figures(db: Database, staged: StagedVersion, columns: list[Column]) -> dict[str, Any]:
-    """Return all the data that the report needs. `db` is the staged version's database, and `columns` its stages'."""
+    """Return all the data that the report needs: hours, histograms, rejections, duplicates and sample clips.
+
+    `db` is the staged version's database, and `columns` describes the outputs of its stages.
+    """
     sample_clips = _sample_rows(db, "clips", "id", SAMPLE_CLIPS, columns="* EXCLUDE (extras)")
     sample_pairs = _sample_rows(db, "pairs", "chosen.content || rejected.content", SAMPLE_PAIRS)
-    worst = _worst_clips_by_score(db, columns)
+    worst_rankings = _worst_clips_by_score(db, columns)
 
+    # Collect the audio digest of every clip that the report shows, to look up where its audio is.
     shown_contents = [clip["content"] for clip in sample_clips]
     for pair in sample_pairs:
         shown_contents += [pair["chosen"]["content"], pair["rejected"]["content"]]
-    for ranking in worst:
+    for ranking in worst_rankings:
         shown_contents += [clip["content"] for clip in ranking["clips"]]
 
     duplicate_examples = db.dicts(f"FROM duplicates ORDER BY leaks DESC, position LIMIT {DUPLICATE_EXAMPLES}")
@@ -51,7 +64,7 @@ def compute_report_figures(db: Database, staged: StagedVersion, columns: list[Co
         "rejects": _rejects_by_reason(db),
         "lost_hours": rejected_hours_by_reason(db),
         "cut": cut_totals,
-        "worst": worst,
+        "worst": worst_rankings,
         "duplicates": staged.merged.duplicate_counts | {"examples": duplicate_examples},
         "audit": staged.pairs.audit,
         "warnings": staged.pairs.warnings,
@@ -64,14 +77,18 @@ def compute_report_figures(db: Database, staged: StagedVersion, columns: list[Co
 
 def _sample_rows(db: Database, table: str, key_sql: str, count: int, columns: str = "*") -> list[_Row]:
     """Return `count` rows of a table in their order. A hash of `key_sql` picks them, so the sample is stable."""
-    chosen = f"SELECT position FROM {table} ORDER BY md5({key_sql}), position LIMIT {count}"
-    return db.dicts(f"SELECT {columns} FROM {table} WHERE position IN ({chosen}) ORDER BY position")
+    sampled_positions_sql = f"SELECT position FROM {table} ORDER BY md5({key_sql}), position LIMIT {count}"
+    return db.dicts(f"SELECT {columns} FROM {table} WHERE position IN ({sampled_positions_sql}) ORDER BY position")
 
 
 def _sample_token_locations(
     db: Database, columns: list[Column], sample_clips: list[_Row], sample_pairs: list[_Row]
 ) -> list[dict[str, Any]]:
-    """Return the shard and row of the tokens of some clips, or if clips have no tokens, of some pairs' chosen sides."""
+    """Return the shard and row of the tokens of some clips, or if clips have no tokens, of some pairs' chosen sides.
+
+    The samples only show whether the version has any clips or pairs. Up to `CODEBOOK_CLIPS` locations are drawn from
+    the whole table. Each is `{"shard": file name, "row": row number}`.
+    """
     token_column = find_column(columns, "tokens")
     if sample_clips and token_column:
         rows = _sample_rows(db, "clips", "id", CODEBOOK_CLIPS, columns=f"{token_column.stage}_at AS location")
@@ -83,7 +100,11 @@ def _sample_token_locations(
 
 
 def _audio_locations(db: Database, contents: list[str]) -> dict[str, _Row]:
-    """Map each of these audio digests to the file and span from which the report can read that audio."""
+    """Map each of these audio digests to the file and span from which the report can read that audio.
+
+    The first record with that digest is used. `cell` says where the audio is inside an archive or a table, `digest` is
+    the hash of the whole file, and `ready_made` is true for a file of tokens.
+    """
     query = """
         SELECT
             content,
@@ -116,19 +137,20 @@ def _histogram(db: Database, value_sql: str) -> dict[str, Any] | None:
 
     `low` and `high` are the extreme values. The bins span `low` to `top`, and the last bin also holds higher values.
     """
-    values = f"(FROM (SELECT {value_sql} AS x FROM clips) WHERE x IS NOT NULL)"
-    [(low, high, mean)] = db.rows(f"SELECT min(x), max(x), avg(x) FROM {values}")
+    non_null_rows_sql = f"(FROM (SELECT {value_sql} AS x FROM clips) WHERE x IS NOT NULL)"
+    [(low, high, mean)] = db.rows(f"SELECT min(x), max(x), avg(x) FROM {non_null_rows_sql}")
     if low is None:
         return None
     # If there is a long tail, the bins end at the 99th percentile of a stable sample. Otherwise one long recording
     # would squeeze all other clips into the first bin.
-    sample = f"SELECT x FROM {values} ORDER BY hash(x) LIMIT {_QUANTILE_SAMPLE_ROWS}"
-    percentile_99 = db.value(f"SELECT quantile_disc(x, 0.99) FROM ({sample})")
-    has_long_tail = high - low > 2 * (percentile_99 - low) > 0
+    sample_sql = f"SELECT x FROM {non_null_rows_sql} ORDER BY hash(x) LIMIT {_QUANTILE_SAMPLE_ROWS}"
+    percentile_99 = db.value(f"SELECT quantile_disc(x, 0.99) FROM ({sample_sql})")
+    range_to_percentile = percentile_99 - low
+    has_long_tail = range_to_percentile > 0 and high - low > 2 * range_to_percentile
     top = percentile_99 if has_long_tail else high
 
     bin_width = (top - low) / HISTOGRAM_BINS or 1  # 1 if all values are equal
-    query = f"SELECT least(floor((x - ?) / ?), ?)::INT AS bin, count(*) FROM {values} GROUP BY 1"
+    query = f"SELECT least(floor((x - ?) / ?), ?)::INT AS bin, count(*) FROM {non_null_rows_sql} GROUP BY 1"
     count_by_bin = dict(db.rows(query, low, bin_width, HISTOGRAM_BINS - 1))
     counts = [count_by_bin.get(index, 0) for index in range(HISTOGRAM_BINS)]
     return {"low": low, "top": top, "high": high, "mean": round(mean, 6), "counts": counts}
@@ -137,7 +159,9 @@ def _histogram(db: Database, value_sql: str) -> dict[str, Any] | None:
 def _hours_by(db: Database, column: str) -> list[_Row]:
     """Return the clips and hours for each value of a column, such as each speaker, with the most hours first.
 
-    Values beyond `MAX_LISTED_NAMES` are summed in a last row, whose `name` is null. `names` counts a row's values.
+    Each row has the keys `name` (the column's value), `names`, `clips` and `hours`. The first `MAX_LISTED_NAMES` values
+    get a row each, with `names` equal to 1. The others are summed in a last row, whose `name` is null and whose `names`
+    is their number.
     """
     return db.dicts(f"""
         SELECT
@@ -161,6 +185,7 @@ def _hours_by(db: Database, column: str) -> list[_Row]:
 
 def _rejects_by_reason(db: Database) -> list[_Row]:
     """Return each reason for rejection with its number of rows and its first examples, the most common reason first."""
+    # This is a SQL struct. `arg_min(struct, position, n)` below lists the structs of the first n rows.
     example = f"""{{
         source: source, row: row, audio: left(audio, {_MAX_EXAMPLE_CHARS}), detail: left(detail, {_MAX_EXAMPLE_CHARS})
     }}"""
@@ -173,9 +198,14 @@ def _rejects_by_reason(db: Database) -> list[_Row]:
 
 
 def _worst_clips_by_score(db: Database, columns: list[Column]) -> list[dict[str, Any]]:
-    """Return, for each stage's first per-clip score, the worst accepted clips followed by the worst rejected clips."""
-    # Going backwards lets a stage's first score overwrite its later scores.
-    score_by_stage = {column.stage: column for column in reversed(columns) if column.better and not column.per_caption}
+    """Return one ranking of the worst clips for each stage that gives every clip a score.
+
+    A ranking is `{"by": the score's title, "clips": the worst accepted clips and then the worst rejected clips}`. If a
+    stage has several scores, its first score is used.
+    """
+    scores = [column for column in columns if column.better and not column.per_caption]
+    # Going backwards lets a stage's first score overwrite its later scores. The loop below restores the stages' order.
+    score_by_stage = {column.stage: column for column in reversed(scores)}
     shown_columns = [column for column in columns if not column.is_array and not column.per_caption]
     rankings = []
     for score in reversed(score_by_stage.values()):

@@ -3,6 +3,11 @@
 A shard is a Parquet file of one stage's results. The queries read the database of the staged (not yet published)
 version. There, `gathered` has every record, its `verdict` is null unless it was rejected, and its `STAGE_at` column
 gives the shard and row of its result. For a stage that runs per caption, that column is a list.
+
+A version is one published state of the dataset, and its manifest is the file that describes it. A stage is a
+computation that runs on every clip, and its fingerprint is a hash of its settings and model. A record is one use of a
+clip, and its `role` is 'clip' unless it belongs to a table of pairs. A table's checksum is a hash of its values, and
+its digest is a hash of its file. Stages that read only captions also store a result for the empty caption, "".
 """
 
 import json
@@ -66,13 +71,15 @@ def check_results(db: Database, config: PublishConfig) -> None:
 
 def build_manifest(db: Database, staged: StagedVersion, config: PublishConfig) -> dict[str, Any]:
     """Return the staged version's manifest, without the keys that are added as it is written, such as `digests`."""
-    stages = {stage.name: {"folder": results_folder(stage), **stage.description()} for stage in config.stages}
+    description_by_stage = {
+        stage.name: {"folder": results_folder(stage), **stage.description()} for stage in config.stages
+    }
     for stage_name, location in staged.merged.empty_caption_at.items():
-        stages[stage_name]["empty_caption_at"] = location
+        description_by_stage[stage_name]["empty_caption_at"] = location
     table_checksums = {name: table.checksum for name, table in staged.tables.items()}
     manifest = {
         "format": FORMAT,
-        "checksum": _combine_checksums(table_checksums, stages),
+        "checksum": _combine_checksums(table_checksums, description_by_stage),
         "checksum_revision": CHECKSUM_REVISION,
         "tables": f"tables/{config.run_id}",
         "clips": _count_by_split(db, "clips"),
@@ -81,7 +88,7 @@ def build_manifest(db: Database, staged: StagedVersion, config: PublishConfig) -
         "rows": staged.rows,
         "hours": staged.hours,
         "columns": _user_column_names(db),
-        "stages": stages,
+        "stages": description_by_stage,
         "stage_columns": [asdict(column) for column in config.columns],
         "pairing": staged.pairs.description,
         **config.manifest_fields,
@@ -91,6 +98,7 @@ def build_manifest(db: Database, staged: StagedVersion, config: PublishConfig) -
 
 
 def _count_by_split(db: Database, table: str) -> dict[str, int]:
+    """Return the number of rows in each split of the table `clips` or `pairs`."""
     return dict(db.rows(f"SELECT split, count(*) FROM {table} GROUP BY split ORDER BY split"))
 
 
@@ -104,12 +112,12 @@ def _user_column_names(db: Database) -> list[str]:
     return [name for (name,) in rows]
 
 
-def _combine_checksums(table_checksums: dict[str, str], stages: dict[str, Any]) -> str:
+def _combine_checksums(table_checksums: dict[str, str], description_by_stage: dict[str, Any]) -> str:
     """Return a version's identity: a digest of its tables' checksums and its stages' folders.
 
     A folder's name includes the stage's fingerprint, so a change of model or of settings changes the identity.
     """
-    stage_folders = {name: description["folder"] for name, description in stages.items()}
+    stage_folders = {name: description["folder"] for name, description in description_by_stage.items()}
     return digest_of(table_checksums, stage_folders)
 
 
@@ -143,6 +151,7 @@ def referenced_shards(db: Database, staged: StagedVersion, stages: Sequence[Stag
         shard_names = {name for (name,) in rows}
         empty_caption_location = staged.merged.empty_caption_at.get(stage.name, {})
         shard_names.add(empty_caption_location.get("shard"))
+        # A name is None for a record without a result, and for a stage without an empty caption.
         paths.update(f"{results_folder(stage)}/{name}" for name in shard_names if name)
     return paths
 
@@ -155,7 +164,8 @@ def write_tables(
     Two tables are created here: `figures`, for the report, and `shards`, which lists `shard_paths`. Raise AudiotokError
     if any file that the version needs is then missing from the store.
     """
-    # `to_ordered_parquet` sorts a table by its `position` column.
+    # `to_ordered_parquet` sorts a table by its `position` column, and then drops that column. So each of the two new
+    # tables needs one. The shards are sorted by their path, and `figures` has only one row.
     db.create(
         "shards", "SELECT shard, shard AS position FROM (SELECT unnest(?::VARCHAR[]) AS shard)", list(shard_paths)
     )
