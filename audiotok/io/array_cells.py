@@ -42,11 +42,14 @@ def is_array(field: pa.Field) -> bool:
 
 
 def to_cell(field: pa.Field, value: Any) -> Any:
-    """Serialise an array for a cell of `field`. If the field does not hold arrays, return the value unchanged."""
+    """Return an array's bytes for a cell of `field`. If the field does not hold arrays, return the value unchanged.
+
+    If the field's shape has several unknown lengths, the bytes start with the array's own shape.
+    """
     if not is_array(field):
         return value
     array = np.asarray(value, field.metadata[b"dtype"].decode())
-    unknown_lengths = field.metadata[b"shape"].count(b"-")  # The shape is JSON, such as [-1, 8].
+    unknown_lengths = field.metadata[b"shape"].count(b"-")  # Counts each -1 in JSON text such as [-1, 8].
     header = np.array(array.shape, _SHAPE_HEADER_DTYPE).tobytes() if unknown_lengths > 1 else b""
     return header + array.tobytes()
 
@@ -57,7 +60,7 @@ def from_cell(field: pa.Field, cell: pa.Scalar) -> NDArray[Any]:
     dtype = field.metadata[b"dtype"].decode()
     shape = json.loads(field.metadata[b"shape"])
     header_bytes = 0
-    if shape.count(-1) > 1:
+    if shape.count(-1) > 1:  # With several unknown lengths, the cell starts with the array's own shape.
         shape = np.frombuffer(content, _SHAPE_HEADER_DTYPE, len(shape))
         header_bytes = shape.nbytes
     array: NDArray[Any] = np.frombuffer(content, dtype, offset=header_bytes).reshape(shape).copy()

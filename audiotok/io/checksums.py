@@ -19,13 +19,14 @@ class Checksum:
     """
 
     def __init__(self) -> None:
-        self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
+        # A running SHA-256 for each label, such as "caption", "caption lengths" and "caption valid".
+        self._hash_by_label: dict[str, Any] = defaultdict(hashlib.sha256)
 
     def add(self, batch: pa.RecordBatch) -> None:
         """Add a batch of rows, except for the columns whose names end in `_at`.
 
-        Those columns say in which shard a result is stored. Two runs that make the same dataset at the same time write
-        different shards, and they must still get the same checksum.
+        Those columns say in which file a computed result, such as a clip's tokens, is stored. Two runs that make the
+        same dataset at the same time write different files, and they must still get the same checksum.
         """
         for name in batch.schema.names:
             if not name.endswith("_at"):
@@ -38,7 +39,7 @@ class Checksum:
             column = column.drop_null()
         else:
             is_valid = np.ones(len(column), bool)
-        self._hashes[f"{name} valid"].update(is_valid)
+        self._hash_by_label[f"{name} valid"].update(is_valid)
         if not len(column):
             return
 
@@ -46,7 +47,7 @@ class Checksum:
             for field, child in zip(column.type, column.flatten(), strict=True):
                 self._add_column(f"{name}.{field.name}", child)
         elif pa.types.is_list(column.type):
-            self._hashes[f"{name} lengths"].update(pc.list_value_length(column).to_numpy())
+            self._hash_by_label[f"{name} lengths"].update(pc.list_value_length(column).to_numpy())
             items = column.flatten()
             if len(items):
                 self._add_column(f"{name}[]", items)
@@ -54,10 +55,11 @@ class Checksum:
             # Arrow keeps all the strings end to end in one buffer, with an int32 offset for each boundary.
             _, offsets_buffer, content = column.buffers()
             offsets = np.frombuffer(offsets_buffer, np.int32, count=len(column) + 1, offset=4 * column.offset)
-            self._hashes[f"{name} lengths"].update(np.diff(offsets))
-            self._hashes[name].update(content[offsets[0] : offsets[-1]])
+            self._hash_by_label[f"{name} lengths"].update(np.diff(offsets))
+            self._hash_by_label[name].update(content[offsets[0] : offsets[-1]])
         else:
-            self._hashes[name].update(column.to_numpy(zero_copy_only=False))
+            self._hash_by_label[name].update(column.to_numpy(zero_copy_only=False))
 
     def __str__(self) -> str:
-        return digest_of({name: sha256.hexdigest() for name, sha256 in self._hashes.items()})
+        """Return the checksum of all the rows that were added, in hex."""
+        return digest_of({label: sha256.hexdigest() for label, sha256 in self._hash_by_label.items()})

@@ -4,7 +4,8 @@
 `select_in_memory` is for one Arrow table that is already in memory. The `sql_*` functions build parts of a query.
 
 A *step* is one part of a run, such as merge or publish. Steps pass tables to each other as files in a temporary
-*scratch* folder.
+*scratch* folder. The class `Table` holds the path of such a Parquet file, and an `OrderedTable` is one whose rows are
+in their final order. `pa.Table` is an Arrow table in memory. A parameter `table: str` names a table in the database.
 """
 
 import glob
@@ -63,15 +64,19 @@ def sql_strip(expression: str) -> str:
 
 
 def sql_rejection(reason: str, detail: str, broken: str = "true") -> str:
-    """Return SQL for a row's rejection: a struct of the three arguments, or NULL where `reason` is NULL.
+    """Return SQL for the struct `{reason, detail, broken}`, which says why a row is left out of the dataset.
 
-    Each argument is an SQL expression. `broken` is true for bad data, and false for a row that was dropped on purpose.
+    Each argument is an SQL expression. `reason` gives a short code such as 'too_long', and where it is NULL the whole
+    struct is NULL. `broken` is true for bad data, and false for a row that was dropped on purpose.
     """
     return f"CASE WHEN {reason} IS NOT NULL THEN {{reason: {reason}, detail: {detail}, broken: {broken}}} END"
 
 
 def _python_signal_handlers() -> dict[int, Callable[[int, FrameType | None], Any]]:
-    """Return the Python handlers of the signals that stop a run. Outside the main thread there are none to replace."""
+    """Return the current Python handlers of SIGINT, SIGTERM and SIGHUP, by signal number.
+
+    The dict is empty outside the main thread, because only the main thread may replace a handler.
+    """
     if threading.current_thread() is not threading.main_thread():
         return {}
     handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
@@ -115,6 +120,7 @@ def _interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
 
 @cache
 def _shared_connection() -> duckdb.DuckDBPyConnection:
+    """Return this process's single-threaded, in-memory DuckDB connection, which `select_in_memory` uses."""
     return duckdb.connect(config={"threads": 1, **_ISOLATION_CONFIG})
 
 
@@ -171,12 +177,15 @@ class Database:
         self.rows(f"CREATE OR REPLACE VIEW {name} AS {query}")
 
     def attach(self, name: str, table: Table) -> None:
-        """Make a Parquet file available as a view. An `OrderedTable` also gets its row numbers, as `position`."""
+        """Make a Parquet file available as a view, and raise the memory limit if the file needs more.
+
+        The view of an `OrderedTable` has an extra column, `position`, with each row's number.
+        """
         metadata = pq.read_metadata(table.path)
         row_groups = (metadata.row_group(index) for index in range(metadata.num_row_groups))
-        batch_sizes = (_bytes_per_batch(group.total_byte_size, group.num_rows) for group in row_groups)
+        batch_byte_counts = (_bytes_per_batch(group.total_byte_size, group.num_rows) for group in row_groups)
         file_bytes, _ = files.stat(table.path)
-        self._raise_memory_limit(file_bytes, max(batch_sizes, default=0))
+        self._raise_memory_limit(file_bytes, max(batch_byte_counts, default=0))
 
         columns = "file_row_number AS position, *" if isinstance(table, OrderedTable) else "*"
         path = sql_literal(glob.escape(table.path))  # DuckDB takes a path as a glob pattern.
@@ -187,7 +196,7 @@ class Database:
 
         Use this for a query that aggregates into lists, because DuckDB cannot spill those to disk. `rows` is the number
         of input rows. The query must contain `{part}`, which is replaced with a condition that selects one part by the
-        hash of the `key` column.
+        hash of the column that `key` names. For example: `SELECT id, list(text) FROM rows WHERE {part} GROUP BY id`.
         """
         part_count = (rows + PART_ROWS - 1) // PART_ROWS
         self.create(table, query.replace("{part}", "false"))  # An empty table with the right columns.
@@ -196,7 +205,10 @@ class Database:
             self.rows(f"INSERT INTO {table} {part_query}")
 
     def load(self, table: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-        """Create or replace a table with the rows of Arrow batches."""
+        """Create or replace a table with the rows of Arrow batches, and raise the memory limit if they need more.
+
+        The batches are collected, and inserted about `INSERT_BYTES` at a time.
+        """
         self._execute_with_incoming(f"CREATE OR REPLACE TABLE {table} AS FROM incoming", schema.empty_table())
         insert = f"INSERT INTO {table} FROM incoming"
         pending: list[pa.RecordBatch] = []
@@ -220,7 +232,7 @@ class Database:
     def load_file(self, table: str, uri: str, columns: Sequence[str] | None = None) -> None:
         """Create or replace a table with the given columns of a local or remote Parquet file. None means all."""
         with files.open_read(uri) as file:
-            schema = pq.ParquetFile(file).read_row_groups([], columns).schema
+            schema = pq.ParquetFile(file).read_row_groups([], columns).schema  # This reads no rows.
         self.load(table, schema, read_batches(uri, columns))
 
     def _raise_memory_limit(self, added_bytes: int, batch_bytes: float) -> None:
@@ -272,11 +284,11 @@ class Database:
         transform: Callable[[Iterable[pa.RecordBatch]], Iterable[pa.RecordBatch]] = iter,
         dropped_columns: Collection[str] = (),
     ) -> OrderedTable:
-        """Write a query's result to a new Parquet file in `scratch`, in the form in which a table is published.
+        """Write a query's result to a new Parquet file in `scratch`, as a finished table of the dataset.
 
         The rows are sorted by the query's `position` column, which is itself not written. The row groups are small
         enough for random access. `transform` may change the batches before they are written. If it removes columns,
-        name them in `dropped_columns`.
+        name them in `dropped_columns`. The returned object has the file's path and a checksum of the written values.
         """
         path = new_scratch_path(scratch)
         checksum = Checksum()
@@ -293,10 +305,12 @@ class Database:
 
     def checksum(self, query: str) -> str:
         """Return a checksum of a query's rows, which does not depend on their order."""
+        # Each row is written as JSON and hashed to a 64-bit number. The sum of those is the same in any order.
         return str(self.value(f"SELECT sum(md5_number_lower(to_json(each))) FROM ({query}) AS each"))
 
 
 def _rows_to_batches(rows: Iterable[tuple[Any, ...]], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Group tuples into Arrow batches of up to `BATCH_ROWS`. A tuple has one value for each column of `schema`."""
     remaining = iter(rows)
     while batch_rows := list(islice(remaining, BATCH_ROWS)):
         columns = list(zip(*batch_rows, strict=True))

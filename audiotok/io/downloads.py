@@ -48,12 +48,12 @@ def open_cached(uri: str, stat: files.FileStat | None = None) -> BufferedReader:
     stat = stat or files.stat(uri)
     size, _ = stat
     cache = _cache_folder()
-    key = digest_of(uri, stat)
-    # Files share 256 locks. Anyone else who wants this file waits here, and then finds it in the cache.
-    lock_id = key[:2]
+    cached_name = digest_of(uri, stat)  # A hash in hex, so a file that has changed gets a new name.
+    # Two hex digits select one of 256 locks. Another process that wants this file waits here, and then finds it cached.
+    lock_id = cached_name[:2]
     with _open_locked(cache / f"lock-{lock_id}"):
         for half in ("new", "old"):
-            cached_path = cache / half / key
+            cached_path = cache / half / cached_name
             with suppress(FileNotFoundError):
                 if cached_path.stat().st_size == size:  # A copy of another size was cut short.
                     return cached_path.open("rb")
@@ -63,7 +63,7 @@ def open_cached(uri: str, stat: files.FileStat | None = None) -> BufferedReader:
             _download(uri, stat, partial_path)
             file = partial_path.open("rb")
             os.fsync(file.fileno())
-            _move_into_cache(cache, partial_path, key)
+            _move_into_cache(cache, partial_path, cached_name)
         finally:
             partial_path.unlink(missing_ok=True)
         return file
@@ -104,9 +104,13 @@ def _download(uri: str, stat: files.FileStat, destination: Path) -> None:
         files.check_unchanged(uri, stat)
 
 
-def _move_into_cache(cache: Path, downloaded: Path, key: str) -> None:
-    """Move a downloaded file into the `new` half. If it does not fit there, first make that half the `old` one."""
-    # The file `used` is a counter. It is sparse, and its length in bytes is the size of the `new` half in KiB.
+def _move_into_cache(cache: Path, downloaded: Path, cached_name: str) -> None:
+    """Move a downloaded file into the cache's `new` folder.
+
+    If that would take `new` over half of the size limit, first delete `old` and rename `new` to `old`.
+    """
+    # The file `used` stores one number as its own length: a length of N bytes means that `new` holds N KiB.
+    # So `fstat` reads the number, and `truncate` sets it.
     with _open_locked(cache / "used") as counter:
         file_kib = os.path.getsize(downloaded) // 1024 + _FILE_OVERHEAD_KIB
         used_kib = os.fstat(counter.fileno()).st_size + file_kib
@@ -117,4 +121,4 @@ def _move_into_cache(cache: Path, downloaded: Path, key: str) -> None:
             used_kib = file_kib
         counter.truncate(used_kib)
         (cache / "new").mkdir(exist_ok=True)
-        downloaded.rename(cache / "new" / key)
+        downloaded.rename(cache / "new" / cached_name)

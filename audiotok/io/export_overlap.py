@@ -1,6 +1,9 @@
 """Check that an export's folder does not overlap with the files that a run reads.
 
 If it did, the export could delete the run's own input, or the next run could take the exported files for new input.
+
+An *export* writes the finished dataset to a folder, in a trainer's format. A *source* is an input that the user lists
+in the *recipe*, which is their YAML file. A *version* is a numbered snapshot of the dataset.
 """
 
 import os
@@ -33,12 +36,13 @@ def folder_contains(folder: str, uri: str) -> bool:
 
 @dataclass(frozen=True)
 class ExportFolder:
-    """The folder that an export writes to. The checks follow symbolic links, so another path to it does not hide it."""
+    """The folder that an export writes to. The checks resolve symbolic links before they compare paths."""
 
     format: str  # The export's format, for messages.
     location: str  # The folder's URI. It may contain `{version}`, which stands for any version number.
     sample_files: tuple[str, ...]  # Examples of the file names that the export writes.
-    # A project's own folder normally contains the inputs too. In it, only the files that the export wrote are refused.
+    # True if this is the user's project folder, which normally contains the inputs too. An input in that folder is then
+    # refused only if an earlier export wrote it.
     is_project_folder: bool
 
     @cached_property
@@ -63,6 +67,8 @@ class ExportFolder:
     def check_files(self, uris: Iterable[str], *, follow_file_links: bool = True) -> None:
         """Raise ExportOverlapError if any of these input files is in the export's folder.
 
+        If `is_project_folder` is set, only a file that an earlier export wrote there counts.
+
         Links to folders are always followed. `follow_file_links` also follows links to single files, which costs one
         system call for each file.
         """
@@ -86,6 +92,7 @@ class ExportFolder:
 
 def _exported_paths(folder: str) -> set[str]:
     """Return the relative paths of the files that an earlier export wrote in a folder, and of their subfolders."""
+    # Every export writes a `layout.json`, which lists the export's files under "files".
     layout = files.read_json_or_empty(f"{folder}/layout.json")
     file_paths = set(layout.get("files", ()))
     subfolders = {posixpath.dirname(path) for path in file_paths if "/" in path}

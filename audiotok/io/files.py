@@ -2,6 +2,9 @@
 
 A *URI* here is an absolute local path or a URL. Every write is atomic: a reader sees the whole file or no file.
 Users' file names may contain `*` or `[`, so only `expand_glob` calls an fsspec method that expands patterns.
+
+A file is written in two steps. It is *staged*, which means written under a hidden local name, and then renamed or
+uploaded to its URI. A file's *stat* is its size and its *etag*, a string that changes when the file is rewritten.
 """
 
 import errno
@@ -33,10 +36,12 @@ NOT_FOUND_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP
 _NO_HARD_LINK_ERRNOS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EINVAL)
 _URL_SCHEME = re.compile(r"[a-z][a-z0-9]+://")
 _MAY_NEED_NORMALIZING = re.compile(r"/(?:[/.]|\Z)")  # A path with `//`, `/.` or a final `/`.
+# A URL with `user:password@`, or with the query parameters of a presigned S3 URL.
 _URL_CREDENTIALS = re.compile(r"^\w+://[^/]*:.*@|[?&](X-Amz-Signature|AWSAccessKeyId)=", re.IGNORECASE)
 
 
 def is_remote(uri: str) -> bool:
+    """Return True for a URL such as `s3://bucket/file`, and False for a local path."""
     return _URL_SCHEME.match(uri) is not None
 
 
@@ -45,7 +50,7 @@ def resolve(location: str, folder: str) -> str:
     # The fast path, for nearly every row of a table: a simple relative path in a local folder.
     if folder.startswith("/"):
         joined = f"{folder}/{location}"
-        if not _MAY_NEED_NORMALIZING.search(joined):
+        if not _MAY_NEED_NORMALIZING.search(joined):  # A URL or an absolute `location` gives `//`, so it matches.
             return joined
 
     location = location.removeprefix("file://")
@@ -121,7 +126,7 @@ def _resolve_access_denied(uri: str) -> Iterator[None]:
         first_listed_uri = None
         with suppress(PermissionError):  # Listing is denied too when `uri` is the policy's prefix without its slash.
             first_listed_uri, _ = next(list_s3(uri), (None, None))
-        if first_listed_uri == uri:
+        if first_listed_uri == uri:  # A listing is sorted, so the file itself comes first if it exists.
             raise PermissionError(f"S3 refuses to let {uri} be read") from error
         raise FileNotFoundError(uri) from error
 
@@ -255,6 +260,7 @@ def _create_local(staged: Path, path: str) -> None:
     except OSError as error:
         if error.errno not in _NO_HARD_LINK_ERRNOS:
             raise
+        # This file system has no hard links. So check and then rename, under a lock that keeps other writers out.
         with _mkdir_lock(Path(path)):
             if os.path.lexists(path):
                 raise FileExistsError(path) from None
@@ -266,6 +272,7 @@ def _mkdir_lock(path: Path) -> Iterator[None]:
     """Lock a path by creating a hidden folder beside it. Hold the lock only for as long as one rename takes.
 
     This is for file systems without hard links, which seldom have any other kind of lock.
+    If the folder still exists after `LOCK_SECONDS` of waiting, its holder is taken to be dead, and this goes ahead.
     `filelock.SoftFileLock` locks with a file, so it would not take over the folder that a killed audiotok 0.1 run left.
     """
     lock = path.with_name(f".lock-{path.name}")
@@ -308,10 +315,10 @@ def read_json(uri: str) -> Any:
 def read_json_or_empty(uri: str) -> dict[str, Any]:
     """Parse a file that holds a JSON object. Return an empty dict if the file is missing or damaged."""
     try:
-        value = read_json(uri)
+        parsed = read_json(uri)
     except ValueError:
         return {}
-    return value if isinstance(value, dict) else {}
+    return parsed if isinstance(parsed, dict) else {}
 
 
 def write_json(uri: str, value: object, *, create_only: bool = False) -> None:
@@ -341,7 +348,8 @@ def s3_metadata(uri: str) -> dict[str, str]:
 def check_unchanged(uri: str, listed_stat: FileStat) -> None:
     """Raise FileChanged if a file was rewritten or deleted after the run listed it with `listed_stat`.
 
-    A result is stored under the hash of its input file, so it must be computed from the same bytes that were hashed.
+    What is computed from a file, such as its tokens, is stored under the hash of the file's bytes. So it must be
+    computed from the same bytes that were hashed.
     """
     try:
         is_unchanged = stat(uri) == listed_stat
@@ -366,12 +374,13 @@ def stat_folder(folder: str) -> dict[str, FileStat]:
         file_entries = (entry for entry in entries if entry["type"] == "file")
         return {posixpath.basename(entry["name"]): _stat_from_fsspec(entry) for entry in file_entries}
 
-    stats = {}
+    stat_by_name = {}
     for name in list_names(folder):
         with suppress(FileNotFoundError):  # The file was deleted after the listing.
-            stats[name] = stat(f"{folder}/{name}")
-    return stats
+            stat_by_name[name] = stat(f"{folder}/{name}")
+    return stat_by_name
 
 
 def _stat_from_fsspec(info: dict[str, Any]) -> FileStat:
+    """Return the size and etag from fsspec's description of a file. Without an etag, the mtime is used."""
     return info["size"], str(info.get("ETag") or info.get("mtime"))

@@ -23,6 +23,7 @@ class FolderWalk:
         return self._walk_s3() if files.is_remote(self._root) else self._walk_local()
 
     def _walk_s3(self) -> Iterator[str]:
+        """Yield the URIs of the files that are not hidden, and record each one's size and etag in `file_stats`."""
         for uri, stat in files.list_s3(f"{self._root}/"):
             is_hidden = "/." in uri.removeprefix(self._root)
             if not is_hidden:
@@ -30,7 +31,11 @@ class FolderWalk:
                 yield uri
 
     def _walk_local(self) -> Iterator[str]:
-        """Yield the files' paths. Links to folders are visited last, so that a file's real path is preferred."""
+        """Yield the files' paths, and record in `repeated` each folder that is reached a second time.
+
+        Real folders go to the front of the queue, and links to folders go to its back. So a file that can be reached
+        both ways is yielded under its real path.
+        """
         visited: set[str] = set()
         queue = deque([self._root])
         while queue:
@@ -49,7 +54,10 @@ class FolderWalk:
                     yield entry.path
 
     def _list_entries(self, folder: str) -> list[os.DirEntry[str]]:
-        """Return a folder's visible entries, sorted by name. A folder that is missing or unreadable has none."""
+        """Return a folder's entries that are not hidden, sorted by name.
+
+        The list is empty if the folder is missing, or if permission is denied, which is recorded in `unreadable`.
+        """
         try:
             with os.scandir(folder) as entries:
                 visible = [entry for entry in entries if not entry.name.startswith(".")]

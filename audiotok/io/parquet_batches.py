@@ -17,13 +17,13 @@ def read_batches(
     """Yield a Parquet file's rows in batches of at most `rows`. `skip_groups` lists row groups to leave out."""
     with files.open_read(uri) as file:
         parquet = pq.ParquetFile(file, pre_buffer=False)
-        groups = [group for group in range(parquet.num_row_groups) if group not in skip_groups]
-        if not groups:
+        group_indices = [index for index in range(parquet.num_row_groups) if index not in skip_groups]
+        if not group_indices:
             return
         # A table with long rows is written in small row groups. To bound memory, a batch is no larger than those.
-        largest_group_rows = max(parquet.metadata.row_group(group).num_rows for group in groups)
+        largest_group_rows = max(parquet.metadata.row_group(index).num_rows for index in group_indices)
         batch_rows = min(rows, max(largest_group_rows, 1))
-        yield from parquet.iter_batches(batch_rows, groups, columns, use_threads=False)
+        yield from parquet.iter_batches(batch_rows, group_indices, columns, use_threads=False)
 
 
 def row_group_digests(uri: str) -> Iterator[bytes]:

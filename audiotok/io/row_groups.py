@@ -35,6 +35,7 @@ class RowGroups:
 @contextmanager
 def open_row_groups(uri: str, stat: files.FileStat | None = None) -> Iterator[RowGroups]:
     """Open a local or remote file as an Arrow stream if its name ends in `.arrow`, and otherwise as Parquet."""
+    # `stat` is the file's size and etag, which identify a remote file in the download cache.
     if uri.lower().endswith(".arrow"):
         with downloads.local_copy(uri, stat) as path, pa.memory_map(path) as mapped:
             table = pa.ipc.open_stream(mapped).read_all()

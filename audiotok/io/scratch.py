@@ -36,10 +36,11 @@ def copy_to_temporary(source: BinaryIO, size: int) -> BinaryIO:
         return in_memory
     on_disk = tempfile.TemporaryFile()  # noqa: SIM115  The caller closes it.
     _copy_and_rewind(source, on_disk, size)
-    return cast(BinaryIO, on_disk.detach())
+    return cast(BinaryIO, on_disk.detach())  # `detach` removes the buffer, and returns the raw file.
 
 
 def _copy_and_rewind(source: BinaryIO, destination: BinaryIO, size: int) -> None:
+    """Copy up to `size` bytes from the current position of `source`, and then seek `destination` to its start."""
     remaining = size
     while remaining:
         block = source.read(min(remaining, _COPY_BLOCK_BYTES))
@@ -62,7 +63,11 @@ def _lock_folder(folder: str | Path) -> Iterator[None]:
 
 
 def remove_abandoned(parent: str | None = None) -> None:
-    """Delete the scratch folders that dead processes left in `parent`, by default the system's temporary folder."""
+    """Delete the scratch folders that dead processes left in `parent`, by default the system's temporary folder.
+
+    A folder counts as abandoned if its lock can be taken. A new, empty folder is skipped, because its creator may be
+    just about to lock it.
+    """
     for folder in Path(parent or tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
         with suppress(OSError):  # The folder is in use, or belongs to another user.
             is_empty = not any(folder.iterdir())
@@ -74,7 +79,10 @@ def remove_abandoned(parent: str | None = None) -> None:
 
 @contextmanager
 def scratch_folder(parent: str | None = None) -> Iterator[str]:
-    """Yield the path of a new temporary folder, which is deleted when the `with` block ends."""
+    """Yield the path of a new, locked temporary folder, which is deleted when the `with` block ends.
+
+    This first deletes the scratch folders that dead processes left in `parent`.
+    """
     remove_abandoned(parent)
     with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=parent) as folder, _lock_folder(folder):
         yield folder

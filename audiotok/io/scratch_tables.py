@@ -5,6 +5,8 @@ cheap to pass between Prefect tasks. They are attrs classes and not dataclasses,
 dataclass and would draw an edge in its graph for each field.
 
 A *record* is one use of a piece of audio. A row of a user's table gives one record, or two for a preference vote.
+A *step* is one part of a run, such as filtering. A *stage* computes a result for each clip, such as its tokens. A
+*shard* is a Parquet file that holds a stage's results.
 """
 
 import os
@@ -31,7 +33,7 @@ def new_scratch_path(scratch: str) -> str:
 
 @frozen
 class Table:
-    """A Parquet file for a `Database` to query. It may be as long as the whole corpus, and not fit in memory."""
+    """A Parquet file for DuckDB to query. It may be as long as the whole corpus, and not fit in memory."""
 
     path: str
 
@@ -80,8 +82,8 @@ class Partition:
 
     def __attrs_post_init__(self) -> None:
         """Raise TypeError unless the files have every column of `schema`, each with the right type."""
-        column_types = {field.name: field.type for path in self.files for field in _read_schema(path)}
-        missing = [field.name for field in self.schema if column_types.get(field.name) != field.type]
+        type_by_column = {field.name: field.type for path in self.files for field in _read_schema(path)}
+        missing = [field.name for field in self.schema if type_by_column.get(field.name) != field.type]
         if missing:
             raise TypeError(f"{type(self).__name__} lacks {', '.join(missing)}, or holds them in another type")
 
@@ -91,8 +93,11 @@ class Partition:
         return os.path.dirname(self.files[0])
 
     def read(self, names: Sequence[str] | None = None) -> pa.Table:
-        """Read the named columns into one table, or by default all columns. A name that no file has is ignored."""
-        columns: dict[str, pa.ChunkedArray] = {}
+        """Read the named columns into one table, or by default all columns.
+
+        A name that no file has is ignored. If several files have a column, the last file's column is returned.
+        """
+        column_by_name: dict[str, pa.ChunkedArray] = {}
         for path in self.files:
             names_in_file = _read_schema(path).names
             indices = [index for index, name in enumerate(names_in_file) if names is None or name in names]
@@ -101,11 +106,14 @@ class Partition:
             with pa.OSFile(path) as file:
                 options = pa.ipc.IpcReadOptions(included_fields=indices, use_threads=False)
                 table = pa.ipc.open_file(file, options=options).read_all()
-            columns.update(zip(table.column_names, table.columns, strict=True))
-        return pa.table(columns)
+            column_by_name.update(zip(table.column_names, table.columns, strict=True))
+        return pa.table(column_by_name)
 
     def add_columns(self, columns: pa.Table) -> tuple[str, ...]:
-        """Write the columns to a new file, and return the `files` for a new partition that includes them."""
+        """Write the columns to a new file, and return this partition's `files` with the new path at the end.
+
+        This partition does not change. The caller makes a new partition from the returned paths.
+        """
         return *self.files, write_columns(self.scratch, columns)
 
 
@@ -117,5 +125,5 @@ def _read_schema(path: str) -> pa.Schema:
 
 def with_columns(table: pa.Table, columns: dict[str, pa.Array | pa.ChunkedArray]) -> pa.Table:
     """Return the table with these columns added. A column of the same name is replaced."""
-    existing = dict(zip(table.column_names, table.columns, strict=True))
-    return pa.table(existing | columns)
+    old_column_by_name = dict(zip(table.column_names, table.columns, strict=True))
+    return pa.table(old_column_by_name | columns)

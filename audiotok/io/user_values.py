@@ -56,13 +56,13 @@ def parse_exact_number(value: object) -> int | float | None:
 
 def _parse_formatted_number(text: str) -> float | None:
     """Parse a number with thousands separators or a decimal comma, or a time `[HOURS:]MINUTES:SECONDS`."""
-    text = unicodedata.normalize("NFKC", text).strip()
+    text = unicodedata.normalize("NFKC", text).strip()  # Makes full-width digits and no-break spaces ordinary.
     if match := _WITH_THOUSANDS.fullmatch(text):
         text = text.replace(match["separator"], "").replace(",", ".")
     elif _WITH_DECIMAL_COMMA.fullmatch(text):
         text = text.replace(",", ".")
 
-    # The parts are seconds, minutes and hours, in that order. A plain number has only the first.
+    # "1:02:03" gives "03", "02" and "1", which are multiplied by 1, 60 and 3600. A plain number has only one part.
     parts = reversed(text.split(":", 2))
     try:
         number = sum(float(part) * 60.0**power for power, part in enumerate(parts))

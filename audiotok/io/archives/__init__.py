@@ -1,7 +1,7 @@
 """Read single members of tar and zip archives, without unpacking the archive.
 
 A member's name is only ever used as text. No file is written under that name, so an archive cannot write outside a
-folder. A member is found by its *cell*, a string that gives its offset and size: see `members.ArchiveMember`.
+folder. A *member* is one file inside an archive. It is found by its *cell*, a string that gives its offset and size.
 """
 
 import gzip
@@ -38,6 +38,7 @@ def open_archive(uri: str, stat: files.FileStat | None = None) -> Iterator[Binar
     """Open a local or remote archive as a binary file.
 
     A gzipped tar is decompressed while it is read. Seeking forwards in it is cheap, but seeking backwards is not.
+    `stat` is the file's size and etag, if the caller knows them. They identify a remote file in the download cache.
     """
     with downloads.open_cached(uri, stat) as file:
         if is_compressed_tar(uri):

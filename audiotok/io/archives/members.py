@@ -46,4 +46,4 @@ def is_hidden(name: str) -> bool:
         return True
     if "/." not in f"/{name}":  # The fast path for nearly every member.
         return False
-    return any(part.startswith(".") and part != ".." for part in name.split("/"))
+    return any(component.startswith(".") and component != ".." for component in name.split("/"))

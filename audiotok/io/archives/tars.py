@@ -3,8 +3,9 @@
 Python's `tarfile` is not used. It takes ten times as long for each header, and headers are most of the time that
 reading a tar source takes.
 
-A tar is a sequence of 512-byte blocks. Each member has one header block, and then its content, padded to a whole
-number of blocks. Blocks of zeros mark the end.
+A tar is a sequence of 512-byte blocks. Each *member*, which is one file in the tar, has one header block, and then its
+content, padded to a whole number of blocks. Blocks of zeros mark the end. An *extended header* is an extra header in
+front of a member, whose content holds fields that are too long for the member's own header, such as a long path.
 """
 
 import errno
@@ -49,11 +50,12 @@ def walk(
     """Yield `(member, content)` for each complete file in the tar, except hidden files.
 
     `content` is None unless `wants_content(name)` is true and the member has at most `MAX_READ_BYTES`.
+    Links and sparse files are yielded with an error. If several tars were concatenated, all of them are read.
     Raises TruncatedArchive at the point where the tar is cut short or damaged.
     """
-    offset = 0
+    offset = 0  # The current position in the uncompressed tar.
     name = ""  # The member that is being read, for error messages.
-    extended_fields: dict[bytes, bytes] = {}
+    extended_fields: dict[bytes, bytes] = {}  # From extended headers. They override the next member's own header.
     try:
         while True:
             header = tar.read(BLOCK_BYTES)
@@ -91,6 +93,7 @@ def walk(
         place = f"in {name}" if name else f"at byte {offset:,}"
         raise TruncatedArchive(f"the tar is cut short {place}", name) from None
     except (OSError, OverflowError, ValueError, zlib.error) as error:
+        # An error with an errno is a failure of the disk, except for EINVAL: a seek to a damaged offset gives that.
         is_failed_read = getattr(error, "errno", None) not in (None, errno.EINVAL)
         if is_failed_read:
             raise
@@ -100,7 +103,7 @@ def walk(
 def _member_error(tar: BinaryIO, name: str, type_flag: bytes, size: int) -> BadInput | None:
     """Return the reason why a member cannot be used, or None if it can.
 
-    A member that is too large ends the walk of a gzipped tar, because skipping it would mean decompressing all of it.
+    Raises TruncatedArchive for a member of a gzipped tar that is too large, since skipping it means decompressing it.
     """
     error = size_limit_error(size)
     if error and isinstance(tar, gzip.GzipFile):
@@ -153,9 +156,10 @@ def _check_header(header: bytes) -> None:
         raise EOFError
     # This is a fast `sum(header)`. The low 16 bits of Adler-32 are a sum of bytes, and 256 bytes cannot overflow it.
     byte_sum = (zlib.adler32(header[:256], 0) & 0xFFFF) + (zlib.adler32(header[256:], 0) & 0xFFFF)
-    # The checksum counts its own field as eight spaces.
+    # The checksum is the sum of the header's bytes, with the checksum's own field counted as eight spaces.
     checksum_field = header[_CHECKSUM]
-    if byte_sum - sum(checksum_field) + 8 * ord(" ") != _parse_number(checksum_field):
+    computed_checksum = byte_sum - sum(checksum_field) + 8 * ord(" ")
+    if computed_checksum != _parse_number(checksum_field):
         raise ValueError
 
 
@@ -186,14 +190,18 @@ def _read_extended_fields(tar: BinaryIO, type_flag: bytes, size: int) -> dict[by
 
 
 def _parse_pax_records(content: bytes) -> dict[bytes, bytes]:
-    """Parse records of the form `LENGTH KEY=VALUE`, each with a final line break. LENGTH counts the whole record."""
+    """Return `{KEY: VALUE}` for the records of a PAX extended header, or raise ValueError if they are malformed.
+
+    A record is `LENGTH KEY=VALUE` and a line break, such as `14 path=a.wav`. LENGTH counts the whole record.
+    """
     fields = {}
     while content:
         length = int(content.partition(b" ")[0])
         if length < 1:
             raise ValueError
-        record = content[: length - 1]
-        key, _, value = record.partition(b" ")[2].partition(b"=")
+        record = content[: length - 1]  # Without the line break.
+        _, _, key_and_value = record.partition(b" ")
+        key, _, value = key_and_value.partition(b"=")
         if key == b"size" and not value.isdigit():
             raise ValueError
         fields[key] = value

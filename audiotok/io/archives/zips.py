@@ -2,6 +2,9 @@
 
 A zip lists its members in a central directory at its end. A zip that was cut short has lost that directory. Its
 members are then found from their local headers, one of which stands in front of each member's data.
+
+A *member* is one file in the zip, and an *entry* is the `ZipInfo` that describes it. A *data descriptor* comes after a
+member's data, and holds its sizes and CRC if the writer did not know them when it wrote the local header.
 """
 
 import os
@@ -22,6 +25,7 @@ from audiotok.io.archives.members import (
     size_limit_error,
 )
 
+# The signature, flags, method, CRC, compressed size, size, length of the name, and length of the extra fields.
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _LOCAL_HEADER_SIGNATURE = b"PK\3\4"
 _ZIP64_SIZES_FIELD = b"\1\0\x10\0"  # The id and length of the extra field that holds the two sizes in 64 bits.
@@ -49,6 +53,7 @@ def walk(archive: BinaryIO) -> Iterator[ArchiveMember]:
         name = normalize_member_name(_decoded_name(entry))
         if name.endswith("/") or is_hidden(name):
             continue
+        # This string holds all that is needed to open the member later, without reading the directory again.
         cell = f"zip:{entry.header_offset}:{entry.file_size}:{entry.compress_size}:{entry.compress_type}:{entry.CRC}"
         yield ArchiveMember(name, cell, _member_error(entry))
 
@@ -73,6 +78,7 @@ def _decoded_name(entry: zipfile.ZipInfo) -> str:
     if entry.flag_bits & _FLAG_UTF8:
         return entry.filename
     try:
+        # Without the flag, the name was decoded as cp437. Encoding it again gives back the original bytes.
         return entry.filename.encode("cp437").decode()
     except UnicodeError:
         return entry.filename
@@ -100,7 +106,7 @@ def _read_local_header(archive: BinaryIO) -> zipfile.ZipInfo | None:
     encoding = "utf-8" if flags & _FLAG_UTF8 else "cp437"
     entry.filename = archive.read(name_length).decode(encoding, "backslashreplace")
     extra = archive.read(extra_length)
-    if extra.startswith(_ZIP64_SIZES_FIELD) and len(extra) >= 20:
+    if extra.startswith(_ZIP64_SIZES_FIELD) and len(extra) >= 20:  # 4 bytes of id and length, then two 8-byte sizes.
         size, compressed_size = struct.unpack("<QQ", extra[4:20])
 
     entry.flag_bits = flags
@@ -129,7 +135,7 @@ def _scan_local_headers(archive: BinaryIO) -> Iterator[zipfile.ZipInfo]:
             # A descriptor's length varies, so look for the header that follows it.
             descriptor_length = archive.read(_DESCRIPTOR_SEARCH_BYTES).find(_LOCAL_HEADER_SIGNATURE)
             archive.seek(data_end + max(descriptor_length, 0))
-    if entry:
+    if entry:  # The loop was left by a `break`, at an incomplete member.
         raise TruncatedArchive(f"the zip is cut short in {entry.filename}")
     raise TruncatedArchive("the zip is cut short, damaged or no zip")
 
@@ -141,7 +147,7 @@ def _measure_by_decompressing(archive: BinaryIO, entry: zipfile.ZipInfo) -> bool
     """
     if entry.compress_type == zipfile.ZIP_STORED:
         return False
-    decompressor = zlib.decompressobj(-zlib.MAX_WBITS)
+    decompressor = zlib.decompressobj(-zlib.MAX_WBITS)  # The minus sign means raw deflate data, with no zlib header.
     data_start = archive.tell()
     size = 0
     crc = 0
