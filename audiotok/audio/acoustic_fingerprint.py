@@ -3,6 +3,8 @@
 A fingerprint is 512 bits that barely change when the audio is re-encoded, resampled, or made louder or quieter. Lossy
 codecs preserve the energy in each frequency band, so the fingerprint describes how energy moves between the bands over
 time. Time is counted only while the clip is audible, so an encoder's delay and the clip's silences shift nothing.
+
+A *frame* is one column of the mel spectrogram. The frames are averaged into a fixed number of *time cells*.
 """
 
 import hashlib
@@ -64,12 +66,13 @@ def acoustic_fingerprint(samples: Samples) -> bytes | None:
 def _pool_over_audible_time(mel_power: NDArray[Any]) -> NDArray[Any]:
     """Pool a mel spectrogram [bands, frames] to [bands, TIME_CELLS], in dB relative to the clip's typical level."""
     frame_power = mel_power.sum(axis=0)
-    typical_power = np.average(frame_power, weights=np.sqrt(frame_power))
+    typical_power = np.average(frame_power, weights=np.sqrt(frame_power))  # Silent frames barely count.
     frame_db = 10 * np.log10(frame_power / typical_power)
-    audibility = np.interp(frame_db, [SILENT_DB, QUIET_DB], [0, 1])
+    audibility = np.interp(frame_db, [SILENT_DB, QUIET_DB], [0, 1])  # 0 for a silent frame, and 1 for a loud one.
 
     # Place each frame on a time axis from 0 to TIME_CELLS + 1, which advances only while the clip is audible.
-    frame_time = (audibility.cumsum() - audibility / 2) / audibility.sum() * (TIME_CELLS + 1)
+    audible_time_at_centre = audibility.cumsum() - audibility / 2
+    frame_time = audible_time_at_centre / audibility.sum() * (TIME_CELLS + 1)
     # Each cell is a weighted mean of the frames around it, under a triangular window.
     cell_centres = np.arange(1, TIME_CELLS + 1)
     triangles = (1 - np.abs(frame_time[:, None] - cell_centres)).clip(min=0)  # [frames, time cells]

@@ -1,6 +1,7 @@
 """Blocks of decoded audio, and functions that resample and join a stream of blocks.
 
 A decoder yields a clip as a stream of blocks, so that a long recording never has to be in memory all at once.
+A *repair* is a note on a block which says how a defect of the file was worked around.
 """
 
 from collections.abc import Iterable, Iterator
@@ -54,7 +55,10 @@ class MonoResampler:
         self._output_count = 0
 
     def process(self, block: AudioBlock) -> Iterator[Samples]:
-        """Take the clip's next block, and yield the output samples that are ready."""
+        """Mix the clip's next block to mono, resample it, and yield the output samples that are ready.
+
+        Any part of the block that lies after the clip's first `max_seconds` is dropped.
+        """
         if self._max_seconds is not None:
             max_input_count = int(self._max_seconds * block.rate_hz) + 1
             remaining = max_input_count - self._input_count
@@ -69,7 +73,7 @@ class MonoResampler:
             return
         if self._stream is None:
             self._stream = soxr.ResampleStream(block.rate_hz, self._rate_hz, 1, quality="HQ")
-        # Upsampling from a very low rate multiplies the size. So feed in as much as gives one block of output.
+        # Upsampling from a very low rate multiplies the size. So each chunk gives only about `BLOCK_SAMPLES` of output.
         chunk_samples = max(BLOCK_SAMPLES * block.rate_hz // self._rate_hz, 1)
         for chunk in rechunk([block.mono()], chunk_samples):
             samples = self._stream.resample_chunk(chunk)
@@ -77,7 +81,10 @@ class MonoResampler:
             yield samples
 
     def flush(self) -> Iterator[Samples]:
-        """Yield the samples that the resampler still holds at the end of the clip."""
+        """Yield the samples that the resampler still holds at the end of the clip.
+
+        If the clip is too short to give any output, yield one sample of silence.
+        """
         if self._stream is None:
             return
         tail = self._stream.resample_chunk(np.zeros(0, np.float32), last=True)
@@ -106,17 +113,17 @@ def conform_to_first_block(blocks: Iterable[AudioBlock]) -> Iterator[AudioBlock]
     """
     first_format = None
     repair = None
-    for block_format, group in groupby(blocks, _rate_and_channels):
+    for block_format, consecutive_blocks in groupby(blocks, _rate_and_channels):
         if first_format is None:
             first_format = block_format
         rate_hz, channels = first_format
         if block_format == first_format:
-            for block in group:
+            for block in consecutive_blocks:
                 repair = repair or block.repair
                 yield AudioBlock(block.samples, rate_hz, repair)
         else:
             repair = repair or "its rate or channels change midway, and were brought to those of its start"
-            for mono in resample_to_mono(group, rate_hz):
+            for mono in resample_to_mono(consecutive_blocks, rate_hz):
                 if len(mono):
                     yield AudioBlock(np.repeat(mono[:, None], channels, axis=1), rate_hz, repair)
 
@@ -127,10 +134,10 @@ def _rate_channels_and_repair(block: AudioBlock) -> tuple[int, int, str | None]:
 
 def join_short_blocks(blocks: Iterable[AudioBlock]) -> Iterator[AudioBlock]:
     """Join neighbouring blocks that have the same rate, channels and repair into blocks of about `BLOCK_SAMPLES`."""
-    for (rate_hz, _, repair), group in groupby(blocks, _rate_channels_and_repair):
+    for (rate_hz, _, repair), consecutive_blocks in groupby(blocks, _rate_channels_and_repair):
         pending = []
         pending_samples = 0
-        for block in group:
+        for block in consecutive_blocks:
             pending.append(block.samples)
             pending_samples += block.samples.size
             if pending_samples >= BLOCK_SAMPLES:

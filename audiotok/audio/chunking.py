@@ -40,10 +40,12 @@ def context_windows(
         context_frames: How many frames the model sees on each side. Windows get this much overlap on each side.
 
     Yields:
-        `(window, kept)`. The slice `kept` selects the frames of the model's output for `window` that are the same as
-        if the model had seen the whole stream. Joined together, these frames cover the stream exactly once.
+        `(window, frames_to_keep)`. A window is one chunk of the stream, with the end of the previous chunk before it
+        and the start of the next chunk after it. The slice `frames_to_keep` selects the frames of the model's output
+        for `window` that are the same as if the model had seen the whole stream. Joined together, these frames cover
+        the stream exactly once.
     """
-    frames = max(frames, context_frames)
+    frames = max(frames, context_frames)  # The context on each side must fit in one neighbouring chunk.
     chunk_samples = frames * hop
     context_samples = context_frames * hop
 
@@ -51,15 +53,15 @@ def context_windows(
     chunk = next(chunks)
     empty = chunk[:0]
     left_context = empty
-    for next_chunk in chain(chunks, [empty]):
+    for next_chunk in chain(chunks, [empty]):  # The empty chunk marks the end of the stream.
         window = np.concatenate([left_context, chunk, next_chunk[:context_samples]])
-        first_kept = len(left_context) // hop
+        first_frame_to_keep = len(left_context) // hop
         # A short chunk is the stream's last. If all of it fits in the right context, no further window is needed.
         reaches_end = len(next_chunk) < chunk_samples and len(next_chunk) <= context_samples
         if reaches_end:
-            yield window, slice(first_kept, None)
+            yield window, slice(first_frame_to_keep, None)
             return
-        yield window, slice(first_kept, first_kept + frames)
+        yield window, slice(first_frame_to_keep, first_frame_to_keep + frames)
         left_context = chunk[-context_samples:]
         chunk = next_chunk
 
@@ -68,8 +70,8 @@ def run_in_windows(
     blocks: Iterable[Samples], model: Callable[[Samples], NDArray[Any]], hop: int, frames: int, context_frames: int
 ) -> Iterator[NDArray[Any]]:
     """Run a model on each of a stream's `context_windows`, and yield its output frames without the overlap."""
-    for window, kept in context_windows(blocks, hop, frames, context_frames):
-        yield model(window)[kept]
+    for window, frames_to_keep in context_windows(blocks, hop, frames, context_frames):
+        yield model(window)[frames_to_keep]
 
 
 def read_whole_clip(blocks: Iterable[Samples], rate_hz: int, max_seconds: int, model_name: str) -> Samples:

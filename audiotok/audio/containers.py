@@ -2,6 +2,10 @@
 
 This finds three defects that decoders accept silently: a file that is shorter than its header says, a file whose audio
 goes on past the size in its header, and several files that were concatenated into one.
+
+Most of these formats are a sequence of *chunks*, each with an id, a size and its content. The *audio chunk* is the one
+that holds the samples. A *magic* is the first bytes of a file, which identify its format. A *stated* size or end is
+the one that a header gives, which may differ from the real one.
 """
 
 import math
@@ -63,8 +67,9 @@ def missing_bytes(file: BinaryIO) -> int:
 def size_counts_header(file: BinaryIO) -> bool:
     """Return True if a WAV or AIFF header gives the whole file's size as the size of the audio, as some writers do."""
     chunk = _find_audio_chunk(file)
-    size = file_size(file)
-    return chunk.end > size and chunk.size in (size, size - 8)
+    real_size = file_size(file)
+    # The outer header's own size field leaves out the file's first 8 bytes, and some writers copy that number.
+    return chunk.end > real_size and chunk.size in (real_size, real_size - 8)
 
 
 def has_audio_past_stated_size(file: BinaryIO) -> bool:
@@ -76,19 +81,26 @@ def has_audio_past_stated_size(file: BinaryIO) -> bool:
     audio_end = _find_audio_chunk(file).end
     if not audio_end or read_at(file, 0, 4) in (b"RF64", b"BW64"):
         return False
-    extra_bytes = file_size(file) - audio_end
-    if extra_bytes <= _MAX_JUNK_BYTES:
+    trailing_size = file_size(file) - audio_end
+    if trailing_size <= _MAX_JUNK_BYTES:
         return False
 
-    extra = read_at(file, audio_end, _SCAN_BYTES)
-    # Another chunk starts with an optional padding byte, a four-letter id, and a size that fits in the file.
-    if chunk_header := re.match(rb"\0?[\w ]{4}(?P<size>.{4})", extra, re.DOTALL):
-        size_field = chunk_header["size"]
-        if min(int.from_bytes(size_field, "little"), int.from_bytes(size_field, "big")) <= extra_bytes:
-            return False
-    is_tag = re.match(rb"\0?(ID3|TAG|APETAGEX|LIST|id3 )", extra) is not None
-    is_all_zeros = len(extra) == extra_bytes and not extra.strip(b"\0")
+    trailing_content = read_at(file, audio_end, _SCAN_BYTES)
+    if _starts_with_chunk(trailing_content, max_size=trailing_size):
+        return False
+    is_tag = re.match(rb"\0?(ID3|TAG|APETAGEX|LIST|id3 )", trailing_content) is not None
+    is_all_zeros = len(trailing_content) == trailing_size and not trailing_content.strip(b"\0")
     return not is_tag and not is_all_zeros
+
+
+def _starts_with_chunk(content: bytes, max_size: int) -> bool:
+    """Return True if `content` starts with the header of a chunk whose size, in either byte order, fits `max_size`."""
+    # A header is an optional padding byte, a four-letter id, and a 4-byte size.
+    chunk_header = re.match(rb"\0?[\w ]{4}(?P<size>.{4})", content, re.DOTALL)
+    if not chunk_header:
+        return False
+    size_field = chunk_header["size"]
+    return min(int.from_bytes(size_field, "little"), int.from_bytes(size_field, "big")) <= max_size
 
 
 def has_trailing_tag(file: BinaryIO) -> bool:
@@ -114,7 +126,7 @@ def joined_stream_offsets(file: BinaryIO) -> Iterator[int]:
 def _appended_flac_offsets(file: BinaryIO) -> Iterator[int]:
     """Yield the offset of every FLAC header but the first. FLAC states no size in bytes, so the file is scanned."""
     overlap = _FLAC_START_BYTES - 1  # Reads overlap, so that a header on a boundary is found.
-    offset = 1
+    offset = 1  # This skips the first header, which is at offset 0.
     while True:
         content = read_at(file, offset, _SCAN_BYTES + overlap)
         if len(content) <= overlap:
@@ -146,11 +158,12 @@ def _appended_wav_or_aiff_offsets(file: BinaryIO, magic: bytes) -> Iterator[int]
     header_pattern = rb"\0?(%s....(WAVE|AIF))" % magic  # One byte of padding may come first.
     offset = 0
     while True:
+        # A file starts with a 4-byte magic, the 4-byte size of all that follows, and a 4-byte type such as WAVE.
         offset += 8 + _read_int(file, offset + 4, 4, byte_order)
-        header = re.match(header_pattern, read_at(file, offset, 13), re.DOTALL)
+        header = re.match(header_pattern, read_at(file, offset, 13), re.DOTALL)  # Those 12 bytes, and the padding.
         if not header:
             return
-        offset += header.start(1)
+        offset += header.start(1)  # Skip the padding byte, if there is one.
         yield offset
 
 
@@ -164,7 +177,8 @@ def _stated_end(file: BinaryIO) -> int:
     head = read_at(file, 0, 8)
     magic = head[:4]
     if magic in _WAV_AND_AIFF_MAGICS:
-        # A file that was cut short misses both of the stated ends. If it misses only one, that field is wrong.
+        # The headers state the end of the file and the end of the audio. A file that was cut short reaches neither.
+        # If it reaches one of them, the other field is simply wrong. So the smaller one counts.
         chunk = _find_audio_chunk(file)
         return min(chunk.file_end, chunk.end)
     if magic == b"riff":
@@ -203,8 +217,8 @@ def _find_audio_chunk(file: BinaryIO) -> _AudioChunk:
         return _AudioChunk()
     byte_order: Literal["little", "big"] = "big" if magic in (b"RIFX", b"FORM") else "little"
     file_end = 8 + _read_int(file, 4, 4, byte_order)
-    audio_size_64 = 0
-    offset = 12
+    audio_size_64 = 0  # Only an RF64 or BW64 file states this.
+    offset = 12  # The first chunk comes after the magic, the file's size and the file's type, of 4 bytes each.
     for _ in range(_MAX_CHUNKS):
         header = read_at(file, offset, 8)  # A 4-byte id and a 4-byte size.
         chunk_id = header[:4]
@@ -217,7 +231,7 @@ def _find_audio_chunk(file: BinaryIO) -> _AudioChunk:
             return _AudioChunk(file_end, content_start, audio_size_64)
         if len(header) < 8 or size >= _UNKNOWN_SIZE_32:
             break
-        if chunk_id in (b"data", b"SSND"):
+        if chunk_id in (b"data", b"SSND"):  # The id of the audio chunk in WAV and in AIFF.
             return _AudioChunk(file_end, content_start, size)
         offset = content_start + size + size % 2  # A chunk is padded to an even size.
     return _AudioChunk()
@@ -225,6 +239,7 @@ def _find_audio_chunk(file: BinaryIO) -> _AudioChunk:
 
 def _wave64_end(file: BinaryIO) -> int:
     """Return the offset at which a Wave64 file says that its audio ends, or 0 if it does not say."""
+    # The file starts with a 16-byte id, its own 8-byte size and a 16-byte type. The chunks come after those.
     file_end = _read_int(file, 16, 8, "little")
     offset = 40
     for _ in range(_MAX_CHUNKS):
@@ -240,7 +255,7 @@ def _wave64_end(file: BinaryIO) -> int:
 
 def _caf_end(file: BinaryIO) -> int:
     """Return the offset at which an Apple CAF file says that its audio ends, or 0 if it does not say."""
-    offset = 8
+    offset = 8  # The first chunk comes after the file's 8-byte header.
     for _ in range(_MAX_CHUNKS):
         header = read_at(file, offset, 12)  # A 4-byte id and an 8-byte size.
         size = int.from_bytes(header[4:], "big")
@@ -254,6 +269,7 @@ def _caf_end(file: BinaryIO) -> int:
 
 def _au_end(file: BinaryIO) -> int:
     """Return the offset at which a Sun AU file says that its audio ends, or 0 if it does not say."""
+    # After the 4-byte magic, the header gives the audio's offset and its size, in 4 bytes each.
     audio_start = _read_int(file, 4, 4, "big")
     audio_size = _read_int(file, 8, 4, "big")
     return audio_start + audio_size if audio_size < _UNKNOWN_SIZE_32 else 0
@@ -262,6 +278,7 @@ def _au_end(file: BinaryIO) -> int:
 def _sphere_end(file: BinaryIO) -> int:
     """Return the size that a NIST SPHERE file's header implies. This is 0 for a compressed file, which states none."""
     header = read_at(file, 0, _SPHERE_HEADER_BYTES)
+    # The header is lines of text such as `sample_count -i 16000`. The audio's size is the product of three of them.
     factors = re.findall(rb"^(?:sample_count|channel_count|sample_n_bytes) -\w+ (\d+)$", header, re.MULTILINE)
     is_compressed = b"embedded-" in header
     if len(factors) != 3 or is_compressed:
@@ -271,6 +288,7 @@ def _sphere_end(file: BinaryIO) -> int:
 
 def _mp4_end(file: BinaryIO) -> int:
     """Return the offset at which an MP4 file's last box of media (`mdat`) or of metadata (`moov`) says that it ends."""
+    # A box is MP4's word for a chunk. Its size includes its own header.
     offset = 0
     end = 0
     for _ in range(_MAX_CHUNKS):
@@ -288,6 +306,7 @@ def _mp4_end(file: BinaryIO) -> int:
 
 def _matroska_end(file: BinaryIO) -> int:
     """Return the offset at which a Matroska or WebM file says that its Segment ends, or 0 if it does not say."""
+    # The Segment is the element that holds all the tracks. It starts with its id, followed by its size.
     head = read_at(file, 0, 128)
     id_offset = head.find(_MATROSKA_SEGMENT_ID)
     size_offset = id_offset + len(_MATROSKA_SEGMENT_ID)

@@ -2,7 +2,7 @@
 
 The format is detected from the file's content, never from its name. libsndfile decodes the files that it reads
 completely and correctly, and FFmpeg decodes the rest. A *repair* is a note on a block which says how a defect of the
-file was worked around.
+file was worked around. A *block* is an `AudioBlock`: consecutive samples, [time, channels], with their sample rate.
 """
 
 import errno
@@ -67,6 +67,7 @@ def decode_file(file: BinaryIO, max_seconds: float | None = None) -> Iterator[Au
     """Yield the blocks of a file's first audio track, all with the same sample rate and channel count.
 
     The blocks stop soon after `max_seconds`. Raises BadInput if the file is damaged or exceeds a limit.
+    If the file is several audio files that were concatenated, all of them are decoded, one after another.
     `file` must be a BytesIO or an unbuffered file, because the decoders read from its descriptor directly.
     """
     if not containers.file_size(file):
@@ -105,13 +106,16 @@ def _too_long_error() -> BadInput:
 
 
 def _decode_joined_files(file: BinaryIO, offsets: list[int]) -> Iterator[AudioBlock]:
-    """Decode a file that is several audio files concatenated, one part after another. `offsets` are their starts."""
+    """Decode a file that is several audio files concatenated, one after another.
+
+    `offsets` are the byte offsets at which those files start. The blocks of every file but the first get a repair note.
+    """
     if len(offsets) > MAX_JOINED_FILES:
         raise BadInput("undecodable", f"it is over {MAX_JOINED_FILES:,} files joined, which is the limit")
     for start, end in pairwise([*offsets, containers.file_size(file)]):
         file.seek(start)
-        with copy_to_temporary(file, end - start) as part:
-            for block in _decode_single_file(part, max_seconds=None):
+        with copy_to_temporary(file, end - start) as single_file:
+            for block in _decode_single_file(single_file, max_seconds=None):
                 if start == 0:
                     yield block
                 else:
@@ -121,6 +125,7 @@ def _decode_joined_files(file: BinaryIO, offsets: list[int]) -> Iterator[AudioBl
 def _decode_single_file(file: BinaryIO, max_seconds: float | None) -> Iterator[AudioBlock]:
     """Decode one file. If its size differs from the size in its header, repair it where that is safe, or reject it."""
     if missing_bytes := containers.missing_bytes(file):
+        # Some writers give the whole file's size as the size of the audio. Such a file only seems to be cut short.
         if not containers.size_counts_header(file):
             raise BadInput("truncated", f"by its own header the file lacks {missing_bytes} bytes or more")
         repair = "its header counts its own bytes as sound, and all the sound that it holds was read"
@@ -148,11 +153,12 @@ def _decode_with_best_decoder(file: BinaryIO, max_seconds: float | None) -> Iter
         # This FLAC states no length, so libsndfile would take the tag for a damaged frame.
         return ffmpeg.decode_blocks(file)
     if header.format == "MP3":
-        stated_frames = mp3.stated_frames(file)
+        stated_frames = mp3.stated_frames(file)  # The number of MP3 frames, if the file has a header for it.
         if stated_frames is None:
             # libsndfile would guess the length, and stop there.
             return ffmpeg.decode_blocks(file)
         if not mp3.is_regular(file, stated_frames):
+            # The frames are damaged or more than stated, so libsndfile would stop early. The text is the repair note.
             return ffmpeg.decode_blocks(file, "its frames are damaged or joined, and all that decode were taken")
     return _decode_with_libsndfile(file, max_seconds)
 
@@ -181,6 +187,7 @@ def _read_libsndfile_header(file: BinaryIO) -> _LibsndfileHeader | None:
 
 
 def _has_audio_at(sound_file: soundfile.SoundFile, frame: int) -> bool:
+    """Return True if a sample can be read at the position `frame`, which counts samples per channel."""
     with suppress(soundfile.LibsndfileError):
         return bool(sound_file.seek(frame) == frame and len(sound_file.read(1)))
     return False

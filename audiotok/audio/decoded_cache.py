@@ -7,8 +7,8 @@ It has two kinds of subfolder:
 - `STAGE-RATE` holds raw float32 mono samples for one stage, each named by the clip's hash. A *stage* is one computation
   that runs on every clip, such as a codec.
 
-No result depends on the cache. When it is full, an entry is simply not written, and whoever misses an entry reads or
-decodes the clip again.
+An *entry* is one file in such a subfolder. No result depends on the cache. When it is full, an entry is simply not
+written, and a process that finds no entry reads or decodes the clip again.
 
 The file of an entry that has been read is kept as a *spare*, for a later entry to overwrite. That takes a fifth of the
 time that writing to newly allocated memory pages does.
@@ -66,6 +66,7 @@ class DecodedAudioCache:
             return None
 
     def list_entries(self, subfolder: str) -> list[str]:
+        """Return the names of the entries in a subfolder, or an empty list if the subfolder does not exist."""
         try:
             return os.listdir(f"{self.folder}/{subfolder}")
         except FileNotFoundError:
@@ -97,7 +98,7 @@ class DecodedAudioCache:
         with suppress(OSError):
             if spare_subfolder := self.spare_subfolder_for(status.st_size):
                 os.makedirs(spare_subfolder, exist_ok=True)
-                os.rename(file.name, f"{spare_subfolder}/{status.st_ino}")
+                os.rename(file.name, f"{spare_subfolder}/{status.st_ino}")  # The inode number is a unique name.
             else:
                 os.unlink(file.name)
 
@@ -110,7 +111,7 @@ class DecodedAudioCache:
         """Return the folder for spare files within about 10% of `size` bytes, or None if that size is not reused."""
         if size not in REUSABLE_SIZES:
             return None
-        size_class = round(4 * math.log2(size))
+        size_class = round(4 * math.log2(size))  # There are four classes for each doubling of the size.
         return f"{self.spare_folder}/{size_class}"
 
     def tee(self, blocks: Iterable[AudioBlock], clip_hash: str) -> Iterator[AudioBlock]:
@@ -119,19 +120,19 @@ class DecodedAudioCache:
         The copies are kept only if the caller reads the blocks to the end.
         """
         with ExitStack() as stack:
-            outputs = []
+            writers_and_resamplers = []
             for spec in self.specs:
                 writer = stack.enter_context(CacheEntryWriter(self, spec.subfolder))
-                outputs.append((writer, MonoResampler(spec.rate_hz, spec.max_seconds)))
+                writers_and_resamplers.append((writer, MonoResampler(spec.rate_hz, spec.max_seconds)))
 
             for block in blocks:
-                for writer, resampler in outputs:
+                for writer, resampler in writers_and_resamplers:
                     if writer.has_room:
                         for samples in resampler.process(block):
                             writer.write(np.ascontiguousarray(samples).data)
                 yield block
 
-            for writer, resampler in outputs:
+            for writer, resampler in writers_and_resamplers:
                 for samples in resampler.flush():
                     writer.write(samples.data)
                 writer.commit(clip_hash)
@@ -202,4 +203,5 @@ class CacheEntryWriter:
         return self
 
     def __exit__(self, *_error: object) -> None:
+        """Delete the entry's temporary file, unless the entry was committed."""
         self._discard()

@@ -1,7 +1,8 @@
 """Read audio that is stored inside another file: in a cell of a Parquet or Arrow table, or in a tar or zip archive.
 
 A *cell* is a string that says where the audio is in that file. For a table it is `COLUMN:ROW`. For an archive it gives
-the member's offset and size.
+the offset and size of a *member*, which is one file in the archive. A *row group* is a run of a table's rows that is
+stored and read together. A `stat` is a file's size and etag, which identify a remote file in the download cache.
 """
 
 import struct
@@ -48,7 +49,7 @@ class EmbeddedAudioReader:
                 self._unread_cells[uri].append(cell)
         for cells in self._unread_cells.values():
             cells.sort(key=archives.member_offset, reverse=True)
-        # Copies of the members that were passed on the way to another member, by (uri, cell).
+        # Copies of the members that were read early because they lie before a requested member, by (uri, cell).
         self._saved_members: dict[tuple[str, str], BinaryIO] = {}
 
         self._archive_uri: str | None = None
@@ -85,6 +86,7 @@ class EmbeddedAudioReader:
         while unread_cells and archives.member_offset(unread_cells[-1]) <= archives.member_offset(cell):
             next_cell = unread_cells.pop()
             self._saved_members[uri, next_cell] = archives.read_member(archive, next_cell)
+        # No copy was saved if the archive is not a gzipped tar, or if this member has been requested before.
         return self._saved_members.pop((uri, cell), None) or archives.read_member(archive, cell)
 
     def _read_table_cell(self, uri: str, stat: files.FileStat, cell: str) -> Any:
@@ -101,7 +103,7 @@ class EmbeddedAudioReader:
 def _read_row_group(uri: str, stat: files.FileStat, column: str, row: int) -> _CachedRowGroup:
     """Read one column of the row group that contains `row`."""
     with open_row_groups(uri, stat) as groups:
-        first_rows = [0, *accumulate(groups.sizes)]
+        first_rows = [0, *accumulate(groups.sizes)]  # Groups of 10 and 5 rows give [0, 10, 15].
         index = bisect_right(first_rows, row) - 1
         rows = range(first_rows[index], first_rows[index + 1])
         return _CachedRowGroup(uri, rows, groups.read(index, [column])[column])
@@ -120,15 +122,15 @@ def _cell_value_to_file(value: Any) -> BytesIO:
     return _array_to_wav(value)
 
 
-def _array_to_wav(value: dict[str, Any]) -> BytesIO:
+def _array_to_wav(array_and_rate: dict[str, Any]) -> BytesIO:
     """Encode `{array, sampling_rate}` as a float32 WAV. Of an array's two axes, the shorter one is the channels."""
     # libsndfile is not used, since it writes the current time into the header. That would change the file's hash.
     from scipy.io import wavfile
 
     wav = BytesIO()
     try:
-        samples = np.array(value["array"], np.float32)
-        rate_hz = int(value["sampling_rate"])
+        samples = np.array(array_and_rate["array"], np.float32)
+        rate_hz = int(array_and_rate["sampling_rate"])
         if not 0 < rate_hz < _RATE_LIMIT_HZ:
             raise ValueError(f"its sampling_rate is {rate_hz}")
         is_channels_first = len(samples) < len(samples.T)

@@ -1,6 +1,8 @@
 """Decode audio with the FFmpeg that comes inside the PyAV package.
 
 A *repair* is a note on a block which says how a defect of the file was worked around.
+A *block* is an `AudioBlock`: consecutive samples, [time, channels], with their sample rate. In FFmpeg's terms, a
+*container* is the open file, a *packet* is a piece of compressed audio, and a *frame* is the samples decoded from it.
 """
 
 from collections.abc import Iterator
@@ -51,14 +53,17 @@ def _decode_frame_blocks(file: BinaryIO, repair: str | None, options: dict[str, 
 
 
 def _blocks_with_gaps_filled(container: Any, repair: str | None) -> Iterator[AudioBlock]:
-    """Yield a block for each frame of an open container, and silence wherever the frames' timestamps leave a gap."""
+    """Yield a block for each frame of an open container, and silence wherever the frames' timestamps leave a gap.
+
+    `repair` is set on each frame's block. If it is None, the blocks after a damaged packet get a note that says so.
+    """
     import av
 
     format_names = container.format.name.split(",")
     has_timestamps = not _TIMED.isdisjoint(format_names) and container.start_time is not None
     expected_time_s = (container.start_time or 0) / av.time_base  # When the next frame starts, if there is no gap.
-    for frame, samples, damaged_packets in _decode_frames(container):
-        if damaged_packets:
+    for frame, samples, damaged_count in _decode_frames(container):
+        if damaged_count:
             repair = repair or "a damaged packet was skipped"
         if has_timestamps and frame.time is not None:
             gap_s = frame.time - expected_time_s
@@ -78,7 +83,8 @@ def _decode_frames(container: Any) -> Iterator[tuple[Any, Samples, int]]:
 
     track = container.streams.audio[0]
     codec = track.codec_context
-    converters: dict[tuple[str, str, int], Any] = {}  # To interleaved float32, one for each format that occurs.
+    # A converter to interleaved float32 ("flt") for each (sample format, channel layout, sample rate) that occurs.
+    converter_by_format: dict[tuple[str, str, int], Any] = {}
     good_count = 0
     damaged_count = 0
     for packet in container.demux(track):
@@ -98,12 +104,13 @@ def _decode_frames(container: Any) -> Iterator[tuple[Any, Samples, int]]:
                 yield frame, np.asarray(frame.to_ndarray()).T, damaged_count
                 continue
             frame_format = (frame.format.name, frame.layout.name, frame.sample_rate)
-            if frame_format not in converters:
-                converters[frame_format] = av.AudioResampler(format="flt")
-            for converted in converters[frame_format].resample(frame):
+            if frame_format not in converter_by_format:
+                converter_by_format[frame_format] = av.AudioResampler(format="flt")
+            for converted in converter_by_format[frame_format].resample(frame):
                 samples = np.asarray(converted.to_ndarray(), np.float32).reshape(converted.samples, -1)
                 yield frame, samples, damaged_count
 
+    # If nothing could be decoded, even one damaged packet is too many.
     max_damaged_count = MAX_DAMAGED_PACKETS + MAX_DAMAGED_FRACTION * good_count if good_count else 0
     if damaged_count > max_damaged_count:
         raise BadInput("undecodable", f"{damaged_count} of its {damaged_count + good_count} packets are damaged")

@@ -1,4 +1,9 @@
-"""Measure the integrated loudness of a mono stream in LUFS, as ITU-R BS.1770 defines it."""
+"""Measure the integrated loudness of a mono stream in LUFS, as ITU-R BS.1770 defines it.
+
+The audio is first *K-weighted*, which is a filter that models hearing. Its energy is summed in *steps* of 100 ms, and
+four neighbouring steps make one *gating block* of 400 ms. A *gate* is a threshold under which a gating block is
+ignored. The loudness is the mean power of the other gating blocks, in decibels.
+"""
 
 from collections.abc import Iterable
 
@@ -13,7 +18,7 @@ STEP_SAMPLES = RATE_HZ // 10  # A new gating block starts every 100 ms.
 SILENT_LUFS = -70  # The absolute gate: a quieter block does not count.
 
 _STEPS_PER_BLOCK = 4
-_OFFSET_DB = -0.691
+_OFFSET_DB = -0.691  # The standard adds this to cancel the K-weighting's gain at 1 kHz.
 # The K-weighting filter as second-order sections: a high shelf, and then a high-pass.
 _K_WEIGHTING = (
     (1.53512485958697, -2.69169618940638, 1.19839281085285, 1, -1.69065929318241, 0.73248077421585),
@@ -31,7 +36,7 @@ def loudness_and_peak(blocks: Iterable[Samples]) -> tuple[float | None, float]:
     """
     from scipy.signal import sosfilt  # This is slow to import.
 
-    filter_state = np.zeros((2, 2))
+    filter_state = np.zeros((2, 2))  # Two values for each of the filter's two sections, carried between chunks.
     downsampler = soxr.ResampleStream(RATE_HZ, _LOW_RATE_HZ, 1)
     step_energies = []
     sample_count = 0
@@ -39,7 +44,7 @@ def loudness_and_peak(blocks: Iterable[Samples]) -> tuple[float | None, float]:
     for chunk in rechunk(blocks, 100 * STEP_SAMPLES):
         weighted, filter_state = sosfilt(_K_WEIGHTING, chunk, zi=filter_state)
         step_starts = np.arange(0, len(chunk), STEP_SAMPLES)
-        step_energies.append(np.add.reduceat(np.square(weighted), step_starts))
+        step_energies.append(np.add.reduceat(np.square(weighted), step_starts))  # The sum of squares in each step.
         sample_count += len(chunk)
         downsampled = downsampler.resample_chunk(chunk)
         peak = max(peak, np.abs(chunk).max(), np.abs(downsampled).max(initial=0))
@@ -59,6 +64,7 @@ def _block_powers(step_energies: NDArray[np.float64], sample_count: int) -> NDAr
     if sample_count < block_samples:
         return np.asarray(step_energies.sum(keepdims=True) / sample_count)
     step_count = round(sample_count / STEP_SAMPLES)
+    # Convolving with ones sums each run of four neighbouring steps.
     block_energies = np.convolve(step_energies[:step_count], np.ones(_STEPS_PER_BLOCK), "valid")
     return np.asarray(block_energies / block_samples)
 

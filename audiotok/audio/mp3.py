@@ -41,11 +41,12 @@ def stated_frames(file: BinaryIO) -> int | None:
     Returns 0 if that frame has no count, and None if the file does not start with such a frame.
     """
     first_frame = read_at(file, _first_frame_offset(file), 56)
+    # The marker's position depends on the frame's format, but it always lies within the first 44 bytes.
     marker = re.search(rb"Xing|Info", first_frame[:44])
     if not marker:
         return None
     fields = first_frame[marker.end() :]  # Four bytes of flags, and then four bytes for the count.
-    has_count = int.from_bytes(fields[:4]) & 1
+    has_count = int.from_bytes(fields[:4]) & 1  # The lowest flag says whether the count is present.
     return int.from_bytes(fields[4:8]) if has_count else 0
 
 
@@ -57,6 +58,7 @@ def is_regular(file: BinaryIO, stated_count: int) -> bool:
     frame_count, end_offset = _scan_leading_frames(file)
     if stated_count > 0 and frame_count > stated_count + _FRAME_COUNT_SLACK:
         return False
+    # If more frames come after the end of the first run, the file is damaged there or changes its format.
     return not _contains_frames(read_at(file, end_offset, _SEARCH_BYTES))
 
 
@@ -65,6 +67,7 @@ def _parse_header(header: bytes) -> tuple[int, tuple[int, bool]]:
     """Return `(frame length in bytes, (sample rate, is mono))`. The length is 0 if this is not a valid header."""
     if len(header) < _HEADER_BYTES or not _LAYER_3_SYNC.match(header):
         return 0, (0, False)
+    # The bits of bytes 1 to 3 are ...VV... BBBBRRP. CC......, for Version, Bitrate, Rate, Padding and Channel mode.
     version = (header[1] >> 3) & 0b11
     bitrate_index = header[2] >> 4
     rate_index = (header[2] >> 2) & 0b11
@@ -107,6 +110,7 @@ def _scan_leading_frames(file: BinaryIO) -> tuple[int, int]:
 
     frame_count = 0
     while True:
+        # Read a large piece of the file at a time. `offset` is the piece's start, and `position` is relative to that.
         content = read_at(file, offset, _READ_BYTES + _HEADER_BYTES)
         position = 0
         while position < _READ_BYTES:
@@ -124,6 +128,7 @@ def _contains_frames(content: bytes) -> bool:
 
 
 def _starts_run_of_frames(content: bytes, position: int) -> bool:
+    """Return True if `_MIN_FRAMES_IN_A_ROW` valid frames follow one another from `position` in `content`."""
     for _ in range(_MIN_FRAMES_IN_A_ROW):
         length, _format = _parse_header(content[position : position + _HEADER_BYTES])
         if length == 0:

@@ -1,4 +1,7 @@
-"""Decode audio in background threads while a model runs, with a bound on how far ahead they get."""
+"""Decode audio in background threads while a model runs, with a bound on how far ahead they get.
+
+A *stream* is an iterator that decodes one clip. Each of its items is a *block* of samples.
+"""
 
 import time
 from collections import deque
@@ -23,7 +26,7 @@ def read_ahead(
     """
 
     def consume(stream: Iterator[T], next_block: Future[T | None]) -> Iterator[T]:
-        """Yield a stream's blocks. Each block's successor is requested before the block is handed over."""
+        """Yield a stream's blocks. Before yielding a block, start to decode the next block in a thread."""
         while True:
             wait_start = time.perf_counter()
             block = next_block.result()

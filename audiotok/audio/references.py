@@ -2,6 +2,8 @@
 
 A *recording* is a whole audio file. It may be a file of its own, a member of an archive, or a cell of a table.
 A *span* is the part of a recording between a start time and an end time. A clip is either a recording or a span.
+A *block* is an `AudioBlock`: consecutive decoded samples, [time, channels]. Its *repair* is a note which says how the
+decoder worked around a defect of the file.
 """
 
 import tempfile
@@ -83,6 +85,7 @@ class AudioOpener:
         """Open a clip's whole recording without decoding it, as a BytesIO or as an unbuffered local file.
 
         Raises FileChanged if the file is no longer as it was when the run listed it.
+        The bytes come from `reference.cache` if they are there, and otherwise from the file, archive or table itself.
         """
         if reference.cache and reference.digest:
             cached_file = reference.cache.open_entry(FILE_BYTES_SUBFOLDER, reference.digest)
@@ -105,13 +108,17 @@ class AudioOpener:
             files.check_unchanged(reference.uri, reference.stat)
 
     def _decode(self, reference: AudioRef, max_seconds: float | None = None) -> Iterator[AudioBlock]:
+        """Open a recording and yield its decoded blocks, calling `on_block` for each."""
         with self.file(reference) as file:
             for block in decode_file(file, max_seconds):
                 self._on_block()
                 yield block
 
     def _recording_for_span(self, span: AudioRef) -> "_DecodedRecording":
-        """Return the decoded recording that a span is from. It is kept until the batch's last span of it is opened."""
+        """Return the decoded recording that a span is from, and decode it if this is its first span.
+
+        The recording stays in `_decoded_recordings` until all of its spans in the batch have been opened.
+        """
         recording = span.recording
         with self._lock:
             spans = self._spans_by_recording[recording]
@@ -122,11 +129,12 @@ class AudioOpener:
                 decoded = _DecodedRecording(self._decode(recording), spans)
             self._opened_span_counts[recording] += 1
             if self._opened_span_counts[recording] < len(spans):
-                self._decoded_recordings[recording] = decoded
+                self._decoded_recordings[recording] = decoded  # Put it back for the remaining spans.
             return decoded
 
 
 def _select_channel(block: AudioBlock, channel: int) -> AudioBlock:
+    """Return the block with only one of its channels, [time, 1]. Raise BadInput if it has no such channel."""
     channel_count = block.samples.shape[1]
     if channel >= channel_count:
         raise BadInput("bad_channel", f"there is no channel {channel} among its {channel_count}, which count from 0")
@@ -154,10 +162,13 @@ class _DecodedRecording:
             self._error = error
 
     def _store_needed_blocks(self, blocks: Iterator[AudioBlock], spans: Sequence[AudioRef]) -> None:
-        """Go through all the blocks, and write those that overlap a span to their place in the temporary file."""
+        """Go through all the blocks, and write those that overlap a span to their place in the temporary file.
+
+        This also records the recording's sample rate, channel count, length and first repair.
+        """
         # The (start_s, end_s) of the spans that have not been reached yet, with the earliest last.
         upcoming_spans = sorted(((span.start_s or 0, span.end_s or np.inf) for span in spans), reverse=True)
-        needed_until_s = -np.inf
+        needed_until_s = -np.inf  # The latest end of any span that has started so far.
         for block in blocks:
             self._rate_hz = block.rate_hz
             self._channels = block.samples.shape[1]
@@ -180,11 +191,14 @@ class _DecodedRecording:
         self._file.seek(frame * self._channels * _BYTES_PER_SAMPLE)
 
     def read_span(self, span: AudioRef, max_seconds: float | None) -> Iterator[AudioBlock]:
-        """Yield the blocks of a span's first `max_seconds`, or of all of it."""
+        """Yield the blocks of a span's first `max_seconds`, or of all of it.
+
+        Raises BadInput if the recording could not be decoded, or if the span lies outside it.
+        """
         if self._error is not None:
             raise self._error
         start, end = self._frame_range(span)
-        repair = self._repair if self._repair_frame < end else None
+        repair = self._repair if self._repair_frame < end else None  # A defect after the span does not affect it.
         end = min(end, self._frame_count)
         if max_seconds is not None:
             end = min(end, start + int(max_seconds * self._rate_hz) + 1)
@@ -215,9 +229,10 @@ class _DecodedRecording:
         """Guess why a span lies outside its recording, and return a sentence that tells the user what to set."""
         start = span.start_s or 0
         end = span.end_s or start
-        length = (end - start) or end
+        length = (end - start) or end  # If the span has no end or no length, its time is judged in its place.
         recording_seconds = self._frame_count / self._rate_hz
         if length >= _MIN_SPAN_IN_SMALL_UNITS:
+            # The times may not be seconds. Find a smaller unit in which the span would fit inside the recording.
             for unit, units_per_second in (("milliseconds", 1000), ("samples", self._rate_hz)):
                 if end / units_per_second <= recording_seconds + SPAN_SLACK_SECONDS:
                     return f"The times look like {unit}: if so, set `time_unit: {unit}` on its source."

@@ -37,6 +37,7 @@ def mel_bands(rate_hz: int, n_fft: int, bands: int, low_hz: float, high_hz: floa
 
     The matrix is sparse, since each bin contributes to at most two bands.
     """
+    # Each band is a triangle over three neighbouring edges, which are evenly spaced on the mel scale.
     edges_hz = _mel_to_hz(np.linspace(_hz_to_mel(low_hz), _hz_to_mel(high_hz), bands + 2))
     left = edges_hz[:-2, None]
     centre = edges_hz[1:-1, None]
@@ -80,6 +81,7 @@ def centred_magnitudes(blocks: Iterable[Samples], window: Samples, hop_samples: 
         spectra = magnitudes(buffer, window, hop_samples)
         yield spectra
         consumed_samples = len(spectra) * hop_samples
+        # Keep the samples from the start of the next frame onwards, because frames overlap.
         buffer = np.concatenate([buffer[consumed_samples:], chunk])
     buffer = np.pad(buffer, (left_padding, half_window), "reflect")
     yield magnitudes(buffer, window, hop_samples)

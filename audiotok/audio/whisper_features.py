@@ -28,6 +28,7 @@ class WhisperFeatures:
     """
 
     def __init__(self, file: tempfile.SpooledTemporaryFile[bytes], blocks: Iterable[Samples], bands: int) -> None:
+        """Compute the log-mel frames of a mono stream, write them to `file`, and work out the floor."""
         self._file = file
         self._bands = bands
         self._frame_bytes = bands * _BYTES_PER_VALUE
@@ -40,13 +41,14 @@ class WhisperFeatures:
             peaks.append(log_mel[:-1].max(initial=-np.inf))
             peaks.append(log_mel[-1].max())
         self._floor = max(peaks[:-1]) - _DYNAMIC_RANGE
-        self.frames = file.tell() // self._frame_bytes - 1
+        self.frames = file.tell() // self._frame_bytes - 1  # Without the last frame.
 
     def between(self, start: int, end: int) -> Samples:
         """Return the frames from `start` up to `end`, floored and scaled as Whisper expects: [frames, bands]."""
         self._file.seek(start * self._frame_bytes)
         content = self._file.read((end - start) * self._frame_bytes)
         log_mel = np.frombuffer(content, np.float32).reshape(-1, self._bands)
+        # `(x + 4) / 4` is Whisper's own scaling, which brings the values to about -1 to 1.
         return np.asarray((log_mel.clip(min=self._floor) + 4) / 4, np.float32)
 
 

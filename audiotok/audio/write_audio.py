@@ -34,6 +34,7 @@ class _ErrorRecordingFile:
         return 0
 
     def write(self, content: bytes) -> int:
+        """Write to the file. Always report success, because `raise_if_failed` raises any error later."""
         self._call(self._file.write, content)
         return len(content)
 
