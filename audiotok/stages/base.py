@@ -20,6 +20,10 @@ reads captions or another stage's results, write two classes:
     class WordsSettings(StageSettings):
         def build(self, pins):
             return [Words()]
+
+A *result* is a dict with one input's value for each column. A stage's *fingerprint* is a hash of all that defines its
+results, and they are stored under it. A *worker* is a process that runs stages. The *decoded-audio cache* is a folder
+in shared memory, where one worker leaves decoded samples for another.
 """
 
 import math
@@ -161,7 +165,7 @@ class Stage(ABC, Generic[Input]):
         return {}
 
     def description(self) -> dict[str, Any]:
-        """Return the facts about this stage that a published version of the dataset records for its readers."""
+        """Return the facts about this stage that are saved with the published dataset, as values that JSON can hold."""
         return self.identity()
 
     @cached_property
@@ -171,11 +175,11 @@ class Stage(ABC, Generic[Input]):
 
     def depends_on(self, input: InputKind) -> bool:
         """Return True if this stage reads that kind of input, either directly or through another stage's result."""
-        for source in self.reads:
-            if isinstance(source, StageOutput):
-                if source.stage.depends_on(input):
+        for dependency in self.reads:
+            if isinstance(dependency, StageOutput):
+                if dependency.stage.depends_on(input):
                     return True
-            elif source == input:
+            elif dependency == input:
                 return True
         return False
 
@@ -221,6 +225,11 @@ class AudioStage(Stage[AudioRef]):
 
     @property
     def want(self) -> AudioSpec | None:
+        """Return the sample rate and length at which another worker may decode audio in advance for this stage.
+
+        This is None if a subclass overrides `resample`, because other workers use only the default resampler. It is
+        also None while `rate_hz` is not set.
+        """
         uses_default_resampler = type(self).resample is AudioStage.resample
         if uses_default_resampler and hasattr(self, "rate_hz"):
             return AudioSpec(self.name, self.rate_hz, self.max_seconds)
@@ -236,25 +245,26 @@ class AudioStage(Stage[AudioRef]):
         def add_waiting_time(seconds: float) -> None:
             self.waited_seconds += seconds
 
+        # All the clips of a batch share one cache, in which a clip's samples are named by its hash, `content`.
         cache = batch[0].cache if batch else None
         spec = self.want
-        cached_contents: set[str] = set()  # the content hashes of the clips in the cache
+        cached_clip_hashes: set[str] = set()
         if cache and spec:
-            cached_contents = set(cache.list_entries(spec.subfolder))
+            cached_clip_hashes = set(cache.list_entries(spec.subfolder))
 
-        uncached = [reference for reference in batch if reference.content not in cached_contents]
+        uncached = [reference for reference in batch if reference.content not in cached_clip_hashes]
         opener = AudioOpener(uncached)
         threads = 1 if self.device == "cpu" else DECODE_THREADS_PER_GPU
         decoders = (_decode_clip(self, opener, reference) for reference in uncached)
         prefetched = read_ahead(decoders, threads, add_waiting_time)
 
         for reference in batch:
-            if cache and spec and reference.content and reference.content in cached_contents:
+            if cache and spec and reference.content and reference.content in cached_clip_hashes:
                 blocks = cache.take(spec, reference.content)
                 if blocks is None:  # it was taken from the cache after we listed the entries
                     blocks = _decode_clip(self, AudioOpener([reference]), reference)
             else:
-                blocks = next(prefetched)
+                blocks = next(prefetched)  # `prefetched` has the uncached clips, in the batch's order
             apply_clip_gain = partial(apply_gain, gain_db=reference.gain_db)
             yield map(apply_clip_gain, blocks)
 
@@ -264,7 +274,7 @@ def _decode_clip(stage: AudioStage, opener: AudioOpener, reference: AudioRef) ->
     try:
         yield from stage.resample(opener.blocks(reference, stage.max_seconds))
     except BadInput as error:
-        # The probe step has already decoded these same bytes, so a decoder error now is a failed read and not a bad
+        # An earlier step has already decoded these same bytes, so a decoder error now is a failed read and not a bad
         # clip. An OSError is retried, whereas a BadInput would be stored as a rejection.
         if error.reason in DECODER_REASONS:
             raise OSError(f"Reading {reference.uri} failed: {error.detail}") from error
@@ -279,6 +289,7 @@ class ClipStage(AudioStage):
         """Return the result for one clip's mono float32 blocks. To reject the clip, return or raise `BadInput`."""
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        """Yield the result of `process_clip` for each clip, or the `BadInput` that decoding or processing it raised."""
         for blocks in self.clips(batch):
             try:
                 yield self.process_clip(blocks)

@@ -2,6 +2,9 @@
 
 The three stages store their results separately. A new caption therefore embeds no audio, and turning on `audio` embeds
 no text again.
+
+A *stage* computes one *result*, a dict of column values, for each caption or clip. Results are stored under the stage's
+*fingerprint*, a hash that includes its `identity()`. A *recipe* is the user's YAML file.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,6 +42,10 @@ class ClapSettings(StageSettings):
     audio: bool = False  # also embed the audio and score each caption
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
+        """Return the text stage, and with `audio: true` also the audio stage and the score stage.
+
+        `pins` finds the model's files, and remembers between runs which commit was used.
+        """
         checkpoint = pins.find("clap", self.model, self.revision, find_embedder_files)
         model = _SharedEmbedder(checkpoint, self.max_tokens)
         text_stage = ClapTextStage(model)
@@ -96,9 +103,11 @@ class ClapTextStage(Stage[str]):
         )
 
     def identity(self) -> dict[str, Any]:
+        """Return all that affects an embedding: the hash of the weights, the precision and `max_tokens`."""
         return {**self._model.identity(), "max_tokens": self._model.max_tokens}
 
     def description(self) -> dict[str, Any]:
+        """Return the model's name, commit and settings, which are saved with the published dataset."""
         checkpoint = self._model.checkpoint
         return {"model": checkpoint.model, "commit": checkpoint.commit, **self.identity()}
 
@@ -107,6 +116,10 @@ class ClapTextStage(Stage[str]):
         self.warnings = self._embedder.warnings
 
     def process(self, batch: Sequence[str]) -> Iterator[Result | BadInput]:
+        """Yield each caption's token count, hidden states [max_tokens, width] and pooled vector.
+
+        A caption whose embedding is not finite gives a `BadInput` instead.
+        """
         for start in range(0, len(batch), GPU_ROBERTA_BATCH):
             captions = batch[start : start + GPU_ROBERTA_BATCH]
             sequences, pooled_vectors = self._embedder.encode_text(captions)
@@ -155,9 +168,11 @@ class ClapScoreStage(Stage[tuple[Any, Any]]):
         self._input_fingerprints = {"text": text.fingerprint, "audio": audio.fingerprint}
 
     def identity(self) -> dict[str, Any]:
+        """Return the fingerprints of the two embedding stages, so that scores are recomputed when either changes."""
         return dict(self._input_fingerprints)
 
     def process(self, batch: Sequence[tuple[Any, Any]]) -> Iterator[Result]:
+        """Yield the cosine similarity of each (caption's pooled vector, clip's audio embedding) pair."""
         for text_vector, audio_vector in batch:
             text = np.asarray(text_vector, np.float64)
             audio = np.asarray(audio_vector, np.float64)
@@ -168,7 +183,7 @@ class ClapScoreStage(Stage[tuple[Any, Any]]):
 @register_filter("min_clap_score", float, "low_clap_score", reads=["clap_score"])
 def _min_clap_score(clip: Clip, min_score: float) -> str | None:
     """Return why the clip is rejected if its best caption scores under `min_score`. A clip with no caption passes."""
-    best_score = max(clip["clap_score"], default=min_score)
+    best_score = max(clip["clap_score"], default=min_score)  # the clip has one score for each of its captions
     if best_score < min_score:
         return f"its best caption scores {best_score:.3f}, under {min_score:g}"
     return None

@@ -1,6 +1,8 @@
 """The `codec` stage, which encodes each clip as discrete tokens of shape [frames, codebooks].
 
-A codec's geometry is its sample rate, its frame rate and the sizes of its codebooks.
+A codec's *geometry* is its sample rate, its frame rate and the sizes of its codebooks. A *stage* computes one *result*,
+a dict of column values, for each clip. Results are stored under the stage's *fingerprint*, a hash that includes its
+`identity()`. A *recipe* is the user's YAML file, and a *worker* is a process that runs stages.
 """
 
 import copy
@@ -32,6 +34,8 @@ class CodecStageSettings(CodecSettings, StageSettings):
     order = 2
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
+        """Return the codec stage. `pins` finds the model's files, and remembers between runs which commit was used."""
+        # The codec is also looked up with no limit on its codebooks, to learn how many the model has.
         with_all_codebooks = self.model_copy(update={"codebooks": None})
         full_geometry = find_codec(with_all_codebooks, pins).geometry
         return [CodecStage(self.model, find_codec(self, pins), full_geometry)]
@@ -54,6 +58,7 @@ class CodecStage(AudioStage):
         self.schema = pa.schema([hidden_field("frames", pa.int64()), tokens_field(codec.geometry.codebook_sizes)])
 
     def identity(self) -> dict[str, Any]:
+        """Return all that affects the tokens: the codec's code revision, weights, precision, geometry and options."""
         codec = self._codec
         return {
             "codec": [codec.kind, codec.revision],
@@ -64,6 +69,7 @@ class CodecStage(AudioStage):
         }
 
     def description(self) -> dict[str, Any]:
+        """Return the model's name, commit, frame rate and settings, which are saved with the published dataset."""
         codec = self._codec
         return {
             "model": self._model,
@@ -73,7 +79,11 @@ class CodecStage(AudioStage):
         }
 
     def shortcuts(self) -> list[Stage[Any]]:
-        """Return a stage for each larger number of codebooks, which slices tokens that were stored with that many."""
+        """Return stages that get this stage's tokens without encoding, from tokens stored with more codebooks.
+
+        If this stage keeps 8 of 32 codebooks, there is one such stage for each count from 9 to 32. `wider_stage` is
+        never run. It only gives the fingerprint under which an earlier run would have stored those tokens.
+        """
         shortcuts: list[Stage[Any]] = []
         codebooks = self._codec.geometry.codebooks
         for stored_codebooks in range(codebooks + 1, self._full_geometry.codebooks + 1):
@@ -91,7 +101,7 @@ class CodecStage(AudioStage):
     @property
     def want(self) -> AudioSpec | None:
         """Return the sample rate at which other workers may decode in advance, unless the codec resamples itself."""
-        if self._codec.resamples_plainly:
+        if self._codec.resamples_plainly:  # the codec uses audiotok's default resampler
             return AudioSpec(self.name, self._codec.geometry.sample_rate_hz)
         return None
 
@@ -99,11 +109,12 @@ class CodecStage(AudioStage):
         return self._codec.resample(blocks)
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
-        for outcome in self._codec.encode_each(self.clips(batch)):
-            if isinstance(outcome, BadInput):
-                yield outcome
+        """Decode and encode each clip. Yield its tokens [frames, codebooks] and frame count, or why it is rejected."""
+        for tokens_or_rejection in self._codec.encode_each(self.clips(batch)):
+            if isinstance(tokens_or_rejection, BadInput):
+                yield tokens_or_rejection
             else:
-                yield {"frames": len(outcome), "tokens": outcome}
+                yield {"frames": len(tokens_or_rejection), "tokens": tokens_or_rejection}
 
 
 class FirstCodebooksStage(Stage[Tokens]):
@@ -123,5 +134,6 @@ class FirstCodebooksStage(Stage[Tokens]):
         self._codebooks = codebooks
 
     def process(self, batch: Sequence[Tokens]) -> Iterator[Result]:
+        """Yield each clip's stored tokens [frames, codebooks], cut down to the first codebooks."""
         for tokens in batch:
             yield {"frames": len(tokens), "tokens": tokens[:, : self._codebooks]}

@@ -42,7 +42,7 @@ def infer_column_type(value: Any) -> str:
 
 def is_storable_type(column_type: str) -> bool:
     """Return True if a result of `infer_column_type` is a scalar type or an array type."""
-    return column_type in SCALAR_TYPES or "[" in column_type
+    return column_type in SCALAR_TYPES or "[" in column_type  # only an array type, such as "float32[2]", has a bracket
 
 
 def _split_array_type(column_type: str) -> tuple[str, str]:
@@ -78,7 +78,11 @@ def convert_to_column_type(value: Any, column_type: str) -> Any:
 
 
 def _convert_scalar(value: Any, value_type: str, column_type: str) -> Any:
-    """Convert a value for a scalar column. `value_type` is the value's inferred type, so "float" for any number."""
+    """Return a value as the Python float, int, bool or str that `column_type` names. NaN and infinity become None.
+
+    `value_type` is the value's inferred type, which is "float" for any number. An "int" column takes a float that is a
+    whole number, such as 3.0. Raise TypeError if the types do not match, or ValueError if the value does not fit.
+    """
     if isinstance(value, np.generic) or hasattr(value, "ndim"):  # a NumPy scalar, an array or a tensor
         value = value.item()
     if value is None:

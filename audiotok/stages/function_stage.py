@@ -2,6 +2,10 @@
 
 The function returns a dict of columns for one clip. Its keyword parameters become the stage's keys in the recipe.
 Column types are strings such as "float" for a scalar, or "float32[2]" for an array with two dimensions.
+
+A *stage* computes one *result*, a dict of column values, for each clip. Results are stored under the stage's
+*fingerprint*, a hash that includes its `identity()`. A *recipe* is the user's YAML file. A *settings class* is the
+pydantic model that validates a stage's keys in the recipe, and builds the stage.
 """
 
 import inspect
@@ -66,18 +70,23 @@ class FunctionStage(AudioStage):
         self.rate_hz = rate_hz
         self.revision = revision
         self.function = function
-        self._source = source
+        self._source_code = source
         self._settings = settings
 
     def description(self) -> dict[str, Any]:
+        """Return the sample rate and the keyword arguments as JSON values, which are saved with the dataset."""
         json_settings = json.loads(json.dumps(self._settings, default=str))  # other objects become strings
         return {"rate_hz": self.rate_hz, "settings": json_settings}
 
     def identity(self) -> dict[str, Any]:
-        return {"source": self._source, **self.description()}
+        """Return all that affects the results: the function's source code, the sample rate and the arguments."""
+        return {"source": self._source_code, **self.description()}
 
     def set_column_types(self, column_types: dict[str, str]) -> None:
-        """Set the stage's schema from a dict that maps each column's name to its type."""
+        """Set the stage's schema from a dict that maps each column's name to its type.
+
+        Raise AudiotokError if a name belongs to a built-in stage's column.
+        """
         for name in column_types:
             if name in _BUILT_IN_COLUMNS:
                 raise AudiotokError(
@@ -106,6 +115,7 @@ class FunctionStage(AudioStage):
         return column_types
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        """Call the user's function on each whole clip. Yield its columns in their types, or why it is rejected."""
         for reference, blocks in zip(batch, self.clips(batch), strict=True):
             try:
                 samples = np.concatenate(list(blocks))
@@ -115,7 +125,10 @@ class FunctionStage(AudioStage):
                 yield rejection
 
     def _call_function(self, samples: Samples, clip_name: str) -> Result:
-        """Call the user's function and return its dict. `clip_name` is used in error messages."""
+        """Call the user's function and return its dict. `clip_name` is used in error messages.
+
+        Raise AudiotokError, which stops the run, if the function has a bug or does not return a dict of columns.
+        """
         try:
             result = self.function(samples, **self._settings)
         except (BadInput, MemoryError, OSError):  # a rejected clip, or an error that a retry may cure
@@ -129,7 +142,10 @@ class FunctionStage(AudioStage):
         return dict(result)
 
     def _convert_result(self, result: Result, clip_name: str) -> Result:
-        """Convert each value to its column's type, in place. A missing column counts as None."""
+        """Convert each value to its column's type, in place. A missing column counts as None.
+
+        Raise AudiotokError if the result has a column that the stage's schema lacks.
+        """
         for name in result:
             if name not in self._column_types:
                 raise AudiotokError(
@@ -178,6 +194,7 @@ class _FunctionSettings(StageSettings):
     registered_function: ClassVar[_RegisteredFunction]
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
+        """Return the stage for the user's function. If no column types were declared, infer them from a trial call."""
         registered = self.registered_function
         stage = FunctionStage(
             registered.name,
@@ -189,7 +206,7 @@ class _FunctionSettings(StageSettings):
         )
         column_types = registered.column_types
         if not column_types:
-            # The store remembers the inferred types, so that later runs need not call the function to learn them.
+            # `pins` saves the inferred types, so that later runs need not call the function to learn them.
             column_types = pins.remember(f"{registered.name}-{stage.fingerprint}", stage.infer_column_types)
         stage.set_column_types(column_types)
         return [stage]
@@ -203,12 +220,14 @@ class _FunctionSettings(StageSettings):
         defaults = self.registered_function.defaults
         arguments = dict(defaults)
         for field_name, field in type(self).model_fields.items():
-            keyword = field.alias  # None for the inherited field `kind`
-            if keyword and field_name in self.model_fields_set:
-                value = getattr(self, field_name)
-                if keyword not in defaults or value != defaults[keyword]:
-                    arguments[keyword] = value
-        return arguments | (self.model_extra or {})
+            keyword = field.alias  # the name of the function's parameter, or None for the inherited field `kind`
+            is_set_in_recipe = field_name in self.model_fields_set
+            if keyword and is_set_in_recipe:
+                recipe_value = getattr(self, field_name)
+                if keyword not in defaults or recipe_value != defaults[keyword]:
+                    arguments[keyword] = recipe_value
+        extra_keywords = self.model_extra or {}  # the recipe's other keys, for a function that takes `**kwargs`
+        return arguments | extra_keywords
 
 
 class _AnyKeywordFunctionSettings(_FunctionSettings):
@@ -272,6 +291,8 @@ def _pydantic_fields(keywords: list[Parameter], defaults: dict[str, Any]) -> dic
     for keyword in keywords:
         annotation = Any if keyword.annotation is Parameter.empty else keyword.annotation
         is_required = keyword.default is Parameter.empty
+        # pydantic takes `...` to mean "required". A default that is not in `defaults` becomes None here. That None is
+        # never passed to the function, which then uses its own default.
         default = ... if is_required else defaults.get(keyword.name)
         # The real name is only an alias, since it may equal the name of a method such as `build`.
         fields[f"key_{keyword.name}"] = (annotation, Field(default, alias=keyword.name))

@@ -2,6 +2,9 @@
 
 The first stage measures each clip. The second computes a gain from that measurement, so a new target decodes no audio
 to measure it again. Every later stage receives the audio with the gain applied.
+
+A *stage* computes a dict of column values for each clip. These are stored under the stage's *fingerprint*, a hash that
+includes its `identity()`. A *recipe* is the user's YAML file.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,6 +35,7 @@ class LoudnessStage(ClipStage):
     )
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result | BadInput:
+        """Return the clip's loudness in LUFS and its peak, or a rejection if it is silent."""
         lufs, peak = loudness_and_peak(blocks)
         if lufs is None:
             return BadInput("silent", f"it is under {SILENT_LUFS} LUFS throughout, and so has no loudness to set")
@@ -58,9 +62,11 @@ class GainStage(Stage[tuple[float, float]]):
         self._target_lufs = target_lufs
 
     def identity(self) -> dict[str, Any]:
+        """Return all that affects a gain: how the loudness was measured, and the target."""
         return {"measured": self._loudness_stage.fingerprint, "target_lufs": self._target_lufs}
 
     def process(self, batch: Sequence[tuple[float, float]]) -> Iterator[Result]:
+        """Yield the gain for each clip's (loudness in LUFS, peak), with a warning if the peak limits the gain."""
         warning = f"Clips that stay under {self._target_lufs:g} LUFS, since their peaks would clip"
         for lufs, peak in batch:
             wanted_gain_db = self._target_lufs - lufs

@@ -1,6 +1,8 @@
 """The `mel` stage, which stores a mel spectrogram of the start of each clip as an 8-bit image.
 
 The images are equal to those of the `Mel` class in the diffusers library, and the settings have the same names.
+
+A *stage* computes a dict of column values for each clip, and these are stored. A *recipe* is the user's YAML file.
 """
 
 import os
@@ -52,13 +54,16 @@ class MelStage(ClipStage):
         self.settings = settings
         self.schema = pa.schema([array_field("mel", "u1", (settings.y_res, settings.x_res))])
         self.rate_hz = settings.sample_rate
+        # N samples give `1 + N // hop_length` centred frames, so this is the most that gives `x_res` frames.
         self._max_samples = settings.x_res * settings.hop_length - 1
         self.max_seconds = self._max_samples / self.rate_hz + RESAMPLER_REACH_SECONDS
 
     def identity(self) -> dict[str, Any]:
+        """Return the settings that affect the image. Stored images are reused only while these stay the same."""
         return self.settings.model_dump(exclude={"kind"})
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
+        """Return `{"mel": image}` for the start of a clip, which is given as blocks of mono samples."""
         samples = np.concatenate(list(blocks))[: self._max_samples]
         mel_power = self._mel_power(samples)
         return {"mel": _power_to_image(mel_power, self.settings.top_db)}

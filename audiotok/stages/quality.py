@@ -1,4 +1,7 @@
-"""The `quality` stages, which measure how clean a clip's speech is (DNSMOS) and the bandwidth of its audio."""
+"""The `quality` stages, which measure how clean a clip's speech is (DNSMOS) and the bandwidth of its audio.
+
+A *stage* computes a dict of column values for each clip, and these are stored. A *recipe* is the user's YAML file.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,6 +53,7 @@ class DnsmosStage(ClipStage):
         self._weights_digest = digest_file(str(_dnsmos_model_path()))
 
     def identity(self) -> dict[str, Any]:
+        """Return the hash of the model's file. Stored scores are reused only while it stays the same."""
         return {"weights": self._weights_digest}
 
     def load(self, device: str) -> None:
@@ -75,6 +79,7 @@ class BandwidthStage(ClipStage):
     schema = pa.schema([score_field("bandwidth_hz", "higher", "Bandwidth in Hz")])
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
+        """Return the highest frequency whose power, summed over the clip, is within `BANDWIDTH_DB` of the maximum."""
         window = hann_window(BANDWIDTH_FFT, BANDWIDTH_FFT)
         hop = BANDWIDTH_FFT // 2
         power = np.zeros(BANDWIDTH_FFT // 2 + 1)  # for each FFT bin, summed over all frames

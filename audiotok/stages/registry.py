@@ -1,4 +1,8 @@
-"""The registry of the kinds of stage that a recipe can list under `stages`, both built-in and from plug-ins."""
+"""The registry of the kinds of stage that a recipe can list under `stages`, both built-in and from plug-ins.
+
+A *stage* computes a dict of column values for each clip, and its *kind* is the name under which it is registered, such
+as "mel". A *recipe* is the user's YAML file, and a *plug-in* is a Python file that the recipe loads.
+"""
 
 import importlib
 import pkgutil
@@ -78,6 +82,7 @@ def register_stage(
     """
 
     def register(definition: T) -> T:
+        """Register a settings class, or one made from a function, under `name`. Refuse a built-in stage's name."""
         check_stage_name(name)
         is_built_in = (definition.__module__ or "").startswith(_BUILT_IN_MODULE_PREFIX)
         if is_built_in:

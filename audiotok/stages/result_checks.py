@@ -1,4 +1,8 @@
-"""Check that a stage's result can be stored in the types of its Arrow schema without losing information."""
+"""Check that a stage's result can be stored in the types of its Arrow schema without losing information.
+
+A stage's *result* is a dict of column values for one clip or caption. A field that holds arrays declares their dtype
+and shape in its metadata.
+"""
 
 import json
 import numbers
@@ -32,6 +36,7 @@ def cast_without_loss(value: Any, dtype: str) -> NDArray[Any]:
         if original.dtype.kind == converted.dtype.kind == "f":
             changed = np.isfinite(original) & ~np.isfinite(converted)
         else:
+            # Comparing two dtypes may itself round, as int64 and float64 do. So also compare after casting back.
             round_trip = converted.astype(original.dtype)
             changed = (converted != original) | (round_trip != original)
     if changed.any():
@@ -53,6 +58,7 @@ def _validate_array(field: pa.Field, value: Any) -> NDArray[Any]:
 
 
 def _matches_shape(shape: tuple[int, ...], declared_shape: list[int]) -> bool:
+    """Return True if `shape` equals `declared_shape`, in which -1 matches any length."""
     if len(shape) != len(declared_shape):
         return False
     return all(declared in (_ANY_LENGTH, length) for length, declared in zip(shape, declared_shape, strict=True))

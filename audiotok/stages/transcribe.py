@@ -1,6 +1,9 @@
 """The `transcribe` stages, which transcribe each clip with Whisper and compare the transcript with its captions.
 
 The two stages store their results separately, so editing a caption does not transcribe the clip again.
+
+A *stage* computes a dict of column values for each clip. These are stored under the stage's *fingerprint*, a hash that
+includes its `identity()`. A *recipe* is the user's YAML file, and a *worker* is a process that runs stages.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,6 +35,7 @@ _ComparisonInput = tuple[str, str | None, str | None, list[str]]
 
 
 def _check_is_whisper(model: str, config: ModelConfig) -> None:
+    """Raise AudiotokError unless `config`, which is the model's config.json, describes a Whisper model."""
     if config.get("model_type") != "whisper":
         raise AudiotokError(
             f"{model} is not Whisper in transformers' format (its model_type is {config.get('model_type')}). "
@@ -45,7 +49,8 @@ def _estimate_memory_bytes(config: ModelConfig) -> int:
     encoder_layers: int = config.get("encoder_layers", 0)
     decoder_layers: int = config.get("decoder_layers", 0)
 
-    # Each of these is a count of floats.
+    # Each of these is a count of floats, which take 4 bytes each. An encoder layer has 4 * width² weights for attention
+    # and 8 * width² for its feed-forward block. A decoder layer has 4 * width² more, for cross-attention.
     layer_weights = width**2 * (12 * encoder_layers + 16 * decoder_layers)
     token_embeddings = width * 104_000  # two copies of the vocabulary
     kv_caches = width * 31_000 * decoder_layers  # keys and values for the eight clips that are decoded together
@@ -64,6 +69,10 @@ class TranscribeSettings(StageSettings):
     language: Name | None = None  # None lets Whisper detect the language
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
+        """Return the stage that transcribes and the stage that compares transcripts with captions.
+
+        `pins` finds the model's files, and remembers between runs which commit was used.
+        """
         # Find the voice activity detector first, so that a missing package is reported before a long download.
         vad_digest = digest_file(str(vad_file()))
         extra_files = ("generation_config.json", _SPELLINGS_FILE)
@@ -97,6 +106,7 @@ class TranscribeStage(AudioStage):
         self.memory_bytes = _estimate_memory_bytes(checkpoint.config)
 
     def identity(self) -> dict[str, Any]:
+        """Return all that affects a transcript: the hashes of Whisper and the speech detector, and the settings."""
         return {
             "weights": self.checkpoint.digest,
             "vad": self._vad_digest,
@@ -105,6 +115,7 @@ class TranscribeStage(AudioStage):
         }
 
     def description(self) -> dict[str, Any]:
+        """Return the model's name, commit and settings, which are saved with the published dataset."""
         return {"model": self.checkpoint.model, "commit": self.checkpoint.commit, **self.identity()}
 
     def load(self, device: str) -> None:
@@ -115,6 +126,7 @@ class TranscribeStage(AudioStage):
         self.warnings = self._transcriber.warnings
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+        """Yield each clip's transcript and language, or a `BadInput`. `doubt` says why a clip has no transcript."""
         for outcome in self._transcriber.transcribe(self.clips(batch)):
             if isinstance(outcome, BadInput):
                 yield outcome
@@ -152,13 +164,19 @@ class CompareCaptionsStage(Stage[_ComparisonInput]):
         self._transcribe_stage = transcribe_stage
 
     def identity(self) -> dict[str, Any]:
+        """Return the transcribe stage's fingerprint, so that the rates are recomputed when that stage changes."""
         return {"transcripts": self._transcribe_stage.fingerprint}
 
     def load(self, device: str) -> None:
+        """Load Whisper's table of English spelling variants, so that a variant does not count as an error."""
         spellings = self._transcribe_stage.checkpoint.read_json(_SPELLINGS_FILE)
         self._error_rates = ErrorRates(spellings)
 
     def process(self, batch: Sequence[_ComparisonInput]) -> Iterator[Result | BadInput]:
+        """Yield each clip's error rates for the caption that has the lowest character error rate.
+
+        For a clip with no caption, yield its transcript as its new caption, or a rejection if it has no transcript.
+        """
         for transcript, language, reject_reason, captions in batch:
             if captions:
                 cer, wer = min(self._error_rates.cer_and_wer(caption, transcript, language) for caption in captions)
