@@ -2,6 +2,8 @@
 
 An error is permanent if trying again cannot cure it, as with a mistake in a recipe. Every other error is transient, as
 with a lost connection, and the task that raised it is retried.
+
+A *recipe* is the user's YAML file of settings. A *plug-in* is the user's own Python code, which a recipe can load.
 """
 
 import errno
@@ -42,7 +44,7 @@ class BadInput(AudiotokError):
     """
 
     def __init__(self, reason: object, detail: object) -> None:
-        self.reason = str(reason or "bad_input")  # Never empty, since a stored result with no reason is accepted.
+        self.reason = str(reason or "bad_input")  # Never empty: an empty reason would mean "not rejected".
         # A file name may hold characters that are not valid UTF-8, which could not be stored. They are escaped.
         self.detail = "" if detail is None else str(detail).encode(errors="backslashreplace").decode()
         super().__init__(self.reason, self.detail)
@@ -74,7 +76,8 @@ def is_permanent(error: object) -> bool:
 def wrap_plugin_errors(message_prefix: str) -> Iterator[None]:
     """Re-raise a programming error in a plug-in's code as an AudiotokError, so that it is not retried.
 
-    Errors that may be transient, such as a failed read or a GPU failure, keep their type.
+    A BadInput that the plug-in did not catch counts as a programming error too. The new message starts with
+    `message_prefix`. Errors that may be transient, such as a failed read or a GPU failure, keep their type.
     """
     try:
         yield
@@ -100,6 +103,7 @@ def wrap_parser_errors(file_name: object, expected_format: str) -> Iterator[None
     try:
         yield
     except Exception as error:
+        # Parsers raise OSError with no errno for bad data, and a seek to a damaged offset gives EINVAL.
         is_disk_error = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
         is_s3_error = type(error).__module__.startswith("botocore")
         if isinstance(error, AudiotokError) or is_disk_error or is_s3_error:
@@ -117,7 +121,7 @@ def import_optional(package: str, needed_by: str) -> Any:
 
 
 def format_validation_error(error: "ValidationError", *parent_keys: str) -> str:
-    """Format the first few of pydantic's complaints as one line of `key.path: message` items.
+    """Format the first few of pydantic's validation errors as one line of `key.path: message` items.
 
     `parent_keys` is the path of the validated value inside the recipe. It is put in front of every key.
     """

@@ -3,10 +3,17 @@
 `audiotok/__init__.py` installs `ReleasedPathFinder`, which reads the tables in `moved_names.py` and does three things:
 
 - A released module that no longer exists is imported as a `ForwardingModule`, which stands in for its successor.
-- A released module that still exists gets a module-level `__getattr__`, which answers to its old names.
+- A released module that still exists gets a module-level `__getattr__`, which resolves its old names.
 - A class whose members were renamed gets an `_OldMemberName` for each, through which the member can be read or called.
 
 The type checker sees none of this, so audiotok's own code cannot use an old path by accident.
+
+A *released* path or name is one that an earlier release had. A moved module's *successor* is the module that took over
+its job. The tables leave out the prefix `audiotok.`, and look like this:
+
+    MOVED_MODULES    {"old.module": "successor.module"}
+    RENAMED          {"old.module": {"old_name": "new_name", "moved_name": "other.module:new_name"}}
+    RENAMED_MEMBERS  {"module": {"Class.old_member": "new_member"}}
 """
 
 import importlib
@@ -27,8 +34,13 @@ def _current_location(released_module: str, released_name: str) -> tuple[ModuleT
     released_path = released_module.removeprefix(PACKAGE_PREFIX)
     successor = MOVED_MODULES.get(released_path, released_path)
     target = RENAMED.get(released_path, {}).get(released_name, released_name)
-    other_module, _, current_name = target.rpartition(":")
+    other_module, _, current_name = target.rpartition(":")  # `target` is "name" or "other.module:name".
     return importlib.import_module(PACKAGE_PREFIX + (other_module or successor)), current_name
+
+
+def _is_moved_submodule(package_name: str, name: str) -> bool:
+    """Return True if `package_name.name` is the old path of a module that has moved."""
+    return f"{package_name}.{name}".removeprefix(PACKAGE_PREFIX) in MOVED_MODULES
 
 
 def _get_renamed(module_name: str, name: str) -> Any:
@@ -36,29 +48,33 @@ def _get_renamed(module_name: str, name: str) -> Any:
     if name in RENAMED.get(module_name.removeprefix(PACKAGE_PREFIX), {}):
         module, current_name = _current_location(module_name, name)
         return getattr(module, current_name)
-    if f"{module_name}.{name}".removeprefix(PACKAGE_PREFIX) in MOVED_MODULES:
+    if _is_moved_submodule(module_name, name):
         return importlib.import_module(f"{module_name}.{name}")
     raise AttributeError(f"module '{module_name}' has no attribute '{name}'")
 
 
 class ForwardingModule(ModuleType):
-    """A stand-in for a module that has moved. Reading or setting one of its names reaches the name's new home."""
+    """A stand-in for a module that has moved. Its names are read from, and set on, the modules that now hold them."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        # The original value of each name that was assigned to, so that `__delattr__` can restore it.
+        # This is set through `vars`, because `__setattr__` would forward it to the successor.
         vars(self)["_replaced_values"] = {}
 
     def __getattr__(self, name: str) -> Any:
+        """Return the moved submodule with this old name, or else the object from the module that now holds it."""
         if name == "__all__":
             return self._public_names()
         if name.startswith("__"):
             raise AttributeError(name)
-        if f"{self.__name__}.{name}".removeprefix(PACKAGE_PREFIX) in MOVED_MODULES:
+        if _is_moved_submodule(self.__name__, name):
             return importlib.import_module(f"{self.__name__}.{name}")
         module, current_name = _current_location(self.__name__, name)
         return getattr(module, current_name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Set a name on the module that now holds it, and remember its original value for `__delattr__`."""
         # Python's import system sets a module's special attributes and its submodules. Those belong to the stand-in.
         if name.startswith("__") or isinstance(value, ModuleType):
             super().__setattr__(name, value)
@@ -84,6 +100,8 @@ class ForwardingModule(ModuleType):
 
 
 class _ForwardingLoader(Loader):
+    """A loader that creates a `ForwardingModule` for the old path of a module that has moved."""
+
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return ForwardingModule(spec.name)
 
@@ -100,6 +118,7 @@ class _OldMemberName:
         self._current_name = current_name
 
     def __get__(self, instance: object, owner: type) -> Any:
+        """Return the member under its current name, from the instance, or from the class if there is no instance."""
         if instance is None:
             return getattr(owner, self._current_name, self)  # a dataclass's field exists only on its instances
         return getattr(instance, self._current_name)
@@ -124,6 +143,10 @@ class ReleasedPathFinder(MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        """Tell Python how to import the module `fullname`, or return None to have it imported as usual.
+
+        A module that has moved gets a stand-in. A module with renamed contents gets a loader that adds the old names.
+        """
         if not fullname.startswith(PACKAGE_PREFIX):
             return None
         released_path = fullname.removeprefix(PACKAGE_PREFIX)
