@@ -3,6 +3,15 @@
 The cache is a folder, usually in shared memory, where one worker leaves a file's bytes or a clip's samples for the
 next worker. Each partition of the corpus has its own folder, with one subfolder for each `AudioSpec` (a stage and its
 sample rate). `audiotok.audio.decoded_cache` reads and writes the entries.
+
+Terms:
+
+- A partition is a slice of the corpus that fits in memory.
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- A job runs one stage on one batch of inputs.
+- `inputs` is a table with one row for each clip. Its column `content` is a hash that identifies the clip's audio and
+  names its cache entry, and `seconds` is the clip's length.
+- A spare file is a cache file that has been read, and is kept so that a new entry can reuse its memory.
 """
 
 import os
@@ -43,6 +52,7 @@ class AudioCacheSpace:
         return sum(BYTES_PER_SAMPLE * spec.rate_hz for spec in self.specs)
 
     def for_partition(self, number: int) -> DecodedAudioCache:
+        """Return the cache of the partition with this number, which has its own folder and the full size limit."""
         return DecodedAudioCache(f"{self.folder}/{number}", self.specs, self.bytes_per_partition)
 
 
@@ -71,15 +81,17 @@ def divide_among_batches(
 ) -> list[DecodedAudioCache]:
     """Create the cache's subfolders, and return for each batch a view of the cache with that batch's share of space.
 
-    `batches` are rows of `inputs`. A batch's share follows the estimated length of its audio.
+    Each batch is a slice of the rows of `inputs`. Its share is proportional to the estimated length of its audio.
     """
     if cache.free_bytes:
+        # With no specs, the cache holds the undecoded bytes of files instead of samples.
         subfolders = [spec.subfolder for spec in cache.specs] or [FILE_BYTES_SUBFOLDER]
         for subfolder in subfolders:
             with suppress(OSError):
                 os.makedirs(f"{cache.folder}/{subfolder}")
     seconds = estimate_seconds(inputs) + 1e-3  # so that the sum is never zero
-    return [replace(cache, free_bytes=int(cache.free_bytes * seconds[rows].sum() / seconds.sum())) for rows in batches]
+    bytes_per_batch = [int(cache.free_bytes * seconds[rows].sum() / seconds.sum()) for rows in batches]
+    return [replace(cache, free_bytes=batch_bytes) for batch_bytes in bytes_per_batch]
 
 
 def plan_decode_jobs(cache: DecodedAudioCache, inputs: pa.Table) -> list[DecodeJob]:
@@ -87,12 +99,13 @@ def plan_decode_jobs(cache: DecodedAudioCache, inputs: pa.Table) -> list[DecodeJ
 
     Clips that are already cached are left out, and so are those that do not fit.
     """
-    [spec] = cache.specs
+    [spec] = cache.specs  # a job runs one stage, so its cache has exactly one spec
     cached_contents = pa.array(cache.list_entries(spec.subfolder), pa.string())
     inputs = inputs.filter(pc.invert(pc.is_in(inputs["content"], cached_contents)))
     if not len(inputs):
         return []
 
+    # Take clips in order until the cache is full. A clip that is larger than the whole cache is skipped.
     seconds = inputs["seconds"].to_numpy().clip(max=spec.max_seconds)
     clip_bytes = (seconds * spec.rate_hz + _MARGIN_SAMPLES) * BYTES_PER_SAMPLE
     fits_alone = clip_bytes <= cache.free_bytes
@@ -101,6 +114,7 @@ def plan_decode_jobs(cache: DecodedAudioCache, inputs: pa.Table) -> list[DecodeJ
     if not fits.any():
         return []
 
+    # Give each job about the same number of bytes, and keep the clips of one audio file in one job.
     inputs = inputs.filter(fits)
     clip_bytes = clip_bytes[fits]
     job_count = min(int(seconds[fits].sum() // MIN_DECODE_JOB_SECONDS) + 1, MAX_DECODE_JOBS)
@@ -111,7 +125,10 @@ def plan_decode_jobs(cache: DecodedAudioCache, inputs: pa.Table) -> list[DecodeJ
 
 
 def clear_cache_subfolder(cache: DecodedAudioCache, subfolder: str) -> None:
-    """Delete one subfolder of a partition's cache, and any spare files that have gone unused for too long."""
+    """Delete one subfolder of a partition's cache, and the partition's folder too if that leaves it empty.
+
+    Also delete the spare files that have gone unused for longer than SPARE_FILE_SECONDS.
+    """
     shutil.rmtree(f"{cache.folder}/{subfolder}", ignore_errors=True)
     with suppress(OSError):  # this succeeds only once the partition's last subfolder is gone
         os.rmdir(cache.folder)

@@ -2,6 +2,10 @@
 
 A job is one stage on one batch of inputs. The worker writes the job's results to shards (Parquet files) itself, and
 sends back only the index rows: each result's key, scalar values and location.
+
+A stage computes one result for each clip or caption, such as a clip's tokens. `inputs` is a table with one row for each
+clip or caption. Its column `key` is the hash under which the result is stored, and `seconds` is the length of the
+audio. The other columns hold what the stage reads.
 """
 
 import itertools
@@ -38,7 +42,11 @@ class JobDispatcher:
     """The object that runs the jobs of one run, and counts their work. It is thread-safe."""
 
     def __init__(self, run_id: str, workers: Workers, progress: Progress, audio_cache_bytes: int, store: str) -> None:
-        """Take `audio_cache_bytes` as the size of one partition's decoded-audio cache, which limits GPU batches."""
+        """Set up the counters of one run.
+
+        `audio_cache_bytes` is how much decoded audio may be cached for one partition (a slice of the corpus). It limits
+        the size of GPU batches. `store` is the URI of the folder where the speeds of past runs are saved.
+        """
         self.rates = StageRates(store)
         self.computed: Counter[str] = Counter()  # how many inputs were computed, by stage name
         self._run_id = run_id
@@ -52,6 +60,7 @@ class JobDispatcher:
 
     @property
     def warnings(self) -> list[str]:
+        """Return the workers' warnings, followed by each distinct warning that a finished job reported."""
         return [*self._workers.warnings, *self._stage_warnings]
 
     def close(self) -> None:
@@ -68,45 +77,47 @@ class JobDispatcher:
     ) -> tuple[list[pa.Table], list[BaseException]]:
         """Compute a result for every input. Return the index rows of each finished job, and the errors of the others.
 
-        A permanent error cancels the remaining jobs. After a transient error they go on, so that a retry has less
-        to do. With `count_as_computed`, the work is added to `computed` and `rates`.
+        A permanent error (one that a retry would repeat) cancels the remaining jobs. After any other error they
+        continue, so that a retry has less to do. The progress display is always updated. With `count_as_computed`,
+        the work is also added to `computed` and `rates`. Raise InterruptedError if `close` is called meanwhile.
         """
         pickled_stage = PickledStage.from_stage(stage)
         parallel_jobs = self._workers.max_parallel_jobs(pickled_stage)
-        finished_by_job: dict[int, int] = {}
+        finished_count_by_job: dict[int, int] = {}
 
         def report_progress(job_number: int, finished: int) -> None:
-            self._progress.add(stage.name, finished=finished - finished_by_job.get(job_number, 0))
-            finished_by_job[job_number] = finished
+            """Take a job's total of finished inputs, and add to the display those that it has not yet counted."""
+            self._progress.add(stage.name, finished=finished - finished_count_by_job.get(job_number, 0))
+            finished_count_by_job[job_number] = finished
 
-        running: dict[Future[JobResult], _JobInfo] = {}
+        info_by_running_future: dict[Future[JobResult], _JobInfo] = {}
         index_rows: list[pa.Table] = []
         errors: list[BaseException] = []
         try:
-            for job, info in self._make_jobs(stage, pickled_stage, inputs, output_folder, audio_cache):
-                future = self._workers.submit(job, partial(report_progress, info.number))
-                running[future] = info
+            for job, job_info in self._make_jobs(stage, pickled_stage, inputs, output_folder, audio_cache):
+                future = self._workers.submit(job, partial(report_progress, job_info.number))
+                info_by_running_future[future] = job_info
 
-            while running and not any(is_permanent(error) for error in errors):
-                for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
-                    info = running.pop(future)
+            while info_by_running_future and not any(is_permanent(error) for error in errors):
+                for future in wait(info_by_running_future, _POLL_SECONDS, FIRST_COMPLETED).done:
+                    job_info = info_by_running_future.pop(future)
                     if error := _job_error(future):
                         errors.append(error)
                         continue
-                    result = future.result()
-                    index_rows.append(result.index)
-                    report_progress(info.number, len(result.index))
+                    job_result = future.result()
+                    index_rows.append(job_result.index)
+                    report_progress(job_info.number, len(job_result.index))
                     with self._lock:
-                        self._stage_warnings |= dict.fromkeys(result.warnings)
+                        self._stage_warnings |= dict.fromkeys(job_result.warnings)
                         if count_as_computed:
-                            self.computed[stage.name] += len(result.index)
-                            self.rates.add(stage, result, info.audio_seconds, parallel_jobs)
+                            self.computed[stage.name] += len(job_result.index)
+                            self.rates.add(stage, job_result, job_info.audio_seconds, parallel_jobs)
                 if self._closed.is_set():
                     raise InterruptedError("The run has ended.")
         finally:
-            for future in running:
+            for future in info_by_running_future:
                 future.cancel()
-            unfinished = len(inputs) - sum(finished_by_job.values())
+            unfinished = len(inputs) - sum(finished_count_by_job.values())
             self._progress.add(stage.name, started=-unfinished)  # a retry will count them as started again
         return index_rows, errors
 
@@ -118,43 +129,52 @@ class JobDispatcher:
         output_folder: str,
         audio_cache: DecodedAudioCache | None,
     ) -> Iterator[tuple[Job, _JobInfo]]:
-        """Split the inputs into batches, and yield a job for each batch."""
+        """Split the inputs into batches, and yield for each batch its job, with the job's number and seconds of audio.
+
+        Each job gets a share of the space in `audio_cache`, and a unique prefix for the names of its shards. A GPU job
+        also gets decode jobs, with which the CPU workers put its audio in the cache before it starts.
+        """
         is_on_gpu = self._workers.is_on_gpu(pickled_stage)
         parallel_jobs = self._workers.max_parallel_jobs(pickled_stage)
         if is_on_gpu:
-            batch_rows = list(gpu_batches(stage, inputs, parallel_jobs, self._audio_cache_bytes))
+            batch_slices = list(gpu_batches(stage, inputs, parallel_jobs, self._audio_cache_bytes))
         else:
-            batch_rows = list(cpu_batches(stage, inputs, parallel_jobs))
+            batch_slices = list(cpu_batches(stage, inputs, parallel_jobs))
 
-        batch_caches: Sequence[DecodedAudioCache | None] = [None] * len(batch_rows)
+        batch_caches: Sequence[DecodedAudioCache | None] = [None] * len(batch_slices)
         if audio_cache:
-            batch_caches = divide_among_batches(audio_cache, inputs, batch_rows)
+            batch_caches = divide_among_batches(audio_cache, inputs, batch_slices)
 
-        columns = _columns_to_send(stage, inputs, has_audio_cache=audio_cache is not None)
-        for rows, batch_cache in zip(batch_rows, batch_caches, strict=True):
-            number = next(self._job_numbers)
+        column_names = _columns_to_send(stage, inputs, has_audio_cache=audio_cache is not None)
+        for rows, batch_cache in zip(batch_slices, batch_caches, strict=True):
+            job_number = next(self._job_numbers)
             batch = copy_rows(inputs, rows)
-            shard_prefix = f"{output_folder}/{self._run_id}-{number:06d}"
+            shard_prefix = f"{output_folder}/{self._run_id}-{job_number:06d}"
             decode_jobs = []
             if audio_cache and is_on_gpu:
-                decode_jobs = plan_decode_jobs(audio_cache, batch.select([*columns, "seconds"]))
-            job = Job(pickled_stage, shard_prefix, batch.select(columns), batch_cache, decode_jobs)
-            yield job, _JobInfo(number, audio_seconds=pc.sum(batch["seconds"]).as_py() or 0)
+                decode_jobs = plan_decode_jobs(audio_cache, batch.select([*column_names, "seconds"]))
+            job = Job(pickled_stage, shard_prefix, batch.select(column_names), batch_cache, decode_jobs)
+            yield job, _JobInfo(job_number, audio_seconds=pc.sum(batch["seconds"]).as_py() or 0)
 
 
 def _columns_to_send(stage: Stage[Any], inputs: pa.Table, has_audio_cache: bool) -> list[str]:
-    """Return the names of the columns of `inputs` that a worker needs to run the stage."""
+    """Return the names of the columns of `inputs` that a worker needs to run the stage.
+
+    These are `key`, the outputs of other stages, and the audio's location or the captions if the stage reads them.
+    """
     upstream_columns = [name for name in inputs.column_names if name.startswith(_UPSTREAM_COLUMN_PREFIXES)]
     candidates: list[str] = []
     if "audio" in stage.reads:
         candidates += [*AUDIO_COLUMNS, "gain_db"]
         if has_audio_cache:
             candidates += AUDIO_CACHE_COLUMNS
-    candidates += [read for read in stage.reads if isinstance(read, str) and read != "audio"]
+    # The other strings in `stage.reads` are "caption" and "captions", which are also the names of their columns.
+    candidates += [input_kind for input_kind in stage.reads if isinstance(input_kind, str) and input_kind != "audio"]
     return ["key", *upstream_columns, *(name for name in candidates if name in inputs.column_names)]
 
 
 def _job_error(future: Future[JobResult]) -> BaseException | None:
+    """Return a finished job's exception, an InterruptedError if it was cancelled, or None if it succeeded."""
     if future.cancelled():
         return InterruptedError("The run has ended.")
     return future.exception()

@@ -1,4 +1,9 @@
-"""Show how far each stage is. A terminal gets a bar for each stage that has work, and a log gets periodic lines."""
+"""Show how far each stage is. A terminal gets a bar for each stage that has work, and a log gets periodic lines.
+
+A stage computes one result for each clip or caption, such as a clip's tokens. A record is one use of a piece of audio;
+a row of a user's table usually gives one. One record may give a stage several inputs, such as one for each of its
+captions.
+"""
 
 import logging
 import math
@@ -27,7 +32,8 @@ def _format_rate(bar: progress.Task) -> str:
     The speed is the average since the stage started. Stages take turns on the workers, so a recent speed would swing
     between zero and the maximum.
     """
-    rate = bar.completed / (bar.finished_time or bar.elapsed or math.inf)
+    elapsed_seconds = bar.finished_time or bar.elapsed or math.inf  # infinity makes the rate 0 before the start
+    rate = bar.completed / elapsed_seconds
     if rate and bar.remaining:
         return f"{rate:,.1f}/s, {timedelta(seconds=round(bar.remaining / rate))} left"
     return f"{rate:,.1f}/s"
@@ -87,7 +93,11 @@ class Progress:
         self.total_records = records
 
     def add(self, stage: str, *, seen: int = 0, inputs: int = 0, started: int = 0, finished: int = 0) -> None:
-        """Add to the counts of the stage with this name (see `_StageCounts`), and update the display."""
+        """Add to the counts of the stage with this name (see `_StageCounts`), and update the display.
+
+        A stage's bar appears when its first inputs are started. If there is no terminal, a line is logged instead, at
+        most once in LOG_INTERVAL_SECONDS.
+        """
         with self._lock:
             counts = self._counts[stage]
             counts.seen += seen
@@ -111,12 +121,16 @@ class Progress:
         unseen_records = max(self.total_records - counts.seen, 0)
         if not counts.seen:
             return counts.started + unseen_records
-        return counts.started + unseen_records * counts.inputs // counts.seen
+        # Assume that each record still to come gives as many inputs as the average record so far.
+        inputs_to_come = unseen_records * counts.inputs // counts.seen
+        return counts.started + inputs_to_come
 
     def _advance_fraction(self, finished_work: int) -> None:
-        """Advance the overall fraction through its remaining range, by this work's share of the remaining work.
+        """Raise the overall fraction done, after some work has finished. Work is a count of inputs times their weight.
 
-        When a later stage turns out to have more or less to do, the fraction changes speed. It does not jump or stall.
+        For example, if the fraction is 0.6 and a quarter of the outstanding work has just finished, the fraction rises
+        by a quarter of the remaining 0.4, to 0.7. So when the estimate of the total changes, the fraction does not
+        jump.
         """
         remaining_work = sum(
             counts.weight * max(self._expected_total(counts) - counts.finished, 0) for counts in self._counts.values()

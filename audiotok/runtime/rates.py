@@ -1,6 +1,13 @@
 """Measure how fast each stage ran, and use the speeds of past runs to estimate how long a run will take.
 
 The speeds are kept in the store's `rates.json`, under each stage's fingerprint.
+
+Terms:
+
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- A stage's fingerprint is a hash of everything that defines its results, such as its settings and model.
+- A job runs one stage on one batch of inputs.
+- The store is the folder that holds the stages' results and the published datasets.
 """
 
 from collections import Counter, defaultdict
@@ -24,11 +31,12 @@ class _StageTotals:
 
     stage: Stage[Any]
     device: str = ""  # "cpu" or "cuda"
-    # "items" counts inputs. The other keys are in seconds: see `StageRates.add`.
+    # "items" counts inputs. "audio", "busy", "waited", "idle" and "wall" are in seconds: see `StageRates.add`.
     sums: Counter[str] = field(default_factory=Counter)
 
     @property
     def is_limited_by_decoding(self) -> bool:
+        """Return True if the stage spent too long waiting for decoded audio, either during its jobs or between them."""
         busy = self.sums["busy"]
         idle = self.sums["idle"]
         waits_too_long = self.sums["waited"] > MAX_WAIT_FRACTION[self.device] * busy
@@ -58,8 +66,12 @@ class StageRates:
         totals.device = result.device.partition(":")[0]
 
     def summary(self) -> dict[str, dict[str, Any]]:
-        """Return, by stage name, the speed of one worker over the time that it spent on the stage."""
-        rates = {}
+        """Return, by stage name, the speed of one worker over the time that it spent on the stage.
+
+        Each stage has "device", "worker_seconds" and "items_a_second". A stage that reads decoded audio also has
+        "audio_hours_an_hour", and "limit", which names its bottleneck: "decoding" or "model".
+        """
+        rate_by_stage_name = {}
         for totals in self._totals.values():
             busy_seconds = totals.sums["busy"]
             rate = {
@@ -70,8 +82,8 @@ class StageRates:
             if isinstance(totals.stage, AudioStage):
                 rate["audio_hours_an_hour"] = round(totals.sums["audio"] / busy_seconds, 1)
                 rate["limit"] = "decoding" if totals.is_limited_by_decoding else "model"
-            rates[totals.stage.name] = rate
-        return rates
+            rate_by_stage_name[totals.stage.name] = rate
+        return rate_by_stage_name
 
     def save(self) -> None:
         """Add this run's sums to those in the store.
@@ -81,15 +93,18 @@ class StageRates:
         """
         if not self._totals:
             return
-        saved = files.read_json_or_empty(self._uri)
+        saved_by_fingerprint = files.read_json_or_empty(self._uri)
         for totals in self._totals.values():
             stage = totals.stage
-            earlier = saved.get(stage.fingerprint, {})
-            if earlier.get("device") != totals.device:
-                earlier = {}
-            sums = {key: totals.sums[key] + earlier.get(key, 0) / 2 for key in ("items", "audio", "wall")}
-            saved[stage.fingerprint] = {"stage": stage.name, "device": totals.device, **sums}
-        files.write_json(self._uri, saved)
+            earlier_sums = saved_by_fingerprint.get(stage.fingerprint, {})
+            if earlier_sums.get("device") != totals.device:
+                earlier_sums = {}
+            sums = {
+                quantity: totals.sums[quantity] + earlier_sums.get(quantity, 0) / 2
+                for quantity in ("items", "audio", "wall")
+            }
+            saved_by_fingerprint[stage.fingerprint] = {"stage": stage.name, "device": totals.device, **sums}
+        files.write_json(self._uri, saved_by_fingerprint)
 
     def last_device(self, stage: Stage[Any]) -> str | None:
         """Return the device ("cpu" or "cuda") on which an earlier run last computed the stage, if one is saved."""
@@ -102,21 +117,23 @@ class StageRates:
         `work` has each stage's count of inputs and seconds of audio. A stage with no saved speed gets None, and then
         so does the total. CPUs and GPUs work at the same time, so the total is the longer of their two times.
         """
-        saved = files.read_json_or_empty(self._uri)
+        saved_by_fingerprint = files.read_json_or_empty(self._uri)
         seconds_by_stage: dict[str, float | None] = {}
         seconds_by_device: dict[str, float] = defaultdict(float)
-        for stage, (items, audio_seconds) in work.items():
-            if not items:
+        for stage, (input_count, audio_seconds) in work.items():
+            if not input_count:
                 continue
-            past = saved.get(stage.fingerprint)
-            if not past:
+            past_sums = saved_by_fingerprint.get(stage.fingerprint)
+            if not past_sums:
                 seconds_by_stage[stage.name] = None
                 continue
-            cost_follows_length = audio_seconds and past["audio"] and stage.max_seconds is None
-            scale = audio_seconds / past["audio"] if cost_follows_length else items / past["items"]
-            seconds = past["wall"] * scale
+            # Scale the past time by the length of audio. Use the count of inputs instead if a length is unknown, or
+            # if the stage reads only the first `max_seconds` of each clip.
+            cost_follows_length = audio_seconds and past_sums["audio"] and stage.max_seconds is None
+            scale = audio_seconds / past_sums["audio"] if cost_follows_length else input_count / past_sums["items"]
+            seconds = past_sums["wall"] * scale
             seconds_by_stage[stage.name] = round(seconds, 3)
-            seconds_by_device[past["device"]] += seconds
+            seconds_by_device[past_sums["device"]] += seconds
 
         total_seconds = None
         if None not in seconds_by_stage.values():

@@ -3,6 +3,19 @@
 A stage group is one key of a recipe's `stages`. Most groups have one stage, but `clap`, for example, has one for text
 and one for audio. A record is one use of a piece of audio. Its `verdict` column holds the reason for rejecting it, and
 is null while the record is accepted.
+
+Terms:
+
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- A partition is a slice of the corpus that fits in memory.
+- The store is the folder that holds the stages' results and the published datasets.
+- A shard is a Parquet file of one stage's results.
+- A dry run only looks results up, and computes none.
+- A record is wanted if it is still accepted and its source (the table or folder that it came from) needs the stage.
+- A result's key is the hash of its input, under which the store keeps it.
+- A `results` table has one row for each input. `shard` and `shard_row` say where its result is stored, and are null if
+  there is none. `reason` and `detail` are set if the stage rejected the input. The other columns are the result's
+  scalar values.
 """
 
 from collections.abc import Sequence
@@ -24,7 +37,9 @@ from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
 from audiotok.stages.base import Stage
 from audiotok.store.stage_columns import Column, columns_from_schema
 
+# `role` is "clip" unless the record belongs to a table of pairs. `content` is a hash that identifies the audio.
 _RECORD_COLUMNS = ["source", "verdict", "role", "content", "seconds", "captions", "gain_db", *AUDIO_COLUMNS]
+# A wanted clip that has no caption gets its transcript as its caption. Every other record keeps its captions.
 _FILL_EMPTY_CAPTIONS_SQL = """
     if(wanted AND role = 'clip' AND captions = [] AND transcript IS NOT NULL, [transcript], captions)"""
 
@@ -42,7 +57,10 @@ class StageGroup:
 
     @property
     def columns(self) -> list[Column]:
-        """Return the dataset columns that the group gives. A group with a name of its own uses it as their prefix."""
+        """Return the dataset columns that the group's stages compute.
+
+        If the group's name differs from its kind, the name is their prefix: `mimi: {kind: codec}` gives `mimi_tokens`.
+        """
         prefix = "" if self.name == self.kind else f"{self.name}_"
         columns: list[Column] = []
         for stage in self.stages:
@@ -85,17 +103,17 @@ def runs_per_caption(stage: Stage[Any]) -> bool:
 
 
 def result_locations(results: pa.Table) -> pa.Array:
-    """Return the shard and row of each result that `StageRunner.find` gave, or null where none is stored."""
+    """Return a {shard, row} struct for each row of a `results` table, or null where no result is stored."""
     shards = results["shard"].combine_chunks()
     rows = results["shard_row"].combine_chunks()
     return pa.StructArray.from_arrays([shards, rows], type=RESULT_LOCATION_TYPE, mask=shards.is_null())
 
 
 def result_rejections(results: pa.Table) -> pa.Array:
-    """Return the rejection in each result that `StageRunner.find` gave, or null where the input was not rejected."""
+    """Return a {reason, detail, broken} struct for each row of a `results` table, or null if it is no rejection."""
     reasons = results["reason"].combine_chunks()
     details = results["detail"].combine_chunks()
-    is_broken = pa.repeat(True, len(results))
+    is_broken = pa.repeat(True, len(results))  # a stage rejects only bad data, whereas a filter drops on purpose
     return pa.StructArray.from_arrays([reasons, details, is_broken], type=REJECTION_TYPE, mask=reasons.is_null())
 
 
@@ -104,16 +122,18 @@ def run_stage_group(
 ) -> StageGroupResults:
     """Get or compute the group's results for a partition. With `dry`, only look them up and mark the missing ones.
 
+    The columns that `StageGroupResults` describes are written to a temporary file, which the return value points at.
     A rejected record is not computed. Its stored results are still listed, so that `audiotok gc` keeps them.
     """
     records = partition.read(_RECORD_COLUMNS)
-    is_from_served_source = pc.is_in(records["source"], pa.array(group.sources, pa.string()))
-    wanted = pc.and_(records["verdict"].is_null(), is_from_served_source)
+    source_needs_group = pc.is_in(records["source"], pa.array(group.sources, pa.string()))
+    wanted = pc.and_(records["verdict"].is_null(), source_needs_group)
     records = with_columns(records, {"wanted": wanted})
-    # The clips that were cut from one recording share a position, so this is the count that ingest made.
+    # The progress display counts records as they were before any was cut into clips. The clips that were cut from one
+    # recording share a `position`, so each recording counts once here.
     ingested_count = pc.count_distinct(partition.read(["position"])["position"]).as_py()
 
-    columns = {f"{stage.name}_wanted": wanted for stage in group.stages}
+    column_by_name = {f"{stage.name}_wanted": wanted for stage in group.stages}
     rejections_by_stage = []
     empty_caption_at = {}
     computed_count = 0
@@ -126,13 +146,13 @@ def run_stage_group(
             stage_columns, rejections = _group_by_record(records, stage_columns, rejections)
             if not stage.depends_on("audio"):
                 empty_caption_at[stage.name] = _empty_caption_location(lookup)
-        columns |= stage_columns
+        column_by_name |= stage_columns
         rejections_by_stage.append(rejections)
-    columns[f"{group.name}_fault"] = pc.coalesce(*rejections_by_stage)
+    column_by_name[f"{group.name}_fault"] = pc.coalesce(*rejections_by_stage)
 
     return StageGroupResults(
         number=partition.number,
-        files=(write_columns(partition.scratch, pa.table(columns)),),
+        files=(write_columns(partition.scratch, pa.table(column_by_name)),),
         group_name=group.name,
         missing_columns=tuple(f"{stage.name}_lacking" for stage in group.stages) if dry else (),
         reused=not computed_count,
@@ -149,7 +169,11 @@ def _get_stage_results(
     recompute: bool,
     dry: bool,
 ) -> _StageLookup:
-    """Get one stage's results for a partition's records. A clip that is too long for the stage is not computed."""
+    """Look up one stage's results for a partition's records and, unless `dry`, compute the missing ones.
+
+    A clip that is too long for the stage is rejected without being computed. Afterwards, the decoded audio that was
+    cached for this stage and partition is deleted. `ingested_count` is only for the progress display.
+    """
     inputs = _one_row_per_caption(records, stage) if runs_per_caption(stage) else records
     exceeds_limit = pc.greater(inputs["seconds"], stage.longest_seconds).fill_null(False)
     is_wanted = inputs["wanted"]
@@ -160,7 +184,7 @@ def _get_stage_results(
     computed_count = 0
     if dry:
         results, is_missing = runner.find_missing(stage, inputs, recompute)
-    elif audio_spec := stage.want:
+    elif audio_spec := stage.want:  # the stage reads decoded audio, in the form that this spec describes
         audio_cache = replace(runner.audio_cache_space.for_partition(partition_number), specs=(audio_spec,))
         results, computed_count = runner.get_or_compute(stage, inputs, recompute, audio_cache, ingested_count)
         clear_cache_subfolder(audio_cache, audio_spec.subfolder)
@@ -176,21 +200,25 @@ def _get_stage_results(
 
 
 def _result_columns(stage: Stage[Any], group: StageGroup, records: pa.Table, lookup: _StageLookup) -> dict[str, Any]:
-    """Return the columns that one stage adds, under the names that `StageGroupResults` describes."""
-    columns = {f"{stage.name}_at": result_locations(lookup.results)}
-    if lookup.is_missing is not None:
-        columns[f"{stage.name}_lacking"] = lookup.is_missing
+    """Return the columns that one stage adds, under the names that `StageGroupResults` describes.
 
-    name_by_field = {column.field: column.in_records for column in group.columns if column.stage == stage.name}
+    These are where each result is stored, whether a dry run found it missing, and each of its values that is not an
+    array. If the stage sets the records' `gain_db` or `captions`, the new column is included too.
+    """
+    column_by_name = {f"{stage.name}_at": result_locations(lookup.results)}
+    if lookup.is_missing is not None:
+        column_by_name[f"{stage.name}_lacking"] = lookup.is_missing
+
+    column_name_by_field = {column.field: column.in_records for column in group.columns if column.stage == stage.name}
     for field in stage.schema:
         if not is_array(field):
-            name = name_by_field.get(field.name, f"{stage.name}_{field.name}")
-            columns[name] = lookup.results[field.name]
+            column_name = column_name_by_field.get(field.name, f"{stage.name}_{field.name}")
+            column_by_name[column_name] = lookup.results[field.name]
 
     if stage.amends and stage.amends == group.amends:
-        values = lookup.results[stage.amends]
-        columns[stage.amends] = _amended_column(records, stage.amends, values, lookup.is_missing)
-    return columns
+        computed_values = lookup.results[stage.amends]
+        column_by_name[stage.amends] = _amended_column(records, stage.amends, computed_values, lookup.is_missing)
+    return column_by_name
 
 
 def _amended_column(
@@ -202,9 +230,10 @@ def _amended_column(
     placeholder that matches no stored key, so that later stages count the record as work.
     """
     if column == "gain_db":
-        return values if is_missing is None else pc.if_else(is_missing, np.nan, values)
+        return values if is_missing is None else pc.if_else(is_missing, np.nan, values)  # NaN is the placeholder
 
     if is_missing is not None:
+        # The audio's hash is the placeholder for a transcript, since it differs from clip to clip.
         values = pc.if_else(is_missing, records["content"], values)
     with_transcripts = with_columns(records.select(["wanted", "role", "captions"]), {"transcript": values})
     captions = select_in_memory(_FILL_EMPTY_CAPTIONS_SQL, with_transcripts)[0]
@@ -218,7 +247,8 @@ def _one_row_per_caption(records: pa.Table, stage: Stage[Any]) -> pa.Table:
     classifier-free guidance.
     """
     captions = records["captions"].combine_chunks()
-    inputs = records.drop_columns(["captions", "verdict"]).take(pc.list_parent_indices(captions))
+    record_row_of_caption = pc.list_parent_indices(captions)
+    inputs = records.drop_columns(["captions", "verdict"]).take(record_row_of_caption)
     inputs = with_columns(inputs, {"caption": captions.flatten()})
     if stage.depends_on("audio"):
         return inputs
@@ -228,7 +258,10 @@ def _one_row_per_caption(records: pa.Table, stage: Stage[Any]) -> pa.Table:
 
 
 def _empty_caption_location(lookup: _StageLookup) -> dict[str, Any] | None:
-    """Return where the result of the last input (the empty caption) is stored, or None if a dry run lacks it."""
+    """Return the {shard, row} of the empty caption's result, or None if a dry run found it missing.
+
+    `_one_row_per_caption` makes the empty caption the last input.
+    """
     if lookup.is_missing is not None and lookup.is_missing[-1].as_py():
         return None
     location: dict[str, Any] | None = result_locations(lookup.results)[-1].as_py()
@@ -244,14 +277,19 @@ def _group_by_record(
     """
     # The captions of record i are the rows from offsets[i] up to offsets[i + 1].
     offsets = np.append(0, np.cumsum(pc.list_value_length(records["captions"]))).astype(np.int32)
-    captions = pa.table(caption_columns)
-    lists = {name: pa.ListArray.from_arrays(offsets, captions[name].combine_chunks()) for name in caption_columns}
+    caption_table = pa.table(caption_columns)
+    list_column_by_name = {
+        name: pa.ListArray.from_arrays(offsets, caption_table[name].combine_chunks()) for name in caption_columns
+    }
 
-    rejected_rows = np.append(np.flatnonzero(caption_rejections.is_valid()), offsets[-1])  # the last is a sentinel
+    # For each record, find the first rejected caption from the record's start on. If that caption belongs to a later
+    # record, this record has no rejection. A row past all the records is appended so that the search always finds one.
+    rejected_rows = np.append(np.flatnonzero(caption_rejections.is_valid()), offsets[-1])
     next_rejected_index = rejected_rows.searchsorted(offsets[:-1]).clip(max=len(rejected_rows) - 1)
-    next_rejected_row = rejected_rows[next_rejected_index]  # the first at or after each record's first caption
+    next_rejected_row = rejected_rows[next_rejected_index]
     is_past_the_record = next_rejected_row >= offsets[1:]
-    return lists, caption_rejections.take(pa.array(next_rejected_row, mask=is_past_the_record))
+    record_rejections = caption_rejections.take(pa.array(next_rejected_row, mask=is_past_the_record))
+    return list_column_by_name, record_rejections
 
 
 def read_with_results(

@@ -3,6 +3,14 @@
 Each row is one input, usually a clip. `path` is the clip's file and `size` is that file's size in bytes. `cell` is set
 if the audio is stored inside that file, as a member of an archive or a cell of a table. A recording is one piece of
 encoded audio (a file or a cell), and several clips may be spans of one recording.
+
+Terms:
+
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- A result's key is the hash under which the result is stored.
+- The column `content` is a hash that identifies the clip's audio, `seconds` is the clip's length, and `gain_db` is the
+  gain to apply to it, or null.
+- A job runs one stage on one batch, in a worker process.
 """
 
 import math
@@ -36,24 +44,26 @@ BYTES_PER_SAMPLE = 4  # decoded audio is float32
 
 MIN_RECORDING_PART_SECONDS = 120  # a shorter part is not worth decoding the whole recording again
 _KEY_COLUMNS = ("content", "gain_db", "caption", "captions")
+# This hashes the audio's hash together with its gain. A null gain makes the md5 null, which leaves plain `content`.
 _CONTENT_WITH_GAIN_SQL = "coalesce(md5(content || printf(' at %.2f dB', gain_db)), content)"
 
 
 def key_sql(stage: Stage[Any], content: str = "content") -> str:
     """Return an SQL expression for the key of a result, made from everything that the stage reads.
 
-    `content` is the SQL expression for the digest of the audio.
+    `content` is the SQL expression for the hash of the audio. A stage that reads only audio uses that as its key.
+    Any other stage gets an expression such as `md5(content || caption)`.
     """
-    parts = []
+    expressions = []
     if stage.depends_on("audio"):
-        parts.append(content)
+        expressions.append(content)
     if stage.depends_on("caption"):
-        parts.append("caption")
+        expressions.append("caption")
     if stage.depends_on("captions"):
-        parts.append("to_json(captions)")
-    if parts == [content]:
+        expressions.append("to_json(captions)")
+    if expressions == [content]:
         return content
-    return f"md5({' || '.join(parts)})"
+    return f"md5({' || '.join(expressions)})"
 
 
 def result_keys(stage: Stage[Any], inputs: pa.Table) -> pa.ChunkedArray:
@@ -74,7 +84,7 @@ def drop_duplicate_keys(inputs: pa.Table) -> pa.Table:
 
 
 def copy_rows(inputs: pa.Table, rows: slice) -> pa.Table:
-    """Return a copy of some rows. A slice would not do for a job, since it is pickled with its whole table."""
+    """Return a copy of some rows, to send to a worker. A plain slice would be pickled with its whole table."""
     return inputs.take(np.arange(rows.start, rows.stop))
 
 
@@ -83,6 +93,7 @@ def recording_ends(inputs: pa.Table) -> NDArray[np.int64]:
 
     Batches end only at these rows, so that a recording is decoded once. A compressed tar counts as one recording.
     """
+    # Each row's path and cell, joined into one string, identify its recording.
     locations = pc.binary_join_element_wise(inputs["path"], _seekable_cells(inputs), "\0", null_handling="replace")
     differs_from_next = pc.not_equal(locations[1:], locations[:-1])
     return np.append(np.flatnonzero(differs_from_next) + 1, len(inputs))
@@ -108,11 +119,12 @@ def estimate_seconds(inputs: pa.Table) -> NDArray[np.float64]:
         bytes_per_second[has_suffix] = usual_rate
 
     file_bytes = inputs["size"].fill_null(0).to_numpy()
-    return np.asarray(file_bytes / (bytes_per_second * rows_per_file)[file_of_row])
+    divisor_of_file = bytes_per_second * rows_per_file  # this turns a file's bytes into the seconds of one of its rows
+    return np.asarray(file_bytes / divisor_of_file[file_of_row])
 
 
 def cpu_batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[slice]:
-    """Yield the rows of each batch for a stage that runs on so many CPU workers.
+    """Yield the rows of each batch for a stage that runs on CPUs. `workers` is the number of CPU workers.
 
     A batch is limited by both its rows and its bytes. Batches shrink towards the end of the inputs, so that the
     workers finish at about the same time.
@@ -121,6 +133,7 @@ def cpu_batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[s
     min_rows = min(MIN_BATCH_SIZE, math.ceil(row_count / workers))
     if "audio" not in stage.reads and not stage.has_model:
         min_rows = MAX_BATCH_SIZE  # each input costs very little
+    # A unit is a run of rows that must stay in one batch, such as the clips of one recording.
     unit_ends, unit_bytes = _indivisible_units(stage, inputs, workers)
     cumulative_bytes = np.cumsum(unit_bytes)
 
@@ -133,6 +146,7 @@ def cpu_batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[s
         target_rows = max(min_rows, min(row_share, MAX_BATCH_SIZE))
         target_bytes = max(MIN_BATCH_BYTES, min(byte_share, MAX_BATCH_BYTES))
 
+        # The batch ends with the first unit that reaches either target.
         last_unit_by_rows = int(unit_ends.searchsorted(start_row + target_rows))
         last_unit_by_bytes = int(cumulative_bytes.searchsorted(start_bytes + target_bytes))
         last_unit = min(last_unit_by_rows, last_unit_by_bytes, len(unit_ends) - 1)
@@ -147,12 +161,14 @@ def _indivisible_units(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Group the rows into units that must stay in one batch. Return each unit's end row and its size in bytes.
 
-    A unit is a recording if the stage reads audio, and otherwise a single row.
+    A unit is a recording if the stage reads audio, and otherwise a single row. For a stage with a model, a long
+    recording may be several units. A size of 0 means that the unit does not count towards a batch's limit on bytes.
     """
     if "audio" in stage.reads:
         ends = recording_ends(inputs)
         is_whole_file = _seekable_cells(inputs).is_null()
-        sizes = np.where(is_whole_file, inputs["size"], 0)[ends - 1]
+        row_sizes = np.where(is_whole_file, inputs["size"], 0)  # the size of a single cell is not known
+        sizes = row_sizes[ends - 1]  # each recording's size is taken from its last row
         if stage.has_model and workers > 1:
             return _split_long_recordings(inputs, ends, sizes, workers)
         return ends, sizes
@@ -160,6 +176,7 @@ def _indivisible_units(
     ends = np.arange(1, len(inputs) + 1)
     if stage.has_model:
         return ends, np.zeros(len(inputs), np.int64)
+    # A stage with neither audio nor a model may read another stage's arrays, whose size follows the clip's length.
     array_bytes = inputs["seconds"].fill_null(0).to_numpy() * ARRAY_BYTES_PER_SECOND
     return ends, array_bytes.astype(np.int64)
 
@@ -170,39 +187,49 @@ def _split_long_recordings(
     """Split the clips of each long recording into parts, and return the end row and byte size of every part.
 
     On a CPU a model costs far more than decoding, so it pays to let several workers decode the same recording.
-    `ends` and `sizes` have one value for each recording.
+    `ends` and `sizes` have each recording's end row and byte size. For example, a recording with 10 clips that ends at
+    row 10, split into three parts, gives the end rows 4, 7 and 10.
     """
     clip_counts = np.diff(ends, prepend=0)
-    recording_seconds = np.add.reduceat(inputs["seconds"].fill_null(0).to_numpy(), ends - clip_counts)
+    starts = ends - clip_counts
+    clip_seconds = inputs["seconds"].fill_null(0).to_numpy()
+    recording_seconds = np.add.reduceat(clip_seconds, starts)  # the sum over each recording's clips
     max_parts = np.minimum(clip_counts, 2 * workers)
     part_counts = np.minimum(recording_seconds // MIN_RECORDING_PART_SECONDS, max_parts).astype(np.int64).clip(min=1)
 
     # The arrays below have one value for each part.
-    recording = np.repeat(np.arange(len(ends)), part_counts)
-    later_parts = np.cumsum(part_counts)[recording] - np.arange(len(recording)) - 1  # in the same recording
-    clips_in_later_parts = clip_counts[recording] * later_parts // part_counts[recording]
-    part_ends = ends[recording] - clips_in_later_parts
+    recording_of_part = np.repeat(np.arange(len(ends)), part_counts)
+    last_part_of_recording = np.cumsum(part_counts)[recording_of_part] - 1
+    later_parts = last_part_of_recording - np.arange(len(recording_of_part))  # how many follow in the same recording
+    clips_in_later_parts = clip_counts[recording_of_part] * later_parts // part_counts[recording_of_part]
+    part_ends = ends[recording_of_part] - clips_in_later_parts
     # A part of a split recording gets the largest size, so that it ends its batch.
-    part_sizes = np.where(part_counts > 1, MAX_BATCH_BYTES, sizes)[recording]
+    part_sizes = np.where(part_counts > 1, MAX_BATCH_BYTES, sizes)[recording_of_part]
     return part_ends, part_sizes
 
 
 def gpu_batches(stage: Stage[Any], inputs: pa.Table, gpu_count: int, audio_cache_bytes: int) -> Iterator[slice]:
-    """Yield the rows of each batch for a stage that runs on GPUs. Every GPU gets the same number of even batches."""
+    """Yield the rows of each batch for a stage that runs on GPUs. Every GPU gets the same number of even batches.
+
+    A batch is limited by its rows, by its seconds of audio, and by the share of the decoded-audio cache that it fills.
+    `audio_cache_bytes` is the size of that cache, or 0 if there is none.
+    """
     max_batch_seconds: float = GPU_BATCH_SECONDS
-    if audio_cache_bytes and stage.want:
+    if audio_cache_bytes and stage.want:  # `want` is set if the stage reads decoded audio
         bytes_per_second = BYTES_PER_SAMPLE * stage.want.rate_hz
         max_batch_seconds = min(max_batch_seconds, audio_cache_bytes * GPU_BATCH_CACHE_FRACTION / bytes_per_second)
 
     seconds = inputs["seconds"].fill_null(0).to_numpy().clip(max=stage.max_seconds)
     batch_fractions = np.maximum(seconds / max_batch_seconds, 1 / GPU_BATCH_SIZE)  # how much of a batch each row fills
-    batch_count = gpu_count * math.ceil(batch_fractions.sum() / gpu_count)
+    batches_per_gpu = math.ceil(batch_fractions.sum() / gpu_count)
+    batch_count = gpu_count * batches_per_gpu
     ends = recording_ends(inputs) if "audio" in stage.reads else np.arange(1, len(inputs) + 1)
     return split_evenly(batch_fractions, ends, batch_count)
 
 
 def split_evenly(weights: NDArray[np.float64], allowed_ends: NDArray[np.int64], max_parts: int) -> Iterator[slice]:
     """Split rows into at most `max_parts` slices of about equal total weight. Each ends at one of `allowed_ends`."""
+    # At each allowed end, the fraction of the total weight so far decides the part. Split where the part changes.
     weight_fraction = np.cumsum(weights)[allowed_ends - 1] / weights.sum()
     part_numbers = np.ceil(weight_fraction * max_parts - 1e-6)  # the margin absorbs rounding errors
     boundaries = allowed_ends[np.flatnonzero(np.diff(part_numbers))].tolist()

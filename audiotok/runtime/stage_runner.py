@@ -9,6 +9,15 @@ A table of `inputs` has these columns, and whichever others the stage's jobs nee
 - `key`: the key of the input's result.
 - `wanted`: True if the input needs a result. The other inputs are only looked up.
 - `seconds`: the length of the audio, or null if it is not known.
+
+Terms:
+
+- The store is the folder that holds the stages' results and the published datasets.
+- A partition is a slice of the corpus that fits in memory.
+- A stage's fingerprint is a hash of everything that defines its results, such as its settings and model.
+- An index is a table that maps each stored key of one stage to its shard, its row there, and its scalar values.
+- A shortcut is a cheap stage that derives another stage's results from output that is already stored.
+- A claim is a set of keys that one thread is computing now.
 """
 
 import threading
@@ -137,6 +146,7 @@ class StageRunner:
         is_missing = self._needs_compute(stage, inputs, stored, recompute)
         if not recompute:
             for shortcut in self._usable_shortcuts(stage):
+                # An input stays wanted here only if everything that the shortcut reads is stored.
                 can_be_derived = self._add_upstream_outputs(shortcut, inputs)["wanted"]
                 is_missing = pc.and_not(is_missing, can_be_derived)
         return stored, is_missing
@@ -151,8 +161,9 @@ class StageRunner:
     ) -> tuple[pa.Table, int]:
         """Compute the missing results. Return the table that `find` then gives, and how many inputs were computed.
 
-        With `recompute`, results of earlier runs are ignored. `record_count` is how many ingested records these inputs
-        come from. The progress display is told that number only once it is known how much work the records bring.
+        Shortcuts run first, and what they derive is not counted. With `recompute`, results of earlier runs are ignored
+        and no shortcut runs. `record_count` is only for the progress display: it is how many ingested records (rows of
+        the corpus) these inputs come from.
         """
         if not recompute:
             for shortcut in self._usable_shortcuts(stage):
@@ -167,6 +178,7 @@ class StageRunner:
 
     @cached_property
     def _stored_folders(self) -> set[str]:
+        """Return the folders of results that the store had when this was first read, as `results_folder` names them."""
         return {f"results/{name}" for name in files.list_names(f"{self._store}/results")}
 
     def _usable_shortcuts(self, stage: Stage[Any]) -> list[Stage[Any]]:
@@ -174,17 +186,20 @@ class StageRunner:
 
         A shortcut is a cheap stage that derives the same results from another stage's stored output.
         """
-        key = (stage.name, stage.fingerprint)
-        if key not in self._shortcuts_by_stage:
-            usable = []
+        name_and_fingerprint = (stage.name, stage.fingerprint)
+        if name_and_fingerprint not in self._shortcuts_by_stage:
+            usable_shortcuts = []
             for shortcut in stage.shortcuts():
-                needed = {results_folder(read.stage) for read in shortcut.reads if isinstance(read, StageOutput)}
-                if needed <= self._stored_folders:
-                    usable.append(shortcut)
-            self._shortcuts_by_stage[key] = usable
-        return self._shortcuts_by_stage[key]
+                needed_folders = {
+                    results_folder(read.stage) for read in shortcut.reads if isinstance(read, StageOutput)
+                }
+                if needed_folders <= self._stored_folders:
+                    usable_shortcuts.append(shortcut)
+            self._shortcuts_by_stage[name_and_fingerprint] = usable_shortcuts
+        return self._shortcuts_by_stage[name_and_fingerprint]
 
     def _folder_state(self, stage: Stage[Any]) -> _ResultsFolderState:
+        """Return the index, claims and lock for this stage's folder of results. The state is created on first use."""
         with self._folders_lock:
             return self._folders[results_folder(stage)]
 
@@ -206,27 +221,32 @@ class StageRunner:
         A scalar output becomes `value_N`, where N is its position in `stage.reads`. An array stays in its shard, and
         `shard_N` and `row_N` say where. An input is no longer wanted if such an output is missing or was rejected.
         """
-        for position, read in enumerate(stage.reads):
-            if not isinstance(read, StageOutput):
+        for position, stage_output in enumerate(stage.reads):
+            if not isinstance(stage_output, StageOutput):
                 continue
-            upstream = self.find(read.stage, result_keys(read.stage, inputs))
-            has_output = pc.and_(upstream["shard"].is_valid(), upstream["reason"].is_null())
-            columns = {"wanted": pc.and_(inputs["wanted"], has_output)}
-            if is_array(read.stage.schema.field(read.field)):
-                columns[f"shard_{position}"] = self._shard_uris(read.stage, upstream["shard"])
-                columns[f"row_{position}"] = upstream["shard_row"]
+            upstream_results = self.find(stage_output.stage, result_keys(stage_output.stage, inputs))
+            has_output = pc.and_(upstream_results["shard"].is_valid(), upstream_results["reason"].is_null())
+            new_columns = {"wanted": pc.and_(inputs["wanted"], has_output)}
+            if is_array(stage_output.stage.schema.field(stage_output.field)):
+                new_columns[f"shard_{position}"] = self._shard_uris(stage_output.stage, upstream_results["shard"])
+                new_columns[f"row_{position}"] = upstream_results["shard_row"]
             else:
-                columns[f"value_{position}"] = upstream[read.field]
-            inputs = with_columns(inputs, columns)
+                new_columns[f"value_{position}"] = upstream_results[stage_output.field]
+            inputs = with_columns(inputs, new_columns)
         return inputs
 
     def _shard_uris(self, stage: Stage[Any], shard_names: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return each shard's full URI. This run's shards are under its output folder, and others are in the store."""
         is_from_this_run = pc.starts_with(shard_names, self._run_id)
         roots = pc.if_else(is_from_this_run, self._output, self._store)
         return pc.binary_join_element_wise(roots, results_folder(stage), shard_names, "/")
 
     def _needs_compute(self, stage: Stage[Any], inputs: pa.Table, stored: pa.Table, recompute: bool) -> pa.ChunkedArray:
-        """Return a mask of the wanted inputs that have no usable stored result."""
+        """Return a mask of the wanted inputs that have no usable stored result.
+
+        `stored` is what `find` gave for the inputs. A result of this run or a later one is always usable. An older
+        result is usable unless `recompute` is set, or it is a rejection that may not happen again.
+        """
         # A shard's name starts with its run's id, and ids sort by time. The mask is null where nothing is stored.
         is_from_this_run_or_later = pc.greater(stored["shard"], self._run_id)
         ignore_if_older = pc.or_(_may_be_transient_error(stage, stored), recompute)
@@ -245,31 +265,34 @@ class StageRunner:
     ) -> tuple[pa.Table, int]:
         """Compute or wait for results until every wanted input has one. Return them, and the count computed here.
 
+        Each pass of the loop looks the inputs up, claims and computes the missing keys that no other thread has
+        claimed, and waits for the other threads' keys. The loop ends when a lookup finds nothing missing.
+
         A thread releases its own claim before it waits for another's, so two threads never wait for each other.
         """
         folder = self._folder_state(stage)
         computed_count = 0
-        unreported: dict[str, int] = {}  # counts to give the progress display, once
+        pending_progress_counts: dict[str, int] = {}  # counts to give the progress display, once
         if record_count:
-            unreported = {"seen": record_count, "inputs": inputs["wanted"].combine_chunks().true_count}
+            pending_progress_counts = {"seen": record_count, "inputs": inputs["wanted"].combine_chunks().true_count}
 
         while True:
             with folder.lock:
-                stored = self._current_index(stage, folder).find(inputs["key"])
-                missing = inputs.filter(self._needs_compute(stage, inputs, stored, recompute))
-                if not len(missing):
-                    self.progress.add(stage.name, **unreported)
-                    return stored, computed_count
-                unclaimed, other_claims = _exclude_claimed(drop_duplicate_keys(missing), folder.claims)
-                own_claim = _Claim(unclaimed["key"])
+                stored_results = self._current_index(stage, folder).find(inputs["key"])
+                missing_inputs = inputs.filter(self._needs_compute(stage, inputs, stored_results, recompute))
+                if not len(missing_inputs):
+                    self.progress.add(stage.name, **pending_progress_counts)
+                    return stored_results, computed_count
+                unclaimed_inputs, other_claims = _exclude_claimed(drop_duplicate_keys(missing_inputs), folder.claims)
+                own_claim = _Claim(unclaimed_inputs["key"])
                 folder.claims.append(own_claim)
 
-            self.progress.add(stage.name, started=len(unclaimed), **unreported)
-            unreported = {}
+            self.progress.add(stage.name, started=len(unclaimed_inputs), **pending_progress_counts)
+            pending_progress_counts = {}
             try:
-                if len(unclaimed):
-                    self._compute_and_index(stage, folder, unclaimed, audio_cache, is_shortcut)
-                    computed_count += len(unclaimed)
+                if len(unclaimed_inputs):
+                    self._compute_and_index(stage, folder, unclaimed_inputs, audio_cache, is_shortcut)
+                    computed_count += len(unclaimed_inputs)
             except BaseException:
                 folder.is_stale = True
                 raise
@@ -289,7 +312,10 @@ class StageRunner:
         audio_cache: DecodedAudioCache | None,
         is_shortcut: bool,
     ) -> None:
-        """Run jobs for all of `inputs`, and index the results. If a job failed, raise its error after that."""
+        """Run jobs for all of `inputs`, and add the results of those that succeed to the index.
+
+        If any job failed, then raise one error: a permanent one (which a retry would repeat) if there is one.
+        """
         output_folder = f"{self._output}/{results_folder(stage)}"
         new_index_rows, errors = self._dispatcher.run_jobs(
             stage, inputs, output_folder, audio_cache, count_as_computed=not is_shortcut
@@ -302,9 +328,15 @@ class StageRunner:
 
 
 def _may_be_transient_error(stage: Stage[Any], stored: pa.Table) -> pa.ChunkedArray:
-    """Return a mask of the stored rejections that a second attempt may not repeat. Older stores hold some."""
+    """Return a mask of the rows of `stored` that are rejections which a second attempt may not repeat.
+
+    These are a file that changed while it was read, a failed read, and a file that was wrongly judged truncated. Stores
+    from earlier releases hold such rejections. `stored` has the columns `reason` and `detail`.
+    """
     transient_reasons = [FileChanged.REASON]
-    if not stage.guards_decoder:  # the probe has decoded the same bytes, so a decoder error here is a failed read
+    # `guards_decoder` marks the first stage to decode a clip. For any later stage, the same bytes have already been
+    # decoded once, so a decoder error means a failed read.
+    if not stage.guards_decoder:
         transient_reasons.extend(DECODER_REASONS)
     has_transient_reason = pc.is_in(stored["reason"], pa.array(transient_reasons))
     is_read_error = pc.is_in(stored["detail"], pa.array(_READ_ERROR_DETAILS))

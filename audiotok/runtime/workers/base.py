@@ -1,6 +1,9 @@
 """The interface through which a run sends jobs to its workers, and an implementation that uses no other process.
 
 A job runs one stage on one batch of inputs.
+
+A stage computes one result for each clip or caption, such as a clip's tokens. A partition is a slice of the corpus that
+fits in memory.
 """
 
 from abc import ABC, abstractmethod

@@ -68,13 +68,17 @@ def _local_cluster(cpu_count: int, gpus: list[int], folder: str) -> Any:
         device_id = _cuda_device_id(gpu)
         options_by_worker[f"gpu-{device_id}"] = {"resources": {"GPU": 1}, "env": {"CUDA_VISIBLE_DEVICES": device_id}}
 
+    # A Nanny is Dask's supervisor, which runs one worker in a subprocess.
     workers = {name: {"cls": Nanny, "options": worker_options | options} for name, options in options_by_worker.items()}
     scheduler = {"cls": Scheduler, "options": network_options}
     return SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
 
 
 def _cuda_device_id(gpu: int) -> str:
-    """Return the value of CUDA_VISIBLE_DEVICES that selects the GPU to which this process gives the index `gpu`."""
+    """Return the value of CUDA_VISIBLE_DEVICES that selects the GPU to which this process gives the index `gpu`.
+
+    For example, if this process has CUDA_VISIBLE_DEVICES=2,5, then index 1 gives "5".
+    """
     visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible_devices:
         return visible_devices.split(",")[gpu]
@@ -129,6 +133,7 @@ class DaskWorkers(Workers):
         return cluster, pool.cpu_workers + len(gpus)
 
     def close(self) -> None:
+        """Close the client and, if the cluster is local, stop it and delete its temporary folder."""
         self._cleanup.close()
 
     def _worker_infos(self) -> list[dict[str, Any]]:
@@ -161,20 +166,24 @@ class DaskWorkers(Workers):
         return "GPU" in self.resources(stage)
 
     def max_parallel_jobs(self, stage: PickledStage) -> int:
-        needed = self.resources(stage)
-        threads = 0
+        """Return the total threads of the Dask workers that have the resources that this stage needs, or at least 1."""
+        needed_resources = self.resources(stage)
+        thread_count = 0
         for worker in self._worker_infos():
-            if all(resource in worker["resources"] for resource in needed):
-                threads += worker["nthreads"]
-        return max(threads, 1)
+            if all(resource in worker["resources"] for resource in needed_resources):
+                thread_count += worker["nthreads"]
+        return max(thread_count, 1)
 
     def submit(self, job: Job, report: ReportProgress) -> Future[JobResult]:
+        """Send a job to the cluster. `report` is never called, so progress is seen only when the job ends."""
         job.resume = True  # if a worker dies, Dask gives its job to another, which should keep the finished results
+        # With `pure=False`, Dask runs every call, and does not reuse the result of an equal one.
         executor = self.client.get_executor(resources=self.resources(job.stage), pure=False)
         future: Future[JobResult] = executor.submit(run_on_dask_worker, job)
         return future
 
     def preload(self, stages: Sequence[PickledStage]) -> None:
+        """Load each stage in one suitable worker and wait, so that a bad model fails before any work is done."""
         futures = [
             self.client.submit(_preload_on_dask_worker, stage, resources=self.resources(stage), pure=False)
             for stage in stages

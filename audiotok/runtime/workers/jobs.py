@@ -2,6 +2,15 @@
 
 A job runs one stage on one batch of inputs, and writes the results to shards, which are Parquet files in the store. A
 job needs nothing but its own fields, so it can run in any process on any machine.
+
+Terms:
+
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- A stage's fingerprint is a hash of everything that defines its results, such as its settings and model.
+- A plug-in is a user's Python file that the recipe lists.
+- A result's key is the hash of its input, under which it is stored.
+- A shard's index is a table of its keys, scalar values and row numbers, without its arrays.
+- A rejection (`BadInput`) is stored in place of a result when the stage cannot use an input.
 """
 
 import pickle
@@ -83,18 +92,22 @@ class PickledStage:
 
     def get_loaded(self, device: str) -> Stage[Any]:
         """Return this process's loaded copy of the stage. Load it on `device` if it is missing or out of date."""
-        key = (self.name, self.class_name)
-        if not self._is_loaded(key):
-            _loaded_stages.pop(key, None)  # free the old model before the new one is loaded
-            _loaded_stages[key] = _LoadedStage(self._unpickle_and_load(device), self.fingerprint, self.plugins)
-        return _loaded_stages[key].stage
+        name_and_class = (self.name, self.class_name)
+        if not self._is_loaded(name_and_class):
+            _loaded_stages.pop(name_and_class, None)  # free the old model before the new one is loaded
+            _loaded_stages[name_and_class] = _LoadedStage(
+                self._unpickle_and_load(device), self.fingerprint, self.plugins
+            )
+        return _loaded_stages[name_and_class].stage
 
-    def _is_loaded(self, key: tuple[str, str]) -> bool:
-        loaded = _loaded_stages.get(key)
+    def _is_loaded(self, name_and_class: tuple[str, str]) -> bool:
+        """Return True if this process has already loaded the stage, with the same fingerprint and plug-ins."""
+        loaded = _loaded_stages.get(name_and_class)
         # The plug-ins are compared too, because an edit to a plug-in may leave the fingerprint unchanged.
         return loaded is not None and loaded.fingerprint == self.fingerprint and loaded.plugins == self.plugins
 
     def _unpickle_and_load(self, device: str) -> Stage[Any]:
+        """Run the plug-in files that this process has not yet run, unpickle the stage, and load it on `device`."""
         for plugin in self.plugins:
             if plugin.module_name not in LOADED_PLUGINS:
                 plugin.run()
@@ -138,7 +151,11 @@ class Job:
     crashing_inputs: dict[int, BadInput] = field(default_factory=dict)
 
     def run(self, device: str, report: ReportProgress) -> JobResult:
-        """Compute the results and write them to shards. `report` receives the number of inputs that are finished."""
+        """Compute the results and write them to shards. `report` receives the number of inputs that are finished.
+
+        With `resume`, the inputs whose results an earlier attempt wrote are skipped. The return value has the index of
+        all the job's shards, and its timings.
+        """
         stage = self.stage.get_loaded(device)
         pa.array([0])  # Arrow imports pandas when it builds its first array, so do that before the timer starts
         start_time = time.perf_counter()
@@ -146,14 +163,14 @@ class Job:
 
         shard_indexes = self._read_earlier_shards(stage.schema) if self.resume else []
         # Results are written in the order of the inputs, so the finished inputs are the first ones.
-        finished_count = len({key for index in shard_indexes for key in index["key"].to_pylist()})
+        finished_count = len({key for shard_index in shard_indexes for key in shard_index["key"].to_pylist()})
         report(finished_count)
 
         with closing(self._compute(stage, finished_count, report)) as outcomes:
             while finished_count < len(self.inputs):
-                index = write_shard(self.prefix, stage.schema, outcomes)  # this returns when the shard is full
-                shard_indexes.append(index)
-                finished_count += len(index)
+                shard_index = write_shard(self.prefix, stage.schema, outcomes)  # this returns when the shard is full
+                shard_indexes.append(shard_index)
+                finished_count += len(shard_index)
 
         seconds = time.perf_counter() - start_time
         waited_seconds = stage.waited_seconds - waited_before
@@ -166,14 +183,20 @@ class Job:
     def _compute(
         self, stage: Stage[Any], first_row: int, report: ReportProgress
     ) -> Generator[tuple[str, Result | BadInput]]:
-        """Yield the key and the result (or rejection) of each input from `first_row` on."""
-        remaining = self.inputs.slice(first_row)
-        stage_inputs = _read_stage_inputs(stage, remaining, self.audio_cache)
-        batch = [value for row, value in enumerate(stage_inputs, first_row) if row not in self.crashing_inputs]
+        """Run the stage, and yield the key and the result (or rejection) of each input from `first_row` on.
+
+        An input in `crashing_inputs` is not given to the stage, and its recorded rejection is yielded instead. The
+        output of a user's stage is checked for mistakes. `report` is called after each input.
+        """
+        remaining_inputs = self.inputs.slice(first_row)
+        stage_inputs = _read_stage_inputs(stage, remaining_inputs, self.audio_cache)
+        batch = [
+            stage_input for row, stage_input in enumerate(stage_inputs, first_row) if row not in self.crashing_inputs
+        ]
         is_built_in = is_audiotok_code(type(stage))
         outcomes = stage.process(batch) if is_built_in else process_with_checks(stage, batch)
 
-        for row, key in enumerate(remaining["key"].to_pylist(), first_row):
+        for row, key in enumerate(remaining_inputs["key"].to_pylist(), first_row):
             outcome = self.crashing_inputs.get(row) or next(outcomes)
             report(row + 1)
             yield key, outcome
@@ -187,6 +210,7 @@ class DecodeJob:
     audio_cache: DecodedAudioCache  # its one `AudioSpec` gives the stage's sample rate
 
     def run(self, _device: str, _report: ReportProgress) -> None:
+        """Decode each clip into the cache, skipping bad ones. The worker passes the two unused arguments."""
         [spec] = self.audio_cache.specs
         references = _audio_references(self.inputs, self.audio_cache)
         opener = AudioOpener(references)
@@ -207,22 +231,22 @@ def _read_stage_inputs(stage: Stage[Any], inputs: pa.Table, audio_cache: Decoded
 
 
 def _read_input_column(
-    inputs: pa.Table, position: int, source: InputKind | StageOutput, audio_cache: DecodedAudioCache | None
+    inputs: pa.Table, position: int, what_to_read: InputKind | StageOutput, audio_cache: DecodedAudioCache | None
 ) -> list[Any]:
-    """Return each row's value for `source`, which is the item at `position` in a stage's `reads`."""
+    """Return each row's value for `what_to_read`, which is the entry at `position` in a stage's `reads`."""
     if f"value_{position}" in inputs.column_names:  # a scalar from another stage
         return list(inputs[f"value_{position}"].to_pylist())
-    if isinstance(source, StageOutput):  # an array from another stage, which must be read from its shard
+    if isinstance(what_to_read, StageOutput):  # an array from another stage, which must be read from its shard
         reader = RowReader()
         locations = _iter_rows(inputs, f"shard_{position}", f"row_{position}")
-        return [reader.array(shard, row, source.field) for shard, row in locations]
-    if source == "audio":
+        return [reader.array(shard, row, what_to_read.field) for shard, row in locations]
+    if what_to_read == "audio":
         return _audio_references(inputs, audio_cache)
-    return list(inputs[source].to_pylist())  # "caption" or "captions"
+    return list(inputs[what_to_read].to_pylist())  # "caption" or "captions"
 
 
 def _audio_references(inputs: pa.Table, audio_cache: DecodedAudioCache | None) -> list[AudioRef]:
-    """Return an `AudioRef` for each row of a job's inputs."""
+    """Return an `AudioRef` for each row of a job's inputs. It says where the audio is, and nothing is read yet."""
     references = []
     rows = _iter_rows(inputs, *AUDIO_COLUMNS, *AUDIO_CACHE_COLUMNS, "gain_db")
     for path, size, etag, cell, start_s, end_s, archive_key, channel, digest, content, gain_db in rows:

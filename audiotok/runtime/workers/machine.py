@@ -18,7 +18,7 @@ def memory_limit_bytes() -> int:
     limits = [psutil.virtual_memory().total, *_cgroup_memory_limits()]
     slurm_megabytes = os.environ.get("SLURM_MEM_PER_NODE", "")
     if slurm_megabytes.isdecimal() and int(slurm_megabytes) > 0:
-        limits.append(int(slurm_megabytes) << 20)
+        limits.append(int(slurm_megabytes) << 20)  # megabytes to bytes
     return min(limits)
 
 
@@ -27,6 +27,7 @@ def _cgroup_memory_limits() -> Iterator[int]:
     if not OWN_CGROUPS.exists():
         return
     for line in OWN_CGROUPS.read_text().splitlines():
+        # A line looks like "0::/user.slice" in version 2, or "4:memory:/docker/abc" in version 1.
         _, controllers, group = line.split(":", 2)
         if not controllers:  # cgroup version 2
             root = CGROUPS

@@ -2,6 +2,9 @@
 
 There is one worker for each CPU core and one for each GPU. Each worker computes on a single thread, and keeps its
 models loaded until the run ends.
+
+A stage computes one result for each clip or caption, such as a clip's tokens. A partition is a slice of the corpus that
+fits in memory.
 """
 
 import logging
@@ -48,6 +51,7 @@ def _ignore_progress(_finished_count: int) -> None:
 
 
 def _load_stage(stage: PickledStage, device: str, _report: ReportProgress) -> None:
+    """Load a stage in the worker process that calls this. The stage is not returned, so no model is sent back."""
     stage.get_loaded(device)
 
 
@@ -77,6 +81,7 @@ class _WorkerGroup:
             return worker.call(work, report)
 
     def close(self) -> None:
+        """Kill the worker processes, and cancel the jobs that have not started."""
         for worker in self.workers:
             worker.stop()
         self.executor.shutdown(cancel_futures=True)
@@ -90,6 +95,7 @@ class WorkerPool(Workers):
     """
 
     def __init__(self, device: Device = "auto", cpu_workers: int | None = None) -> None:
+        """Choose the number of CPU workers and the memory budgets from this machine's limits. No process starts yet."""
         memory_bytes = memory_limit_bytes()
         workers_that_fit = max(memory_bytes // WORKER_BYTES, 1)
         self.cpu_workers: int = cpu_workers or min(joblib.cpu_count(), workers_that_fit)
@@ -118,7 +124,10 @@ class WorkerPool(Workers):
         return self._group_for(stage).workers[0].device != "cpu"
 
     def usable_gpus(self) -> list[int]:
-        """Return the indices of the GPUs that torch can use, and set `warnings` to a message about each other GPU."""
+        """Return the indices of the GPUs that torch can use, and set `warnings` to a message about each other GPU.
+
+        The warnings are also logged. Raise AudiotokError if the device is "cuda" and no GPU is usable.
+        """
         errors = self._test_gpus()
         usable = []
         warnings = []
@@ -155,6 +164,7 @@ class WorkerPool(Workers):
                 group.close()
 
     def preload(self, stages: Sequence[PickledStage]) -> None:
+        """Load each stage in one worker and wait, so that a bad model fails before any work is done."""
         futures = []
         for stage in stages:
             group = self._group_for(stage)
@@ -163,6 +173,7 @@ class WorkerPool(Workers):
             future.result()
 
     def submit(self, job: Job, report: ReportProgress) -> Future[JobResult]:
+        """Queue a job for the group of workers that runs its stage, and return without waiting."""
         return self._group_for(job.stage).executor.submit(self.run, job, report)
 
     def run(self, job: Job, report: ReportProgress = _ignore_progress) -> JobResult:
@@ -176,6 +187,7 @@ class WorkerPool(Workers):
         group = self._group_for(job.stage)
         rows_that_crashed: set[int] = set()
         while True:
+            # A probing job decodes new files before any model sees them, so its time counts as decoding time.
             timing = self._decoding_clock.running() if job.stage.is_probing else nullcontext()
             try:
                 with timing:
@@ -184,13 +196,16 @@ class WorkerPool(Workers):
                 row = _row_that_crashed_decoder(job, death)
                 if row is None:
                     raise
-                if row in rows_that_crashed:
+                if row in rows_that_crashed:  # the second crash: the next attempt skips this row and rejects it
                     job.crashing_inputs[row] = BadInput("undecodable", _DECODER_FAILURES[death.status])
                 rows_that_crashed.add(row)
-                job.resume = True
+                job.resume = True  # the next attempt keeps the results that are already written
 
     def _run_on_gpu(self, job: Job, report: ReportProgress) -> JobResult:
-        """Decode the job's audio in CPU workers, then run the job on the next idle GPU."""
+        """Decode the job's audio in CPU workers, then run the job on the next idle GPU.
+
+        The result's `idle_seconds` is set to how long that GPU had to wait for decoding before this job.
+        """
         futures = [self._cpus.executor.submit(self._run_decode_job, decode_job) for decode_job in job.decode_jobs]
         for future in futures:
             future.result()
@@ -205,6 +220,7 @@ class WorkerPool(Workers):
         return replace(result, idle_seconds=idle_seconds)
 
     def _run_decode_job(self, decode_job: DecodeJob) -> None:
+        """Decode clips into the cache in the next idle CPU worker, and count the time as decoding time."""
         with self._decoding_clock.running():
             self._cpus.call(decode_job.run)
 
@@ -234,6 +250,7 @@ class WorkerPool(Workers):
 
 def _row_that_crashed_decoder(job: Job, death: WorkerDied) -> int | None:
     """Return the row of the job's input that was being decoded when the worker died, or None if no clip is to blame."""
+    # Only a stage with `guards_decoder` decodes one clip at a time, so only then is it known which clip crashed.
     if not job.stage.guards_decoder or death.status not in _DECODER_FAILURES:
         return None
     row = death.finished_count  # inputs are processed in order, so this is the first one that was not finished

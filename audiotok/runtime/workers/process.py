@@ -53,6 +53,7 @@ class WorkerDied(RuntimeError):
 
 
 def _send(pipe: IO[bytes], message: object) -> None:
+    """Write one pickled message to a pipe, and flush it so that the other process gets it at once."""
     pipe.write(pickle.dumps(message))
     pipe.flush()
 
@@ -73,7 +74,7 @@ class WorkerProcess:
         """
         process = self._ensure_running()
         try:
-            self._progress_file.truncate(0)
+            self._progress_file.truncate(0)  # forget the count of the previous call
             reply_type, payload = _request(process, work, report)
         except (BrokenPipeError, EOFError, ValueError, pickle.UnpicklingError):  # a pipe was closed or cut short
             if self._stopped:
@@ -101,6 +102,7 @@ class WorkerProcess:
             self._kill()
 
     def _kill(self) -> None:
+        """Kill the process, if there is one, and wait for it to end. The caller holds `_lock`."""
         if self._process is None:
             return
         self._process.kill()
@@ -119,12 +121,14 @@ class WorkerProcess:
             return self._process
 
     def _start(self) -> "subprocess.Popen[bytes]":
+        """Start a worker process with a new log file and a new progress file, and return it."""
         # Decoders print messages that would break up the progress bars, so the worker's output goes to a file.
         self._log_file = tempfile.TemporaryFile()  # noqa: SIM115
         # The worker keeps its count of finished inputs in this file, where it can still be read after a crash.
         self._progress_file = tempfile.TemporaryFile()  # noqa: SIM115
         progress_fd = self._progress_file.fileno()
         return subprocess.Popen(
+            # -P keeps the working directory off the import path, so that a user's file cannot replace a module.
             [sys.executable, "-P", "-m", __name__, self.device, str(progress_fd)],
             pass_fds=[progress_fd],
             stdin=subprocess.PIPE,

@@ -17,6 +17,7 @@ class Stopwatch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Keep the clock running until the block ends."""
         self._update(active_blocks_change=1)
         try:
             yield

@@ -1,4 +1,8 @@
-"""Run a stage class that a user wrote, so that a mistake in it fails the run at once and names the clip."""
+"""Run a stage class that a user wrote, so that a mistake in it fails the run at once and names the clip.
+
+A stage computes one result for each clip or caption, such as a clip's tokens. An outcome is what the stage yields for
+one input: a result (a dict of column values), or a `BadInput` that rejects the input.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,13 +25,13 @@ def process_with_checks(stage: Stage[Any], batch: Sequence[Any]) -> Iterator[Res
     outcomes: Iterator[Any] | None = None
     for index, stage_input in enumerate(batch):
         input_name = _describe_input(stage_input)
-        failure = f"The stage {stage.name} failed on {input_name}"
+        failure_message = f"The stage {stage.name} failed on {input_name}"
         # A stage may process its whole batch before it yields the first result. A ClipStage never does.
         if index == 0 and len(batch) > 1 and not isinstance(stage, ClipStage):
-            failure += ", or later in its batch"
+            failure_message += ", or later in its batch"
 
-        with wrap_plugin_errors(failure):
-            if outcomes is None:
+        with wrap_plugin_errors(failure_message):
+            if outcomes is None:  # the stage is started in this block, so that an error in the call is wrapped too
                 outcomes = iter(stage.process(batch))
             outcome = next(outcomes, _EXHAUSTED)
             is_last_input = index == len(batch) - 1
@@ -42,6 +46,7 @@ def process_with_checks(stage: Stage[Any], batch: Sequence[Any]) -> Iterator[Res
 
 def _describe_input(stage_input: Any) -> str:
     """Return a name for an input in error messages: the URI of its audio if it has any, or else a short repr."""
+    # A stage that reads several things, such as audio and a caption, gets them as a plain tuple.
     parts = stage_input if type(stage_input) is tuple else [stage_input]
     for part in parts:
         if isinstance(part, AudioRef):
