@@ -1,6 +1,17 @@
 """Run the steps of the flow one after another, without Prefect and so without retries.
 
 `audiotok plan` and most tests use this path. A test checks that it gives the same results as `flows/main.py`.
+
+Terms:
+
+- A partition is a slice of the corpus that fits in memory.
+- A source is one input that the recipe lists, such as a table or a folder of audio.
+- A round is the portion of the sources that one call of ingest reads.
+- The probe is the step that hashes and decodes each file, to find its length and level.
+- A stage group is one entry of the recipe's `stages`, such as `codec`, with the stages that it stands for.
+- A measure is a stage group that runs early, because a filter reads its columns or because it gives the clips a gain or
+  a caption.
+- The ledger is the table that lists every input row as accepted or rejected.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -35,7 +46,8 @@ def each_partition(run: Run) -> Iterator[IngestedPartition]:
 def process_partition(run: Run, partition: IngestedPartition, dry_groups: Collection[str] = ()) -> ProcessedPartition:
     """Take one partition through the probe, the cut, the filters and the stages.
 
-    The stage groups that are named in `dry_groups` are only looked up in the store, and not computed.
+    Return the filtered records, and the results of each stage group that is not a measure. The stage groups that are
+    named in `dry_groups` are only looked up in the store, and not computed.
     """
     config = run.config
 
@@ -59,7 +71,12 @@ def run_directly(
     override_gates: bool = False,
     workers: Workers | None = None,
 ) -> Summary:
-    """Run a recipe and return its summary, as `audiotok.run` does. `workers` replaces the recipe's own workers."""
+    """Run a recipe and return its summary, as `audiotok.run` does. `workers` replaces the recipe's own workers.
+
+    `recompute` names the steps whose stored results are ignored. With `limit`, only that many rows of each source are
+    read, and nothing is published or exported. `override_gates` publishes even if the recipe's limits, such as on
+    rejected rows, are exceeded.
+    """
     with Run(recipe, recompute, limit, workers=workers) as run:
         config = run.config
         partitions = [process_partition(run, partition) for partition in each_partition(run)]

@@ -1,6 +1,13 @@
 """Warn when a plug-in stage's code was edited but its fingerprint stayed the same, so that old results are reused.
 
 Such an edit may or may not change the results, and computing them again may take days. So the user decides.
+
+Terms:
+
+- A plug-in is a user's Python file that the recipe lists.
+- A stage group is one entry of the recipe's `stages`, such as `codec`, with the stages that it stands for.
+- A stage's fingerprint is a hash of everything that defines its results, such as its settings and model.
+- A digest is a hash of one function's code or of one constant's value.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,6 +30,11 @@ class EditedCodeCheck:
     """
 
     def __init__(self, folder: str, groups: Sequence[StageGroup], has_results: Callable[[Stage[Any]], bool]) -> None:
+        """Compare each plug-in stage's digests with the recorded ones, and fill `warnings`. Nothing is written yet.
+
+        A stage that has no recorded digests, or that is being recomputed, gets no warning. Its digests are kept for
+        `record_first_use` or `record_recomputed` to write. `has_results` says whether a stage has stored results.
+        """
         self.warnings: list[str] = []
         # Both map the URI of a stage's JSON file to the digests that are to be written there.
         self._first_use: dict[str, dict[str, str]] = {}
@@ -43,6 +55,7 @@ class EditedCodeCheck:
                     self._warn_of_edits(group.name, recorded_digests, current_digests)
 
     def _warn_of_edits(self, group_name: str, recorded: dict[str, str], current: dict[str, str]) -> None:
+        """Add a warning if any digest changed. Both dicts map the name of a function or constant to its digest."""
         edited_names = [name for name in sorted(current) if name in recorded and recorded[name] != current[name]]
         if edited_names:
             shown_names = ", ".join(edited_names[:_MAX_NAMES_SHOWN])

@@ -3,6 +3,17 @@
 A filter is applied as soon as the columns that it reads are known, so that no work is spent on a rejected clip. There
 are three points: after ingest, after the probe, and after the measures. A measure is a stage group (one key of the
 recipe's `stages`) whose columns a filter reads.
+
+Terms:
+
+- A source is one input that the recipe lists, such as a table or a folder of audio.
+- The probe is the step that hashes and decodes each file, to find its length and level.
+- Ingest is the step that reads the sources' rows, before any audio is read.
+- A condition is a test on one column, such as `{min: 3}`. A `Where` maps columns to conditions.
+- A scalar is a stage's column that is not an array. Its `name` is what the user writes, and `in_records` is its name in
+  the run's own tables.
+- A stage's column is shadowed in a source whose table has a column of the same name. A filter reads the table's.
+- The transcriber is the stage group that writes captions for clips that have none.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -64,22 +75,24 @@ def place_filters(
     """Put each of the recipe's filters at the earliest possible point.
 
     `pair_tables` names the tables of pairs that have audio. Only the filters that run after the probe apply to them.
+    The conditions of the `where` filter are placed one by one. The result also has the warnings about the conditions
+    in `where` and `held_out`, and the clip ids that they name.
     """
     placer = _FilterPlacer(columns, groups, sources, pair_tables)
     definitions = recipe.filter_definitions
-    conditions_by_key = {f"held_out.{split}": where for split, where in recipe.held_out.items()}
-    for name, setting in recipe.filters.items():
-        is_built_in = definitions[name].is_built_in
-        if setting is False:
+    conditions_by_recipe_key = {f"held_out.{split}": where for split, where in recipe.held_out.items()}
+    for filter_name, setting in recipe.filters.items():
+        is_built_in = definitions[filter_name].is_built_in
+        if setting is False:  # the recipe turns this filter off
             continue
-        if is_built_in and name == "require_caption" and placer.transcriber:  # which gives every clip a caption
+        if is_built_in and filter_name == "require_caption" and placer.transcriber:  # which gives every clip a caption
             continue
-        if is_built_in and name == "where":
-            conditions_by_key["filters.where"] = setting
+        if is_built_in and filter_name == "where":
+            conditions_by_recipe_key["filters.where"] = setting
             for column, condition in setting.items():
                 placer.place_condition(column, condition)
         else:
-            placer.place_filter(name, definitions[name], setting)
+            placer.place_filter(filter_name, definitions[filter_name], setting)
 
     after_ingest, after_probe, after_measures = placer.build_filter_sets(definitions)
     return FilterPlacement(
@@ -87,27 +100,32 @@ def place_filters(
         after_probe=after_probe,
         after_measures=after_measures,
         notes=placer.notes,
-        ambiguity_warnings=list(_ambiguity_warnings(conditions_by_key, columns)),
-        named_ids=_named_ids(conditions_by_key.values(), columns, sources),
+        ambiguity_warnings=list(_ambiguity_warnings(conditions_by_recipe_key, columns)),
+        named_ids=_named_ids(conditions_by_recipe_key.values(), columns, sources),
         row_columns=frozenset(columns.row_columns),
     )
 
 
 def build_held_out(conditions: Mapping[str, Where], columns: RecipeColumns, sources: Collection[str]) -> HeldOutRules:
-    """Check the recipe's `held_out` conditions, by split, and return the rules that apply them.
+    """Check that the columns in the recipe's `held_out` exist, and return the rules that apply its conditions.
 
-    If a table and a stage have a column of the same name, a condition reads the table's.
+    `conditions` has, for each split, the conditions that put a clip in that split. They may read a table's columns, the
+    probe's measurements and the stages' scalars. If a table and a stage have a column of the same name, a condition
+    reads the table's.
     """
     for split, where in conditions.items():
         for column in where:
             columns.check_exists(f"held_out.{split}", column, AUDIO_STAT_TYPES)
 
-    visible = {name: name for name in AUDIO_STAT_TYPES}
-    visible |= {scalar.name: scalar.in_records for scalar in columns.stage_scalars.values()}
-    shadowed = _names_in_each_table(visible, columns, sources)
+    record_column_by_name = {name: name for name in AUDIO_STAT_TYPES}
+    record_column_by_name |= {scalar.name: scalar.in_records for scalar in columns.stage_scalars.values()}
+    shadowed = _names_in_each_table(record_column_by_name, columns, sources)
+    # This FilterSet has no filters. It is used only to read a clip's columns in the way that a filter would.
     no_filters: FilterSettingsBySource = {source: {} for source in sources}
-    view = FilterSet(no_filters, columns.aliases, visible, definitions={}, renamed=columns.renamed, shadowed=shadowed)
-    return HeldOutRules(conditions, view)
+    column_reader = FilterSet(
+        no_filters, columns.aliases, record_column_by_name, definitions={}, renamed=columns.renamed, shadowed=shadowed
+    )
+    return HeldOutRules(conditions, column_reader)
 
 
 class _FilterPlacer:
@@ -134,12 +152,14 @@ class _FilterPlacer:
         # These are the groups that a filter names in `register_filter`. Their columns win over a table's columns.
         self._declared_groups: set[str] = set()
 
-    def place_filter(self, name: str, definition: Filter, setting: Any) -> None:
-        """Place a filter other than `where`.
+    def place_filter(self, filter_name: str, definition: Filter, setting: Any) -> None:
+        """Place a filter other than `where`, for each source and each table of pairs.
 
-        A plug-in filter needs the stage groups that it declares, and those whose columns its code mentions.
+        A plug-in filter needs the stage groups that it declares, and those whose columns its code mentions. If it needs
+        any, they become measures and the filter runs after them. Otherwise it runs after the probe if
+        `definition.after` says so, or else after ingest. `setting` is the filter's value in the recipe.
         """
-        declared_groups = self._groups_declared_by(name, definition)
+        declared_groups = self._groups_declared_by(filter_name, definition)
         self._declared_groups |= declared_groups
         mentioned_names = definition.names_used(setting)
         mentioned_columns = [
@@ -153,23 +173,31 @@ class _FilterPlacer:
             self._measures |= needed_groups
 
             if needed_groups:
-                self._after_measures[source_name][name] = setting
-            elif definition.after == "probe" or (source.cut and name == "require_caption"):
-                self._after_probe[source_name][name] = setting
+                self._after_measures[source_name][filter_name] = setting
+            elif definition.after == "probe" or (source.cut and filter_name == "require_caption"):
+                # A source that is cut into clips gets its captions from subtitles, so it has none at ingest.
+                self._after_probe[source_name][filter_name] = setting
             else:
-                self._after_ingest[source_name][name] = setting
+                self._after_ingest[source_name][filter_name] = setting
 
+        # A table of pairs gets only the filters that run after the probe and need no stage.
         if definition.after == "probe" and not declared_groups:
-            for table in self._pair_tables:
-                if not self._groups_giving(mentioned_columns, table):
-                    self._after_probe[table][name] = setting
+            for pair_table_name in self._pair_tables:
+                if not self._groups_giving(mentioned_columns, pair_table_name):
+                    self._after_probe[pair_table_name][filter_name] = setting
 
-    def _groups_declared_by(self, name: str, definition: Filter) -> set[str]:
-        """Return the names of the stage groups that a filter's `reads` and `after` refer to."""
+    def _groups_declared_by(self, filter_name: str, definition: Filter) -> set[str]:
+        """Return the names of the stage groups that a filter's `reads` and `after` refer to.
+
+        `reads` lists stage columns. `after` is "ingest", "probe", a group's name, or else a kind of group, such as
+        "codec". Raise AudiotokError if either names something that the recipe does not have.
+        """
         scalars = self._columns.stage_scalars
         for column in definition.reads:
             if normalize_name(column) not in scalars:
-                raise unknown_column_error(f"filters.{name}", column, [scalar.name for scalar in scalars.values()])
+                raise unknown_column_error(
+                    f"filters.{filter_name}", column, [scalar.name for scalar in scalars.values()]
+                )
         read_columns = [scalars[normalize_name(column)] for column in definition.reads]
 
         after_groups = {group.name for group in self._groups if group.name == definition.after}
@@ -177,7 +205,7 @@ class _FilterPlacer:
             after_groups = {group.name for group in self._groups if group.kind == definition.after}
         if not after_groups and definition.after not in ("ingest", "probe"):
             raise AudiotokError(
-                f"filters.{name} runs after the stage {definition.after}, which the recipe does not have."
+                f"filters.{filter_name} runs after the stage {definition.after}, which the recipe does not have."
             )
         return after_groups | {self._columns.group_name_by_column[column] for column in read_columns}
 
@@ -190,55 +218,67 @@ class _FilterPlacer:
         }
 
     def place_condition(self, column: str, condition: Condition) -> None:
-        """Place the `where` filter's condition on one column."""
+        """Place the `where` filter's condition on one column, for each source, at the point where the column is known.
+
+        If a stage group computes the column, that group becomes a measure. But if the source's table has a column of
+        the same name, the table's is read, and a note tells the user.
+        """
         self._columns.check_exists("filters.where", column)
-        normalized = normalize_name(column)
-        stage_column = self._columns.stage_scalars.get(normalized)
-        for name, source in self._sources.items():
-            if stage_column and not self._columns.table_has(name, column):
+        normalized_column = normalize_name(column)
+        stage_column = self._columns.stage_scalars.get(normalized_column)
+        for source_name, source in self._sources.items():
+            if stage_column and not self._columns.table_has(source_name, column):
                 self._measures.add(self._columns.group_name_by_column[stage_column])
+                # A condition on an optional column also accepts the clips that have no value in it.
                 stage_condition = OptionalCondition(**dict(condition)) if stage_column.optional else condition
-                _add_condition(self._after_measures[name], column, stage_condition)
-            elif normalized == "captions" and self.transcriber:
+                _add_condition(self._after_measures[source_name], column, stage_condition)
+            elif normalized_column == "captions" and self.transcriber:
                 self._measures.add(self.transcriber)
-                _add_condition(self._after_measures[name], column, condition)
-            elif normalized == "captions" and source.cut:  # the captions come from subtitles, in the cut step
-                _add_condition(self._after_probe[name], column, condition)
-            elif normalized == "id" and source.cut_by:  # first the recordings are filtered, and then their clips
-                _add_condition(self._after_ingest[name], column, widen_to_recordings(condition))
-                _add_condition(self._after_probe[name], column, condition)
+                _add_condition(self._after_measures[source_name], column, condition)
+            elif normalized_column == "captions" and source.cut:  # the captions come from subtitles, in the cut step
+                _add_condition(self._after_probe[source_name], column, condition)
+            elif normalized_column == "id" and source.cut_by:  # first the recordings are filtered, and then their clips
+                _add_condition(self._after_ingest[source_name], column, widen_to_recordings(condition))
+                _add_condition(self._after_probe[source_name], column, condition)
             else:
-                _add_condition(self._after_ingest[name], column, condition)
+                _add_condition(self._after_ingest[source_name], column, condition)
                 if stage_column:
                     group_name = self._columns.group_name_by_column[stage_column]
                     self.notes.append(
-                        f"filters.where: {name} has its own column {column}, so that is read and not {group_name}'s."
+                        f"filters.where: {source_name} has its own column {column}, "
+                        f"so that is read and not {group_name}'s."
                     )
 
     def build_filter_sets(self, definitions: Mapping[str, Filter]) -> tuple[FilterSet, FilterSet, FilterSet]:
         """Return the filters that were placed after ingest, after the probe and after the measures."""
         columns = self._columns
-        group_of = columns.group_name_by_column
-        measured = [scalar for scalar in columns.stage_scalars.values() if group_of[scalar] in self._measures]
-        undeclared_names = [scalar.name for scalar in measured if group_of[scalar] not in self._declared_groups]
+        group_name_by_column = columns.group_name_by_column
+        measured_scalars = [
+            scalar for scalar in columns.stage_scalars.values() if group_name_by_column[scalar] in self._measures
+        ]
+        # A table's column shadows a stage's column only if no filter has declared that it reads the stage.
+        undeclared_names = [
+            scalar.name for scalar in measured_scalars if group_name_by_column[scalar] not in self._declared_groups
+        ]
         shadowed = _names_in_each_table(undeclared_names, columns, self._sources)
 
         def filter_set(
-            settings: FilterSettingsBySource, visible: dict[str, str], measures: Collection[str] = ()
+            settings: FilterSettingsBySource, record_column_by_name: dict[str, str], measures: Collection[str] = ()
         ) -> FilterSet:
+            """Return the filters of one point, which may read the columns in `record_column_by_name`."""
             return FilterSet(
                 settings=settings,
                 aliases=columns.aliases,
-                visible_columns=visible,
+                visible_columns=record_column_by_name,
                 stage_groups=measures,
                 definitions=definitions,
                 renamed=columns.renamed,
                 shadowed=shadowed,
-                withheld=_withheld_columns(columns, visible),
+                withheld=_withheld_columns(columns, record_column_by_name),
             )
 
         probe_columns = {name: name for name in _PROBE_COLUMNS}
-        measured_columns = {scalar.name: scalar.in_records for scalar in measured}
+        measured_columns = {scalar.name: scalar.in_records for scalar in measured_scalars}
         return (
             filter_set(self._after_ingest, {}),
             filter_set(self._after_probe, probe_columns),
@@ -247,6 +287,7 @@ class _FilterPlacer:
 
 
 def _add_condition(filter_settings: dict[str, Any], column: str, condition: Condition) -> None:
+    """Add a condition to the `where` filter among one source's filters, creating that filter if needed."""
     filter_settings.setdefault("where", {})[column] = condition
 
 
@@ -269,6 +310,10 @@ def _withheld_columns(columns: RecipeColumns, visible: Collection[str]) -> dict[
 
 
 def _ambiguity_warnings(conditions_by_key: Mapping[str, Where], columns: RecipeColumns) -> Iterator[str]:
+    """Yield a warning for each condition on a column that both a table and the dataset have.
+
+    Each key of `conditions_by_key` is a place in the recipe, such as "filters.where" or "held_out.test".
+    """
     for recipe_key, where in conditions_by_key.items():
         for column in where:
             if warning := columns.ambiguity_warning(recipe_key, column):
@@ -276,9 +321,10 @@ def _ambiguity_warnings(conditions_by_key: Mapping[str, Where], columns: RecipeC
 
 
 def _named_ids(wheres: Collection[Where], columns: RecipeColumns, sources: Collection[str]) -> list[str]:
-    """Return the audiotok ids that conditions on `id` name.
+    """Return the ids of the clips and recordings that the conditions on the column `id` list.
 
-    If a table has an `id` column of its own, only a value that starts with a source's name counts as an audiotok id.
+    Every id that audiotok gives starts with `SOURCE_NAME/`. If a table has an `id` column of its own, a value without
+    such a prefix is taken to be the table's, and is left out.
     """
     ids: list[str] = []
     for where in wheres:

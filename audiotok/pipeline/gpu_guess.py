@@ -26,6 +26,7 @@ def expects_gpu(recipe: Recipe, last_device: str | None) -> bool:
 
 
 def _machine_has_gpu() -> bool:
+    """Return True if a GPU driver's device file exists, and CUDA_VISIBLE_DEVICES does not hide every GPU."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # the usual ways to hide every GPU
         return False
     return any(os.path.exists(path) for path in GPU_DEVICE_FILES)

@@ -3,6 +3,15 @@
 A pair is a chosen and a rejected clip for one prompt. A table of votes lists pairs directly. Mining makes pairs by
 ranking the takes (the candidate clips) of each prompt by a score. The score is a column of the table, a measurement of
 the probe, or a column that a stage computes.
+
+Terms:
+
+- A stage group is one entry of the recipe's `stages`, such as `codec`, with the stages that it stands for.
+- A source is one input that the recipe lists, such as a table or a folder of audio.
+- The probe is the step that hashes and decodes each file, to find its length and level.
+- A `PairTable` is one item of the recipe's `pairs`. Its field `table` is the file that lists the votes or takes, or
+  None if pairs are mined from the sources' clips. `mine` holds the mining settings. `tokens` is set if the file lists
+  ready-made tokens, which were encoded elsewhere, in place of audio.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -35,7 +44,8 @@ class PairWiring:
 
     @property
     def tables_with_audio(self) -> list[str]:
-        return [name for name, table in self.tables.items() if table.table and not table.tokens]
+        """Return the names of the pair tables that have a file of their own, and list audio and not tokens in it."""
+        return [name for name, pair_table in self.tables.items() if pair_table.table and not pair_table.tokens]
 
     @property
     def token_stage(self) -> str | None:
@@ -45,48 +55,52 @@ class PairWiring:
         return self.token_column.stage if self.token_column else None
 
     def tables_that_need(self, group: StageGroup) -> list[str]:
-        """Return the tables whose audio must go through a stage group.
+        """Return the names of the pair tables whose audio must go through a stage group.
 
         A table of pairs needs only its tokens, the scores that it is mined by, and the gain that those are computed at.
         """
         if group.amends == "gain_db" or group.name in self.extra_token_stages:
             return self.tables_with_audio
-        tables = []
-        for name in self.tables_with_audio:
-            needed_columns = {self.token_column, *self.score_columns[name].values()}
+        table_names = []
+        for table_name in self.tables_with_audio:
+            needed_columns = {self.token_column, *self.score_columns[table_name].values()}
             if not needed_columns.isdisjoint(group.columns):
-                tables.append(name)
-        return tables
+                table_names.append(table_name)
+        return table_names
 
 
 def find_score_columns(
     tables: Mapping[str, PairTable], groups: Sequence[StageGroup], source_columns: Sequence[str]
 ) -> dict[str, dict[str, Column]]:
-    """Return, for each table, those of its mining scores that a stage computes.
+    """Return {pair table's name: {score's name: stage column}} for the mining scores that a stage computes.
 
-    Pairs with no table file are mined from the sources' clips. Any other score of theirs must be in `source_columns`
-    or be measured by the probe, or AudiotokError is raised.
+    If pairs are mined from the sources' clips, each other score must be in `source_columns` or be measured by the
+    probe, or AudiotokError is raised. The other scores of a table with its own file are checked when it is opened.
     """
     stage_scalars = scalar_stage_columns(groups)
     other_columns = [*source_columns, *AUDIO_STAT_TYPES]
     normalized_other_columns = {normalize_name(column) for column in other_columns}
 
-    score_columns: dict[str, dict[str, Column]] = {name: {} for name in tables}
-    for name, table in tables.items():
-        if not table.mine:
+    score_columns: dict[str, dict[str, Column]] = {table_name: {} for table_name in tables}
+    for table_name, pair_table in tables.items():
+        if not pair_table.mine:
             continue
-        for score in table.mine.score_names:
-            normalized = normalize_name(score)
-            if normalized in stage_scalars and not table.tokens:
-                score_columns[name][score] = stage_scalars[normalized]
-            elif not table.table and normalized not in normalized_other_columns:
+        for score_name in pair_table.mine.score_names:
+            normalized_score = normalize_name(score_name)
+            if normalized_score in stage_scalars and not pair_table.tokens:
+                score_columns[table_name][score_name] = stage_scalars[normalized_score]
+            elif not pair_table.table and normalized_score not in normalized_other_columns:
                 known_columns = [*other_columns, *(column.name for column in stage_scalars.values())]
-                raise unknown_column_error("pairs.mine.by", score, known_columns)
+                raise unknown_column_error("pairs.mine.by", score_name, known_columns)
     return score_columns
 
 
 def open_takes_reader(name: str, table: PairTable, stage_scores: Collection[str]) -> SourceReader:
-    """Open a table of takes. It must have a column for each of its scores that is not in `stage_scores`."""
+    """Open a table of takes, and return its reader.
+
+    `stage_scores` names the scores that stages compute. The table must have a column for each of its other scores, or
+    an error is raised.
+    """
     try:
         return open_reader(name, table, stage_scores)
     except MissingScoreColumn as error:
@@ -105,22 +119,28 @@ def wire_pairs(
     groups: Sequence[StageGroup],
     exports: Sequence[Export],
 ) -> PairWiring:
-    """Find the stages that give the pairs their tokens, and fill in which way each stage's score is better."""
+    """Find the stages that give the pairs their tokens, and fill in whether a higher or a lower score is better.
+
+    The tokens come from the codec that gives the column `tokens`, and from any other codec that an export of pairs
+    names. Raise AudiotokError if an export names another codec for ready-made tokens, which have no audio to encode.
+    """
     token_column = find_column([column for group in groups for column in group.columns], "tokens")
     exported_codecs = {export.codec for export in exports if isinstance(export, TokenExport) and export.takes_pairs}
     extra_token_stages = [
         group.name for group in groups if group.name in exported_codecs and token_column not in group.columns
     ]
-    if extra_token_stages and any(table.table and table.tokens for table in tables.values()):
+    if extra_token_stages and any(pair_table.table and pair_table.tokens for pair_table in tables.values()):
         raise AudiotokError(
             f"Ready-made `tokens` have no audio for `{extra_token_stages[0]}` to encode. Remove `codec`."
         )
     return PairWiring(
-        tables={name: _with_score_directions(table, score_columns[name]) for name, table in tables.items()},
+        tables={name: _with_score_directions(pair_table, score_columns[name]) for name, pair_table in tables.items()},
         score_columns=score_columns,
         token_column=token_column,
         extra_token_stages=extra_token_stages,
-        ready_made=next((ReadyMadeTokens(table.tokens) for table in tables.values() if table.tokens), None),
+        ready_made=next(
+            (ReadyMadeTokens(pair_table.tokens) for pair_table in tables.values() if pair_table.tokens), None
+        ),
     )
 
 
@@ -129,12 +149,12 @@ def _with_score_directions(table: PairTable, score_columns: Mapping[str, Column]
 
     A direction that the recipe sets itself is kept.
     """
-    mine = table.mine
-    directions = {name: column.better for name, column in score_columns.items() if column.better}
-    if not mine or not directions:
+    mining = table.mine
+    direction_by_score = {name: column.better for name, column in score_columns.items() if column.better}
+    if not mining or not direction_by_score:
         return table
-    if isinstance(mine.better, dict):
-        directions |= mine.better
-    elif "better" in mine.model_fields_set:  # the recipe gives one direction for all the scores
+    if isinstance(mining.better, dict):
+        direction_by_score |= mining.better
+    elif "better" in mining.model_fields_set:  # the recipe gives one direction for all the scores
         return table
-    return table.model_copy(update={"mine": mine.model_copy(update={"better": directions})})
+    return table.model_copy(update={"mine": mining.model_copy(update={"better": direction_by_score})})

@@ -2,6 +2,17 @@
 
 A stage group is one key of the recipe's `stages`. A plan only looks most groups up in the store: these are the dry
 groups. In the table `records`, `verdict` is the reason for rejecting a record, and is null for an accepted one.
+
+Terms:
+
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- The store is the folder that holds the stages' results and the published datasets.
+- A partition is a slice of the corpus that fits in memory.
+- The probe is the step that hashes and decodes each file, to find its length and level.
+- The table `records` has one row for each use of a piece of audio. `role` is "clip" unless the record belongs to a
+  table of pairs, and `source` and `row` say where it was read. For each stage, `STAGE_wanted` is True if the record
+  needs the stage, and `STAGE_lacking` is True if its result has yet to be computed.
+- A score is a stage's column that ranks clips. Its `better` is "higher" or "lower".
 """
 
 from collections import Counter
@@ -43,6 +54,7 @@ _ROWS_BY_REASON_SQL = """
 _KEPT_SECONDS_SQL = """
     SELECT coalesce(sum(seconds), 0)
     FROM (SELECT DISTINCT id, seconds FROM records WHERE role = 'clip' AND verdict IS NULL)"""
+# This gives the score that keeps the smallest share of the audio that is still at least `?`, and that share.
 _STRICTEST_THRESHOLD_SQL = "SELECT arg_min(score, share), round(min(share), 4) FROM shares WHERE share >= ?"
 
 
@@ -69,6 +81,7 @@ def plan(
         dry_names = [group.name for group in dry_groups]
         partitions = [process_partition(run, partition, dry_names) for partition in each_partition(run)]
 
+        # Count the missing results, and the accepted and rejected rows, over the whole corpus.
         with open_database(records=gather_records(partitions)) as db:
             dry_stages = [stage for group in dry_groups for stage in group.stages]
             missing_work = {stage: _missing_work(db, stage, partitions) for stage in dry_stages}
@@ -77,10 +90,12 @@ def plan(
             recordings = total_recordings(db, partitions)
             hours_and_thresholds = _hours_and_thresholds(db, config.publish.columns)
 
-        computed = run.runner.computed.copy()
+        # For a stage that ran, report what it computed. For a dry stage, report what a run would compute.
+        compute_count_by_stage = run.runner.computed.copy()
         for stage, (missing_count, _) in missing_work.items():
-            computed[stage.name] = missing_count
+            compute_count_by_stage[stage.name] = missing_count
 
+        # Work is a count of inputs and their seconds of audio. The estimate of the run's time is made from it.
         work_of_next_run: dict[Stage[Any], tuple[int, float]] = {}
         measured_stages: list[Stage[Any]] = []
         if measure:
@@ -88,23 +103,25 @@ def plan(
             measured_stages = _probe_and_cut_stages(config)
             measured_stages += [stage for group in measured_groups for stage in group.stages]
         else:  # this plan's probing is not stored, so a run will do it again
-            work_of_next_run = {stage: (computed[stage.name], 0) for stage in _probe_and_cut_stages(config)}
+            work_of_next_run = {
+                stage: (compute_count_by_stage[stage.name], 0) for stage in _probe_and_cut_stages(config)
+            }
         work_of_next_run |= missing_work
 
-        accepted_count = reject_counts.pop(None, 0)
+        accepted_count = reject_counts.pop(None, 0)  # accepted rows have no reason
         read_count = sum(count_rows_read(partitions).values())
-        rows = {"read": read_count, "accepted": accepted_count, "rejected": sum(reject_counts.values())}
-        current = run.store.current()
-        last_partition, _ = partitions[-1]
+        row_counts = {"read": read_count, "accepted": accepted_count, "rejected": sum(reject_counts.values())}
+        current_version = run.store.current()
+        last_partition, _ = partitions[-1]  # ingest's totals are cumulative, so the last one has all the warnings
         warnings = [
-            rollback_warning(current) if current else None,
+            rollback_warning(current_version) if current_version else None,
             *run.warnings(),
             *last_partition.ingest_totals.warnings,
-            *_unmeasured_clip_warnings(config, dry_groups, computed),
+            *_unmeasured_clip_warnings(config, dry_groups, compute_count_by_stage),
         ]
         return {
-            "version": current.number if current else None,
-            **summary_counts(run, rows, reject_counts, computed, input_counts, recordings),
+            "version": current_version.number if current_version else None,
+            **summary_counts(run, row_counts, reject_counts, compute_count_by_stage, input_counts, recordings),
             **hours_and_thresholds,
             "measured": [stage.name for stage in measured_stages],
             "estimate": run.runner.rates.estimate(work_of_next_run),
@@ -127,10 +144,12 @@ def _probe_and_cut_stages(config: RunConfig) -> list[Stage[Any]]:
 
 def _missing_work(db: Database, stage: Stage[Any], partitions: Sequence[ProcessedPartition]) -> tuple[int, float]:
     """Return how many distinct inputs a run would compute for a stage, and their seconds of audio."""
-    is_missing = f"{stage.name}_lacking"
+    missing_column = f"{stage.name}_lacking"
+    inputs_sql = stage_inputs_sql(stage, missing_column)  # this gives a row for each clip or caption
+    # Identical inputs share a `key`, and are computed only once.
     [(count, seconds)] = db.rows(f"""
         SELECT count(*), coalesce(sum(seconds), 0) FROM (
-            SELECT max(seconds) AS seconds FROM ({stage_inputs_sql(stage, is_missing)}) WHERE {is_missing} GROUP BY key
+            SELECT max(seconds) AS seconds FROM ({inputs_sql}) WHERE {missing_column} GROUP BY key
         )""")
     # A stage that reads only captions also computes the empty caption, which belongs to no record.
     empty_caption_at = empty_caption_locations(partitions)
@@ -155,7 +174,10 @@ def _unmeasured_clip_warnings(
 
 
 def _hours_and_thresholds(db: Database, columns: Sequence[Column]) -> Summary:
-    """Return the hours that the filters keep and reject and, for each score, what other thresholds would keep."""
+    """Return the hours that the filters keep and reject and, for each score, what other thresholds would keep.
+
+    The dict has "hours" (kept), "lost_hours" (by reason for rejection) and "thresholds" (by name of score).
+    """
     thresholds = {}
     for column in columns:
         is_score_of_clip = column.better and not column.per_caption
@@ -168,7 +190,11 @@ def _hours_and_thresholds(db: Database, columns: Sequence[Column]) -> Summary:
 
 
 def _thresholds_for_score(db: Database, column: Column) -> dict[str, Any] | None:
-    """Return the strictest thresholds that keep each of KEPT_FRACTIONS, or None if no audio has this score yet."""
+    """Return the strictest thresholds that keep each of KEPT_FRACTIONS, or None if no audio has this score yet.
+
+    For example, {"bound": "min", "hours": 12.0, "keeps": [{"value": 2.5, "share": 0.95}, ...]} says that 12 hours have
+    the score, and that a filter with `min: 2.5` would keep 95% of them.
+    """
     higher_is_better = column.better == "higher"
     best_first = "DESC" if higher_is_better else "ASC"
     # `share` is the fraction of the scored audio that has this score or a better one.

@@ -35,6 +35,7 @@ def _copy_registries() -> list[Registry]:
 
 def _is_from_plugin_file(definition: object) -> bool:
     """Return True if a registered definition was written in a plug-in's own file, and not in an imported module."""
+    # A Filter wraps the user's function, which is its `check`. Stages and exports are registered as classes.
     class_or_function = definition.check if isinstance(definition, Filter) else definition
     return getattr(class_or_function, "__module__", None) in LOADED_PLUGINS
 
@@ -61,6 +62,9 @@ def register_plugin(uri: str) -> str:
     """Run a plug-in's file so that it registers its definitions, and return `uri`.
 
     Call this inside `isolated_registrations`.
+
+    Python imports a module only once. So if a module that the plug-in imports replaces an existing definition, the
+    replacement is saved, and applied again each time that this plug-in runs.
     """
     registries = _registries()
     snapshots = _copy_registries()

@@ -1,6 +1,15 @@
 """Read and validate a recipe: the YAML file, or dict, that says what a run reads, computes and writes.
 
 The classes for most of its sections are in `audiotok.recipe`.
+
+Terms:
+
+- A plug-in is a user's Python file that the recipe lists.
+- A source is one input that the recipe lists, such as a table or a folder of audio.
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- Each item of `pairs` gives preference pairs. It has a `table` of its own, or else mines (ranks and pairs up) the
+  sources' clips. With `tokens`, its table lists ready-made tokens in place of audio.
+- An export writes the dataset in a trainer's format, to the folder that its `to` names.
 """
 
 import math
@@ -53,6 +62,7 @@ _SPLIT_SUM_TOLERANCE = 0.011  # allows three shares of 0.33
 
 
 def _check_cluster_address(address: str) -> str:
+    """Return the address if it is "local", or HOST:PORT with an optional scheme. Otherwise raise ValueError."""
     if not re.fullmatch(r"local|(\w+://)?[^@/\s]+:\d+", address):
         raise ValueError("should be `local`, or a Dask scheduler's address such as tcp://scheduler:8786")
     return address
@@ -91,6 +101,7 @@ class Recipe(Settings):
             return validate(content)
 
     def model_post_init(self, context: Any) -> None:
+        """Remember the recipe's folder and the definitions of its filters. Pydantic calls this after validation."""
         self._folder = (context or {}).get("folder", "")
         # Keep the filters now, while this recipe's plug-ins are still registered.
         self._filter_definitions = {name: FILTERS[name] for name in self.filters}
@@ -114,16 +125,16 @@ class Recipe(Settings):
         """Validate each filter's setting, drop those that are None, and sort the filters in order of registration."""
         if "plugins" not in info.data:  # a plug-in failed to load, and pydantic already reports that error
             return {}
-        settings = {}
+        setting_by_filter = {}
         for name, setting in section.items():
-            check_key(name, FILTERS)
+            check_key(name, FILTERS)  # raises ValueError if no filter has this name
             if setting is None:
                 continue
             try:
-                settings[name] = TypeAdapter(FILTERS[name].setting).validate_python(setting)
+                setting_by_filter[name] = TypeAdapter(FILTERS[name].setting).validate_python(setting)
             except ValidationError as error:
                 raise ValueError(format_validation_error(error, name)) from None
-        return {name: settings[name] for name in FILTERS if settings.get(name) is not None}
+        return {name: setting_by_filter[name] for name in FILTERS if setting_by_filter.get(name) is not None}
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
@@ -134,6 +145,7 @@ class Recipe(Settings):
         return self
 
     def _check_has_input(self) -> None:
+        """Raise ValueError if the recipe has no `sources`, unless it has `pairs` that each have their own table."""
         if self.sources:
             return
         if not any(pair_source.table for pair_source in self.pairs):
@@ -142,6 +154,7 @@ class Recipe(Settings):
             raise ValueError("`pairs.mine` with no table mines the clips in `sources`, and there are none")
 
     def _check_duration_filters(self) -> None:
+        """Raise ValueError if the built-in filter `min_seconds` is set higher than `max_seconds`."""
         # A plug-in may replace these filters with ones whose settings mean something else.
         built_in_settings = {
             name: self.filters[name] for name, definition in self.filter_definitions.items() if definition.is_built_in
@@ -173,6 +186,7 @@ class Recipe(Settings):
         recipe_content = self.model_dump()
         folders = []
         for export in self.exports:
+            # A project folder contains the store or the recipe, so it does not belong to the export alone.
             is_project_folder = any(folder_contains(export.to, path) for path in project_paths)
             folder = export.export_folder(is_project_folder=is_project_folder)
             check_no_input_overlap(folder, recipe_content)
@@ -234,6 +248,7 @@ def _check_size(content: Any, recipe_name: str) -> None:
 
     A small file can exceed these limits, because a few YAML aliases can expand to billions of values, or form a cycle.
     """
+    # Go down one level of nesting at a time. Reaching an empty level within both limits is the only way to pass.
     values_at_depth = [content]
     value_count = 0
     for _ in range(MAX_DEPTH):

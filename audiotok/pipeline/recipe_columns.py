@@ -1,4 +1,13 @@
-"""Look up a column that a recipe names. It may be a column of a source's table, or one that a stage computes."""
+"""Look up a column that a recipe names. It may be a column of a source's table, or one that a stage computes.
+
+Terms:
+
+- A source is one input that the recipe lists, such as a table or a folder of audio.
+- A stage group is one entry of the recipe's `stages`, such as `codec`, with the stages that it stands for.
+- A scalar is a stage's column that is not an array.
+- A normalized name ignores differences of spelling, such as case.
+- The dataset is what a run publishes. It has audiotok's own columns, the stages' columns and the tables' columns.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -21,9 +30,9 @@ def scalar_stage_columns(groups: Sequence[StageGroup]) -> dict[str, Column]:
 
 
 def hint_for_column(column: str) -> str | None:
-    """Return what to write in the recipe to get `column`, if some kind of stage gives that column on request."""
-    for settings in stage_kinds().values():
-        if hint := settings.hints.get(normalize_name(column)):
+    """Return the recipe text that would make a stage compute `column`, or None if no kind of stage can."""
+    for settings_class in stage_kinds().values():
+        if hint := settings_class.hints.get(normalize_name(column)):
             return hint
     return None
 
@@ -32,9 +41,9 @@ def unknown_column_error(recipe_key: str, column: str, known_columns: Collection
     """Return the error for a recipe whose `recipe_key`, such as "filters.where", names a column that does not exist."""
     if hint := hint_for_column(column):
         return AudiotokError(f"{recipe_key}: a {column} needs `{hint}`.")
-    found = ", ".join(dict.fromkeys(known_columns)) or "none"
+    known_names = ", ".join(dict.fromkeys(known_columns)) or "none"
     return AudiotokError(
-        f"{recipe_key}: no source has a column '{column}', and no stage gives it as a value (found: {found})."
+        f"{recipe_key}: no source has a column '{column}', and no stage gives it as a value (found: {known_names})."
     )
 
 
@@ -52,6 +61,7 @@ class RecipeColumns:
         stage_columns = {column.name for column in self.group_name_by_column}
         dataset_columns = {*CLIP_FIELDS, *stage_columns} - _INTERNAL_CLIP_FIELDS
         # A table's column gets a new name, such as `table_seconds`, if the dataset has its own column of that name.
+        # This maps each such column's old name to its new name.
         self.renamed = rename_clashing_columns(table_columns, dataset_columns.__contains__)
 
     @property
@@ -66,16 +76,22 @@ class RecipeColumns:
 
     def check_exists(self, recipe_key: str, column: str, extra_columns: Collection[str] = ()) -> None:
         """Raise AudiotokError if `column` is not in a table, not a stage's scalar, and not in `extra_columns`."""
-        known = [*self.row_columns, *extra_columns, *(scalar.name for scalar in self.stage_scalars.values())]
-        if normalize_name(column) not in {normalize_name(name) for name in known}:
-            raise unknown_column_error(recipe_key, column, known)
+        known_columns = [*self.row_columns, *extra_columns, *(scalar.name for scalar in self.stage_scalars.values())]
+        if normalize_name(column) not in {normalize_name(name) for name in known_columns}:
+            raise unknown_column_error(recipe_key, column, known_columns)
 
     def ambiguity_warning(self, recipe_key: str, column: str) -> str | None:
-        """Return a warning if a condition names a column that both a table and the dataset have."""
+        """Return a warning if a condition names a column that both a table and the dataset have.
+
+        `recipe_key` is where the condition is, such as "filters.where". A column that the dataset copies from the
+        table, such as `speaker`, gets no warning.
+        """
         if column not in self.renamed or column in TAKEN_FROM_TABLE:
             return None
-        reads = "matches both the table's value and audiotok's" if column in ("id", "source") else "reads the table's"
+        what_it_reads = (
+            "matches both the table's value and audiotok's" if column in ("id", "source") else "reads the table's"
+        )
         return (
-            f"{recipe_key}: both a table and the dataset have a column {column}, and the condition {reads}. "
+            f"{recipe_key}: both a table and the dataset have a column {column}, and the condition {what_it_reads}. "
             f"The reader calls the table's {self.renamed[column]}. Write that here to mean it alone."
         )

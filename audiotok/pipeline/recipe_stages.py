@@ -27,24 +27,24 @@ class RecipeStages(dict[str, StageSettings]):
 
 
 def parse_stages(section: dict[str, Any], info: ValidationInfo) -> RecipeStages:
-    """Validate each stage's keys with the settings class of its kind. This is a pydantic validator."""
+    """Validate each stage's settings with the class for its kind, and sort the stages. This is a pydantic validator."""
     if "plugins" not in info.data:  # a plug-in failed to load, and pydantic already reports that error
         return RecipeStages()
-    stages = {name: _parse_stage(name, keys, info) for name, keys in section.items()}
+    settings_by_name = {name: _parse_stage(name, raw_settings, info) for name, raw_settings in section.items()}
     # The order in the file is ignored, so that reordering a recipe does not change the dataset.
-    return RecipeStages(sorted(stages.items(), key=_column_order))
+    return RecipeStages(sorted(settings_by_name.items(), key=_column_order))
 
 
-def _parse_stage(name: str, keys: Any, info: ValidationInfo) -> StageSettings:
+def _parse_stage(name: str, raw_settings: Any, info: ValidationInfo) -> StageSettings:
     """Return the settings of one stage. Raise ValueError or ValidationError, which pydantic collects and reports."""
     kind = name
-    if isinstance(keys, dict) and keys.get("kind"):
-        kind = keys["kind"]
+    if isinstance(raw_settings, dict) and raw_settings.get("kind"):
+        kind = raw_settings["kind"]
     try:
         check_key(str(kind), stage_kinds())
         check_stage_name(name)
         settings_class = stage_kinds()[kind]
-        return settings_class.model_validate(keys, context=info.context)
+        return settings_class.model_validate(raw_settings, context=info.context)
     except ValidationError as error:
         # Put the stage's name in front of each error's location, so that the message shows the key's full path.
         details: list[Any] = [detail | {"loc": (name, *detail["loc"])} for detail in error.errors()]

@@ -3,6 +3,17 @@
 A run has two halves. Its `RunConfig` is plain data, whose parts are passed to the steps. The `Run` itself holds what
 cannot be passed around: the workers, the store's indexes, the lease on the store, the progress display, and whatever
 the steps collect together. A Prefect task is given the run's id, and finds the `Run` with `get_open_run`.
+
+Terms:
+
+- The store is the folder that holds the stages' results and the published datasets.
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- A stage group is one entry of the recipe's `stages`, such as `codec`, with the stages that it stands for.
+- A plug-in is a user's Python file that the recipe lists.
+- Model pins record the exact revision of each model.
+- The scratch folder is the run's temporary folder.
+- A lease is a file in the store that shows that a process is using it.
+- The table cache holds intermediate tables in the store, so that a later run can reuse them.
 """
 
 from collections.abc import Sequence
@@ -51,7 +62,7 @@ def get_open_run(run_id: str) -> "Run":
 
 
 def parse_step_names(recompute: Sequence[str]) -> list[str]:
-    """Return the names in `recompute` as people type it: one item may hold several, separated by commas or spaces."""
+    """Split step names at commas and spaces: ["mel, codec", "clap"] gives ["mel", "codec", "clap"]."""
     text = recompute if isinstance(recompute, str) else " ".join(recompute)
     return text.replace(",", " ").split()
 
@@ -89,6 +100,11 @@ class Run:
         dry: bool = False,
         workers: Workers | None = None,
     ) -> None:
+        """Check the recipe, open what the run needs, and register the run so that `get_open_run` finds it.
+
+        Unless the run is `dry`, this also loads each model that has no stored results, and takes a lease on the store.
+        `recompute` names the steps whose stored results are ignored. `limit` is the most rows to read from each source.
+        """
         self.recipe = load_recipe(recipe)
         self._options = RunOptions(parse_step_names(recompute), limit, dry)
         checked, pins = _check_recipe(self.recipe, self._options)
@@ -135,13 +151,16 @@ class Run:
         return StageRunner(self.store.uri, output, scratch, self.id, self._workers, self.progress, cache_space)
 
     def _open_table_cache(self, scratch: str) -> TableCache:
-        """Return the cache of tables, with the stages' saved indexes already marked as used."""
+        """Return the table cache. Each stage's index file is marked as used, so that `audiotok gc` keeps it."""
         cache = TableCache(self.store.uri, scratch if self._options.dry else None)
         cache.used.update(index_file_name(stage) for stage in self.config.all_stages)
         return cache
 
     def _load_new_models(self) -> None:
-        """Load in a worker each model that has no results in the store, so that a bad model fails before any work."""
+        """Load in a worker each model that has no results in the store, so that a bad model fails before any work.
+
+        If any is loaded, also record whether the workers have a GPU.
+        """
         model_stages = [stage for stage in self.config.all_stages if stage.has_model]
         new_stages = [stage for stage in model_stages if not self.runner.has_stored_results(stage)]
         pickled_stages = [PickledStage.from_stage(stage) for stage in new_stages]
@@ -165,7 +184,10 @@ class Run:
         return replace(config, cache=self._table_cache)
 
     def with_shared_reads(self, filters: FilterSet) -> FilterSet:
-        """Return the same filters, set to tell this run when one reads a column that a clip lacks."""
+        """Return a copy of the filters that reports to this run each read of a column that a clip lacks.
+
+        The copy adds (filter name, column) to the run's own set, from which `warnings` makes its messages.
+        """
         return replace(filters, absent_reads=self._absent_reads)
 
     @cached_property
@@ -210,7 +232,9 @@ def _check_recipe(recipe: Recipe, options: RunOptions) -> tuple[CheckedRecipe, M
     check_options(recipe, options.recompute, options.limit)
     export_folders = recipe.export_folders()
     store = Store(recipe.store)
+    # Run ids sort by time. This one must sort after those of earlier runs, even if a machine's clock is wrong.
     run_id = order_after_stored_runs(new_run_id(), store.uri)
+    # Publishing compares the store with this snapshot, to see whether another run has published meanwhile.
     store_at_start = concurrent_runs.take_snapshot(store)
 
     pins = ModelPins(f"{store.uri}/models")

@@ -2,6 +2,21 @@
 
 Nothing here refers to the workers, the store's indexes or anything else that lives in one process. Those belong to
 `audiotok.pipeline.run.Run`, which a task finds by the run's id.
+
+Terms:
+
+- The store is the folder that holds the stages' results and the published datasets.
+- A source is one input that the recipe lists, such as a table or a folder of audio.
+- A partition is a slice of the corpus that fits in memory.
+- The probe is the step that hashes and decodes each file, to find its length and level.
+- A stage group is one entry of the recipe's `stages`, such as `codec`, with the stages that it stands for.
+- A measure is a stage group that runs early, because a filter reads its columns or because it gives the clips a gain or
+  a caption.
+- The scratch folder is the run's temporary folder.
+- The wiring is the recipe's readers, stages and filters, built and checked against each other.
+- The table cache holds intermediate tables in the store, so that a later run can reuse them.
+- A manifest is the JSON file that describes one published version of the dataset.
+- Ready-made tokens were encoded elsewhere, and a table of pairs lists them in place of audio.
 """
 
 import math
@@ -108,11 +123,13 @@ def build_run_config(checked: CheckedRecipe, scratch: str) -> RunConfig:
 
 
 def _ingest_config(checked: CheckedRecipe, cache: TableCache, scratch: str) -> IngestConfig:
+    """Return the settings of the step that reads the sources' rows and divides them into partitions."""
     recipe = checked.recipe
     wiring = checked.wiring
     max_remote_bytes = math.inf
     if not recipe.cluster:
-        # The download cache is sure to hold only the latest half of its limit. All partitions in flight must fit there.
+        # Limit the bytes of remote files in one partition. The download cache keeps for certain only the newest files
+        # that fill half of its limit. The partitions that are in progress, and one more, must fit in that half.
         max_remote_bytes = downloads.cache_limit_bytes() / 2 / (PARTITIONS_IN_FLIGHT + 1)
     return IngestConfig(
         readers=wiring.readers,
@@ -128,8 +145,10 @@ def _ingest_config(checked: CheckedRecipe, cache: TableCache, scratch: str) -> I
 
 
 def _probe_config(checked: CheckedRecipe) -> ProbeConfig:
+    """Return the settings of the probe, with its three stages, which hash a file, read its header and decode it."""
     wiring = checked.wiring
-    # Mining pairs from the sources' clips reads every clip's own columns, so the clips cannot share them.
+    # The clips that are cut from one recording usually share one copy of its long columns. Mining pairs from the
+    # sources' clips reads those columns from every clip, so then each clip needs its own copy.
     mines_pairs_from_clips = any(not table.table for table in checked.recipe.pairs)
     return ProbeConfig(
         digest=Digest(),
@@ -143,6 +162,7 @@ def _probe_config(checked: CheckedRecipe) -> ProbeConfig:
 
 
 def _merge_config(checked: CheckedRecipe, cache: TableCache, probe_folder: str) -> MergeConfig:
+    """Return the settings of the step that joins the partitions. `probe_folder` holds the probe's stored results."""
     recipe = checked.recipe
     wiring = checked.wiring
     return MergeConfig(
@@ -150,7 +170,8 @@ def _merge_config(checked: CheckedRecipe, cache: TableCache, probe_folder: str) 
         columns=wiring.columns,
         splits=recipe.splits,
         held_out=wiring.held_out,
-        named_ids=() if checked.options.limit else wiring.filters.named_ids,  # a trial may not reach a named row
+        # Merge checks that the clip ids in the recipe's conditions exist. A run with a row limit may not reach them.
+        named_ids=() if checked.options.limit else wiring.filters.named_ids,
         duplicates=recipe.duplicates,
         has_cut_sources=any(source.cut_by for source in recipe.sources),
         probe_folder=probe_folder,
@@ -177,7 +198,7 @@ def _pairs_config(checked: CheckedRecipe, cache: TableCache, scratch: str) -> Pa
 def _publish_config(checked: CheckedRecipe, cache: TableCache) -> PublishConfig:
     recipe = checked.recipe
     wiring = checked.wiring
-    # The manifest records the tables of pairs as they were wired, with the direction of each score filled in.
+    # The manifest records the tables of pairs with `mine.better` (whether a higher score wins) filled in.
     recipe_as_run = recipe.model_copy(update={"pairs": list(wiring.pairs.tables.values())})
     recomputes_ready_made = wiring.pairs.ready_made is not None and "pairs" in checked.options.recompute
     return PublishConfig(

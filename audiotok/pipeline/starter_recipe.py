@@ -2,6 +2,8 @@
 
 In this module, "source keys" are the keys of one item of a recipe's `sources` or `pairs`, such as
 `{"table": "/data/clips.csv"}` or `{"audio": "/data/clips"}`.
+
+A table of votes has two clips in each row, and says which one a listener preferred.
 """
 
 import glob
@@ -52,36 +54,44 @@ _SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")  # `save_to_disk` in 
 
 
 def _candidate_source_keys(uri: str) -> list[dict[str, str]]:
-    """Return the source keys with which a file or folder might be read, with the most likely first."""
+    """Return the source keys with which a file or folder might be read, with the most likely first.
+
+    A plain file is a table. A folder or zip file is a Hugging Face dataset if it looks like one. Otherwise its table is
+    tried first, if it has one, and then its audio files. A folder that holds one zip file and no audio is read as that
+    zip file.
+    """
     path_type = files.path_type(uri)
     is_zip_file = archives.is_zip(uri) and path_type == "file"
     if not (is_zip_file or path_type == "directory"):
         return [{"table": uri}]
 
     tree = FileTree(uri)
-    names = [tree.relative(path) for path in tree.all_files]
-    table = guess_table(names)  # a relative path, a glob pattern or None
-    if not tree.archives and _is_hugging_face_dataset(names, table):
+    relative_paths = [tree.relative(path) for path in tree.all_files]
+    table = guess_table(relative_paths)  # a relative path, a glob pattern or None
+    if not tree.archives and _is_hugging_face_dataset(relative_paths, table):
         return [{"dataset": uri}]
 
     if not table:
-        zip_names = [name for name in names if archives.is_zip(name)]
-        has_audio = any(name.lower().endswith(MEDIA_SUFFIXES) for name in names)
-        if len(zip_names) == 1 and not has_audio and not tree.archives:
-            return _candidate_source_keys(f"{uri}/{zip_names[0]}")
+        zip_paths = [relative_path for relative_path in relative_paths if archives.is_zip(relative_path)]
+        has_audio = any(relative_path.lower().endswith(MEDIA_SUFFIXES) for relative_path in relative_paths)
+        if len(zip_paths) == 1 and not has_audio and not tree.archives:
+            return _candidate_source_keys(f"{uri}/{zip_paths[0]}")
         return [{"audio": uri}]
 
     if tree.archives:  # the reader finds the table inside an archive by itself
         table_uri = uri
     else:
-        is_pattern = table not in names
+        is_pattern = table not in relative_paths
         folder = glob.escape(uri) if is_pattern else uri
         table_uri = f"{folder}/{table}".removesuffix(f"/{WAV_SCP}")  # a Kaldi table is named by its folder
     return [{"table": table_uri}, {"audio": uri}]
 
 
 def _is_hugging_face_dataset(names: list[str], table: str | None) -> bool:
-    """Return True if a folder with these files should be opened with the datasets library."""
+    """Return True if a folder with these files should be opened with the datasets library.
+
+    `names` are the relative paths of its files, and `table` is the file that looks like its table, if any.
+    """
     if table and table.startswith("metadata."):  # such as metadata.parquet, which lists the folder's audio files
         return False
     return any(name in _SAVED_DATASET_FILES or name.endswith(".parquet") for name in names)
@@ -94,7 +104,7 @@ def _open_votes_or_clips(source_keys: dict[str, str]) -> SourceReader:
     except ValidationError as error:
         raise AudiotokError(format_validation_error(error)) from None
     if source.table:
-        with suppress(UnknownLayout):
+        with suppress(UnknownLayout):  # raised if the table lacks the columns of votes
             return open_reader("votes", PairTable.model_validate(source_keys))
     return open_reader("clips", source)
 
@@ -105,6 +115,7 @@ def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], SourceRe
     if encoding != "utf-8":
         candidates = [source_keys | {"encoding": encoding} for source_keys in candidates]
 
+    # Use the first candidate whose layout is recognised. Only the last candidate's error reaches the user.
     *preferred, fallback = candidates
     for source_keys in preferred:
         with suppress(UnknownLayout):
@@ -114,7 +125,8 @@ def open_guessed(location: str, encoding: str) -> tuple[dict[str, Any], SourceRe
 
 def explain_layout(reader: SourceReader) -> list[str]:
     """Return lines that tell the user which columns or files the reader uses, followed by its notes and warnings."""
-    roles = reader.describe_roles()
+    roles = reader.describe_roles()  # says which column is the audio, which is the caption, and so on
+    # Leave out the note that would repeat the first line.
     other_notes = [note for note in reader.notes if not note.endswith(roles)]
     return [f"Read as {roles.removeprefix('layout: ')}", *other_notes, *reader.warnings]
 
@@ -126,7 +138,7 @@ def peek_rows(reader: SourceReader) -> Iterator[dict[str, Any]]:
     loser's audio under "against".
     """
     for row_number, row_records in groupby(reader.records(), key=lambda record: record.row):
-        record, *losers = sorted(row_records, key=lambda record: not record.won)
+        record, *losers = sorted(row_records, key=lambda record: not record.won)  # the winner sorts first
         row = {"row": row_number, "audio": record.audio, "captions": record.captions}
         time_unit = "sample" if record.in_samples else "s"
         optional_fields = {

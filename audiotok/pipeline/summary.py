@@ -1,6 +1,16 @@
 """Summarise what a run did, both as the dict that `--json` prints and as lines for people to read.
 
 A plan's summary has much the same form. It lacks the key "changed", which is how the two are told apart.
+
+Terms:
+
+- A version is a numbered snapshot of the dataset.
+- The ledger is the table that lists every input row as accepted or rejected.
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- A plan reports what a run would do, without encoding anything.
+- A staged version has its tables written, but is not yet published.
+- The store is held after a rollback to an older version: runs then publish nothing new.
+- A run is superseded if another run read the sources later than it did. It then publishes nothing.
 """
 
 from collections import Counter
@@ -33,7 +43,7 @@ class RunOutcome:
 
 
 def summarise(run: Run, outcome: RunOutcome) -> Summary:
-    """Return the summary of a run that has got at least as far as the ledger."""
+    """Return the dict that `audiotok run --json` prints. The run must have written its ledger (`outcome.staged`)."""
     staged = outcome.staged
     published = outcome.published
     assert staged
@@ -68,10 +78,13 @@ def summary_counts(
 ) -> Summary:
     """Return the part of the summary that a run and a plan share.
 
+    `rows` has the counts "read", "accepted" and "rejected", and `reject_counts` has the rejected rows by reason.
+    `recordings` has the totals of the recordings that were cut into clips, if any were.
+
     For each stage name, `input_counts` has how many inputs the stage has, and `computed` how many were not cached.
     """
     config = run.config
-    if config.cut and recordings:
+    if config.cut and recordings:  # also list the voice activity detector (VAD), which finds where to cut
         input_counts = {config.cut.speech.name: recordings.vad_count, **input_counts}
     summary: Summary = {
         "rows": rows,
@@ -98,6 +111,7 @@ def rejects_command(run: Run, outcome: RunOutcome) -> str:
 
 
 def _run_warnings(run: Run, staged: StagedVersion, outcome: RunOutcome) -> Iterator[str]:
+    """Yield the warnings of every step of the run, and those about empty splits and empty exports."""
     if outcome.published and outcome.published.superseded:
         yield "Another run read the sources after this one did, so what it found stands and this one published nothing."
     yield from run.warnings()
@@ -123,7 +137,7 @@ def _empty_splits(recipe: Recipe, filled_splits: Collection[str]) -> list[str]:
     if "splits" in recipe.model_fields_set:
         requested += [name for name, fraction in recipe.splits.items() if fraction]
     for source in (*recipe.sources, *recipe.pairs):
-        is_hub_dataset = getattr(source, "dataset", None)  # whose `split` selects what to read
+        is_hub_dataset = getattr(source, "dataset", None)  # its `split` says what to read, not where clips go
         if source.split and not is_hub_dataset:
             requested.append(source.split)
     requested += recipe.held_out
@@ -173,11 +187,16 @@ def summary_lines(summary: Summary) -> list[tuple[str, str]]:
 
 
 def _format_counts(counts: dict[str, int]) -> str:
+    """Return text such as "1,200 read, 3 rejected"."""
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
 def _cut_lines(cut: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield a line for all the cut recordings together and, if they are few, a line for each."""
+    """Yield a line for all the cut recordings together and, if they are few, a line for each.
+
+    Each line is a label and its text. `cut` has the count "recordings", their total seconds, and under "each" a dict
+    for every recording, with its "audio" and its own seconds.
+    """
     yield "recordings", f"{cut['recordings']:,}, {_format_cut_seconds(cut)}"
     if cut["recordings"] <= MAX_RECORDINGS_LISTED:
         for recording in cut["each"]:
@@ -185,7 +204,10 @@ def _cut_lines(cut: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _format_cut_seconds(seconds: dict[str, Any]) -> str:
-    """Return a recording's length, and how much of that was kept, silent, too short or too long."""
+    """Return a recording's length, and how much of that was kept, silent, too short or too long.
+
+    `seconds` has the whole length under "seconds", and the amounts under "kept", "silent", "too_short" and "too_long".
+    """
     categories = ["kept", "silent", "too_short"]
     if seconds["too_long"]:
         categories.append("too_long")
@@ -194,7 +216,10 @@ def _format_cut_seconds(seconds: dict[str, Any]) -> str:
 
 
 def _would_keep_lines(plan: Summary) -> Iterator[tuple[str, str]]:
-    """Yield a plan's line on the hours that its filters keep, and a line of thresholds for each score."""
+    """Yield a plan's line on the hours that its filters keep, and a line of thresholds for each score.
+
+    Each line is a label and its text. A score's text reads like "of 2 h measured, a min of 2.5 keeps 95%, 3 keeps 50%".
+    """
     losses = "".join(f"; {reason} costs {format_duration(hours)}" for reason, hours in plan["lost_hours"].items())
     yield "would keep", format_duration(plan["hours"]) + losses
     for name, score in plan["thresholds"].items():
@@ -214,6 +239,7 @@ def _stage_lines(summary: Summary) -> Iterator[tuple[str, str]]:
 
 
 def _format_speed(rate: dict[str, Any]) -> str:
+    """Return one worker's speed at a stage as text. For audio, say whether "decoding" or the "model" limits it."""
     if "limit" not in rate:  # the stage reads no audio
         return f"{rate['items_a_second']:,.0f} a second on each {rate['device']} worker"
     limit = "the model" if rate["limit"] == "model" else "decoding"
@@ -221,6 +247,10 @@ def _format_speed(rate: dict[str, Any]) -> str:
 
 
 def _format_estimate(estimate: dict[str, Any]) -> str:
+    """Return a plan's estimate of the run's time as text.
+
+    `estimate` has the total "seconds", and under "stages" each stage's seconds, or None if its speed is not known.
+    """
     stages_without_rate = [name for name, seconds in estimate["stages"].items() if seconds is None]
     if stages_without_rate:
         return f"unknown: this store has no past rate for {', '.join(stages_without_rate)}"
@@ -228,13 +258,25 @@ def _format_estimate(estimate: dict[str, Any]) -> str:
 
 
 def _pair_lines(pairs: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield a line with the counts of the preference pairs, and a line with the figures that would reveal a bias."""
-    rejected = f"; rejected: {_format_counts(pairs['rejected'])}" if pairs["rejected"] else ""
-    yield "pairs", f"{pairs['kept']:,} kept ({_format_counts(pairs['splits']) or 'none'}){rejected}"
+    """Yield a line with the counts of the preference pairs, and a line with the figures that would reveal a bias.
 
-    audit = [f"{format_duration(pairs['chosen_hours'])} chosen", f"{format_duration(pairs['rejected_hours'])} rejected"]
+    Each line is a label and its text. These keys of `pairs` need explaining:
+
+    - "rejected" counts the pairs that were left out, by reason. "rejected_hours" is the length of the losing clips.
+    - "longer_wins" and "a_wins" are the fractions of pairs that the longer clip, or the clip shown as A, won.
+    - "padding" is the fraction of frames that would be padding if every clip were padded to the longest.
+    - "margins" has the least, median and greatest amount by which a chosen clip outscores its losing clip.
+    - "largest_group" is the size of the largest set of pairs that are linked by shared prompts or clips.
+    """
+    left_out_text = f"; rejected: {_format_counts(pairs['rejected'])}" if pairs["rejected"] else ""
+    yield "pairs", f"{pairs['kept']:,} kept ({_format_counts(pairs['splits']) or 'none'}){left_out_text}"
+
+    audit_phrases = [
+        f"{format_duration(pairs['chosen_hours'])} chosen",
+        f"{format_duration(pairs['rejected_hours'])} rejected",
+    ]
     fraction_labels = {"longer_wins": "longer wins", "a_wins": "A wins", "padding": "padding"}
-    audit += [f"{label} {pairs[key]:.0%}" for key, label in fraction_labels.items() if pairs[key] is not None]
-    audit += [f"{score} margin {margin:.3g}" for score, margin in (pairs["margins"] or {}).items()]
-    audit.append(f"largest linked group {pairs['largest_group']:,}")
-    yield "audit", ", ".join(audit)
+    audit_phrases += [f"{label} {pairs[key]:.0%}" for key, label in fraction_labels.items() if pairs[key] is not None]
+    audit_phrases += [f"{statistic} margin {margin:.3g}" for statistic, margin in (pairs["margins"] or {}).items()]
+    audit_phrases.append(f"largest linked group {pairs['largest_group']:,}")
+    yield "audit", ", ".join(audit_phrases)

@@ -2,6 +2,15 @@
 
 A stage group is one key of the recipe's `stages`. A measure is a group that runs before the others, because a filter
 reads its columns or because it amends the records with a gain or a caption.
+
+Terms:
+
+- A stage computes one result for each clip or caption, such as a clip's tokens.
+- A source is one input that the recipe lists, such as a table or a folder of audio.
+- Model pins record the exact revision of each model.
+- A pair table is one item of the recipe's `pairs`. It lists votes between two clips, or has `mine`, which makes
+  preference pairs by ranking clips by a score.
+- The transcriber is the stage group that writes captions for clips that have none.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -50,7 +59,7 @@ class Wiring:
 
     @property
     def stages(self) -> list[Stage[Any]]:
-        """Return the stages whose results go into a published version."""
+        """Return the stages whose results are published: those of every group, and the reader of ready-made tokens."""
         stages = [stage for group in self.groups for stage in group.stages]
         return [self.pairs.ready_made, *stages] if self.pairs.ready_made else stages
 
@@ -69,7 +78,7 @@ class Wiring:
         The gain comes first, since it changes the audio for every other stage. Measures that read captions come last
         if a transcriber writes those captions. The filters are applied after the last round.
         """
-        gain: list[StageGroup] = []
+        gain_groups: list[StageGroup] = []
         before_captions: list[StageGroup] = []
         after_captions: list[StageGroup] = []
         for group in self.groups:
@@ -77,13 +86,13 @@ class Wiring:
                 continue
             reads_captions = any(runs_per_caption(stage) for stage in group.stages)
             if group.amends == "gain_db":
-                gain.append(group)
+                gain_groups.append(group)
             elif reads_captions and self.has_transcriber and not group.amends:
                 after_captions.append(group)
             else:
                 before_captions.append(group)
 
-        rounds = [groups for groups in (gain, before_captions, after_captions) if groups]
+        rounds = [groups for groups in (gain_groups, before_captions, after_captions) if groups]
         no_filters = FilterSet(settings={}, aliases={}, definitions={})
         return [
             MeasureRound(groups, self.filters.after_measures if groups is rounds[-1] else no_filters)
@@ -96,6 +105,7 @@ class Wiring:
         return [group for group in self.groups if not self._is_measure(group)]
 
     def _is_measure(self, group: StageGroup) -> bool:
+        """Return True if the group sets the clips' gain or captions, or if a filter reads its columns."""
         return bool(group.amends) or group.name in self.filters.after_measures.stage_groups
 
     @property
@@ -106,21 +116,25 @@ class Wiring:
 
 
 def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> Wiring:
-    """Build everything that a recipe describes. Raise AudiotokError if a table, a model or a filter is wrong."""
-    named = name_sources([*recipe.sources, *recipe.pairs])
-    sources = {name: settings for name, settings in named.items() if isinstance(settings, Source)}
-    pair_tables = {name: settings for name, settings in named.items() if isinstance(settings, PairTable)}
+    """Build everything that a recipe describes. Raise AudiotokError if a table, a model or a filter is wrong.
+
+    This opens a reader for each source and pair table, builds the stage groups, lists the sources that each group runs
+    on, and decides when each filter is applied. `recompute` names the steps whose stored results are ignored.
+    """
+    settings_by_name = name_sources([*recipe.sources, *recipe.pairs])
+    sources = {name: settings for name, settings in settings_by_name.items() if isinstance(settings, Source)}
+    pair_tables = {name: settings for name, settings in settings_by_name.items() if isinstance(settings, PairTable)}
 
     # Tables are opened before models, which may be a long download. The exception is a table to mine pairs from,
     # since the columns that it needs depend on which scores the stages compute.
-    readers_by_name = _open_unmined_readers(named, pins)
+    readers_by_name = _open_unmined_readers(settings_by_name, pins)
     groups = build_stage_groups(recipe, pins, recompute)
     source_columns = [column for name in sources for column in readers_by_name[name].columns]
     score_columns = find_score_columns(pair_tables, groups, source_columns)
-    for name, table in pair_tables.items():
-        if table.mine and table.table:
-            readers_by_name[name] = open_takes_reader(name, table, score_columns[name])
-    readers = [readers_by_name[name] for name in named if name in readers_by_name]
+    for name, pair_table in pair_tables.items():
+        if pair_table.mine and pair_table.table:
+            readers_by_name[name] = open_takes_reader(name, pair_table, score_columns[name])
+    readers = [readers_by_name[name] for name in settings_by_name if name in readers_by_name]
 
     pairs = wire_pairs(pair_tables, score_columns, groups, recipe.exports)
     groups = [replace(group, sources=[*sources, *pairs.tables_that_need(group)]) for group in groups]
@@ -132,14 +146,16 @@ def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> 
         filters=place_filters(recipe, columns, groups, sources, pairs.tables_with_audio),
         held_out=build_held_out(recipe.held_out, columns, sources),
         pairs=pairs,
-        constants={name: getattr(settings, "constants", {}) for name, settings in named.items()},
+        constants={name: getattr(settings, "constants", {}) for name, settings in settings_by_name.items()},
     )
 
 
-def _open_unmined_readers(named: Mapping[str, Source | PairTable], pins: ModelPins) -> dict[str, SourceReader]:
-    """Open every source, and every table of pairs that has no `mine`."""
+def _open_unmined_readers(
+    settings_by_name: Mapping[str, Source | PairTable], pins: ModelPins
+) -> dict[str, SourceReader]:
+    """Return, by name, an open reader for every source, and for every pair table that has no `mine`."""
     return {
         name: open_reader(name, settings, remember=pins.remember)
-        for name, settings in named.items()
+        for name, settings in settings_by_name.items()
         if isinstance(settings, Source) or not settings.mine
     }
