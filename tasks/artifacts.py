@@ -1,6 +1,14 @@
 """Fill a run's page in Prefect's UI with its progress, its summary, a sample of its rejected rows, and its log.
 
 The first three are Prefect artifacts: cards that the UI shows for a flow run.
+
+Terms:
+
+- A version is a numbered snapshot of the dataset.
+- A gate is a limit in the recipe, such as on rejected rows, past which a run refuses to publish.
+- The outcome holds the results of the run's last steps. Its `staged` is set once the new version's tables are written,
+  and `published` once the version is published.
+- A trial is a run with a row limit, which publishes nothing.
 """
 
 import contextvars
@@ -40,7 +48,8 @@ _STAGES_END_PERCENT = 90
 _PROGRESS_KEY = "audiotok-progress"
 _REJECTS_KEY = "audiotok-rejects"
 _SUMMARY_KEY = "audiotok-summary"
-# This matches anything that Markdown would read as formatting, a link or HTML.
+# This matches anything that Markdown would read as formatting, a link or HTML. In order: a special character, an HTML
+# entity, an underscore at the edge of a word, a web address, and the start of a heading, a quote, code or a list.
 _MARKUP = re.compile(r"[<*`\[~\\@\n\r]|&#?\w+;|\b_|_\b|www\.|(http|ftp)s?:|^[ \t#>=+-]|^\d+[.)] ", re.IGNORECASE)
 
 
@@ -57,7 +66,11 @@ class RunPage:
 
     @contextmanager
     def watching(self, run: Run) -> Iterator[RunOutcome]:
-        """Yield the outcome for the flow to fill in. Leave this block before the run closes and deletes its tables."""
+        """Show this run's progress, and yield the outcome for the flow to fill in.
+
+        At the end of the block, if any rows were rejected, work out the command that lists them. That may copy them to
+        the store, so leave this block before the run closes and deletes its temporary tables.
+        """
         self.run = run
         try:
             yield self.outcome
@@ -67,18 +80,20 @@ class RunPage:
                     self._rejects_command = rejects_command(run, self.outcome)
 
     def __enter__(self) -> Self:
-        begun_tasks.set(self._begun_tasks)
+        """Create the progress bar, and start a thread that updates it. On a retry, delete the old artifacts first."""
+        begun_tasks.set(self._begun_tasks)  # each task adds its name to this set when it begins
         if flow_run.run_count > 1:
             _delete_artifacts_of_earlier_attempts()
         percent, description = self._current_progress()
         self._progress_artifact = cast(UUID, create_progress_artifact(percent, _PROGRESS_KEY, description))
         self._shown_progress = (percent, description)
-        flow_context = contextvars.copy_context()
+        flow_context = contextvars.copy_context()  # Prefect finds the current flow run through context variables
         self._updater = threading.Thread(target=flow_context.run, args=[self._update_until_ended], daemon=True)
         self._updater.start()
         return self
 
     def __exit__(self, _error_type: object, error: BaseException | None, _traceback: object) -> None:
+        """Stop the updates, and show the final progress, the rejected rows and the summary. Log it on success."""
         self._ended.set()
         self._updater.join()
         summary = summarise(self.run, self.outcome) if self.run and self.outcome.staged else None
@@ -95,6 +110,7 @@ class RunPage:
             get_run_logger().info("\n".join([title, *(f"{label}: {line}" for label, line in lines)]))
 
     def _final_title(self, summary: Summary | None, error: BaseException | None) -> str:
+        """Return the summary's heading: what was published, and whether the run failed, was stopped or was a trial."""
         title = headline(summary) if summary else "Nothing was published."
         if isinstance(error, Exception):
             return f"{title} The run failed."
@@ -138,6 +154,7 @@ class RunPage:
         return 95, "Exporting."
 
     def _update_until_ended(self) -> None:
+        """Update the progress bar at growing intervals until the run ends. A failed request is ignored."""
         interval, longest_interval = UPDATE_SECONDS
         while True:
             interval = min(_UPDATE_INTERVAL_GROWTH * interval, longest_interval)
@@ -147,6 +164,7 @@ class RunPage:
                 self._show_progress(*self._current_progress())
 
     def _show_progress(self, percent: float, description: str) -> None:
+        """Send the percentage and the text to Prefect's progress bar, unless it already shows them."""
         if self._shown_progress != (percent, description):
             update_progress_artifact(self._progress_artifact, percent, description)
             self._shown_progress = (percent, description)
@@ -158,7 +176,7 @@ def _describe_task_order(config: RunConfig, begun_task_names: Collection[str]) -
     Prefect draws its graph on a timeline, where quick tasks lie on top of each other and their order is hard to see.
     """
     levels = [["ingest"], ["probe"], ["cut"], ["filter"]]  # the tasks in one level do not depend on each other
-    for measure_round in config.measure_rounds:
+    for measure_round in config.measure_rounds:  # stages that run early, each round followed by a filter task
         group_names = [group.name for group in measure_round.groups]
         levels += [group_names, [f"filter by {', '.join(group_names)}"]]
     levels.append([group.name for group in config.main_groups])
@@ -199,6 +217,7 @@ def _create_rejects_artifact(staged: StagedVersion, list_command: str | None) ->
 
 
 def _markdown_table(column_names: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """Return a Markdown table whose cells are escaped, so that their text is shown as it is."""
     header = list(column_names)
     lines = [header, ["---"] * len(header)]
     for row in rows:
@@ -210,6 +229,7 @@ def _escape_markdown(text: str) -> str:
     """Return Markdown that shows `text` as it is. Text with any markup goes in a code span, which alone is safe."""
     if not _MARKUP.search(text):
         return text
+    # A code span must be on one line, and its fence must have more backticks than any run of them inside it.
     longest_backtick_run = max((len(backticks) for backticks in re.findall("`+", text)), default=0)
     fence = "`" * (longest_backtick_run + 1)
     return f"{fence} {' '.join(text.splitlines())} {fence}"

@@ -1,4 +1,9 @@
-"""The codec task, which runs once for each partition."""
+"""The codec task, which runs once for each partition.
+
+A partition is a slice of the corpus that fits in memory. The store is the folder that holds the stages' results and the
+published datasets. `group` holds the stages of one entry of the recipe's `stages`. The task's result points at a table
+that says where each clip's results are stored.
+"""
 
 from audiotok.pipeline.run import get_open_run
 from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults, run_stage_group

@@ -1,4 +1,7 @@
-"""The cut task, which runs once for each partition if a source has `cut`."""
+"""The cut task, which runs once for each partition if a source has `cut`.
+
+A partition is a slice of the corpus that fits in memory.
+"""
 
 from audiotok.pipeline.run import get_open_run
 from audiotok.steps.cut.cut_recordings import CutConfig, cut_recordings
@@ -7,6 +10,7 @@ from audiotok.tasks.policy import partition_task_name, step_task
 
 
 def _run_name(partition: ProbedPartition, **_: object) -> str:
+    """Return the name of this task run in Prefect's graph, such as "cut" or "cut 2"."""
     return partition_task_name("cut", partition.number)
 
 

@@ -1,4 +1,7 @@
-"""The export task, which runs once for each of the recipe's `exports`."""
+"""The export task, which runs once for each of the recipe's `exports`.
+
+A version is a numbered snapshot of the dataset.
+"""
 
 from audiotok.outputs.exports.base import Export
 from audiotok.outputs.exports.export_version import ExportResult, export_current
@@ -7,6 +10,7 @@ from audiotok.tasks.policy import step_task
 
 
 def _run_name(target: Export, **_: object) -> str:
+    """Return the name of this task run in Prefect's graph, such as "export parquet"."""
     return f"export {target.format}"
 
 

@@ -1,4 +1,8 @@
-"""The filter task, which runs for each partition after the probe, and again after the stages that filters read."""
+"""The filter task, which runs for each partition after the probe, and again after the stages that filters read.
+
+A partition is a slice of the corpus that fits in memory. The probe is the step that hashes and decodes each file, to
+find its length and level. `stage_results` holds the columns of the stages that ran just before this task, if any did.
+"""
 
 from collections.abc import Sequence
 
@@ -11,6 +15,7 @@ from audiotok.tasks.policy import partition_task_name, step_task
 
 
 def _run_name(partition: ProbedPartition, stage_results: Sequence[StageGroupResults], **_: object) -> str:
+    """Return the name of this task run in Prefect's graph, such as "filter 2" or "filter by clap"."""
     group_names = ", ".join(results.group_name for results in stage_results)
     return partition_task_name(f"filter by {group_names}" if stage_results else "filter", partition.number)
 

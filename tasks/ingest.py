@@ -1,4 +1,8 @@
-"""The ingest task, which reads one round of the sources. Most corpora take a single round."""
+"""The ingest task, which reads one round of the sources. Most corpora take a single round.
+
+A source is one input that the recipe lists, such as a table or a folder of audio. A round is the portion of the sources
+that one call of ingest reads. A partition is a slice of the corpus that fits in memory.
+"""
 
 from collections.abc import Iterator
 
@@ -10,12 +14,13 @@ from audiotok.tasks.policy import step_task
 
 
 def _run_name(previous: IngestRound | None, **_: object) -> str:
+    """Return the name of this task run in Prefect's graph. `previous` is None for the first round."""
     return "ingest more" if previous else "ingest"
 
 
 @step_task(_run_name)
 def ingest(config: RunConfig, previous: IngestRound | None) -> IngestRound:
-    """Read and count the sources' rows, find their files, and cut them into partitions."""
+    """Read and count the rows of the round after `previous`, find their files, and divide them into partitions."""
     return read_round(get_open_run(config.run_id), config, previous)
 
 

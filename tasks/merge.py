@@ -1,4 +1,7 @@
-"""The merge task, which is the first to need the whole corpus."""
+"""The merge task, which is the first to need the whole corpus.
+
+A partition is a slice of the corpus that fits in memory.
+"""
 
 from collections.abc import Sequence
 

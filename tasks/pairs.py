@@ -1,4 +1,8 @@
-"""The pairs task, which builds the preference pairs: a chosen and a rejected clip for one prompt."""
+"""The pairs task, which builds the preference pairs: a chosen and a rejected clip for one prompt.
+
+A vote is a row that says which of two clips a listener preferred. Mining makes pairs by ranking the clips of one prompt
+by a score.
+"""
 
 from audiotok.pipeline.run import get_open_run
 from audiotok.steps.merge.merge_partitions import MergedCorpus

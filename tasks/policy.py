@@ -1,4 +1,9 @@
-"""The rules that all tasks share: when a task is retried, when it shows as Cached, and how the flow calls it."""
+"""The rules that all tasks share: when a task is retried, when it shows as Cached, and how the flow calls it.
+
+A partition is a slice of the corpus that fits in memory. The store is the folder that holds the stages' results and the
+published datasets. A transient error is one that may not happen again, such as a lost connection. Any other error is
+permanent.
+"""
 
 import logging
 from collections import deque
@@ -59,6 +64,7 @@ def limit_partitions_in_flight(partitions: Iterator[R]) -> Iterator[R]:
     for partition in partitions:
         futures: list[PrefectFuture[Any]] = []
         in_flight.append(futures)
+        # While the caller's loop body runs, `StepTask.start` adds each task that it starts to this list.
         _partition_futures.set(futures)
         yield partition
         if len(in_flight) == PARTITIONS_IN_FLIGHT:
@@ -68,6 +74,7 @@ def limit_partitions_in_flight(partitions: Iterator[R]) -> Iterator[R]:
 
 
 def _wait_for(futures: list[PrefectFuture[Any]]) -> None:
+    """Wait for each task in turn, and raise the error of the first one that failed."""
     for future in futures:
         future.result()
 
@@ -105,7 +112,12 @@ def step_task(
 
 
 def _with_prefect_states(function: Callable[P, R]) -> Callable[P, Any]:
-    """Wrap a task's function so that it ends as Cached if its result is `reused`, or as Cancelled if the run ended."""
+    """Wrap a task's function so that Prefect's UI shows how it ended.
+
+    The task ends as Cached if its result's `reused` is True, which means that nothing had to be computed. It ends as
+    Cancelled on InterruptedError, which means that the run ended first. The wrapper also adds the task run's name to
+    `begun_tasks`.
+    """
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -127,7 +139,7 @@ def _with_prefect_states(function: Callable[P, R]) -> Callable[P, Any]:
 
 def _should_retry(_task: Any, task_run: TaskRun, state: State[Any]) -> bool:
     """Return True if a task's error is transient, and log a warning if the task has retries left."""
-    error = state.data
+    error = state.data  # the data of a failed state is the exception
     if is_permanent(error):
         return False
     if task_run.run_count <= len(RETRY_DELAYS_SECONDS):

@@ -1,4 +1,7 @@
-"""The probe task, which runs once for each partition."""
+"""The probe task, which runs once for each partition.
+
+A partition is a slice of the corpus that fits in memory.
+"""
 
 from audiotok.ingest.read_sources import IngestRound
 from audiotok.pipeline.run import get_open_run
@@ -7,6 +10,7 @@ from audiotok.tasks.policy import partition_task_name, step_task
 
 
 def _run_name(ingested: IngestRound, index: int, **_: object) -> str:
+    """Return the name of this task run in Prefect's graph, such as "probe" or "probe 2"."""
     return partition_task_name("probe", ingested.partitions[index].number)
 
 

@@ -1,4 +1,8 @@
-"""The publish task. Gates are the recipe's limits on a new version, such as how many of its rows may fail."""
+"""The publish task. Gates are the recipe's limits on a new version, such as how many of its rows may fail.
+
+A version is a numbered snapshot of the dataset. `staged` holds the new version's tables, which are written but not yet
+published.
+"""
 
 from audiotok.pipeline.run import get_open_run
 from audiotok.steps.publish.ledger import StagedVersion
