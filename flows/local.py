@@ -38,9 +38,12 @@ def run(
     `recompute` names the stages to compute again, even where their results are stored. With `limit`, the run is a
     trial that reads only that many rows of each table and publishes nothing. `override_gates` publishes even if the
     run trips a gate (a limit on a new version), or if a rollback holds the store at an older version.
+
+    The flow runs on the Prefect server that is configured. If there is none, a temporary server is started.
     """
     recompute = parse_step_names(recompute)
     check_options(load_recipe(recipe), recompute, limit)  # so that a mistake is reported before Prefect starts
+    # Prefect reads these variables when it is imported, so they are set first.
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -96,9 +99,9 @@ def _temporary_server_url() -> str:
 
     prefect_settings = get_current_settings().to_environment_variables(exclude_unset=True)
     environment = dict(os.environ) | prefect_settings | database_environment() | {"PREFECT_UI_ENABLED": "0"}
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = socket.create_server(("127.0.0.1", 0))  # port 0 picks any free port
     api_url = api_url_of(listener)
-    stack = ExitStack()
+    stack = ExitStack()  # this keeps the server running after the function returns, and stops it at exit
     stack.enter_context(running_server(listener, environment, is_temporary=True))
     atexit.register(stack.close)
     return api_url

@@ -6,6 +6,11 @@
 
 From the probe to the stages, the corpus moves in partitions, a few at a time. A measure is a stage that must run before
 the others, because a filter reads its columns or because it gives the clips a gain or a caption.
+
+A partition is a slice of the corpus that fits in memory. A stage group is one entry of the recipe's `stages`, such as
+`codec`, with the stages that it stands for. The probe is the step that hashes and decodes each file, to find its length
+and level. The ledger is the table that lists every input row as accepted or rejected. A gate is a limit in the recipe,
+such as on rejected rows, past which a run refuses to publish.
 """
 
 from typing import Any
@@ -63,11 +68,12 @@ def audiotok(
     with logs_in_ui(), RunPage() as page:
         config = prepare.run(recipe, recompute, limit)
         with get_open_run(config.run_id) as run, page.watching(run) as outcome:
+            # `task.run` waits for its task. The partitions' tasks are only started, and the loop ends once all finish.
             partitions = []
             for ingested, index in limit_partitions_in_flight(ingest_partitions(config)):
                 partitions.append(_start_partition_tasks(run, config, ingested, index))
             merged = merge.run(run.id, partitions, config.merge)
-            run.finish()
+            run.finish()  # every partition is done, so record which plug-in code computed the results
             pairs_result = pairs.run(run.id, merged, config.pairs)
             outcome.staged = ledger.run(merged, pairs_result)
             if limit is None:
@@ -78,7 +84,11 @@ def audiotok(
 
 
 def _start_partition_tasks(run: Run, config: RunConfig, ingested: IngestRound, index: int) -> ProcessedPartition:
-    """Start all the tasks of `ingested.partitions[index]`, and return the futures that the merge task needs."""
+    """Start all the tasks of `ingested.partitions[index]`, and return the futures that the merge task needs.
+
+    These are the future of the filtered records, and a future for each stage group that is not a measure. They are
+    typed as their results, since Prefect replaces a future with its result before it calls the next task.
+    """
     probed = probe.start(run.id, ingested, index, config.probe)
     if config.cut:
         probed = cut.start(run.id, probed, config.cut, config.probe)

@@ -27,7 +27,7 @@ def hide_none_defaults(flow: F) -> F:
     parameters = []
     for parameter in signature.parameters.values():
         if parameter.default is None:
-            parameter = parameter.replace(default=MISSING)
+            parameter = parameter.replace(default=MISSING)  # pydantic leaves this default out of the schema
         parameters.append(parameter)
     flow.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return flow

@@ -33,7 +33,8 @@ POLL_SECONDS = 2  # how often the runner asks the server for new runs
 _STOP_WAIT_SECONDS = 10
 # The user's own environment variables override these.
 _SERVER_DEFAULTS = {
-    # If leases were kept in memory, a run's concurrency slot would stay taken for ever after the server restarts.
+    # Prefect frees a run's concurrency slot when the run's lease on it expires. If leases were kept in memory, the
+    # slot would stay taken for ever after the server restarts.
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
 }
@@ -83,7 +84,8 @@ def _add_deployment(
 def _existing_or_new_server(port: int | None) -> Iterator[str]:
     """Yield the API URL of Prefect's configured server if it responds. Otherwise start a local server and use that.
 
-    A configured server on another machine that does not respond is an error.
+    A configured server on another machine that does not respond is an error. While a new server runs, Prefect's
+    settings point at it, and so does the user's Prefect profile unless PREFECT_API_URL was already set.
     """
     configured_url = get_current_settings().api.url
     if configured_url and server_responds(configured_url):
@@ -104,7 +106,10 @@ def _existing_or_new_server(port: int | None) -> Iterator[str]:
 
 @contextmanager
 def _local_server(port: int) -> Iterator[str]:
-    """Run a Prefect server with its UI on this port, and yield its API URL. At the end, stop any runs and then it."""
+    """Run a Prefect server with its UI on this port, and yield its API URL.
+
+    When the block ends, stop this process's other subprocesses, which are the flow runs, and then the server.
+    """
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:

@@ -62,6 +62,7 @@ def retry_when_busy(app: App) -> App:
     """Wrap an ASGI application so that a request is retried, after a short delay, when the answer is HTTP 503."""
 
     async def handle(scope: Message, receive: Receive, send: Send) -> None:
+        """Answer one request. An attempt that gets HTTP 503 is hidden from the client, and is made again."""
         if scope["type"] != "http":  # a WebSocket, or a start-up or shutdown event
             await app(scope, receive, send)
             return
@@ -95,6 +96,7 @@ def _serve(socket_fd: int, *, is_temporary: bool) -> None:
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
 
     def stop_when_stdin_closes() -> None:
+        """Wait for standard input to close, ask the server to stop, and end the process if that takes too long."""
         os.read(sys.stdin.fileno(), 1)  # the parent never writes, so this blocks until the pipe closes
         server.should_exit = True
         time.sleep(SHUTDOWN_SECONDS)
