@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from decimal import Decimal
 
 from audiotok.ingest.cells import Row, cell_number, cell_text, malformed_row
 from audiotok.ingest.record import Record
@@ -75,9 +76,10 @@ class SpanColumns:
         """Return the index, counted from 0, of the channel that a cell such as "1", "b" or "left" means."""
         if cell in CHANNEL_BY_LETTER:
             return CHANNEL_BY_LETTER[cell]
-        # The range is checked on the first digits only, since `int` refuses a very long number.
-        if cell.isdecimal() and self.first_channel <= int(cell[:9]) < _CHANNEL_LIMIT:
-            return int(cell) - self.first_channel
+        if cell.isdecimal():
+            number = Decimal(cell)  # `int` refuses a string of thousands of digits, but `Decimal` reads any length.
+            if self.first_channel <= number < _CHANNEL_LIMIT:
+                return int(number) - self.first_channel
         raise malformed_row(f"{self.channel} should be a number from {self.first_channel}, or A or B")
 
     def _read_time(self, row: Row, column: str | None, unit: str) -> float | None:

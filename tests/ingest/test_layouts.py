@@ -222,6 +222,23 @@ def test_spans_in_any_unit_and_of_one_channel_are_the_same_sound(corpus):
             corpus.run()
 
 
+@pytest.mark.parametrize(
+    ("cell", "channel"),
+    [
+        ("0000000005000", None),
+        ("0000000001000", None),
+        ("0000000000999", 999),
+        pytest.param("0" * 5000 + "1", 1, id="5000-zeros"),
+        pytest.param("9" * 5000, None, id="5000-nines"),
+    ],
+)
+def test_channel_limit_applies_to_the_whole_number_however_it_is_padded(tmp_path, cell, channel):
+    table = f"path,text,channel\na.wav,first,0\na.wav,second,{cell}"
+    lay_out(tmp_path, {"a.wav": "", "a.csv": table})
+    _, record = read(table=tmp_path / "a.csv", columns={"channel": "channel"})[1]
+    assert (record.channel, record.reason) == (channel, "malformed_row" if channel is None else None)
+
+
 def test_pattern_gives_columns_and_never_guesses(tmp_path):
     lay_out(tmp_path, dict.fromkeys(["en/7_theo_0.wav", "en/7_van_dam_1.wav", "en/other.wav"], ""))
     records = read(audio=tmp_path, pattern="{lang}/{text}_{speaker}_{take}.wav")[1]
