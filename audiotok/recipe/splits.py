@@ -28,3 +28,8 @@ def choose_split(group: str, splits: Splits) -> str:
 def canonical_split_name(split: str) -> str:
     """Return "val" for "validation", since trainers treat them as one split. Other names are returned unchanged."""
     return "val" if split == "validation" else split
+
+
+def canonical_split_sql(column: str) -> str:
+    """Return SQL that applies `canonical_split_name` to the split in `column`."""
+    return f"if({column} = 'validation', 'val', {column})"

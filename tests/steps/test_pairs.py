@@ -195,6 +195,28 @@ def test_audit_warns_of_length_position_and_leaks(corpus):
     assert run(corpus.recipe(store="fair", sources=None, pairs={"table": "fair.csv"}))["warnings"] == []
 
 
+@pytest.mark.parametrize(
+    ("splits", "leak"),
+    [
+        (["val", "validation"], None),
+        (["validation", "val", "validation"], None),
+        (["train", "validation"], "train and validation"),
+        (["val", "validation", "test"], "test and validation"),
+        (["val", "valid", "validation"], "val and valid"),
+    ],
+)
+def test_val_and_validation_are_one_split_in_the_leak_warning(corpus, splits, leak):
+    rows = [
+        ["one prompt", corpus.clip(f"a{index}.wav", 0.2).name, corpus.clip(f"b{index}.wav", 0.2).name, split]
+        for index, split in enumerate(splits)
+    ]
+    corpus.table("votes.csv", "prompt,chosen,rejected,split", rows)
+    warnings = corpus.run(sources=None, pairs={"table": "votes.csv"})["warnings"]
+    assert len(warnings) == (1 if leak else 0)
+    if leak:
+        assert f"lie in both {leak}." in warnings[0]
+
+
 def test_ready_made_tokens_give_the_6016_by_13_layout_byte_for_byte(corpus):
     sizes, rng = [4000, *[2048] * 12], np.random.default_rng(0)
     tokens = {

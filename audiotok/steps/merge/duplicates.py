@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 from audiotok.io import files
 from audiotok.io.database import Database
 from audiotok.io.digests import digest_of
+from audiotok.recipe.splits import canonical_split_sql
 from audiotok.steps.merge.near_duplicates import (
     GROUPS_SCHEMA,
     REVISION,
@@ -36,11 +37,6 @@ DuplicatePolicy = Literal["keep", "drop", "drop_leaks"]
 _HELD_OUT_FIRST = "regexp_matches(split, '^(test|eval)', 'i') DESC, regexp_matches(split, '^(train|development)', 'i')"
 # For each policy, the SQL condition under which a copy is dropped.
 _DROP_CONDITIONS = {"keep": "false", "drop": "true", "drop_leaks": "leaks"}
-
-
-def _canonical_split_sql(column: str) -> str:
-    """Return SQL for the split in `column`, with "validation" and "val" treated as one split."""
-    return f"if({column} = 'validation', 'val', {column})"
 
 
 def find_duplicates(
@@ -77,7 +73,7 @@ def find_duplicates(
             kept.id AS copy_of,
             kept.split AS copy_of_split,
             if(content = kept.content, 'exact', 'near') AS kind,
-            {_canonical_split_sql("split")} <> {_canonical_split_sql("kept.split")} AS leaks,
+            {canonical_split_sql("split")} <> {canonical_split_sql("kept.split")} AS leaks,
             {_DROP_CONDITIONS[policy]} AS dropped
         FROM copies
         WHERE id <> kept.id""",
@@ -124,7 +120,7 @@ def add_partial_copies(db: Database, policy: DuplicatePolicy) -> None:
         "spans",
         f"""
         SELECT
-            position, clip.id, clip.split, {_canonical_split_sql("clip.split")} AS canonical_split,
+            position, clip.id, clip.split, {canonical_split_sql("clip.split")} AS canonical_split,
             record.digest, record.channel, record.start_s, record.seconds
         FROM (SELECT position, id, split FROM clips) AS clip
         JOIN records AS record USING (position)

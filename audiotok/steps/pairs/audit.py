@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from scipy.special import bdtr
 
 from audiotok.io.database import Database
+from audiotok.recipe.splits import canonical_split_sql
 
 SIGNIFICANCE_LEVEL = 0.01  # warn of a bias if a fair coin would be this one-sided less often than this
 
@@ -109,12 +110,17 @@ def _bias_warnings(stats: _PairStats) -> list[str]:
 
 def _leak_warnings(db: Database) -> list[str]:
     """Return one warning if the user's own splits separate pairs that share a prompt or a clip, and otherwise none."""
-    # A group leaks if it has more than one split. `count(*) OVER ()` counts all such groups, before the LIMIT.
-    first_leak = db.rows("""
-        SELECT min(split), max(split), arg_min(source || ' row ' || row, position), count(*) OVER ()
-        FROM pairs
+    # A group leaks if it has more than one split. "val" and "validation" have one `canonical_split`, so they count as
+    # one. The warning uses the user's spelling. `count(*) OVER ()` counts all groups that leak, before the LIMIT.
+    first_leak = db.rows(f"""
+        SELECT
+            arg_min(split, (canonical_split, split)),
+            arg_max(split, (canonical_split, split)),
+            arg_min(source || ' row ' || row, position),
+            count(*) OVER ()
+        FROM (SELECT *, {canonical_split_sql("split")} AS canonical_split FROM pairs)
         GROUP BY linked_group
-        HAVING min(split) <> max(split)
+        HAVING min(canonical_split) <> max(canonical_split)
         ORDER BY min(position)
         LIMIT 1""")
     if not first_leak:
