@@ -29,27 +29,36 @@ class ClipReader(TableReader[ClipLayout]):
         self.columns = [*self.layout.extra_columns, *source.constants]
         self.aliases = self.layout.aliases
         self.roles = {"layout": self.kind.value, **self.layout.roles()}
-        self._note_guesses()
+        splits_from_paths = self._splits_from_paths()
+        if splits_from_paths:
+            self.roles.setdefault("split", f"the tables' paths ({', '.join(splits_from_paths)})")
+        self._note_guesses(splits_were_guessed=bool(splits_from_paths))
+        # `cut_by` is the name of the recipe key that cuts the recordings: "cut", "window_seconds" or None.
         if source.cut_by and (self.layout.text_columns or self.layout.spans.start):
             raise AudiotokError(
                 f"{table_files[0].uri} has captions or spans, which would not fit the clips that are cut from its "
                 f"rows. Remove {source.cut_by}, or set `columns: {{text: []}}` and `spans: false`."
             )
 
-    def _note_guesses(self) -> None:
-        """Add a note for the user where the splits or the columns were guessed, or no caption column was found."""
-        source = self._source
-        splits_from_paths = []
-        if not source.split:
-            splits_from_paths = [file.inferred_split for file in self._table_files if file.inferred_split]
-        if splits_from_paths:
-            self.roles.setdefault("split", f"the tables' paths ({', '.join(dict.fromkeys(splits_from_paths))})")
+    def _splits_from_paths(self) -> list[str]:
+        """Return the distinct splits that the tables' paths suggest, or an empty list if the recipe sets the split."""
+        if self._source.split:
+            return []
+        splits = [file.inferred_split for file in self._table_files if file.inferred_split]
+        return list(dict.fromkeys(splits))
 
-        recipe_names_text = source.columns.text is not None
-        columns_were_guessed = self.kind is TableKind.PIPES and not recipe_names_text
-        if splits_from_paths or columns_were_guessed:
+    def _note_guesses(self, splits_were_guessed: bool) -> None:
+        """Add notes for the user: one that lists `self.roles` if any was guessed, and one if captions are missing."""
+        recipe_names_text = self._source.columns.text is not None
+        # A pipe list has rows such as `a.wav|Hello|anna`, usually with no header, so its columns' roles are guessed.
+        is_pipe_list = self.kind is TableKind.PIPES
+        columns_were_guessed = is_pipe_list and not recipe_names_text
+        if splits_were_guessed or columns_were_guessed:
             self.notes.append(f"{self.name}: {self.describe_roles()}")
-        if not self.layout.text_columns and not recipe_names_text and not source.cut:
+
+        # The recipe's `cut` key splits long recordings into clips. A table of such recordings must have no captions.
+        captions_are_expected = not recipe_names_text and not self._source.cut
+        if captions_are_expected and not self.layout.text_columns:
             uri = self._table_files[0].uri
             self.notes.append(f"{uri} has no caption column. If it should, set columns.text in the recipe.")
 
