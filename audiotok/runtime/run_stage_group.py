@@ -171,31 +171,35 @@ def _get_stage_results(
 ) -> _StageLookup:
     """Look up one stage's results for a partition's records and, unless `dry`, compute the missing ones.
 
-    A clip that is too long for the stage is rejected without being computed. Afterwards, the decoded audio that was
-    cached for this stage and partition is deleted. `ingested_count` is only for the progress display.
+    A clip that is too long for the stage is never computed. It is rejected, unless the store already has its result.
+    Afterwards, the decoded audio that was cached for this stage and partition is deleted. `ingested_count` is only for
+    the progress display.
     """
     inputs = _one_row_per_caption(records, stage) if runs_per_caption(stage) else records
+    needs_result = inputs["wanted"]
     exceeds_limit = pc.greater(inputs["seconds"], stage.longest_seconds).fill_null(False)
-    is_wanted = inputs["wanted"]
-    is_too_long = pc.and_(is_wanted, exceeds_limit)
-    inputs = with_columns(inputs, {"key": result_keys(stage, inputs), "wanted": pc.and_not(is_wanted, is_too_long)})
+    is_too_long = pc.and_(needs_result, exceeds_limit)
+    may_compute = pc.and_not(needs_result, is_too_long)
+    # The runner looks up every row's stored result, but computes a missing one only where "wanted" is true.
+    runner_inputs = with_columns(inputs, {"key": result_keys(stage, inputs), "wanted": may_compute})
 
+    audio_spec = stage.want  # the form of decoded audio that the stage reads, or None if it reads no decoded audio
     is_missing = None
     computed_count = 0
     if dry:
-        results, is_missing = runner.find_missing(stage, inputs, recompute)
-    elif audio_spec := stage.want:  # the stage reads decoded audio, in the form that this spec describes
+        results, is_missing = runner.find_missing(stage, runner_inputs, recompute)
+    elif audio_spec:
         audio_cache = replace(runner.audio_cache_space.for_partition(partition_number), specs=(audio_spec,))
-        results, computed_count = runner.get_or_compute(stage, inputs, recompute, audio_cache, ingested_count)
+        results, computed_count = runner.get_or_compute(stage, runner_inputs, recompute, audio_cache, ingested_count)
         clear_cache_subfolder(audio_cache, audio_spec.subfolder)
     else:
-        results, computed_count = runner.get_or_compute(stage, inputs, recompute, None, ingested_count)
+        results, computed_count = runner.get_or_compute(stage, runner_inputs, recompute, None, ingested_count)
 
-    # A long clip is accepted all the same if the store already has a result for it.
+    stored_rejections = pc.if_else(needs_result, result_rejections(results), None)
+    is_too_long_and_not_stored = pc.and_(is_too_long, results["shard"].is_null())
     detail = f"{stage.name} takes up to {stage.longest_seconds:,.0f} s. Cut it into spans or windows."
     too_long_rejection = pa.scalar(("too_long", detail, True), REJECTION_TYPE)
-    rejections = pc.if_else(is_wanted, result_rejections(results), None)
-    rejections = pc.if_else(pc.and_(is_too_long, results["shard"].is_null()), too_long_rejection, rejections)
+    rejections = pc.if_else(is_too_long_and_not_stored, too_long_rejection, stored_rejections)
     return _StageLookup(results, rejections, is_missing, computed_count)
 
 
