@@ -125,8 +125,11 @@ def test_example_of_decoding_a_model_s_ids(here):
 @pytest.mark.parametrize("language", ["python", "sh", "yaml"])
 def test_released_walk_throughs_are_those_that_the_walk_through_tests_run(language):
     """Before you change a walk-through's code, make test_walkthroughs.py run the released text as well."""
-    current_page = (ROOT / "docs/walkthroughs.md").read_text()
-    released_blocks = code_blocks(SECOND_RELEASE, "walkthroughs.md", language)
+    trailing_comment = re.compile(r" {2,}# .*")  # A comment does not run, so it may be reworded.
+    current_page = trailing_comment.sub("", (ROOT / "docs/walkthroughs.md").read_text())
+    released_blocks = [
+        trailing_comment.sub("", block) for block in code_blocks(SECOND_RELEASE, "walkthroughs.md", language)
+    ]
     assert len(released_blocks) >= 2
     assert [block for block in released_blocks if block not in current_page] == []
 
