@@ -15,9 +15,9 @@ from typing import Annotated
 
 import typer
 
-from audiotok import __version__
 from audiotok.cli import codec_commands, run_commands, source_commands, store_commands, version_commands
 from audiotok.errors import AudiotokError
+from audiotok.version import __version__
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 

@@ -159,7 +159,7 @@ def test_tables(tmp_path, name):
         for kind in (Source, PairTable)[: 1 if name in CLIP_TABLES else 2]:
             reader = open_reader("fuzzed", kind(table=path))
             for piece in reader.chunks():
-                get_or_read_records(reader, piece, TableCache(str(tmp_path)), forced=True)
+                get_or_read_records(reader, piece, TableCache(str(tmp_path)), recompute=True)
 
     fuzz(tmp_path / name, (TABLES | CLIP_TABLES)[name], read)
 

@@ -227,14 +227,14 @@ def test_failed_read_is_never_stored_as_the_clip_s_fault(corpus, monkeypatch):
 
 def test_read_that_the_system_fails_is_an_os_error_and_not_a_broken_file(corpus, monkeypatch):
     path = corpus.clip("a.wav")
-    opened = decoding._open_sound
+    opened = decoding._open_with_libsndfile
 
     def failing_once_open(file):
         sound = opened(file)
         os.dup2(write_only.fileno(), sound.name)
         return sound
 
-    monkeypatch.setattr(decoding, "_open_sound", failing_once_open)
+    monkeypatch.setattr(decoding, "_open_with_libsndfile", failing_once_open)
     with path.open("ab") as write_only, pytest.raises(OSError, match="failed a read"):
         audiotok.read_audio(path)
 

@@ -68,9 +68,17 @@ def with_all_that_the_second_release_added(corpus, mimi, clap, whisper):
     }
 
 
-def without_digests(layout):
-    """Return a layout.json as releases wrote it, before it listed the digest of each file."""
-    return re.sub(rb',\n "xxh3": {[^}]*}', b"", layout)
+def without_new_keys(layout):
+    """Return a layout.json as releases wrote it, before it gained the files' digests and two keys of its settings."""
+    layout = re.sub(rb',\n "xxh3": {[^}]*}', b"", layout)
+    return re.sub(rb'\n  "(format_revision|tokenizer_commit)": \w+,', b"", layout)
+
+
+def undo_correction(now, exported, name, as_released):
+    """Replace a file that today's code corrects with `as_released`, and its size in the export's layout.json too."""
+    layout = name.split("/")[0] + "/layout.json"
+    now[layout] = now[layout].replace(b'"bytes": %d\n' % len(now[name]), b'"bytes": %d\n' % len(exported[name]))
+    now[name] = as_released
 
 
 @pytest.mark.parametrize(
@@ -109,11 +117,15 @@ def test_first_run_encodes_nothing_and_exports_the_same_bytes(
         assert summary[key] == before[key], key
 
     now = contents(corpus.root / "out")
-    now |= {name: without_digests(data) for name, data in now.items() if name.endswith("layout.json")}
+    now |= {name: without_new_keys(data) for name, data in now.items() if name.endswith("layout.json")}
     if release == FIRST_RELEASE:
         # The card has gained one key, without which `datasets` gives the rows that it had cached.
-        card, layout = "parquet/README.md", "parquet/layout.json"
-        now[layout] = now[layout].replace(b'"bytes": %d\n' % len(now[card]), b'"bytes": %d\n' % len(exported[card]))
-        now[card] = re.sub(rb', "description": "Rows \w+"', b"", now[card])
+        card = "parquet/README.md"
+        undo_correction(now, exported, card, re.sub(rb', "description": "Rows \w+"', b"", now[card]))
+    else:
+        # The tokenizer's config has gained one key and changed another, without which transformers 4 cannot load it.
+        config = "lm/tokenizer/tokenizer_config.json"
+        as_released = re.sub(rb'  "model_input_names": \[[^\]]*],\n', b"", now[config])
+        undo_correction(now, exported, config, as_released.replace(b"PreTrainedTokenizerFast", b"TokenizersBackend"))
     assert now.keys() == exported.keys()
     assert [name for name in now if now[name] != exported[name]] == []
