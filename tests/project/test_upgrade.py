@@ -71,7 +71,7 @@ def with_all_that_the_second_release_added(corpus, mimi, clap, whisper):
 def without_new_keys(layout):
     """Return a layout.json as releases wrote it, before it gained the files' digests and two keys of its settings."""
     layout = re.sub(rb',\n "xxh3": {[^}]*}', b"", layout)
-    return re.sub(rb'\n  "(format_revision|tokenizer_commit)": \w+,', b"", layout)
+    return re.sub(rb'\n +"(format_revision|tokenizer_commit)": \w+,', b"", layout)
 
 
 def undo_correction(now, exported, name, as_released):
