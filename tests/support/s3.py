@@ -110,6 +110,15 @@ class Bucket:
         self.uri = BUCKET_PREFIX + uuid.uuid4().hex[:8]
         door.on_request = door.refuses = lambda method, path: None
         self.fs.mkdir(self.uri)
+        until(self._accepts_writes)
+
+    def _accepts_writes(self):
+        """SeaweedFS answers before it has storage for a new bucket, and until then a write may fail."""
+        with suppress(OSError):
+            self.fs.pipe_file(f"{self.uri}/first", bytes(4096))
+            self.fs.rm_file(f"{self.uri}/first")
+            return True
+        return False
 
     def upload(self, root):
         for path in root.rglob("*"):
