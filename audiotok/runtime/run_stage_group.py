@@ -39,6 +39,7 @@ from audiotok.store.stage_columns import Column, columns_from_schema
 
 # `role` is "clip" unless the record belongs to a table of pairs. `content` is a hash that identifies the audio.
 _RECORD_COLUMNS = ["source", "verdict", "role", "content", "seconds", "captions", "gain_db", *AUDIO_COLUMNS]
+_RECORD_COLUMNS += ["rms", "channels"]  # for `Stage.accepts`
 # A wanted clip that has no caption gets its transcript as its caption. Every other record keeps its captions.
 _FILL_EMPTY_CAPTIONS_SQL = """
     if(wanted AND role = 'clip' AND captions = [] AND transcript IS NOT NULL, [transcript], captions)"""

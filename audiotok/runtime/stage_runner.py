@@ -146,8 +146,7 @@ class StageRunner:
         is_missing = self._needs_compute(stage, inputs, stored, recompute)
         if not recompute:
             for shortcut in self._usable_shortcuts(stage):
-                # An input stays wanted here only if everything that the shortcut reads is stored.
-                can_be_derived = self._add_upstream_outputs(shortcut, inputs)["wanted"]
+                can_be_derived = self._shortcut_inputs(shortcut, inputs)["wanted"]
                 is_missing = pc.and_not(is_missing, can_be_derived)
         return stored, is_missing
 
@@ -167,7 +166,7 @@ class StageRunner:
         """
         if not recompute:
             for shortcut in self._usable_shortcuts(stage):
-                self._compute_missing(shortcut, self._add_upstream_outputs(shortcut, inputs), is_shortcut=True)
+                self._compute_missing(shortcut, self._shortcut_inputs(shortcut, inputs), is_shortcut=True)
         return self._compute_missing(
             stage,
             self._add_upstream_outputs(stage, inputs),
@@ -197,6 +196,12 @@ class StageRunner:
                     usable_shortcuts.append(shortcut)
             self._shortcuts_by_stage[name_and_fingerprint] = usable_shortcuts
         return self._shortcuts_by_stage[name_and_fingerprint]
+
+    def _shortcut_inputs(self, shortcut: Stage[Any], inputs: pa.Table) -> pa.Table:
+        """Return the inputs for a shortcut. One stays wanted only if all that it reads is stored, and it accepts it."""
+        inputs = self._add_upstream_outputs(shortcut, inputs)
+        is_accepted = shortcut.accepts(inputs).fill_null(False)
+        return with_columns(inputs, {"wanted": pc.and_(inputs["wanted"], is_accepted)})
 
     def _folder_state(self, stage: Stage[Any]) -> _ResultsFolderState:
         """Return the index, claims and lock for this stage's folder of results. The state is created on first use."""

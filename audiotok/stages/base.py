@@ -190,6 +190,14 @@ class Stage(ABC, Generic[Input]):
         """
         return ()
 
+    def accepts(self, inputs: pa.Table) -> pa.ChunkedArray:
+        """Return a mask of the inputs whose results this shortcut can derive. By default, that is all of them.
+
+        This is called only on a stage that `shortcuts` returned. `inputs` has each clip's `seconds`, `rms`, `channels`
+        and `channel`. Its column `value_N` holds the stored value that item N of `reads` names.
+        """
+        return inputs["wanted"]
+
     @property
     def want(self) -> AudioSpec | None:
         """Return the sample rate and length at which another process may decode audio in advance for this stage.
