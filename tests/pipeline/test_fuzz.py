@@ -31,6 +31,7 @@ from audiotok.io import files
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.codecs import find_codec
 from audiotok.models.codecs.base import CodecSettings
+from audiotok.models.speech.error_rates import ErrorRates
 from audiotok.models.tensors import open_tensors
 from audiotok.pipeline.recipe import load_recipe
 from audiotok.recipe.pair_settings import PairTable, ReadyMadeTokenSettings
@@ -184,6 +185,20 @@ def test_subtitles(tmp_path):
 
     cues = b"1\n00:01,000 --> 00:02,500\n<i>a</i>\n\n2\n0:00:02.5 --> 0:00:09.000 x\na\nb<00:03.000> &amp;\n\nNOTE\n"
     fuzz(tmp_path / "a.vtt", cues, read)
+
+
+@pytest.mark.parametrize("language", ["en", "fr", "zh", "bn"])
+def test_captions_that_are_scored(tmp_path, language):
+    rates = ErrorRates({})
+    caption = "<i>Le 1er</i> [rire] a<b et c>d: -1 234,50 l'an 1984, 第3章 ১২"
+
+    def score(path):
+        with open(path, encoding="utf-8", errors="replace") as file:
+            text = file.read()
+        assert min(rates.cer_and_wer(text, caption, language)) >= 0
+        assert rates.cer_and_wer(text, text, language) == (0, 0)
+
+    fuzz(tmp_path / "a.txt", caption.encode(), score)
 
 
 def container(format, codec):

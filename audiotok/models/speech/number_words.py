@@ -18,6 +18,19 @@ MAX_DIGITS = 15  # A longer number is read digit by digit.
 _RULES_NAME_BY_LANGUAGE = {"nb": "no", "sr": "sr_Latn", "tl": "fil"}
 # These languages make an ordinal with a word that is also written beside digits, as in 第3. So "3" is never "third".
 _LANGUAGES_WITH_ORDINAL_WORD = {"id", "ja", "km", "lo", "ms", "my", "th", "vi", "yue", "zh"}
+# For these, CLDR's words above 10 are often not the ones that people write. Tamil, for example, fuses them.
+_LANGUAGES_WITH_ROUGH_RULES = {"am", "lo", "ta"}
+# Common forms that CLDR lacks, as (its words, the other form). Any combination of them gives one more reading.
+_OTHER_FORMS = {
+    "ar": [("ة مائة", "مائة"), ("مائة", "مئة"), ("ون", "ين"), ("ألفين", "ألفان"), ("إثنان", "اثنين")],
+    "el": [("χίλιάδες", "χιλιάδες")],
+    "hi": [("हज़ार", "हजार"), ("पाँच", "पांच")],
+    "hr": [(" i ", " ")],
+    "sr": [(" i ", " ")],
+    "vi": [("nghìn", "ngàn"), ("mươi tư", "mươi bốn"), ("lẻ", "linh")],
+    "zh": [("二千", "两千"), ("二百", "两百")],
+}
+_DECIMAL_POINT_BY_LANGUAGE = {"ja": "点", "ru": "запятая"}  # CLDR has no word for it in these.
 _PLAIN_RULE_SET = "spellout-numbering"
 _YEAR_RULE_SET = "spellout-numbering-year"
 _LIKELY_YEARS = range(1100, 2100)
@@ -41,8 +54,8 @@ class WrittenNumber(NamedTuple):
 
 
 def can_spell_numbers(language: str | None) -> bool:
-    """Return True if there are rules that spell this language's numbers."""
-    return _engine(language) is not None
+    """Return True if there are rules that spell this language's numbers as people write them."""
+    return _engine(language) is not None and language not in _LANGUAGES_WITH_ROUGH_RULES
 
 
 @lru_cache(maxsize=1 << 14)
@@ -57,13 +70,14 @@ def commonest_reading(number: WrittenNumber, language: str | None) -> str:
 def all_readings(number: WrittenNumber, language: str | None) -> tuple[str, ...]:
     """Return a number's readings, the commonest first: in every gender and case, as an ordinal, and as a year."""
     readings = list(_unsigned_readings(number.digits, language))
+    for words, other_form in _OTHER_FORMS.get(language or "", ()):
+        readings += [reading.replace(words, other_form) for reading in readings if words in reading]
     if number.suffix:
         # A suffix either repeats the end of the word ("1er" is "premier"), or adds to it ("3mal" is "dreimal").
         with_that_ending = [reading for reading in readings if reading.endswith(number.suffix)]
         readings = with_that_ending + [reading + number.suffix for reading in readings]
     if number.has_dash:
-        minus = (_spell(-2, language) or "").replace(_spell(2, language) or "", "")
-        readings += [f"{minus} {reading}" for reading in readings]
+        readings += [f"{_minus_sign(language)} {reading}" for reading in readings]
     return tuple(dict.fromkeys(readings))
 
 
@@ -92,7 +106,7 @@ def _unsigned_readings(digits: str, language: str | None) -> Iterator[str]:
 
 def _integer_readings(digits: str, language: str | None) -> Iterator[str]:
     """Yield the readings of a run of digits, the commonest first. There is always at least one."""
-    if len(digits) > MAX_DIGITS or not can_spell_numbers(language):
+    if len(digits) > MAX_DIGITS or _engine(language) is None:
         yield _digit_by_digit(digits, language)
         return
 
@@ -119,7 +133,7 @@ def _without_leading_one(reading: str, language: str | None) -> Iterator[str]:
 
 def _decimal_readings(whole: str, fraction: str, language: str | None) -> Iterator[str]:
     """Yield the readings of a decimal number. Its fraction is read digit by digit, or as a number of its own."""
-    if not can_spell_numbers(language):
+    if _engine(language) is None:
         yield f"{whole}.{fraction}"
         return
 
@@ -130,18 +144,44 @@ def _decimal_readings(whole: str, fraction: str, language: str | None) -> Iterat
     for whole_reading in _integer_readings(whole, language):
         for fraction_reading in fraction_readings:
             yield f"{whole_reading} {_decimal_point(language)} {fraction_reading}"
+    if language == "ru" and len(whole + fraction) <= MAX_DIGITS:
+        yield _russian_decimal(int(whole), fraction)
+
+
+def _russian_decimal(whole: int, fraction: str) -> str:
+    """Return a decimal as Russian reads it: 2.5 is "two wholes, five tenths". unicode-rbnf gets this form wrong."""
+    whole_words = _spell(whole, "ru", "spellout-cardinal-feminine") or ""
+    numerator = _spell(int(fraction), "ru", "spellout-cardinal-feminine") or ""
+    wholes = "целая" if whole_words.endswith("одна") else "целых"
+    denominator_form = "feminine" if numerator.endswith("одна") else "plural-genitive"
+    denominator = _spell(10 ** len(fraction), "ru", f"spellout-ordinal-{denominator_form}")
+    return f"{whole_words} {wholes} {numerator} {denominator}"
 
 
 @cache
 def _decimal_point(language: str | None) -> str:
     """Return the word for the decimal point, which is what stands between "seven" and "eight" in 7.8."""
-    spelled = _spell("7.8", language) or ""
-    return spelled.removeprefix(_spell(7, language) or "").removesuffix(_spell(8, language) or "")
+    if language in _DECIMAL_POINT_BY_LANGUAGE:
+        return _DECIMAL_POINT_BY_LANGUAGE[language]
+    for rule_set in _rule_sets(language):
+        if spelled := _spell("7.8", language, rule_set):
+            seven, eight, zero = (_spell(digit, language, rule_set) or "" for digit in (7, 8, 0))
+            return spelled.removeprefix(seven).removesuffix(eight).removesuffix(zero)  # Polish gives "zero" in error.
+    return ""
+
+
+@cache
+def _minus_sign(language: str | None) -> str:
+    """Return the word for the minus sign, or "" if it is not known."""
+    for rule_set in _rule_sets(language):
+        if spelled := _spell(-7, language, rule_set):
+            return spelled.removesuffix(_spell(7, language, rule_set) or "")
+    return ""
 
 
 def _digit_by_digit(digits: str, language: str | None) -> str:
     """Return the name of each digit, or the digits themselves in a language with no rules."""
-    if not can_spell_numbers(language):
+    if _engine(language) is None:
         return digits
     return " ".join(_spell(int(digit), language) or digit for digit in digits)
 
@@ -164,7 +204,8 @@ def _spell(value: int | str, language: str | None, rule_set: str = _PLAIN_RULE_S
 @cache
 def _rule_sets(language: str | None) -> list[str]:
     """Return the names of the rule sets that spell numbers in words, the plain one first."""
-    rule_sets = _engine(language).rulesets.values()
+    engine = _engine(language)
+    rule_sets = engine.rulesets.values() if engine else []
     names = [rules.name for rules in rule_sets if rules.name.startswith("spellout") and not rules.is_private]
     if language in _LANGUAGES_WITH_ORDINAL_WORD:
         names = [name for name in names if "ordinal" not in name]
