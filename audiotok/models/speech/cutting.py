@@ -8,6 +8,7 @@ A VAD *frame* is 32 ms of audio. Its *strength* is its level in dB plus a bonus 
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from audiotok.models.speech.text_joining import join_texts
 from audiotok.models.speech.vad import FRAME_SAMPLES, RATE_HZ
 
 FRAME_MS = 1000 * FRAME_SAMPLES // RATE_HZ  # the length of one VAD frame
@@ -22,6 +24,7 @@ MARGIN_MS = 200  # This much of a pause is added to the speech on each side, bec
 GOOD_PAUSE_MS = 450  # A longer pause usually ends a sentence, so a cut there is preferred even if it is not needed.
 LONGEST_SILENCE_MS = 2000  # the longest pause that a clip may contain
 DROP_COST = 100  # the cost of dropping an excerpt, and again of each second in it; a cut costs from -1 to 5
+_MAX_DROPPED_SEGMENTS = 64  # the most segments in one excerpt that is too short, which bounds the search for it
 _DIP_DB_PER_COST = 40  # A cut inside speech costs 1, and 1 more for every 40 dB of speech strength at that point.
 
 
@@ -32,6 +35,10 @@ class SpeechSegment(NamedTuple):
     end: int
     cut_cost: float = -1  # the cost of a cut after this segment; a negative cost makes the cut desirable
     text: str = ""  # from subtitles
+    speaker: str | None = None  # the speaker's name, if it is known
+    starts_turn: bool = False  # The speaker changes here, even if neither speaker has a name.
+    reason: str | None = None  # If set, this segment is rejected by itself, and no clip is joined across it.
+    detail: str | None = None  # the explanation of `reason`, for the user
 
 
 class Excerpt(NamedTuple):
@@ -40,7 +47,9 @@ class Excerpt(NamedTuple):
     start: int
     end: int
     text: str
-    reason: str | None  # "too_short" or "too_long", or None for a clip
+    reason: str | None  # "too_short", "too_long" or its segment's own reason, or None for a clip
+    speaker: str | None = None
+    detail: str | None = None  # the explanation of its segment's own reason
 
 
 def length_reject_reason(length: int, min_ms: int, max_ms: int) -> str | None:
@@ -55,7 +64,10 @@ def length_reject_reason(length: int, min_ms: int, max_ms: int) -> str | None:
 def join_into_clips(segments: Sequence[SpeechSegment], min_ms: int, max_ms: int) -> list[Excerpt]:
     """Join consecutive segments into excerpts, with the cuts that have the lowest total cost.
 
-    Every segment ends up in exactly one excerpt. An excerpt whose length is out of bounds has a reject reason.
+    Every segment ends up in exactly one excerpt. An excerpt whose length is out of bounds has a reject reason. No
+    excerpt has two speakers, and a segment with a reject reason of its own is an excerpt by itself.
+
+    The segments are in order of time and do not overlap, except that a rejected segment may have any times.
     """
     last_excerpt_starts = _find_cheapest_cuts(segments, min_ms, max_ms)
     excerpts = []
@@ -63,12 +75,25 @@ def join_into_clips(segments: Sequence[SpeechSegment], min_ms: int, max_ms: int)
     while end_index > 0:  # Follow the best solution backward from the end of the recording.
         first_index = last_excerpt_starts[end_index]
         joined = segments[first_index:end_index]
-        start_ms = joined[0].start
+        first = joined[0]
         end_ms = joined[-1].end
-        text = " ".join(segment.text for segment in joined if segment.text)
-        excerpts.append(Excerpt(start_ms, end_ms, text, length_reject_reason(end_ms - start_ms, min_ms, max_ms)))
+        text = join_texts(segment.text for segment in joined)
+        reason = first.reason or length_reject_reason(end_ms - first.start, min_ms, max_ms)
+        excerpts.append(Excerpt(first.start, end_ms, text, reason, first.speaker, first.detail))
         end_index = first_index
     return excerpts[::-1]
+
+
+def is_same_turn(earlier: SpeechSegment, later: SpeechSegment) -> bool:
+    """Return True if nothing shows that the speaker changes between two consecutive segments."""
+    return earlier.speaker == later.speaker and not later.starts_turn
+
+
+def _can_join(earlier: SpeechSegment, later: SpeechSegment) -> bool:
+    """Return True if two consecutive segments may be in the same clip."""
+    if earlier.reason or later.reason:
+        return False
+    return is_same_turn(earlier, later) and later.start - earlier.end <= LONGEST_SILENCE_MS
 
 
 def _find_cheapest_cuts(segments: Sequence[SpeechSegment], min_ms: int, max_ms: int) -> list[int]:
@@ -77,25 +102,37 @@ def _find_cheapest_cuts(segments: Sequence[SpeechSegment], min_ms: int, max_ms: 
     Item n of the result is the index of the segment that starts the last excerpt in that solution.
 
     A solution's cost is the `cut_cost` of each excerpt's last segment, plus a penalty for each excerpt whose length is
-    out of bounds. Segments are never joined beyond `max_ms`, or across a pause longer than LONGEST_SILENCE_MS.
+    out of bounds. Segments are never joined beyond `max_ms`, or where `_can_join` forbids it.
+
+    The time is linear in the number of segments, however many of them fit in one clip. The segments at which a clip of
+    an allowed length can start form a window that only moves forward, so its cheapest one is a sliding-window minimum.
     """
     best_costs = [0.0]  # Item n is the cost of the solution for the first n segments.
     last_excerpt_starts = [0]
+    window: deque[int] = deque()  # Indices of segments that can start the clip. Their `best_costs` never decrease.
+    first_too_short = 0  # An excerpt from this segment on, or from a later one, is still too short.
     for last, last_segment in enumerate(segments):
-        best_cost = math.inf
-        best_first = 0
-        for first in range(last, -1, -1):  # Try ever longer excerpts that end with this segment.
+        if last > 0 and not _can_join(segments[last - 1], last_segment):
+            window.clear()
+            first_too_short = last
+        while first_too_short <= last and last_segment.end - segments[first_too_short].start >= min_ms:
+            while window and best_costs[window[-1]] > best_costs[first_too_short]:
+                window.pop()
+            window.append(first_too_short)
+            first_too_short += 1
+        while window and last_segment.end - segments[window[0]].start > max_ms:
+            window.popleft()
+
+        # Each option is a cost and the index of the excerpt's first segment. So in a tie, the longer excerpt wins.
+        options = [(best_costs[window[0]], window[0])] if window else []
+        dropped_starts = range(max(first_too_short, last + 1 - _MAX_DROPPED_SEGMENTS), last + 1)
+        if not options and not dropped_starts:  # This segment is too long by itself.
+            dropped_starts = range(last, last + 1)
+        for first in dropped_starts:
             length_ms = last_segment.end - segments[first].start
-            if first < last:
-                pause_ms = segments[first + 1].start - segments[first].end
-                if length_ms > max_ms or pause_ms > LONGEST_SILENCE_MS:
-                    break
-            cost = best_costs[first]
-            if not min_ms <= length_ms <= max_ms:
-                cost += DROP_COST * (1 + length_ms / 1000)
-            if cost <= best_cost:  # In a tie, the longer excerpt wins.
-                best_cost = cost
-                best_first = first
+            options.append((best_costs[first] + DROP_COST * (1 + length_ms / 1000), first))
+
+        best_cost, best_first = min(options)
         best_costs.append(best_cost + last_segment.cut_cost)
         last_excerpt_starts.append(best_first)
     return last_excerpt_starts
