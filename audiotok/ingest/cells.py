@@ -18,7 +18,7 @@ Row = dict[str, Any]  # cells by column name
 
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_ROW_CHARACTERS = 4 * MAX_CELL_CHARACTERS
-SUBTITLE_SUFFIXES = (".srt", ".vtt")
+SUBTITLE_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 
 
 class TableKind(Enum):

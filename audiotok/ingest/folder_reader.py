@@ -23,17 +23,20 @@ from functools import partial
 
 from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import AudiotokError, BadInput
-from audiotok.ingest.cells import SUBTITLE_SUFFIXES, Header, TableKind, malformed_row
+from audiotok.ingest.cells import Header, TableKind, malformed_row
 from audiotok.ingest.clip_layout import ClipLayout
 from audiotok.ingest.file_tree import FileTree
 from audiotok.ingest.line_blocks import split_into_blocks
 from audiotok.ingest.record import Record
+from audiotok.ingest.sidecar_names import SUBTITLES, TEXT
 from audiotok.ingest.source_reader import SourceChunk, SourceReader
 from audiotok.ingest.split_names import infer_splits
 from audiotok.ingest.table_files import guess_table
 from audiotok.ingest.transcript_files import TRANSCRIPT_SUFFIXES, TranscriptFinder, TranscriptRef
 from audiotok.ingest.transcript_loader import TranscriptLoader
+from audiotok.ingest.unused_sidecars import unused_in_tree
 from audiotok.io import files
+from audiotok.io.counted_warnings import count_warnings, format_warnings
 from audiotok.io.json_text import to_json
 from audiotok.recipe.source_settings import Source
 
@@ -70,12 +73,11 @@ class FolderReader(SourceReader):
         self._add_notes(ignored_files, likely_table)
 
     def _list_ignored_files(self) -> list[str]:
-        """Return the files that are not audio, transcripts, or subtitles that the source is cut by."""
-        used_suffixes: tuple[str, ...] = TRANSCRIPT_SUFFIXES
-        if self._source.cut:
-            used_suffixes += SUBTITLE_SUFFIXES
+        """Return the files that are not audio, transcripts or subtitles. Those kinds have warnings of their own."""
+        text_suffixes = TEXT.suffixes if self._source.cut_by else TRANSCRIPT_SUFFIXES
+        known_suffixes = (*text_suffixes, *SUBTITLES.suffixes)
         other_files = self._tree.selected_files.difference(self._audio_uris)
-        return sorted(uri for uri in other_files if not uri.lower().endswith(used_suffixes))
+        return sorted(uri for uri in other_files if not uri.lower().endswith(known_suffixes))
 
     def _no_audio_error(self, likely_table: str | None) -> AudiotokError:
         """Return the error for a source with no audio files. It mentions any unreadable folder or likely table."""
@@ -167,6 +169,7 @@ class FolderReader(SourceReader):
             self.warnings.append(
                 f"{name}: its clips have no captions. If {likely_table} holds them, give that as `table`."
             )
+        self.warnings += format_warnings(count_warnings(unused_in_tree(self._tree, self._source)))
         if ignored_files:
             self.notes.append(
                 f"{name}: passed over {len(ignored_files)} files not named as audio, such as {ignored_files[0]}."

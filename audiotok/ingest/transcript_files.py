@@ -86,7 +86,7 @@ class TranscriptFinder:
         # LibriTTS has two files for each clip. Using the normalized one accounts for both.
         used_uris |= {uri.replace(".normalized.txt", ".original.txt") for uri in used_uris}
         unused = [uri for uri in self._uri_by_path.values() if uri not in used_uris]
-        return sorted(uri for uri in unused if not _DOCUMENTATION_FILE.fullmatch(posixpath.basename(uri)))
+        return sorted(uri for uri in unused if not is_documentation(uri))
 
     def _lookup(self, path: str) -> str | None:
         """Return the transcript file at a path, however its accents are encoded. macOS and Linux differ in that."""
@@ -98,6 +98,11 @@ class TranscriptFinder:
         if folder == self._root or _GENERIC_FOLDER.fullmatch(name):
             return None
         return name
+
+
+def is_documentation(uri: str) -> bool:
+    """Return True for a text file such as README.txt, which is no transcript."""
+    return _DOCUMENTATION_FILE.fullmatch(posixpath.basename(uri)) is not None
 
 
 def _to_nfc(path: str) -> str:

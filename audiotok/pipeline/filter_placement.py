@@ -237,6 +237,10 @@ class _FilterPlacer:
                 _add_condition(self._after_measures[source_name], column, condition)
             elif normalized_column == "captions" and source.cut:  # the captions come from subtitles, in the cut step
                 _add_condition(self._after_probe[source_name], column, condition)
+            elif normalized_column == "speaker" and source.cut:
+                # If a recording's row names no speaker, the cut step may give each of its clips one.
+                _add_condition(self._after_ingest[source_name], "speaker", OptionalCondition(**dict(condition)))
+                _add_condition(self._after_probe[source_name], "speaker", condition)
             elif normalized_column == "id" and source.cut_by:  # first the recordings are filtered, and then their clips
                 _add_condition(self._after_ingest[source_name], column, widen_to_recordings(condition))
                 _add_condition(self._after_probe[source_name], column, condition)

@@ -37,7 +37,7 @@ from audiotok.steps.merge.corpus_records import (
     rejected_hours_by_reason,
     stage_inputs_sql,
 )
-from audiotok.steps.merge.recording_totals import total_recordings
+from audiotok.steps.merge.recording_totals import recording_warnings, total_recordings
 from audiotok.store.history import rollback_warning
 from audiotok.store.stage_columns import Column
 
@@ -117,6 +117,7 @@ def plan(
             rollback_warning(current_version) if current_version else None,
             *run.warnings(),
             *last_partition.ingest_totals.warnings,
+            *recording_warnings(partitions),
             *_unmeasured_clip_warnings(config, dry_groups, compute_count_by_stage),
         ]
         return {

@@ -82,6 +82,11 @@ class CutSettings(Settings):
         """Return the shortest and the longest allowed length of a clip, in milliseconds."""
         return round(1000 * self.min_seconds), round(1000 * self.max_seconds)
 
+    @property
+    def subtitle_language(self) -> str | None:
+        """Return the language that `subtitles` names, if it names one."""
+        return self.subtitles if isinstance(self.subtitles, str) else None
+
     @model_validator(mode="after")
     def _check_bounds_in_order(self) -> Self:
         if self.max_seconds <= self.min_seconds:

@@ -58,6 +58,7 @@ def filter_records(
         probed.added_rows,
         probed.recordings,
         reused=False,
+        warnings=probed.warnings,
         stage_results=all_results,
     )
 

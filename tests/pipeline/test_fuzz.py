@@ -45,6 +45,7 @@ from tests.support.corpus import sound
 from tests.support.file_contents import Pipe, tar, zipped
 from tests.support.manifests import CUT
 from tests.support.memory import memory_growth
+from tests.support.subtitle_text import ASS, in_turn
 
 pytestmark = pytest.mark.slow
 
@@ -178,13 +179,20 @@ def test_archives(tmp_path, name):
     )
 
 
-def test_subtitles(tmp_path):
+SUBTITLES = {
+    "a.vtt": b"1\n00:01,000 --> 00:02,500\n<i>a</i>\n\n2\n0:00:02.5 --> 0:00:09.000 x\na\nb<00:03.000> &amp;\n\nNOTE\n",
+    "a.srt": in_turn("ANN (softly): a [b]", "- c\n- d", "<v Bob>e", ">> <u>f</u> g", "f <u>g</u>", "f g h").encode(),
+    "a.ass": ASS.encode(),
+}
+
+
+@pytest.mark.parametrize("name", SUBTITLES)
+def test_subtitles(tmp_path, name):
     def read(path):
-        [outcome] = CutBySubtitles(CutSettings(), "utf-8").process([AudioRef(path, files.stat(path))])
+        [outcome] = CutBySubtitles(CutSettings(), "utf-8").process([AudioRef(path, files.stat(path), end_s=20)])
         assert isinstance(outcome, BadInput) or isinstance(json.loads(outcome["cuts"]), list)
 
-    cues = b"1\n00:01,000 --> 00:02,500\n<i>a</i>\n\n2\n0:00:02.5 --> 0:00:09.000 x\na\nb<00:03.000> &amp;\n\nNOTE\n"
-    fuzz(tmp_path / "a.vtt", cues, read)
+    fuzz(tmp_path / name, SUBTITLES[name], read)
 
 
 @pytest.mark.parametrize("language", ["en", "fr", "zh", "bn"])

@@ -1,8 +1,7 @@
-"""Recordings are cut at their pauses or by their subtitles."""
+"""Recordings are cut at their pauses, and segments are joined into clips."""
 
-import shutil
+import math
 import tracemalloc
-import zipfile
 from itertools import pairwise
 
 import numpy as np
@@ -11,20 +10,21 @@ import pytest
 import soundfile
 
 import audiotok
-from audiotok.errors import BadInput
-from audiotok.models.speech.cutting import LONGEST_SILENCE_MS, SpeechSegment, join_into_clips, segments_from_vad
-from audiotok.models.speech.subtitles import parse_subtitles
+from audiotok.models.speech.cutting import (
+    DROP_COST,
+    LONGEST_SILENCE_MS,
+    SpeechSegment,
+    join_into_clips,
+    segments_from_vad,
+)
 from audiotok.models.speech.vad import Vad
 from audiotok.pipeline.summary import summary_lines
 from audiotok.runtime.stage_inputs import cpu_batches
 from audiotok.stages.quality import DnsmosStage
 from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.versions import Store
-from tests.support.corpus import DATA, cli, computed, contents, needs_data, plan, spoken, whole
+from tests.support.corpus import cli, computed, plan, spoken
 from tests.support.references import silero_segments
-
-SRT = "1\n00:00:00,500 --> 00:00:04,000\nOne, <i>two</i>\nthree\n\n2\n00:00:04,000 --> 00:00:08,250\n42\n"
-CUES = [(500, 4000, "One, two three"), (4000, 8250, "42")]
 
 
 def raw(**cut):
@@ -33,10 +33,6 @@ def raw(**cut):
 
 def spans(corpus):
     return [(clip["start_s"], clip["end_s"]) for clip in corpus.data()]
-
-
-def cues(text):
-    return [(it.start, it.end, it.text) for it in parse_subtitles(text)]
 
 
 def test_speech_is_found_where_silero_s_own_loop_finds_it_wherever_the_blocks_end():
@@ -83,6 +79,58 @@ def test_each_stretch_is_in_one_piece_and_no_loss_could_have_been_joined(seed):
             assert other.end - one.start > 8000 or other.start - one.end > LONGEST_SILENCE_MS
 
 
+def plain_search(segments, min_ms, max_ms):
+    """Return the spans of the cheapest cuts, found by trying every first segment for every last one."""
+    solutions = [(0.0, [])]
+    for last, last_segment in enumerate(segments):
+        best_cost, best_spans = math.inf, None
+        for first in range(last, -1, -1):
+            start = segments[first].start
+            length = last_segment.end - start
+            if first < last and (
+                length > max_ms or segments[first + 1].start - segments[first].end > LONGEST_SILENCE_MS
+            ):
+                break
+            cost, earlier_spans = solutions[first]
+            cost += 0 if min_ms <= length <= max_ms else DROP_COST * (1 + length / 1000)
+            if cost <= best_cost:
+                best_cost, best_spans = cost, [*earlier_spans, (start, last_segment.end)]
+        solutions.append((best_cost + last_segment.cut_cost, best_spans))
+    return solutions[-1][1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_linear_search_gives_the_cuts_of_the_plain_one(seed):
+    rng = np.random.default_rng(seed)
+    lengths = np.stack([rng.choice([0, 0, 0, 100, 990, 3000], 200), rng.choice([0, 200, 1000, 2500, 9000], 200)], 1)
+    costs = rng.uniform(-1, 2, 200) if seed % 2 else [-1] * 200
+    edges = np.cumsum(lengths).reshape(-1, 2).tolist()
+    segments = [SpeechSegment(start, end, cost) for (start, end), cost in zip(edges, costs, strict=True)]
+    assert [clip[:2] for clip in join_into_clips(segments, 3000, 8000)] == plain_search(segments, 3000, 8000)
+
+
+def test_rejected_segment_is_its_own_excerpt_and_no_clip_crosses_it_or_a_change_of_speaker():
+    extras = [
+        {},
+        {},
+        {"reason": "odd", "detail": "why"},
+        {},
+        {"speaker": "Ann"},
+        {"speaker": "Ann"},
+        {},
+        {"starts_turn": True},
+    ]
+    segments = [SpeechSegment(index, index + 1, 1, str(index), **extra) for index, extra in enumerate(extras)]
+    assert [clip[2:] for clip in join_into_clips(segments, 1, 100)] == [
+        ("0 1", None, None, None),
+        ("2", "odd", None, "why"),
+        ("3", None, None, None),
+        ("4 5", None, "Ann", None),
+        ("6", None, None, None),
+        ("7", None, None, None),
+    ]
+
+
 def test_speech_is_found_once_whatever_the_bounds_the_name_or_gc(corpus):
     corpus.clip("raw/talk.wav", samples=spoken(3.5, 1, 3.5, 1, 3.5))
     assert plan(corpus.recipe(sources=raw()))["rows"]["accepted"] == 3
@@ -125,96 +173,6 @@ def test_cut_that_cannot_be_is_refused(corpus, source, words):
         corpus.run(sources=[source])
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        SRT,
-        SRT.replace("\n", "\r\n"),
-        SRT.replace("\n\n", "\n"),
-        SRT.replace("\n\n", "\n \n\n").replace(" --> ", "-->"),
-        "WEBVTT\n\nNOTE a --> b\n\nfirst\n00:00.5 --> 00:04.000 align:start\n<v Ann>One,&nbsp;two {\\an8}three\n\n"
-        "NOTE more\nof it\n\nsecond\n00:04.000 --> 00:08.250\n<c.loud>42</c>\n\n00:09.000 --> 00:12.000\n[Music] ♪\n",
-        "\n".join(reversed(SRT.split("\n\n"))),
-    ],
-)
-def test_subtitles_read_the_same_however_they_were_saved(text):
-    assert cues(text) == CUES
-
-
-def test_rolling_subtitles_give_each_line_once_and_a_line_said_twice_twice():
-    shown = [
-        (0, 2, " \nno<00:00:01.000><c> way</c>"),
-        (2, 2.01, "no way\n "),
-        (2.01, 4, "no way\nno<00:00:03.000><c> way</c>"),
-        (4, 4.01, "no way\n "),
-        (4.01, 7, "no way\nit's<00:00:05.000><c> true</c>"),
-    ]
-    text = "WEBVTT\nKind: captions\n\n" + "".join(
-        f"00:00:{a:06.3f} --> 00:00:{b:06.3f}\n{it}\n\n" for a, b, it in shown
-    )
-    assert cues(text) == [(0, 2010, "no way"), (2010, 4010, "no way"), (4010, 7000, "it's true")]
-    assert len(cues("00:01.0 --> 00:02.0\nNo!\n\n00:02.0 --> 00:03.0\nNo!")) == 2
-
-
-def test_cues_said_at_once_are_one_and_those_that_linger_end_at_the_next():
-    def timed(*times):
-        return cues("".join(f"00:{a:04.1f} --> 00:{b:04.1f}\nt{a}\n\n" for a, b in times))
-
-    assert timed((0, 3), (2, 4), (5, 7.1), (7, 9), (10, 11))[:2] == [(0, 4000, "t0 t2"), (5000, 7000, "t5")]
-    assert timed((0, 4), (2, 6), (4, 8)) == [(0, 2000, "t0"), (2000, 4000, "t2"), (4000, 8000, "t4")]
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [("hello", "no timed text"), (SRT.replace("08,250", "8.x"), "line 7"), (SRT.replace("08,", "01,"), "ends before")],
-)
-def test_broken_subtitles_say_where(text, words):
-    with pytest.raises(BadInput, match=words):
-        parse_subtitles(text)
-
-
-def test_subtitles_cut_their_recording_in_a_folder_or_a_zip_and_an_edit_encodes_nothing(corpus):
-    corpus.clip("raw/Talk [1].wav", 40)
-    (srt := corpus.root / "raw/talk [1].en-GB.SRT").write_text(
-        f"{SRT}\n3\n00:00:10,000 --> 00:00:35,000\nlong", "utf-8-sig"
-    )
-    summary = corpus.run(sources=raw(), filters={"require_caption": True})
-    assert [(it["start_s"] * 1000, it["end_s"] * 1000, *it["captions"]) for it in corpus.data()] == CUES
-    assert (summary["reasons"], summary["cut"]["too_long"], summary["notes"]) == ({"too_long": 1}, 25, [])
-    srt.write_text(SRT.replace("42", "forty-two"))
-    assert computed(corpus.run(sources=raw())) == {"cut": 0, "codec": 0}
-    assert corpus.data()[1]["captions"] == ["forty-two"]
-    with zipfile.ZipFile(corpus.root / "raw.zip", "w") as archive:
-        for name, content in contents(corpus.root / "raw").items():
-            archive.writestr(name, content)
-    corpus.run(sources=[{"audio": "raw.zip", "cut": {}}], filters={"where": {"captions": {"none_of": "forty-two"}}})
-    assert [it["captions"] for it in corpus.data()] == [["One, two three"]]
-
-
-def test_last_cue_ends_with_its_recording_and_any_later_one_is_rejected(corpus):
-    corpus.clip("raw/talk.wav", 7.5)
-    (corpus.root / "raw/talk.srt").write_text(f"{SRT}\n3\n00:00:20,000 --> 00:00:24,000\nlate")
-    summary = corpus.run(sources=raw(), stages={})
-    assert (spans(corpus), summary["reasons"]) == ([(0.5, 4), (4, 7.5)], {"bad_span": 1})
-    assert (summary["cut"]["kept"], summary["cut"]["silent"]) == (7, 0.5)
-
-
-def test_doubtful_subtitles_reject_their_recording_until_the_recipe_says(corpus):
-    for name in ("two", "latin", "plain"):
-        corpus.clip(f"raw/{name}.wav", samples=spoken(9, name=name))
-    for language in ("de", "en"):
-        (corpus.root / f"raw/two.{language}.vtt").write_text(SRT.replace("42", language))
-    (corpus.root / "raw/latin.srt").write_text(SRT.replace("42", "é"), "cp1252")
-    corpus.run(sources=raw(), stages={})
-    latin, two = corpus.data().rejects()["detail"]
-    assert "latin.srt: it is not utf-8" in latin
-    assert "subtitles: de" in two
-    corpus.run(sources=[raw(subtitles="en")[0] | {"encoding": "cp1252"}], stages={})
-    assert [it["captions"] for it in corpus.data()][1::3] == [["é"], ["en"]]
-    corpus.run(sources=raw(subtitles=False), stages={})
-    assert [it["captions"] for it in corpus.data()] == [[]] * 3
-
-
 def test_one_long_recording_keeps_every_worker_of_a_model_busy():
     paths = ["short"] * 3 + ["long"] * 1000
     nothing = pa.nulls(len(paths), pa.string())
@@ -239,29 +197,6 @@ def test_memory_does_not_grow_with_a_recording_s_length(corpus):
     assert peaks[2] < peaks[1] + 3e6  # the longer one is 115 MB of samples
 
 
-@needs_data
-def test_sonnet_is_cut_by_its_subtitles_of_either_kind(corpus):
-    shutil.copytree(DATA / "corpora/sonnet", corpus.root / "raw")
-    lines = (corpus.root / "raw/sonnet001.srt").read_text().splitlines()[2::4]
-    corpus.run(sources=raw(min_seconds=1))
-    assert [it["captions"] for it in corpus.data()] == [[line] for line in lines]
-    assert spans(corpus)[1] == (2.68, 5.88)
-    corpus.run(sources=raw())
-    assert " ".join(it["captions"][0] for it in corpus.data()) == " ".join(lines)
-    assert all(3 <= it["seconds"] <= 20 for it in corpus.data())
-    by_srt = whole(corpus.store)
-    (corpus.root / "raw/sonnet001.srt").unlink()
-    assert corpus.run(sources=raw())["cut"]["each"][0]["cut_by"] == "sonnet001.vtt"
-    assert whole(corpus.store) == by_srt
-
-
-@needs_data
-def test_youtube_s_own_file_gives_each_word_once():
-    said = cues((DATA / "corpora/youtube/youtube_dl.vtt").read_text())
-    assert [text for *_, text in said] == ["yeah", "what", "this will happen is I'm telling"]
-    assert said[-1][:2] == (304_080, 305_400)
-
-
 @pytest.mark.parametrize("junk_name", ["a.wav", "z.wav"])
 def test_junk_beside_every_other_kind_of_reject_costs_only_its_own_row(corpus, junk_name):
     corpus.clip("raw/talk.wav", samples=spoken(3.5, 4, 1))
@@ -272,13 +207,3 @@ def test_junk_beside_every_other_kind_of_reject_costs_only_its_own_row(corpus, j
     summary = corpus.run(sources=raw())
     assert summary["clips"] == 1
     assert summary["reasons"] == {"bad_subtitles": 1, "no_speech": 1, "too_short": 1, "undecodable": 1}
-
-
-def test_recording_that_is_listed_twice_has_its_captions_and_its_seconds_once(corpus):
-    corpus.clip("talk.wav", samples=spoken(9))
-    (corpus.root / "talk.srt").write_text(SRT)
-    corpus.table("clips.csv", "path", [["talk.wav"], ["talk.wav"]])
-    summary = corpus.run(sources=[{"table": "clips.csv", "cut": True}], stages={})
-    assert [clip["captions"] for clip in corpus.data()] == [[text] for *_, text in CUES]
-    assert (summary["cut"]["recordings"], summary["cut"]["seconds"]) == (1, 9)
-    assert "repeat a caption of their clip, which counts once: 2" in summary["warnings"][0]

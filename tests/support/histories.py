@@ -129,7 +129,10 @@ class History:
         spans = sorted(self.chance.sample([(0, 500), (600, 1400), (1900, 1950), (2400, 2900), (3000, 3500)], 3))
         times = [[f"00:00:{ms // 1000:02},{ms % 1000:03}" for ms in span] for span in spans]
         cues = (f"{number}\n{start} --> {end}\nline {start}\n\n" for number, (start, end) in enumerate(times))
-        path.with_suffix(".srt").write_text("".join(cues))
+        text = "".join(cues)
+        if spans[0][0] > 0:  # Some subtitles also name a speaker, and end with a bad cue.
+            text = text.replace("line", "ANN: line", 1) + "3\n00:00:02,000 --> 00:00:01,000\nbackwards\n"
+        path.with_suffix(".srt").write_text(text)
 
     def edit_plugin(self):
         """A changed constant is a warning, until its stage is computed again."""

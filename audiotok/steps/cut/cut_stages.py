@@ -10,6 +10,7 @@ is one or more segments that are joined into a clip.
 """
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,16 +20,15 @@ from numpy.typing import NDArray
 from audiotok.audio.chunking import Samples
 from audiotok.audio.references import AudioOpener, AudioRef
 from audiotok.errors import BadInput
-from audiotok.ingest.formats.text_files import text_codec_name
+from audiotok.ingest.sidecar_names import SUBTITLES
+from audiotok.ingest.sidecars import read_sidecar_text
 from audiotok.io.array_cells import array_field
 from audiotok.io.digests import digest_file
 from audiotok.models.speech.cutting import SpeechSegment, join_into_clips, segments_from_vad
-from audiotok.models.speech.subtitles import parse_subtitles
+from audiotok.models.speech.subtitles import read_subtitles
 from audiotok.models.speech.vad import RATE_HZ, Vad, vad_file
 from audiotok.recipe.source_settings import CutSettings
 from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, mark_hidden
-
-MAX_SUBTITLE_BYTES = 32 << 20
 
 
 class FindSpeech(ClipStage):
@@ -64,7 +64,7 @@ class _CutStage(Stage[Any]):
     """The base of the stages that join a recording's segments of speech into clips of the allowed length."""
 
     revision = 1
-    schema = pa.schema({"cuts": pa.string()})  # A JSON list with [start ms, end ms, text, reject reason] for each cut.
+    schema = pa.schema({"cuts": pa.string()})  # A JSON list that has, for each cut, the fields of its `Excerpt`.
 
     def __init__(self, settings: CutSettings) -> None:
         self._min_ms, self._max_ms = settings.bounds_ms
@@ -102,10 +102,14 @@ class CutAtPauses(_CutStage):
 class CutBySubtitles(_CutStage):
     """A stage that chooses cuts from a subtitle file, without reading any audio.
 
-    Each input refers to a subtitle file. Its result is stored under that file's location, size and etag.
+    Each input refers to a subtitle file, and its `end_s` is the length of the recording. The result is stored under
+    that length and the file's location, size and etag.
     """
 
     kind = "cut_subtitles"
+    revision = 2
+    # `warnings` is a JSON list of messages. They are stored, so that a run which reuses the cuts gives them too.
+    schema = pa.schema({"cuts": pa.string(), "warnings": pa.string()})
 
     def __init__(self, settings: CutSettings, encoding: str) -> None:
         super().__init__(settings)
@@ -120,18 +124,9 @@ class CutBySubtitles(_CutStage):
         for reference in batch:
             try:
                 with opener.file(reference) as file:
-                    content = file.read(MAX_SUBTITLE_BYTES + 1)  # The extra byte shows that a file is too large.
-                segments = parse_subtitles(self._decode_text(content))
-                yield self._cuts_result(segments)
+                    text = read_sidecar_text(file, SUBTITLES, self._encoding)
+                recording_ms = None if reference.end_s is None else math.ceil(reference.end_s * 1000)
+                segments, warnings = read_subtitles(text, recording_ms)
+                yield self._cuts_result(segments) | {"warnings": json.dumps(warnings)}
             except BadInput as error:
                 yield error
-
-    def _decode_text(self, content: bytes) -> str:
-        """Decode a subtitle file's bytes. Raise BadInput if there are too many, or they are in another encoding."""
-        if len(content) > MAX_SUBTITLE_BYTES:
-            raise BadInput("bad_subtitles", f"it is past the limit of {MAX_SUBTITLE_BYTES >> 20} MiB")
-        try:
-            return content.decode(text_codec_name(self._encoding))
-        except UnicodeError:
-            detail = f"it is not {self._encoding} text. Save it as UTF-8, or set the source's `encoding`."
-            raise BadInput("bad_subtitles", detail) from None

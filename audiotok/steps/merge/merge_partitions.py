@@ -45,7 +45,7 @@ from audiotok.steps.merge.held_out import HeldOutRules
 from audiotok.steps.merge.merge_rows import merge_rows
 from audiotok.steps.merge.merge_warnings import collect_merge_warnings
 from audiotok.steps.merge.recording_extras import RECORDING_POSITION, write_cut_clips
-from audiotok.steps.merge.recording_totals import RecordingTotals, total_recordings
+from audiotok.steps.merge.recording_totals import RecordingTotals, recording_warnings, total_recordings
 from audiotok.store.stage_columns import Column
 from audiotok.store.table_cache import TableCache
 
@@ -172,7 +172,7 @@ def merge_partitions(
             duplicates=db.to_ordered_parquet("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db),
             leak_warning=describe_leaks(db),
-            warnings=collect_merge_warnings(db, config.stages, config.named_ids),
+            warnings=recording_warnings(partitions) + collect_merge_warnings(db, config.stages, config.named_ids),
             recordings=total_recordings(db, partitions),
             input_counts=count_stage_inputs(db, config.stages),
             rows_read=count_rows_read(partitions),
@@ -207,11 +207,12 @@ def _assign_splits(records: pa.Table, splits: Splits) -> pa.Array | pa.ChunkedAr
 def _renumber_cut_clips(records: Table, scratch: str) -> Table:
     """Give every record a `position` of its own, and keep its old position in the column `RECORDING_POSITION`.
 
-    Until now, all clips that were cut from one recording have had that recording's position.
+    Until now, all clips that were cut from one recording have had that recording's position. A rejected cue may
+    start at the same time as a clip or another rejected cue, so the start alone does not decide their order.
     """
     query = f"""
         SELECT
-            * REPLACE (row_number() OVER (ORDER BY position, start_s) AS position),
+            * REPLACE (row_number() OVER (ORDER BY position, start_s, end_s, verdict.detail) AS position),
             position AS {sql_identifier(RECORDING_POSITION)}
         FROM records"""
     with open_database(records=records) as db:

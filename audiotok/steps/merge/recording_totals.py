@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from audiotok.io.counted_warnings import format_warnings
 from audiotok.io.database import Database
 from audiotok.io.scratch_tables import OrderedTable, Table
 from audiotok.steps.cut.cut_recordings import CUT_BY_VAD, DURATION_COLUMNS, RECORDING_SCHEMA
@@ -50,6 +51,11 @@ def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> 
         sources=[name for (name,) in db.rows("SELECT DISTINCT source FROM recordings")],
         vad_count=db.value("SELECT count(*) FROM recordings WHERE cut_by = ?", CUT_BY_VAD),
     )
+
+
+def recording_warnings(partitions: Sequence[ProcessedPartition]) -> list[str]:
+    """Return the warnings about the recordings that were cut or windowed, each with its count in the whole corpus."""
+    return format_warnings(warning for partition, _ in partitions for warning in partition.warnings)
 
 
 def _read_all_batches(tables: list[Table]) -> Iterator[pa.RecordBatch]:

@@ -14,17 +14,21 @@ The `verdict` column holds the reason for rejecting a record, and is null while 
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from attrs import frozen
+from attrs import field, frozen
 from numpy.typing import NDArray
 
 from audiotok.audio.decoded_cache import FILE_BYTES_SUBFOLDER, DecodedAudioCache
 from audiotok.ingest.read_sources import SPAN_SUFFIX_SQL, IngestedPartition
+from audiotok.ingest.sidecars import SidecarFinder
+from audiotok.ingest.unused_sidecars import unused_beside_recordings
+from audiotok.io.counted_warnings import CountedWarning, count_warnings
 from audiotok.io.database import select_in_memory
 from audiotok.io.scratch_tables import Table, with_columns, write_columns
 from audiotok.runtime.audio_cache_space import clear_cache_subfolder
@@ -94,6 +98,7 @@ class ProbedPartition(IngestedPartition):
     added_rows: dict[str, int]  # by source: the rows gained by cutting, since each span of a recording counts as a row
     recordings: Table | None  # from the cut step: how many seconds of each recording were kept and dropped
     reused: bool  # no file had to be opened
+    warnings: tuple[CountedWarning, ...] = field(default=(), kw_only=True)  # about recordings that were cut or windowed
 
 
 class PartitionProber:
@@ -193,8 +198,23 @@ def probe_records(partition: IngestedPartition, config: ProbeConfig, runner: Sta
         files = partition.add_columns(pa.table(new_columns))
     prober.close()
     return ProbedPartition(
-        partition.number, files, partition.ingest_totals, added_rows, recordings=None, reused=not prober.computed
+        partition.number,
+        files,
+        partition.ingest_totals,
+        added_rows,
+        recordings=None,
+        reused=not prober.computed,
+        warnings=_warn_of_unused_sidecars(records) if has_windows else (),
     )
+
+
+def _warn_of_unused_sidecars(records: pa.Table) -> tuple[CountedWarning, ...]:
+    """Return warnings about the subtitles and text files beside the recordings that are cut into windows."""
+    windowed = records.filter(pc.and_(records["window_s"].is_valid(), records["verdict"].is_null()))
+    locations = zip(windowed["path"].to_pylist(), windowed["cell"].to_pylist(), strict=True)
+    with suppress(PermissionError):  # A table may name files in a folder that cannot be listed.
+        return count_warnings(unused_beside_recordings(SidecarFinder(), locations, cut=None))
+    return ()
 
 
 def _digest_files(
