@@ -30,14 +30,17 @@ class Door:
         self.refuses = lambda method, path: False
         self._ports = port, server_port
         self._sockets = set()
+        self._is_open = False
 
     def open(self):
-        if not self._sockets:
+        if not self._is_open:
             listener = socket.create_server(("127.0.0.1", self._ports[0]))
             self._sockets.add(listener)
+            self._is_open = True
             threading.Thread(target=self._accept, args=[listener], daemon=True).start()
 
     def shut(self):
+        self._is_open = False
         sockets, self._sockets = self._sockets, set()
         for each in list(sockets):
             with suppress(OSError):
