@@ -10,7 +10,7 @@ frames. A linear layer called with `add=[x]` adds `x` to its output, and with `a
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -124,6 +124,8 @@ class KVCache:
     audio_bias: Tensor  # [1, kept positions], the log of how many positions each kept one stands for
     text: list[Tensor]  # for self-attention; allocated for the longest text, and filled up to `length`
     length: int = 0  # how many tokens the decoder has been given
+    # For each token that the decoder was given: its cross-attention queries [layers, width], for `attention_scores`.
+    queries: list[Tensor] = field(default_factory=list)
 
 
 class Whisper:
@@ -157,16 +159,17 @@ class Whisper:
         else:  # The output layer is tied to the token embeddings.
             self._logits = weights.conv(self._token_embeddings)
 
-    def encode(self, features: Tensor, frames: int) -> KVCache:
+    def encode(self, features: Tensor, frames: int, exact: bool = False) -> KVCache:
         """Run the encoder on one window, and return the cache from which the decoder starts.
 
         `features` holds the log-mel frames [3000, bands]. The first `frames` of them are audio, and the rest padding.
+        With `exact`, every position of the padding is kept.
         """
         x = features.to(self.device)
         for conv in self._convs:
             x = conv(x, padding=(1, 1), after=functional.gelu)
 
-        kept_positions, num_dense = _subsample_padding(len(x), frames)
+        kept_positions, num_dense = _subsample_padding(len(x), len(features) if exact else frames)
         # Adding log(n) to a key's attention score makes that key count n times in the softmax.
         bias = x.new_zeros(1, len(kept_positions))
         bias[:, num_dense:] = math.log(PADDING_STRIDE)
@@ -195,11 +198,15 @@ class Whisper:
         """
         positions = [cache.length for cache in caches]
         x = _pad_to_batch_size(self._token_embeddings[list(tokens)] + self._text_position_embeddings[positions])
+        queries_by_layer = []
         for layer_index, layer in enumerate(self._decoder_layers):
             x = self._self_attention(layer_index, x, caches)
-            x = self._cross_attention(layer_index, x, caches)
+            queries_by_layer.append(layer.cross_query(layer.cross_attention_norm(x)))
+            x = self._cross_attention(layer_index, x, queries_by_layer[-1], caches)
             x = layer.mlp_with_residual(x)
-        for cache in caches:
+        queries_by_row = torch.stack(queries_by_layer, dim=1)
+        for cache, queries in zip(caches, queries_by_row, strict=False):
+            cache.queries.append(queries.clone())  # A view would keep the other windows' rows in memory too.
             cache.length += 1
         return self._logits(self._decoder_norm(x))[: len(caches)]
 
@@ -218,16 +225,30 @@ class Whisper:
             attended.append(_attend(qkv[0], text_kv[:, :, :, : cache.length + 1]))
         return layer.self_attention_out(_pad_to_batch_size(torch.cat(attended)), add=[x])
 
-    def _cross_attention(self, layer_index: int, x: Tensor, caches: Sequence[KVCache]) -> Tensor:
+    def _cross_attention(self, layer_index: int, x: Tensor, queries: Tensor, caches: Sequence[KVCache]) -> Tensor:
         """Add one decoder layer's cross-attention to `x`. Each window's row attends to that window's own audio."""
         layer = self._decoder_layers[layer_index]
-        queries = layer.cross_query(layer.cross_attention_norm(x))
         query_by_row = _split_heads(queries, 1, self._config.decoder_attention_heads)[0].split(1, dim=2)
         attended = [
             _attend(query, cache.audio[layer_index], cache.audio_bias)
             for cache, query in zip(caches, query_by_row, strict=False)
         ]
         return layer.cross_attention_out(_pad_to_batch_size(torch.cat(attended)), add=[x])
+
+    def attention_scores(self, cache: KVCache, heads: Sequence[tuple[int, int]], frames: int) -> Tensor:
+        """Return the scores [heads, tokens, positions] with which each token so far attended to a window's audio.
+
+        `heads` lists (layer, head) pairs. `frames` is how many log-mel frames were audio; the padding is left out. The
+        scores are those before the softmax.
+        """
+        positions = math.ceil(frames / FRAMES_PER_POSITION)
+        # This has the shape [tokens, layers, heads, head width].
+        queries = torch.stack(cache.queries).unflatten(2, (self._config.decoder_attention_heads, -1))
+        scores = []
+        for layer, head in heads:
+            keys = cache.audio[layer][0, 0, head, :positions]
+            scores.append(queries[:, layer, head] @ keys.T)
+        return torch.stack(scores) / math.sqrt(queries.shape[-1])
 
     def trial_logits(self) -> Tensor:
         """Return the first logits for fixed random features, to compare the Triton kernels with plain torch."""
