@@ -3,6 +3,7 @@
 The model is the ONNX file in the `silero_vad` package that takes many frames in one call. A frame is 32 ms.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -15,9 +16,16 @@ from audiotok.models.packaged import onnx_session, packaged_file
 
 RATE_HZ = 16_000
 FRAME_SAMPLES = 512
+FRAME_MS = 1000 * FRAME_SAMPLES // RATE_HZ
 CONTEXT_SAMPLES = 64  # The model sees each frame together with this many samples before it.
 FRAMES_PER_CALL = 512
+SPEECH_PROB = 0.5  # A frame with this probability counts as speech, as in Silero's own default.
+SURE_SPEECH_PROB = 0.9
 SPEECH_BONUS_DB = 30  # what a speech probability of 1 adds to a frame's strength
+# The model misses speech in very quiet audio. So audio whose RMS level is under QUIET_DB is raised to USUAL_DB.
+QUIET_DB = -50
+USUAL_DB = -26
+MAX_GAIN_DB = 60
 _LSTM_STATE_SHAPE = (1, 1, 128)
 _POWER_FLOOR = 1e-10  # -100 dB
 _LEVEL_OFFSET_DB = 100  # makes the level of silence 0, so that strengths fit in uint8
@@ -28,7 +36,15 @@ def vad_file() -> Path:
     return packaged_file("silero_vad", "data/silero_vad_16k_sequence.onnx", "speech")
 
 
-def _frame_strengths(samples: Samples, speech_probs: NDArray[np.float32]) -> NDArray[np.uint8]:
+def gain_for_quiet_audio(rms: float) -> float | None:
+    """Return the gain in whole dB that the model needs for audio of this RMS level, or None if it needs none."""
+    if rms <= 0:
+        return None
+    level_db = 20 * math.log10(rms)
+    return float(min(round(USUAL_DB - level_db), MAX_GAIN_DB)) if level_db < QUIET_DB else None
+
+
+def frame_strengths(samples: Samples, speech_probs: NDArray[np.float32]) -> NDArray[np.uint8]:
     """Return each frame's *strength* in dB: its level above silence, plus a bonus for its probability of speech."""
     padded = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))  # to a whole number of frames
     power = np.square(padded).reshape(-1, FRAME_SAMPLES).mean(axis=1)
@@ -72,7 +88,7 @@ class Vad:
         num_samples = 0
         for chunk, chunk_probs in self.speech_probs(blocks):
             probs.append(chunk_probs)
-            strengths.append(_frame_strengths(chunk, chunk_probs))
+            strengths.append(frame_strengths(chunk, chunk_probs))
             num_samples += len(chunk)
         timestamps = get_speech_timestamps_from_probs(np.concatenate(probs), audio_length_samples=num_samples)
         segments = np.array([(timestamp["start"], timestamp["end"]) for timestamp in timestamps], np.int64)
