@@ -1,4 +1,4 @@
-"""The options with which Numba compiles the CPU loops of our networks."""
+"""The options with which Numba compiles the CPU loops of our networks and of the text aligner."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

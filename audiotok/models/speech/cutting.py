@@ -17,9 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from audiotok.models.speech.text_joining import join_texts
-from audiotok.models.speech.vad import FRAME_SAMPLES, RATE_HZ
+from audiotok.models.speech.vad import FRAME_MS, RATE_HZ
 
-FRAME_MS = 1000 * FRAME_SAMPLES // RATE_HZ  # the length of one VAD frame
 MARGIN_MS = 200  # This much of a pause is added to the speech on each side, because a VAD misses soft starts and ends.
 GOOD_PAUSE_MS = 450  # A longer pause usually ends a sentence, so a cut there is preferred even if it is not needed.
 LONGEST_SILENCE_MS = 2000  # the longest pause that a clip may contain
@@ -167,9 +166,12 @@ def segments_from_vad(
             for dip_ms, dip_strength in _find_dips(strengths, start, end, max_ms):
                 yield SpeechSegment(start, dip_ms, cut_cost=1 + dip_strength / _DIP_DB_PER_COST)
                 start = dip_ms
-        # The cost falls from 1 with no pause, through 0 at GOOD_PAUSE_MS, to a minimum of -1.
-        cut_cost = max(1 - pause_after / GOOD_PAUSE_MS, -1)
-        yield SpeechSegment(start, end, cut_cost=cut_cost)
+        yield SpeechSegment(start, end, cut_cost=cost_of_cut_in_pause(pause_after))
+
+
+def cost_of_cut_in_pause(pause_ms: float) -> float:
+    """Return a cost that falls from 1 with no pause, through 0 at `GOOD_PAUSE_MS`, to a minimum of -1."""
+    return max(1 - pause_ms / GOOD_PAUSE_MS, -1)
 
 
 def _find_dips(strengths: NDArray[np.uint8], start_ms: int, end_ms: int, max_ms: int) -> Iterator[tuple[int, float]]:

@@ -19,13 +19,14 @@ def join_texts(texts: Iterable[str]) -> str:
     """Join texts with a space, except between two Chinese, Japanese or Thai characters. Empty texts are skipped."""
     parts: list[str] = []
     for text in filter(None, texts):
-        if parts and _needs_space(parts[-1], text):
+        if parts and needs_space(parts[-1], text):
             parts.append(" ")
         parts.append(text)
     return "".join(parts)
 
 
-def _needs_space(left: str, right: str) -> bool:
+def needs_space(left: str, right: str) -> bool:
+    """Return True if a space belongs between two texts."""
     last_character = left.rstrip(_SHARED_PUNCTUATION)[-1:]
     first_character = right.lstrip(_SHARED_PUNCTUATION)[:1]
     return not (_UNSPACED_CHARACTER.match(last_character) and _UNSPACED_CHARACTER.match(first_character))
