@@ -9,6 +9,7 @@ audio. The other columns hold what the stage reads.
 """
 
 import itertools
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,7 +31,7 @@ from audiotok.runtime.workers.jobs import AUDIO_CACHE_COLUMNS, AUDIO_COLUMNS, Jo
 from audiotok.stages.base import Stage
 
 _POLL_SECONDS = 0.5  # how often a waiting thread checks whether the run has ended
-_UPSTREAM_COLUMN_PREFIXES = ("shard_", "row_", "value_")  # the columns that carry the outputs of other stages
+_UPSTREAM_COLUMN = re.compile(r"(shard|row|value)_\d+")  # the columns that carry the outputs of other stages
 
 
 class _JobInfo(NamedTuple):
@@ -162,13 +163,13 @@ def _columns_to_send(stage: Stage[Any], inputs: pa.Table, has_audio_cache: bool)
 
     These are `key`, the outputs of other stages, and the audio's location or the captions if the stage reads them.
     """
-    upstream_columns = [name for name in inputs.column_names if name.startswith(_UPSTREAM_COLUMN_PREFIXES)]
+    upstream_columns = [name for name in inputs.column_names if _UPSTREAM_COLUMN.fullmatch(name)]
     candidates: list[str] = []
     if "audio" in stage.reads:
         candidates += [*AUDIO_COLUMNS, "gain_db"]
         if has_audio_cache:
             candidates += AUDIO_CACHE_COLUMNS
-    # The other strings in `stage.reads` are "caption" and "captions", which are also the names of their columns.
+    # The other strings in `stage.reads`, such as "caption", are also the names of their columns.
     candidates += [input_kind for input_kind in stage.reads if isinstance(input_kind, str) and input_kind != "audio"]
     return ["key", *upstream_columns, *(name for name in candidates if name in inputs.column_names)]
 

@@ -31,6 +31,7 @@ from audiotok.io.array_cells import is_array
 from audiotok.io.database import select_in_memory
 from audiotok.io.scratch_tables import REJECTION_TYPE, RESULT_LOCATION_TYPE, Partition, with_columns, write_columns
 from audiotok.runtime.audio_cache_space import clear_cache_subfolder
+from audiotok.runtime.row_language import row_languages
 from audiotok.runtime.stage_inputs import result_keys
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
@@ -77,6 +78,7 @@ class StageGroupResults(Partition):
     - `STAGE_at` is the shard and row where the result is stored.
     - `STAGE_lacking`, in a dry run only, is True where a real run would compute the result.
     - Each scalar value is in the column that its `Column.in_records` names, or in `STAGE_FIELD` if it is hidden.
+    - `row_language` is the language that the record's row names, if one of the stages reads it.
     - `GROUP_fault` is the rejection of a record that one of the stages refused.
 
     If a stage runs once for each caption, its locations, marks and values are lists with one item for each caption.
@@ -130,11 +132,14 @@ def run_stage_group(
     source_needs_group = pc.is_in(records["source"], pa.array(group.sources, pa.string()))
     wanted = pc.and_(records["verdict"].is_null(), source_needs_group)
     records = with_columns(records, {"wanted": wanted})
+    column_by_name = {f"{stage.name}_wanted": wanted for stage in group.stages}
+    if any(stage.depends_on("row_language") for stage in group.stages):
+        column_by_name["row_language"] = row_languages(partition.read(["extras"]))
+        records = with_columns(records, {"row_language": column_by_name["row_language"]})
     # The progress display counts records as they were before any was cut into clips. The clips that were cut from one
     # recording share a `position`, so each recording counts once here.
     ingested_count = pc.count_distinct(partition.read(["position"])["position"]).as_py()
 
-    column_by_name = {f"{stage.name}_wanted": wanted for stage in group.stages}
     rejections_by_stage = []
     empty_caption_at = {}
     computed_count = 0

@@ -199,6 +199,9 @@ class StageRunner:
 
     def _shortcut_inputs(self, shortcut: Stage[Any], inputs: pa.Table) -> pa.Table:
         """Return the inputs for a shortcut. One stays wanted only if all that it reads is stored, and it accepts it."""
+        # Results that are already derived are left out, because `accepts` may be slow.
+        is_underived = self.find(shortcut, inputs["key"])["shard"].is_null()
+        inputs = with_columns(inputs, {"wanted": pc.and_(inputs["wanted"], is_underived)})
         inputs = self._add_upstream_outputs(shortcut, inputs)
         is_accepted = shortcut.accepts(inputs).fill_null(False)
         return with_columns(inputs, {"wanted": pc.and_(inputs["wanted"], is_accepted)})

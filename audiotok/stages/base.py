@@ -49,7 +49,7 @@ from audiotok.recipe import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]  # a value for each field of the stage's schema
-InputKind = Literal["audio", "caption", "captions"]
+InputKind = Literal["audio", "caption", "captions", "row_language", "heard_words"]
 
 DECODE_THREADS_PER_GPU = 4
 
@@ -122,6 +122,8 @@ class Stage(ABC, Generic[Input]):
     #   "audio"                    an `AudioRef`, which says where a clip's audio is
     #   "caption"                  one caption, so a clip with three captions gets three results
     #   "captions"                 the list of all of a clip's captions
+    #   "row_language"             the value of the row's `language` column in lower case, or None if it has none
+    #   "heard_words"              a recording's timed words, which only the cut step supplies
     #   StageOutput(stage, field)  that field of another stage's result
     reads: tuple[InputKind | StageOutput, ...] = ("audio",)
 
@@ -193,8 +195,8 @@ class Stage(ABC, Generic[Input]):
     def accepts(self, inputs: pa.Table) -> pa.ChunkedArray:
         """Return a mask of the inputs whose results this shortcut can derive. By default, that is all of them.
 
-        This is called only on a stage that `shortcuts` returned. `inputs` has each clip's `seconds`, `rms`, `channels`
-        and `channel`. Its column `value_N` holds the stored value that item N of `reads` names.
+        This is called only on a stage that `shortcuts` returned. `inputs` has each clip's `seconds`, `rms`, `channels`,
+        `channel` and `captions`. Its column `value_N` holds the stored value that item N of `reads` names.
         """
         return inputs["wanted"]
 
@@ -218,7 +220,7 @@ class Stage(ABC, Generic[Input]):
         """
 
 
-class AudioStage(Stage[AudioRef]):
+class AudioStage(Stage[Any]):
     """A stage that reads the samples of a whole batch of clips.
 
     A subclass sets `rate_hz`, and its `process` calls `self.clips(batch)`. Each clip arrives as a stream of mono

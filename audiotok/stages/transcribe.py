@@ -3,58 +3,45 @@
 The two stages store their results separately, so editing a caption does not transcribe the clip again.
 
 A *stage* computes a dict of column values for each clip. These are stored under the stage's *fingerprint*, a hash that
-includes its `identity()`. A *recipe* is the user's YAML file, and a *worker* is a process that runs stages.
+includes its `identity()`. A *recipe* is the user's YAML file, and a *worker* is a process that runs stages. A
+*shortcut* is a cheap stage that derives a stage's results from results that are already stored.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from audiotok.audio.references import AudioRef
-from audiotok.errors import AudiotokError, BadInput
+from audiotok.errors import BadInput
 from audiotok.io.digests import digest_file
-from audiotok.models.checkpoints import Checkpoint, ModelConfig, ModelPins, find_checkpoint
+from audiotok.models.checkpoints import Checkpoint, ModelPins
 from audiotok.models.speech.error_rates import ErrorRates
-from audiotok.models.speech.vad import RATE_HZ, vad_file
+from audiotok.models.speech.vad import vad_file
+from audiotok.models.speech.whisper_model import SPELLINGS_FILE, WhisperTraits, find_whisper
 from audiotok.recipe import Name
 from audiotok.recipe.hub_names import PathOrName
-from audiotok.stages.base import AudioStage, Result, Stage, StageOutput, StageSettings, hidden_field, score_field
+from audiotok.stages.base import Result, Stage, StageOutput, StageSettings, hidden_field, mark_hidden, score_field
 from audiotok.stages.registry import register_stage
+from audiotok.stages.stored_transcripts import FirstRevisionShortcut, OtherConfidenceShortcut
+from audiotok.stages.whisper_stage import WhisperStage
 
-RUNTIME_BYTES = 700 << 20  # the memory that a worker needs in addition to the model
-_SPELLINGS_FILE = "normalizer.json"  # Whisper's table of English spelling variants
-_DETAIL_BY_REJECT_REASON = {
+# A *doubt* says why a transcript is missing or incomplete. It rejects a clip that has no caption.
+_DETAIL_BY_DOUBT = {
     "no_speech": "it has no caption, and no speech was found in it",
     "transcript_loops": "it has no caption, and Whisper repeats itself on it without end",
+    "words_left_out": "it has no caption, and Whisper's transcript leaves out some of its speech",
+    "unknown_language": "it has no caption, and Whisper does not know the language that its row names",
 }
+_WARNING_BY_DOUBT = {
+    "words_left_out": "Clips whose cer may be too high, because Whisper's transcript leaves out some of their speech",
+    "unknown_language": "Clips that have no cer, because Whisper does not know the language that their row names",
+}
+_UNSPELLED_NUMBERS_WARNING = "Clips whose cer may be too high, because numbers cannot be spelled out in their language"
 
-# The transcript, its language, the reason why there is no transcript (if any), and the clip's captions.
+# The transcript, its language, its doubt (if any), and the clip's captions.
 _ComparisonInput = tuple[str, str | None, str | None, list[str]]
-
-
-def _check_is_whisper(model: str, config: ModelConfig) -> None:
-    """Raise AudiotokError unless `config`, which is the model's config.json, describes a Whisper model."""
-    if config.get("model_type") != "whisper":
-        raise AudiotokError(
-            f"{model} is not Whisper in transformers' format (its model_type is {config.get('model_type')}). "
-            "Name one such as openai/whisper-large-v3-turbo."
-        )
-
-
-def _estimate_memory_bytes(config: ModelConfig) -> int:
-    """Estimate the memory that one worker needs to run a Whisper model in float32."""
-    width: int = config.get("d_model", 0)
-    encoder_layers: int = config.get("encoder_layers", 0)
-    decoder_layers: int = config.get("decoder_layers", 0)
-
-    # Each of these is a count of floats, which take 4 bytes each. An encoder layer has 4 * width² weights for attention
-    # and 8 * width² for its feed-forward block. A decoder layer has 4 * width² more, for cross-attention.
-    layer_weights = width**2 * (12 * encoder_layers + 16 * decoder_layers)
-    token_embeddings = width * 104_000  # two copies of the vocabulary
-    kv_caches = width * 31_000 * decoder_layers  # keys and values for the eight clips that are decoded together
-    return 4 * (layer_weights + token_embeddings + kv_caches) + RUNTIME_BYTES
 
 
 @register_stage("transcribe")
@@ -62,11 +49,16 @@ class TranscribeSettings(StageSettings):
     """The keys of `stages.transcribe` in a recipe."""
 
     order = 4
-    hints: ClassVar[dict[str, str]] = dict.fromkeys(("cer", "wer", "model_labelled"), "stages: {transcribe: {}}")
+    hints: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("cer", "wer", "model_labelled"), "stages: {transcribe: {}}"),
+        "confidence": "stages: {transcribe: {confidence: true}}",
+    }
 
     model: PathOrName = "openai/whisper-large-v3-turbo"
     revision: str | None = None  # a branch, tag or commit on the Hugging Face hub
-    language: Name | None = None  # None lets Whisper detect the language
+    language: Name | None = None  # for the rows that name no language
+    confidence: bool = False  # add the column `confidence`
+    exact: bool = False  # keep all of Whisper's padding, which is slower and gives transformers' words
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
         """Return the stage that transcribes and the stage that compares transcripts with captions.
@@ -75,64 +67,66 @@ class TranscribeSettings(StageSettings):
         """
         # Find the voice activity detector first, so that a missing package is reported before a long download.
         vad_digest = digest_file(str(vad_file()))
-        extra_files = ("generation_config.json", _SPELLINGS_FILE)
-        find_whisper = partial(find_checkpoint, check=_check_is_whisper, more=extra_files)
-        checkpoint = pins.find("transcribe", self.model, self.revision, find_whisper)
-
+        checkpoint, traits = find_whisper(pins, self.model, self.revision)
         language = self.language.lower() if self.language else None
-        transcribe_stage = TranscribeStage(checkpoint, vad_digest, language)
+        transcribe_stage = TranscribeStage(checkpoint, vad_digest, language, traits, self.confidence, self.exact)
         return [transcribe_stage, CompareCaptionsStage(transcribe_stage)]
 
 
-class TranscribeStage(AudioStage):
+class TranscribeStage(WhisperStage):
     """A stage that transcribes each clip with Whisper, skipping the windows in which no speech is detected."""
 
     kind = "transcribe"
-    revision = 1
-    has_model = True
-    rate_hz = RATE_HZ
-    schema = pa.schema(
-        [
-            ("transcript", pa.string()),
-            ("language", pa.string()),
-            hidden_field("doubt", pa.string()),  # why there is no transcript: "no_speech", "transcript_loops" or None
-        ]
-    )
+    revision = 2
 
-    def __init__(self, checkpoint: Checkpoint, vad_digest: str, language: str | None) -> None:
-        self.checkpoint = checkpoint
-        self._vad_digest = vad_digest
-        self._language = language
-        self.memory_bytes = _estimate_memory_bytes(checkpoint.config)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        vad_digest: str,
+        language: str | None,
+        traits: WhisperTraits | None = None,
+        shows_confidence: bool = False,
+        exact: bool = False,
+    ) -> None:
+        """The confidence is stored even without `shows_confidence`, so asking for it later transcribes nothing."""
+        super().__init__(checkpoint, vad_digest, language, traits, exact)
+        self.shows_confidence = shows_confidence
+        confidence = score_field("confidence", "higher", "Whisper's confidence", optional=True)
+        self.schema = pa.schema(
+            [
+                ("transcript", pa.string()),
+                ("language", pa.string()),
+                hidden_field("doubt", pa.string()),  # a key of `_DETAIL_BY_DOUBT`, or None
+                confidence if shows_confidence else mark_hidden(confidence),
+            ]
+        )
 
     def identity(self) -> dict[str, Any]:
-        """Return all that affects a transcript: the hashes of Whisper and the speech detector, and the settings."""
-        return {
-            "weights": self.checkpoint.digest,
-            "vad": self._vad_digest,
-            "language": self._language,
-            "precision": "float32",
-        }
+        return {**super().identity(), "confidence": self.shows_confidence}
 
-    def description(self) -> dict[str, Any]:
-        """Return the model's name, commit and settings, which are saved with the published dataset."""
-        return {"model": self.checkpoint.model, "commit": self.checkpoint.commit, **self.identity()}
+    @cached_property
+    def _with_other_confidence(self) -> "TranscribeStage":
+        other_setting = not self.shows_confidence
+        return TranscribeStage(self.checkpoint, self.vad_digest, self.language, self.traits, other_setting, self.exact)
 
-    def load(self, device: str) -> None:
-        from audiotok.models.speech.transcriber import Transcriber
+    def shortcuts(self) -> list[Stage[Any]]:
+        shortcuts: list[Stage[Any]] = [OtherConfidenceShortcut(self, self._with_other_confidence)]
+        if not self.shows_confidence and not self.exact:
+            shortcuts.append(FirstRevisionShortcut(self))
+        return shortcuts
 
-        super().load(device)
-        self._transcriber = Transcriber(self.checkpoint, self._language, device)
-        self.warnings = self._transcriber.warnings
-
-    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
-        """Yield each clip's transcript and language, or a `BadInput`. `doubt` says why a clip has no transcript."""
-        for outcome in self._transcriber.transcribe(self.clips(batch)):
-            if isinstance(outcome, BadInput):
+    def process(self, batch: Sequence[tuple[AudioRef, str | None]]) -> Iterator[Result | BadInput]:
+        """Yield a result or a `BadInput` for each pair of a clip and its row's language."""
+        for outcome in self.transcribe(batch):
+            if outcome is None:
+                yield {"transcript": "", "language": None, "doubt": "unknown_language", "confidence": None}
+            elif isinstance(outcome, BadInput):
                 yield outcome
             else:
-                text, language, reject_reason = outcome
-                yield {"transcript": text, "language": language, "doubt": reject_reason}
+                text, language, doubt = outcome.transcript
+                if outcome.has_uncovered_speech and not doubt:
+                    doubt = "words_left_out"
+                yield {"transcript": text, "language": language, "doubt": doubt, "confidence": outcome.confidence}
 
 
 class CompareCaptionsStage(Stage[_ComparisonInput]):
@@ -143,14 +137,16 @@ class CompareCaptionsStage(Stage[_ComparisonInput]):
     """
 
     kind = "transcribe_errors"
-    revision = 1
+    revision = 2
     amends = "captions"
+    warns = True
     schema = pa.schema(
         [
             score_field("cer", "lower", "Character error rate", optional=True),
             score_field("wer", "lower", "Word error rate", optional=True),
             ("model_labelled", pa.bool_()),
             hidden_field("captions", pa.string()),  # the new caption, for a clip that had none
+            hidden_field("warning", pa.string()),
         ]
     )
 
@@ -169,19 +165,28 @@ class CompareCaptionsStage(Stage[_ComparisonInput]):
 
     def load(self, device: str) -> None:
         """Load Whisper's table of English spelling variants, so that a variant does not count as an error."""
-        spellings = self._transcribe_stage.checkpoint.read_json(_SPELLINGS_FILE)
+        spellings = self._transcribe_stage.checkpoint.read_json(SPELLINGS_FILE)
         self._error_rates = ErrorRates(spellings)
 
     def process(self, batch: Sequence[_ComparisonInput]) -> Iterator[Result | BadInput]:
-        """Yield each clip's error rates for the caption that has the lowest character error rate.
-
-        For a clip with no caption, yield its transcript as its new caption, or a rejection if it has no transcript.
-        """
-        for transcript, language, reject_reason, captions in batch:
+        """Yield each clip's error rates or, for a clip with no caption, its new caption or a rejection."""
+        for transcript, language, doubt, captions in batch:
             if captions:
-                cer, wer = min(self._error_rates.cer_and_wer(caption, transcript, language) for caption in captions)
-                yield {"cer": cer, "wer": wer, "model_labelled": False, "captions": None}
-            elif reject_reason:
-                yield BadInput(reject_reason, _DETAIL_BY_REJECT_REASON[reject_reason])
+                scores = self._score(transcript, language, doubt, captions)
+                yield {**scores, "model_labelled": False, "captions": None}
+            elif doubt:
+                yield BadInput(doubt, _DETAIL_BY_DOUBT[doubt])
             else:
-                yield {"cer": None, "wer": None, "model_labelled": True, "captions": transcript}
+                yield {"cer": None, "wer": None, "warning": None, "model_labelled": True, "captions": transcript}
+
+    def _score(self, transcript: str, language: str | None, doubt: str | None, captions: list[str]) -> Result:
+        """Return `cer`, `wer` and `warning` for the caption that has the lowest character error rate."""
+        warning = _WARNING_BY_DOUBT.get(doubt or "")
+        if doubt == "unknown_language":
+            return {"cer": None, "wer": None, "warning": warning}
+        rates_by_caption = {text: self._error_rates.cer_and_wer(text, transcript, language) for text in captions}
+        closest_caption = min(rates_by_caption, key=lambda text: rates_by_caption[text])
+        cer, wer = rates_by_caption[closest_caption]
+        if not doubt and self._error_rates.has_unspelled_numbers(closest_caption, transcript, language):
+            warning = _UNSPELLED_NUMBERS_WARNING
+        return {"cer": cer, "wer": wer, "warning": warning if cer else None}

@@ -135,8 +135,8 @@ def test_snac_gives_its_makers_tokens(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_whisper_passes_its_check_on_the_kernels(tiny_whisper):
-    it = Transcriber(find_checkpoint(str(tiny_whisper)), "en", DEVICE)
-    assert (it.warnings, type(it._model._logits)) == ([], product.SplitConv)
+    transcriber = Transcriber(find_checkpoint(str(tiny_whisper)), "en", DEVICE)
+    assert (transcriber.warnings, type(transcriber._decoder._model._logits)) == ([], product.SplitConv)
 
 
 def test_roberta_gives_the_plain_path_s_states(tiny_clap, monkeypatch):

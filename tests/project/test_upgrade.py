@@ -9,14 +9,14 @@ import pytest
 import audiotok
 from tests.support import vocabularies
 from tests.support.copies import copy
-from tests.support.corpus import computed, contents, spoken
+from tests.support.corpus import computed, contents, spoken, voice, whole
 from tests.support.releases import FIRST_RELEASE, SECOND_RELEASE, code_blocks, unpacked
 from tests.support.servers import command
 
 FORMATS = ("dpo", "npy", "jsonl", "parquet", "report")
 
 
-def with_models(corpus, mimi, clap, _whisper=None):
+def with_models(corpus, mimi, clap):
     names = corpus.captioned(8)
     near = copy(corpus.clip("long.wav", 3), corpus.root / "long", "64k.mp3").name
     rows = [[name, "rain", f"wind {at}" * (at % 2), at % 3, at] for at, name in enumerate([*names, "long.wav", near])]
@@ -51,7 +51,7 @@ def with_windows_and_ready_made_pairs(corpus, *_models):
     }
 
 
-def with_all_that_the_second_release_added(corpus, mimi, clap, whisper):
+def with_all_that_the_second_release_added(corpus, mimi, clap):
     corpus.clip("recordings/talk.wav", samples=spoken(1.5, 1, 1.4))
     corpus.clip("recordings/read.wav", samples=spoken(1.3, name="read"))
     (corpus.root / "recordings/read.srt").write_text("1\n00:00:00,000 --> 00:00:01,200\nHello there.\n")
@@ -59,13 +59,22 @@ def with_all_that_the_second_release_added(corpus, mimi, clap, whisper):
         (corpus.root / f"{name}.py").write_text(block)
     tokenizer = vocabularies.save_small_tokenizer(corpus.root / "tokenizer")
     recipe = with_models(corpus, mimi, clap)
-    recipe["stages"] |= {"transcribe": {"model": whisper, "language": "en"}, "quality": {}, "pitch": {}, "words": {}}
+    recipe["stages"] |= {"quality": {}, "pitch": {}, "words": {}}
     return recipe | {
         "plugins": ["pitch.py", "words.py"],
         "sources": [{"table": "clips.csv"}, {"audio": "recordings", "cut": {"min_seconds": 1, "max_seconds": 2}}],
-        "loudness": -23,
         "exports": [{"format": "lm", "tokenizer": tokenizer, "to": "out/lm"}, {"format": "audio", "to": "out/audio"}],
     }
+
+
+def run_with_release(release, corpus, recipe):
+    """Run a recipe with a release's own code, and return the summary."""
+    code = unpacked(release)
+    done = command("python", "-m", "audiotok", "run", recipe, "--json", cwd=code, env={"PYTHONPATH": code})
+    assert done.returncode == 0, done.stderr
+    manifest = (corpus.store / "versions" / "000001.json").read_text()
+    assert "audiotok_version" not in manifest  # so the release's code ran, and not ours
+    return json.loads(done.stdout)
 
 
 def without_new_keys(layout):
@@ -90,27 +99,19 @@ def undo_correction(now, exported, name, as_released):
     ],
 )
 def test_first_run_encodes_nothing_and_exports_the_same_bytes(
-    corpus, server, tiny_mimi, tiny_clap, tiny_whisper, release, make_recipe
+    corpus, server, tiny_mimi, tiny_clap, release, make_recipe
 ):
-    keys = make_recipe(corpus, tiny_mimi, tiny_clap, tiny_whisper)
+    keys = make_recipe(corpus, tiny_mimi, tiny_clap)
     keys["exports"] = [*keys.get("exports", []), *({"format": name, "to": f"out/{name}"} for name in FORMATS)]
     recipe = corpus.recipe(**keys)
-    released_code = unpacked(release)
-    done = command(
-        "python", "-m", "audiotok", "run", recipe, "--json", cwd=released_code, env={"PYTHONPATH": released_code}
-    )
-    assert done.returncode == 0, done.stderr
-    manifest = (corpus.store / "versions" / "000001.json").read_text()
-    assert "audiotok_version" not in manifest  # so the release's code ran, and not ours
-    before = json.loads(done.stdout)
+    before = run_with_release(release, corpus, recipe)
     exported = contents(corpus.root / "out")
     (corpus.root / "out").rename(corpus.root / "out-of-the-release")
 
     summary = audiotok.run(recipe)
     assert (summary["version"], summary["changed"], summary["files"]["digested"]) == (1, False, 0)
     assert computed(summary) == dict.fromkeys(before["stages"], 0)
-    # Error rates are also computed for the pairs' prompts, but only those of clips are counted as cached.
-    for name in before["stages"].keys() - {"transcribe_errors"}:
+    for name in before["stages"]:
         assert summary["stages"][name]["cached"] == sum(before["stages"][name].values()), name
     assert summary.keys() == before.keys()
     for key in summary.keys() - {"changed", "files", "stages", "rates"}:
@@ -129,3 +130,17 @@ def test_first_run_encodes_nothing_and_exports_the_same_bytes(
         undo_correction(now, exported, config, as_released.replace(b"PreTrainedTokenizerFast", b"TokenizersBackend"))
     assert now.keys() == exported.keys()
     assert [name for name in now if now[name] != exported[name]] == []
+
+
+def test_corrected_stages_keep_the_transcripts_and_tokens_that_were_right(corpus, server, tiny_whisper):
+    """Error rates and loudness are now measured differently, so this run publishes a version, with the same clips."""
+    names = [corpus.clip(f"{index}.wav", samples=voice(index, 1 + index)).name for index in range(3)]
+    corpus.table("clips.csv", "path,text", zip(names, ["", "some words", "other words"], strict=True))
+    stages = {"codec": {"model": "dmel"}, "transcribe": {"model": tiny_whisper, "language": "English"}}
+    recipe = corpus.recipe(stages=stages, loudness=-23)
+    run_with_release(SECOND_RELEASE, corpus, recipe)
+    as_released = whole(corpus.store)
+
+    work = computed(audiotok.run(recipe))
+    assert {name: count for name, count in work.items() if count} == {"transcribe_errors": 3}
+    assert whole(corpus.store) == as_released

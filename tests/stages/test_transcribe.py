@@ -15,7 +15,9 @@ from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.networks import whisper
 from audiotok.models.networks.weights import Weights
 from audiotok.models.speech.error_rates import ErrorRates
-from audiotok.models.speech.transcriber import WINDOW_SAMPLES, ends_in_loop, split_into_windows
+from audiotok.models.speech.whisper_decoder import ends_in_loop
+from audiotok.models.speech.whisper_model import WhisperTraits
+from audiotok.models.speech.windows import WINDOW_SAMPLES, split_into_windows
 from audiotok.pipeline.summary import summary_lines
 from audiotok.runtime.workers.jobs import PickledStage
 from audiotok.runtime.workers.pool import WorkerPool
@@ -216,7 +218,8 @@ def test_large_whisper_runs_in_only_as_many_workers_as_memory_holds(monkeypatch)
 
     def slots(width, encoder_layers, decoder_layers, workers=None):
         config = {"d_model": width, "encoder_layers": encoder_layers, "decoder_layers": decoder_layers}
-        stage = PickledStage.from_stage(TranscribeStage(Checkpoint("", None, [], "", config), "", None))
+        traits = WhisperTraits({"en": "en"}, None, False)
+        stage = PickledStage.from_stage(TranscribeStage(Checkpoint("", None, [], "", config), "", None, traits))
         with closing(WorkerPool("auto", workers)) as pool:
             return pool.max_parallel_jobs(stage), pool.is_on_gpu(stage)
 

@@ -1,44 +1,49 @@
-"""Transcribe clips with Whisper, by greedy decoding of several windows at once.
+"""Transcribe clips with Whisper, and check each transcript against the speech that the clip has.
 
-A *window* is up to 30 s of a clip, which is the most that Whisper takes. A clip gets a reject reason in place of a text
-if it has no speech, or if Whisper falls into a loop and repeats one phrase.
+A *window* is up to 30 s of a clip, which is the most that Whisper takes. Whisper can fail on a window in four ways. It
+can invent text, repeat one phrase in a loop, run out of tokens, or leave some speech *uncovered* by any word. After the
+last three, the window is split at a pause, and its *parts* are transcribed in its place.
 
-A clip arrives as *blocks*, which are consecutive arrays of its samples. *VAD* is voice activity detection. BadInput is
-the error that reading the blocks raises if the audio file is damaged.
+A clip arrives as *blocks*, which are consecutive arrays of its samples. *VAD* is voice activity detection, whose
+*frames* are 32 ms long. BadInput is the error that reading the blocks raises if the audio file is damaged.
 """
 
+import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from audiotok.audio.chunking import Samples, rechunk
-from audiotok.audio.whisper_features import WHISPER_HOP, WHISPER_RATE_HZ, whisper_features
-from audiotok.errors import AudiotokError, BadInput
+from audiotok.audio.chunking import Samples
+from audiotok.audio.lufs import apply_gain
+from audiotok.errors import BadInput
 from audiotok.models.checkpoints import Checkpoint
-from audiotok.models.networks.kernel_selection import build_fastest_with_one_copy
-from audiotok.models.networks.precision import exact_float32
-from audiotok.models.networks.weights import Weights
-from audiotok.models.networks.whisper import DECODER_BATCH_SIZE, KVCache, Whisper
-from audiotok.models.speech.vad import Vad
-from audiotok.models.tensors import open_tensors
-from audiotok.models.transformers_loading import quiet_loading
+from audiotok.models.speech.invented_text import is_invented
+from audiotok.models.speech.text_joining import join_texts
+from audiotok.models.speech.vad import (
+    FRAME_MS,
+    FRAME_SAMPLES,
+    SPEECH_PROB,
+    SURE_SPEECH_PROB,
+    Vad,
+    frame_strengths,
+    gain_for_quiet_audio,
+)
+from audiotok.models.speech.whisper_decoder import Decoding, WhisperDecoder
+from audiotok.models.speech.whisper_model import read_traits
+from audiotok.models.speech.windows import split_into_windows
+from audiotok.models.speech.word_times import TimedWord, add_uncovered_speech, time_words
 
-WINDOW_SAMPLES = 30 * WHISPER_RATE_HZ
-# A longer clip is split in the quietest 0.2 s of each window's last 10 s.
-PAUSE_SAMPLES = 3200
-PAUSE_CANDIDATES = 50
-# A window goes to Whisper only if the voice activity detector (VAD) gives this many frames this probability of speech.
-MIN_SPEECH_FRAMES = 3
-MIN_SPEECH_PROB = 0.9
-# A loop is a phrase that occurs at least this many times in a row, and that also covers at least this many tokens.
-LOOP_REPEATS = 4
-LOOP_TOKENS = 32
-MULTILINGUAL_VOCAB_SIZE = 51_865  # An English-only model has fewer tokens.
+MIN_SPEECH_FRAMES = 3  # A window goes to Whisper only if the VAD is sure of speech in this many frames.
+MAX_SPLIT_DEPTH = 3  # so a window has at most eight parts
+MIN_PART_MS = 500
+MIN_LOOPING_MS_TO_SPLIT = 15_000  # The parts of a shorter window that loops would only get made-up text.
+SPLIT_SEARCH_MS = 1200  # how far from a word the pause beside uncovered speech is looked for
+_SAMPLES_PER_MS = FRAME_SAMPLES // FRAME_MS
 
 
 class Transcript(NamedTuple):
@@ -49,236 +54,245 @@ class Transcript(NamedTuple):
     reject_reason: str | None  # why there is no text: "no_speech" or "transcript_loops"
 
 
+class DetailedTranscript(NamedTuple):
+    """A clip's transcript, with its word times and a measure of how far it can be trusted."""
+
+    transcript: Transcript
+    # The times count from the start of the clip. A word with no text stands for speech that was not transcribed.
+    words: list[TimedWord]
+    confidence: float  # from 0 to 1
+
+    @property
+    def has_uncovered_speech(self) -> bool:
+        return any(not word.text for word in self.words)
+
+
 @dataclass(eq=False)
 class _Window:
-    """The state of decoding for one window."""
+    """A window, or a part of one. When it is finished, it has either its own result or its `parts`."""
 
-    kv_cache: KVCache | None  # None once the window is finished, which frees its memory
-    prompt: list[int]  # only the start token, until the language is known
+    samples: Samples
+    speech_probs: NDArray[np.float32]  # for each VAD frame
+    start_ms: int  # in its clip
+    requested_language: str | None
+    depth: int = 0  # how many splits it came from
+    is_decoded: bool = False
+    parts: "list[_Window] | None" = None
+    text: str = ""
     language: str | None = None
-    tokens: list[int] = field(default_factory=list)  # generated so far
+    words: list[TimedWord] = field(default_factory=list)  # with times in the clip
+    word_log_probs: list[float] = field(default_factory=list)
     is_looping: bool = False
 
     @property
-    def is_finished(self) -> bool:
-        return self.kv_cache is None
+    def length_ms(self) -> int:
+        return len(self.samples) // _SAMPLES_PER_MS
+
+    def final_windows(self) -> "list[_Window]":
+        """Return the windows whose results count: this one, or else those that replaced it."""
+        if self.parts is None:
+            return [self]
+        return [window for part in self.parts for window in part.final_windows()]
 
 
 # A clip's windows that have speech, or the error that reading its audio raised.
 _ClipWindows = list[_Window] | BadInput
 
 
-def ends_in_loop(tokens: list[int]) -> bool:
-    """Return True if the tokens end with one phrase repeated over and over."""
-    for phrase_length in range(1, len(tokens) // LOOP_REPEATS + 1):
-        loop_length = max(LOOP_REPEATS * phrase_length, LOOP_TOKENS)
-        if loop_length > len(tokens):
-            continue
-        # The last `loop_length` tokens repeat one phrase if dropping their first or their last phrase gives the same.
-        without_first_phrase = tokens[phrase_length - loop_length :]
-        without_last_phrase = tokens[-loop_length:-phrase_length]
-        if without_first_phrase == without_last_phrase:
-            return True
-    return False
-
-
-def split_into_windows(blocks: Iterable[Samples]) -> Iterator[Samples]:
-    """Split a stream of samples into windows of at most 30 s. Each split is at a quiet point, to keep words whole."""
-    pending = np.zeros(0, np.float32)
-    for chunk in rechunk(blocks, WINDOW_SAMPLES):
-        pending = np.concatenate([pending, chunk])
-        while len(pending) > WINDOW_SAMPLES:
-            end = _find_quiet_point(pending[:WINDOW_SAMPLES])
-            yield pending[:end]
-            pending = pending[end:]
-    yield pending
-
-
-def _find_quiet_point(window: Samples) -> int:
-    """Return the index of the sample in the middle of the quietest 0.2 s within a full window's last 10 s."""
-    search_start = len(window) - PAUSE_CANDIDATES * PAUSE_SAMPLES
-    energies = np.square(window[search_start:]).reshape(PAUSE_CANDIDATES, -1).sum(axis=1)
-    return search_start + int(energies.argmin()) * PAUSE_SAMPLES + PAUSE_SAMPLES // 2
-
-
-def _is_clip_finished(windows: _ClipWindows) -> bool:
-    """Return True if reading the clip failed, or if all its windows have been decoded to their end."""
-    return isinstance(windows, BadInput) or all(window.is_finished for window in windows)
-
-
 class Transcriber:
-    """A loaded Whisper model. `language` is a language's code or name, or None to detect it in each window."""
+    """A loaded Whisper model.
 
-    def __init__(self, checkpoint: Checkpoint, language: str | None, device: str) -> None:
-        """Load the tokenizer, the decoding rules, the VAD and Whisper. `warnings` gets any messages for the user."""
-        from transformers import WhisperConfig, WhisperTokenizer
+    `language` is a language's code or name. With None, a fine-tuned model uses its own, and any other model detects it
+    in each window. With `exact`, the words are those that transformers gives, so no window is split for its coverage.
+    """
 
-        with quiet_loading(checkpoint.model):
-            folder = checkpoint.folder()
-            config = WhisperConfig.from_pretrained(folder)
-            self._tokenizer = WhisperTokenizer.from_pretrained(folder)
-            generation_config = checkpoint.config | checkpoint.read_json("generation_config.json")
-        is_multilingual = generation_config.get("is_multilingual", config.vocab_size >= MULTILINGUAL_VOCAB_SIZE)
-        self._find_special_tokens(checkpoint.model, is_multilingual)
-        if language:
-            self._allow_only_language(checkpoint.model, language)
-        self._suppressed_tokens = self._read_text_tokens(generation_config, "suppress_tokens")
-        self._suppressed_first_tokens = self._read_text_tokens(generation_config, "begin_suppress_tokens")
-        self._mel_bands = config.num_mel_bins
-        self._max_tokens = config.max_target_positions
+    def __init__(self, checkpoint: Checkpoint, language: str | None, device: str, exact: bool = False) -> None:
+        """Load the VAD and Whisper. `warnings` gets any messages for the user."""
+        self._default_language = read_traits(checkpoint).default_language(checkpoint.model, language)
+        self._exact = exact
         self._vad = Vad()
-
-        readers = {name: tensor.read for name, tensor in open_tensors(checkpoint.paths()).items()}
-
-        def build(fused: bool) -> Whisper:
-            """Build the network on our Triton kernels if `fused` is set, and otherwise in plain torch."""
-            return Whisper(Weights(checkpoint.model, readers, device, tiled=False, fused=fused), config)
-
-        self._model, self.warnings = build_fastest_with_one_copy(checkpoint.model, device, build, Whisper.trial_logits)
-
-    def _find_special_tokens(self, model: str, is_multilingual: bool) -> None:
-        """Look up the tokens that end a text and that form the prompt: start, then a language, then the task."""
-        vocab = self._tokenizer.get_vocab()
-        for name in ("<|endoftext|>", "<|startoftranscript|>", "<|translate|>", "<|transcribe|>", "<|notimestamps|>"):
-            if name not in vocab:
-                raise AudiotokError(f"{model} has no tokenizer with {name}. Save its processor beside it.")
-        self._end_token = vocab["<|endoftext|>"]
-        self._start_token = vocab["<|startoftranscript|>"]
-        if is_multilingual:
-            # The language tokens, such as <|en|> for the code "en", lie between these two in the vocabulary.
-            language_tokens = range(self._start_token + 1, vocab["<|translate|>"])
-            self._language_by_token = {token: name[2:-2] for name, token in vocab.items() if token in language_tokens}
-            self._task_tokens = [vocab["<|transcribe|>"], vocab["<|notimestamps|>"]]
-        else:
-            # An English-only model's prompt has no language and no task. <|notimestamps|> takes the language's place.
-            self._language_by_token = {vocab["<|notimestamps|>"]: "en"}
-            self._task_tokens = []
-
-    def _allow_only_language(self, model: str, language: str) -> None:
-        """Make `language` the only one that detection can choose. Raise AudiotokError if the model does not know it."""
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
-        wanted_code = TO_LANGUAGE_CODE.get(language, language)
-        known_codes = sorted(self._language_by_token.values())
-        if wanted_code not in known_codes:
-            raise AudiotokError(f"{model} does not know the language '{language}' (it has: {', '.join(known_codes)}).")
-        self._language_by_token = {
-            token: code for token, code in self._language_by_token.items() if code == wanted_code
-        }
-
-    def _read_text_tokens(self, generation_config: dict[str, Any], key: str) -> list[int]:
-        """Return the tokens listed under `key`, without the special tokens that come after the end token."""
-        listed_tokens = generation_config.get(key) or []
-        return [token for token in listed_tokens if token <= self._end_token]
+        self._decoder = WhisperDecoder(checkpoint, device, exact)
+        self.warnings = self._decoder.warnings
+        self._waiting: deque[_Window] = deque()  # for a place in the decoder's batch
+        self._window_by_decoding: dict[Decoding, _Window] = {}  # for those in the batch
 
     def transcribe(self, clips: Iterable[Iterable[Samples]]) -> Iterator[Transcript | BadInput]:
         """Yield one result for each clip, in order: its transcript, or the error that decoding its audio raised.
 
-        Each clip is a stream of blocks of mono samples at 16 kHz. This uses continuous batching: as soon as one window
-        finishes, the next window takes its place in the batch.
+        Each clip is a stream of blocks of mono samples at 16 kHz.
         """
+        for outcome in self.transcribe_in_detail(clips, itertools.repeat(None)):
+            yield outcome if isinstance(outcome, BadInput) else outcome.transcript
+
+    def transcribe_in_detail(
+        self, clips: Iterable[Iterable[Samples]], languages: Iterable[str | None]
+    ) -> Iterator[DetailedTranscript | BadInput]:
+        """Do as `transcribe` does, but yield word times and confidence too. `languages` has a code or None per clip."""
+        # An earlier call may have failed, or been left unfinished.
+        self._decoder.clear()
+        self._waiting.clear()
+        self._window_by_decoding.clear()
+
         pending_clips: deque[_ClipWindows] = deque()
-        batch: list[_Window] = []
-        for blocks in clips:
-            windows: list[_Window] = []
+        for blocks, language in zip(clips, languages, strict=False):
             try:
-                for samples in split_into_windows(blocks):
-                    if not self._has_speech(samples):
-                        continue
-                    window = self._encode_window(samples)
-                    windows.append(window)
-                    batch.append(window)
-                    # Once the batch is full, decode until a window finishes and frees its place.
-                    while len(batch) == DECODER_BATCH_SIZE:
-                        batch = self._decode_step(batch)
-                pending_clips.append(windows)
+                pending_clips.append(self._start_clip(blocks, language or self._default_language))
             except BadInput as error:
                 pending_clips.append(error)
             while pending_clips and _is_clip_finished(pending_clips[0]):
-                yield self._clip_result(pending_clips.popleft())
+                yield _clip_result(pending_clips.popleft())
         # All the clips have been read. Finish the windows that are still in the batch.
-        while batch:
-            batch = self._decode_step(batch)
+        while not self._decoder.is_empty:
+            self._step()
         for clip_windows in pending_clips:
-            yield self._clip_result(clip_windows)
+            yield _clip_result(clip_windows)
 
-    def _has_speech(self, samples: Samples) -> bool:
-        """Return True if the VAD finds speech in a window.
+    def _start_clip(self, blocks: Iterable[Samples], language: str | None) -> list[_Window]:
+        """Put each of a clip's windows that has speech in the batch. When the batch is full, decode to make room."""
+        windows = []
+        start_sample = 0
+        for samples in split_into_windows(blocks):
+            window = _Window(samples, self._speech_probs(samples), start_sample // _SAMPLES_PER_MS, language)
+            start_sample += len(samples)
+            if not _has_speech(window):
+                continue
+            windows.append(window)
+            self._waiting.append(window)
+            self._fill_batch()
+            while not self._decoder.has_room:
+                self._step()
+        return windows
 
-        Whisper's own no-speech probability is of no use here: it transcribes noise as "you", and large-v3 does so with
-        high confidence.
-        """
-        speech_frames = 0
-        for _, probs in self._vad.speech_probs([samples]):
-            speech_frames += int((probs >= MIN_SPEECH_PROB).sum())
-        return speech_frames >= MIN_SPEECH_FRAMES
+    def _speech_probs(self, samples: Samples) -> NDArray[np.float32]:
+        if not len(samples):
+            return np.zeros(0, np.float32)
+        gain_db = gain_for_quiet_audio(float(np.sqrt(np.square(samples).mean())))
+        return np.concatenate([probs for _, probs in self._vad.speech_probs([apply_gain(samples, gain_db)])])
 
-    @torch.inference_mode()
-    @exact_float32()
-    def _encode_window(self, samples: Samples) -> _Window:
-        """Pad a window to 30 s and run Whisper's encoder on it, so that it is ready for decoding."""
-        padded = np.pad(samples, (0, WINDOW_SAMPLES - len(samples)))
-        with whisper_features([padded], self._mel_bands) as features:
-            log_mel = torch.from_numpy(features.between(0, features.frames))
-        kv_cache = self._model.encode(log_mel, len(samples) // WHISPER_HOP)
-        return _Window(kv_cache, prompt=[self._start_token])
+    def _fill_batch(self) -> None:
+        while self._waiting and self._decoder.has_room:
+            window = self._waiting.popleft()
+            decoding = Decoding(window.requested_language)
+            self._decoder.add(window.samples, decoding)
+            self._window_by_decoding[decoding] = window
 
-    @torch.inference_mode()
-    @exact_float32()
-    def _decode_step(self, batch: list[_Window]) -> list[_Window]:
-        """Advance every window of the batch by one token, and return the windows that are still unfinished.
+    def _step(self) -> None:
+        """Decode one token of every window in the batch, and deal with the windows that have ended."""
+        for decoding in self._decoder.step():
+            window = self._window_by_decoding.pop(decoding)
+            self._take_result(window, decoding)
+            if split_ms := self._choose_split(window, decoding):
+                window.parts = [part for part in _split(window, split_ms) if _has_speech(part)]
+                self._waiting.extend(window.parts)
+            window.is_decoded = True
+            window.samples = np.zeros(0, np.float32)  # A long clip would otherwise keep all of its audio.
+        self._fill_batch()
 
-        The first step of a window detects its language. The next steps feed the rest of the prompt, and each later step
-        generates a token. A window finishes with the end token, or when it loops.
-        """
-        caches = [window.kv_cache for window in batch if window.kv_cache is not None]
-        input_tokens = []
-        for window, cache in zip(batch, caches, strict=True):
-            sequence = window.prompt + window.tokens
-            input_tokens.append(sequence[cache.length])  # the first token that the decoder has not been given yet
-        batch_logits = self._model.step(caches, input_tokens).cpu().numpy()
+    def _take_result(self, window: _Window, decoding: Decoding) -> None:
+        """Fill in a window's text, language and words."""
+        assert decoding.language
+        window.language = decoding.language
+        window.is_looping = decoding.ending != "end_token"
+        text = "" if window.is_looping else self._decoder.vocabulary.decode(decoding.tokens).strip()
+        has_letters = any(char.isalnum() for char in text)
+        words: list[TimedWord] = []
+        if has_letters and not is_invented(text, decoding.language_prob, decoding.probs, window.speech_probs):
+            assert decoding.attention is not None
+            word_tokens = self._decoder.vocabulary.split_into_words(decoding.tokens, decoding.language)
+            words = time_words(word_tokens, decoding.attention[:, :-1], window.speech_probs)
+            window.text = text
+            log_probs = np.log(decoding.probs)
+            window.word_log_probs = [float(log_probs[word.token_indices].sum()) for word in word_tokens]
+        if self._decoder.has_alignment_heads or not words:  # Other heads' times are too rough to judge coverage by.
+            words = add_uncovered_speech(words, window.speech_probs)
+        window.words = [word.shifted(window.start_ms) for word in words]
 
-        for window, cache, logits in zip(batch, caches, batch_logits, strict=True):
-            if window.language is None:
-                self._choose_language(window, logits)
-            elif cache.length >= len(window.prompt):  # Before that, the decoder is still being fed the prompt.
-                token = self._choose_token(logits, is_first=not window.tokens)
-                window.tokens.append(token)
-                # A text that fills the decoder's whole context also counts as a loop.
-                window.is_looping = cache.length == self._max_tokens or ends_in_loop(window.tokens)
-                if window.is_looping or token == self._end_token:
-                    window.kv_cache = None  # This marks the window as finished.
-        return [window for window in batch if not window.is_finished]
+    def _choose_split(self, window: _Window, decoding: Decoding) -> int | None:
+        """Return the time within a decoded window at which to split it, or None if its result is to stand."""
+        if window.depth == MAX_SPLIT_DEPTH:
+            return None
+        is_long_loop = decoding.ending == "loop" and window.length_ms >= MIN_LOOPING_MS_TO_SPLIT
+        if is_long_loop or decoding.ending == "token_limit":
+            speech_ms = np.flatnonzero(window.speech_probs >= SPEECH_PROB) * FRAME_MS
+            earliest, latest = np.quantile(speech_ms, [1 / 3, 2 / 3])
+            return _weakest_point(window, int(earliest), int(latest))
+        if self._exact or not window.text:
+            return None
+        words = [word.shifted(-window.start_ms) for word in window.words]
+        for index, word in enumerate(words):
+            if word.text:
+                continue
+            # Split so that the uncovered speech starts the second part or, if it starts the window, ends the first.
+            if index == 0:
+                return _weakest_point(window, words[1].start - SPLIT_SEARCH_MS, words[1].start)
+            return _weakest_point(window, words[index - 1].end, words[index - 1].end + SPLIT_SEARCH_MS)
+        return None
 
-    def _choose_language(self, window: _Window, logits: NDArray[np.float32]) -> None:
-        """Set the window's language to the likeliest allowed one, and complete the window's prompt."""
-        language_token = max(self._language_by_token, key=lambda token: logits[token])
-        window.language = self._language_by_token[language_token]
-        window.prompt = [self._start_token, language_token, *self._task_tokens]
 
-    def _choose_token(self, logits: NDArray[np.float32], is_first: bool) -> int:
-        """Return the likeliest text token or end token that is not suppressed. This overwrites `logits`."""
-        logits[self._suppressed_tokens] = -np.inf
-        if is_first:
-            logits[self._suppressed_first_tokens] = -np.inf
-        return int(logits[: self._end_token + 1].argmax())  # All later tokens are special tokens.
+def _has_speech(window: _Window) -> bool:
+    """Return True if the VAD finds speech in a window.
 
-    def _clip_result(self, windows: _ClipWindows) -> Transcript | BadInput:
-        """Join the texts of a clip's finished windows into its transcript. The first window decides the language.
+    Whisper's own no-speech probability is not enough: it transcribes noise as "you", and large-v3 does so with high
+    confidence.
+    """
+    return int((window.speech_probs >= SURE_SPEECH_PROB).sum()) >= MIN_SPEECH_FRAMES
 
-        An error is returned unchanged. The clip is rejected if any window loops, or if the text has no letter or digit.
-        """
-        if isinstance(windows, BadInput):
-            return windows
-        if any(window.is_looping for window in windows):
-            return Transcript("", windows[0].language, "transcript_loops")
-        window_texts = []
-        for window in windows:
-            text_tokens = window.tokens[:-1]  # without the end token
-            window_text = self._tokenizer.decode(text_tokens, clean_up_tokenization_spaces=False).strip()
-            if window_text:
-                window_texts.append(window_text)
-        text = " ".join(window_texts)
-        if not any(char.isalnum() for char in text):
-            return Transcript("", None, "no_speech")
-        return Transcript(text, windows[0].language, None)
+
+def _weakest_point(window: _Window, earliest_ms: int, latest_ms: int) -> int | None:
+    """Return the time in this range at which a window's speech is weakest, or None if a part would be too short."""
+    first_frame = max(earliest_ms, MIN_PART_MS) // FRAME_MS
+    end_frame = min(latest_ms, window.length_ms - MIN_PART_MS) // FRAME_MS
+    if first_frame >= end_frame:
+        return None
+    strengths = frame_strengths(window.samples, window.speech_probs)
+    smoothed = np.convolve(strengths, np.ones(5), mode="same")  # so that the silence in a stop consonant is no pause
+    return (first_frame + int(smoothed[first_frame:end_frame].argmin())) * FRAME_MS
+
+
+def _split(window: _Window, split_ms: int) -> Iterator[_Window]:
+    """Yield the two parts of a window. `split_ms` is at the start of a frame."""
+    samples = np.split(window.samples, [split_ms * _SAMPLES_PER_MS])
+    speech_probs = np.split(window.speech_probs, [split_ms // FRAME_MS])
+    for index, offset_ms in enumerate((0, split_ms)):
+        start_ms = window.start_ms + offset_ms
+        yield _Window(samples[index], speech_probs[index], start_ms, window.requested_language, window.depth + 1)
+
+
+def _confidence(windows: list[_Window]) -> float:
+    """Return a score from 0 to 1 for the text of a clip's finished windows. Punctuation does not count.
+
+    The product of the words' probabilities would rank every long clip low, and their mean would hide a few wrong words
+    among many right ones. So this takes the middle course: the product, to the power of 1 / sqrt(number of words). That
+    is then multiplied by the fraction of the speech that has words.
+    """
+    log_probs = [log_prob for window in windows for log_prob in window.word_log_probs]
+    speech_ms = sum(int((window.speech_probs >= SPEECH_PROB).sum()) for window in windows) * FRAME_MS
+    uncovered_ms = sum(word.end - word.start for window in windows for word in window.words if not word.text)
+    covered_fraction = max(1 - uncovered_ms / speech_ms, 0)
+    return round(covered_fraction * math.exp(sum(log_probs) / math.sqrt(len(log_probs))), 4)
+
+
+def _is_clip_finished(windows: _ClipWindows) -> bool:
+    """Return True if reading the clip failed, or if all its windows and their parts have been decoded."""
+    if isinstance(windows, BadInput):
+        return True
+    return all(final.is_decoded for window in windows for final in window.final_windows())
+
+
+def _clip_result(clip_windows: _ClipWindows) -> DetailedTranscript | BadInput:
+    """Join the results of a clip's finished windows. The first window that has text decides the language.
+
+    An error is returned unchanged. The clip gets no text if any window loops.
+    """
+    if isinstance(clip_windows, BadInput):
+        return clip_windows
+    windows = [final for window in clip_windows for final in window.final_windows()]
+    words = [word for window in windows for word in window.words]
+    if any(window.is_looping for window in windows):
+        return DetailedTranscript(Transcript("", windows[0].language, "transcript_loops"), words, 0.0)
+    with_text = [window for window in windows if window.text]
+    if not with_text:
+        return DetailedTranscript(Transcript("", None, "no_speech"), words, 0.0)
+
+    transcript = Transcript(join_texts(window.text for window in with_text), with_text[0].language, None)
+    return DetailedTranscript(transcript, words, _confidence(windows))

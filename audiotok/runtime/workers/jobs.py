@@ -137,7 +137,7 @@ class Job:
     stage reads:
 
     - audio: `AUDIO_COLUMNS`, and optionally `AUDIO_CACHE_COLUMNS` and "gain_db";
-    - captions: "caption" or "captions";
+    - any other kind of input, such as "caption": the column of that name;
     - another stage's result, as item N of `stage.reads`: "value_N" for a scalar, or "shard_N" and "row_N" for an array.
     """
 
@@ -242,7 +242,7 @@ def _read_input_column(
         return [reader.array(shard, row, what_to_read.field) for shard, row in locations]
     if what_to_read == "audio":
         return _audio_references(inputs, audio_cache)
-    return list(inputs[what_to_read].to_pylist())  # "caption" or "captions"
+    return list(inputs[what_to_read].to_pylist())  # such as "caption"
 
 
 def _audio_references(inputs: pa.Table, audio_cache: DecodedAudioCache | None) -> list[AudioRef]:

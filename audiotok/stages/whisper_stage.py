@@ -1,0 +1,81 @@
+"""The base class of the stages that run Whisper: one transcribes clips, and one times words for `cut`.
+
+A *stage* computes a result for each input. A language's *code* is Whisper's own, such as "en".
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from audiotok.audio.references import AudioRef
+from audiotok.errors import BadInput
+from audiotok.models.checkpoints import Checkpoint
+from audiotok.models.speech.vad import RATE_HZ
+from audiotok.models.speech.whisper_model import WhisperTraits, estimate_memory_bytes, read_traits
+from audiotok.stages.base import AudioStage
+
+if TYPE_CHECKING:
+    from audiotok.models.speech.transcriber import DetailedTranscript
+
+
+class WhisperStage(AudioStage):
+    """A stage whose inputs are pairs of a clip and the language that its row names."""
+
+    has_model = True
+    rate_hz = RATE_HZ
+    reads = ("audio", "row_language")
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        vad_digest: str,
+        language: str | None,
+        traits: WhisperTraits | None = None,
+        exact: bool = False,
+    ) -> None:
+        """`language` is for the rows that name none. Raise AudiotokError if the model does not know it."""
+        self.checkpoint = checkpoint
+        self.vad_digest = vad_digest
+        self.language = language
+        self.traits = traits or read_traits(checkpoint)
+        self.exact = exact
+        self.default_code = self.traits.default_language(checkpoint.model, language)
+        self.memory_bytes = estimate_memory_bytes(checkpoint.config)
+
+    def identity(self) -> dict[str, Any]:
+        """Return all that affects a transcript: the hashes of Whisper and the speech detector, and the settings."""
+        return {
+            "weights": self.checkpoint.digest,
+            "vad": self.vad_digest,
+            "language": self.default_code,
+            "precision": "float32",
+            "exact": self.exact,
+        }
+
+    def description(self) -> dict[str, Any]:
+        """Return the model's name, commit and settings, which are saved with the published dataset."""
+        return {"model": self.checkpoint.model, "commit": self.checkpoint.commit, **self.identity()}
+
+    def load(self, device: str) -> None:
+        from audiotok.models.speech.transcriber import Transcriber
+
+        super().load(device)
+        self._transcriber = Transcriber(self.checkpoint, self.default_code, device, self.exact)
+        self.warnings = self._transcriber.warnings
+
+    def lacks_language(self, row_language: str | None) -> bool:
+        """Return True if a row names a language that the model does not know."""
+        return row_language is not None and self.traits.code_of(row_language) is None
+
+    def code_for(self, row_language: str | None) -> str | None:
+        """Return the code in which a row is transcribed, or None if its language is detected or unknown."""
+        return self.traits.code_of(row_language) if row_language else self.default_code
+
+    def transcribe(
+        self, batch: Sequence[tuple[AudioRef, str | None]]
+    ) -> Iterator["DetailedTranscript | BadInput | None"]:
+        """Yield each clip's transcript, or the error in its audio, or None if the model lacks its row's language."""
+        known = [(reference, language) for reference, language in batch if not self.lacks_language(language)]
+        clips = self.clips([reference for reference, _ in known])
+        outcomes = self._transcriber.transcribe_in_detail(clips, [self.code_for(language) for _, language in known])
+        for _, language in batch:
+            yield None if self.lacks_language(language) else next(outcomes)
