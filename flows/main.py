@@ -91,7 +91,9 @@ def _start_partition_tasks(run: Run, config: RunConfig, ingested: IngestRound, i
     """
     probed = probe.start(run.id, ingested, index, config.probe)
     if config.cut:
-        probed = cut.start(run.id, probed, config.cut, config.probe)
+        cut_tags = [GPU_TAG] if run.uses_gpu(config.cut.stages) else []
+        with tags(*cut_tags):
+            probed = cut.start(run.id, probed, config.cut, config.probe)
     filtered = filter_rows.start(run.id, probed, config.filters_after_probe)
     for measure_round in config.measure_rounds:
         measured = [_start_stage_task(run, filtered, group) for group in measure_round.groups]

@@ -90,6 +90,9 @@ def plan(
             recordings = total_recordings(db, partitions)
             hours_and_thresholds = _hours_and_thresholds(db, config.publish.columns)
 
+        if config.cut and config.cut.whisper_stage and recordings and recordings.windows and not measure:
+            missing_work[config.cut.whisper_stage] = (recordings.windows.missing, recordings.windows.missing_seconds)
+
         # For a stage that ran, report what it computed. For a dry stage, report what a run would compute.
         compute_count_by_stage = run.runner.computed.copy()
         for stage, (missing_count, _) in missing_work.items():
@@ -101,6 +104,8 @@ def plan(
         if measure:
             run.runner.save()
             measured_stages = _probe_and_cut_stages(config)
+            if config.cut and config.cut.whisper_stage:
+                measured_stages.append(config.cut.whisper_stage)
             measured_stages += [stage for group in measured_groups for stage in group.stages]
         else:  # this plan's probing is not stored, so a run will do it again
             work_of_next_run = {

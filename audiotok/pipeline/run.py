@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from audiotok.errors import AudiotokError
 from audiotok.ingest.read_sources import IngestConfig
@@ -40,6 +40,7 @@ from audiotok.runtime.workers.base import Workers
 from audiotok.runtime.workers.dask_cluster import DaskWorkers
 from audiotok.runtime.workers.jobs import PickledStage
 from audiotok.runtime.workers.pool import WorkerPool
+from audiotok.stages.base import Stage
 from audiotok.steps.merge.merge_partitions import MergeConfig
 from audiotok.steps.pairs.build_pairs import PairsConfig
 from audiotok.steps.publish.version_contents import PublishConfig
@@ -196,17 +197,16 @@ class Run:
 
         No worker is started for this. If none has been started yet, whether they have a GPU is a guess.
         """
-        names = set()
-        for group in self.config.groups:
-            model_stage = next((stage for stage in group.stages if stage.has_model), None)
-            if model_stage is None:
-                continue
-            has_gpu = self._workers_have_gpu
-            if has_gpu is None:
-                has_gpu = expects_gpu(self.recipe, self.runner.rates.last_device(model_stage))
-            if has_gpu:
-                names.add(group.name)
-        return names
+        return {group.name for group in self.config.groups if self.uses_gpu(group.stages)}
+
+    def uses_gpu(self, stages: Sequence[Stage[Any]]) -> bool:
+        """Return True if one of the stages has a model, and the workers have a GPU or are expected to."""
+        model_stage = next((stage for stage in stages if stage.has_model), None)
+        if model_stage is None:
+            return False
+        if self._workers_have_gpu is None:
+            return expects_gpu(self.recipe, self.runner.rates.last_device(model_stage))
+        return self._workers_have_gpu
 
     @property
     def notes(self) -> list[str]:

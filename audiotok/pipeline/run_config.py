@@ -21,7 +21,7 @@ Terms:
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from attrs import frozen
@@ -37,7 +37,7 @@ from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.runtime.run_stage_group import StageGroup
 from audiotok.runtime.stage_runner import results_folder
 from audiotok.stages.base import Stage
-from audiotok.steps.cut.cut_recordings import CutConfig
+from audiotok.steps.cut.cut_config import CutConfig
 from audiotok.steps.merge.merge_partitions import MergeConfig
 from audiotok.steps.pairs.build_pairs import PairsConfig
 from audiotok.steps.probe.probe_records import ProbeConfig
@@ -111,7 +111,7 @@ def build_run_config(checked: CheckedRecipe, scratch: str) -> RunConfig:
         run_id=checked.run_id,
         ingest=_ingest_config(checked, cache, scratch),
         probe=probe,
-        cut=wiring.cut,
+        cut=wiring.cut and replace(wiring.cut, may_run_whisper=not checked.options.dry),
         filters_after_probe=wiring.filters.after_probe,
         measure_rounds=wiring.measure_rounds,
         main_groups=wiring.main_groups,

@@ -84,8 +84,11 @@ def summary_counts(
     For each stage name, `input_counts` has how many inputs the stage has, and `computed` how many were not cached.
     """
     config = run.config
-    if config.cut and recordings:  # also list the voice activity detector (VAD), which finds where to cut
-        input_counts = {config.cut.speech.name: recordings.vad_count, **input_counts}
+    if config.cut and recordings:  # also list the models that find where to cut
+        cut_counts = {config.cut.speech.name: recordings.vad_count}
+        if config.cut.whisper_stage and recordings.windows:
+            cut_counts[config.cut.whisper_stage.name] = recordings.windows.total
+        input_counts = cut_counts | input_counts
     summary: Summary = {
         "rows": rows,
         "reasons": reject_counts,
@@ -203,16 +206,20 @@ def _cut_lines(cut: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "recording", f"{recording['audio']}, {_format_cut_seconds(recording)}"
 
 
-def _format_cut_seconds(seconds: dict[str, Any]) -> str:
-    """Return a recording's length, and how much of that was kept, silent, too short or too long.
+def _format_cut_seconds(amounts: dict[str, Any]) -> str:
+    """Return a recording's length, what became of its seconds and, if it has a text, how much of that was not read.
 
-    `seconds` has the whole length under "seconds", and the amounts under "kept", "silent", "too_short" and "too_long".
+    `amounts` has the whole length under "seconds", and the parts under keys such as "kept", "silent" and "too_short".
     """
     categories = ["kept", "silent", "too_short"]
-    if seconds["too_long"]:
-        categories.append("too_long")
-    parts = [f"{format_duration(seconds[name] / 3600)} {name.replace('_', ' ')}" for name in categories]
-    return f"{format_duration(seconds['seconds'] / 3600)}: {', '.join(parts)}"
+    categories += [name for name in ("too_long", "not_in_text", "text_mismatch") if amounts.get(name)]
+    parts = [f"{format_duration(amounts[name] / 3600)} {name.replace('_', ' ')}" for name in categories]
+    line = f"{format_duration(amounts['seconds'] / 3600)}: {', '.join(parts)}"
+    if amounts.get("text_words"):
+        line += f"; {amounts['unread_words']:,} of {amounts['text_words']:,} words of text not read"
+    if amounts.get("unread_lines"):
+        line += f" (lines {amounts['unread_lines']})"
+    return line
 
 
 def _would_keep_lines(plan: Summary) -> Iterator[tuple[str, str]]:

@@ -32,7 +32,7 @@ from audiotok.recipe.pair_settings import PairTable
 from audiotok.recipe.source_settings import Source
 from audiotok.runtime.run_stage_group import StageGroup, runs_per_caption
 from audiotok.stages.base import Stage
-from audiotok.steps.cut.cut_recordings import CutConfig
+from audiotok.steps.cut.cut_config import CutConfig, WhisperChoice
 from audiotok.steps.merge.held_out import HeldOutRules
 from audiotok.store.stage_columns import Column
 
@@ -142,12 +142,20 @@ def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> 
     return Wiring(
         readers=readers,
         groups=groups,
-        cut=CutConfig.from_sources(sources, "cut" in recompute),
+        cut=CutConfig.from_sources(sources, "cut" in recompute, pins, _whisper_of_transcribe(recipe)),
         filters=place_filters(recipe, columns, groups, sources, pairs.tables_with_audio),
         held_out=build_held_out(recipe.held_out, columns, sources),
         pairs=pairs,
         constants={name: getattr(settings, "constants", {}) for name, settings in settings_by_name.items()},
     )
+
+
+def _whisper_of_transcribe(recipe: Recipe) -> WhisperChoice | None:
+    """Return the model and language of the recipe's first stage of the kind `transcribe`, if it has one."""
+    for name, settings in recipe.stages.items():
+        if (settings.kind or name) == "transcribe":
+            return WhisperChoice(**settings.model_dump(include=set(WhisperChoice._fields)))
+    return None
 
 
 def _open_unmined_readers(

@@ -71,11 +71,21 @@ class SourceColumns(Settings):
 
 
 class CutSettings(Settings):
-    """The keys of a source's `cut`, which cuts long recordings into clips at pauses or by their subtitles."""
+    """The keys of a source's `cut`, which cuts long recordings into clips."""
 
     min_seconds: float = Field(3, ge=0.1)
     max_seconds: float = Field(20, ge=1, le=3600)
     subtitles: bool | Name = True  # whether to use subtitle files, or the language of the ones to use
+    text: bool = False  # take the captions from the text file beside each recording
+    sentences: bool | None = None  # end clips where sentences end; by default, only with `text`
+    # These choose the Whisper model that finds the words' times. By default, they are those of the `transcribe` stage.
+    model: PathOrName | None = None
+    revision: Name | None = None
+    language: Name | None = None
+
+    @property
+    def needs_word_times(self) -> bool:
+        return self.text or bool(self.sentences)
 
     @property
     def bounds_ms(self) -> tuple[int, int]:
@@ -91,6 +101,16 @@ class CutSettings(Settings):
     def _check_bounds_in_order(self) -> Self:
         if self.max_seconds <= self.min_seconds:
             raise ValueError(f"max_seconds ({self.max_seconds:g}) should be over min_seconds ({self.min_seconds:g})")
+        return self
+
+    @model_validator(mode="after")
+    def _check_every_key_has_effect(self) -> Self:
+        if self.text and self.sentences is False:
+            raise ValueError("`text` always cuts at sentences, so remove `sentences: false`")
+        if (self.model or self.language) and not self.needs_word_times:
+            raise ValueError("`model` and `language` go with `sentences: true` or `text: true`")
+        if self.revision and not self.model:
+            raise ValueError("`revision` goes with `model`")
         return self
 
 

@@ -10,6 +10,7 @@ import time
 import warnings
 from collections import deque
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -31,7 +32,10 @@ from audiotok.io import files
 from audiotok.models.checkpoints import find_checkpoint
 from audiotok.models.codecs import find_codec
 from audiotok.models.codecs.base import CodecSettings
+from audiotok.models.speech.alignment.known_text import KnownText
+from audiotok.models.speech.alignment.sentence_cuts import SentenceCutter
 from audiotok.models.speech.error_rates import ErrorRates
+from audiotok.models.speech.word_times import TimedWord
 from audiotok.models.tensors import open_tensors
 from audiotok.pipeline.recipe import load_recipe
 from audiotok.recipe.pair_settings import PairTable, ReadyMadeTokenSettings
@@ -193,6 +197,23 @@ def test_subtitles(tmp_path, name):
         assert isinstance(outcome, BadInput) or isinstance(json.loads(outcome["cuts"]), list)
 
     fuzz(tmp_path / name, SUBTITLES[name], read)
+
+
+def test_known_texts(tmp_path):
+    text = "CHAPTER 1\n\n'It was Mr. Lee\u2019s _boat_[2]—all 25 feet of it,' she\nsaid. 今天。 An over-\nture!"
+    heard = "it was mister lee's boat all twenty five feet of it she said something else an overture"
+    words = [TimedWord(f" {word}", 300 * index + 100, 300 * index + 150) for index, word in enumerate(heard.split())]
+    speech = (np.array([[0, 60_000], [62_000, 90_000]]), np.full(200, 50, np.uint8))
+
+    def align(path):
+        with open(path, encoding="utf-8", errors="replace") as file:
+            known_text = KnownText(file.read(), "en")
+        if known_text.word_count:
+            segments, _ = SentenceCutter(words, "en", speech, (500, 3000), has_text=True).segments_of_text(known_text)
+            assert all(segment.reason or segment.text for segment in segments)
+            assert all(left.start <= left.end <= right.start for left, right in pairwise(segments))
+
+    fuzz(tmp_path / "a.txt", text.encode(), align)
 
 
 @pytest.mark.parametrize("language", ["en", "fr", "zh", "bn"])

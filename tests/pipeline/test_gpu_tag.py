@@ -11,7 +11,7 @@ from audiotok.pipeline.recipe import load_recipe
 from audiotok.pipeline.run import Run
 from audiotok.runtime.workers.base import InProcessWorkers
 from tests.support import stages
-from tests.support.corpus import DMEL, computed, sound
+from tests.support.corpus import DMEL, computed, run, sound, voice
 
 PLUGIN = """
 import time
@@ -117,3 +117,13 @@ def test_gpu_is_guessed_from_the_recipe_and_the_machine(corpus, gpu_driver, keys
     if has_driver:
         gpu_driver.touch()
     assert expects_gpu(load_recipe(corpus.recipe(**keys)), last_device) == expected
+
+
+def test_cut_task_is_tagged_if_it_runs_whisper_on_a_gpu(corpus, server, tiny_whisper, monkeypatch):
+    monkeypatch.setattr("audiotok.pipeline.run.expects_gpu", lambda *_: True)
+    corpus.clip("raw/talk.wav", samples=voice("talk", 3.5))
+    sources = [{"audio": "raw", "cut": {"sentences": True, "model": tiny_whisper}}]
+    run(corpus.recipe(sources=sources))  # With stored results, the next run starts no worker, and has to guess.
+    corpus.run(sources=sources)
+    tasks = server.tasks(server.last_run(), "publish")
+    assert [name.split()[0] for name, task in tasks.items() if "gpu" in task["tags"]] == ["cut"]

@@ -10,5 +10,5 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("AUDIOTOK_TEST_SEEDS", 1))))
-def test_after_any_history_the_dataset_equals_a_clean_run_s_and_no_foreign_file_has_changed(corpus, seed):
-    play(corpus, seed)
+def test_after_any_history_the_dataset_equals_a_clean_run_s_and_no_foreign_file_has_changed(corpus, tiny_whisper, seed):
+    play(corpus, tiny_whisper, seed)

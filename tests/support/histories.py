@@ -17,7 +17,8 @@ from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.history import roll_back
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
-from tests.support.corpus import contents, run, sound, whole
+from tests.support.corpus import contents, run, sound, voice, whole
+from tests.support.transcription import transcriber
 from tests.support.vocabularies import save_small_tokenizer
 
 CHOICES = {
@@ -73,7 +74,8 @@ def failing(name, nth, fault):
 
 
 class History:
-    def __init__(self, corpus, seed):
+    def __init__(self, corpus, whisper, seed):
+        self.whisper = whisper
         self.corpus, self.chance = corpus, random.Random(seed)
         self.rows, self.names = {}, (f"{at}.wav" for at in itertools.count())
         self.keys = {key: self.chance.choice(choices) for key, choices in CHOICES.items()}
@@ -81,6 +83,16 @@ class History:
         corpus.clip("anchor.wav", 0.2)
         corpus.clip("raw/anchor.wav", 1)
         (corpus.root / "raw/anchor.srt").write_text("1\n00:00:00,000 --> 00:00:00,900\nalways\n")
+        corpus.clip("books/book.wav", samples=voice("book", 1))
+        [said] = transcriber(whisper, "en").transcribe([[audiotok.read_audio(corpus.root / "books/book.wav")[0]]])
+        self.texts = [
+            f"{said.text}.",
+            f"A preface that nobody reads.\n\n{said.text.upper()}!",
+            "Other words.",
+            "",
+            None,
+        ]
+        (corpus.root / "books/book.txt").write_text(self.texts[0])
         (corpus.root / "own.py").write_text(PLUGIN.format(step=100))
         self.tokenizer = save_small_tokenizer(corpus.root / "words")
         for name in FOREIGN:
@@ -133,6 +145,13 @@ class History:
         if spans[0][0] > 0:  # Some subtitles also name a speaker, and end with a bad cue.
             text = text.replace("line", "ANN: line", 1) + "3\n00:00:02,000 --> 00:00:01,000\nbackwards\n"
         path.with_suffix(".srt").write_text(text)
+
+    def edit_text(self):
+        """Give the book a text that fits it, one that does not, an empty one, or none."""
+        text = self.chance.choice(self.texts)
+        (self.corpus.root / "books/book.txt").unlink(missing_ok=True)
+        if text is not None:
+            (self.corpus.root / "books/book.txt").write_text(text)
 
     def edit_plugin(self):
         """A changed constant is a warning, until its stage is computed again."""
@@ -215,7 +234,7 @@ class History:
             assert [it["id"] for it in self.corpus.data()] == [it["id"] for it in self.corpus.data(version=number)]
 
     STEPS = (
-        *(add, edit, recaption, rename, delete, add_recording, edit_plugin, edit_export, change_recipe),
+        *(add, edit, recaption, rename, delete, add_recording, edit_text, edit_plugin, edit_export, change_recipe),
         *(kill, stumble, race, damage, gc, roll_back),
     )
 
@@ -224,7 +243,9 @@ class History:
         keys = self.keys | {"stages": self.keys["stages"] | {"size": {}}}
         options = {"audio": {"layout": keys.pop("layout")}, "lm": {"tokenizer": self.tokenizer}}
         exports = [{"format": name, "to": f"{out}/{name}", **options.get(name, {})} for name in EXPORTS]
-        recipe = self.corpus.recipe(store=store, sources=SOURCES, plugins="own.py", exports=exports, **keys)
+        book_cut = {"text": True, "min_seconds": 0.3, "model": self.whisper, "language": "en"}
+        sources = [*SOURCES, {"audio": "books", "cut": book_cut}]
+        recipe = self.corpus.recipe(store=store, sources=sources, plugins="own.py", exports=exports, **keys)
         return run(recipe, override_gates=override_gates, recompute=recompute)
 
     def exported(self, out):
@@ -238,7 +259,7 @@ class History:
             return {
                 name: it
                 for name, it in found.items()
-                if "mine" in name or re.fullmatch(r"(raw/)?[^/]+\.(wav|srt)", name)
+                if "mine" in name or re.fullmatch(r"(raw/|books/)?[^/]+\.(wav|srt|txt)", name)
             }
 
         before = foreign()
@@ -260,9 +281,9 @@ class History:
             assert self.versions.setdefault(version.number, version.manifest["digest"]) == version.manifest["digest"]
 
 
-def play(corpus, seed, rounds=1):
+def play(corpus, whisper, seed, rounds=1):
     """Play a history in which each round has every step once, in an order of its own."""
-    history = History(corpus, seed)
+    history = History(corpus, whisper, seed)
     history.play(History.add)
     for _ in range(rounds):
         for step in history.chance.sample(History.STEPS, len(History.STEPS)):

@@ -25,7 +25,7 @@ from audiotok.ingest.sidecars import read_sidecar_text
 from audiotok.io.array_cells import array_field
 from audiotok.io.digests import digest_file
 from audiotok.models.speech.cutting import SpeechSegment, join_into_clips, segments_from_vad
-from audiotok.models.speech.subtitles import read_subtitles
+from audiotok.models.speech.subtitles import prefer_sentence_ends, read_subtitles
 from audiotok.models.speech.vad import RATE_HZ, Vad, vad_file
 from audiotok.recipe.source_settings import CutSettings
 from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, mark_hidden
@@ -45,10 +45,15 @@ class FindSpeech(ClipStage):
     )
 
     def __init__(self) -> None:
-        self._weights_digest = digest_file(str(vad_file()))
+        self.weights_digest = digest_file(str(vad_file()))
 
     def identity(self) -> dict[str, Any]:
-        return {"weights": self._weights_digest}
+        return {"weights": self.weights_digest}
+
+    @property
+    def outputs(self) -> tuple[StageOutput, ...]:
+        """Return both of this stage's arrays, in the form that another stage lists in its `reads`."""
+        return tuple(StageOutput(self, name) for name in self.schema.names)
 
     def load(self, device: str) -> None:
         super().load(device)
@@ -60,7 +65,7 @@ class FindSpeech(ClipStage):
         return {"segments": segments, "strengths": strengths}
 
 
-class _CutStage(Stage[Any]):
+class CutStage(Stage[Any]):
     """The base of the stages that join a recording's segments of speech into clips of the allowed length."""
 
     revision = 1
@@ -78,15 +83,14 @@ class _CutStage(Stage[Any]):
         return {"cuts": json.dumps(cuts)}
 
 
-class CutAtPauses(_CutStage):
+class CutAtPauses(CutStage):
     """A stage that chooses cuts at the pauses in speech. Its input is the stored result of `FindSpeech`."""
 
     kind = "cut_pauses"
 
     def __init__(self, settings: CutSettings, find_speech: FindSpeech) -> None:
         super().__init__(settings)
-        # `reads` declares the inputs of `process`, which here are both arrays of `FindSpeech`.
-        self.reads = tuple(StageOutput(find_speech, name) for name in find_speech.schema.names)
+        self.reads = find_speech.outputs
         self._find_speech = find_speech
 
     def identity(self) -> dict[str, Any]:
@@ -99,7 +103,7 @@ class CutAtPauses(_CutStage):
             yield self._cuts_result(segments)
 
 
-class CutBySubtitles(_CutStage):
+class CutBySubtitles(CutStage):
     """A stage that chooses cuts from a subtitle file, without reading any audio.
 
     Each input refers to a subtitle file, and its `end_s` is the length of the recording. The result is stored under
@@ -114,9 +118,10 @@ class CutBySubtitles(_CutStage):
     def __init__(self, settings: CutSettings, encoding: str) -> None:
         super().__init__(settings)
         self._encoding = encoding
+        self._keeps_sentences_whole = settings.needs_word_times
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "encoding": self._encoding}
+        return {**super().identity(), "encoding": self._encoding, "sentences": self._keeps_sentences_whole}
 
     def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
         """Yield the cuts for each subtitle file, or a BadInput for a file that cannot be used."""
@@ -126,7 +131,9 @@ class CutBySubtitles(_CutStage):
                 with opener.file(reference) as file:
                     text = read_sidecar_text(file, SUBTITLES, self._encoding)
                 recording_ms = None if reference.end_s is None else math.ceil(reference.end_s * 1000)
-                segments, warnings = read_subtitles(text, recording_ms)
-                yield self._cuts_result(segments) | {"warnings": json.dumps(warnings)}
+                subtitles = read_subtitles(text, recording_ms)
+                if self._keeps_sentences_whole:
+                    subtitles = prefer_sentence_ends(subtitles)
+                yield self._cuts_result(subtitles.segments) | {"warnings": json.dumps(subtitles.warnings)}
             except BadInput as error:
                 yield error

@@ -90,6 +90,8 @@ def stage_inputs_sql(stage: Stage[Any], *extra_columns: str) -> str:
 
     # The extra columns hold lists with one value per caption, so they are unnested together with the captions.
     caption_columns = ["content", "unnest(captions) AS caption"]
+    if stage.depends_on("row_language"):
+        caption_columns.append("row_language")
     caption_columns += [f"unnest({column}) AS {column}" for column in extra_columns]
     return f"""
         SELECT {key_sql(stage)} AS key, key AS item, 0 AS seconds, *

@@ -2,7 +2,8 @@
 
 A partition is a slice of the corpus that fits in memory. The cut step gave each partition a table with a row for each
 recording. Its columns are `position` (the place in the corpus), `id`, `source` (the name of the recipe's input),
-`audio`, `cut_by`, `clips`, and the `DURATION_COLUMNS`: `seconds`, `kept`, `silent`, `too_short` and `too_long`.
+`audio`, `cut_by`, `clips`, and the `DURATION_COLUMNS`: `seconds`, `kept`, `silent`, `too_short` and `too_long`. It
+also has `TEXT_COLUMNS`, for recordings that were cut by a text, and `WORK_COLUMNS`, which count the models' work.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,14 @@ import pyarrow.parquet as pq
 from audiotok.io.counted_warnings import format_warnings
 from audiotok.io.database import Database
 from audiotok.io.scratch_tables import OrderedTable, Table
-from audiotok.steps.cut.cut_recordings import CUT_BY_VAD, DURATION_COLUMNS, RECORDING_SCHEMA
+from audiotok.steps.cut.cut_spans import (
+    DURATION_COLUMNS,
+    RECORDING_SCHEMA,
+    TEXT_COLUMNS,
+    TEXT_DURATION_COLUMNS,
+    WORK_COLUMNS,
+)
+from audiotok.steps.cut.heard_words import WindowCounts
 from audiotok.steps.merge.corpus_records import ProcessedPartition, scratch_folder_of
 
 MAX_LISTED_RECORDINGS = 1000  # in a run's summary; the published table has all of them
@@ -26,7 +34,8 @@ class RecordingTotals(NamedTuple):
     table: OrderedTable  # one row per recording, which is published as the version's `recordings` table
     summary: dict[str, Any]  # the total seconds of each kind, and under "each" the first recordings' rows
     sources: list[str]  # the names of the sources that had recordings
-    vad_count: int  # how many recordings had no subtitles, and so were cut by voice activity detection
+    vad_count: int  # how many recordings had no subtitles, and so needed voice activity detection
+    windows: WindowCounts | None = None  # the windows whose words Whisper times, if any recording needs that
 
 
 def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> RecordingTotals | None:
@@ -36,12 +45,17 @@ def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> 
         return None
     db.load("listed_recordings", RECORDING_SCHEMA, _read_all_batches(tables))
     # The user's table may list a recording twice. Only the first listing counts.
-    db.create(
-        "recordings",
-        "SELECT * EXCLUDE (id) FROM listed_recordings QUALIFY position = min(position) OVER (PARTITION BY id)",
-    )
-    sums_sql = ", ".join(f"round(coalesce(sum({column}), 0), 3) AS {column}" for column in DURATION_COLUMNS)
-    [totals] = db.dicts(f"SELECT count(*) AS recordings, {sums_sql} FROM recordings")
+    db.create("first_listings", "FROM listed_recordings QUALIFY position = min(position) OVER (PARTITION BY id)")
+    has_texts = db.value("SELECT count(text_words) > 0 FROM first_listings")
+    unpublished_columns = ["id", *WORK_COLUMNS, *(() if has_texts else TEXT_COLUMNS)]
+    db.create("recordings", f"SELECT * EXCLUDE ({', '.join(unpublished_columns)}) FROM first_listings")
+
+    duration_columns = [*DURATION_COLUMNS, *(TEXT_DURATION_COLUMNS if has_texts else ())]
+    sums = [f"round(coalesce(sum({column}), 0), 3) AS {column}" for column in duration_columns]
+    if has_texts:
+        sums += [f"sum({column})::BIGINT AS {column}" for column in ("text_words", "unread_words")]
+    [totals] = db.dicts(f"SELECT count(*) AS recordings, {', '.join(sums)} FROM recordings")
+    [window_sums] = db.rows("SELECT sum(windows), sum(missing_windows), sum(missing_seconds) FROM first_listings")
     first_recordings = db.dicts(
         f"SELECT * EXCLUDE (position) FROM recordings ORDER BY position LIMIT {MAX_LISTED_RECORDINGS}"
     )
@@ -49,7 +63,8 @@ def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> 
         table=db.to_ordered_parquet("FROM recordings", scratch_folder_of(partitions)),
         summary=totals | {"each": first_recordings},
         sources=[name for (name,) in db.rows("SELECT DISTINCT source FROM recordings")],
-        vad_count=db.value("SELECT count(*) FROM recordings WHERE cut_by = ?", CUT_BY_VAD),
+        vad_count=db.value("SELECT count(*) FROM first_listings WHERE used_vad"),
+        windows=None if window_sums[0] is None else WindowCounts(*window_sums),
     )
 
 

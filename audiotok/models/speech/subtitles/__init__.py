@@ -13,6 +13,7 @@ its speaker. All times are whole milliseconds. The modules of this package run i
 
 from typing import NamedTuple
 
+from audiotok.models.speech.alignment.sentence_ends import ends_with_punctuation, ends_with_terminal_mark
 from audiotok.models.speech.cutting import SpeechSegment
 from audiotok.models.speech.subtitles.cues import TIMING_TOLERANCE_MS
 from audiotok.models.speech.subtitles.formats import read_cues
@@ -27,10 +28,13 @@ from audiotok.models.speech.subtitles.timeline import (
     separate_titles,
 )
 
-__all__ = ["TIMING_TOLERANCE_MS", "Subtitles", "parse_subtitles", "read_subtitles"]
+__all__ = ["TIMING_TOLERANCE_MS", "Subtitles", "parse_subtitles", "prefer_sentence_ends", "read_subtitles"]
 
 _UNSURE_LABELS_WARNING = "Subtitles whose captions keep a `Name:` that may be a speaker's label (write it as `NAME:`)"
 _LINGERING_WARNING = "Subtitles in which most cues overlap, so that each cue was ended where the next one starts"
+_UNPUNCTUATED_WARNING = "Subtitles that have no full stops, so that their clips may end inside a sentence"
+_COST_AFTER_CLAUSE = 3
+_COST_INSIDE_CLAUSE = 6
 
 
 class Subtitles(NamedTuple):
@@ -60,6 +64,21 @@ def read_subtitles(text: str, recording_ms: int | None = None) -> Subtitles:
     if cues_linger:
         warnings.append(_LINGERING_WARNING)
     return Subtitles(insert_rejected(segments, bad_cues + titles) + late_segments, warnings)
+
+
+def prefer_sentence_ends(subtitles: Subtitles) -> Subtitles:
+    """Make it costly to cut after a segment that does not end a sentence, so that a sentence's cues are joined."""
+    if not any(ends_with_terminal_mark(segment.text) for segment in subtitles.segments):
+        return subtitles._replace(warnings=[*subtitles.warnings, _UNPUNCTUATED_WARNING])
+    segments = []
+    for segment in subtitles.segments:
+        if ends_with_terminal_mark(segment.text):
+            segments.append(segment)
+        elif ends_with_punctuation(segment.text):
+            segments.append(segment._replace(cut_cost=_COST_AFTER_CLAUSE))
+        else:
+            segments.append(segment._replace(cut_cost=_COST_INSIDE_CLAUSE))
+    return subtitles._replace(segments=segments)
 
 
 def parse_subtitles(text: str) -> list[SpeechSegment]:

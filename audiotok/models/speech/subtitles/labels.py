@@ -34,7 +34,7 @@ _SPOKEN_WORD = re.compile(
 )
 
 
-class Piece(NamedTuple):
+class LinePiece(NamedTuple):
     """A line of a cue, or a part of a line, that one person says."""
 
     text: str  # This is empty if the line has only a mark or a label.
@@ -52,7 +52,7 @@ class _Candidate(NamedTuple):
     starts_cue: bool
 
 
-def remove_labels(cues: list[list[Piece]]) -> tuple[list[list[Piece]], bool]:
+def remove_labels(cues: list[list[LinePiece]]) -> tuple[list[list[LinePiece]], bool]:
     """Move each label from its piece's `text` to its `label`. Each cue is given as the list of its pieces.
 
     Also return True if some text was left that may be a label.
@@ -75,7 +75,7 @@ def remove_labels(cues: list[list[Piece]]) -> tuple[list[list[Piece]], bool]:
     return labelled_cues, bool(unsure_names)
 
 
-def _find_candidate(piece: Piece, starts_cue: bool) -> _Candidate | None:
+def _find_candidate(piece: LinePiece, starts_cue: bool) -> _Candidate | None:
     """Return the words before the colon at the start of a piece, or None if they cannot be a label."""
     match = _LABEL.match(piece.text)
     if not match:

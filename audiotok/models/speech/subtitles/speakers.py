@@ -15,7 +15,7 @@ from itertools import count
 
 from audiotok.models.speech.cutting import SpeechSegment
 from audiotok.models.speech.subtitles.cues import Cue
-from audiotok.models.speech.subtitles.labels import Piece, remove_labels
+from audiotok.models.speech.subtitles.labels import LinePiece, remove_labels
 from audiotok.models.speech.text_joining import join_texts
 
 _DASHES = "-\u2010\u2013—\uff0d"
@@ -55,7 +55,7 @@ def assign_speakers(cues: list[Cue]) -> tuple[list[SpeechSegment], bool]:
     return segments, has_unsure_labels
 
 
-def _split_into_pieces(cue: Cue, previous_cue_text: str) -> Iterator[Piece]:
+def _split_into_pieces(cue: Cue, previous_cue_text: str) -> Iterator[LinePiece]:
     """Yield the pieces of a cue, each with its mark taken off its text."""
     opens_with_dash = cue.lines[0].text[0] in _DASHES
     text_before = previous_cue_text
@@ -71,11 +71,11 @@ def _split_into_pieces(cue: Cue, previous_cue_text: str) -> Iterator[Piece]:
                 is_inside_sentence = index > 0 and not opens_with_dash and not text_before.endswith(_SENTENCE_ENDS)
                 if follows_dash or is_inside_sentence:
                     mark = None
-            yield Piece(text[mark.end() :], line.voice, mark[1]) if mark else Piece(text, line.voice)
+            yield LinePiece(text[mark.end() :], line.voice, mark[1]) if mark else LinePiece(text, line.voice)
             text_before = text
 
 
-def _follow_speakers(pieces_by_cue: list[list[Piece]]) -> Iterator[list[Speaker]]:
+def _follow_speakers(pieces_by_cue: list[list[LinePiece]]) -> Iterator[list[Speaker]]:
     """Yield, for each cue, the speaker of each of its pieces that has any text."""
     unnamed_speakers = count()
     speaker: Speaker = next(unnamed_speakers)

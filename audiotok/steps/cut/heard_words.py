@@ -1,0 +1,104 @@
+"""Get the words of whole recordings from Whisper, which transcribes them one window at a time.
+
+A *window* is up to 30 s of a recording. A *stage* is a computation whose results are stored. Its input table has the
+columns `key`, under which a result is stored, and `wanted`, which is true for the rows to compute.
+"""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from audiotok.errors import BadInput
+from audiotok.io.database import select_in_memory
+from audiotok.io.scratch_tables import with_columns
+from audiotok.runtime.stage_inputs import result_keys
+from audiotok.runtime.stage_runner import StageRunner
+from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
+from audiotok.steps.cut.cut_config import CutConfig, WordStages
+from audiotok.steps.probe.probe_records import PartitionProber
+
+# A window's `content` is a hash of its recording's hash and its times.
+_WINDOW_SQL = """
+    * REPLACE (
+        md5(concat_ws(' ', content, 'window', start_ms, end_ms)) AS content,
+        start_ms / 1000 AS start_s,
+        end_ms / 1000 AS end_s,
+        (end_ms - start_ms) / 1000 AS seconds
+    )"""
+
+
+class WindowCounts(NamedTuple):
+    """How many windows a recording has. Some are missing only in a plan, which does not run Whisper."""
+
+    total: int = 0
+    missing: int = 0
+    missing_seconds: float = 0
+
+
+class HeardRecording(NamedTuple):
+    """What Whisper heard in one recording."""
+
+    # The stored text of each window, or the error in one of them. This is None if they are not needed or are missing.
+    words: list[str] | BadInput | None
+    windows: WindowCounts
+
+
+def get_heard_words(
+    recordings: pa.Table,
+    needs_words: pa.ChunkedArray,
+    stages: WordStages,
+    config: CutConfig,
+    prober: PartitionProber,
+    runner: StageRunner,
+) -> list[HeardRecording]:
+    """Count each recording's windows, and get the words of the recordings for which `needs_words` is true.
+
+    `recordings` is the table of inputs that the voice activity detector was run on.
+    """
+    stored_windows = prober.get_or_compute(stages.windows, recordings, config.recompute)["windows"]
+    windows_by_recording = [json.loads(text or "[]") for text in stored_windows.to_pylist()]
+    needed_windows: list[list[list[int]]] = [
+        windows if is_needed else []
+        for windows, is_needed in zip(windows_by_recording, needs_words.to_pylist(), strict=True)
+    ]
+    inputs = _window_inputs(recordings, needed_windows, stages)
+    if config.may_run_whisper:
+        results = prober.get_or_compute(stages.words, inputs, config.recompute)
+        is_missing = pa.repeat(False, len(inputs))
+    else:
+        results, is_missing = runner.find_missing(stages.words, inputs, config.recompute)
+
+    heard = []
+    end = 0
+    for windows, is_needed in zip(windows_by_recording, needs_words.to_pylist(), strict=True):
+        if not is_needed:
+            heard.append(HeardRecording(None, WindowCounts(len(windows))))
+            continue
+        own_rows = slice(end, end + len(windows))
+        end = own_rows.stop
+        missing_seconds = inputs["seconds"][own_rows].filter(is_missing[own_rows])
+        counts = WindowCounts(len(windows), len(missing_seconds), pc.sum(missing_seconds).as_py() or 0)
+        heard.append(HeardRecording(None if counts.missing else _words_or_error(results[own_rows]), counts))
+    return heard
+
+
+def _window_inputs(recordings: pa.Table, windows_by_recording: list[list[list[int]]], stages: WordStages) -> pa.Table:
+    """Return a table of inputs with a row for each window, which is given as its start and end in milliseconds."""
+    counts = [len(windows) for windows in windows_by_recording]
+    times_ms = np.array([window for windows in windows_by_recording for window in windows], np.int64).reshape(-1, 2)
+    inputs = recordings.select(["content", "gain_db", "row_language", "seconds", "wanted", *AUDIO_COLUMNS])
+    inputs = inputs.take(np.repeat(np.arange(len(recordings)), counts))
+    inputs = with_columns(inputs, {"start_ms": pa.array(times_ms[:, 0]), "end_ms": pa.array(times_ms[:, 1])})
+    inputs = select_in_memory(_WINDOW_SQL, inputs)
+    return with_columns(inputs, {"key": result_keys(stages.words, inputs)})
+
+
+def _words_or_error(window_results: pa.Table) -> list[str] | BadInput:
+    """Return the stored text of each of a recording's windows, or the first error among them."""
+    failed = window_results.filter(window_results["reason"].is_valid())
+    if len(failed):
+        return BadInput(failed["reason"][0].as_py(), failed["detail"][0].as_py())
+    return list(window_results["heard"].to_pylist())
