@@ -41,6 +41,7 @@ from audiotok.runtime.progress import Progress
 from audiotok.runtime.stage_inputs import drop_duplicate_keys, result_keys
 from audiotok.runtime.workers.base import Workers
 from audiotok.stages.base import Stage, StageOutput
+from audiotok.store.recompute_markers import mark_as_recomputed
 from audiotok.store.result_index import ResultIndex
 
 # The messages that the decoders give when the disk or the network fails.
@@ -253,11 +254,15 @@ class StageRunner:
         """Return a mask of the wanted inputs that have no usable stored result.
 
         `stored` is what `find` gave for the inputs. A result of this run or a later one is always usable. An older
-        result is usable unless `recompute` is set, or it is a rejection that may not happen again.
+        result is usable unless `recompute` is set, or it is a rejection that may not happen again, or an earlier
+        `recompute` may have replaced it with a result that is now lost.
         """
+        index = self._folder_state(stage).index
+        assert index  # Finding `stored` opened it.
+        may_be_replaced = pc.less(stored["shard"], index.oldest_trusted_run)
         # A shard's name starts with its run's id, and ids sort by time. The mask is null where nothing is stored.
         is_from_this_run_or_later = pc.greater(stored["shard"], self._run_id)
-        ignore_if_older = pc.or_(_may_be_transient_error(stage, stored), recompute)
+        ignore_if_older = pc.or_(pc.or_(_may_be_transient_error(stage, stored), may_be_replaced), recompute)
         is_usable = pc.or_(is_from_this_run_or_later, pc.invert(ignore_if_older))
         return pc.and_not(inputs["wanted"], is_usable.fill_null(False))
 
@@ -299,7 +304,7 @@ class StageRunner:
             pending_progress_counts = {}
             try:
                 if len(unclaimed_inputs):
-                    self._compute_and_index(stage, folder, unclaimed_inputs, audio_cache, is_shortcut)
+                    self._compute_and_index(stage, folder, unclaimed_inputs, audio_cache, is_shortcut, recompute)
                     computed_count += len(unclaimed_inputs)
             except BaseException:
                 folder.is_stale = True
@@ -319,6 +324,7 @@ class StageRunner:
         inputs: pa.Table,
         audio_cache: DecodedAudioCache | None,
         is_shortcut: bool,
+        recompute: bool,
     ) -> None:
         """Run jobs for all of `inputs`, and add the results of those that succeed to the index.
 
@@ -328,6 +334,9 @@ class StageRunner:
         new_index_rows, errors = self._dispatcher.run_jobs(
             stage, inputs, output_folder, audio_cache, count_as_computed=not is_shortcut
         )
+        if recompute:
+            for shard in {name for rows in new_index_rows for name in rows["shard"].unique().to_pylist()}:
+                mark_as_recomputed(f"{output_folder}/{shard}")
         with folder.lock:
             self._current_index(stage, folder).add(new_index_rows)
         if errors:

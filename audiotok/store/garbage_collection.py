@@ -23,6 +23,7 @@ from audiotok.io import files
 from audiotok.io.folder_walk import FolderWalk
 from audiotok.store.history import PINNED_FOLDER
 from audiotok.store.leases import hold_lease, live_leases, new_run_id
+from audiotok.store.recompute_markers import existing_markers
 from audiotok.store.shards import holds_arrays, list_shards
 from audiotok.store.table_cache import CHECKSUM_SUFFIX, WANTED_SHARDS_FILE
 from audiotok.store.versions import TAKEN_FOLDER, Store, Version
@@ -122,7 +123,9 @@ def _find_garbage(store: Store, keep: int | None, gc_lease_name: str) -> _Garbag
         uris += _partial_files(store.uri, modified_before=math.inf)
         uris += _unused_cached_tables(store)
         if keep and kept_versions:
-            uris += _unneeded_shards(store, kept_versions)
+            unneeded_shards = _unneeded_shards(store, kept_versions)
+            # Markers go first, because a marker without its shard would make a run distrust the stage's older results.
+            uris += existing_markers(unneeded_shards) + unneeded_shards
     return _Garbage(uris, table_folders, removed_numbers, kept_numbers, busy)
 
 

@@ -37,6 +37,7 @@ from audiotok.io.digests import HEX_DIGITS
 from audiotok.io.parquet_batches import read_batches
 from audiotok.io.scratch_tables import new_scratch_path
 from audiotok.store.damage import find_damaged_shards
+from audiotok.store.recompute_markers import oldest_trusted_run
 from audiotok.store.shards import SHARD_NAME, index_schema, read_shard_index
 from audiotok.store.table_cache import matches_checksum, write_checksum
 
@@ -73,6 +74,10 @@ def _may_have_repeated_keys(entries: pa.Table) -> bool:
     return not np.diff(hashes).all()  # a difference of 0 means that two neighbouring hashes are equal
 
 
+def _only_shards(stat_by_name: dict[str, files.FileStat]) -> dict[str, files.FileStat]:
+    return {name: stat for name, stat in stat_by_name.items() if SHARD_NAME.fullmatch(name)}
+
+
 class _HashFile(NamedTuple):
     """A scratch file with an array of shape [2, length]: sorted hashes of keys, and their entry numbers."""
 
@@ -99,19 +104,22 @@ class ResultIndex:
         self._chunk_starts = [0]  # the number of each chunk's first entry, followed by the total number of entries
         self._hash_files: list[_HashFile] = []
 
-        listed = self._list_shards()
+        listing = files.stat_folder(folder)
+        listed = _only_shards(listing)
         self._saved_stats = self._read_saved_stats()
         damaged = find_damaged_shards(folder, listed, self._saved_stats, heal=heal)
         self.newly_damaged = [f"{folder}/{name}" for name in sorted(damaged.new)]
         self._damaged = damaged.all
         # The size and etag of each intact shard at the time of that check.
         self._checked_stats = {name: stat for name, stat in listed.items() if name not in damaged.all}
+        # A result in a shard whose name sorts before this may have been replaced by one that is now lost.
+        self.oldest_trusted_run = oldest_trusted_run(listing, self._checked_stats)
         self.add(self._read_saved_entries())
         self._add_shards(set(self._checked_stats))
 
     def _list_shards(self) -> dict[str, files.FileStat]:
         """Return the size and etag of each shard that is in the folder now, by file name."""
-        return {name: stat for name, stat in files.stat_folder(self.folder).items() if SHARD_NAME.fullmatch(name)}
+        return _only_shards(files.stat_folder(self.folder))
 
     def _read_saved_stats(self) -> dict[str, files.FileStat]:
         """Return the size and etag of each shard in the saved index, or {} if that index is missing or damaged."""

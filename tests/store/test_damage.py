@@ -1,6 +1,7 @@
 """A damaged shard, or a wrong clock, costs no more than it must."""
 
 import time
+from pathlib import Path
 
 import pytest
 
@@ -77,7 +78,27 @@ def test_recompute_computes_after_a_run_whose_clock_was_ahead(corpus, monkeypatc
         patch.setattr(time, "time_ns", lambda: now() + 3600 * 10**9)
         run(corpus.recipe(), limit=limit)
     for _ in range(2):
-        before = set(corpus.store.glob("results/codec-*/*"))
+        before = set(corpus.store.glob("results/codec-*/*.parquet"))
         assert computed(run(corpus.recipe_path, recompute=["codec"])) == {"codec": 2}
-        new = set(corpus.store.glob("results/codec-*/*")) - before
+        new = set(corpus.store.glob("results/codec-*/*.parquet")) - before
         assert Store(corpus.store).version().shards() == set(map(str, new))
+
+
+@pytest.mark.parametrize("lose", [flip_a_bit, Path.unlink])
+def test_losing_a_recomputed_shard_does_not_bring_back_the_results_that_it_replaced(corpus, shard, lose):
+    run(corpus.recipe(), recompute=["codec"])
+    [newer] = set(shard.parent.glob("*.parquet")) - {shard}
+    assert computed(corpus.run()) == {"codec": 0}
+    lose(newer)
+    assert [computed(corpus.run()) for _ in range(2)] == [{"codec": 6}, {"codec": 0}]
+    assert not any(uri.endswith(shard.name) for uri in Store(corpus.store).version().shards())
+
+
+def test_a_recomputed_shard_that_gc_removes_costs_no_other_result(corpus, shard):
+    run(corpus.recipe(), recompute=["codec"], limit=1)
+    header, _first_row, *other_rows = (corpus.root / "clips.csv").read_text().splitlines()
+    (corpus.root / "clips.csv").write_text("\n".join([header, *other_rows]))
+    run(corpus.recipe(), override_gates=True)
+    collect_garbage(Store(corpus.store), keep=1)
+    assert list(shard.parent.iterdir()) == [shard]
+    assert computed(corpus.run()) == {"codec": 0}
