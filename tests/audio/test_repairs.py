@@ -175,6 +175,7 @@ def test_wav_whose_header_counts_its_own_bytes_is_whole(uncounted):
         facts(overstated[:-100])
 
 
+@pytest.mark.slow
 def test_whole_wav_that_an_earlier_release_stored_as_truncated_is_probed_again(corpus, monkeypatch):
     corpus.captioned(2)
     content = (corpus.root / "1.wav").read_bytes()

@@ -130,6 +130,7 @@ def test_terminal_shows_bars_with_a_rate(corpus, server):
         (set(), "dmel", None),
     ],
 )
+@pytest.mark.slow
 def test_demo_writes_a_recipe_for_the_models_that_the_hub_serves(tmp_path, monkeypatch, caplog, served, codec, clap):
     def find(model, *_):
         if model not in served:

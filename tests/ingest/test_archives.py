@@ -66,6 +66,7 @@ def test_clips_are_what_webdataset_writes_and_reads_back(corpus, suffix):
         assert np.array_equal(clip["tokens"], audiotok.load_codec("dmel").encode([played])[0])
 
 
+@pytest.mark.slow
 def test_new_shard_is_the_only_one_opened_and_a_loose_copy_is_not_encoded_again(corpus, monkeypatch):
     for name in ("b", "d"):
         (corpus.root / f"{name}.tar").write_bytes(tar(samples(name, name * 2)))
@@ -120,6 +121,7 @@ def test_cut_tar_gives_its_whole_samples_and_one_reject(tmp_path, mode):
 @pytest.mark.parametrize(
     "options", [{}, {"method": zipfile.ZIP_STORED}, {"file": Pipe}], ids=["plain", "stored", "piped"]
 )
+@pytest.mark.slow
 def test_cut_zip_gives_its_whole_members_and_one_reject(corpus, options):
     content = zipped({f"{key}.wav": wav(key) for key in "abcd"}, **options)
     (corpus.root / "a.zip").write_bytes(content[: content.index(b"c.wav") + 500])
@@ -176,6 +178,7 @@ def test_zip_member_that_is_damaged_or_longer_than_it_says_is_rejected(corpus):
     assert corpus.run(sources={"audio": "a.zip"}, stages={})["reasons"] == {"undecodable": 2}
 
 
+@pytest.mark.slow
 def test_table_inside_or_beside_an_archive_gives_what_the_folder_does(corpus, monkeypatch):
     monkeypatch.setattr("audiotok.io.scratch.IN_MEMORY_BYTES", 1000)
     table = "file_name,text,start,end\nwavs/é.wav,one,,\nwavs\\B.wav,two,0.02,0.08\nwavs/gone.wav,three,,\n"

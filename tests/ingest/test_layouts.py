@@ -199,6 +199,7 @@ def test_channel_column(tmp_path, cells, channels):
     assert [it.channel for it in read(table=tmp_path / "a.csv")[1]] == channels
 
 
+@pytest.mark.slow
 def test_spans_in_any_unit_and_of_one_channel_are_the_same_sound(corpus):
     call = np.stack([sound("agent", 2, 8000), sound("caller", 2, 8000)], 1)
     corpus.clip("call.wav", samples=call, rate=8000, subtype="FLOAT")

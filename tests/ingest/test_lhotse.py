@@ -63,6 +63,7 @@ def check(corpus, cuts):
 
 
 @pytest.mark.parametrize("name", ["cuts.jsonl.gz", "cuts.json"])
+@pytest.mark.slow
 def test_clips_are_what_lhotse_reads_from_its_cuts(corpus, cuts, name):
     (corpus.root / "data").mkdir()
     cuts = type(cuts).from_cuts(cut.truncate(offset=0.25, duration=2.5) for cut in cuts)

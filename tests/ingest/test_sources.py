@@ -118,6 +118,7 @@ def test_spans_and_windows_are_clips_cut_from_a_recording(corpus):
     assert (again["changed"], again["files"], computed(again)) == (False, {"digested": 0, "probed": 0}, {"codec": 0})
 
 
+@pytest.mark.slow
 def test_filters_are_counted_one_by_one_before_any_model_and_recompute_nothing(corpus):
     video = {
         "cap": "t",
@@ -170,6 +171,7 @@ def test_filters_are_counted_one_by_one_before_any_model_and_recompute_nothing(c
         plan(corpus.recipe(**keys, filters={"own": True}))
 
 
+@pytest.mark.slow
 def test_share_of_short_clips_is_dropped_by_content(corpus):
     names = corpus.captioned(90)
     filters = {"drop_short": {"under_seconds": 0.52, "share": 0.5}}

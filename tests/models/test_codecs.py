@@ -65,6 +65,7 @@ def cases(tmp_path_factory, tiny_mimi):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_contract(cases, kind):
     case, codec = cases[kind], audiotok.load_codec(cases[kind].model)
     rate, hop = codec.geometry.sample_rate_hz, codec.geometry.frame_samples
@@ -123,6 +124,7 @@ def test_each_codec_runs_from_a_recipe_on_real_speech(corpus, cases, kind):
 
 
 @pytest.mark.parametrize("kind", ["mimi", "encodec", "dac", "xcodec"])
+@pytest.mark.slow
 def test_decoding_equals_transformers_and_a_missing_tensor_is_an_error(cases, kind, tmp_path):
     folder = cases[kind].model
     codec, model = audiotok.load_codec(folder, 2), transformers.AutoModel.from_pretrained(folder).eval()
@@ -189,6 +191,7 @@ def test_nanocodec_gives_nemo_s_own_tokens_whole_and_in_pieces(monkeypatch, piec
 @pytest.mark.parametrize(
     ("activation", "pad_mode"), [("elu", "zeros"), ("snake", "replicate"), ("half_snake", "reflect")]
 )
+@pytest.mark.slow
 def test_nanocodec_follows_its_config(tmp_path, activation, pad_mode):
     plain, *archive = nemo.seeded_nano(down_sample_rates=[2, 5, 8], activation=activation, pad_mode=pad_mode)
     clip = sound("a", 3, 22_050)
@@ -237,6 +240,7 @@ def test_nemo_archive_is_read_strictly_and_runs_no_code(tmp_path):
 
 
 @pytest.mark.parametrize("stride", [2, 4])
+@pytest.mark.slow
 def test_onnx_windows_lose_no_token_at_any_length(tmp_path, stride):
     path = graphs.save_graph(tmp_path / "a.onnx", stride, save_as_external_data=True, location="a.data")
     codec, samples = audiotok.load_codec(tmp_path), sound("long", 60)

@@ -69,6 +69,7 @@ def exactly(x, weight, bias=None, stride=1, dilation=1):
 @pytest.mark.parametrize(
     ("inputs", "outputs", "taps", "stride", "dilation"), [(1, 64, 7, 1, 1), (24, 24, 11, 1, 5), (32, 160, 8, 4, 1)]
 )
+@pytest.mark.slow
 def test_split_product_is_as_exact_as_float32(activation, inputs, outputs, taps, stride, dilation):
     x, weight, bias, gain = noise(600, inputs), noise(outputs, inputs, taps) / 8, noise(outputs), noise(outputs)
     act = activation or (lambda it: it)

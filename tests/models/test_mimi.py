@@ -31,6 +31,7 @@ def real_clips():
     return clips
 
 
+@pytest.mark.slow
 def test_last_frames_equal_transformers_wherever_a_clip_ends(tiny_mimi):
     edges = [edge + step for edge in (4, 20, 120, 960, 1920, 3840, 7680, 64 * 1920) for step in (-1, 0, 1)]
     lengths = [1, *edges, *np.random.default_rng(0).integers(1, 30_000, 40)]

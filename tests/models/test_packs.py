@@ -55,6 +55,7 @@ def test_packs_give_the_tokens_of_the_cpu_s_own_path(case):
     assert agreement([it[[0, -1]] for it in tokens], [it[[0, -1]] for it in codec.encode(clips)]) >= 0.99
 
 
+@pytest.mark.slow
 def test_a_clip_s_neighbours_change_no_token_even_if_they_overflow_or_fail(case):
     codec, clips, tokens = case
 
@@ -68,6 +69,7 @@ def test_a_clip_s_neighbours_change_no_token_even_if_they_overflow_or_fail(case)
     assert agreement([encode(packed(codec), [clip])[0] for clip in clips[:3]], tokens[:3]) == 1
 
 
+@pytest.mark.slow
 def test_packs_fill_by_frames_and_halve_on_running_out_of_memory(case, monkeypatch):
     codec, clips, tokens = case
     encoder, sizes, room = packed(codec), [], 70
@@ -86,6 +88,7 @@ def test_packs_fill_by_frames_and_halve_on_running_out_of_memory(case, monkeypat
     assert room // 2 <= encoder.pack_frames < 128
 
 
+@pytest.mark.slow
 def test_next_pack_is_started_before_the_last_is_waited_for(case, monkeypatch):
     codec, clips, _ = case
     events = []
@@ -126,6 +129,7 @@ def test_compiled_elu_is_as_exact_as_float32():
     np.testing.assert_allclose(ours, torch.nn.functional.elu(torch.tensor(x).double()), rtol=3e-7)
 
 
+@pytest.mark.slow
 def test_lower_precision_is_asked_for_and_has_results_of_its_own(corpus, tiny_mimi):
     corpus.captioned(3)
     for precision in ({}, {"precision": "bfloat16"}):

@@ -39,6 +39,7 @@ class ProductsSeen(torch.overrides.TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
+@pytest.mark.slow
 def test_tf32_is_off_for_every_product_of_every_model_and_is_then_put_back(tf32, tiny_mimi, tiny_clap, tiny_whisper):
     embedder = audiotok.load_embedder(tiny_clap)
     for work in (

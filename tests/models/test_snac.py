@@ -34,6 +34,7 @@ def test_full_size_tokens_equal_the_makers_to_the_last_frame(tmp_path, khz, slot
 
 
 @pytest.mark.parametrize("khz", [24, 44])
+@pytest.mark.slow
 def test_pieces_and_packs_change_no_token(tmp_path, monkeypatch, khz):
     monkeypatch.setattr(encoder, "CHUNK_FRAMES", 8)
     plain, codec = save_snac(tmp_path, khz, **NARROW), audiotok.load_codec(tmp_path)

@@ -46,6 +46,7 @@ def mixed(corpus):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_layout_goes_back_in_as_the_same_clips_and_has_the_same_bytes_anywhere(mixed, layout):
     mixed.run(sources=mixed.sources, exports=[audio(layout=layout), audio("elsewhere/{version}", layout=layout)])
     assert contents(mixed.root / "out") == contents(mixed.root / "elsewhere/1")
@@ -74,6 +75,7 @@ def test_cut_clips_are_written_at_the_rate_and_the_loudness(corpus):
 
 
 @pytest.mark.parametrize("options", [{"layout": "ljspeech"}, {"layout": "webdataset", "shard_mb": 0.14}])
+@pytest.mark.slow
 def test_only_new_clips_are_written_and_only_our_stale_files_go(corpus, monkeypatch, options):
     written, write = [], write_clips.write_pcm16
     monkeypatch.setattr(write_clips, "write_pcm16", lambda *arguments: written.append(write(*arguments)))
@@ -132,6 +134,7 @@ def test_webdataset_reads_the_tars(mixed):
         np.testing.assert_array_equal(soundfile.read(io.BytesIO(sample["flac"]), dtype="float32")[0], heard(clip))
 
 
+@pytest.mark.slow
 def test_qwen3_lines_have_codes_and_one_reference_for_each_speaker(corpus, tmp_path):
     mimi = seeded.save_mimi(tmp_path / "mimi", 4, **seeded.TINY_MIMI | {"num_quantizers": 17})
     stages = {"codec": {"model": seeded.save_qwen3(tmp_path / "qwen3", mimi)}}
@@ -202,6 +205,7 @@ def test_scratch_disk_that_fills_in_a_flac_s_last_frame_leaves_no_cut_file_in_a_
     assert contents(corpus.root / "out") == {}
 
 
+@pytest.mark.slow
 def test_held_run_leaves_an_export_that_it_cannot_write_and_warns(corpus):
     corpus.captioned(2)
     corpus.run(stages={}, exports=[audio()])

@@ -33,6 +33,7 @@ def without_digests(layout_path):
 
 
 @pytest.mark.parametrize("case", EXPORTS)
+@pytest.mark.slow
 def test_edit_of_the_same_size_stops_the_export_until_the_file_is_moved_away(corpus, case):
     export, name = EXPORTS[case]
     corpus.captioned(1)
@@ -58,6 +59,7 @@ def test_edited_clip_is_not_removed_with_its_row(corpus):
     assert clip.exists()
 
 
+@pytest.mark.slow
 def test_export_of_an_earlier_release_is_taken_over_unless_it_was_edited(corpus):
     export, name = EXPORTS["ljspeech"]
     corpus.captioned(1)
@@ -77,6 +79,7 @@ def test_export_of_an_earlier_release_is_taken_over_unless_it_was_edited(corpus)
         corpus.run(exports=[export])
 
 
+@pytest.mark.slow
 def test_edit_after_a_killed_swap_is_kept(corpus, monkeypatch):
     export, name = EXPORTS["ljspeech"]
     corpus.captioned(1)

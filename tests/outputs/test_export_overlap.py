@@ -38,6 +38,7 @@ def exported(corpus):
         ({"table": "copied.csv"}, {"format": "parquet", "to": "out/train"}),
     ],
 )
+@pytest.mark.slow
 def test_export_whose_folder_holds_its_own_source_is_refused(exported, source, export):
     before = [contents(exported.root / folder) for folder in ("out", "tars")]
     with pytest.raises(AudiotokError, match=READS_IT):
@@ -88,6 +89,7 @@ def test_lm_export_spares_its_own_tokenizer_and_a_plug_in(corpus):
         ({"audio": "data"}, audio(".")),
     ],
 )
+@pytest.mark.slow
 def test_export_beside_a_source_that_cannot_find_it_is_written(corpus, source, export):
     corpus.clip("data/a.wav")
     (corpus.root / "data/a.txt").write_text("a")

@@ -75,6 +75,7 @@ def by_id(splits, rows, cells_of=lambda row: row):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.slow
 def test_every_export_is_read_back_with_the_same_rows(corpus, seed):
     rows, columns = random_rows(corpus, random.Random(seed))
     tokenizer = vocabularies.save_small_tokenizer(corpus.root / "words")
@@ -116,6 +117,7 @@ def test_every_export_is_read_back_with_the_same_rows(corpus, seed):
 
 
 @pytest.mark.parametrize("layout", ["folder", "webdataset"])
+@pytest.mark.slow
 def test_stage_s_column_never_replaces_the_caption_the_audio_or_the_span(corpus, layout):
     corpus.captioned(2)
     columns = {"text": "x", "caption": "y", "onset": 0.1, "duration": 0.1, "file_name": "z", "transcript": "t"}

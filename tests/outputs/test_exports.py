@@ -141,6 +141,7 @@ def test_parquet_with_tensors_as_bytes(stored, tmp_path):
 
 
 @pytest.mark.parametrize("format", EXPORTS)
+@pytest.mark.slow
 def test_same_version_gives_the_same_bytes_and_a_split_s_name_stays_in_the_folder(stored, tmp_path, format):
     options = {"tokenizer": str(vocabularies.save_small_tokenizer(stored.root / "words"))} if format == "lm" else {}
     first, second = (contents(export(stored, format, tmp_path / name, **options)) for name in "ab")
@@ -167,6 +168,7 @@ def test_failed_export_leaves_the_previous_one_whole(stored, tmp_path, monkeypat
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_appended_rows_cost_only_the_last_parts_and_an_unchanged_export_nothing(corpus):
     exports = [
         {"format": "jsonl", "to": "out/jsonl", "lines_per_file": 2, "prefix": "tts"},

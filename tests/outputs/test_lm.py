@@ -93,6 +93,7 @@ def test_kani_rows_are_those_of_its_pipeline(said, tmp_path):
     assert (len(spoken.samples), spoken.rate_hz) == (1764 * len(kept), 22_050)
 
 
+@pytest.mark.slow
 def test_preset_is_only_its_options_and_the_same_version_gives_the_same_bytes(said, small, tiny_snac):
     spelled_out = PRESETS["orpheus"] | {
         "before_text": [300],
@@ -108,6 +109,7 @@ def test_preset_is_only_its_options_and_the_same_version_gives_the_same_bytes(sa
     assert rows(said)[0]["input_ids"][:2] == [300, 0]
 
 
+@pytest.mark.slow
 def test_long_rows_are_left_out_and_counted_and_a_new_tokenizer_is_noticed(said, tmp_path):
     said.table("clips.csv", "path,text,speaker", [*ROWS, [said.clip("2.wav").name, "", ""]])
     small = vocabularies.save_small_tokenizer(tmp_path / "small")
@@ -141,6 +143,7 @@ def test_what_does_not_fit_is_refused_before_anything_is_encoded(said, small, op
     assert not said.store.exists()
 
 
+@pytest.mark.slow
 def test_trainer_takes_steps_on_what_datasets_loads_and_the_loss_falls(corpus, small, tiny_mimi):
     corpus.captioned(12)
     stages = DMEL | {"mimi": {"kind": "codec", "model": tiny_mimi}}
@@ -251,6 +254,7 @@ def test_command_writes_a_wav_or_says_why_not(said, small):
     assert soundfile.info(said.root / "heard.wav").frames == 24 * 400
 
 
+@pytest.mark.slow
 def test_codec_picks_the_tokens_of_clips_and_of_pairs(said, tiny_mimi):
     said.table("votes.csv", "prompt,chosen,rejected", [["p", said.clip("take.wav").name, "1.wav"]])
     keys = {"stages": DMEL | {"mimi": {"kind": "codec", "model": tiny_mimi}}, "pairs": {"table": "votes.csv"}}

@@ -29,6 +29,7 @@ def small(corpus):
     return vocabularies.save_small_tokenizer(corpus.root / "small")
 
 
+@pytest.mark.slow
 def test_generic_preset_takes_the_tokenizer_that_it_wrote_and_gives_the_same_ids(corpus, small):
     corpus.run(exports=[lm(small)])
     shutil.copytree(corpus.root / "out/tokenizer", corpus.root / "tuned")
@@ -41,6 +42,7 @@ def test_generic_preset_takes_the_tokenizer_that_it_wrote_and_gives_the_same_ids
     assert len(transformers.AutoTokenizer.from_pretrained(corpus.root / "other/tokenizer")) == first_code + 32
 
 
+@pytest.mark.slow
 def test_tokenizer_from_the_hub_stays_on_its_first_commit_until_the_revision_changes(corpus, small, monkeypatch):
     repository = corpus.root / "hub" / "models--own--words"
     shutil.copytree(small, repository / "snapshots" / ("a" * 40))

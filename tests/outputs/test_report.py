@@ -89,6 +89,7 @@ def test_page_s_totals_are_the_summary_s_and_its_text_is_legible_on_a_phone(repo
     assert min(sizes) >= 11
 
 
+@pytest.mark.slow
 def test_command_and_export_give_one_page_which_the_summary_names(reported, tmp_path):
     assert command("audiotok", "report", reported.store, "--to", tmp_path / "r.html").returncode == 0
     assert (tmp_path / "r.html").read_bytes() == (reported.root / "out" / "report.html").read_bytes()
@@ -96,6 +97,7 @@ def test_command_and_export_give_one_page_which_the_summary_names(reported, tmp_
     assert [it["written"] for it in run(reported.recipe_path)["exports"]] == [False, False]
 
 
+@pytest.mark.slow
 def test_page_reads_no_table_as_long_as_the_corpus_and_plays_no_replaced_file(corpus, monkeypatch):
     corpus.captioned(30)
     corpus.run()

@@ -86,6 +86,7 @@ def test_workers_decide_once_they_have_loaded_a_model(corpus, with_model, gpu_dr
         assert opened.gpu_group_names == set()
 
 
+@pytest.mark.slow
 def test_no_cluster_is_started_to_tag_a_stage_that_has_stored_results(corpus, with_model, gpu_driver, monkeypatch):
     corpus.captioned(1)
     corpus.run(**with_model)

@@ -20,6 +20,7 @@ from tests.support.corpus import DMEL, computed, contents, dmel_of, plan, run, s
 BOTH = DMEL | {"mel": {"x_res": 16, "y_res": 32}}
 
 
+@pytest.mark.slow
 def test_nothing_is_computed_twice(corpus):
     names = corpus.captioned(5)
     first = corpus.run(stages=BOTH)
@@ -55,6 +56,7 @@ def test_nothing_is_computed_twice(corpus):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_every_row_is_accounted_for_and_captions_stay_with_their_clips(corpus, seed):
     rng = np.random.default_rng(seed)
     spoil = {
@@ -84,6 +86,7 @@ def test_every_row_is_accounted_for_and_captions_stay_with_their_clips(corpus, s
     assert plan(corpus.recipe_path)["files"] == {"digested": 0, "probed": 0}  # faults are stored too
 
 
+@pytest.mark.slow
 def test_models_give_the_same_results_in_a_run_as_alone(corpus, tiny_mimi, tiny_clap):
     for name, seconds in (("a.wav", 0.4), ("b.flac", 11), ("c.wav", 2)):
         corpus.clip(name, seconds)
@@ -116,6 +119,7 @@ def test_models_give_the_same_results_in_a_run_as_alone(corpus, tiny_mimi, tiny_
         assert np.array_equal(audiotok.open_dataset(corpus.root / "other")[0][name], data[0][name])
 
 
+@pytest.mark.slow
 def test_plan_counts_what_a_run_would_compute_and_writes_nothing(corpus):
     names = corpus.captioned(3)
     first = plan(corpus.recipe())
@@ -143,6 +147,7 @@ def test_trial_publishes_nothing_and_keeps_its_work(corpus):
     assert corpus.run()["stages"]["codec"] == {"computed": 3, "cached": 2}
 
 
+@pytest.mark.slow
 def test_recompute_writes_new_shards_and_the_newest_wins(corpus):
     corpus.captioned(3)
     corpus.run(stages=BOTH)
@@ -155,6 +160,7 @@ def test_recompute_writes_new_shards_and_the_newest_wins(corpus):
     assert not corpus.run(stages=BOTH)["changed"]
 
 
+@pytest.mark.slow
 def test_files_that_are_gone_are_made_again(corpus):
     corpus.captioned(3)
     exports = [{"format": "jsonl", "to": "out"}]
@@ -170,6 +176,7 @@ def test_files_that_are_gone_are_made_again(corpus):
     assert computed(corpus.run(exports=exports)) == {"codec": 3}
 
 
+@pytest.mark.slow
 def test_moved_corpus_keeps_ids_splits_and_results_as_it_grows(corpus):
     corpus.captioned(30)
     splits = {"train": 0.6, "val": 0.4}
@@ -183,6 +190,7 @@ def test_moved_corpus_keeps_ids_splits_and_results_as_it_grows(corpus):
     assert before.items() < {clip["id"]: clip["split"] for clip in moved.data()}.items()
 
 
+@pytest.mark.slow
 def test_gates_hold_back_a_bad_night_and_can_be_overridden(corpus):
     names = corpus.captioned(10)
     corpus.run()

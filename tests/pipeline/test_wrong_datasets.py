@@ -42,6 +42,7 @@ def test_tables_in_two_folders_that_spell_their_files_alike_give_two_clips_and_t
 
 
 @pytest.mark.parametrize("write", [json.dumps, lambda rows: "\n".join(map(json.dumps, rows))])
+@pytest.mark.slow
 def test_key_that_first_appears_late_counts(corpus, write):
     corpus.captioned(2)
     rows = [*[{"path": "0.wav", "text": "a"}] * 1500, {"path": "1.wav", "text": "b", "split": "test", "rating": 3}]
@@ -51,6 +52,7 @@ def test_key_that_first_appears_late_counts(corpus, write):
 
 
 @pytest.mark.parametrize("later_run", ["publishes", "finds nothing changed"])
+@pytest.mark.slow
 def test_run_that_read_the_older_table_never_becomes_current(corpus, monkeypatch, later_run):
     exports = [{"format": "jsonl", "to": "out"}]
     corpus.captioned(5)
@@ -72,6 +74,7 @@ def test_run_that_read_the_older_table_never_becomes_current(corpus, monkeypatch
     assert corpus.run()["changed"]
 
 
+@pytest.mark.slow
 def test_slower_run_does_not_leave_its_older_export(corpus, monkeypatch):
     corpus.captioned(2)
     export = direct.export_current
@@ -118,6 +121,7 @@ def spoil(path, how):
 
 
 @pytest.mark.parametrize("how", ["cut", "flip", "rot", "rot in a large store"])
+@pytest.mark.slow
 def test_damaged_shard_is_healed(corpus, monkeypatch, how):
     corpus.captioned(3)
     corpus.run()
@@ -157,6 +161,7 @@ def test_next_run_mends_any_one_damaged_file_of_the_store(corpus, how):
 
 
 @pytest.mark.parametrize("step", ["codec", "probe", "ingest"])
+@pytest.mark.slow
 def test_recompute_sees_a_file_that_was_replaced_with_the_same_size_and_time(corpus, step):
     corpus.captioned(2)
     corpus.run()
@@ -168,6 +173,7 @@ def test_recompute_sees_a_file_that_was_replaced_with_the_same_size_and_time(cor
     assert np.array_equal(corpus.data()[0]["tokens"], dmel_of(corpus.root / "0.wav"))
 
 
+@pytest.mark.slow
 def test_number_is_never_used_twice(corpus):
     for clips in (1, 2):
         corpus.captioned(clips)
@@ -178,6 +184,7 @@ def test_number_is_never_used_twice(corpus):
 
 
 @pytest.mark.parametrize("without", ["", "last-run.json"])
+@pytest.mark.slow
 def test_max_shrink_holds_in_a_copy_of_the_project(tmp_path, without):
     (corpus := Corpus(tmp_path / "first")).root.mkdir()
     names = corpus.captioned(5)
@@ -240,6 +247,7 @@ def test_read_that_the_system_fails_is_an_os_error_and_not_a_broken_file(corpus,
 
 
 @pytest.mark.parametrize(("stage", "fault"), [(Probe, "System error."), (CodecStage, "Invalid data")])
+@pytest.mark.slow
 def test_failed_read_that_the_first_release_stored_is_tried_again(corpus, monkeypatch, stage, fault):
     corpus.captioned(1)
 
@@ -254,6 +262,7 @@ def test_failed_read_that_the_first_release_stored_is_tried_again(corpus, monkey
 
 
 @pytest.mark.parametrize("stage", [Digest, Probe, CodecStage])
+@pytest.mark.slow
 def test_file_that_is_still_being_written_costs_its_row_for_one_run(corpus, monkeypatch, stage):
     corpus.captioned(3)
     monkeypatch.setattr(InProcessWorkers, "audio_cache_bytes", 0)  # so that each stage reads the file itself

@@ -50,6 +50,7 @@ def test_example_of_the_codec_functions(here, release, tiny_mimi, tiny_clap):
 
 
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.slow
 def test_examples_of_reading_a_version(here, release, tiny_clap):
     here.captioned(9)
     here.run(stages={"codec": {"model": "dmel"}, "clap": {"model": tiny_clap}}, splits={"train": 1})
@@ -94,6 +95,7 @@ def test_recipes_are_valid_and_deployments_find_their_flow(tmp_path, release):
 
 
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.slow
 def test_scripts_make_takes_and_train_on_the_mined_pairs(here, release, monkeypatch, capsys):
     root = unpacked(release)
     here.captioned(2)
@@ -149,6 +151,7 @@ EXPORT_FILES = {name: f"exports/{name}.py" for name in ("dpo", "jsonl", "npy", "
     ],
     ids=RELEASES,
 )
+@pytest.mark.slow
 def test_release_s_own_exports_and_filters_work_as_plug_ins(corpus, tiny_clap, release, export_files, other_files):
     """The built-in parts were the examples that the author of a plug-in had, so they use all that a plug-in needs."""
     package = unpacked(release) / "audiotok"
@@ -176,6 +179,7 @@ def test_release_s_own_exports_and_filters_work_as_plug_ins(corpus, tiny_clap, r
     assert different <= {"layout.json", "README.md"}
 
 
+@pytest.mark.slow
 def test_release_s_own_stages_work_as_plug_ins(corpus, tiny_clap, tiny_whisper):
     settings = {
         "mel": {"x_res": 8},

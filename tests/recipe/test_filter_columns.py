@@ -36,6 +36,7 @@ def names(corpus):
         ("", "setting['column']", {"column": "samples"}),
     ],
 )
+@pytest.mark.slow
 def test_filter_gets_a_stage_s_column_that_it_names_through_a_constant(corpus, before, column, setting):
     corpus.captioned(3)
     check = f"def check(clip, setting): return 'long' if (clip.get({column}) or 0) > 5000 else None"
@@ -73,6 +74,7 @@ def test_filter_gets_the_stage_s_column_for_the_source_whose_table_lacks_it(corp
 
 
 @pytest.mark.parametrize("is_imported", [False, True])
+@pytest.mark.slow
 def test_plug_in_that_replaces_a_built_in_filter_does_so_for_its_own_recipe_alone(corpus, monkeypatch, is_imported):
     corpus.captioned(3)
     code = "import audiotok\naudiotok.register_filter('max_seconds', float)(lambda clip, most: None)\n"
@@ -92,6 +94,7 @@ def test_stage_of_one_recipe_s_plug_in_is_unknown_to_the_next(corpus):
 
 
 @pytest.mark.parametrize("cut_by", [{"cut": True}, {"window_seconds": 5}])
+@pytest.mark.slow
 def test_condition_on_id_takes_a_cut_clip_s_or_its_recording_s(corpus, cut_by):
     for name in "ab":
         corpus.clip(f"raw/{name}.wav", samples=spoken(4, 3, 3, name=name))
@@ -111,6 +114,7 @@ def test_condition_on_id_takes_a_cut_clip_s_or_its_recording_s(corpus, cut_by):
 @pytest.mark.parametrize(
     "condition", [BIG_IDS[1], {"none_of": BIG_IDS[::2]}, {"min": BIG_IDS[1], "max": BIG_IDS[1]}, str(BIG_IDS[1])]
 )
+@pytest.mark.slow
 def test_conditions_tell_ids_of_19_digits_apart(corpus, condition):
     corpus.table(
         "clips.csv", "file_name,text,speaker", [[name, "a", BIG_IDS[int(name[0])]] for name in corpus.captioned(3)]
@@ -145,12 +149,14 @@ def test_table_s_column_whose_name_is_taken_is_in_the_reader_and_the_export(clas
     ("where", "warns"),
     [({"id": "u1"}, True), ({"id": "clips/1.wav"}, True), ({"table_table_id": "u1"}, False), ({"name": 1}, True)],
 )
+@pytest.mark.slow
 def test_condition_on_a_name_with_two_meanings_finds_the_clip_and_warns(clashing, where, warns):
     summary = clashing.run(filters={"where": where})
     assert names(clashing) == ["1.wav"]
     assert ["The reader calls the table's table_" in warning for warning in summary["warnings"]] == [True] * warns
 
 
+@pytest.mark.slow
 def test_condition_reads_a_table_s_id_in_capitals(corpus):
     corpus.table("clips.csv", "file_name,text,ID", [[name, "a", name[0]] for name in corpus.captioned(2)])
     for column in ("ID", "id"):

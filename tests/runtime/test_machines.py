@@ -114,6 +114,7 @@ def limited_to(bucket, prefix):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("split", "names"), [(None, "abc"), ("train[:2]", "ab"), ("train[2:]", "c")])
+@pytest.mark.slow
 def test_audio_folder_of_datasets_loose_or_zipped_whole_or_sliced(corpus, packed, split, names):
     for name in "abc":
         corpus.clip(f"loose/{name}.wav")

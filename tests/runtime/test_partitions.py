@@ -43,6 +43,7 @@ def tangled(corpus):
     return {"sources": sources, "pairs": {"table": "votes.csv"}, "duplicates": "drop", "splits": {"a": 0.5, "b": 0.5}}
 
 
+@pytest.mark.slow
 def test_dataset_does_not_depend_on_its_partitions(corpus, request):
     keys = tangled(corpus)
     one = corpus.run(**keys)
@@ -86,6 +87,7 @@ def test_flow_gives_what_the_steps_give_alone(corpus, server, small_partitions):
     assert tasks["probe 4"]["start_time"] > tasks["codec"]["end_time"]  # only three are in flight
 
 
+@pytest.mark.slow
 def test_copies_in_partitions_that_are_in_flight_together_are_computed_once(corpus, small_partitions):
     corpus.name_clips([corpus.clip(f"{at}.wav", samples=sound(at % 5, 0.1)).name for at in range(30)])
     with Run(corpus.recipe(workers=2)) as opened, ThreadPoolExecutor(8) as threads:
@@ -139,6 +141,7 @@ def test_index_gives_what_a_dict_would(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("row", [2, 4])
 @pytest.mark.parametrize("where", ["reader", "merge"])
+@pytest.mark.slow
 def test_lost_row_stops_publishing(corpus, monkeypatch, where, row):
     corpus.captioned(4)
     read, write = ClipReader._records, Table.write
@@ -166,6 +169,7 @@ def test_accepted_clip_with_no_result_stops_publishing(corpus, monkeypatch):
 
 
 @pytest.mark.parametrize("after", ["ingest", "probe"])
+@pytest.mark.slow
 def test_filter_is_asked_once_about_each_row(corpus, small_partitions, after):
     corpus.captioned(9)
     (corpus.root / "own.py").write_text(

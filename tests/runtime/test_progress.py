@@ -30,6 +30,7 @@ def assert_climbs(shares):
 
 
 @pytest.mark.parametrize("stored_clips", [0, 24, 16])
+@pytest.mark.slow
 def test_progress_climbs_through_the_codec_whatever_the_store_has(corpus, tiny_mimi, shares, monkeypatch, stored_clips):
     monkeypatch.setattr("audiotok.ingest.partitions.FIRST_RECORDS", 4)
     stages = {"codec": {"model": tiny_mimi}}

@@ -40,6 +40,7 @@ def measure(corpus, channels, name="a.wav", rate=RATE, **options):
         pytest.param([LEFT, SILENCE, CENTRE, 4 * BASS, RIGHT, SILENCE, SIDE, OTHER_SIDE], FRONT_AND_SIDES, id="7.1"),
     ],
 )
+@pytest.mark.slow
 def test_lufs_is_that_of_the_channels_and_the_gain_is_that_of_the_mix(corpus, channels, counted):
     [clip] = measure(corpus, channels, subtype="FLOAT")
     assert clip["lufs"] == pytest.approx(reference_lufs(counted or channels), abs=0.01)
@@ -47,6 +48,7 @@ def test_lufs_is_that_of_the_channels_and_the_gain_is_that_of_the_mix(corpus, ch
 
 
 @pytest.mark.parametrize("rate", [16_000, 44_100, 96_000])
+@pytest.mark.slow
 def test_channels_are_measured_at_any_rate(corpus, rate):
     channels = [voice("a", 9, rate), voice("b", 9, rate)]  # long enough for several blocks
     [clip] = measure(corpus, channels, rate=rate)
@@ -72,6 +74,7 @@ def test_clip_with_sound_only_in_the_lfe_has_a_gain_and_no_lufs(corpus):
 
 
 @pytest.mark.parametrize(("right", "scale", "reason"), [(-LEFT, 1, "inverted_channels"), (RIGHT, 1e-5, "silent")])
+@pytest.mark.slow
 def test_clip_whose_mix_is_silent_is_rejected(corpus, right, scale, reason):
     corpus.clip("raw/b.wav")
     measure(corpus, [scale * LEFT, scale * right], subtype="FLOAT")

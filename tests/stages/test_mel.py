@@ -32,6 +32,7 @@ def test_image_equals_diffusers(tmp_path, seconds, rate, channels):
     assert_equal_to_diffusers([tmp_path / "a.wav"])
 
 
+@pytest.mark.slow
 def test_other_settings_equal_diffusers(tmp_path):
     soundfile.write(tmp_path / "a.flac", sound("a", 3), 16_000)
     settings = {"x_res": 100, "y_res": 64, "sample_rate": 32_000, "n_fft": 1024, "hop_length": 320, "top_db": 60}

@@ -57,6 +57,7 @@ def function_stage(usual, second, registered=""):
         ("1", "1e30", ", columns={'value': int}"),
     ],
 )
+@pytest.mark.slow
 def test_value_that_its_column_cannot_hold_fails_and_names_the_clip(corpus, usual, second, registered):
     corpus.captioned(2)
     with pytest.raises(AudiotokError, match=r"as value for .*1\.wav, but .*(does not fit|cannot hold)"):
@@ -71,6 +72,7 @@ def test_value_that_its_column_cannot_hold_fails_and_names_the_clip(corpus, usua
         ("1", "1234567890123456789", ", columns={'value': int}", 1234567890123456789),
     ],
 )
+@pytest.mark.slow
 def test_value_that_fits_is_stored(corpus, usual, second, registered, stored):
     corpus.captioned(2)
     run_with(corpus, function_stage(usual, second, registered))
@@ -79,6 +81,7 @@ def test_value_that_fits_is_stored(corpus, usual, second, registered, stored):
 
 
 @pytest.mark.parametrize(("given", "reason"), [("None, None", "bad_input"), ("'', 1.5", "bad_input"), ("7, []", "7")])
+@pytest.mark.slow
 def test_bad_input_rejects_the_clip_whatever_it_is_given(corpus, given, reason):
     corpus.captioned(2)
     reject = f"def reject():\n    raise audiotok.BadInput({given})\n"
@@ -105,6 +108,7 @@ def test_bad_input_rejects_the_clip_whatever_it_is_given(corpus, given, reason):
         ("GOOD", "def load(self, device): import no_such_package", "failed to load: ModuleNotFoundError"),
     ],
 )
+@pytest.mark.slow
 def test_programming_error_in_a_class_stage_names_the_clip_and_is_not_retried(corpus, second, more, message):
     corpus.captioned(2)
     with pytest.raises(AudiotokError, match=message):
@@ -152,6 +156,7 @@ def own(samples):
         ("return 10", "return 11", "offset"),
     ],
 )
+@pytest.mark.slow
 def test_edit_that_the_fingerprint_misses_is_a_warning_until_the_stage_is_recomputed(corpus, old, new, name):
     corpus.captioned(2)
     run_with(corpus, LEVELS)
@@ -164,6 +169,7 @@ def test_edit_that_the_fingerprint_misses_is_a_warning_until_the_stage_is_recomp
     assert run(corpus.recipe_path)["warnings"] == []
 
 
+@pytest.mark.slow
 def test_edited_class_stage_warns_and_is_recomputed_by_its_new_code(corpus):
     corpus.captioned(2)
     source = CLASS_STAGE.format(second="GOOD", more="")

@@ -16,6 +16,7 @@ EAR = "import audiotok\naudiotok.register_stage('ear', rate_hz={})(lambda sample
 
 @pytest.mark.parametrize("seconds", [0.7, 11.3, pytest.param(28, marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("quick_librosa")
+@pytest.mark.slow
 def test_dnsmos_equals_microsoft_s_script(seconds, monkeypatch):
     from speechmos import dnsmos as script
 
@@ -27,6 +28,7 @@ def test_dnsmos_equals_microsoft_s_script(seconds, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_bandwidth_shows_the_rate_that_a_clip_once_had(corpus):
     noise = np.random.default_rng(0).normal(0, 0.1, 44_100)
     for rate in (8000, 16_000, 44_100):
@@ -48,6 +50,7 @@ def test_loudness_equals_pyloudnorm_s_wherever_the_blocks_end(seconds):
 
 
 @pytest.mark.parametrize("rate", [16_000, 44_100])
+@pytest.mark.slow
 def test_every_stage_hears_the_target_and_nothing_clips(corpus, rate):
     click = 0.01 * voice("c", 2)
     click[8000:8010] = 0.9 * (-1) ** np.arange(10)  # whose true peak lies between the samples
@@ -66,6 +69,7 @@ def test_every_stage_hears_the_target_and_nothing_clips(corpus, rate):
     assert corpus.reasons() == {4: "silent"}
 
 
+@pytest.mark.slow
 def test_recipe_with_no_loudness_keeps_its_results_and_a_new_target_measures_nothing(corpus):
     corpus.captioned(3)
     corpus.table("votes.csv", "prompt,chosen,rejected", [["p", "0.wav", corpus.clip("other.wav").name]])

@@ -110,6 +110,7 @@ def test_error_rates_forgive_case_punctuation_and_spelled_numbers_and_nothing_el
     ]
 
 
+@pytest.mark.slow
 def test_clip_with_no_caption_takes_its_transcript_and_one_with_a_caption_is_held_to_it(talks):
     talks.caption("", talks.said[1].upper() + ".", "something else altogether", talks.said[3] + "x")
     summary = talks.run(stages=talks.stages, filters={"where": {"cer": {"max": 0.3}}, "require_caption": True})
@@ -123,6 +124,7 @@ def test_clip_with_no_caption_takes_its_transcript_and_one_with_a_caption_is_hel
     assert len(talks.data()) == 1
 
 
+@pytest.mark.slow
 def test_editing_a_caption_transcribes_nothing(talks):
     talks.caption(*"abcd")
     talks.run(stages=talks.stages)
@@ -132,6 +134,7 @@ def test_editing_a_caption_transcribes_nothing(talks):
     assert [it["captions"] for it in talks.data()][2:] == [[it] for it in talks.said[2:]]
 
 
+@pytest.mark.slow
 def test_stages_and_exports_that_read_captions_get_the_transcript(talks, tiny_clap):
     talks.caption("", "given")
     stages = talks.stages | {"clap": {"model": tiny_clap, "audio": True}}
@@ -171,6 +174,7 @@ def test_wrong_model_language_or_column_is_refused_before_any_work(talks, tiny_m
     assert not list(talks.store.glob("results/transcribe*"))
 
 
+@pytest.mark.slow
 def test_plan_tells_what_a_threshold_would_keep_before_any_encoding(talks):
     talks.caption("wrong", *talks.said[1:])
 

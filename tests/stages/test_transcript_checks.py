@@ -32,6 +32,7 @@ def write_rows(corpus, column, *captions_and_languages):
 
 
 @pytest.mark.parametrize("column", ["language", "Lang", "locale"])
+@pytest.mark.slow
 def test_row_s_language_wins_and_one_that_whisper_lacks_gives_no_score(corpus, tiny_whisper, column):
     write_rows(corpus, column, ("a", "de-AT"), ("b", " Tamil"), ("c", ""), ("d", "und"), ("e", "tw"), ("", "tw"))
     stages = {"transcribe": {"model": tiny_whisper, "language": "en"}}
@@ -42,6 +43,7 @@ def test_row_s_language_wins_and_one_that_whisper_lacks_gives_no_score(corpus, t
     assert any("have no cer" in warning and "4.wav" in warning for warning in summary["warnings"])
 
 
+@pytest.mark.slow
 def test_changing_one_row_s_language_transcribes_only_that_row(corpus, tiny_whisper):
     write_rows(corpus, "language", ("a", "de"), ("b", "ta"))
     corpus.run(stages={"transcribe": {"model": tiny_whisper}})
@@ -74,6 +76,7 @@ def test_plan_refuses_a_language_that_whisper_lacks(corpus, tiny_whisper):
         plan(corpus.recipe(stages={"transcribe": {"model": tiny_whisper, "language": "Twi"}}))
 
 
+@pytest.mark.slow
 def test_asking_for_confidence_transcribes_nothing_again(corpus, tiny_whisper):
     write_rows(corpus, "note", ("a", ""), ("b", ""))
     corpus.run(stages={"transcribe": {"model": tiny_whisper}})

@@ -61,6 +61,7 @@ def test_plug_in_s_columns_reach_the_reader_the_exports_and_the_report(tones):
     assert "<bdi>high</bdi>" in page
 
 
+@pytest.mark.slow
 def test_stage_s_column_may_be_named_as_any_word_in_our_own_queries(tones):
     code = "".join(path.read_text() for path in (ROOT / "audiotok").rglob("*.py"))
     words = {it.lower() for it in re.findall(r"(?:AS|FROM|JOIN|BY|USING \(|WHERE|SELECT) ?([a-z]+)\b", code)}
@@ -103,6 +104,7 @@ def test_plug_in_is_computed_again_only_for_its_own_source_settings_or_revision(
         ({"own": "pitch_hz"}, "('own', reads=['pitch_hz'])(lambda clip, key: 'high' if clip[key] > 250 else None)"),
     ],
 )
+@pytest.mark.slow
 def test_stage_that_a_filter_reads_runs_first_so_a_rejected_clip_is_not_encoded(tones, filters, registered):
     plug_in(tones, f"{PITCH}audiotok.register_filter{registered}")
     filters = filters | {"min_seconds": 0.6}
@@ -123,6 +125,7 @@ def test_table_s_own_column_is_read_for_its_rows_and_the_stage_s_for_the_others(
 
 
 @pytest.mark.parametrize("origin", [{}, {"table": "clips.csv"}])
+@pytest.mark.slow
 def test_pairs_are_mined_by_a_plug_in_s_column(tones, origin):
     pairs = {"mine": {"by": "pitch_hz", "better": "lower"}, **origin}
     sources = {"sources": None} if origin else {}
@@ -195,6 +198,7 @@ def test_stages_in_the_docs_run_as_they_stand(tones):
     assert [(round(it["pitch_hz"]), it["words"]) for it in tones.data()] == [(100, [1]), (200, [1])]
 
 
+@pytest.mark.slow
 def test_two_codecs_in_one_recipe(tones, tiny_mimi):
     tones.table("votes.csv", "prompt,chosen,rejected", [["p", "100.wav", tones.clip("other.wav").name]])
     keys = {
@@ -219,6 +223,7 @@ def test_two_codecs_in_one_recipe(tones, tiny_mimi):
     assert (tones.run(**keys, stages={"again": mimi})["changed"], "again_tokens" in tones.data()[0]) == (True, True)
 
 
+@pytest.mark.slow
 def test_fewer_codebooks_than_are_stored_encode_nothing(tones, tiny_mimi, monkeypatch):
     def night(codebooks, **keys):
         return computed(tones.run(stages={"codec": {"model": tiny_mimi, "codebooks": codebooks}}, **keys))["codec"]

@@ -131,6 +131,7 @@ def test_rejected_segment_is_its_own_excerpt_and_no_clip_crosses_it_or_a_change_
     ]
 
 
+@pytest.mark.slow
 def test_speech_is_found_once_whatever_the_bounds_the_name_or_gc(corpus):
     corpus.clip("raw/talk.wav", samples=spoken(3.5, 1, 3.5, 1, 3.5))
     assert plan(corpus.recipe(sources=raw()))["rows"]["accepted"] == 3
@@ -198,6 +199,7 @@ def test_memory_does_not_grow_with_a_recording_s_length(corpus):
 
 
 @pytest.mark.parametrize("junk_name", ["a.wav", "z.wav"])
+@pytest.mark.slow
 def test_junk_beside_every_other_kind_of_reject_costs_only_its_own_row(corpus, junk_name):
     corpus.clip("raw/talk.wav", samples=spoken(3.5, 4, 1))
     corpus.clip("raw/hum.wav", samples=0.1 * np.sin(np.arange(16_000) / 20))

@@ -30,6 +30,7 @@ def spans(corpus):
     return [(clip["start_s"], clip["end_s"]) for clip in corpus.data()]
 
 
+@pytest.mark.slow
 def test_subtitles_cut_their_recording_in_a_folder_or_a_zip_and_an_edit_encodes_nothing(corpus):
     corpus.clip("raw/Talk [1].wav", 40)
     (subtitles := corpus.root / "raw/talk [1].en-GB.SRT").write_text(
@@ -56,6 +57,7 @@ def test_last_cue_ends_with_its_recording_and_any_later_one_is_rejected(corpus):
     assert (summary["cut"]["kept"], summary["cut"]["silent"]) == (7, 0.5)
 
 
+@pytest.mark.slow
 def test_doubtful_subtitles_reject_their_recording_until_the_recipe_says(corpus):
     for name in ("two", "latin", "plain"):
         corpus.clip(f"raw/{name}.wav", samples=spoken(9, name=name))
@@ -102,6 +104,7 @@ def warned(corpus, summary):
     return [warning.replace(f"{corpus.root}/", "") for warning in summary["warnings"]]
 
 
+@pytest.mark.slow
 def test_clip_holds_no_text_from_past_the_end_even_after_the_recording_is_shortened(corpus):
     corpus.clip("raw/talk.wav", 6)
     (corpus.root / "raw/talk.srt").write_text(srt((0, 4, "said"), (5, 6, "late")))
@@ -150,6 +153,7 @@ def test_speaker_is_the_row_s_or_else_the_subtitles_and_conditions_read_it(corpu
     assert warning.endswith("get the speaker of their row: 1, such as clips/host.wav.")
 
 
+@pytest.mark.slow
 def test_stored_cuts_give_their_warnings_again_and_add_no_column(corpus):
     for name in "ab":
         corpus.clip(f"raw/{name}.wav", 8)
@@ -185,6 +189,7 @@ NOT_CUT = "Subtitle files that are not used (to cut by them, set `cut: {{}}`): {
         ({"table": "clips.csv", "window_seconds": 5}, [NOT_CUT.format(3), UNUSED_TEXT]),
     ],
 )
+@pytest.mark.slow
 def test_every_unused_file_is_a_warning(corpus, source, expected):
     corpus.clip("raw/a.wav", samples=spoken(9))
     corpus.table("clips.csv", "path", [["raw/a.wav"]])

@@ -31,6 +31,7 @@ def cut_work(summary):
     return {name: count for name, count in computed(summary).items() if name.startswith("cut")}
 
 
+@pytest.mark.slow
 def test_editing_the_text_or_the_bounds_runs_no_model_even_after_gc(book):
     summary = book.run(sources=book.sources(text=True))
     assert cut_work(summary) == {"cut": 1, "cut_words": 2}
@@ -52,6 +53,7 @@ def test_editing_the_text_or_the_bounds_runs_no_model_even_after_gc(book):
     assert any("Text files that are not used" in warning and "talk.txt" in warning for warning in summary["warnings"])
 
 
+@pytest.mark.slow
 def test_plan_does_not_run_whisper_unless_it_measures(book):
     recipe = book.recipe(sources=book.sources(text=True))
     first_plan = plan(recipe)
@@ -62,6 +64,7 @@ def test_plan_does_not_run_whisper_unless_it_measures(book):
 
 
 @pytest.mark.parametrize(("content", "words"), [(b" \n* * *\n", "has no words"), (b"caf\xe9", "not utf-8")])
+@pytest.mark.slow
 def test_text_that_cannot_be_used_costs_only_its_recording(book, content, words):
     (book.root / "raw/talk.txt").write_bytes(content)
     book.run(sources=book.sources(text=True), gates={"max_rejected": 1})
@@ -69,6 +72,7 @@ def test_text_that_cannot_be_used_costs_only_its_recording(book, content, words)
     assert (reject["reason"], words in reject["detail"]) == ("bad_text", True)
 
 
+@pytest.mark.slow
 def test_recording_with_no_text_is_cut_by_its_subtitles_or_else_at_sentences(book):
     book.clip("raw/bare.wav", samples=spoken(3.5, name="bare"))
     book.clip("raw/film.wav", 4)
@@ -88,6 +92,7 @@ def test_cues_of_one_sentence_are_joined(book):
     assert [clip["captions"] for clip in book.data()][1:] == [["The kettle was on, and nobody came."], ["It rained."]]
 
 
+@pytest.mark.slow
 def test_cut_uses_the_transcribe_stage_s_model_and_the_row_s_language(book, tiny_whisper):
     book.clip("raw/twi.wav", samples=spoken(3.5, name="twi"))
     book.table("raw.csv", "path,language", [["raw/talk.wav", "de"], ["raw/twi.wav", "tw"]])

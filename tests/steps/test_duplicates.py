@@ -20,6 +20,7 @@ def copies_in(corpus):
     return {row["id"]: row for row in Store(corpus.store).version().rows("duplicates")}
 
 
+@pytest.mark.slow
 def test_copies_are_shown_then_gated_then_dropped_keeping_the_held_out_one(corpus):
     for name in "abc":
         corpus.clip(f"{name}.wav", 3)
@@ -147,6 +148,7 @@ def test_search_takes_few_bytes_for_each_print_and_does_not_depend_on_its_chunks
         ([(2.2, 2.6)], 1),
     ],
 )
+@pytest.mark.slow
 def test_span_that_overlaps_a_held_out_span_of_the_same_bytes_is_a_leak(corpus, train_spans, partial):
     shutil.copy(corpus.clip("a.wav", 5), corpus.root / "b.wav")
     rows = [["a.wav", "words", start, end, "train"] for start, end in train_spans]
@@ -158,6 +160,7 @@ def test_span_that_overlaps_a_held_out_span_of_the_same_bytes_is_a_leak(corpus, 
     assert len(corpus.data(split="test")) == 1
 
 
+@pytest.mark.slow
 def test_recording_that_is_cut_differently_in_two_splits_trips_the_gate(corpus):
     corpus.clip("train/a.wav", samples=spoken(4, 1, 4))
     shutil.copytree(corpus.root / "train", corpus.root / "test")

@@ -64,6 +64,7 @@ def test_take_that_is_chosen_by_two_scores_is_worse_in_neither(settings, kept, r
         assert {position for pair in pairs for position in pair.positions} == {take.position for take in takes}
 
 
+@pytest.mark.slow
 def test_table_s_own_scores_are_mined_together_though_stages_give_such_columns(corpus):
     rows = zip(corpus.captioned(3), "ppp", (0.3, 0.1, 0.1), (2, 3, 3.5), strict=True)
     corpus.table("clips.csv", "file_name,text,CER,dnsmos", rows)
@@ -75,6 +76,7 @@ def test_table_s_own_scores_are_mined_together_though_stages_give_such_columns(c
         corpus.run(pairs={"mine": mine | {"chosen_no_worse_than": 0.02}})
 
 
+@pytest.mark.slow
 def test_mining_from_clips_or_takes_and_a_new_threshold_encodes_nothing(corpus, tiny_clap):
     names = corpus.captioned(6)
     corpus.table(

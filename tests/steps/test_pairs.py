@@ -19,6 +19,7 @@ from tests.support.pairs import DPO, packed
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_packed_winner_is_always_the_voted_one(corpus, seed):
     rng = np.random.default_rng(seed)
     names = list(rng.permutation(corpus.captioned(60)))
@@ -114,6 +115,7 @@ def test_pairs_embedded_in_parquet(corpus):
     assert packed(corpus) == [("p", "0.wav", "2.wav"), ("q", "1.wav", "3.wav")]
 
 
+@pytest.mark.slow
 def test_vote_that_links_two_splits_is_rejected_and_no_published_pair_moves(corpus):
     names = corpus.captioned(40)
     rows = [[f"prompt {at}", names[2 * at], names[2 * at + 1]] for at in range(10)]
@@ -205,6 +207,7 @@ def test_audit_warns_of_length_position_and_leaks(corpus):
         (["val", "valid", "validation"], "val and valid"),
     ],
 )
+@pytest.mark.slow
 def test_val_and_validation_are_one_split_in_the_leak_warning(corpus, splits, leak):
     rows = [
         ["one prompt", corpus.clip(f"a{index}.wav", 0.2).name, corpus.clip(f"b{index}.wav", 0.2).name, split]

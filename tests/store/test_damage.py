@@ -40,6 +40,7 @@ def shard(corpus, monkeypatch):
     return path
 
 
+@pytest.mark.slow
 def test_one_damaged_bit_costs_a_pinned_version_one_clip(corpus, shard):
     store, before = Store(corpus.store), whole(corpus.store)
     pin(store, 1)
@@ -61,6 +62,7 @@ def test_damaged_shard_goes_with_the_last_version_that_needs_it(corpus, shard):
     assert (shard.exists(), verify_store(Store(corpus.store))["problems"]) == (False, [])
 
 
+@pytest.mark.slow
 def test_shard_from_a_backup_makes_its_version_whole_again(corpus, shard):
     backup = shard.read_bytes()
     flip_a_bit(shard)
@@ -71,6 +73,7 @@ def test_shard_from_a_backup_makes_its_version_whole_again(corpus, shard):
 
 
 @pytest.mark.parametrize("limit", [None, 9])
+@pytest.mark.slow
 def test_recompute_computes_after_a_run_whose_clock_was_ahead(corpus, monkeypatch, limit):
     corpus.captioned(2)
     with monkeypatch.context() as patch:
@@ -85,6 +88,7 @@ def test_recompute_computes_after_a_run_whose_clock_was_ahead(corpus, monkeypatc
 
 
 @pytest.mark.parametrize("lose", [flip_a_bit, Path.unlink])
+@pytest.mark.slow
 def test_losing_a_recomputed_shard_does_not_bring_back_the_results_that_it_replaced(corpus, shard, lose):
     run(corpus.recipe(), recompute=["codec"])
     [newer] = set(shard.parent.glob("*.parquet")) - {shard}
@@ -94,6 +98,7 @@ def test_losing_a_recomputed_shard_does_not_bring_back_the_results_that_it_repla
     assert not any(uri.endswith(shard.name) for uri in Store(corpus.store).version().shards())
 
 
+@pytest.mark.slow
 def test_a_recomputed_shard_that_gc_removes_costs_no_other_result(corpus, shard):
     run(corpus.recipe(), recompute=["codec"], limit=1)
     header, _first_row, *other_rows = (corpus.root / "clips.csv").read_text().splitlines()

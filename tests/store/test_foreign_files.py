@@ -33,6 +33,7 @@ MEL = {"mel": {"x_res": 8}}
         ("report", "index.html", "index.html"),
     ],
 )
+@pytest.mark.slow
 def test_export_refuses_to_replace_a_file_that_it_did_not_write(corpus, format, to, mine):
     corpus.captioned(2)
     corpus.run(stages=DMEL | MEL)
@@ -66,6 +67,7 @@ def test_second_export_into_a_folder_and_one_over_an_edited_card_are_refused(cor
     assert contents(corpus.root / "out") == before
 
 
+@pytest.mark.slow
 def test_gc_spares_the_work_of_a_long_run_that_stopped_after_a_short_one_published(corpus, monkeypatch):
     corpus.captioned(3)
     long_ago = leases.new_run_id()
@@ -78,6 +80,7 @@ def test_gc_spares_the_work_of_a_long_run_that_stopped_after_a_short_one_publish
 
 
 @pytest.mark.parametrize("stopped_by", ["gate", "rollback"])
+@pytest.mark.slow
 def test_gc_spares_old_results_that_an_unpublished_run_needs(corpus, stopped_by):
     names = corpus.captioned(5)
     corpus.run(stages=MEL)

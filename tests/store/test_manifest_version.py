@@ -66,6 +66,7 @@ def test_upgrade_alone_publishes_and_exports_nothing(corpus, upgrade):
     assert contents(corpus.store / "versions") == manifests
 
 
+@pytest.mark.slow
 def test_recorded_version_changes_no_exported_byte(corpus):
     corpus.captioned(3)
     corpus.table("votes.csv", "prompt,chosen,rejected", [["p", "0.wav", "1.wav"]])

@@ -50,6 +50,7 @@ def nights(_two_nights):
     return corpus
 
 
+@pytest.mark.slow
 def test_diff_names_what_was_added_removed_changed_and_moved(nights):
     found = json.loads(cli("diff", nights.store, "--json"))
     assert [tuple(it.values()) for it in found["clips"]["examples"]] == [
@@ -65,6 +66,7 @@ def test_diff_names_what_was_added_removed_changed_and_moved(nights):
     assert "clips: 0 added, 0 removed, 0 changed, 0 moved" in cli("diff", nights.store, 2, 2)
 
 
+@pytest.mark.slow
 def test_rollback_holds_the_store_until_it_is_overridden(nights):
     cli("rollback", nights.store, 1)
     assert cli("versions", nights.store).splitlines()[-1].endswith("current, rollback to 1, held")
@@ -100,6 +102,7 @@ def test_verify_finds_a_flipped_bit_in_any_file_and_a_run_mends_it(nights):
     assert verify_store(Store(nights.store), 3)["problems"] == []
 
 
+@pytest.mark.slow
 def test_gc_removes_leftovers_and_only_when_asked_what_no_kept_version_needs(nights):
     now = whole(nights.store)
     [codec] = {uri.rpartition("/")[0] for uri in Store(nights.store).version(2).shards()}
@@ -162,6 +165,7 @@ def test_run_waits_for_a_gc_but_not_for_a_dead_or_lapsed_one(tmp_path):
     assert started.wait(30)
 
 
+@pytest.mark.slow
 def test_a_year_of_versions_opens_no_more_files(nights, monkeypatch):
     def opened():
         uris, reading = [], files.open_read
