@@ -13,7 +13,6 @@ from collections.abc import Mapping, Sequence
 
 import regex
 
-from audiotok.errors import import_optional
 from audiotok.models.speech.number_words import can_spell_numbers
 from audiotok.models.speech.text_normalization import (
     UNSPACED_SCRIPTS,
@@ -22,7 +21,7 @@ from audiotok.models.speech.text_normalization import (
     tokenize,
     without_notes,
 )
-from audiotok.models.speech.text_reconciliation import reconcile
+from audiotok.models.speech.text_reconciliation import levenshtein, reconcile
 
 # Whisper's normalizer would drop the text inside these brackets. A speaker reads it out, so only the brackets go.
 _BRACKET = regex.compile(r"[()<>\[\]]")
@@ -39,7 +38,7 @@ class ErrorRates:
         from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
         self._whisper_normalizer = EnglishTextNormalizer(spellings)
-        self._edit_distance = import_optional("rapidfuzz.distance", "The transcribe stage").Levenshtein.distance
+        self._edit_distance = levenshtein().distance
 
     def cer_and_wer(self, caption: str, transcript: str, language: str | None) -> tuple[float, float]:
         """Return the character error rate and the word error rate, with the caption as the reference."""

@@ -71,7 +71,7 @@ def _choose_readings(tokens: list[Token], other_letters: str, language: str | No
     if not any(token.number for token in tokens):
         return False
     other_starts = _aligned_token_starts(tokens, other_letters)
-    distance = _levenshtein().distance
+    distance = levenshtein().distance
     changed = False
     tried_digits = 0
     for index, token in enumerate(tokens):
@@ -98,7 +98,7 @@ def _choose_readings(tokens: list[Token], other_letters: str, language: str | No
 
 def _aligned_token_starts(tokens: list[Token], other_letters: str) -> list[int]:
     """Return the index in `other_letters` at which each token starts, and then the length of `other_letters`."""
-    steps = _levenshtein().opcodes(_letters(tokens), other_letters, score_hint=64)
+    steps = levenshtein().opcodes(_letters(tokens), other_letters, score_hint=64)
     token_ends = list(accumulate(len(_letters([token])) for token in tokens))
     own_step_ends = [0, *(step.src_end for step in steps)]
     other_step_ends = [0, *(step.dest_end for step in steps)]
@@ -141,7 +141,7 @@ def _find_spaces(tokens: list[Token], language: str | None) -> _SpacedLetters:
 
 def _settle_optional_spaces(reference: _SpacedLetters, hypothesis: _SpacedLetters) -> None:
     """Space each optional place as the other text does, if both texts have the same letter on each side of it."""
-    for step in _levenshtein().opcodes(reference.letters, hypothesis.letters, score_hint=64):
+    for step in levenshtein().opcodes(reference.letters, hypothesis.letters, score_hint=64):
         if step.tag != "equal":
             continue
         for reference_index in range(step.src_start + 1, step.src_end):
@@ -160,5 +160,6 @@ def _number_word_pattern(language: str | None) -> regex.Pattern[str]:
 
 
 @cache
-def _levenshtein() -> Any:
+def levenshtein() -> Any:
+    """Return rapidfuzz's module for edit distances, which is an optional install."""
     return import_optional("rapidfuzz.distance", "The transcribe stage").Levenshtein

@@ -34,6 +34,12 @@ class LetterAlignment(NamedTuple):
     is_aligned: NDArray[np.bool_]  # False if it was inserted
 
 
+def find_piece_starts(text: Letters, pieces: Sequence[Piece]) -> NDArray[np.int64]:
+    """Return the index of each piece's first letter in the text, and then the number of the text's letters."""
+    first_words = [piece.first_word for piece in pieces]
+    return text.word_starts[[*first_words, -1]]
+
+
 def _seed_hashes(codes: NDArray[np.uint32]) -> NDArray[np.uint64]:
     """Return a hash of the `SEED_LETTERS` letters that start at each position."""
     count = max(len(codes) - SEED_LETTERS + 1, 0)
@@ -71,8 +77,7 @@ class _TextFollower:
     def __init__(self, text: Letters, pieces: Sequence[Piece]) -> None:
         self._codes = text.codes
         self._pieces = pieces
-        # Piece i has the letters from `_piece_starts[i]` up to `_piece_starts[i + 1]`.
-        self._piece_starts = text.word_starts[[*(piece.first_word for piece in pieces), -1]]
+        self._piece_starts = find_piece_starts(text, pieces)
         self._seeds = _SeedIndex(text.codes)
 
     def piece_of(self, letters: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -19,7 +19,6 @@ class Phrase(NamedTuple):
     first_word: int
     end_word: int  # the index after its last heard word
     # The remaining fields compare a known text with the heard words.
-    text_words: int = 0
     text_letters: int = 0
     heard_letters: int = 0
     matching_letters: int = 0

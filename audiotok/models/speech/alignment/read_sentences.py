@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from audiotok.models.speech.alignment.follow_text import follow_text
+from audiotok.models.speech.alignment.follow_text import find_piece_starts, follow_text
 from audiotok.models.speech.alignment.known_text import KnownText
 from audiotok.models.speech.alignment.letters import to_letters
 from audiotok.models.speech.alignment.phrases import Phrase, SpokenSentence
@@ -68,7 +68,7 @@ class _SentenceFinder:
         self._written = to_letters((word.replace("[", "").replace("{", "") for word in text.words()), language)
         self._heard = to_letters(heard_words, language)
         self._heard_word_of_letter = self._heard.word_of_each_letter()
-        self._piece_starts = self._written.word_starts[[*(piece.first_word for piece in text.pieces), -1]]
+        self._piece_starts = find_piece_starts(self._written, text.pieces)
 
         self._text_letter, self._is_aligned = follow_text(self._heard.codes, self._written, text.pieces)
         self._is_match = self._is_aligned & (self._written.codes[self._text_letter] == self._heard.codes)
@@ -213,7 +213,6 @@ class _SentenceFinder:
                     text="".join(self._text.spelling(word) for word in phrase_words),
                     first_word=first_word,
                     end_word=end_word,
-                    text_words=len(phrase_words),
                     text_letters=int(sum(text_starts[word + 1] - text_starts[word] for word in phrase_words)),
                     heard_letters=int(end_letter - first_letter),
                     matching_letters=int(self._matches_before[end_letter] - self._matches_before[first_letter]),
