@@ -59,7 +59,7 @@ class WhisperStage(AudioStage):
         from audiotok.models.speech.transcriber import Transcriber
 
         super().load(device)
-        self._transcriber = Transcriber(self.checkpoint, self.default_code, device, self.exact)
+        self._transcriber = Transcriber(self.checkpoint, self.default_code, device, self.exact, self.traits)
         self.warnings = self._transcriber.warnings
 
     def lacks_language(self, row_language: str | None) -> bool:

@@ -34,7 +34,7 @@ from audiotok.models.speech.vad import (
     gain_for_quiet_audio,
 )
 from audiotok.models.speech.whisper_decoder import Decoding, WhisperDecoder
-from audiotok.models.speech.whisper_model import read_traits
+from audiotok.models.speech.whisper_model import WhisperTraits, read_traits
 from audiotok.models.speech.windows import split_into_windows
 from audiotok.models.speech.word_times import TimedWord, add_uncovered_speech, time_words
 
@@ -106,9 +106,20 @@ class Transcriber:
     in each window. With `exact`, the words are those that transformers gives, so no window is split for its coverage.
     """
 
-    def __init__(self, checkpoint: Checkpoint, language: str | None, device: str, exact: bool = False) -> None:
-        """Load the VAD and Whisper. `warnings` gets any messages for the user."""
-        self._default_language = read_traits(checkpoint).default_language(checkpoint.model, language)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        language: str | None,
+        device: str,
+        exact: bool = False,
+        traits: WhisperTraits | None = None,
+    ) -> None:
+        """Load the VAD and Whisper. `warnings` gets any messages for the user.
+
+        Pass the model's `traits` if they are known, because reading them loads the tokenizer once more.
+        """
+        traits = traits or read_traits(checkpoint)
+        self._default_language = traits.default_language(checkpoint.model, language)
         self._exact = exact
         self._vad = Vad()
         self._decoder = WhisperDecoder(checkpoint, device, exact)
