@@ -199,7 +199,7 @@ class StageRunner:
         return self._shortcuts_by_stage[name_and_fingerprint]
 
     def _shortcut_inputs(self, shortcut: Stage[Any], inputs: pa.Table) -> pa.Table:
-        """Return the inputs for a shortcut. One stays wanted only if all that it reads is stored, and it accepts it."""
+        """Return the inputs, leaving wanted only those that the shortcut accepts and can derive from stored results."""
         # Results that are already derived are left out, because `accepts` may be slow.
         is_underived = self.find(shortcut, inputs["key"])["shard"].is_null()
         inputs = with_columns(inputs, {"wanted": pc.and_(inputs["wanted"], is_underived)})

@@ -8,7 +8,6 @@ includes its `identity()`. A *recipe* is the user's YAML file, and a *worker* is
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -104,13 +103,11 @@ class TranscribeStage(WhisperStage):
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "confidence": self.shows_confidence}
 
-    @cached_property
-    def _with_other_confidence(self) -> "TranscribeStage":
-        other_setting = not self.shows_confidence
-        return TranscribeStage(self.checkpoint, self.vad_digest, self.language, self.traits, other_setting, self.exact)
-
     def shortcuts(self) -> list[Stage[Any]]:
-        shortcuts: list[Stage[Any]] = [OtherConfidenceShortcut(self, self._with_other_confidence)]
+        with_other_confidence = TranscribeStage(
+            self.checkpoint, self.vad_digest, self.language, self.traits, not self.shows_confidence, self.exact
+        )
+        shortcuts: list[Stage[Any]] = [OtherConfidenceShortcut(self, with_other_confidence)]
         if not self.shows_confidence and not self.exact:
             shortcuts.append(FirstRevisionShortcut(self))
         return shortcuts

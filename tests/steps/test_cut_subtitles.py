@@ -37,7 +37,7 @@ def test_subtitles_cut_their_recording_in_a_folder_or_a_zip_and_an_edit_encodes_
         f"{SRT}\n3\n00:00:10,000 --> 00:00:35,000\nlong", "utf-8-sig"
     )
     summary = corpus.run(sources=raw(), filters={"require_caption": True})
-    assert [(it["start_s"] * 1000, it["end_s"] * 1000, *it["captions"]) for it in corpus.data()] == CUES
+    assert [(clip["start_s"] * 1000, clip["end_s"] * 1000, *clip["captions"]) for clip in corpus.data()] == CUES
     assert (summary["reasons"], summary["cut"]["too_long"], summary["notes"]) == ({"too_long": 1}, 25, [])
     subtitles.write_text(SRT.replace("42", "forty-two"))
     assert computed(corpus.run(sources=raw())) == {"cut": 0, "codec": 0}
@@ -46,7 +46,7 @@ def test_subtitles_cut_their_recording_in_a_folder_or_a_zip_and_an_edit_encodes_
         for name, content in contents(corpus.root / "raw").items():
             archive.writestr(name, content)
     corpus.run(sources=[{"audio": "raw.zip", "cut": {}}], filters={"where": {"captions": {"none_of": "forty-two"}}})
-    assert [it["captions"] for it in corpus.data()] == [["One, two three"]]
+    assert [clip["captions"] for clip in corpus.data()] == [["One, two three"]]
 
 
 def test_last_cue_ends_with_its_recording_and_any_later_one_is_rejected(corpus):
@@ -69,9 +69,9 @@ def test_doubtful_subtitles_reject_their_recording_until_the_recipe_says(corpus)
     assert "latin.srt: it is not utf-8" in latin
     assert "subtitles: de" in two
     corpus.run(sources=[raw(subtitles="en")[0] | {"encoding": "cp1252"}], stages={})
-    assert [it["captions"] for it in corpus.data()][1::3] == [["é"], ["en"]]
+    assert [clip["captions"] for clip in corpus.data()][1::3] == [["é"], ["en"]]
     corpus.run(sources=raw(subtitles=False), stages={})
-    assert [it["captions"] for it in corpus.data()] == [[]] * 3
+    assert [clip["captions"] for clip in corpus.data()] == [[]] * 3
 
 
 @needs_data
@@ -79,11 +79,11 @@ def test_sonnet_is_cut_by_its_subtitles_of_either_kind(corpus):
     shutil.copytree(DATA / "corpora/sonnet", corpus.root / "raw")
     lines = (corpus.root / "raw/sonnet001.srt").read_text().splitlines()[2::4]
     corpus.run(sources=raw(min_seconds=1))
-    assert [it["captions"] for it in corpus.data()] == [[line] for line in lines]
+    assert [clip["captions"] for clip in corpus.data()] == [[line] for line in lines]
     assert spans(corpus)[1] == (2.68, 5.88)
     corpus.run(sources=raw())
-    assert " ".join(it["captions"][0] for it in corpus.data()) == " ".join(lines)
-    assert all(3 <= it["seconds"] <= 20 for it in corpus.data())
+    assert " ".join(clip["captions"][0] for clip in corpus.data()) == " ".join(lines)
+    assert all(3 <= clip["seconds"] <= 20 for clip in corpus.data())
     by_srt = whole(corpus.store)
     (corpus.root / "raw/sonnet001.srt").unlink()
     assert corpus.run(sources=raw())["cut"]["each"][0]["cut_by"] == "sonnet001.vtt"

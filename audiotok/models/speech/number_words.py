@@ -30,7 +30,8 @@ _OTHER_FORMS = {
     "vi": [("nghìn", "ngàn"), ("mươi tư", "mươi bốn"), ("lẻ", "linh")],
     "zh": [("二千", "两千"), ("二百", "两百")],
 }
-_DECIMAL_POINT_BY_LANGUAGE = {"ja": "点", "ru": "запятая"}  # CLDR has no word for it in these.
+# CLDR has no word for the decimal point in these languages.
+_DECIMAL_POINT_BY_LANGUAGE = {"ja": "点", "ru": "запятая"}
 _PLAIN_RULE_SET = "spellout-numbering"
 _YEAR_RULE_SET = "spellout-numbering-year"
 _LIKELY_YEARS = range(1100, 2100)

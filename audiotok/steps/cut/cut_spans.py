@@ -94,9 +94,9 @@ def apply_plans(records: pa.Table, plans: Mapping[int, CutPlan], config: CutConf
         if excerpts:
             spans += [_excerpt_to_span(row, excerpt, cut_by, settings) for excerpt in excerpts]
         else:
-            rejection = _rejection(
-                "no_speech", f"{CUT_BY_VAD if plans[row].windows else cut_by} found no speech in it", broken=False
-            )
+            # Whisper runs only where the voice activity detector finds speech, so it is the detector that found none.
+            detector = CUT_BY_VAD if plans[row].windows else cut_by
+            rejection = _rejection("no_speech", f"{detector} found no speech in it", broken=False)
             spans.append({"input_row": row, "verdict": rejection})
     return pa.Table.from_pylist(spans, _SPAN_SCHEMA), pa.Table.from_pylist(summaries, RECORDING_SCHEMA)
 

@@ -37,9 +37,8 @@ def find_word_gaps(
     belongs to neither of its neighbours.
     """
     speech_ms = vad_segments * 1000 // RATE_HZ
-    recording_ms = max(
-        (len(strengths) - 1) * FRAME_MS, int(speech_ms.max(initial=0))
-    )  # The last frame is partly padding.
+    whole_frames_ms = (len(strengths) - 1) * FRAME_MS  # The last frame is partly padding.
+    recording_ms = max(whole_frames_ms, int(speech_ms.max(initial=0)))
     pause_starts = np.append(-_EDGE_PAUSE_MS, speech_ms[:, 1])
     pause_ends = np.append(speech_ms[:, 0], recording_ms + _EDGE_PAUSE_MS)
     # Average over three frames, so that the brief silence in a stop consonant does not count as a dip.
