@@ -16,6 +16,7 @@ from audiotok.io.digests import digest_file
 from audiotok.models.checkpoints import ModelPins
 from audiotok.models.packaged import packaged_file
 from audiotok.stages.base import ClipStage, Result, Stage, StageSettings, score_field
+from audiotok.stages.copying_shortcut import CopyingShortcut
 from audiotok.stages.registry import register_stage
 
 BANDWIDTH_DB = 50  # a frequency counts if its power is within this many dB of the strongest frequency's
@@ -25,13 +26,18 @@ _CHUNK_SAMPLES = 1024 * BANDWIDTH_FFT  # a long clip is transformed in chunks of
 
 @register_stage("quality")
 class QualitySettings(StageSettings):
-    """The settings of `stages.quality` in a recipe. It has no keys of its own."""
+    """The settings of `stages.quality` in a recipe."""
 
     order = 5
-    hints: ClassVar[dict[str, str]] = dict.fromkeys(("dnsmos", "bandwidth_hz"), "stages: {quality: {}}")
+    hints: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("dnsmos", "bandwidth_hz"), "stages: {quality: {}}"),
+        **dict.fromkeys(("dnsmos_sig", "dnsmos_bak"), "stages: {quality: {background: true}}"),
+    }
+
+    background: bool = False  # add DNSMOS's scores of the speech alone and of the background alone
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
-        return [DnsmosStage(), BandwidthStage()]
+        return [DnsmosStage(self.background), BandwidthStage()]
 
 
 def _dnsmos_model_path() -> Path:
@@ -47,14 +53,22 @@ class DnsmosStage(ClipStage):
     has_model = True
     rate_hz = 16_000
     longest_seconds = 3600
-    schema = pa.schema([score_field("dnsmos", "higher", "DNSMOS")])
 
-    def __init__(self) -> None:
+    def __init__(self, background: bool = False) -> None:
         self._weights_digest = digest_file(str(_dnsmos_model_path()))
+        self._background = background
+        fields = [score_field("dnsmos", "higher", "DNSMOS")]
+        if background:
+            fields.append(score_field("dnsmos_sig", "higher", "DNSMOS of the speech"))
+            fields.append(score_field("dnsmos_bak", "higher", "DNSMOS of the background"))
+        self.schema = pa.schema(fields)
 
     def identity(self) -> dict[str, Any]:
         """Return the hash of the model's file. Stored scores are reused only while it stays the same."""
-        return {"weights": self._weights_digest}
+        return {"weights": self._weights_digest} | ({"background": True} if self._background else {})
+
+    def shortcuts(self) -> list[Stage[Any]]:
+        return [] if self._background else [CopyingShortcut(self, DnsmosStage(background=True))]
 
     def load(self, device: str) -> None:
         from audiotok.models.speech.dnsmos import Dnsmos
@@ -64,7 +78,9 @@ class DnsmosStage(ClipStage):
 
     def process_clip(self, blocks: Iterator[Samples]) -> Result:
         samples = np.concatenate(list(blocks))
-        return {"dnsmos": round(self._model.score(samples), 4)}
+        speech, background, overall = self._model.all_scores(samples)
+        scores = {"dnsmos": overall, "dnsmos_sig": speech, "dnsmos_bak": background}
+        return {name: round(scores[name], 4) for name in self.schema.names}
 
 
 class BandwidthStage(ClipStage):

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 from audiotok.models.speech.alignment.letters import weighted_letters
 from audiotok.models.speech.invented_text import is_stock_phrase
 from audiotok.models.speech.vad import gain_for_quiet_audio
-from audiotok.stages.base import Result, Stage, StageOutput
+from audiotok.stages.base import Result, Stage
+from audiotok.stages.copying_shortcut import CopyingShortcut
 from audiotok.stages.whisper_stage import WhisperStage
 
 # A transcript may have left out speech if it is much shorter than its caption or, with no caption, than its clip.
@@ -23,26 +24,7 @@ MIN_LETTERS_PER_SECOND = 9
 UNSPOKEN_SECONDS = 2  # of a clip, which are allowed for its pauses
 
 
-class _CopyingShortcut(Stage[tuple[Any, ...]]):
-    """A shortcut that copies the results of `source` to `stage`. A field that `source` lacks is None."""
-
-    def __init__(self, stage: WhisperStage, source: Stage[Any]) -> None:
-        self.kind = stage.kind
-        self.name = stage.name
-        self.fingerprint = stage.fingerprint
-        self.schema = stage.schema
-        self._copied_fields = source.schema.names
-        self.reads = tuple(StageOutput(source, name) for name in self._copied_fields)
-
-    def process(self, batch: Sequence[tuple[Any, ...]]) -> Iterator[Result]:
-        for values in batch:
-            yield dict.fromkeys(self.schema.names) | dict(zip(self._copied_fields, values, strict=True))
-
-    def _stored_values(self, inputs: pa.Table, field: str) -> pa.ChunkedArray:
-        return inputs[f"value_{self._copied_fields.index(field)}"]
-
-
-class OtherConfidenceShortcut(_CopyingShortcut):
+class OtherConfidenceShortcut(CopyingShortcut):
     """A shortcut from the same stage with the other setting of `confidence`."""
 
     def accepts(self, inputs: pa.Table) -> pa.ChunkedArray:
@@ -74,7 +56,7 @@ class _FirstRevision(Stage[Any]):
         raise NotImplementedError("This stage is never run.")
 
 
-class FirstRevisionShortcut(_CopyingShortcut):
+class FirstRevisionShortcut(CopyingShortcut):
     """A shortcut that keeps the first revision's transcripts, except those that show a sign of being wrong."""
 
     def __init__(self, stage: WhisperStage) -> None:

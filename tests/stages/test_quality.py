@@ -22,9 +22,25 @@ def test_dnsmos_equals_microsoft_s_script(seconds, monkeypatch):
 
     monkeypatch.setattr(dnsmos, "WINDOWS_AT_ONCE", 4)
     samples = voice(seconds, seconds) + np.linspace(0, 0.1, round(seconds * 16_000), dtype="f") * sound("", seconds)
-    (stage := DnsmosStage()).load("cpu")
-    assert stage.process_clip(iter([samples]))["dnsmos"] == pytest.approx(
-        script.run(samples, 16_000)["ovrl_mos"], abs=2e-4
+    (stage := DnsmosStage(background=True)).load("cpu")
+    theirs = script.run(samples, 16_000)
+    expected = {"dnsmos": theirs["ovrl_mos"], "dnsmos_sig": theirs["sig_mos"], "dnsmos_bak": theirs["bak_mos"]}
+    assert stage.process_clip(iter([samples])) == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.slow
+def test_background_scores_come_only_when_asked_for_and_turning_them_off_scores_nothing(corpus):
+    corpus.captioned(1)
+    filters = {"where": {"dnsmos_bak": {"min": 0}}}
+    with pytest.raises(audiotok.AudiotokError, match="background: true"):
+        corpus.run(stages={"quality": {}}, filters=filters)
+    corpus.run(stages={"quality": {"background": True}}, filters=filters)
+    [with_background] = corpus.data()
+    assert computed(corpus.run(stages={"quality": {}})) == {"quality": 0, "quality_bandwidth": 0}
+    [plain] = corpus.data()
+    assert (set(with_background) - set(plain), plain["dnsmos"]) == (
+        {"dnsmos_sig", "dnsmos_bak"},
+        with_background["dnsmos"],
     )
 
 

@@ -9,6 +9,7 @@ each window are computed again.
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,8 +29,20 @@ TILE_FRAMES = 100  # one second, which is also the step from one window to the n
 WINDOWS_AT_ONCE = 32  # how many windows share one spectrogram, which bounds the memory for a long clip
 _WINDOW_SAMPLES = int(WINDOW_SECONDS * RATE_HZ)
 _TRUNK_LAYERS = 4
-_CALIBRATION = (-0.06766283, 1.11546468, 0.04602535)  # the script's polynomial from a raw score to the final score
-_OVERALL_OUTPUT = 2  # The network's three outputs score the speech, the background and the overall quality.
+# These are the script's polynomials from a raw score to the final one, in the order of `DnsmosScores`.
+_CALIBRATIONS = (
+    (-0.08397278, 1.22083953, 0.0052439),
+    (-0.13166888, 1.60915514, -0.39604546),
+    (-0.06766283, 1.11546468, 0.04602535),
+)
+
+
+class DnsmosScores(NamedTuple):
+    """The network's three outputs, each from 1 to 5. A high `background` means little noise."""
+
+    speech: float
+    background: float
+    overall: float
 
 
 def window_starts(samples: int) -> list[int]:
@@ -73,7 +86,11 @@ class Dnsmos:
         ]
 
     def score(self, samples: Samples) -> float:
-        """Return the mean score of the windows of a mono 16 kHz clip. A short clip is repeated to fill a window."""
+        """Return the overall score of a mono 16 kHz clip."""
+        return self.all_scores(samples).overall
+
+    def all_scores(self, samples: Samples) -> DnsmosScores:
+        """Return the mean scores of the windows of a mono 16 kHz clip. A short clip is repeated to fill a window."""
         while len(samples) < _WINDOW_SAMPLES:
             samples = np.concatenate([samples, samples])
         raw_scores = []
@@ -81,10 +98,11 @@ class Dnsmos:
             # Score up to WINDOWS_AT_ONCE consecutive windows in each call.
             for _, starts in groupby(window_starts(len(samples)), key=lambda second: second // WINDOWS_AT_ONCE):
                 raw_scores += self._raw_scores(samples, list(starts))
-        return float(np.polyval(_CALIBRATION, raw_scores).mean())
+        calibrated = map(np.polyval, _CALIBRATIONS, np.transpose(raw_scores))
+        return DnsmosScores(*(float(scores.mean()) for scores in calibrated))
 
-    def _raw_scores(self, samples: Samples, start_seconds: Sequence[int]) -> list[float]:
-        """Return the uncalibrated score of the window that starts at each of `start_seconds`, which are in order.
+    def _raw_scores(self, samples: Samples, start_seconds: Sequence[int]) -> list[list[float]]:
+        """Return the uncalibrated scores of the window that starts at each of `start_seconds`, which are in order.
 
         The trunk runs once for each tile. Each window then joins its nine tiles, and runs the remaining layers on them.
         """
@@ -130,11 +148,11 @@ class Dnsmos:
             x = self._conv_relu(x, layer)
         return functional.max_pool2d(x[:, :, left_context : left_context + end - start], 2)
 
-    def _head(self, x: Tensor) -> float:
-        """Run the remaining layers on the trunk's output for one window, and return the raw overall score."""
+    def _head(self, x: Tensor) -> list[float]:
+        """Run the remaining layers on the trunk's output for one window, and return the three raw scores."""
         for layer in (4, 5):
             x = functional.max_pool2d(self._conv_relu(x, layer), 2)
         x = self._conv_relu(x, 6).amax(dim=(2, 3))
         for weight, bias in self._dense_layers:
             x = x.relu() @ weight + bias
-        return float(x[0, _OVERALL_OUTPUT])
+        return x[0].tolist()
