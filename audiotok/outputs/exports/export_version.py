@@ -89,4 +89,6 @@ def format_export_line(export: dict[str, Any]) -> str:
         status += f", {export['padding']:.0%} padding"
     for reason, count in export.get("left_out", {}).items():
         status += f"; left out {count:,} {reason}"
+    if export.get("no_speaker"):
+        status += f"; {export['no_speaker']:,} with no speaker"
     return f"{path} ({status})"

@@ -141,11 +141,17 @@ class LmExport(TokenExport):
             self._write_tokenizer(folder, vocabulary, template)
 
         summary = {"rows": row_count, "left_out": dict(builder.left_out), "vocabulary": len(vocabulary)}
+        warnings = [_id_gap_warning(vocabulary, template), renaming_warning(split_names)]
+        unnamed_count = builder.counts_by_has_speaker[False]
+        if "{speaker" in self.with_speaker and unnamed_count:
+            summary["no_speaker"] = unnamed_count
+            if builder.counts_by_has_speaker[True]:
+                warnings.append(f"{self.rows} with no speaker, whose text has no name before it: {unnamed_count:,}.")
         return {
             "codec": codec,
             "template": asdict(template),
             "tokenizer_commit": vocabulary.commit,
-            "summary": with_warnings(summary, _id_gap_warning(vocabulary, template), renaming_warning(split_names)),
+            "summary": with_warnings(summary, *warnings),
         }
 
     def _write_tokenizer(self, folder: OutputFolder, vocabulary: Vocabulary, template: Template) -> None:

@@ -63,6 +63,8 @@ class LmRowBuilder(ABC):
     # `plan_rows` fills these in.
     row_counts: Counter[str] = field(default_factory=Counter)  # by split
     left_out: Counter[str] = field(default_factory=Counter)  # by reason
+    # This counts the clips or pairs that have text, under True if they have a speaker, and otherwise under False.
+    counts_by_has_speaker: Counter[bool] = field(default_factory=Counter)
 
     @abstractmethod
     def _candidate_rows(self) -> Iterator[LmRow]:
@@ -133,6 +135,8 @@ class ClipRowBuilder(LmRowBuilder):
         for clip in self.version.rows("clips", ["id", "split", "captions", "speaker", location_column]):
             if not clip["captions"]:
                 self.left_out["with no caption"] += 1
+                continue
+            self.counts_by_has_speaker[bool(clip["speaker"])] += 1
             for caption in clip["captions"]:
                 text_ids = self.vocabulary.encode(self._with_speaker(caption, clip["speaker"]))
                 prompt_ids = self.template.prompt(text_ids)
@@ -158,6 +162,7 @@ class PairRowBuilder(LmRowBuilder):
         """Yield a row for each pair. A pair whose prompt cannot be spelled is skipped, and counted in `left_out`."""
         pairs = read_pairs_with_tokens(self.version, self.codec)
         for pair, speaker in zip(pairs, _speakers_of_pairs(self.version), strict=True):
+            self.counts_by_has_speaker[bool(speaker)] += 1
             text = self._with_speaker(pair["chosen"]["prompt"], speaker)
             spelled = self.vocabulary.spell_prompt(self.template, text)
             if spelled is None:
