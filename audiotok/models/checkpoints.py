@@ -217,6 +217,11 @@ def _single_file_checkpoint(
     return Checkpoint(model, commit, file_names, digest_of(file_digests, json_config), config)
 
 
+def find_graph_checkpoint(model: str, file_name: str, revision: str | None) -> Checkpoint:
+    """Describe one ONNX file of a folder or a repository, whatever other files are beside it."""
+    return _single_file_checkpoint(model, file_name, revision, {}, _accept_any_config)
+
+
 def _guess_model_file(model: str, revision: str | None) -> str:
     """Return the name of the .nemo or .onnx file of a model whose config.json is missing or has no model_type.
 

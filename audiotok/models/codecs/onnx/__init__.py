@@ -22,6 +22,7 @@ from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.codecs.base import ClipByClip, CodecSettings, Geometry, Tokens, parse_codec_config
 from audiotok.models.codecs.onnx.graph import DEFAULT_MEL_BANDS, TokenizerGraph
 from audiotok.models.codecs.onnx.htk import HtkFrontend
+from audiotok.models.onnx_models import cpu_fallback_warnings
 from audiotok.models.tensors import open_tensors
 
 # A long clip is encoded as S3Tokenizer does it: in windows of 30 s that start every 26 s. Where two windows overlap,
@@ -95,11 +96,7 @@ class OnnxTokenizer(ClipByClip):
         """Open the ONNX graph. Set a warning if a GPU was asked for and onnxruntime cannot use it."""
         super().load(device)
         self._graph = TokenizerGraph(self.checkpoint.paths()[0], device)
-        if device != "cpu" and not self._graph.is_on_gpu:
-            self.warnings = [
-                f"onnxruntime cannot use {device}, so {self.checkpoint.model} runs on one CPU core for each GPU. "
-                "Install the onnx-gpu extra in place of onnx, or set `device: cpu` to use every core."
-            ]
+        self.warnings = cpu_fallback_warnings(self._graph.session, device, self.checkpoint.model)
 
     @property
     def resamples_plainly(self) -> bool:

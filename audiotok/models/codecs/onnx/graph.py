@@ -20,10 +20,9 @@ class TokenizerGraph:
 
     def __init__(self, path: Path, device: str) -> None:
         """Open the graph, and find which of its inputs takes the features and which takes their length."""
-        self._session = onnx_session(path, device)
-        self.is_on_gpu = "CUDAExecutionProvider" in self._session.get_providers()
+        self.session = onnx_session(path, device)
 
-        inputs = self._session.get_inputs()
+        inputs = self.session.get_inputs()
         length_inputs = []
         feature_inputs = []
         for graph_input in inputs:
@@ -52,5 +51,5 @@ class TokenizerGraph:
             self._features_name: np.ascontiguousarray(features.T[None]),
             self._length_name: np.array([len(features)], self._length_dtype),
         }
-        tokens = self._session.run(None, inputs)[0]
+        tokens = self.session.run(None, inputs)[0]
         return np.asarray(tokens, np.int32).reshape(-1, 1)

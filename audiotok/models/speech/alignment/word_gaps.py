@@ -41,8 +41,7 @@ def find_word_gaps(
     recording_ms = max(whole_frames_ms, int(speech_ms.max(initial=0)))
     pause_starts = np.append(-_EDGE_PAUSE_MS, speech_ms[:, 1])
     pause_ends = np.append(speech_ms[:, 0], recording_ms + _EDGE_PAUSE_MS)
-    # Average over three frames, so that the brief silence in a stop consonant does not count as a dip.
-    smoothed_strengths = np.convolve(strengths, np.ones(3), mode="same").astype(np.float32)
+    smoothed_strengths = smooth_strengths(strengths)
 
     gaps = []
     earliest_times = [-1, *(word.end for word in words)]
@@ -52,7 +51,8 @@ def find_word_gaps(
         if between.start < between.stop:
             gap = _gap_at_pauses(pause_starts[between], pause_ends[between], clear_pause_ms)
         else:
-            gap = _gap_in_speech(smoothed_strengths, earliest, latest)
+            dip = weakest_point_ms(smoothed_strengths, earliest, latest)
+            gap = WordGap(dip, dip, pause_ms=0)
         gaps.append(gap._replace(previous_end=min(gap.previous_end, recording_ms), next_start=max(gap.next_start, 0)))
     return gaps
 
@@ -67,9 +67,13 @@ def _gap_at_pauses(starts: NDArray[np.int64], ends: NDArray[np.int64], clear_pau
     return WordGap(int(previous_end), int(next_start), longest, skips_speech=bool(first < last))
 
 
-def _gap_in_speech(strengths: NDArray[np.float32], earliest: int, latest: int) -> WordGap:
-    """Return the gap at the weakest frame between two times."""
+def smooth_strengths(strengths: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Sum over three frames, so that the brief silence in a stop consonant does not count as a dip."""
+    return np.convolve(strengths, np.ones(3), mode="same").astype(np.float32)
+
+
+def weakest_point_ms(strengths: NDArray[np.float32], earliest: int, latest: int) -> int:
+    """Return the centre of the weakest frame between two times."""
     first_frame = min(max(earliest, 0) // FRAME_MS, len(strengths) - 1)
     weakest_frame = first_frame + int(strengths[first_frame : max(latest // FRAME_MS, first_frame) + 1].argmin())
-    frame_centre = weakest_frame * FRAME_MS + FRAME_MS // 2
-    return WordGap(frame_centre, frame_centre, pause_ms=0)
+    return weakest_frame * FRAME_MS + FRAME_MS // 2
