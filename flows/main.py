@@ -5,7 +5,7 @@
                                                           └─ clap ──┘
 
 From the probe to the stages, the corpus moves in partitions, a few at a time. A measure is a stage that must run before
-the others, because a filter reads its columns or because it gives the clips a gain or a caption.
+the others, because a filter reads its columns or because it gives the clips a gain, a caption or a speaker.
 
 A partition is a slice of the corpus that fits in memory. A stage group is one entry of the recipe's `stages`, such as
 `codec`, with the stages that it stands for. The probe is the step that hashes and decodes each file, to find its length
@@ -25,6 +25,7 @@ from audiotok.pipeline.summary import summarise
 from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults
 from audiotok.steps.filter import FilteredPartition
 from audiotok.steps.merge.corpus_records import ProcessedPartition
+from audiotok.steps.speakers.speaker_group import SpeakerGroup
 from audiotok.tasks.artifacts import RunPage, logs_in_ui
 from audiotok.tasks.clap import clap
 from audiotok.tasks.codec import codec
@@ -40,6 +41,7 @@ from audiotok.tasks.policy import limit_partitions_in_flight
 from audiotok.tasks.prepare import prepare
 from audiotok.tasks.probe import probe
 from audiotok.tasks.publish import publish
+from audiotok.tasks.speaker import speaker
 from audiotok.tasks.stage import stage
 
 STAGE_TASKS = {task.name: task for task in (mel, codec, clap)}  # by kind of stage; any other kind runs as `stage`
@@ -107,7 +109,8 @@ def _start_stage_task(run: Run, partition: FilteredPartition, group: StageGroup)
     Such a limit cannot cause a deadlock. Prefect gives a task its slot only after its upstream tasks have finished. A
     running task waits only for results that another task is computing, and that task has a slot already.
     """
-    task = STAGE_TASKS.get(group.kind, stage)
     task_tags = [GPU_TAG] if group.name in run.gpu_group_names else []
     with tags(*task_tags):
-        return task.start(run.id, partition, group)
+        if isinstance(group, SpeakerGroup):
+            return speaker.start(run.id, partition, group, run.config.probe)
+        return STAGE_TASKS.get(group.kind, stage).start(run.id, partition, group)

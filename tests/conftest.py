@@ -184,6 +184,20 @@ def tiny_snac(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tiny_segmenter(tmp_path_factory):
+    from tests.support.speaker_graphs import save_segmenter
+
+    return save_segmenter(tmp_path_factory.mktemp("tiny-segmenter") / "model.onnx")
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory):
+    from tests.support.speaker_graphs import save_embedder
+
+    return save_embedder(tmp_path_factory.mktemp("tiny-embedder") / "model.onnx")
+
+
 @pytest.fixture
 def page():
     from playwright.sync_api import expect, sync_playwright

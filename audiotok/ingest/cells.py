@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import AudiotokError, BadInput, UnknownLayout
@@ -104,6 +104,12 @@ class Header:
                 raise AudiotokError(f"{self.table} has two columns named {short_repr(chosen)}. Rename one of them.")
             self.notes.append(f"{self.table}: took {short_repr(chosen)} for {role}, not {short_repr(runner_up)}.")
         return matches[0] if matches else None
+
+    def pick_reference(self, recipe_name: str | Literal[False] | None) -> str | None:
+        """Return the column of audio with which voices are compared. The recipe says False if there is none."""
+        if recipe_name is None:
+            return next(iter(self.find_all("reference")), None)
+        return self.pick("reference", recipe_name) if recipe_name else None
 
     def missing_error(self, missing: str, advice: str) -> UnknownLayout:
         """Return an error that says what is missing from the table, which columns it does have, and what to do."""

@@ -67,7 +67,9 @@ class ClipLayout:
         # LJSpeech's two text columns are one caption: the normalised text, or the raw text if that is empty.
         self._use_last_text_only = self._is_ljspeech and recipe_columns.text is None
         self.speaker_column = header.pick("speaker", recipe_columns.speaker, *SPEAKER_NAMES)
-        self.group_column = header.pick("group", recipe_columns.group, "group")
+        groups_by_found_speaker = source.is_split_by_speaker and not header.find_all("speaker")
+        self.group_column = None if groups_by_found_speaker else header.pick("group", recipe_columns.group, "group")
+        self.reference_column = header.pick_reference(recipe_columns.reference)
         self.split_column = header.pick("split", recipe_columns.split, "split")
         self.spans = self._find_spans(header, has_youtube_ids=bool(youtube_id_column))
 
@@ -178,6 +180,8 @@ class ClipLayout:
         self.spans.fill_record(record, row)
         record.speaker = cell_text(row, self.speaker_column).strip() or record.speaker
         record.group_name = cell_text(row, self.group_column).strip() or None
+        if source.is_split_by_speaker:
+            record.group_name = record.group_name or record.speaker
         record.split = source.split or cell_text(row, self.split_column).strip() or record.split
 
         extras = {column: row.get(column) for column in self.extra_columns}

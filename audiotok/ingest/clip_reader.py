@@ -66,7 +66,7 @@ class ClipReader(TableReader[ClipLayout]):
         """Return all the column names that the source's `columns` setting mentions."""
         column_by_role = self._source.columns.model_dump(exclude_none=True)
         text_columns = column_by_role.pop("text", ())  # This is the only role that has a list of columns.
-        return [*text_columns, *column_by_role.values()]
+        return [*text_columns, *filter(None, column_by_role.values())]
 
     def _detect_layout(self, header: Header) -> ClipLayout:
         return ClipLayout(header, self._source)
@@ -85,6 +85,7 @@ class ClipReader(TableReader[ClipLayout]):
                     raise row
                 audio = layout.get_audio(row, self._audio_roots[table_file].media_folder)
                 self._set_audio(record, table_file, audio)
+                self._set_reference(record, table_file, layout, row)
                 layout.fill_record(record, row)
                 record.split = table_file.split or record.split
             except BadInput as error:

@@ -28,7 +28,7 @@ from audiotok.ingest.clip_layout import ClipLayout
 from audiotok.ingest.file_tree import FileTree
 from audiotok.ingest.line_blocks import split_into_blocks
 from audiotok.ingest.record import Record
-from audiotok.ingest.sidecar_names import SUBTITLES, TEXT
+from audiotok.ingest.sidecar_names import SPEAKER_TURNS, SUBTITLES, TEXT
 from audiotok.ingest.source_reader import SourceChunk, SourceReader
 from audiotok.ingest.split_names import infer_splits
 from audiotok.ingest.table_files import guess_table
@@ -73,8 +73,8 @@ class FolderReader(SourceReader):
         self._add_notes(ignored_files, likely_table)
 
     def _list_ignored_files(self) -> list[str]:
-        """Return the files that are not audio, transcripts or subtitles. Those kinds have warnings of their own."""
-        text_suffixes = TEXT.suffixes if self._source.cut_by else TRANSCRIPT_SUFFIXES
+        """Return the files that are not audio, transcripts or sidecars. Those kinds have warnings of their own."""
+        text_suffixes = (*TEXT.suffixes, *SPEAKER_TURNS.suffixes) if self._source.cut_by else TRANSCRIPT_SUFFIXES
         known_suffixes = (*text_suffixes, *SUBTITLES.suffixes)
         other_files = self._tree.selected_files.difference(self._audio_uris)
         return sorted(uri for uri in other_files if not uri.lower().endswith(known_suffixes))
@@ -238,6 +238,8 @@ class FolderReader(SourceReader):
                     record.captions = self._transcript_loader.read_captions(transcript, file_stat)
                     record.captioned = True
                     record.speaker = default_speaker or transcript.speaker
+                if source.is_split_by_speaker:
+                    record.group_name = record.speaker
                 if self._pattern_layout:
                     self._pattern_layout.fill_record(record, {})
             except BadInput as error:

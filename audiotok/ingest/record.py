@@ -51,6 +51,10 @@ class Record:
     won: bool | None = None
     shown_as: str | None = None  # "A" or "B"
 
+    # Where the audio is that the row's `reference` column names. Only the speaker stage opens it.
+    reference_uri: str | None = None
+    reference_cell: str | None = None
+
     # These are set if the record is rejected.
     reason: str | None = None
     detail: str | None = None

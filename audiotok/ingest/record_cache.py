@@ -24,7 +24,7 @@ from audiotok.io.digests import digest_of
 from audiotok.io.parquet_batches import read_batches
 from audiotok.store.table_cache import TableCache, write_checksum
 
-REVISION = 5  # raise this when the same source would give other records
+REVISION = 6  # raise this when the same source would give other records
 # These limit a Parquet row group.
 GROUP_RECORDS = 16_384
 GROUP_BYTES = 8 << 20

@@ -35,6 +35,7 @@ class SourceReader(ABC):
 
     # When the reader listed its files, in Unix seconds. It is None if the files are only looked at as they are read.
     listed_at: float | None = None
+    has_references = False  # The source has a column of audio files with which its clips' voices are compared.
 
     def __init__(self, name: str) -> None:
         self.name = name

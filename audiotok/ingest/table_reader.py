@@ -49,6 +49,10 @@ class TableLayout(Protocol):
         """The names of the folders, beside the table, in which this kind of table usually keeps its audio."""
 
     @property
+    def reference_column(self) -> str | None:
+        """The column of audio files with which the speaker stage compares each row's voice."""
+
+    @property
     def header_score(self) -> int:
         """A score of at least 1, which is higher if more roles were found. It tells the header from a title line."""
 
@@ -101,6 +105,7 @@ class TableReader(SourceReader, Generic[LayoutT]):
 
         self.kind = header.kind
         self.layout = self._detect_layout(header)
+        self.has_references = bool(self.layout.reference_column)
         self.notes = header.notes
         self.warnings = header.warnings
         self._has_embedded_audio = bool(header.embedded)
@@ -244,18 +249,33 @@ class TableReader(SourceReader, Generic[LayoutT]):
         """
         if isinstance(audio, EmbeddedAudio):
             record.audio = f"{table_file.name}/{audio.name}" if self._shard_columns else audio.name
-            record.uri = table_file.uri
-            record.cell = audio.cell
+            record.uri, record.cell = table_file.uri, audio.cell
             return
-
-        root = self._audio_roots[table_file]
         record.audio = audio
         record.folder = self._folder_by_table_uri.get(table_file.uri)
-        record.uri = self._resolve_path(audio, root)
-        archive = self._archive_by_root[root.folder]
-        if archive and record.uri.startswith(f"{archive.uri}/"):
-            record.cell = archive.cell_of(record.uri)
-            record.uri = archive.uri
+        record.uri = self._resolve_path(audio, self._audio_roots[table_file])
+        record.uri, record.cell = self._locate_in_archive(record.uri, table_file)
+
+    def _set_reference(self, record: Record, table_file: TableFile, layout: LayoutT, row: Row) -> None:
+        """Set the fields of a record that say where its row's reference is. A path starts where those of the audio do.
+
+        This never rejects the record, because the column may mean something else to a recipe with no speaker stage.
+        """
+        cell = row.get(layout.reference_column) if layout.reference_column else None
+        if isinstance(cell, EmbeddedAudio):
+            record.reference_uri, record.reference_cell = table_file.uri, cell.cell
+        elif cell is not None and (path := str(cell).strip()[:_MAX_PATH_CHARACTERS]):
+            record.reference_uri = path
+            with suppress(BadInput, ValueError):
+                uri = record.reference_uri = self._resolve_path(path, self._audio_roots[table_file])
+                record.reference_uri, record.reference_cell = self._locate_in_archive(uri, table_file)
+
+    def _locate_in_archive(self, uri: str, table_file: TableFile) -> tuple[str, str | None]:
+        """Return the archive and the cell of a file inside a table's archive of audio, or else `(uri, None)`."""
+        archive = self._archive_by_root[self._audio_roots[table_file].folder]
+        if archive and uri.startswith(f"{archive.uri}/"):
+            return archive.uri, archive.cell_of(uri)
+        return uri, None
 
     # Reading rows
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.ingest.file_tree import FileTree
-from audiotok.ingest.sidecar_names import SUBTITLES, TEXT, SidecarKind, index_by_folder
+from audiotok.ingest.sidecar_names import SPEAKER_TURNS, SUBTITLES, TEXT, SidecarKind, index_by_folder
 from audiotok.ingest.sidecars import SidecarFinder
 from audiotok.ingest.transcript_files import is_documentation
 from audiotok.recipe.source_settings import CutSettings, Source
@@ -20,6 +20,9 @@ _UNUSED_TEXT = "Text files that are not used (to take the captions from them, se
 _SUBTITLES_WITHOUT_CUT = "Subtitle files that are not used (to cut by them, set `cut: {}`)"
 _OUTRANKED_SUBTITLES = "Subtitle files that are not used, because their recording has another"
 _UNMATCHED_SUBTITLES = "Subtitle files that match no recording"
+_UNUSED_TURNS = "RTTM files that are not used (to cut at their turns, set `cut: {speakers: true}`)"
+_OUTRANKED_TURNS = "RTTM files that are not used, because their recording has another"
+_UNMATCHED_TURNS = "RTTM files that match no recording"
 _UNMATCHED_TEXT = "Text files that match no recording"
 
 
@@ -34,6 +37,9 @@ def unused_beside_recordings(
         for text in finder.find_all(path, cell, TEXT):
             if text.uri not in used_uris:
                 yield _UNUSED_TEXT, text.uri
+        for turns in finder.find_all(path, cell, SPEAKER_TURNS):
+            if turns.uri not in used_uris:
+                yield _OUTRANKED_TURNS if cut and cut.speakers else _UNUSED_TURNS, turns.uri
         for subtitles in finder.find_all(path, cell, SUBTITLES):
             if not cut:
                 yield _SUBTITLES_WITHOUT_CUT, subtitles.uri
@@ -74,3 +80,6 @@ def unused_in_tree(tree: FileTree, source: Source) -> Iterator[tuple[str, str]]:
     for uri in text_files - sidecars_of(recordings, TEXT):
         if not is_documentation(uri):
             yield _UNMATCHED_TEXT, uri
+    rttm_files = {uri for uri in nearby_files if uri.lower().endswith(SPEAKER_TURNS.suffixes)}
+    for uri in rttm_files - sidecars_of(recordings, SPEAKER_TURNS):
+        yield _UNMATCHED_TURNS, uri

@@ -78,6 +78,7 @@ class VoteLayout:
         self.split_column = header.pick("split", recipe_columns.split, "split")
         self.id_column = header.pick("id", recipe_columns.id, "s3_id", "id")
         self.tags_column = header.pick("tags", recipe_columns.tags, "tags")
+        self.reference_column = header.pick_reference(recipe_columns.reference) if table.mine else None
         self.time_columns = {
             time_name: header.pick(time_name, getattr(recipe_columns, time_name), *usual_names)
             for time_name, usual_names in _TIME_COLUMN_NAMES.items()
@@ -294,6 +295,7 @@ class VoteReader(TableReader[VoteLayout]):
         for side_index, record in enumerate(records):
             audio_or_token_file, record.archive_key = layout.get_file(row, side_index)
             self._set_audio(record, table_file, audio_or_token_file)
+            self._set_reference(record, table_file, layout, row)
             record.ready_made = self._table.tokens is not None  # The file holds tokens, not audio.
             record.captions = cell_texts(row, layout.prompt_column)[:1] if layout.prompt_column else []
             record.split = self._table.split or cell_text(row, layout.split_column).strip() or None

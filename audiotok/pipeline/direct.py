@@ -33,6 +33,8 @@ from audiotok.steps.pairs.build_pairs import build_pairs
 from audiotok.steps.probe.probe_records import probe_records
 from audiotok.steps.publish.ledger import build_ledger
 from audiotok.steps.publish.publish_version import publish_version
+from audiotok.steps.speakers.identify_speakers import identify_speakers
+from audiotok.steps.speakers.speaker_group import SpeakerGroup
 
 
 def each_partition(run: Run) -> Iterator[IngestedPartition]:
@@ -51,17 +53,20 @@ def process_partition(run: Run, partition: IngestedPartition, dry_groups: Collec
     """
     config = run.config
 
-    def run_groups(records: Partition, groups: Sequence[StageGroup]) -> list[StageGroupResults]:
-        return [run_stage_group(records, group, run.runner, dry=group.name in dry_groups) for group in groups]
+    def run_group(records: Partition, group: StageGroup) -> StageGroupResults:
+        dry = group.name in dry_groups
+        if isinstance(group, SpeakerGroup):
+            return identify_speakers(records, group, config.probe, run.runner, dry)
+        return run_stage_group(records, group, run.runner, dry)
 
     probed = probe_records(partition, config.probe, run.runner)
     if config.cut:
         probed = cut_recordings(probed, config.cut, config.probe, run.runner)
     filtered = filter_records(probed, run.with_shared_reads(config.filters_after_probe))
     for measure_round in config.measure_rounds:
-        measured = run_groups(filtered, measure_round.groups)
+        measured = [run_group(filtered, group) for group in measure_round.groups]
         filtered = filter_records(filtered, run.with_shared_reads(measure_round.filters), measured)
-    return filtered, run_groups(filtered, config.main_groups)
+    return filtered, [run_group(filtered, group) for group in config.main_groups]
 
 
 def run_directly(

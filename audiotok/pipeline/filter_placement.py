@@ -1,8 +1,8 @@
 """Decide at which point of a run each filter is applied, and so which stages must run before the others.
 
 A filter is applied as soon as the columns that it reads are known, so that no work is spent on a rejected clip. There
-are three points: after ingest, after the probe, and after the measures. A measure is a stage group (one key of the
-recipe's `stages`) whose columns a filter reads.
+are four points: after ingest, after the probe, after the speaker stage has named the clips, and after the measures. A
+measure is a stage group (one key of the recipe's `stages`) whose columns a filter reads.
 
 Terms:
 
@@ -25,6 +25,7 @@ from audiotok.errors import AudiotokError
 from audiotok.io.user_values import normalize_name
 from audiotok.pipeline.recipe import Recipe
 from audiotok.pipeline.recipe_columns import RecipeColumns, hint_for_column, unknown_column_error
+from audiotok.pipeline.speaker_wiring import naming_group
 from audiotok.recipe.conditions import Condition, OptionalCondition, Where
 from audiotok.recipe.filters import Filter
 from audiotok.recipe.filters.clip_ids import ids_in_condition, widen_to_recordings
@@ -42,10 +43,11 @@ _PROBE_COLUMNS = ("content", *AUDIO_STAT_TYPES)
 
 @dataclass(frozen=True)
 class FilterPlacement:
-    """A recipe's filters, divided among the three points at which they are applied."""
+    """A recipe's filters, divided among the four points at which they are applied."""
 
     after_ingest: FilterSet
     after_probe: FilterSet
+    after_naming: FilterSet  # only the conditions on the speaker
     after_measures: FilterSet
     notes: list[str]  # for the run's summary
     ambiguity_warnings: list[str]
@@ -94,10 +96,11 @@ def place_filters(
         else:
             placer.place_filter(filter_name, definitions[filter_name], setting)
 
-    after_ingest, after_probe, after_measures = placer.build_filter_sets(definitions)
+    after_ingest, after_probe, after_naming, after_measures = placer.build_filter_sets(definitions)
     return FilterPlacement(
         after_ingest=after_ingest,
         after_probe=after_probe,
+        after_naming=after_naming,
         after_measures=after_measures,
         notes=placer.notes,
         ambiguity_warnings=list(_ambiguity_warnings(conditions_by_recipe_key, columns)),
@@ -144,9 +147,11 @@ class _FilterPlacer:
         self._pair_tables = pair_tables
         # This is the name of the stage group that writes captions, if the recipe has one.
         self.transcriber = next((group.name for group in groups if group.amends == "captions"), None)
+        self._namer = naming_group(groups)
         self.notes: list[str] = []
         self._after_ingest: FilterSettingsBySource = {source: {} for source in sources}
         self._after_probe: FilterSettingsBySource = {source: {} for source in (*sources, *pair_tables)}
+        self._after_naming: FilterSettingsBySource = {source: {} for source in sources}
         self._after_measures: FilterSettingsBySource = {source: {} for source in sources}
         self._measures: set[str] = set()  # the names of the groups that must run before the last filters
         # These are the groups that a filter names in `register_filter`. Their columns win over a table's columns.
@@ -170,6 +175,9 @@ class _FilterPlacer:
             needed_groups = declared_groups | self._groups_giving(mentioned_columns, source_name)
             if self.transcriber and "captions" in mentioned_names and definition.after == "probe":
                 needed_groups.add(self.transcriber)
+            reads_speaker = not mentioned_names.isdisjoint(_speaker_columns(source))
+            if reads_speaker and definition.after == "probe" and (namer := self._namer_of(source)):
+                needed_groups.add(namer)
             self._measures |= needed_groups
 
             if needed_groups:
@@ -237,10 +245,8 @@ class _FilterPlacer:
                 _add_condition(self._after_measures[source_name], column, condition)
             elif normalized_column == "captions" and source.cut:  # the captions come from subtitles, in the cut step
                 _add_condition(self._after_probe[source_name], column, condition)
-            elif normalized_column == "speaker" and source.cut:
-                # If a recording's row names no speaker, the cut step may give each of its clips one.
-                _add_condition(self._after_ingest[source_name], "speaker", OptionalCondition(**dict(condition)))
-                _add_condition(self._after_probe[source_name], "speaker", condition)
+            elif normalized_column in _speaker_columns(source) and (source.cut or self._namer_of(source)):
+                self._place_speaker_condition(source_name, normalized_column, condition)
             elif normalized_column == "id" and source.cut_by:  # first the recordings are filtered, and then their clips
                 _add_condition(self._after_ingest[source_name], column, widen_to_recordings(condition))
                 _add_condition(self._after_probe[source_name], column, condition)
@@ -253,8 +259,27 @@ class _FilterPlacer:
                         f"so that is read and not {group_name}'s."
                     )
 
-    def build_filter_sets(self, definitions: Mapping[str, Filter]) -> tuple[FilterSet, FilterSet, FilterSet]:
-        """Return the filters that were placed after ingest, after the probe and after the measures."""
+    def _namer_of(self, source: Source) -> str | None:
+        """Return the name of the stage group that may give speakers to this source's clips, if there is one."""
+        return self._namer.name if self._namer and (source.cut or self._namer.voice_names) else None
+
+    def _place_speaker_condition(self, source_name: str, column: str, condition: Condition) -> None:
+        """Place a condition on the speaker of clips that may get one from the cut step, or from the speaker stage.
+
+        A clip that has its speaker sooner is judged sooner. One that has none passes, until the last point.
+        """
+        source = self._sources[source_name]
+        points = [self._after_ingest]
+        if source.cut:
+            points.append(self._after_probe)
+        if self._namer_of(source):
+            points.append(self._after_naming)
+        for point in points[:-1]:
+            _add_condition(point[source_name], column, OptionalCondition(**dict(condition)))
+        _add_condition(points[-1][source_name], column, condition)
+
+    def build_filter_sets(self, definitions: Mapping[str, Filter]) -> tuple[FilterSet, ...]:
+        """Return the filters of each of the four points, in order."""
         columns = self._columns
         group_name_by_column = columns.group_name_by_column
         measured_scalars = [
@@ -283,11 +308,18 @@ class _FilterPlacer:
 
         probe_columns = {name: name for name in _PROBE_COLUMNS}
         measured_columns = {scalar.name: scalar.in_records for scalar in measured_scalars}
+        namers = [self._namer.name] if self._namer and any(self._after_naming.values()) else []
         return (
             filter_set(self._after_ingest, {}),
             filter_set(self._after_probe, probe_columns),
+            filter_set(self._after_naming, {}, namers),
             filter_set(self._after_measures, probe_columns | measured_columns, frozenset(self._measures)),
         )
+
+
+def _speaker_columns(source: Source) -> tuple[str, ...]:
+    """Return the columns that hold the speaker of a source's clip."""
+    return ("speaker", "group") if source.is_split_by_speaker else ("speaker",)
 
 
 def _add_condition(filter_settings: dict[str, Any], column: str, condition: Condition) -> None:

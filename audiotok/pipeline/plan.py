@@ -90,8 +90,11 @@ def plan(
             recordings = total_recordings(db, partitions)
             hours_and_thresholds = _hours_and_thresholds(db, config.publish.columns)
 
-        if config.cut and config.cut.whisper_stage and recordings and recordings.windows and not measure:
-            missing_work[config.cut.whisper_stage] = (recordings.windows.missing, recordings.windows.missing_seconds)
+        slow_cut_work = {}
+        if config.cut and recordings:
+            slow_cut_work = config.cut.by_slow_stage(recordings.windows, recordings.segmentations)
+        if not measure:
+            missing_work |= {stage: (work.missing, work.missing_seconds) for stage, work in slow_cut_work.items()}
 
         # For a stage that ran, report what it computed. For a dry stage, report what a run would compute.
         compute_count_by_stage = run.runner.computed.copy()
@@ -103,9 +106,7 @@ def plan(
         measured_stages: list[Stage[Any]] = []
         if measure:
             run.runner.save()
-            measured_stages = _probe_and_cut_stages(config)
-            if config.cut and config.cut.whisper_stage:
-                measured_stages.append(config.cut.whisper_stage)
+            measured_stages = [*_probe_and_cut_stages(config), *slow_cut_work]
             measured_stages += [stage for group in measured_groups for stage in group.stages]
         else:  # this plan's probing is not stored, so a run will do it again
             work_of_next_run = {

@@ -166,8 +166,8 @@ class Run:
         new_stages = [stage for stage in model_stages if not self.runner.has_stored_results(stage)]
         pickled_stages = [PickledStage.from_stage(stage) for stage in new_stages]
         self._workers.preload(pickled_stages)
-        if pickled_stages:
-            self._workers_have_gpu = self._workers.is_on_gpu(pickled_stages[0])
+        if gpu_stage := next((stage for stage in pickled_stages if stage.has_model), None):
+            self._workers_have_gpu = self._workers.is_on_gpu(gpu_stage)
 
     def _start_writing_to_store(self, pins: ModelPins, stack: ExitStack) -> None:
         """Create the store if it is new, hold a lease on it until `stack` closes, and record the models in use."""
@@ -201,7 +201,7 @@ class Run:
 
     def uses_gpu(self, stages: Sequence[Stage[Any]]) -> bool:
         """Return True if one of the stages has a model, and the workers have a GPU or are expected to."""
-        model_stage = next((stage for stage in stages if stage.has_model), None)
+        model_stage = next((stage for stage in stages if stage.has_model and stage.may_use_gpu), None)
         if model_stage is None:
             return False
         if self._workers_have_gpu is None:
@@ -215,7 +215,11 @@ class Run:
 
     def warnings(self) -> list[str]:
         """Return the warnings about the recipe and its plug-ins."""
-        return [*self._edited_code.warnings, *self._wiring.filters.warnings(self._absent_reads)]
+        warnings = [*self._edited_code.warnings, *self._wiring.warnings]
+        cpu_only_stage = next((stage for stage in self.config.all_stages if not stage.may_use_gpu), None)
+        if cpu_only_stage and self.recipe.device == "cuda":
+            warnings.append(f"{cpu_only_stage.name} runs on the CPU. For the GPU, install onnx-gpu in place of onnx.")
+        return [*warnings, *self._wiring.filters.warnings(self._absent_reads)]
 
     def finish(self) -> None:
         """Record which code computed the recomputed plug-in stages. Call this once every partition is processed."""

@@ -32,6 +32,7 @@ from audiotok.io import downloads
 from audiotok.io.export_overlap import ExportFolder
 from audiotok.outputs.exports.base import Export
 from audiotok.pipeline.recipe import Recipe
+from audiotok.pipeline.speaker_wiring import naming_group
 from audiotok.pipeline.wiring import MeasureRound, Wiring
 from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.runtime.run_stage_group import StageGroup
@@ -77,7 +78,9 @@ class RunConfig:
     def all_stages(self) -> list[Stage[Any]]:
         """Return every stage that the run uses, including those of the probe and cut steps."""
         cut_stages = self.cut.stages if self.cut else []
-        return [self.probe.digest, self.probe.header_probe, self.probe.probe, *cut_stages, *self.publish.stages]
+        inner_stages = [stage for group in self.groups for stage in group.inner_stages]
+        probe_stages = [self.probe.digest, self.probe.header_probe, self.probe.probe]
+        return [*probe_stages, *cut_stages, *self.publish.stages, *inner_stages]
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ def build_run_config(checked: CheckedRecipe, scratch: str) -> RunConfig:
         run_id=checked.run_id,
         ingest=_ingest_config(checked, cache, scratch),
         probe=probe,
-        cut=wiring.cut and replace(wiring.cut, may_run_whisper=not checked.options.dry),
+        cut=wiring.cut and replace(wiring.cut, may_run_slow_models=not checked.options.dry),
         filters_after_probe=wiring.filters.after_probe,
         measure_rounds=wiring.measure_rounds,
         main_groups=wiring.main_groups,
@@ -165,6 +168,7 @@ def _merge_config(checked: CheckedRecipe, cache: TableCache, probe_folder: str) 
     """Return the settings of the step that joins the partitions. `probe_folder` holds the probe's stored results."""
     recipe = checked.recipe
     wiring = checked.wiring
+    namer = naming_group(wiring.groups)
     return MergeConfig(
         stages=wiring.stages,
         columns=wiring.columns,
@@ -172,6 +176,7 @@ def _merge_config(checked: CheckedRecipe, cache: TableCache, probe_folder: str) 
         held_out=wiring.held_out,
         # Merge checks that the clip ids in the recipe's conditions exist. A run with a row limit may not reach them.
         named_ids=() if checked.options.limit else wiring.filters.named_ids,
+        voice_names=namer.voice_names if namer and not checked.options.limit else (),
         duplicates=recipe.duplicates,
         has_cut_sources=any(source.cut_by for source in recipe.sources),
         probe_folder=probe_folder,

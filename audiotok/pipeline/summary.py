@@ -22,6 +22,7 @@ from audiotok.outputs.exports.export_version import ExportResult, format_export_
 from audiotok.outputs.report.durations import format_duration
 from audiotok.pipeline.recipe import Recipe
 from audiotok.pipeline.run import Run
+from audiotok.steps.cut.cut_spans import SPEAKER_DURATION_COLUMNS, TEXT_DURATION_COLUMNS
 from audiotok.steps.merge.recording_totals import RecordingTotals
 from audiotok.steps.publish.ledger import StagedVersion
 from audiotok.steps.publish.publish_version import PublishResult
@@ -86,8 +87,8 @@ def summary_counts(
     config = run.config
     if config.cut and recordings:  # also list the models that find where to cut
         cut_counts = {config.cut.speech.name: recordings.vad_count}
-        if config.cut.whisper_stage and recordings.windows:
-            cut_counts[config.cut.whisper_stage.name] = recordings.windows.total
+        for stage, work in config.cut.by_slow_stage(recordings.windows, recordings.segmentations).items():
+            cut_counts[stage.name] = work.total
         input_counts = cut_counts | input_counts
     summary: Summary = {
         "rows": rows,
@@ -212,7 +213,8 @@ def _format_cut_seconds(amounts: dict[str, Any]) -> str:
     `amounts` has the whole length under "seconds", and the parts under keys such as "kept", "silent" and "too_short".
     """
     categories = ["kept", "silent", "too_short"]
-    categories += [name for name in ("too_long", "not_in_text", "text_mismatch") if amounts.get(name)]
+    rarer_categories = ("too_long", *TEXT_DURATION_COLUMNS, *SPEAKER_DURATION_COLUMNS)
+    categories += [name for name in rarer_categories if amounts.get(name)]
     parts = [f"{format_duration(amounts[name] / 3600)} {name.replace('_', ' ')}" for name in categories]
     line = f"{format_duration(amounts['seconds'] / 3600)}: {', '.join(parts)}"
     if amounts.get("text_words"):

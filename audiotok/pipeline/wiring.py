@@ -1,7 +1,7 @@
 """Wire a recipe up: open its sources, build its stages, and work out which stages and filters each source goes through.
 
 A stage group is one key of the recipe's `stages`. A measure is a group that runs before the others, because a filter
-reads its columns or because it amends the records with a gain or a caption.
+reads its columns or because it amends the records with a gain, a caption or a speaker.
 
 Terms:
 
@@ -27,6 +27,7 @@ from audiotok.pipeline.filter_placement import FilterPlacement, build_held_out, 
 from audiotok.pipeline.pair_wiring import PairWiring, find_score_columns, open_takes_reader, wire_pairs
 from audiotok.pipeline.recipe import Recipe
 from audiotok.pipeline.recipe_columns import RecipeColumns
+from audiotok.pipeline.speaker_wiring import check_scores_have_references, speaker_warnings, wire_speakers
 from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.recipe.pair_settings import PairTable
 from audiotok.recipe.source_settings import Source
@@ -56,6 +57,7 @@ class Wiring:
     cut: CutConfig | None  # None if no source has `cut`
     pairs: PairWiring
     constants: dict[str, dict[str, Any]]  # for each source: the columns that the recipe gives all of its rows
+    warnings: Sequence[str] = ()  # about the settings
 
     @property
     def stages(self) -> list[Stage[Any]]:
@@ -73,11 +75,13 @@ class Wiring:
 
     @property
     def measure_rounds(self) -> list[MeasureRound]:
-        """Return the measures in up to three rounds, in the order in which they must run.
+        """Return the measures in up to four rounds, in the order in which they must run.
 
-        The gain comes first, since it changes the audio for every other stage. Measures that read captions come last
-        if a transcriber writes those captions. The filters are applied after the last round.
+        Naming the speakers comes first, so that nothing is spent on an unwanted speaker. The gain is next, since it
+        changes the audio for every later stage. Measures that read captions come last if a transcriber writes those
+        captions. The filters that read any stage's columns are applied after the last round.
         """
+        naming_groups: list[StageGroup] = []
         gain_groups: list[StageGroup] = []
         before_captions: list[StageGroup] = []
         after_captions: list[StageGroup] = []
@@ -85,19 +89,26 @@ class Wiring:
             if not self._is_measure(group):
                 continue
             reads_captions = any(runs_per_caption(stage) for stage in group.stages)
-            if group.amends == "gain_db":
+            if group.amends == "speaker":
+                naming_groups.append(group)
+            elif group.amends == "gain_db":
                 gain_groups.append(group)
             elif reads_captions and self.has_transcriber and not group.amends:
                 after_captions.append(group)
             else:
                 before_captions.append(group)
 
-        rounds = [groups for groups in (gain_groups, before_captions, after_captions) if groups]
         no_filters = FilterSet(settings={}, aliases={}, definitions={})
-        return [
-            MeasureRound(groups, self.filters.after_measures if groups is rounds[-1] else no_filters)
-            for groups in rounds
+        rounds = [
+            MeasureRound(groups, no_filters) for groups in (gain_groups, before_captions, after_captions) if groups
         ]
+        if rounds:
+            rounds[-1] = MeasureRound(rounds[-1].groups, self.filters.after_measures)
+        elif naming_groups and any(self.filters.after_measures.settings.values()):
+            rounds.append(MeasureRound([], self.filters.after_measures))
+        if naming_groups:
+            rounds.insert(0, MeasureRound(naming_groups, self.filters.after_naming))
+        return rounds
 
     @property
     def main_groups(self) -> list[StageGroup]:
@@ -105,7 +116,7 @@ class Wiring:
         return [group for group in self.groups if not self._is_measure(group)]
 
     def _is_measure(self, group: StageGroup) -> bool:
-        """Return True if the group sets the clips' gain or captions, or if a filter reads its columns."""
+        """Return True if the group sets the clips' gain, captions or speakers, or if a filter reads its columns."""
         return bool(group.amends) or group.name in self.filters.after_measures.stage_groups
 
     @property
@@ -136,6 +147,8 @@ def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> 
             readers_by_name[name] = open_takes_reader(name, pair_table, score_columns[name])
     readers = [readers_by_name[name] for name in settings_by_name if name in readers_by_name]
 
+    groups = wire_speakers(groups, recipe, sources, readers)
+    check_scores_have_references(score_columns, groups, readers)
     pairs = wire_pairs(pair_tables, score_columns, groups, recipe.exports)
     groups = [replace(group, sources=[*sources, *pairs.tables_that_need(group)]) for group in groups]
     columns = RecipeColumns(readers, groups)
@@ -147,6 +160,7 @@ def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> 
         held_out=build_held_out(recipe.held_out, columns, sources),
         pairs=pairs,
         constants={name: getattr(settings, "constants", {}) for name, settings in settings_by_name.items()},
+        warnings=list(speaker_warnings(groups, recipe, sources, readers)),
     )
 
 

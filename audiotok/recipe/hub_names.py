@@ -11,6 +11,7 @@ from audiotok.recipe import Name, recipe_folder
 
 BUILT_IN_CODEC = "dmel"  # this codec has no model files
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # "name" or "owner/name"
+_GRAPH_ON_HUB = re.compile(r"\w[\w.-]*(/[\w.-]+){2,}\.onnx")  # "owner/name/path.onnx"
 _MODEL_FILE_SUFFIXES = (".nemo", ".onnx")
 
 
@@ -35,4 +36,13 @@ def _resolve_in_recipe_folder(path_or_name: str, info: ValidationInfo) -> str:
     return resolve_path_or_name(path_or_name, recipe_folder(info))
 
 
+def _resolve_graph(path_or_name: str, info: ValidationInfo) -> str:
+    """Resolve a model that may also be a file on the hub. It is a path if its first folder exists."""
+    first_folder = files.absolute(path_or_name.partition("/")[0], recipe_folder(info))
+    if _GRAPH_ON_HUB.fullmatch(path_or_name) and not os.path.exists(first_folder):
+        return path_or_name
+    return _resolve_in_recipe_folder(path_or_name, info)
+
+
 PathOrName = Annotated[Name, AfterValidator(_resolve_in_recipe_folder)]
+GraphPathOrName = Annotated[Name, AfterValidator(_resolve_graph)]  # an ONNX model

@@ -36,6 +36,7 @@ class PairColumns(Settings):
     vocal_start_s: Name | None = None
     vocal_end_s: Name | None = None
     tags: Name | None = None
+    reference: Name | Literal[False] | None = None  # audio to compare the voice with; False means no such column
 
 
 class Criterion(NamedTuple):

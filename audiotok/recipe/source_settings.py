@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from audiotok.io.user_values import normalize_name
 from audiotok.recipe import Location, Name, Settings
-from audiotok.recipe.hub_names import PathOrName
+from audiotok.recipe.hub_names import GraphPathOrName, PathOrName
 
 # This matches `{column}` or `*` in a source's `pattern`. Its one group captures the column's name.
 PATTERN_PLACEHOLDER = r"\{([^{}/]+)\}|\*"
@@ -62,7 +63,8 @@ class SourceColumns(Settings):
     audio: Name | None = None
     text: OneOrMore[Name] | None = None
     speaker: Name | None = None
-    group: Name | None = None  # clips with the same value go to the same split
+    group: Name | None = None  # clips with the same value go to the same split; "speaker" needs no such column
+    reference: Name | Literal[False] | None = None  # audio to compare the voice with; False means no such column
     split: Name | None = None
     start: Name | None = None
     end: Name | None = None
@@ -82,6 +84,8 @@ class CutSettings(Settings):
     model: PathOrName | None = None
     revision: Name | None = None
     language: Name | None = None
+    speakers: bool = False  # never join two voices in a clip
+    segmentation_model: GraphPathOrName | None = None  # finds the speakers' turns in a recording that has no RTTM file
 
     @property
     def needs_word_times(self) -> bool:
@@ -111,6 +115,8 @@ class CutSettings(Settings):
             raise ValueError("`model` and `language` go with `sentences: true` or `text: true`")
         if self.revision and not self.model:
             raise ValueError("`revision` goes with `model`")
+        if self.segmentation_model and not self.speakers:
+            raise ValueError("`segmentation_model` goes with `speakers: true`")
         return self
 
 
@@ -152,6 +158,11 @@ class Source(TableSettings):
     def speaker(self) -> str | None:
         """Return the speaker that `constants` gives to every row, if it names one."""
         return str(self.constants["speaker"]) if "speaker" in self.constants else None
+
+    @property
+    def is_split_by_speaker(self) -> bool:
+        """Return True if a clip's group is its speaker, even where a later step is what finds the speaker."""
+        return normalize_name(self.columns.group or "") == "speaker"
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:

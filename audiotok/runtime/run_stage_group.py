@@ -41,6 +41,7 @@ from audiotok.store.stage_columns import Column, columns_from_schema
 # `role` is "clip" unless the record belongs to a table of pairs. `content` is a hash that identifies the audio.
 _RECORD_COLUMNS = ["source", "verdict", "role", "content", "seconds", "captions", "gain_db", *AUDIO_COLUMNS]
 _RECORD_COLUMNS += ["rms", "channels"]  # for `Stage.accepts`
+_RECORD_COLUMNS += ["reference", "reference_content"]  # Only the speaker step supplies these.
 # A wanted clip that has no caption gets its transcript as its caption. Every other record keeps its captions.
 _FILL_EMPTY_CAPTIONS_SQL = """
     if(wanted AND role = 'clip' AND captions = [] AND transcript IS NOT NULL, [transcript], captions)"""
@@ -55,7 +56,7 @@ class StageGroup:
     stages: Sequence[Stage[Any]]
     sources: Sequence[str] = ()  # the sources whose records need these stages
     recompute: bool = False  # ignore the results of earlier runs
-    amends: str | None = None  # the record column that one of the stages sets: "gain_db" or "captions"
+    amends: str | None = None  # the record column that the group sets: "gain_db", "captions" or "speaker"
 
     @property
     def columns(self) -> list[Column]:
@@ -68,6 +69,11 @@ class StageGroup:
         for stage in self.stages:
             columns += columns_from_schema(stage.name, stage.schema, prefix, runs_per_caption(stage))
         return columns
+
+    @property
+    def inner_stages(self) -> list[Stage[Any]]:
+        """Return any further stages that the group runs, whose results are not published."""
+        return []
 
 
 @frozen

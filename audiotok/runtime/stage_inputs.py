@@ -43,7 +43,7 @@ ARRAY_BYTES_PER_SECOND = 4000  # a high guess for another stage's arrays, which 
 BYTES_PER_SAMPLE = 4  # decoded audio is float32
 
 MIN_RECORDING_PART_SECONDS = 120  # a shorter part is not worth decoding the whole recording again
-_KEY_COLUMNS = ("content", "gain_db", "caption", "captions", "row_language")
+_KEY_COLUMNS = ("content", "gain_db", "caption", "captions", "row_language", "reference_content")
 # This hashes the audio's hash together with its gain. A null gain makes the md5 null, which leaves plain `content`.
 _CONTENT_WITH_GAIN_SQL = "coalesce(md5(content || printf(' at %.2f dB', gain_db)), content)"
 
@@ -52,10 +52,13 @@ def key_sql(stage: Stage[Any], content: str = "content") -> str:
     """Return an SQL expression for the key of a result, made from everything that the stage reads.
 
     `content` is the SQL expression for the hash of the audio. A stage that reads only audio uses that as its key.
-    Any other stage gets an expression such as `md5(content || caption)`. A row's language counts as part of its audio.
+    Any other stage gets an expression such as `md5(content || caption)`. A row's language, and the hash of the audio
+    that it is compared with, count as part of its audio.
     """
     if stage.depends_on("row_language"):  # A null language makes the md5 null, which leaves the key as it was.
         content = f"coalesce(md5({content} || ' in ' || row_language), {content})"
+    if stage.depends_on("reference"):
+        content = f"coalesce(md5({content} || ' like ' || reference_content), {content})"
     expressions = []
     if stage.depends_on("audio"):
         expressions.append(content)

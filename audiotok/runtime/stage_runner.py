@@ -28,6 +28,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from audiotok.audio.decode import DECODER_REASONS
 from audiotok.audio.decoded_cache import DecodedAudioCache
@@ -43,6 +44,7 @@ from audiotok.runtime.workers.base import Workers
 from audiotok.stages.base import Stage, StageOutput
 from audiotok.store.recompute_markers import mark_as_recomputed
 from audiotok.store.result_index import ResultIndex
+from audiotok.store.shards import RowReader
 
 # The messages that the decoders give when the disk or the network fails.
 _READ_ERROR_DETAILS = ["System error.", "Input/output error"]
@@ -140,6 +142,14 @@ class StageRunner:
         folder = self._folder_state(stage)
         with folder.lock:
             return self._current_index(stage, folder).find(keys)
+
+    def read_arrays(self, stage: Stage[Any], stored: pa.Table, field: str) -> list[NDArray[Any]]:
+        """Return one array field of each result. `stored` has rows from `find`, of which none is null or rejected."""
+        reader = RowReader()
+        locations = zip(
+            self._shard_uris(stage, stored["shard"]).to_pylist(), stored["shard_row"].to_pylist(), strict=True
+        )
+        return [reader.array(shard, row, field) for shard, row in locations]
 
     def find_missing(self, stage: Stage[Any], inputs: pa.Table, recompute: bool) -> tuple[pa.Table, pa.ChunkedArray]:
         """Return the stored results, and a mask of the inputs that `get_or_compute` would compute."""

@@ -49,7 +49,8 @@ from audiotok.recipe import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]  # a value for each field of the stage's schema
-InputKind = Literal["audio", "caption", "captions", "row_language", "heard_words"]
+_StepInputKind = Literal["heard_words", "speaker_turns", "sidecar_name", "reference", "clip_embeddings"]
+InputKind = Literal["audio", "caption", "captions", "row_language", _StepInputKind]
 
 DECODE_THREADS_PER_GPU = 4
 
@@ -123,8 +124,8 @@ class Stage(ABC, Generic[Input]):
     #   "caption"                  one caption, so a clip with three captions gets three results
     #   "captions"                 the list of all of a clip's captions
     #   "row_language"             the value of the row's `language` column in lower case, or None if it has none
-    #   "heard_words"              a recording's timed words, which only the cut step supplies
     #   StageOutput(stage, field)  that field of another stage's result
+    # The other kinds of input are for audiotok's own stages, and only the step that runs such a stage supplies them.
     reads: tuple[InputKind | StageOutput, ...] = ("audio",)
 
     # The name of a field of the result that changes the clip for later stages, if there is one.
@@ -137,6 +138,9 @@ class Stage(ABC, Generic[Input]):
 
     # True if the stage should run on a GPU when there is one.
     has_model = False
+
+    # False keeps a stage that has a model on the CPU workers, as when its library was installed without CUDA.
+    may_use_gpu = True
 
     # The memory that one worker needs for this stage. Set it if that may be several GB, so that fewer workers run it.
     memory_bytes = 0

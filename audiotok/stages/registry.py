@@ -34,6 +34,9 @@ RESERVED_NAMES = (
     "tokens",
 )
 
+# Plug-ins could use these names before they were built in. Such a plug-in still gets its own stage.
+_REPLACEABLE_KINDS = ("speaker",)
+
 _BUILT_IN_MODULE_PREFIX = f"{stages.__name__}."
 
 _KINDS: dict[str, type[StageSettings]] = {}  # the settings class of each kind of stage
@@ -87,7 +90,8 @@ def register_stage(
         is_built_in = (definition.__module__ or "").startswith(_BUILT_IN_MODULE_PREFIX)
         if is_built_in:
             _built_in_kinds.add(name)
-        elif name in stage_kinds() and name in _built_in_kinds:  # `stage_kinds` first registers the built-in stages
+        # `stage_kinds` first registers the built-in stages.
+        elif name in stage_kinds() and name in _built_in_kinds and name not in _REPLACEABLE_KINDS:
             raise AudiotokError(f"There is a built-in stage named '{name}'. Choose another name.")
 
         if isinstance(definition, type) and issubclass(definition, StageSettings):

@@ -40,7 +40,8 @@ from audiotok.models.tensors import open_tensors
 from audiotok.pipeline.recipe import load_recipe
 from audiotok.recipe.pair_settings import PairTable, ReadyMadeTokenSettings
 from audiotok.recipe.source_settings import CutSettings, Source
-from audiotok.steps.cut.cut_stages import CutBySubtitles
+from audiotok.steps.cut.cut_stages import CutAtPauses, CutBySubtitles, FindSpeech
+from audiotok.steps.cut.turn_stages import ReadTurns
 from audiotok.steps.probe.probe_stages import Digest, measure_audio
 from audiotok.steps.probe.ready_made_tokens import ReadyMadeTokens
 from audiotok.store.table_cache import TableCache
@@ -49,6 +50,7 @@ from tests.support.corpus import sound
 from tests.support.file_contents import Pipe, tar, zipped
 from tests.support.manifests import CUT
 from tests.support.memory import memory_growth
+from tests.support.speaker_graphs import rttm
 from tests.support.subtitle_text import ASS, in_turn
 
 pytestmark = pytest.mark.slow
@@ -193,10 +195,25 @@ SUBTITLES = {
 @pytest.mark.parametrize("name", SUBTITLES)
 def test_subtitles(tmp_path, name):
     def read(path):
-        [outcome] = CutBySubtitles(CutSettings(), "utf-8").process([AudioRef(path, files.stat(path), end_s=20)])
+        reference = AudioRef(path, files.stat(path), end_s=20)
+        [outcome] = CutBySubtitles(CutSettings(), "utf-8").process([(reference, None)])
         assert isinstance(outcome, BadInput) or isinstance(json.loads(outcome["cuts"]), list)
 
     fuzz(tmp_path / name, SUBTITLES[name], read)
+
+
+def test_rttm(tmp_path):
+    speech = (np.array([[0, 60_000], [62_000, 300_000]]), np.full(700, 50, np.uint8))
+    find_speech = FindSpeech()
+
+    def cut(path):
+        [outcome] = ReadTurns(find_speech, "utf-8").process([(*speech, AudioRef(path, files.stat(path)), "talk.rttm")])
+        if not isinstance(outcome, BadInput):
+            [result] = CutAtPauses(CutSettings(max_seconds=5), find_speech).process([(*speech, outcome["turns"])])
+            times = [time for start, end, *_ in json.loads(result["cuts"]) for time in (start, end)]
+            assert times == sorted(times)
+
+    fuzz(tmp_path / "talk.rttm", rttm(("ann", 0.5, 4), ("bob", 3.5, 12), ("ann", 14, 30)).encode(), cut)
 
 
 def test_known_texts(tmp_path):

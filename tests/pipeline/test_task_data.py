@@ -96,12 +96,15 @@ def cached_tables(store):
     return present & kept, present - kept
 
 
-def test_flow_gives_the_same_results_when_all_task_data_is_pickled(corpus, server, monkeypatch, tiny_clap):
+def test_flow_gives_the_same_results_when_all_task_data_is_pickled(
+    corpus, server, monkeypatch, tiny_clap, tiny_embedder
+):
     (corpus.root / "own.py").write_text(PLUGIN)
     keys = sources_in_several_rounds(corpus, monkeypatch) | {
         "plugins": ["own.py"],
         "loudness": -23,
-        "stages": DMEL | {"mel": {"x_res": 8}, "clap": {"model": tiny_clap}, "length": {}},
+        "stages": DMEL
+        | {"mel": {"x_res": 8}, "clap": {"model": tiny_clap}, "length": {}, "speaker": {"model": tiny_embedder}},
         "filters": {"require_caption": False, "curious": True, "long_enough": 5000},
         "device": "cpu",
     }

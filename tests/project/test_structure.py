@@ -65,7 +65,7 @@ def test_root_of_the_package_holds_next_to_nothing():
 
 def test_no_module_imports_a_built_in_stage_but_for_its_functions():
     stages = {name for name, path in modules().items() if "\n@register_stage(" in path.read_text()}
-    assert stages == {"stages.mel", "stages.codec", "stages.clap", "stages.quality", "stages.transcribe"}
+    assert stages == {f"stages.{name}" for name in ("mel", "codec", "clap", "quality", "speaker", "transcribe")}
     users = {name for name, path in modules().items() for it in imports(path) if it[9:].rpartition(".")[0] in stages}
     assert users == {"outputs.report.samples"}  # which draws a picture of a clip
 

@@ -4,16 +4,21 @@ import re
 import shlex
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 import soundfile
 
 import audiotok
+from audiotok.models.onnx_models import find_onnx_model
 from audiotok.pipeline.recipe import load_recipe
+from audiotok.steps.cut.turn_stages import DEFAULT_SEGMENTATION_MODEL
 from tests.support import vocabularies
+from tests.support.conversations import trimmed_sentences
 from tests.support.corpus import DATA, cli, needs_data, voice
 from tests.support.language_models import llama
 from tests.support.servers import ROOT, command
 from tests.support.shared_server import serving
+from tests.support.speaker_graphs import real_embedder, real_graph
 from tests.support.spoiling import with_noise
 from tests.support.transcription import transcriber
 
@@ -61,11 +66,18 @@ SPEECH_MODELS = {
 
 
 @needs_data
-def test_from_raw_recordings_to_an_orpheus_dataset(corpus, walk):
-    samples, rate = audiotok.read_audio(DATA / "corpora/sonnet/sonnet001.mp3")
-    corpus.clip("recordings/tara/episode-1.flac", samples=samples[round(2.5 * rate) : 15 * rate], rate=rate)
-    walk("From raw recordings", **SPEECH_MODELS)
-    assert [(it["speaker"], it["model_labelled"]) for it in corpus.data()] == [("tara", True)] * 2
+def test_from_a_podcast_to_an_orpheus_dataset_of_one_host(corpus, walk, monkeypatch):
+    real_graph(DEFAULT_SEGMENTATION_MODEL)
+    embedder = str(real_embedder())
+    monkeypatch.setattr("audiotok.stages.speaker.find_onnx_model", lambda *_: find_onnx_model(embedder, None, ""))
+    tara = audiotok.read_audio(DATA / "corpora/sonnet/sonnet001.mp3", 16_000)[0]
+    [leo, *_] = trimmed_sentences(DATA / "speech", ["3005"])["3005"]
+    corpus.clip("voices/tara.wav", samples=tara[20 * 16_000 : 30 * 16_000])
+    corpus.clip("podcast/episode-1.flac", samples=np.concatenate([leo, tara[40_000 : 15 * 16_000]]))
+    walk("From a podcast", **SPEECH_MODELS)
+    assert {(clip["speaker"], clip["model_labelled"]) for clip in corpus.data()} == {("tara", True)}
+    assert min(clip["start_s"] for clip in corpus.data()) > len(leo) / 16_000 - 0.3
+    assert corpus.data().rejects()["detail"][0].startswith("speaker is 'voice-")
     assert 1 < soundfile.info(corpus.root / "heard.wav").duration <= corpus.data()[0]["seconds"] + 0.1
     assert list(corpus.root.glob("tuned/checkpoint-2/model.safetensors"))
 

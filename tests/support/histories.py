@@ -18,6 +18,7 @@ from audiotok.store.history import roll_back
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
 from tests.support.corpus import contents, run, sound, voice, whole
+from tests.support.speaker_graphs import rttm, said_by, save_embedder, save_segmenter, talk
 from tests.support.transcription import transcriber
 from tests.support.vocabularies import save_small_tokenizer
 
@@ -27,12 +28,20 @@ CHOICES = {
         {"codec": {"model": "dmel", "codebooks": 2}, "mel": {"x_res": 4, "y_res": 8}},
         {"codec": {"model": "dmel", "codebooks": 6}},
     ],
-    "filters": [{}, {"min_seconds": 0.12}, {"own": 2}, {"where": {"id": {"none_of": "raw/talk0.wav@0.0-0.5"}}}],
+    "filters": [
+        {},
+        {"min_seconds": 0.12},
+        {"own": 2},
+        {"where": {"id": {"none_of": "raw/talk0.wav@0.0-0.5"}}},
+        {"where": {"speaker": {"none_of": "host"}}},
+    ],
+    "voices": [{}, {"host": "voices/host.wav"}, {"host": "voices/host.wav", "guest": "voices/guest.wav"}],
     "duplicates": ["keep", "drop"],
     "splits": [{"train": 1}, {"train": 0.5, "val": 0.5}],
     "layout": ["folder", "webdataset", "ljspeech", "piper"],
 }
 SOURCES = [{"table": "clips.csv"}, {"audio": "raw", "cut": {"min_seconds": 0.3, "max_seconds": 1}}]
+CALL = (("ann", 0, 1), ("bob", 1.2, 2.4), ("ann", 2.1, 3.2))
 EXPORTS = ("jsonl", "audio", "lm")
 FOREIGN = (
     *("out/jsonl/mine.txt", "out/jsonl/train/mine.jsonl.gz", "out/audio/train/mine.wav", "out/lm/tokenizer/mine.json"),
@@ -93,6 +102,11 @@ class History:
             None,
         ]
         (corpus.root / "books/book.txt").write_text(self.texts[0])
+        corpus.clip("calls/call.wav", samples=talk(*CALL))
+        corpus.clip("voices/guest.wav", samples=said_by("cy", 1))
+        self.edit_speakers()
+        self.segmenter = save_segmenter(corpus.root / "segmenter.onnx")
+        self.embedder = save_embedder(corpus.root / "embedder.onnx")
         (corpus.root / "own.py").write_text(PLUGIN.format(step=100))
         self.tokenizer = save_small_tokenizer(corpus.root / "words")
         for name in FOREIGN:
@@ -152,6 +166,14 @@ class History:
         (self.corpus.root / "books/book.txt").unlink(missing_ok=True)
         if text is not None:
             (self.corpus.root / "books/book.txt").write_text(text)
+
+    def edit_speakers(self):
+        """Record the host's example, which is also a reference. Give the call a good RTTM file, a bad one, or none."""
+        self.corpus.clip("voices/host.wav", samples=said_by(self.chance.choice(["ann", "bob"]), 1))
+        path = self.corpus.root / "calls/call.rttm"
+        path.unlink(missing_ok=True)
+        if text := self.chance.choice([rttm(*CALL), rttm(*CALL[:1]), "not turns", None, None]):
+            path.write_text(text)
 
     def edit_plugin(self):
         """A changed constant is a warning, until its stage is computed again."""
@@ -234,17 +256,23 @@ class History:
             assert [it["id"] for it in self.corpus.data()] == [it["id"] for it in self.corpus.data(version=number)]
 
     STEPS = (
-        *(add, edit, recaption, rename, delete, add_recording, edit_text, edit_plugin, edit_export, change_recipe),
-        *(kill, stumble, race, damage, gc, roll_back),
+        *(add, edit, recaption, rename, delete, add_recording, edit_text, edit_speakers, edit_plugin, edit_export),
+        *(change_recipe, kill, stumble, race, damage, gc, roll_back),
     )
 
     def run(self, store="store", out="out", override_gates=True, recompute=()):
-        self.corpus.table("clips.csv", "file_name,text", [["anchor.wav", "always"], *self.rows.items()])
-        keys = self.keys | {"stages": self.keys["stages"] | {"size": {}}}
+        rows = [["anchor.wav", "always", "voices/host.wav"], *([*row, ""] for row in self.rows.items())]
+        self.corpus.table("clips.csv", "file_name,text,reference", rows)
+        keys = dict(self.keys)
+        keys["stages"] = keys["stages"] | {
+            "size": {},
+            "speaker": {"model": self.embedder, "voices": keys.pop("voices")},
+        }
         options = {"audio": {"layout": keys.pop("layout")}, "lm": {"tokenizer": self.tokenizer}}
         exports = [{"format": name, "to": f"{out}/{name}", **options.get(name, {})} for name in EXPORTS]
         book_cut = {"text": True, "min_seconds": 0.3, "model": self.whisper, "language": "en"}
-        sources = [*SOURCES, {"audio": "books", "cut": book_cut}]
+        call_cut = {"speakers": True, "min_seconds": 0.3, "segmentation_model": self.segmenter}
+        sources = [*SOURCES, {"audio": "books", "cut": book_cut}, {"audio": "calls", "cut": call_cut}]
         recipe = self.corpus.recipe(store=store, sources=sources, plugins="own.py", exports=exports, **keys)
         return run(recipe, override_gates=override_gates, recompute=recompute)
 
@@ -259,7 +287,7 @@ class History:
             return {
                 name: it
                 for name, it in found.items()
-                if "mine" in name or re.fullmatch(r"(raw/|books/)?[^/]+\.(wav|srt|txt)", name)
+                if "mine" in name or re.fullmatch(r"((raw|books|calls|voices)/)?[^/]+\.(wav|srt|txt|rttm)", name)
             }
 
         before = foreign()

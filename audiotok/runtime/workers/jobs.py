@@ -63,7 +63,7 @@ class PickledStage:
     name: str
     class_name: str
     fingerprint: str
-    has_model: bool
+    has_model: bool  # True only if the model may also use a GPU
     guards_decoder: bool
     memory_bytes: int
     is_probing: bool  # True for an internal stage that reads the audio files before any of the recipe's stages do
@@ -82,7 +82,7 @@ class PickledStage:
             name=stage.name,
             class_name=type(stage).__name__,
             fingerprint=fingerprint,
-            has_model=stage.has_model,
+            has_model=stage.has_model and stage.may_use_gpu,
             guards_decoder=stage.guards_decoder,
             memory_bytes=stage.memory_bytes,
             is_probing="audio" in stage.reads and not isinstance(stage, AudioStage),

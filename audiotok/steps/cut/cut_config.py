@@ -4,7 +4,7 @@ A *stage* is a computation whose results are stored. A *source* is one of the re
 folder. *VAD* is voice activity detection. *Model pins* record the exact revision of each model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,14 @@ from audiotok.models.speech.whisper_model import find_whisper
 from audiotok.recipe.source_settings import CutSettings, Source
 from audiotok.stages.base import Stage
 from audiotok.steps.cut.cut_stages import CutAtPauses, CutBySubtitles, FindSpeech
+from audiotok.steps.cut.model_work import ModelWork
+from audiotok.steps.cut.turn_stages import (
+    DEFAULT_SEGMENTATION_MODEL,
+    FindTurns,
+    ReadTurns,
+    SegmentSpeakers,
+    find_segmentation_model,
+)
 from audiotok.steps.cut.word_stages import CutAtSentences, CutByText, FindWindows, FindWords
 
 DEFAULT_WHISPER = "openai/whisper-base"  # Cutting needs only rough words, so a small model will do.
@@ -35,6 +43,14 @@ class WordStages(NamedTuple):
     by_text: CutByText
 
 
+class TurnStages(NamedTuple):
+    """The stages for a source whose clips are to have one voice each."""
+
+    segmentation: SegmentSpeakers
+    from_model: FindTurns
+    from_rttm: ReadTurns
+
+
 class SourceCutStages(NamedTuple):
     """One source's `cut` settings, and the stages that are built from them."""
 
@@ -42,6 +58,7 @@ class SourceCutStages(NamedTuple):
     at_pauses: CutAtPauses
     by_subtitles: CutBySubtitles
     by_words: WordStages | None = None  # None unless the settings need word times
+    turns: TurnStages | None = None  # None unless the settings have `speakers`
 
 
 @dataclass(frozen=True)
@@ -51,7 +68,8 @@ class CutConfig:
     speech: FindSpeech  # The VAD stage, which all sources share.
     sources: Mapping[str, SourceCutStages]  # By name. Only the sources that ask for cutting are here.
     recompute: bool  # Compute the cuts again even if they are stored.
-    may_run_whisper: bool = True  # This is False for a plan, which is to be quick.
+    may_run_slow_models: bool = True  # This is False for a plan, which is to be quick.
+    split_by_speaker: Collection[str] = ()  # The sources whose `group` is the speaker.
 
     @classmethod
     def from_sources(
@@ -63,8 +81,8 @@ class CutConfig:
     ) -> "CutConfig | None":
         """Build the configuration from a recipe's sources. Return None if none of them asks for cutting.
 
-        `pins` is needed if a source is cut at sentences or by a text. `whisper` is the choice of the recipe's
-        `transcribe` stage, which such a source uses unless it makes its own.
+        `pins` is needed if a source needs a model besides the VAD. `whisper` is the choice of the recipe's
+        `transcribe` stage, which a source that is cut at sentences or by a text uses unless it makes its own.
         """
         if not any(source.cut for source in sources.values()):
             return None
@@ -83,23 +101,35 @@ class CutConfig:
                     CutAtSentences(source.cut, find_speech, find_words),
                     CutByText(source.cut, find_speech, find_words, source.encoding),
                 )
+            turns = None
+            if source.cut.speakers:
+                assert pins
+                model = source.cut.segmentation_model or DEFAULT_SEGMENTATION_MODEL
+                segmentation = SegmentSpeakers(pins.find("segmentation", model, None, find_segmentation_model))
+                from_rttm = ReadTurns(find_speech, source.encoding)
+                turns = TurnStages(segmentation, FindTurns(find_speech, segmentation), from_rttm)
             at_pauses = CutAtPauses(source.cut, find_speech)
             by_subtitles = CutBySubtitles(source.cut, source.encoding)
-            stages_by_source[name] = SourceCutStages(source.cut, at_pauses, by_subtitles, by_words)
-        return cls(find_speech, stages_by_source, recompute)
+            stages_by_source[name] = SourceCutStages(source.cut, at_pauses, by_subtitles, by_words, turns)
+        split_by_speaker = [name for name, source in sources.items() if source.is_split_by_speaker]
+        return cls(find_speech, stages_by_source, recompute, split_by_speaker=split_by_speaker)
 
     @property
     def stages(self) -> list[Stage[Any]]:
         """Return all the stages that the cut step may run."""
         stages: list[Stage[Any]] = [self.speech]
         for source in self.sources.values():
-            stages += [source.at_pauses, source.by_subtitles, *(source.by_words or ())]
+            stages += [source.at_pauses, source.by_subtitles, *(source.by_words or ()), *(source.turns or ())]
         return stages
 
-    @property
-    def whisper_stage(self) -> FindWords | None:
-        """Return the stage that runs Whisper for the first source that needs it, if any does."""
-        return next((source.by_words.words for source in self.sources.values() if source.by_words), None)
+    def by_slow_stage(self, windows: ModelWork | None, segmentations: ModelWork | None) -> dict[Stage[Any], ModelWork]:
+        """Return Whisper's work and the segmentation model's, each under the first stage that runs that model."""
+        work: dict[Stage[Any], ModelWork] = {}
+        if segmentations:
+            work[next(source.turns.segmentation for source in self.sources.values() if source.turns)] = segmentations
+        if windows:
+            work[next(source.by_words.words for source in self.sources.values() if source.by_words)] = windows
+        return work
 
 
 def _build_find_words(

@@ -1,7 +1,7 @@
 """Make the plan for cutting each recording, from the stages' stored results where there are any.
 
 A recording is cut by the first of these that its source asks for and that it has: its text, its subtitles, its
-sentences, its pauses.
+sentences, its pauses. If the source asks for one voice a clip, each of those ways also gets the speakers' turns.
 
 - A *record* is one use of a piece of audio. Its `verdict` is null while it is accepted, and `content` is the hash of
   its audio. `path` is the URI of its file. If that file is an archive or a table, `cell` says where in it the audio is.
@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audiotok.errors import BadInput
-from audiotok.ingest.sidecar_names import SUBTITLES, TEXT
+from audiotok.ingest.sidecar_names import SPEAKER_TURNS, SUBTITLES, TEXT
 from audiotok.ingest.sidecars import SidecarFile, SidecarFinder
 from audiotok.io.database import select_in_memory
 from audiotok.io.scratch_tables import with_columns
@@ -32,18 +32,20 @@ from audiotok.runtime.row_language import row_languages
 from audiotok.runtime.stage_inputs import result_keys
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.stages.base import Stage
-from audiotok.steps.cut.cut_config import CutConfig, WordStages
-from audiotok.steps.cut.heard_words import WindowCounts, get_heard_words
+from audiotok.steps.cut.cut_config import CutConfig, TurnStages, WordStages
+from audiotok.steps.cut.heard_words import get_heard_words
+from audiotok.steps.cut.model_work import ModelWork
+from audiotok.steps.cut.recording_turns import RecordingTurns, find_turns, read_turns
+from audiotok.steps.cut.sidecar_inputs import sidecar_table, with_sidecars
 from audiotok.steps.probe.probe_records import FILE_KEY_SQL, PartitionProber
 
 CUT_BY_VAD = "Silero VAD"
 CUT_BY_WHISPER = "Whisper"
-# The columns by which a stage finds a file. `mark` is the file's etag.
-_FILE_SCHEMA = pa.schema({"path": pa.string(), "cell": pa.string(), "size": pa.int64(), "mark": pa.string()})
+CUT_BY_SEGMENTATION = "The segmentation model"
 # This is the key of a subtitle file's cuts. They depend on the length of the recording, which is given as `end_s`.
 _SUBTITLES_KEY_SQL = f"md5(concat_ws(chr(0), {FILE_KEY_SQL}, end_s))"
-# This is the key of a text file's cuts. `key` is that of the recording's words.
-_TEXT_KEY_SQL = f"md5(concat_ws(chr(0), {FILE_KEY_SQL}, key))"
+# Null turns make the md5 null, which leaves the key as it was.
+_KEY_WITH_TURNS_SQL = "coalesce(md5(key || speaker_turns), key)"
 
 _NO_TEXT_WARNING = "Recordings that have no text file, and so get no captions from one"
 _UNKNOWN_LANGUAGE_WARNING = "Recordings that are cut at pauses, because Whisper does not know their row's language"
@@ -55,12 +57,13 @@ _NOT_YET_HEARD_WARNING = (
 class CutPlan(NamedTuple):
     """The plan for cutting one recording."""
 
-    cut_by: str  # The name of the subtitle or text file, or `CUT_BY_VAD` or `CUT_BY_WHISPER`.
+    cut_by: str  # The name of the subtitle, text or RTTM file, or `CUT_BY_VAD` or `CUT_BY_WHISPER`.
     excerpts: list[Excerpt] | BadInput  # This is an error if the recording cannot be cut.
     warnings: Sequence[str] = ()  # Plural phrases with no full stop. The summary counts the recordings that have each.
     sidecar_uris: Sequence[str] = ()  # The sidecars that the plan uses. The summary warns of the recording's others.
     text_use: Mapping[str, Any] | None = None  # How much of its text was read, if it was cut by one.
-    windows: WindowCounts | None = None  # This is set if it needs word times.
+    windows: ModelWork | None = None  # This is set if it needs word times.
+    segmentation: ModelWork | None = None  # This is set if it needs speaker turns. Its total is 0 with an RTTM file.
 
     def with_warning(self, warning: str) -> "CutPlan":
         return self._replace(warnings=[*self.warnings, warning])
@@ -79,17 +82,53 @@ class SourcePlanner:
         is_accepted_in_source = pc.and_(pc.equal(records["source"], source), records["verdict"].is_null())
         self._rows: list[int] = np.flatnonzero(is_accepted_in_source).tolist()
         self._records = records
+        self._turns_by_row: dict[int, str] = {}  # as JSON
         if self._stages.by_words:
             self._records = with_columns(records, {"row_language": row_languages(records)})
 
     def plan_all(self, finder: SidecarFinder) -> dict[int, CutPlan]:
         """Return the plan of each of the source's accepted records, by row."""
+        if not self._stages.turns or not self._rows:
+            return self._plan_rows(self._rows, finder)
+        turns_by_row, failed = self._get_turns(self._stages.turns, finder)
+        self._turns_by_row = {row: one.turns for row, one in turns_by_row.items() if isinstance(one.turns, str)}
+        plans = self._plan_rows([row for row in self._rows if row not in failed], finder)
+        return failed | {row: _with_turns_used(plan, turns_by_row[row]) for row, plan in plans.items()}
+
+    def _get_turns(
+        self, stages: TurnStages, finder: SidecarFinder
+    ) -> tuple[dict[int, RecordingTurns], dict[int, CutPlan]]:
+        """Return the recordings' speaker turns, and a plan for each recording whose turns cannot be had."""
+        recordings, failed = self._find_speech(self._rows)
+        rttm_files: dict[int, SidecarFile] = {}
+        for row, location in zip(self._rows, recordings.select(["path", "cell"]).to_pylist(), strict=True):
+            try:
+                if row not in failed and (file := finder.find(**location, kind=SPEAKER_TURNS)):
+                    rttm_files[row] = file
+            except BadInput as error:
+                failed[row] = CutPlan("its speaker turns", error)
+        other_rows = [row for row in self._rows if row not in failed and row not in rttm_files]
+
+        def recordings_at(rows: Sequence[int]) -> pa.Table:
+            return recordings.take(np.searchsorted(self._rows, rows))
+
+        read = read_turns(
+            recordings_at(list(rttm_files)), list(rttm_files.values()), stages, self._config, self._prober
+        )
+        found = find_turns(recordings_at(other_rows), stages, self._config, self._prober, self._runner)
+        turns_by_row = dict(zip([*rttm_files, *other_rows], [*read, *found], strict=True))
+        for row, (turns, _, rttm_file, _) in turns_by_row.items():
+            if isinstance(turns, BadInput):
+                failed[row] = CutPlan(rttm_file.name if rttm_file else CUT_BY_SEGMENTATION, turns)
+        return turns_by_row, failed
+
+    def _plan_rows(self, rows: Sequence[int], finder: SidecarFinder) -> dict[int, CutPlan]:
         settings = self._stages.settings
         plans: dict[int, CutPlan] = {}
         texts: dict[int, SidecarFile] = {}
         subtitles: dict[int, SidecarFile] = {}
-        locations = self._take(self._rows).select(["path", "cell"]).to_pylist()
-        for row, location in zip(self._rows, locations, strict=True):
+        locations = self._take(rows).select(["path", "cell"]).to_pylist()
+        for row, location in zip(rows, locations, strict=True):
             try:
                 if settings.text and (file := finder.find(**location, kind=TEXT)):
                     texts[row] = file
@@ -99,7 +138,7 @@ class SourcePlanner:
                     subtitles[row] = file
             except BadInput as error:
                 plans[row] = CutPlan("its text" if error.reason == TEXT.reason else "its subtitles", error)
-        other_rows = [row for row in self._rows if row not in plans and row not in texts and row not in subtitles]
+        other_rows = [row for row in rows if row not in plans and row not in texts and row not in subtitles]
 
         plans |= self._plan_by_subtitles(subtitles)
         if not self._stages.by_words:
@@ -114,6 +153,15 @@ class SourcePlanner:
 
     def _compute(self, stage: Stage[Any], inputs: pa.Table) -> list[dict[str, Any]]:
         return list(self._prober.get_or_compute(stage, inputs, self._config.recompute).to_pylist())
+
+    def _with_turns(self, inputs: pa.Table, rows: Sequence[int]) -> pa.Table:
+        """Add the column `speaker_turns` to the inputs of a stage that chooses cuts, and make it part of their keys."""
+        turns = pa.array([self._turns_by_row.get(row) for row in rows], pa.string())
+        inputs = with_columns(inputs, {"speaker_turns": turns})
+        if not self._turns_by_row:
+            return inputs
+        [keys] = select_in_memory(_KEY_WITH_TURNS_SQL, inputs.select(["key", "speaker_turns"])).columns
+        return with_columns(inputs, {"key": keys})
 
     def _find_speech(self, rows: Sequence[int]) -> tuple[pa.Table, dict[int, CutPlan]]:
         """Run the VAD on recordings. Return their table of inputs, and a plan for each one that it could not read.
@@ -134,7 +182,7 @@ class SourcePlanner:
         if not rows:
             return {}
         inputs, failed = self._find_speech(rows)
-        results = self._compute(self._stages.at_pauses, inputs)
+        results = self._compute(self._stages.at_pauses, self._with_turns(inputs, rows))
         return {
             row: failed.get(row) or _parse_plan(CUT_BY_VAD, result) for row, result in zip(rows, results, strict=True)
         }
@@ -143,12 +191,12 @@ class SourcePlanner:
         """Return the plans of the recordings that have these subtitle files, which are given by row."""
         if not files:
             return {}
-        inputs = with_columns(_file_table(list(files.values())), {"end_s": self._take(list(files))["seconds"]})
+        inputs = with_columns(sidecar_table(list(files.values())), {"end_s": self._take(list(files))["seconds"]})
         [keys] = select_in_memory(_SUBTITLES_KEY_SQL, inputs).columns
         # Every stage's input needs a `seconds` column. It is null here, because a subtitle file has no audio.
         no_seconds = pa.nulls(len(inputs), pa.float64())
         inputs = with_columns(inputs, {"wanted": pa.repeat(True, len(inputs)), "seconds": no_seconds, "key": keys})
-        results = self._compute(self._stages.by_subtitles, inputs)
+        results = self._compute(self._stages.by_subtitles, self._with_turns(inputs, list(files)))
         return {
             row: _parse_plan(file.name, result)._replace(sidecar_uris=[file.uri])
             for (row, file), result in zip(files.items(), results, strict=True)
@@ -183,9 +231,8 @@ class SourcePlanner:
         inputs = with_columns(recordings, {"key": result_keys(stages.words, recordings)})
         if texts:
             stage = stages.by_text
-            text_files = _file_table([texts[row] for row in rows])
-            inputs = with_columns(inputs, {name: text_files[name] for name in text_files.column_names})
-            inputs = with_columns(inputs, {"key": select_in_memory(_TEXT_KEY_SQL, inputs)[0]})
+            inputs = with_sidecars(inputs, [texts[row] for row in rows])
+        inputs = self._with_turns(inputs, rows)
 
         # The words are needed only by the recordings that have no stored plan.
         _, needs_words = self._runner.find_missing(stage, inputs, self._config.recompute)
@@ -211,9 +258,13 @@ class SourcePlanner:
         return plans
 
 
-def _file_table(files: Sequence[SidecarFile]) -> pa.Table:
-    rows = [{"path": file.path, "cell": file.cell, "size": file.stat[0], "mark": file.stat[1]} for file in files]
-    return pa.Table.from_pylist(rows, _FILE_SCHEMA)
+def _with_turns_used(plan: CutPlan, turns: RecordingTurns) -> CutPlan:
+    """Add to a plan what the summary says about the recording's speaker turns."""
+    plan = plan._replace(warnings=[*plan.warnings, *turns.warnings], segmentation=turns.segmentation)
+    if not turns.rttm_file:
+        return plan
+    cut_by = turns.rttm_file.name if plan.cut_by == CUT_BY_VAD else plan.cut_by
+    return plan._replace(cut_by=cut_by, sidecar_uris=[*plan.sidecar_uris, turns.rttm_file.uri])
 
 
 def _parse_plan(cut_by: str, result: Mapping[str, Any]) -> CutPlan:

@@ -12,7 +12,7 @@ reports how many seconds of each recording were kept, and why the rest were not.
 - To *probe* a clip is to decode it and measure its length and level.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,6 +25,7 @@ from audiotok.io.counted_warnings import count_warnings
 from audiotok.io.scratch_tables import Table, with_columns, write_columns
 from audiotok.recipe.source_settings import CutSettings
 from audiotok.runtime.stage_runner import StageRunner
+from audiotok.steps.cut.clip_speakers import CUT_FROM, fill_in_speakers
 from audiotok.steps.cut.cut_config import CutConfig
 from audiotok.steps.cut.cut_plans import CutPlan, SourcePlanner
 from audiotok.steps.cut.cut_spans import apply_plans
@@ -64,7 +65,7 @@ def cut_recordings(
     clips, added_rows = expand_to_spans(
         records, spans["input_row"].to_numpy(), spans["start_s"], spans["end_s"], probe_config.shares_long_columns
     )
-    clips = _probe_clips(clips, spans, prober)
+    clips = _probe_clips(clips, spans, prober, config.split_by_speaker)
     prober.close()
 
     files = (write_columns(probed.scratch, clips),)
@@ -100,7 +101,9 @@ def _find_warnings(
     yield from unused_beside_recordings(finder, locations, settings, used_uris)
 
 
-def _probe_clips(clips: pa.Table, spans: pa.Table, prober: PartitionProber) -> pa.Table:
+def _probe_clips(
+    clips: pa.Table, spans: pa.Table, prober: PartitionProber, split_by_speaker: Collection[str]
+) -> pa.Table:
     """Give each clip the caption, speaker and rejection of its span, and add the measurements of the accepted clips.
 
     `clips` has the output records, and `spans` comes from `apply_plans`. Row i of each is the same clip.
@@ -108,12 +111,13 @@ def _probe_clips(clips: pa.Table, spans: pa.Table, prober: PartitionProber) -> p
     recording's row wins over the span's.
     """
     captions = pc.coalesce(spans["captions"].cast(clips["captions"].type), clips["captions"])
-    speakers = pc.coalesce(clips["speaker"], spans["speaker"])
-    clips = with_columns(clips, {"verdict": spans["verdict"], "captions": captions, "speaker": speakers})
+    speaker_columns = fill_in_speakers(clips, spans["speaker"], split_by_speaker)
+    clips = with_columns(clips, {"verdict": spans["verdict"], "captions": captions, **speaker_columns})
     measurements = prober.measure(clips, cache_audio=True)
     # A rejected clip is not decoded, but the report still counts its hours. So its length comes from its span, or from
     # the whole recording if it was not cut.
     unmeasured_seconds = pc.coalesce(pc.subtract(spans["end_s"], spans["start_s"]), clips["seconds"])
     is_rejected = spans["verdict"].is_valid()
     measurements["seconds"] = pc.if_else(is_rejected, unmeasured_seconds, measurements["seconds"])
-    return with_columns(clips, measurements)
+    is_accepted_clip = pc.and_(spans["start_s"].is_valid(), measurements["verdict"].is_null())
+    return with_columns(clips, {CUT_FROM: pc.if_else(is_accepted_clip, clips["content"], None), **measurements})

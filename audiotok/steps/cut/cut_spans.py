@@ -17,6 +17,7 @@ from audiotok.errors import BadInput
 from audiotok.io.scratch_tables import REJECTION_TYPE
 from audiotok.models.speech.alignment.sentence_cuts import NOT_IN_TEXT, TEXT_MISMATCH
 from audiotok.models.speech.cutting import Excerpt, length_reject_reason
+from audiotok.models.speech.speakers.turns import NOT_IN_RTTM, OVERLAP, SEVERAL_SPEAKERS
 from audiotok.recipe.source_settings import CutSettings
 from audiotok.steps.cut.cut_config import CutConfig
 from audiotok.steps.cut.cut_plans import CUT_BY_VAD, CutPlan
@@ -30,12 +31,15 @@ TEXT_COLUMNS = {
     "unread_words": pa.int64(),
     "unread_lines": pa.string(),
 }
+# These columns are null unless the recording's source asks for one voice a clip.
+SPEAKER_DURATION_COLUMNS = (OVERLAP, SEVERAL_SPEAKERS, NOT_IN_RTTM)
+_WORK_TYPE = pa.struct({"total": pa.int64(), "missing": pa.int64(), "missing_seconds": pa.float64()})
 # These columns count the work of the models, for the run's summary. They are not published.
 WORK_COLUMNS = {
     "used_vad": pa.bool_(),
-    "windows": pa.int64(),
-    "missing_windows": pa.int64(),
-    "missing_seconds": pa.float64(),
+    # The other two have the fields of a `ModelWork`.
+    "windows": _WORK_TYPE,
+    "segmentation": _WORK_TYPE,
 }
 # The summary of each recording that was cut.
 RECORDING_SCHEMA = pa.schema(
@@ -48,6 +52,7 @@ RECORDING_SCHEMA = pa.schema(
         "clips": pa.int64(),
         **dict.fromkeys(DURATION_COLUMNS, pa.float64()),
         **TEXT_COLUMNS,
+        **dict.fromkeys(SPEAKER_DURATION_COLUMNS, pa.float64()),
         **WORK_COLUMNS,
     }
 )
@@ -159,17 +164,19 @@ def _summarize(plan: CutPlan, excerpts: list[Excerpt], recording_seconds: float)
     seconds_by_column = dict.fromkeys(("kept", *_LENGTH_REASONS), 0.0)
     if plan.text_use:
         seconds_by_column |= dict.fromkeys(TEXT_DURATION_COLUMNS, 0.0)
+    if plan.segmentation:
+        seconds_by_column |= dict.fromkeys(SPEAKER_DURATION_COLUMNS, 0.0)
     for excerpt in excerpts:
         column = excerpt.reason or "kept"
         if column in seconds_by_column:
-            seconds_by_column[column] += min(excerpt.end / 1000, recording_seconds) - excerpt.start / 1000
+            seconds_by_column[column] += max(min(excerpt.end / 1000, recording_seconds) - excerpt.start / 1000, 0)
     seconds_by_column["silent"] = max(recording_seconds - sum(seconds_by_column.values()), 0)
     seconds_by_column["seconds"] = recording_seconds
 
     summary: dict[str, Any] = {name: round(value, 3) for name, value in seconds_by_column.items()}
     summary["cut_by"] = plan.cut_by
     summary["clips"] = sum(1 for excerpt in excerpts if not excerpt.reason)
-    summary["used_vad"] = plan.cut_by == CUT_BY_VAD or plan.windows is not None
-    if plan.windows is not None:
-        summary["windows"], summary["missing_windows"], summary["missing_seconds"] = plan.windows
+    summary["used_vad"] = plan.cut_by == CUT_BY_VAD or plan.windows is not None or plan.segmentation is not None
+    summary["windows"] = plan.windows
+    summary["segmentation"] = plan.segmentation
     return summary | dict(plan.text_use or {})

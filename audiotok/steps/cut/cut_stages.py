@@ -6,7 +6,8 @@ on a clip's length, the slow voice activity detection (VAD) does not run again.
 
 A stage's `identity` is a dict of the settings that affect its results. Its `process` method yields one result, a dict
 with the fields of its `schema`, for each input of a batch. A *segment* is a stretch of speech or one subtitle. A *cut*
-is one or more segments that are joined into a clip.
+is one or more segments that are joined into a clip. A recording's *speaker turns* are the JSON form of a
+`SpeakerTurns`, or None if the recipe does not ask for them.
 """
 
 import json
@@ -25,10 +26,15 @@ from audiotok.ingest.sidecars import read_sidecar_text
 from audiotok.io.array_cells import array_field
 from audiotok.io.digests import digest_file
 from audiotok.models.speech.cutting import SpeechSegment, join_into_clips, segments_from_vad
+from audiotok.models.speech.speakers.one_voice import keep_voices_apart
+from audiotok.models.speech.speakers.rttm import segments_from_rttm
+from audiotok.models.speech.speakers.turns import SpeakerTurns
 from audiotok.models.speech.subtitles import prefer_sentence_ends, read_subtitles
 from audiotok.models.speech.vad import RATE_HZ, Vad, vad_file
 from audiotok.recipe.source_settings import CutSettings
 from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, mark_hidden
+
+SPEAKERS_REVISION = 1  # Raise this when the same speaker turns would give other cuts.
 
 
 class FindSpeech(ClipStage):
@@ -73,12 +79,16 @@ class CutStage(Stage[Any]):
 
     def __init__(self, settings: CutSettings) -> None:
         self._min_ms, self._max_ms = settings.bounds_ms
+        self._keeps_voices_apart = settings.speakers
 
     def identity(self) -> dict[str, Any]:
-        return {"least_ms": self._min_ms, "most_ms": self._max_ms}
+        bounds = {"least_ms": self._min_ms, "most_ms": self._max_ms}
+        return bounds | {"speakers": SPEAKERS_REVISION} if self._keeps_voices_apart else bounds
 
-    def _cuts_result(self, segments: Sequence[SpeechSegment]) -> Result:
+    def _cuts_result(self, segments: Sequence[SpeechSegment], speaker_turns: str | None = None) -> Result:
         """Join one recording's segments into clips, and return those as the stage's result."""
+        if speaker_turns:
+            segments = keep_voices_apart(segments, SpeakerTurns.from_json(speaker_turns))
         cuts = join_into_clips(segments, self._min_ms, self._max_ms)
         return {"cuts": json.dumps(cuts)}
 
@@ -90,17 +100,20 @@ class CutAtPauses(CutStage):
 
     def __init__(self, settings: CutSettings, find_speech: FindSpeech) -> None:
         super().__init__(settings)
-        self.reads = find_speech.outputs
+        self.reads = (*find_speech.outputs, "speaker_turns")
         self._find_speech = find_speech
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "speech": self._find_speech.fingerprint}
 
-    def process(self, batch: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> Iterator[Result]:
-        """Yield the cuts for each recording. An input is the arrays (segments, strengths) that `FindSpeech` stored."""
-        for vad_segments, strengths in batch:
-            segments = list(segments_from_vad(vad_segments, strengths, self._max_ms))
-            yield self._cuts_result(segments)
+    def process(self, batch: Sequence[tuple[NDArray[Any], NDArray[Any], str | None]]) -> Iterator[Result]:
+        """Yield the cuts for each recording. An input is the two arrays that `FindSpeech` stored, and the turns."""
+        for vad_segments, strengths, speaker_turns in batch:
+            parsed = SpeakerTurns.from_json(speaker_turns) if speaker_turns else None
+            if parsed and parsed.is_from_rttm:
+                yield self._cuts_result(list(segments_from_rttm(parsed.turns, vad_segments, strengths, self._max_ms)))
+            else:
+                yield self._cuts_result(list(segments_from_vad(vad_segments, strengths, self._max_ms)), speaker_turns)
 
 
 class CutBySubtitles(CutStage):
@@ -112,6 +125,7 @@ class CutBySubtitles(CutStage):
 
     kind = "cut_subtitles"
     revision = 2
+    reads = ("audio", "speaker_turns")
     # `warnings` is a JSON list of messages. They are stored, so that a run which reuses the cuts gives them too.
     schema = pa.schema({"cuts": pa.string(), "warnings": pa.string()})
 
@@ -123,10 +137,10 @@ class CutBySubtitles(CutStage):
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "encoding": self._encoding, "sentences": self._keeps_sentences_whole}
 
-    def process(self, batch: Sequence[AudioRef]) -> Iterator[Result | BadInput]:
+    def process(self, batch: Sequence[tuple[AudioRef, str | None]]) -> Iterator[Result | BadInput]:
         """Yield the cuts for each subtitle file, or a BadInput for a file that cannot be used."""
-        opener = AudioOpener(batch)
-        for reference in batch:
+        opener = AudioOpener([reference for reference, _ in batch])
+        for reference, speaker_turns in batch:
             try:
                 with opener.file(reference) as file:
                     text = read_sidecar_text(file, SUBTITLES, self._encoding)
@@ -134,6 +148,7 @@ class CutBySubtitles(CutStage):
                 subtitles = read_subtitles(text, recording_ms)
                 if self._keeps_sentences_whole:
                     subtitles = prefer_sentence_ends(subtitles)
-                yield self._cuts_result(subtitles.segments) | {"warnings": json.dumps(subtitles.warnings)}
+                cuts = self._cuts_result(subtitles.segments, speaker_turns)
+                yield cuts | {"warnings": json.dumps(subtitles.warnings)}
             except BadInput as error:
                 yield error

@@ -18,6 +18,7 @@ from audiotok.runtime.stage_inputs import result_keys
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
 from audiotok.steps.cut.cut_config import CutConfig, WordStages
+from audiotok.steps.cut.model_work import ModelWork
 from audiotok.steps.probe.probe_records import PartitionProber
 
 # A window's `content` is a hash of its recording's hash and its times.
@@ -30,20 +31,12 @@ _WINDOW_SQL = """
     )"""
 
 
-class WindowCounts(NamedTuple):
-    """How many windows a recording has. Some are missing only in a plan, which does not run Whisper."""
-
-    total: int = 0
-    missing: int = 0
-    missing_seconds: float = 0
-
-
 class HeardRecording(NamedTuple):
     """What Whisper heard in one recording."""
 
     # The stored text of each window, or the error in one of them. This is None if they are not needed or are missing.
     words: list[str] | BadInput | None
-    windows: WindowCounts
+    windows: ModelWork
 
 
 def get_heard_words(
@@ -65,7 +58,7 @@ def get_heard_words(
         for windows, is_needed in zip(windows_by_recording, needs_words.to_pylist(), strict=True)
     ]
     inputs = _window_inputs(recordings, needed_windows, stages)
-    if config.may_run_whisper:
+    if config.may_run_slow_models:
         results = prober.get_or_compute(stages.words, inputs, config.recompute)
         is_missing = pa.repeat(False, len(inputs))
     else:
@@ -75,12 +68,12 @@ def get_heard_words(
     end = 0
     for windows, is_needed in zip(windows_by_recording, needs_words.to_pylist(), strict=True):
         if not is_needed:
-            heard.append(HeardRecording(None, WindowCounts(len(windows))))
+            heard.append(HeardRecording(None, ModelWork(len(windows))))
             continue
         own_rows = slice(end, end + len(windows))
         end = own_rows.stop
         missing_seconds = inputs["seconds"][own_rows].filter(is_missing[own_rows])
-        counts = WindowCounts(len(windows), len(missing_seconds), pc.sum(missing_seconds).as_py() or 0)
+        counts = ModelWork(len(windows), len(missing_seconds), pc.sum(missing_seconds).as_py() or 0)
         heard.append(HeardRecording(None if counts.missing else _words_or_error(results[own_rows]), counts))
     return heard
 

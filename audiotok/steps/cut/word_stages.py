@@ -81,13 +81,13 @@ class FindWords(WhisperStage):
 
 
 class _CutByWords(CutStage):
-    """The base of the stages that read the result of `FindSpeech` and the heard words."""
+    """The base of the stages that read the result of `FindSpeech`, the heard words and any speaker turns."""
 
     _has_text = False
 
     def __init__(self, settings: CutSettings, find_speech: FindSpeech, find_words: FindWords) -> None:
         super().__init__(settings)
-        self.reads = (*find_speech.outputs, "heard_words")
+        self.reads = (*find_speech.outputs, "heard_words", "speaker_turns")
         self._inputs_identity = {"windows": FindWindows(find_speech).fingerprint, "words": find_words.fingerprint}
 
     def identity(self) -> dict[str, Any]:
@@ -104,9 +104,10 @@ class CutAtSentences(_CutByWords):
 
     kind = "cut_sentences"
 
-    def process(self, batch: Sequence[tuple[_VadSegments, _Strengths, list[str]]]) -> Iterator[Result]:
-        for recording in batch:
-            yield self._cuts_result(self._cutter(*recording).segments_of_transcript())
+    def process(self, batch: Sequence[tuple[_VadSegments, _Strengths, list[str], str | None]]) -> Iterator[Result]:
+        for vad_segments, strengths, heard_words, speaker_turns in batch:
+            segments = self._cutter(vad_segments, strengths, heard_words).segments_of_transcript()
+            yield self._cuts_result(segments, speaker_turns)
 
 
 class CutByText(_CutByWords):
@@ -129,26 +130,27 @@ class CutByText(_CutByWords):
         return {**super().identity(), "encoding": self._encoding}
 
     def process(
-        self, batch: Sequence[tuple[_VadSegments, _Strengths, list[str], AudioRef]]
+        self, batch: Sequence[tuple[_VadSegments, _Strengths, list[str], str | None, AudioRef]]
     ) -> Iterator[Result | BadInput]:
         """Yield the cuts for each recording, or a BadInput if its text file cannot be used."""
         opener = AudioOpener([text_file for *_, text_file in batch])
-        for vad_segments, strengths, heard_words, text_file in batch:
+        for vad_segments, strengths, heard_words, speaker_turns, text_file in batch:
             try:
                 with opener.file(text_file) as file:
                     content = read_sidecar_text(file, TEXT, self._encoding)
-                yield self._align(self._cutter(vad_segments, strengths, heard_words), content)
+                yield self._align(self._cutter(vad_segments, strengths, heard_words), content, speaker_turns)
             except BadInput as error:
                 yield error
 
-    def _align(self, cutter: SentenceCutter, content: str) -> Result:
+    def _align(self, cutter: SentenceCutter, content: str, speaker_turns: str | None) -> Result:
         text = KnownText(content, cutter.language)
         if not text.word_count:
             raise BadInput(TEXT.reason, "it has no words")
         segments, is_word_read = cutter.segments_of_text(text)
         warnings = [_POOR_FIT_WARNING] if _is_mostly_rejected(segments) else []
         text_use = _describe_text_use(text, is_word_read)
-        return self._cuts_result(segments) | {"warnings": json.dumps(warnings), "text_use": json.dumps(text_use)}
+        cuts = self._cuts_result(segments, speaker_turns)
+        return cuts | {"warnings": json.dumps(warnings), "text_use": json.dumps(text_use)}
 
 
 def _join_windows(heard_words: list[str]) -> tuple[list[TimedWord], str | None]:

@@ -24,12 +24,14 @@ from audiotok.io.scratch_tables import Table
 from audiotok.runtime.run_stage_group import StageGroupResults, read_with_results, runs_per_caption
 from audiotok.runtime.stage_inputs import key_sql
 from audiotok.stages.base import Stage
+from audiotok.steps.cut.clip_speakers import CUT_FROM
 from audiotok.steps.filter import FilteredPartition
 
 # A partition that has been through every stage: its records, and the results of the stages after the last filter.
 ProcessedPartition = tuple[FilteredPartition, Sequence[StageGroupResults]]
 
-_UNUSED_COLUMNS = ("size", "mark", "window_s", "in_samples")  # no step after the stages reads these
+# No step after the stages reads these.
+_UNUSED_COLUMNS = ("size", "mark", "window_s", "in_samples", "reference_uri", "reference_cell", CUT_FROM)
 
 
 def scratch_folder_of(partitions: Sequence[ProcessedPartition]) -> str:
@@ -45,7 +47,8 @@ def gather_records(
 
     def read_partitions() -> Iterator[pa.Table]:
         for partition, results in partitions:
-            records = read_with_results(partition, results).drop_columns(_UNUSED_COLUMNS)
+            records = read_with_results(partition, results)
+            records = records.select([name for name in records.column_names if name not in _UNUSED_COLUMNS])
             yield add_columns(records) if add_columns else records
 
     return Table.write(scratch_folder_of(partitions), read_partitions())

@@ -43,7 +43,7 @@ from audiotok.steps.merge.duplicates import (
 )
 from audiotok.steps.merge.held_out import HeldOutRules
 from audiotok.steps.merge.merge_rows import merge_rows
-from audiotok.steps.merge.merge_warnings import collect_merge_warnings
+from audiotok.steps.merge.merge_warnings import collect_merge_warnings, unheard_voice_warnings
 from audiotok.steps.merge.recording_extras import RECORDING_POSITION, write_cut_clips
 from audiotok.steps.merge.recording_totals import RecordingTotals, recording_warnings, total_recordings
 from audiotok.store.stage_columns import Column
@@ -96,6 +96,7 @@ class MergeConfig:
     recompute: bool  # search for near duplicates from scratch, ignoring the cached search
     cache: TableCache
     named_ids: Sequence[str] = ()  # the clip ids in the recipe's conditions, each of which should match a row
+    voice_names: Sequence[str] = ()  # the speaker stage's `voices`, each of which should match a clip
 
 
 @frozen
@@ -172,7 +173,11 @@ def merge_partitions(
             duplicates=db.to_ordered_parquet("FROM duplicates", scratch),
             duplicate_counts=count_duplicates(db),
             leak_warning=describe_leaks(db),
-            warnings=recording_warnings(partitions) + collect_merge_warnings(db, config.stages, config.named_ids),
+            warnings=[
+                *recording_warnings(partitions),
+                *collect_merge_warnings(db, config.stages, config.named_ids),
+                *unheard_voice_warnings(db, config.voice_names),
+            ],
             recordings=total_recordings(db, partitions),
             input_counts=count_stage_inputs(db, config.stages),
             rows_read=count_rows_read(partitions),

@@ -25,6 +25,17 @@ def collect_merge_warnings(db: Database, stages: Sequence[Stage[Any]], named_ids
     ]
 
 
+def unheard_voice_warnings(db: Database, voice_names: Sequence[str]) -> list[str]:
+    """Return a warning if any of the speaker stage's `voices` is the speaker of no clip."""
+    if not voice_names:
+        return []
+    heard = db.rows(
+        "SELECT DISTINCT speaker FROM records WHERE list_contains(?::VARCHAR[], speaker)", list(voice_names)
+    )
+    unheard = [name for name in voice_names if (name,) not in heard]
+    return [f"Voices that match no clip: {len(unheard):,}, such as {unheard[0]}."] if unheard else []
+
+
 def _count_messages(db: Database, column: str) -> list[tuple[str, int, str]]:
     """Return (message, count, id of the first example) for each distinct value in a column of the accepted records."""
     return db.rows(f"""

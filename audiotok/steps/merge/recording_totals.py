@@ -3,7 +3,8 @@
 A partition is a slice of the corpus that fits in memory. The cut step gave each partition a table with a row for each
 recording. Its columns are `position` (the place in the corpus), `id`, `source` (the name of the recipe's input),
 `audio`, `cut_by`, `clips`, and the `DURATION_COLUMNS`: `seconds`, `kept`, `silent`, `too_short` and `too_long`. It
-also has `TEXT_COLUMNS`, for recordings that were cut by a text, and `WORK_COLUMNS`, which count the models' work.
+also has `TEXT_COLUMNS`, for recordings that were cut by a text, `SPEAKER_DURATION_COLUMNS`, for those that were cut
+at speaker turns, and `WORK_COLUMNS`, which count the models' work.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,11 +19,12 @@ from audiotok.io.scratch_tables import OrderedTable, Table
 from audiotok.steps.cut.cut_spans import (
     DURATION_COLUMNS,
     RECORDING_SCHEMA,
+    SPEAKER_DURATION_COLUMNS,
     TEXT_COLUMNS,
     TEXT_DURATION_COLUMNS,
     WORK_COLUMNS,
 )
-from audiotok.steps.cut.heard_words import WindowCounts
+from audiotok.steps.cut.model_work import ModelWork
 from audiotok.steps.merge.corpus_records import ProcessedPartition, scratch_folder_of
 
 MAX_LISTED_RECORDINGS = 1000  # in a run's summary; the published table has all of them
@@ -35,7 +37,8 @@ class RecordingTotals(NamedTuple):
     summary: dict[str, Any]  # the total seconds of each kind, and under "each" the first recordings' rows
     sources: list[str]  # the names of the sources that had recordings
     vad_count: int  # how many recordings had no subtitles, and so needed voice activity detection
-    windows: WindowCounts | None = None  # the windows whose words Whisper times, if any recording needs that
+    windows: ModelWork | None = None  # the windows whose words Whisper times, if any recording needs that
+    segmentations: ModelWork | None = None  # the recordings in which a model finds the speakers' turns
 
 
 def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> RecordingTotals | None:
@@ -47,15 +50,17 @@ def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> 
     # The user's table may list a recording twice. Only the first listing counts.
     db.create("first_listings", "FROM listed_recordings QUALIFY position = min(position) OVER (PARTITION BY id)")
     has_texts = db.value("SELECT count(text_words) > 0 FROM first_listings")
-    unpublished_columns = ["id", *WORK_COLUMNS, *(() if has_texts else TEXT_COLUMNS)]
+    has_turns = db.value("SELECT count(segmentation) > 0 FROM first_listings")
+    unpublished_columns = ["id", *WORK_COLUMNS]
+    unpublished_columns += [*(() if has_texts else TEXT_COLUMNS), *(() if has_turns else SPEAKER_DURATION_COLUMNS)]
     db.create("recordings", f"SELECT * EXCLUDE ({', '.join(unpublished_columns)}) FROM first_listings")
 
-    duration_columns = [*DURATION_COLUMNS, *(TEXT_DURATION_COLUMNS if has_texts else ())]
+    all_durations = (*DURATION_COLUMNS, *TEXT_DURATION_COLUMNS, *SPEAKER_DURATION_COLUMNS)
+    duration_columns = [column for column in all_durations if column not in unpublished_columns]
     sums = [f"round(coalesce(sum({column}), 0), 3) AS {column}" for column in duration_columns]
     if has_texts:
         sums += [f"sum({column})::BIGINT AS {column}" for column in ("text_words", "unread_words")]
     [totals] = db.dicts(f"SELECT count(*) AS recordings, {', '.join(sums)} FROM recordings")
-    [window_sums] = db.rows("SELECT sum(windows), sum(missing_windows), sum(missing_seconds) FROM first_listings")
     first_recordings = db.dicts(
         f"SELECT * EXCLUDE (position) FROM recordings ORDER BY position LIMIT {MAX_LISTED_RECORDINGS}"
     )
@@ -64,8 +69,15 @@ def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> 
         summary=totals | {"each": first_recordings},
         sources=[name for (name,) in db.rows("SELECT DISTINCT source FROM recordings")],
         vad_count=db.value("SELECT count(*) FROM first_listings WHERE used_vad"),
-        windows=None if window_sums[0] is None else WindowCounts(*window_sums),
+        windows=_total_work(db, "windows"),
+        segmentations=_total_work(db, "segmentation"),
     )
+
+
+def _total_work(db: Database, column: str) -> ModelWork | None:
+    """Return the sum of a column that counts a model's work, or None if no recording has a value in it."""
+    [sums] = db.rows(f"SELECT {', '.join(f'sum({column}.{field})' for field in ModelWork._fields)} FROM first_listings")
+    return None if sums[0] is None else ModelWork(*sums)
 
 
 def recording_warnings(partitions: Sequence[ProcessedPartition]) -> list[str]:

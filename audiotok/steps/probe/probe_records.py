@@ -141,6 +141,12 @@ class PartitionProber:
         audio_cache = self._audio_cache if cache_audio else replace(self._audio_cache, specs=())
         return self.get_or_compute(stage, inputs, self._config.should_recompute(stage), audio_cache)
 
+    def digest_files(self, records: pa.Table) -> dict[str, Any]:
+        """Hash the accepted records' files, and return the records' `digest` and new `verdict` columns."""
+        file_keys = select_in_memory(FILE_KEY_SQL, records)[0]
+        digests = self.run_stage(self._config.digest, records, file_keys, wanted=records["verdict"].is_null())
+        return {"digest": digests["digest"], "verdict": pc.coalesce(records["verdict"], result_rejections(digests))}
+
     def measure(self, records: pa.Table, cache_audio: bool) -> dict[str, Any]:
         """Return new columns for records that have a `digest`: `content`, the measurements and the `verdict`.
 
@@ -220,20 +226,16 @@ def _warn_of_unused_sidecars(records: pa.Table) -> tuple[CountedWarning, ...]:
 def _digest_files(
     records: pa.Table, config: ProbeConfig, prober: PartitionProber, runner: StageRunner
 ) -> dict[str, Any]:
-    """Hash the accepted records' files, and return the records' `digest` and new `verdict` columns.
-
-    Also tell the progress display how many inputs each of this step's stages will get.
-    """
-    file_keys = select_in_memory(FILE_KEY_SQL, records)[0]
-    file_count = pc.count_distinct(file_keys).as_py()
+    """Call `prober.digest_files`, and tell the progress display how many inputs each of this step's stages will get."""
+    file_count = records.filter(records["path"].is_valid()).group_by(["path", "cell"]).aggregate([]).num_rows
     runner.progress.add(config.digest.name, seen=len(records), inputs=file_count)
-    digests = prober.run_stage(config.digest, records, file_keys, wanted=records["verdict"].is_null())
+    columns = prober.digest_files(records)
 
     for stage in config.stages:
         if stage is not config.digest:
             input_count = file_count if stage is config.header_probe else len(records)
             runner.progress.add(stage.name, seen=len(records), inputs=input_count)
-    return {"digest": digests["digest"], "verdict": pc.coalesce(records["verdict"], result_rejections(digests))}
+    return columns
 
 
 def _normalize_spans(records: pa.Table, config: ProbeConfig, prober: PartitionProber) -> dict[str, Any]:

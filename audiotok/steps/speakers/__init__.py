@@ -1,0 +1,1 @@
+"""The speaker step, which runs the `speaker` stage and names the speakers of the clips that have no name."""
