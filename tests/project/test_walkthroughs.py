@@ -16,6 +16,7 @@ from tests.support import vocabularies
 from tests.support.conversations import trimmed_sentences
 from tests.support.corpus import DATA, cli, needs_data, voice
 from tests.support.language_models import llama
+from tests.support.releases import SECOND_RELEASE, unpacked
 from tests.support.servers import ROOT, command
 from tests.support.shared_server import serving
 from tests.support.speaker_graphs import real_embedder, real_graph
@@ -32,12 +33,12 @@ def tiny_orpheus(tmp_path_factory):
 
 @pytest.fixture
 def walk(corpus, server, monkeypatch, request):
-    def through(title, **models):
+    def through(title, root=ROOT, **models):
         monkeypatch.chdir(corpus.root)
         for fixture, name in models.items():
             (corpus.root / name).parent.mkdir()
             (corpus.root / name).symlink_to(request.getfixturevalue(fixture))
-        [section] = (it for it in (ROOT / "docs/walkthroughs.md").read_text().split("\n## ") if it.startswith(title))
+        [section] = (it for it in (root / "docs/walkthroughs.md").read_text().split("\n## ") if it.startswith(title))
         with ExitStack() as stack:
             for language, block in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):
                 if language == "yaml":
@@ -78,6 +79,16 @@ def test_from_a_podcast_to_an_orpheus_dataset_of_one_host(corpus, walk, monkeypa
     assert {(clip["speaker"], clip["model_labelled"]) for clip in corpus.data()} == {("tara", True)}
     assert min(clip["start_s"] for clip in corpus.data()) > len(leo) / 16_000 - 0.3
     assert corpus.data().rejects()["detail"][0].startswith("speaker is 'voice-")
+    assert 1 < soundfile.info(corpus.root / "heard.wav").duration <= corpus.data()[0]["seconds"] + 0.1
+    assert list(corpus.root.glob("tuned/checkpoint-2/model.safetensors"))
+
+
+@needs_data
+def test_released_walk_through_from_raw_recordings_to_an_orpheus_dataset(corpus, walk):
+    samples, rate = audiotok.read_audio(DATA / "corpora/sonnet/sonnet001.mp3")
+    corpus.clip("recordings/tara/episode-1.flac", samples=samples[round(2.5 * rate) : 15 * rate], rate=rate)
+    walk("From raw recordings", unpacked(SECOND_RELEASE), **SPEECH_MODELS)
+    assert [(clip["speaker"], clip["model_labelled"]) for clip in corpus.data()] == [("tara", True)] * 2
     assert 1 < soundfile.info(corpus.root / "heard.wav").duration <= corpus.data()[0]["seconds"] + 0.1
     assert list(corpus.root.glob("tuned/checkpoint-2/model.safetensors"))
 
