@@ -305,7 +305,7 @@ class ModelPins:
         Use this for anything that is slow to find out and that JSON can hold.
         """
         uri = f"{self._folder}/{name}.json"
-        cached = self._new_entries.get(uri) or files.read_json_or_empty(uri)
+        cached = self._new_entries.get(uri) or self._read_if_intact(uri)
         if cached:
             return dict(cached)
         self._new_entries[uri] = find()
@@ -314,4 +314,13 @@ class ModelPins:
     def save(self) -> None:
         """Write the new entries to the store. Until this is called, they exist only in memory."""
         for uri, entry in self._new_entries.items():
+            # The digest has a file of its own, because earlier releases would take another key for part of the entry.
+            files.write_json(f"{uri}.digest", {"digest": digest_of(json.loads(json.dumps(entry)))})
             files.write_json(uri, entry)
+
+    @staticmethod
+    def _read_if_intact(uri: str) -> ModelConfig:
+        """Return an entry, or an empty dict if it is missing or damaged. One that has no digest is trusted."""
+        entry = files.read_json_or_empty(uri)
+        digest = files.read_json_or_empty(f"{uri}.digest").get("digest") if entry else None
+        return entry if digest in (None, digest_of(entry)) else {}
