@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from audiotok.errors import AudiotokError, format_validation_error
+from audiotok.io.spreadsheet_text import could_be_formula
 
 StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")]
 VersionNumber = Annotated[int | None, typer.Option(metavar="N", help="The version. [default: the current one]")]
@@ -78,10 +79,7 @@ def _write_csv(path: str, header: Iterable[str], rows: Iterable[Iterable[object]
 
 def _escape_formula(cell: object) -> object:
     """Put an apostrophe before a text that a spreadsheet would run as a formula. Return any other cell unchanged."""
-    if not isinstance(cell, str):
-        return cell
-    could_be_formula = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if could_be_formula else cell
+    return f"'{cell}" if isinstance(cell, str) and could_be_formula(cell) else cell
 
 
 def escape_unprintable(cell: object) -> str:
