@@ -14,7 +14,8 @@ manifest, `clips` maps each split to its number of clips, and `columns` lists th
 import json
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +24,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from audiotok.errors import AudiotokError
+from audiotok.errors import AudiotokError, format_validation_error
 from audiotok.io import files
 from audiotok.io.parquet_batches import BATCH_ROWS, read_batches
 from audiotok.store.array_reader import LEGACY_ARRAY_STAGES as LEGACY_ARRAY_STAGES  # Plug-ins import it from here.
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from audiotok.outputs.dataset.loader import ClipStream
+    from audiotok.store.selection import SelectedClips
 
 Clip = dict[str, Any]  # a clip's values by column name
 
@@ -64,15 +66,38 @@ def _rows_of_split(version: Version, split: str) -> NDArray[np.int64]:
     return np.flatnonzero(pa.chunked_array(masks, pa.bool_()))
 
 
+def _select(version: Version, select: Mapping[str, Any]) -> "SelectedClips":
+    # These imports are late, so that a data loader with no selection does not wait for pydantic.
+    from pydantic import ValidationError
+
+    from audiotok.recipe.selection import Selection
+    from audiotok.store.selection import select_clips
+
+    try:
+        selected = select_clips(version, Selection.model_validate(select))
+    except ValidationError as error:
+        raise AudiotokError(format_validation_error(error, "select")) from None
+    for warning in selected.warnings:
+        warnings.warn(warning, stacklevel=4)
+    return selected
+
+
 class Dataset:
     """The clips of one version, as a sequence of dicts in the order of the version's table.
 
     It holds no file open, so it can be pickled and forked. The attribute `version` is the version's number, and
-    `splits` maps each of the version's splits to its number of clips.
+    `splits` maps each of the version's splits to its number of clips. `left_out` counts the clips that a selection
+    left out, by its key.
     """
 
-    def __init__(self, version: Version, split: str | None = None, columns: Sequence[str] | None = None) -> None:
-        """Open a version's clips. `split` selects the clips of one split, and `columns` the keys of each clip."""
+    def __init__(
+        self,
+        version: Version,
+        split: str | None = None,
+        columns: Sequence[str] | None = None,
+        select: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Open a version's clips. The arguments are those of `open_dataset`."""
         self.version = version.number
         self.splits: dict[str, int] = version.manifest["clips"]
         self._version = version
@@ -82,6 +107,12 @@ class Dataset:
         self._row_numbers: range | NDArray[np.int64] = range(sum(self.splits.values()))
         if split is not None:
             self._row_numbers = _rows_of_split(version, split)
+        self.left_out: dict[str, int] = {}
+        if select is not None:
+            selected = _select(version, select)
+            self._row_numbers = np.intersect1d(self._row_numbers, selected.rows, assume_unique=True)
+            self.splits = selected.counts_by_split
+            self.left_out = selected.left_out
 
         stored_columns = self._row_reader.columns(version.table("clips"))
         self._field_names = [name for name in stored_columns if name != "extras" and not name.endswith("_at")]
@@ -223,6 +254,7 @@ def open_dataset(
     version: int | None = None,
     split: str | None = None,
     columns: Sequence[str] | None = None,
+    select: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Open a dataset for reading.
 
@@ -231,5 +263,6 @@ def open_dataset(
         version: The version's number. By default, the current version is opened.
         split: The split to read. By default, the clips of all splits are read.
         columns: The keys that each clip should have. Nothing else is read from storage. By default, all are read.
+        select: Which clips to take, as in an export's `select`. It chooses among all splits, and then `split` applies.
     """
-    return Dataset(Store(store).version(version), split, columns)
+    return Dataset(Store(store).version(version), split, columns, select)

@@ -10,7 +10,9 @@ Its identity is everything that its files depend on. The file `layout.json` in t
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
 
 from audiotok.errors import AudiotokError
 from audiotok.io.export_overlap import ExportFolder
@@ -24,6 +26,8 @@ from audiotok.outputs.exports.output_folder import (
     read_layout_if_complete,
 )
 from audiotok.recipe import Location, Settings
+from audiotok.recipe.selection import Selection
+from audiotok.store.selection import open_selected_version, select_clips
 from audiotok.store.versions import Version
 
 # Maps each stage's name in the recipe to its description, such as a codec's `codebook_sizes` and `frame_rate_hz`.
@@ -74,6 +78,7 @@ class Export(Settings, ABC):
     - `check` refuses unsuitable stages before a run spends time on encoding.
     - `prepare` does the same, and also pins any model that the export downloads.
     - `sample_files` gives typical file names, so that the next run cannot take the export for input.
+    - `takes_clips` is False for an export that does not write clips, which then refuses `select`.
     - `why_empty` explains an export that has no rows.
     - `identity` adds anything but the version and the options that the output depends on.
     - `format_revision` makes existing exports out of date when the format changes.
@@ -85,15 +90,33 @@ class Export(Settings, ABC):
     - Write only to paths that `folder.draft` returns, and never to `to` itself.
     - Raise `audiotok.errors.AudiotokError` for a problem that the user can fix.
 
-    The base class does the rest. It skips an export that is up to date, uploads the files if `to` is on S3, and writes
-    `layout.json`, which lists them. It replaces the previous export only after `write` has succeeded. It removes that
-    export's leftover files, and never replaces or removes a file that the user wrote or edited.
+    The base class does the rest. If the user sets `select`, `write` gets a version with only those clips. The base
+    class skips an export that is up to date, uploads the files if `to` is on S3, and writes `layout.json`, which lists
+    them. It replaces the previous export only after `write` has succeeded. It removes that export's leftover files, and
+    never replaces or removes a file that the user wrote or edited.
     """
 
     format: str  # the class's key in EXPORTS
     to: Location  # a local folder or an S3 URI, in which "{version}" stands for the version's number
+    select: Selection | None = None  # the clips to export, if not all
 
     format_revision: ClassVar[int] = 1  # Raise this when folders that were written earlier should be written again.
+
+    @property
+    def takes_clips(self) -> bool:
+        """Return True if the export writes the version's clips, and so can write a selection of them."""
+        return True
+
+    @property
+    def selection(self) -> Selection | None:
+        """Return `select`, unless that is a plug-in's own option of the same name."""
+        return self.select if isinstance(self.select, Selection) else None
+
+    @model_validator(mode="after")
+    def _check_selection_has_effect(self) -> Self:
+        if self.selection and not self.takes_clips:
+            raise ValueError(f"`select` is for an export of clips, which this {self.format} export is not")
+        return self
 
     @abstractmethod
     def lack(self, contents: set[str]) -> str | None:
@@ -175,12 +198,14 @@ class Export(Settings, ABC):
 
     def identity(self, version: Version) -> dict[str, Any]:
         """Return everything that the output depends on. A folder whose layout.json has these values is up to date."""
-        identity = {
+        identity: dict[str, Any] = {
             "format": self.format,
             "version": version.number,
             "checksum": version.manifest["checksum"],
             "options": self.model_dump(exclude={"format", "to"}),
         }
+        if self.select is None:  # Earlier releases had no such option, and their folders stay up to date.
+            del identity["options"]["select"]
         if self.format_revision > 1:  # Revision 1 is never recorded, so folders without this key stay up to date.
             identity["format_revision"] = self.format_revision
         return identity
@@ -202,9 +227,23 @@ class Export(Settings, ABC):
 
         description_by_stage = {name: _without_store_locations(stage) for name, stage in version.stages.items()}
         with open_output_folder(self.destination(version), self.format) as folder:
-            layout_details = self.write(version, folder)
+            layout_details = self._write_selected(version, folder)
             folder.commit({**self.identity(version), "models": description_by_stage, **layout_details})
         return dict(layout_details["summary"])
+
+    def _write_selected(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
+        """Call `write` on the clips that `select` takes, and add the clips that it left out to the summary."""
+        if not self.selection:
+            return self.write(version, folder)
+        selected = select_clips(version, self.selection)
+        if not len(selected.rows):
+            counts = ", ".join(f"{count:,} {reason}" for reason, count in selected.left_out.items())
+            raise AudiotokError(f"The {self.format} export to {self.to} would have no clip: it leaves out {counts}.")
+        with open_selected_version(version, selected) as view:
+            layout_details = self.write(view, folder)
+        summary = layout_details["summary"]
+        summary = summary | {"left_out": selected.left_out | summary.get("left_out", {})}
+        return layout_details | {"summary": with_warnings(summary, summary.get("warning"), *selected.warnings)}
 
     def outcome(self, version: Version, summary: dict[str, Any], *, written: bool) -> dict[str, Any]:
         """Return this export's item in the run's summary: `format`, `to`, `written` and the keys of `summary`.

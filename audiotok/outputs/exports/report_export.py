@@ -68,6 +68,10 @@ def write_page(version: Version, uri: str, identity: str = "") -> None:
 class ReportExport(Export):
     """The export of the HTML report, as a single page or as a folder."""
 
+    @property
+    def takes_clips(self) -> bool:
+        return False
+
     def lack(self, contents: set[str]) -> str | None:
         """Return None, which means that nothing is missing. Any version has a report."""
         return None

@@ -31,6 +31,10 @@ class TokenExport(Export):
         """Return True if the export writes preference pairs, and False if it writes clips."""
         return False
 
+    @property
+    def takes_clips(self) -> bool:
+        return not self.takes_pairs
+
     def lack(self, contents: set[str]) -> str | None:
         """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing.
 
