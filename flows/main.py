@@ -1,8 +1,9 @@
 """The `audiotok` flow, which connects the tasks into a graph.
 
-    ingest ─ probe ─ (cut) ─ filter ─ (measure ─ filter) ─┬─ mel ───┐
-                                                          ├─ codec ─┼─ merge ─ pairs ─ ledger ─ publish ─ export
-                                                          └─ clap ──┘
+    ingest ─ probe ─ (cut) ─ (edit) ─ filter ─ (measure ─ filter) ─┬─ mel ───┐
+                                                                   ├─ codec ─┼─ merge
+                                                                   └─ clap ──┘
+    merge ─ pairs ─ ledger ─ publish ─ export
 
 From the probe to the stages, the corpus moves in partitions, a few at a time. A measure is a stage that must run before
 the others, because a filter reads its columns or because it gives the clips a gain, a caption or a speaker.
@@ -30,6 +31,7 @@ from audiotok.tasks.artifacts import RunPage, logs_in_ui
 from audiotok.tasks.clap import clap
 from audiotok.tasks.codec import codec
 from audiotok.tasks.cut import cut
+from audiotok.tasks.edit import edit
 from audiotok.tasks.export import export
 from audiotok.tasks.filter import filter_rows
 from audiotok.tasks.ingest import ingest_partitions
@@ -96,6 +98,8 @@ def _start_partition_tasks(run: Run, config: RunConfig, ingested: IngestRound, i
         cut_tags = [GPU_TAG] if run.uses_gpu(config.cut.stages) else []
         with tags(*cut_tags):
             probed = cut.start(run.id, probed, config.cut, config.probe)
+    if config.edit:
+        probed = edit.start(probed, config.edit)
     filtered = filter_rows.start(run.id, probed, config.filters_after_probe)
     for measure_round in config.measure_rounds:
         measured = [_start_stage_task(run, filtered, group) for group in measure_round.groups]

@@ -61,7 +61,7 @@ def diff(
     examples: Annotated[int, typer.Option(min=0, metavar="N", help="List N examples of each kind of change.")] = 10,
     as_json: AsJson = False,
 ) -> None:
-    """Show the clips, pairs and settings that differ between two versions."""
+    """Show the clips, pairs, edits and settings that differ between two versions."""
     from audiotok.store.diff import CHANGE_KINDS, diff_versions
     from audiotok.store.versions import Store
 
@@ -84,6 +84,10 @@ def diff(
             print(f"{table_name}: {counts}")
         for example in changes[table_name]["examples"]:
             print(escape_unprintable(f"  {example['change']:<8} {example['id']} ({example['detail']})"))
+    if edits := changes.get("edits"):
+        print(f"edits: {edits['changed']:,} changed")
+        for example in edits["examples"]:
+            print(escape_unprintable(f"  {example['id']}: {example['detail']}"))
     print(f"settings: {len(changes['settings'])} changed")
     for setting in changes["settings"]:
         print(escape_unprintable(f"  {setting['key']}: {json.dumps(setting['from'])} to {json.dumps(setting['to'])}"))

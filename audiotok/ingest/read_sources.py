@@ -38,6 +38,8 @@ from attrs import frozen
 
 from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import AudiotokError
+from audiotok.ingest.edits.deferred_rejections import DEFERRED_VERDICT, defer_rejections, edited_recordings
+from audiotok.ingest.edits.read_edits import Edits
 from audiotok.ingest.locate_files import locate_files
 from audiotok.ingest.partitions import MAX_AUDIO_BYTES, cut_into_partitions
 from audiotok.ingest.record import SCHEMA
@@ -110,6 +112,7 @@ class IngestConfig:
     cache: TableCache
     scratch: str  # the folder for the partitions' files
     export_folders: Sequence[ExportFolder] = ()  # no row may name a file that an export would replace
+    edits: Edits | None = None  # None unless there is at least one edit
 
     @property
     def max_round_bytes(self) -> float:
@@ -189,7 +192,7 @@ def ingest(config: IngestConfig, previous: IngestRound | None = None) -> IngestR
     chunks_read = _read_chunks(unread_chunks, earlier_totals, config)
 
     with open_database() as db:
-        db.load("checked", _CHECKED_SCHEMA, _check_records(chunks_read.tables, earlier_totals.records, config))
+        db.load("checked", _checked_schema(config), _check_records(chunks_read.tables, earlier_totals.records, config))
         db.rows(_MAKE_IDS_UNIQUE_SQL)
         locate_files(db, "FROM checked WHERE verdict IS NULL", into="found")
         _check_export_folders(db, config.export_folders)
@@ -264,11 +267,15 @@ def _read_chunks(
     return chunks_read
 
 
+def _checked_schema(config: IngestConfig) -> pa.Schema:
+    return _CHECKED_SCHEMA.append(pa.field(DEFERRED_VERDICT, REJECTION_TYPE)) if config.edits else _CHECKED_SCHEMA
+
+
 def _check_records(tables: list[_SourceTable], first_position: int, config: IngestConfig) -> Iterator[pa.RecordBatch]:
     """Yield the records, each with its `position` in the corpus, its `source`, its `id` and its `verdict`.
 
     The verdict is the first that applies of: the reader's rejection, an empty caption, and the recipe's filters. Each
-    record's `row` is also changed to count from the start of its source. The batches have `_CHECKED_SCHEMA`.
+    record's `row` is also changed to count from the start of its source. The batches have `_checked_schema`.
     """
     # These four are SQL expressions. A rejection is a struct of `reason`, `detail` and `broken`, or NULL. `broken`
     # means bad data, which a tied vote is not. `captioned` is true if the record's source has a place for a caption.
@@ -277,6 +284,8 @@ def _check_records(tables: list[_SourceTable], first_position: int, config: Inge
     caption_rejection = sql_rejection(f"CASE WHEN {lacks_caption} THEN 'no_caption' END", "'the caption is empty'")
     id_and_verdict_sql = f"{_CLIP_ID_SQL}, coalesce({reader_rejection}, {caption_rejection})"
 
+    schema = _checked_schema(config)
+    edited = edited_recordings(config.edits) if config.edits else None
     position = first_position
     for table in tables:
         for records in table.records.records():
@@ -290,7 +299,9 @@ def _check_records(tables: list[_SourceTable], first_position: int, config: Inge
             ids, verdicts = select_in_memory(id_and_verdict_sql, records).columns
             records = with_columns(records, {"id": ids, "verdict": verdicts})
             records = with_columns(records, {"verdict": config.filters.rejections(records)})
-            yield from records.select(_CHECKED_SCHEMA.names).cast(_CHECKED_SCHEMA).to_batches()
+            if edited is not None:
+                records = defer_rejections(records, edited)
+            yield from records.select(schema.names).cast(schema).to_batches()
 
 
 def _check_export_folders(db: Database, folders: Sequence[ExportFolder]) -> None:

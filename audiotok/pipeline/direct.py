@@ -26,6 +26,7 @@ from audiotok.pipeline.summary import RunOutcome, Summary, summarise
 from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults, run_stage_group
 from audiotok.runtime.workers.base import Workers
 from audiotok.steps.cut.cut_recordings import cut_recordings
+from audiotok.steps.edit import apply_edits
 from audiotok.steps.filter import filter_records
 from audiotok.steps.merge.corpus_records import ProcessedPartition
 from audiotok.steps.merge.merge_partitions import merge_partitions
@@ -46,7 +47,7 @@ def each_partition(run: Run) -> Iterator[IngestedPartition]:
 
 
 def process_partition(run: Run, partition: IngestedPartition, dry_groups: Collection[str] = ()) -> ProcessedPartition:
-    """Take one partition through the probe, the cut, the filters and the stages.
+    """Take one partition through the probe, the cut, the edits, the filters and the stages.
 
     Return the filtered records, and the results of each stage group that is not a measure. The stage groups that are
     named in `dry_groups` are only looked up in the store, and not computed.
@@ -62,6 +63,8 @@ def process_partition(run: Run, partition: IngestedPartition, dry_groups: Collec
     probed = probe_records(partition, config.probe, run.runner)
     if config.cut:
         probed = cut_recordings(probed, config.cut, config.probe, run.runner)
+    if config.edit:
+        probed = apply_edits(probed, config.edit)
     filtered = filter_records(probed, run.with_shared_reads(config.filters_after_probe))
     for measure_round in config.measure_rounds:
         measured = [run_group(filtered, group) for group in measure_round.groups]
@@ -92,7 +95,7 @@ def run_directly(
 
         outcome = RunOutcome(staged)
         if limit is None:
-            outcome.published = publish_version(staged, run.with_shared_cache(config.publish), override_gates)
+            outcome.published = publish_version(staged, run.with_warnings(config.publish), override_gates)
             for target in config.exports:
                 outcome.exports.append(export_current(outcome.published.version, target))
         return summarise(run, outcome)

@@ -290,6 +290,12 @@ class _FilterPlacer:
             scalar.name for scalar in measured_scalars if group_name_by_column[scalar] not in self._declared_groups
         ]
         shadowed = _names_in_each_table(undeclared_names, columns, self._sources)
+        transcribing_stages = {
+            stage.name for group in self._groups for stage in group.stages if stage.amends == "captions"
+        }
+        error_rate_columns = [
+            scalar.in_records for scalar in measured_scalars if scalar.stage in transcribing_stages and scalar.optional
+        ]
 
         def filter_set(
             settings: FilterSettingsBySource, record_column_by_name: dict[str, str], measures: Collection[str] = ()
@@ -303,6 +309,7 @@ class _FilterPlacer:
                 definitions=definitions,
                 renamed=columns.renamed,
                 shadowed=shadowed,
+                error_rate_columns=error_rate_columns,
                 withheld=_withheld_columns(columns, record_column_by_name),
             )
 

@@ -28,6 +28,7 @@ from audiotok.pipeline.summary import Summary, summary_counts
 from audiotok.runtime.run_stage_group import StageGroup
 from audiotok.runtime.workers.base import Workers
 from audiotok.stages.base import Stage
+from audiotok.steps.merge.applied_edits import edit_warnings, write_edits_table
 from audiotok.steps.merge.corpus_records import (
     ProcessedPartition,
     count_rows_read,
@@ -88,6 +89,10 @@ def plan(
             reject_counts = dict(db.rows(_ROWS_BY_REASON_SQL))
             input_counts = count_stage_inputs(db, config.publish.stages)
             recordings = total_recordings(db, partitions)
+            unapplied_edits = []
+            if config.edit and limit is None:
+                write_edits_table(db, config.edit.edits, db.scratch)
+                unapplied_edits = list(edit_warnings(db, config.edit.edits))
             hours_and_thresholds = _hours_and_thresholds(db, config.publish.columns)
 
         slow_cut_work = {}
@@ -124,6 +129,7 @@ def plan(
             *run.warnings(),
             *last_partition.ingest_totals.warnings,
             *recording_warnings(partitions),
+            *unapplied_edits,
             *_unmeasured_clip_warnings(config, dry_groups, compute_count_by_stage),
         ]
         return {

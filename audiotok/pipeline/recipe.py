@@ -73,6 +73,7 @@ class Recipe(Settings):
 
     store: Location  # the folder or S3 prefix that holds results and published versions
     sources: OneOrMore[Source] = Field(default_factory=list)
+    edits: Location | None = None  # a table that drops, keeps and corrects clips
     splits: dict[Name, Share] = {"train": 1.0}  # noqa: RUF012  pydantic copies the default
     # For each split, the conditions that put a clip in it.
     held_out: dict[Name, Annotated[Where, Field(min_length=1)]] = Field(default_factory=dict)
@@ -148,6 +149,8 @@ class Recipe(Settings):
         """Raise ValueError if the recipe has no `sources`, unless it has `pairs` that each have their own table."""
         if self.sources:
             return
+        if self.edits:
+            raise ValueError("`edits` changes the clips of `sources`, and there are none")
         if not any(pair_source.table for pair_source in self.pairs):
             raise ValueError("give `sources` or a table of `pairs`")
         if not all(pair_source.table for pair_source in self.pairs):

@@ -63,6 +63,11 @@ class RecipeColumns:
         # A table's column gets a new name, such as `table_seconds`, if the dataset has its own column of that name.
         # This maps each such column's old name to its new name.
         self.renamed = rename_clashing_columns(table_columns, dataset_columns.__contains__)
+        arrays = {column.name for column in self.group_name_by_column if column.is_array}
+        # These are the names under which a reader of the dataset gets the columns that are not arrays.
+        self.dataset_columns = sorted(
+            (dataset_columns - arrays) | {self.renamed.get(name, name) for name in table_columns}
+        )
 
     @property
     def row_columns(self) -> list[str]:

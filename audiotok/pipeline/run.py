@@ -46,6 +46,7 @@ from audiotok.steps.pairs.build_pairs import PairsConfig
 from audiotok.steps.publish.version_contents import PublishConfig
 from audiotok.store import concurrent_runs
 from audiotok.store.leases import hold_lease, new_run_id, order_after_stored_runs
+from audiotok.store.selection import find_selected_column
 from audiotok.store.table_cache import TableCache
 from audiotok.store.versions import Store
 
@@ -184,6 +185,10 @@ class Run:
         """
         return replace(config, cache=self._table_cache)
 
+    def with_warnings(self, config: PublishConfig) -> PublishConfig:
+        """Return the publish step's config with this run's cache, and with its warnings so far, for the report."""
+        return replace(self.with_shared_cache(config), run_warnings=[*self.warnings(), *self.runner.warnings])
+
     def with_shared_reads(self, filters: FilterSet) -> FilterSet:
         """Return a copy of the filters that reports to this run each read of a column that a clip lacks.
 
@@ -244,6 +249,8 @@ def _check_recipe(recipe: Recipe, options: RunOptions) -> tuple[CheckedRecipe, M
     pins = ModelPins(f"{store.uri}/models")
     wiring = wire_recipe(recipe, pins, options.recompute)
     for export in recipe.exports:
+        for name in export.selection.column_names if export.selection else ():
+            find_selected_column(name, wiring.dataset_columns)
         with catching_plugin_errors(type(export), f"The {export.format} export failed its check"):
             export.prepare({stage.name: stage.description() for stage in wiring.stages}, pins)
     return CheckedRecipe(recipe, options, wiring, export_folders, run_id, store, store_at_start), pins

@@ -39,6 +39,8 @@ from audiotok.runtime.run_stage_group import StageGroup
 from audiotok.runtime.stage_runner import results_folder
 from audiotok.stages.base import Stage
 from audiotok.steps.cut.cut_config import CutConfig
+from audiotok.steps.cut.cut_guides import spans_by_recording
+from audiotok.steps.edit import EditConfig
 from audiotok.steps.merge.merge_partitions import MergeConfig
 from audiotok.steps.pairs.build_pairs import PairsConfig
 from audiotok.steps.probe.probe_records import ProbeConfig
@@ -58,6 +60,7 @@ class RunConfig:
     ingest: IngestConfig
     probe: ProbeConfig
     cut: CutConfig | None  # None if no source has `cut`
+    edit: EditConfig | None  # None if there is no edit
     filters_after_probe: FilterSet
     measure_rounds: Sequence[MeasureRound]  # the stage groups that filters or other stages depend on
     main_groups: Sequence[StageGroup]  # the other stage groups, such as the codec
@@ -110,11 +113,13 @@ def build_run_config(checked: CheckedRecipe, scratch: str) -> RunConfig:
     wiring = checked.wiring
     probe = _probe_config(checked)
     cache = TableCache(checked.store.uri, scratch if checked.options.dry else None)
+    edited_spans = spans_by_recording(wiring.edits.by_id) if wiring.edits else {}
     return RunConfig(
         run_id=checked.run_id,
         ingest=_ingest_config(checked, cache, scratch),
         probe=probe,
-        cut=wiring.cut and replace(wiring.cut, may_run_slow_models=not checked.options.dry),
+        cut=wiring.cut and replace(wiring.cut, may_run_slow_models=not checked.options.dry, edited_spans=edited_spans),
+        edit=EditConfig(wiring.edits, wiring.filters.after_ingest, wiring.split_by_speaker) if wiring.edits else None,
         filters_after_probe=wiring.filters.after_probe,
         measure_rounds=wiring.measure_rounds,
         main_groups=wiring.main_groups,
@@ -144,6 +149,7 @@ def _ingest_config(checked: CheckedRecipe, cache: TableCache, scratch: str) -> I
         cache=cache,
         scratch=scratch,
         export_folders=checked.export_folders,
+        edits=wiring.edits,
     )
 
 
@@ -177,6 +183,8 @@ def _merge_config(checked: CheckedRecipe, cache: TableCache, probe_folder: str) 
         # Merge checks that the clip ids in the recipe's conditions exist. A run with a row limit may not reach them.
         named_ids=() if checked.options.limit else wiring.filters.named_ids,
         voice_names=namer.voice_names if namer and not checked.options.limit else (),
+        edits=wiring.edits,
+        reads_every_row=not checked.options.limit,
         duplicates=recipe.duplicates,
         has_cut_sources=any(source.cut_by for source in recipe.sources),
         probe_folder=probe_folder,

@@ -119,11 +119,7 @@ def _run_warnings(run: Run, staged: StagedVersion, outcome: RunOutcome) -> Itera
     if outcome.published and outcome.published.superseded:
         yield "Another run read the sources after this one did, so what it found stands and this one published nothing."
     yield from run.warnings()
-    yield from staged.merged.ingest_totals.warnings
-    yield from staged.merged.warnings
-    yield from staged.pairs.warnings
-    if staged.merged.leak_warning:
-        yield staged.merged.leak_warning
+    yield from staged.warnings
     yield from run.runner.warnings
     if empty_splits := _empty_splits(run.recipe, staged.splits):
         yield f"These splits came out empty: {', '.join(empty_splits)}."

@@ -19,6 +19,7 @@ from typing import Any
 
 from attrs import frozen
 
+from audiotok.ingest.edits.read_edits import Edits, read_edits
 from audiotok.ingest.open_sources import name_sources, open_reader
 from audiotok.ingest.source_reader import SourceReader
 from audiotok.models.checkpoints import ModelPins
@@ -58,6 +59,9 @@ class Wiring:
     pairs: PairWiring
     constants: dict[str, dict[str, Any]]  # for each source: the columns that the recipe gives all of its rows
     warnings: Sequence[str] = ()  # about the settings
+    edits: Edits | None = None  # None unless there is at least one edit
+    split_by_speaker: Collection[str] = ()  # the sources whose `group` is the speaker
+    dataset_columns: Sequence[str] = ()  # the names of the published clips' columns, except arrays
 
     @property
     def stages(self) -> list[Stage[Any]]:
@@ -138,6 +142,7 @@ def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> 
 
     # Tables are opened before models, which may be a long download. The exception is a table to mine pairs from,
     # since the columns that it needs depend on which scores the stages compute.
+    edits = read_edits(recipe.edits) if recipe.edits else None
     readers_by_name = _open_unmined_readers(settings_by_name, pins)
     groups = build_stage_groups(recipe, pins, recompute)
     source_columns = [column for name in sources for column in readers_by_name[name].columns]
@@ -160,7 +165,10 @@ def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> 
         held_out=build_held_out(recipe.held_out, columns, sources),
         pairs=pairs,
         constants={name: getattr(settings, "constants", {}) for name, settings in settings_by_name.items()},
-        warnings=list(speaker_warnings(groups, recipe, sources, readers)),
+        warnings=[*(edits.warnings if edits else ()), *speaker_warnings(groups, recipe, sources, readers)],
+        dataset_columns=columns.dataset_columns,
+        edits=edits if edits and edits.by_id else None,
+        split_by_speaker=[name for name, source in sources.items() if source.is_split_by_speaker],
     )
 
 

@@ -49,7 +49,7 @@ from audiotok.recipe import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]  # a value for each field of the stage's schema
-_StepInputKind = Literal["heard_words", "speaker_turns", "sidecar_name", "reference", "clip_embeddings"]
+_StepInputKind = Literal["heard_words", "cut_guides", "sidecar_name", "reference", "clip_embeddings"]
 InputKind = Literal["audio", "caption", "captions", "row_language", _StepInputKind]
 
 DECODE_THREADS_PER_GPU = 4

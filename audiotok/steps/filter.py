@@ -10,12 +10,16 @@ are spread over several files, and each step adds a file. A *stage group* is one
 from collections.abc import Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from attrs import frozen
 
 from audiotok.io.database import select_in_memory
+from audiotok.io.scratch_tables import with_columns
 from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.runtime.run_stage_group import StageGroupResults, read_with_results
 from audiotok.steps.probe.probe_records import ProbedPartition
+
+_EDIT_COLUMNS = ("is_kept", "has_edited_text")  # A partition has these only if the edit step has run.
 
 
 @frozen
@@ -32,7 +36,8 @@ def filter_records(
 
     `stage_results` are the results of the stages that have just run. The filters can read their columns, and those
     columns stay in the returned partition. A dry run computes nothing, so a record may lack a result that the filters
-    read. Such a record is kept.
+    read. Such a record is kept, and so is one that an edit keeps. A clip whose text an edit gives is judged as if it
+    had no error rates, since a high one then means that Whisper is wrong.
     """
     earlier_results = probed.stage_results if isinstance(probed, FilteredPartition) else ()
     all_results = (*earlier_results, *stage_results)
@@ -42,9 +47,15 @@ def filter_records(
         if group_results.group_name in filters.stage_groups:
             missing_flag_columns.extend(group_results.missing_columns)
 
-    records = read_with_results(probed, stage_results, [*filters.columns, *missing_flag_columns])
-    lacks_result = _any_flag_set(records, missing_flag_columns) if missing_flag_columns else None
-    rejections = filters.rejections(records, lacks_result)
+    records = read_with_results(probed, stage_results, [*filters.columns, *missing_flag_columns, *_EDIT_COLUMNS])
+    exempting_columns = missing_flag_columns
+    if "is_kept" in records.column_names:
+        exempting_columns = [*missing_flag_columns, "is_kept"]
+        is_corrected = records["has_edited_text"]
+        error_rates = [name for name in filters.error_rate_columns if name in records.column_names]
+        records = with_columns(records, {name: pc.if_else(is_corrected, None, records[name]) for name in error_rates})
+    is_exempt = _any_flag_set(records, exempting_columns) if exempting_columns else None
+    rejections = filters.rejections(records, is_exempt)
 
     # The file with the new `verdict` goes last, because a later file's column replaces an earlier file's.
     # `add_columns` writes a new file, and returns the paths of the partition's files with that file at the end.

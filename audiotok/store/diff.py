@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from audiotok.io.database import Database, open_database, select_in_memory
 from audiotok.io.parquet_batches import read_batches, row_group_digests
+from audiotok.store.edit_changes import compare_edits
 from audiotok.store.versions import Version
 
 CHANGE_KINDS = ("added", "removed", "changed", "moved")
@@ -67,20 +68,21 @@ def diff_versions(old: Version, new: Version, examples: int = 10) -> dict[str, A
     Clips are matched by id. Pairs are matched by their prompt and the audio of their two clips, whichever clip won.
 
     In the result, "from" and "to" are the version numbers. "clips" and "pairs" are dicts from `_compare_tables`, and
-    "settings" is the list from `changed_settings`.
+    "settings" is the list from `changed_settings`. If any edit differs, "edits" is the dict from `compare_edits`.
     """
     with open_database() as db:
         identical_groups = _identical_row_groups(old.table("clips"), new.table("clips"))
         for side, version in (("old", old), ("new", new)):
             _load_clips(db, version, side, skip_groups=identical_groups)
             _load_pairs(db, version, side)
+        edits = compare_edits(db, old, new, examples)
         return {
             "from": old.number,
             "to": new.number,
             "clips": _compare_tables(db, "clips", _CLIP_ASPECTS, examples),
             "pairs": _compare_tables(db, "pairs", _PAIR_ASPECTS, examples),
             "settings": changed_settings(old, new),
-        }
+        } | ({"edits": edits} if edits else {})
 
 
 def changes_since(previous: Version | None, new: Version) -> dict[str, Any] | None:

@@ -84,7 +84,8 @@ class Version:
     def table(self, name: str) -> str:
         """Return the URI of one of the version's tables.
 
-        The names are "clips", "pairs", "ledger", "duplicates", "figures", "shards" and, if any were cut, "recordings".
+        The names are "clips", "pairs", "ledger", "duplicates", "figures" and "shards". Only some versions have
+        "recordings" (if any were cut), "edits" (if there were any) and "rejected" (unless audiotok 0.1 wrote them).
         """
         return f"{self.store}/{self.manifest['tables']}/{name}.parquet"
 

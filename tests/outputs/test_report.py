@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 
 import numpy as np
 import pytest
@@ -119,3 +120,51 @@ def test_ready_made_pairs_have_a_page_with_no_audio(corpus):
     )
     page = render_report(Store(corpus.store).version()).decode()
     assert (page.count("Ready-made tokens have no audio"), page.count("5 of 9"), "<audio" in page) == (2, 2, False)
+
+
+@pytest.fixture(scope="module")
+def limited(tmp_path_factory):
+    """Return a corpus of 20 clips, whose scores are 1 to 20. A limit rejects those up to 12."""
+    corpus = Corpus(tmp_path_factory.mktemp("limited"))
+    plugin = corpus.root / "own.py"
+    plugin.write_text(
+        "import audiotok\naudiotok.register_stage('grade')(lambda samples: {'grade': len(samples) / 1600})"
+    )
+    corpus.name_clips([corpus.clip(f"{number}.wav", number / 10).name for number in range(1, 21)])
+    corpus.run(
+        plugins="own.py",
+        stages={"grade": {}},
+        filters={"where": {"grade": {"min": 13}}},
+        edits=corpus.table("edits.csv", "id,action", [["nothing", "drop"]]),
+        exports=[{"format": "report", "to": "page.html"}],
+    )
+    return corpus
+
+
+def test_histogram_has_rejected_clips_the_limit_and_what_other_limits_keep(limited, page):
+    page.goto((limited.root / "page.html").as_uri())
+    card = page.locator(".score", has_text="grade")
+    assert "8 kept, 12 rejected" in card.inner_text()
+    assert card.locator(".limit").inner_text() == "min 13"
+    card.locator("summary").click()
+    kept = dict(row.split("\t") for row in card.locator("tr").all_inner_texts())
+    assert [kept[limit] for limit in ("1", "13", "20")] == [format_duration(s / 3600) for s in (21, 13.2, 2)]
+
+
+def test_page_plays_clips_just_past_the_limit_and_hides_nothing_silently(limited, page):
+    page.goto((limited.root / "page.html").as_uri())
+    rejected = page.locator("#worst .sample", has_text="rejected: where grade at least 13")
+    played = [int(text.partition("clips/")[2].partition(".")[0]) for text in rejected.all_inner_texts()]
+    assert played == list(range(12, 0, -1))[: len(played)]
+    assert rejected.locator("audio").count() == len(played) > 0
+    listed = page.locator("#rejects li").all_inner_texts()
+    assert listed[-1] == f"And {12 - len(listed[:-1])} more rows."
+    assert "Edits that match no clip" in page.locator("body").inner_text()
+
+
+def test_one_of_anything_is_singular(corpus):
+    corpus.captioned(1)
+    corpus.run()
+    text = re.sub("<[^>]*>", " ", render_report(Store(corpus.store).version()).decode())
+    assert re.search(r"\b1\s+clip\b", text)
+    assert not re.search(r"\b1\s+(clips|rows|pairs|others|recordings)\b", text)

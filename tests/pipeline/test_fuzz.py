@@ -26,6 +26,8 @@ from audiotok import AudiotokError
 from audiotok.audio.decode import decode
 from audiotok.audio.references import AudioRef
 from audiotok.errors import BadInput
+from audiotok.ingest.edits.read_edits import Edit, read_edits
+from audiotok.ingest.edits.save_edits import CellChange, save_changes
 from audiotok.ingest.open_sources import open_reader
 from audiotok.ingest.record_cache import get_or_read_records
 from audiotok.io import files
@@ -40,6 +42,7 @@ from audiotok.models.tensors import open_tensors
 from audiotok.pipeline.recipe import load_recipe
 from audiotok.recipe.pair_settings import PairTable, ReadyMadeTokenSettings
 from audiotok.recipe.source_settings import CutSettings, Source
+from audiotok.steps.cut.cut_guides import guides_as_json, spans_by_recording
 from audiotok.steps.cut.cut_stages import CutAtPauses, CutBySubtitles, FindSpeech
 from audiotok.steps.cut.turn_stages import ReadTurns
 from audiotok.steps.probe.probe_stages import Digest, measure_audio
@@ -209,11 +212,23 @@ def test_rttm(tmp_path):
     def cut(path):
         [outcome] = ReadTurns(find_speech, "utf-8").process([(*speech, AudioRef(path, files.stat(path)), "talk.rttm")])
         if not isinstance(outcome, BadInput):
-            [result] = CutAtPauses(CutSettings(max_seconds=5), find_speech).process([(*speech, outcome["turns"])])
+            guides = guides_as_json(outcome["turns"], [], 20)
+            [result] = CutAtPauses(CutSettings(max_seconds=5), find_speech).process([(*speech, guides)])
             times = [time for start, end, *_ in json.loads(result["cuts"]) for time in (start, end)]
             assert times == sorted(times)
 
     fuzz(tmp_path / "talk.rttm", rttm(("ann", 0.5, 4), ("bob", 3.5, 12), ("ann", 14, 30)).encode(), cut)
+
+
+def test_edits(tmp_path):
+    def read_and_change(path):
+        before = read_edits(path).by_id
+        spans_by_recording(before)
+        save_changes(path, [CellChange("new", "text", None, "words")])
+        assert read_edits(path).by_id == before | {"new": Edit(text="words")}
+
+    rows = ["id,action,text,speaker,note", "a.wav@1.5-3.0,drop,,,hum", 'b.wav,keep,"Yes, ""Zoë""\nsaid",\'007,']
+    fuzz(tmp_path / "edits.csv", "\r\n".join(rows).encode(), read_and_change)
 
 
 def test_known_texts(tmp_path):

@@ -101,6 +101,7 @@ def test_flow_gives_the_same_results_when_all_task_data_is_pickled(
 ):
     (corpus.root / "own.py").write_text(PLUGIN)
     keys = sources_in_several_rounds(corpus, monkeypatch) | {
+        "edits": corpus.table("edits.csv", "id,text", [["clips/3.wav", "corrected"]]),
         "plugins": ["own.py"],
         "loudness": -23,
         "stages": DMEL

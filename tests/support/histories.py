@@ -10,6 +10,8 @@ from unittest.mock import patch
 
 import audiotok
 from audiotok import AudiotokError
+from audiotok.ingest.edits.read_edits import Edit, read_edits
+from audiotok.ingest.edits.save_edits import CellChange, save_changes
 from audiotok.io import files
 from audiotok.outputs.exports.output_folder import ForeignFileError
 from audiotok.pipeline import direct
@@ -38,10 +40,12 @@ CHOICES = {
     "voices": [{}, {"host": "voices/host.wav"}, {"host": "voices/host.wav", "guest": "voices/guest.wav"}],
     "duplicates": ["keep", "drop"],
     "splits": [{"train": 1}, {"train": 0.5, "val": 0.5}],
+    "select": [None, {"max_minutes": 0.04}, {"best_by": "seconds", "max_minutes_per": {"source": {"clips": 0.01}}}],
     "layout": ["folder", "webdataset", "ljspeech", "piper"],
 }
 SOURCES = [{"table": "clips.csv"}, {"audio": "raw", "cut": {"min_seconds": 0.3, "max_seconds": 1}}]
 CALL = (("ann", 0, 1), ("bob", 1.2, 2.4), ("ann", 2.1, 3.2))
+EDITS = [("action", ["drop", "keep", None]), ("text", ["=corrected", None]), ("speaker", ["host", "dee"])]
 EXPORTS = ("jsonl", "audio", "lm")
 FOREIGN = (
     *("out/jsonl/mine.txt", "out/jsonl/train/mine.jsonl.gz", "out/audio/train/mine.wav", "out/lm/tokenizer/mine.json"),
@@ -175,6 +179,17 @@ class History:
         if text := self.chance.choice([rttm(*CALL), rttm(*CALL[:1]), "not turns", None, None]):
             path.write_text(text)
 
+    def review(self):
+        """Drop, keep or correct some clips that are published, a span that no cut gave, and a clip of the table."""
+        self.run()
+        path = str(self.corpus.root / "edits.csv")
+        published = [clip["id"] for clip in self.corpus.data() if "anchor" not in clip["id"]]
+        others = ["raw/talk0.wav@0.25-1.0", f"clips/{self.some_name()}"]
+        for clip_id in [*self.chance.sample(published, min(3, len(published))), *others]:
+            field, values = self.chance.choice(EDITS)
+            old = getattr(read_edits(path).by_id.get(clip_id, Edit()), field)
+            save_changes(path, [CellChange(clip_id, field, old, self.chance.choice(values))])
+
     def edit_plugin(self):
         """A changed constant is a warning, until its stage is computed again."""
         self.run(recompute=["size"])  # since damage may have cost the record of the old code
@@ -257,7 +272,7 @@ class History:
 
     STEPS = (
         *(add, edit, recaption, rename, delete, add_recording, edit_text, edit_speakers, edit_plugin, edit_export),
-        *(change_recipe, kill, stumble, race, damage, gc, roll_back),
+        *(review, change_recipe, kill, stumble, race, damage, gc, roll_back),
     )
 
     def run(self, store="store", out="out", override_gates=True, recompute=()):
@@ -269,7 +284,9 @@ class History:
             "speaker": {"model": self.embedder, "voices": keys.pop("voices")},
         }
         options = {"audio": {"layout": keys.pop("layout")}, "lm": {"tokenizer": self.tokenizer}}
-        exports = [{"format": name, "to": f"{out}/{name}", **options.get(name, {})} for name in EXPORTS]
+        options["jsonl"] = {"select": keys.pop("select")}
+        exports = [{"format": name, "to": f"{out}/{name}", **options[name]} for name in EXPORTS]
+        keys["edits"] = "edits.csv"
         book_cut = {"text": True, "min_seconds": 0.3, "model": self.whisper, "language": "en"}
         call_cut = {"speakers": True, "min_seconds": 0.3, "segmentation_model": self.segmenter}
         sources = [*SOURCES, {"audio": "books", "cut": book_cut}, {"audio": "calls", "cut": call_cut}]
@@ -303,6 +320,12 @@ class History:
             shutil.rmtree(root / name, ignore_errors=True)
         self.run("clean", "clean-out")
         assert whole(self.corpus.store) == whole(root / "clean")
+        edits = read_edits(str(root / "edits.csv")).by_id
+        for clip in self.corpus.data():
+            edit = edits.get(clip["id"], Edit())
+            assert edit.action != "drop"
+            assert edit.text is None or clip["captions"] == [edit.text]
+            assert edit.speaker in (None, clip["speaker"])
         assert self.exported("out") == self.exported("clean-out")
         assert verify_store(store, audiotok.open_dataset(store.uri).version)["problems"] == []
         for version in filter(None, map(store.version_if_intact, store.numbers())):

@@ -61,6 +61,7 @@ def check_no_input_overlap(folder: ExportFolder, recipe: RecipeDict) -> None:
     The audio files that a table's rows name are not known yet. The ingest step checks those against the same folder.
     """
     folder.check_files(_plugin_and_model_paths(recipe))
+    folder.check_files(filter(None, [recipe.get("edits")]))
     for table in _table_locations(recipe):
         _check_table(folder, table)
     for location in _audio_locations(recipe):

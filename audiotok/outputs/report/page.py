@@ -21,7 +21,8 @@ from audiotok.store.versions import Version
 
 MAX_TEXT_CHARACTERS = 400
 
-_OPTIONAL_FIGURES: dict[str, Any] = {"lost_hours": {}, "cut": None}  # the defaults for versions that lack these
+# These are the defaults for versions that lack them.
+_OPTIONAL_FIGURES: dict[str, Any] = {"lost_hours": {}, "cut": None, "scores": [], "conditions": {}}
 
 
 def render_report(version: Version, identity: str = "") -> bytes:
@@ -36,9 +37,9 @@ def render_report(version: Version, identity: str = "") -> bytes:
         _OPTIONAL_FIGURES | figures | samples,
         identity=identity,
         stage_columns=_displayed_stage_columns(version),
-        # audiotok 0.1 saved the stages' histograms together with the others.
+        # Older versions have these in place of `scores`. audiotok 0.1 saved them together with the other histograms.
         stage_histograms=figures.get("stage_histograms", figures["histograms"]),
-        dataset_name=_dataset_name(version.store),
+        dataset_name=dataset_name(version.store),
         version_number=version.number,
         manifest=version.manifest,
         codebooks=sampler.codebook_usage(figures["token_places"]),
@@ -92,9 +93,18 @@ def _jinja_environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        text=_truncated_text, thousands="{:,}".format, percent="{:.0%}".format, duration=format_duration
+        text=_truncated_text,
+        counted=_counted,
+        thousands="{:,}".format,
+        percent="{:.0%}".format,
+        duration=format_duration,
     )
     return environment
+
+
+def _counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 clip" or "1,200 clips"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _truncated_text(value: object) -> str:
@@ -110,7 +120,7 @@ def _truncated_text(value: object) -> str:
     return text
 
 
-def _dataset_name(store: str) -> str:
+def dataset_name(store: str) -> str:
     """Return the name of the store's folder, or that of its parent if the folder is just called "store"."""
     parent, name = posixpath.split(store)
     if name == "store":

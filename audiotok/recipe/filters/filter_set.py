@@ -54,6 +54,7 @@ class FilterSet:
         withheld: `{column: advice on how to get it}`, for the columns that exist but are not visible at this point.
         absent_reads: `(filter name, column)` for each other absent column that a user's filter asked for. This set
             grows while the filters run, and the run warns about what is in it.
+        error_rate_columns: The columns of the records that compare a clip's caption with its transcript.
     """
 
     settings: Mapping[str, Mapping[str, Any]]
@@ -65,6 +66,7 @@ class FilterSet:
     shadowed: Mapping[str, Collection[str]] = field(default_factory=dict)
     withheld: Mapping[str, str] = field(default_factory=dict)
     absent_reads: set[tuple[str, str]] = field(default_factory=set)
+    error_rate_columns: Collection[str] = ()
 
     @property
     def columns(self) -> list[str]:

@@ -4,11 +4,12 @@ A *stage* is a computation whose results are stored. A *source* is one of the re
 folder. *VAD* is voice activity detection. *Model pins* record the exact revision of each model.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from audiotok.models.checkpoints import ModelPins
+from audiotok.models.speech.fixed_spans import Span
 from audiotok.models.speech.whisper_model import find_whisper
 from audiotok.recipe.source_settings import CutSettings, Source
 from audiotok.stages.base import Stage
@@ -70,6 +71,7 @@ class CutConfig:
     recompute: bool  # Compute the cuts again even if they are stored.
     may_run_slow_models: bool = True  # This is False for a plan, which is to be quick.
     split_by_speaker: Collection[str] = ()  # The sources whose `group` is the speaker.
+    edited_spans: Mapping[str, Sequence[Span]] = field(default_factory=dict)  # By recording id. They stay as they are.
 
     @classmethod
     def from_sources(

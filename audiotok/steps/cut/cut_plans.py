@@ -22,6 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from audiotok.errors import BadInput
+from audiotok.ingest.edits.read_edits import canonical_id
 from audiotok.ingest.sidecar_names import SPEAKER_TURNS, SUBTITLES, TEXT
 from audiotok.ingest.sidecars import SidecarFile, SidecarFinder
 from audiotok.io.database import select_in_memory
@@ -33,6 +34,7 @@ from audiotok.runtime.stage_inputs import result_keys
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.stages.base import Stage
 from audiotok.steps.cut.cut_config import CutConfig, TurnStages, WordStages
+from audiotok.steps.cut.cut_guides import guides_as_json
 from audiotok.steps.cut.heard_words import get_heard_words
 from audiotok.steps.cut.model_work import ModelWork
 from audiotok.steps.cut.recording_turns import RecordingTurns, find_turns, read_turns
@@ -44,8 +46,8 @@ CUT_BY_WHISPER = "Whisper"
 CUT_BY_SEGMENTATION = "The segmentation model"
 # This is the key of a subtitle file's cuts. They depend on the length of the recording, which is given as `end_s`.
 _SUBTITLES_KEY_SQL = f"md5(concat_ws(chr(0), {FILE_KEY_SQL}, end_s))"
-# Null turns make the md5 null, which leaves the key as it was.
-_KEY_WITH_TURNS_SQL = "coalesce(md5(key || speaker_turns), key)"
+# Null guides make the md5 null, which leaves the key as it was.
+_KEY_WITH_GUIDES_SQL = "coalesce(md5(key || cut_guides), key)"
 
 _NO_TEXT_WARNING = "Recordings that have no text file, and so get no captions from one"
 _UNKNOWN_LANGUAGE_WARNING = "Recordings that are cut at pauses, because Whisper does not know their row's language"
@@ -154,13 +156,16 @@ class SourcePlanner:
     def _compute(self, stage: Stage[Any], inputs: pa.Table) -> list[dict[str, Any]]:
         return list(self._prober.get_or_compute(stage, inputs, self._config.recompute).to_pylist())
 
-    def _with_turns(self, inputs: pa.Table, rows: Sequence[int]) -> pa.Table:
-        """Add the column `speaker_turns` to the inputs of a stage that chooses cuts, and make it part of their keys."""
-        turns = pa.array([self._turns_by_row.get(row) for row in rows], pa.string())
-        inputs = with_columns(inputs, {"speaker_turns": turns})
-        if not self._turns_by_row:
+    def _with_guides(self, inputs: pa.Table, rows: Sequence[int]) -> pa.Table:
+        """Add the column `cut_guides` to the inputs of a stage that chooses cuts, and make it part of their keys."""
+        guides = []
+        for row, recording in zip(rows, self._take(rows).select(["id", "seconds"]).to_pylist(), strict=True):
+            edited_spans = self._config.edited_spans.get(canonical_id(recording["id"]), ())
+            guides.append(guides_as_json(self._turns_by_row.get(row), edited_spans, recording["seconds"]))
+        inputs = with_columns(inputs, {"cut_guides": pa.array(guides, pa.string())})
+        if not any(guides):
             return inputs
-        [keys] = select_in_memory(_KEY_WITH_TURNS_SQL, inputs.select(["key", "speaker_turns"])).columns
+        [keys] = select_in_memory(_KEY_WITH_GUIDES_SQL, inputs.select(["key", "cut_guides"])).columns
         return with_columns(inputs, {"key": keys})
 
     def _find_speech(self, rows: Sequence[int]) -> tuple[pa.Table, dict[int, CutPlan]]:
@@ -182,7 +187,7 @@ class SourcePlanner:
         if not rows:
             return {}
         inputs, failed = self._find_speech(rows)
-        results = self._compute(self._stages.at_pauses, self._with_turns(inputs, rows))
+        results = self._compute(self._stages.at_pauses, self._with_guides(inputs, rows))
         return {
             row: failed.get(row) or _parse_plan(CUT_BY_VAD, result) for row, result in zip(rows, results, strict=True)
         }
@@ -196,7 +201,7 @@ class SourcePlanner:
         # Every stage's input needs a `seconds` column. It is null here, because a subtitle file has no audio.
         no_seconds = pa.nulls(len(inputs), pa.float64())
         inputs = with_columns(inputs, {"wanted": pa.repeat(True, len(inputs)), "seconds": no_seconds, "key": keys})
-        results = self._compute(self._stages.by_subtitles, self._with_turns(inputs, list(files)))
+        results = self._compute(self._stages.by_subtitles, self._with_guides(inputs, list(files)))
         return {
             row: _parse_plan(file.name, result)._replace(sidecar_uris=[file.uri])
             for (row, file), result in zip(files.items(), results, strict=True)
@@ -232,7 +237,7 @@ class SourcePlanner:
         if texts:
             stage = stages.by_text
             inputs = with_sidecars(inputs, [texts[row] for row in rows])
-        inputs = self._with_turns(inputs, rows)
+        inputs = self._with_guides(inputs, rows)
 
         # The words are needed only by the recordings that have no stored plan.
         _, needs_words = self._runner.find_missing(stage, inputs, self._config.recompute)

@@ -120,4 +120,5 @@ def _probe_clips(
     is_rejected = spans["verdict"].is_valid()
     measurements["seconds"] = pc.if_else(is_rejected, unmeasured_seconds, measurements["seconds"])
     is_accepted_clip = pc.and_(spans["start_s"].is_valid(), measurements["verdict"].is_null())
-    return with_columns(clips, {CUT_FROM: pc.if_else(is_accepted_clip, clips["content"], None), **measurements})
+    cut_from = pc.if_else(pc.and_(is_accepted_clip, clips["speaker"].is_null()), clips["content"], None)
+    return with_columns(clips, {CUT_FROM: cut_from, **measurements})

@@ -6,8 +6,8 @@ on a clip's length, the slow voice activity detection (VAD) does not run again.
 
 A stage's `identity` is a dict of the settings that affect its results. Its `process` method yields one result, a dict
 with the fields of its `schema`, for each input of a batch. A *segment* is a stretch of speech or one subtitle. A *cut*
-is one or more segments that are joined into a clip. A recording's *speaker turns* are the JSON form of a
-`SpeakerTurns`, or None if the recipe does not ask for them.
+is one or more segments that are joined into a clip. A recording's *guides* are the JSON form of a `CutGuides`, or None
+if it has neither speaker turns nor edited spans.
 """
 
 import json
@@ -26,13 +26,14 @@ from audiotok.ingest.sidecars import read_sidecar_text
 from audiotok.io.array_cells import array_field
 from audiotok.io.digests import digest_file
 from audiotok.models.speech.cutting import SpeechSegment, join_into_clips, segments_from_vad
+from audiotok.models.speech.fixed_spans import join_around_spans
 from audiotok.models.speech.speakers.one_voice import keep_voices_apart
 from audiotok.models.speech.speakers.rttm import segments_from_rttm
-from audiotok.models.speech.speakers.turns import SpeakerTurns
 from audiotok.models.speech.subtitles import prefer_sentence_ends, read_subtitles
 from audiotok.models.speech.vad import RATE_HZ, Vad, vad_file
 from audiotok.recipe.source_settings import CutSettings
 from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, mark_hidden
+from audiotok.steps.cut.cut_guides import CutGuides
 
 SPEAKERS_REVISION = 1  # Raise this when the same speaker turns would give other cuts.
 
@@ -85,11 +86,15 @@ class CutStage(Stage[Any]):
         bounds = {"least_ms": self._min_ms, "most_ms": self._max_ms}
         return bounds | {"speakers": SPEAKERS_REVISION} if self._keeps_voices_apart else bounds
 
-    def _cuts_result(self, segments: Sequence[SpeechSegment], speaker_turns: str | None = None) -> Result:
+    def _cuts_result(self, segments: Sequence[SpeechSegment], guides: CutGuides) -> Result:
         """Join one recording's segments into clips, and return those as the stage's result."""
-        if speaker_turns:
-            segments = keep_voices_apart(segments, SpeakerTurns.from_json(speaker_turns))
-        cuts = join_into_clips(segments, self._min_ms, self._max_ms)
+        if guides.speaker_turns:
+            segments = keep_voices_apart(segments, guides.speaker_turns)
+        bounds_ms = (self._min_ms, self._max_ms)
+        if guides.edited_spans:
+            cuts = join_around_spans(segments, guides.edited_spans, bounds_ms, guides.recording_ms)
+        else:
+            cuts = join_into_clips(segments, *bounds_ms)
         return {"cuts": json.dumps(cuts)}
 
 
@@ -100,20 +105,22 @@ class CutAtPauses(CutStage):
 
     def __init__(self, settings: CutSettings, find_speech: FindSpeech) -> None:
         super().__init__(settings)
-        self.reads = (*find_speech.outputs, "speaker_turns")
+        self.reads = (*find_speech.outputs, "cut_guides")
         self._find_speech = find_speech
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "speech": self._find_speech.fingerprint}
 
     def process(self, batch: Sequence[tuple[NDArray[Any], NDArray[Any], str | None]]) -> Iterator[Result]:
-        """Yield the cuts for each recording. An input is the two arrays that `FindSpeech` stored, and the turns."""
-        for vad_segments, strengths, speaker_turns in batch:
-            parsed = SpeakerTurns.from_json(speaker_turns) if speaker_turns else None
-            if parsed and parsed.is_from_rttm:
-                yield self._cuts_result(list(segments_from_rttm(parsed.turns, vad_segments, strengths, self._max_ms)))
+        """Yield the cuts for each recording. An input is the two arrays that `FindSpeech` stored, and the guides."""
+        for vad_segments, strengths, guides_json in batch:
+            guides = CutGuides.from_json(guides_json)
+            if guides.speaker_turns and guides.speaker_turns.is_from_rttm:
+                segments = segments_from_rttm(guides.speaker_turns.turns, vad_segments, strengths, self._max_ms)
+                guides = guides._replace(speaker_turns=None)  # These segments follow the turns already.
             else:
-                yield self._cuts_result(list(segments_from_vad(vad_segments, strengths, self._max_ms)), speaker_turns)
+                segments = segments_from_vad(vad_segments, strengths, self._max_ms)
+            yield self._cuts_result(list(segments), guides)
 
 
 class CutBySubtitles(CutStage):
@@ -125,7 +132,7 @@ class CutBySubtitles(CutStage):
 
     kind = "cut_subtitles"
     revision = 2
-    reads = ("audio", "speaker_turns")
+    reads = ("audio", "cut_guides")
     # `warnings` is a JSON list of messages. They are stored, so that a run which reuses the cuts gives them too.
     schema = pa.schema({"cuts": pa.string(), "warnings": pa.string()})
 
@@ -140,7 +147,7 @@ class CutBySubtitles(CutStage):
     def process(self, batch: Sequence[tuple[AudioRef, str | None]]) -> Iterator[Result | BadInput]:
         """Yield the cuts for each subtitle file, or a BadInput for a file that cannot be used."""
         opener = AudioOpener([reference for reference, _ in batch])
-        for reference, speaker_turns in batch:
+        for reference, guides in batch:
             try:
                 with opener.file(reference) as file:
                     text = read_sidecar_text(file, SUBTITLES, self._encoding)
@@ -148,7 +155,7 @@ class CutBySubtitles(CutStage):
                 subtitles = read_subtitles(text, recording_ms)
                 if self._keeps_sentences_whole:
                     subtitles = prefer_sentence_ends(subtitles)
-                cuts = self._cuts_result(subtitles.segments, speaker_turns)
+                cuts = self._cuts_result(subtitles.segments, CutGuides.from_json(guides))
                 yield cuts | {"warnings": json.dumps(subtitles.warnings)}
             except BadInput as error:
                 yield error

@@ -30,6 +30,7 @@ from audiotok.models.speech.word_times import TimedWord
 from audiotok.recipe.source_settings import CutSettings
 from audiotok.stages.base import Result, Stage
 from audiotok.stages.whisper_stage import WhisperStage
+from audiotok.steps.cut.cut_guides import CutGuides
 from audiotok.steps.cut.cut_stages import CutStage, FindSpeech
 
 MAX_LISTED_LINE_RANGES = 5  # of the unread text, in the summary
@@ -81,13 +82,13 @@ class FindWords(WhisperStage):
 
 
 class _CutByWords(CutStage):
-    """The base of the stages that read the result of `FindSpeech`, the heard words and any speaker turns."""
+    """The base of the stages that read the result of `FindSpeech`, the heard words and any `CutGuides`."""
 
     _has_text = False
 
     def __init__(self, settings: CutSettings, find_speech: FindSpeech, find_words: FindWords) -> None:
         super().__init__(settings)
-        self.reads = (*find_speech.outputs, "heard_words", "speaker_turns")
+        self.reads = (*find_speech.outputs, "heard_words", "cut_guides")
         self._inputs_identity = {"windows": FindWindows(find_speech).fingerprint, "words": find_words.fingerprint}
 
     def identity(self) -> dict[str, Any]:
@@ -105,9 +106,9 @@ class CutAtSentences(_CutByWords):
     kind = "cut_sentences"
 
     def process(self, batch: Sequence[tuple[_VadSegments, _Strengths, list[str], str | None]]) -> Iterator[Result]:
-        for vad_segments, strengths, heard_words, speaker_turns in batch:
+        for vad_segments, strengths, heard_words, guides in batch:
             segments = self._cutter(vad_segments, strengths, heard_words).segments_of_transcript()
-            yield self._cuts_result(segments, speaker_turns)
+            yield self._cuts_result(segments, CutGuides.from_json(guides))
 
 
 class CutByText(_CutByWords):
@@ -134,22 +135,22 @@ class CutByText(_CutByWords):
     ) -> Iterator[Result | BadInput]:
         """Yield the cuts for each recording, or a BadInput if its text file cannot be used."""
         opener = AudioOpener([text_file for *_, text_file in batch])
-        for vad_segments, strengths, heard_words, speaker_turns, text_file in batch:
+        for vad_segments, strengths, heard_words, guides, text_file in batch:
             try:
                 with opener.file(text_file) as file:
                     content = read_sidecar_text(file, TEXT, self._encoding)
-                yield self._align(self._cutter(vad_segments, strengths, heard_words), content, speaker_turns)
+                yield self._align(self._cutter(vad_segments, strengths, heard_words), content, guides)
             except BadInput as error:
                 yield error
 
-    def _align(self, cutter: SentenceCutter, content: str, speaker_turns: str | None) -> Result:
+    def _align(self, cutter: SentenceCutter, content: str, guides: str | None) -> Result:
         text = KnownText(content, cutter.language)
         if not text.word_count:
             raise BadInput(TEXT.reason, "it has no words")
         segments, is_word_read = cutter.segments_of_text(text)
         warnings = [_POOR_FIT_WARNING] if _is_mostly_rejected(segments) else []
         text_use = _describe_text_use(text, is_word_read)
-        cuts = self._cuts_result(segments, speaker_turns)
+        cuts = self._cuts_result(segments, CutGuides.from_json(guides))
         return cuts | {"warnings": json.dumps(warnings), "text_use": json.dumps(text_use)}
 
 

@@ -19,6 +19,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from audiotok.ingest.edits.deferred_rejections import DEFERRED_VERDICT
 from audiotok.io.database import Database
 from audiotok.io.scratch_tables import Table
 from audiotok.runtime.run_stage_group import StageGroupResults, read_with_results, runs_per_caption
@@ -31,7 +32,16 @@ from audiotok.steps.filter import FilteredPartition
 ProcessedPartition = tuple[FilteredPartition, Sequence[StageGroupResults]]
 
 # No step after the stages reads these.
-_UNUSED_COLUMNS = ("size", "mark", "window_s", "in_samples", "reference_uri", "reference_cell", CUT_FROM)
+_UNUSED_COLUMNS = (
+    "size",
+    "mark",
+    "window_s",
+    "in_samples",
+    "reference_uri",
+    "reference_cell",
+    CUT_FROM,
+    DEFERRED_VERDICT,
+)
 
 
 def scratch_folder_of(partitions: Sequence[ProcessedPartition]) -> str:

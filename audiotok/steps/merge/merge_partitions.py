@@ -20,12 +20,14 @@ import pyarrow.compute as pc
 from attrs import frozen
 
 from audiotok.audio.audio_stats import AUDIO_STAT_TYPES
+from audiotok.ingest.edits.read_edits import Edits
 from audiotok.ingest.read_sources import IngestTotals
 from audiotok.io.database import Database, open_database, sql_identifier
 from audiotok.io.scratch_tables import OrderedTable, Table, with_columns
 from audiotok.recipe.splits import Splits, choose_split
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.stages.base import Stage
+from audiotok.steps.merge.applied_edits import edit_warnings, write_edits_table
 from audiotok.steps.merge.corpus_records import (
     ProcessedPartition,
     count_rows_read,
@@ -79,6 +81,10 @@ _REJECTIONS_SQL = """
         {reason: 'duplicate', detail: printf('%s copy of %s in %s', kind, copy_of, copy_of_split), broken: false}
     FROM accepted JOIN duplicates USING (id)
     WHERE dropped"""
+# A duplicate that an edit keeps is not dropped. The rows of a clip whose text an edit gives all have that same text.
+_FORGIVE_EDITED_SQL = """
+    UPDATE duplicates SET dropped = false WHERE id IN (SELECT id FROM records WHERE is_kept);
+    DELETE FROM repeated_captions WHERE position IN (SELECT position FROM records WHERE has_edited_text)"""
 _KEPT_CLIPS_SQL = "SELECT * EXCLUDE (soundprint) FROM clips ANTI JOIN (FROM duplicates WHERE dropped) USING (position)"
 
 
@@ -97,6 +103,8 @@ class MergeConfig:
     cache: TableCache
     named_ids: Sequence[str] = ()  # the clip ids in the recipe's conditions, each of which should match a row
     voice_names: Sequence[str] = ()  # the speaker stage's `voices`, each of which should match a clip
+    edits: Edits | None = None  # None unless there is at least one edit
+    reads_every_row: bool = True  # False for a trial, in which most edits match nothing
 
 
 @frozen
@@ -115,6 +123,7 @@ class MergedCorpus:
     rows_read: dict[str, int]  # how many rows ingest read from each source, plus the rows that cutting added
     ingest_totals: IngestTotals
     empty_caption_at: dict[str, Any]  # the shard and row of each text stage's result for the empty caption
+    edits: OrderedTable | None = None  # the edits that were applied, if there were any
 
     @contextmanager
     def open_database(self, **extra_tables: Table) -> Iterator[Database]:
@@ -161,12 +170,17 @@ def merge_partitions(
         if has_spans:
             add_partial_copies(db, config.duplicates)
 
+        if config.edits:
+            db.rows(_FORGIVE_EDITED_SQL)
+
         rejections = db.to_parquet(_REJECTIONS_SQL, scratch)
         if config.has_cut_sources:
             clips = write_cut_clips(db, _KEPT_CLIPS_SQL, scratch)
         else:
             clips = db.to_ordered_parquet(_KEPT_CLIPS_SQL, scratch)
+        edits_table = write_edits_table(db, config.edits, scratch) if config.edits else None
         return MergedCorpus(
+            edits=edits_table,
             gathered=records,
             rejections=rejections,
             clips=clips,
@@ -176,6 +190,7 @@ def merge_partitions(
             warnings=[
                 *recording_warnings(partitions),
                 *collect_merge_warnings(db, config.stages, config.named_ids),
+                *(edit_warnings(db, config.edits) if config.edits and config.reads_every_row else ()),
                 *unheard_voice_warnings(db, config.voice_names),
             ],
             recordings=total_recordings(db, partitions),

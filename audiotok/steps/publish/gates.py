@@ -17,6 +17,7 @@ from audiotok.errors import AudiotokError
 from audiotok.io.database import Database
 from audiotok.io.parquet_batches import read_batches
 from audiotok.recipe import Settings, Share
+from audiotok.steps.edit import DROPPED_BY_EDIT
 from audiotok.steps.publish.ledger import StagedVersion
 from audiotok.store.versions import Version
 
@@ -91,11 +92,22 @@ def _check_max_shrink(db: Database, max_share: float, previous: Version) -> None
     for table in ("clips", "pairs"):
         old_count = sum(previous.manifest[table].values())
         new_count = db.value(f"SELECT count(*) FROM {table}")
-        if old_count and (old_count - new_count) / old_count > max_share:
+        lost_count = old_count - new_count
+        if table == "clips" and lost_count > max_share * old_count:
+            lost_count -= _count_newly_dropped(db, previous)
+        if old_count and lost_count / old_count > max_share:
             raise GateTripped(
                 f"Gate max_shrink: the dataset would go from {old_count} {table} to {new_count} "
                 f"({1 - new_count / old_count:.0%} fewer), over the limit of {max_share:.0%}. {_OVERRIDE_HINT}"
             )
+
+
+def _count_newly_dropped(db: Database, previous: Version) -> int:
+    """Return how many more rows the edits drop than they did in the `previous` version. That loss is intended."""
+    dropped_before = 0
+    if previous.is_readable("ledger"):
+        dropped_before = sum(row["reason"] == DROPPED_BY_EDIT for row in previous.rows("ledger", ["reason"]))
+    return max(int(db.value("SELECT count(*) FROM ledger WHERE reason = ?", DROPPED_BY_EDIT)) - dropped_before, 0)
 
 
 def _describe_top_reason(db: Database, rows_sql: str) -> str:

@@ -95,6 +95,13 @@ class StagedVersion:
         }
 
     @property
+    def warnings(self) -> list[str]:
+        """Return the warnings of the steps from ingest to pairs."""
+        merged = self.merged
+        leak_warnings = [merged.leak_warning] if merged.leak_warning else []
+        return [*merged.ingest_totals.warnings, *merged.warnings, *self.pairs.warnings, *leak_warnings]
+
+    @property
     def tables(self) -> dict[str, OrderedTable]:
         """Return the tables whose rows identify this version, by name."""
         return {
@@ -102,7 +109,7 @@ class StagedVersion:
             "pairs": self.pairs.pairs,
             "ledger": self.ledger,
             "duplicates": self.merged.duplicates,
-        }
+        } | ({"edits": self.merged.edits} if self.merged.edits else {})
 
     def open_database(self) -> AbstractContextManager[Database]:
         """Open a database with the run's `records` and the version's `clips`, `pairs`, `ledger` and `duplicates`."""

@@ -14,11 +14,14 @@ describes one of its outputs. A score is a column whose `better` is "higher" or 
   `Column.in_records` names. `STAGE_at` gives the shard (a Parquet file) and row where its arrays are stored.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from audiotok.io.database import Database, sql_identifier
+from audiotok.io.user_values import short_repr
 from audiotok.steps.merge.corpus_records import rejected_hours_by_reason
 from audiotok.steps.publish.ledger import StagedVersion
+from audiotok.steps.publish.score_limits import Score, score_histogram, scores_and_limits
 from audiotok.store.stage_columns import Column, find_column
 
 HISTOGRAM_BINS = 24
@@ -35,14 +38,20 @@ _MAX_EXAMPLE_CHARS = 300
 _Row = dict[str, Any]
 
 
-def compute_report_figures(db: Database, staged: StagedVersion, columns: list[Column]) -> dict[str, Any]:
+def compute_report_figures(
+    db: Database, staged: StagedVersion, columns: list[Column], filters: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return all the data that the report needs: hours, histograms, rejections, duplicates and sample clips.
 
-    `db` is the staged version's database, and `columns` describes the outputs of its stages.
+    `db` is the staged version's database, and `columns` describes the outputs of its stages. `filters` is that
+    section of the recipe.
     """
+    scores = scores_and_limits(columns, filters)
+    db.create("scored_clips", _scored_clips_sql(columns, has_edits=staged.merged.edits is not None))
+    histograms = [score_histogram(db, "scored_clips", score, scores) for score in scores]
     sample_clips = _sample_rows(db, "clips", "id", SAMPLE_CLIPS, columns="* EXCLUDE (extras)")
     sample_pairs = _sample_rows(db, "pairs", "chosen.content || rejected.content", SAMPLE_PAIRS)
-    worst_rankings = _worst_clips_by_score(db, columns)
+    worst_rankings = _worst_clips_by_score(db, columns, scores)
 
     # Collect the audio digest of every clip that the report shows, to look up where its audio is.
     shown_contents = [clip["content"] for clip in sample_clips]
@@ -56,18 +65,15 @@ def compute_report_figures(db: Database, staged: StagedVersion, columns: list[Co
     cut_totals = recordings.summary | {"each": None} if recordings else None  # without the list of each recording
     return {
         "hours": {column: _hours_by(db, column) for column in ("source", "split", "speaker")},
-        "histograms": {
-            "seconds": _histogram(db, "seconds"),
-            "level": _histogram(db, "20 * log10(rms + 1e-12)"),  # in dBFS
-        },
-        "stage_histograms": _stage_histograms(db, columns),
+        "histograms": {"level": _histogram(db, "20 * log10(rms + 1e-12)")},  # in dBFS
+        "scores": [histogram for histogram in histograms if histogram],
+        "conditions": _describe_conditions(filters),
         "rejects": _rejects_by_reason(db),
         "lost_hours": rejected_hours_by_reason(db),
         "cut": cut_totals,
         "worst": worst_rankings,
         "duplicates": staged.merged.duplicate_counts | {"examples": duplicate_examples},
         "audit": staged.pairs.audit,
-        "warnings": staged.pairs.warnings,
         "clips": sample_clips,
         "pairs": sample_pairs,
         "recordings": _audio_locations(db, shown_contents),
@@ -122,14 +128,42 @@ def _audio_locations(db: Database, contents: list[str]) -> dict[str, _Row]:
     return dict(db.rows(query, contents))
 
 
-def _stage_histograms(db: Database, columns: list[Column]) -> dict[str, Any]:
-    """Return a histogram of each numeric column that a stage computed, by the column's name."""
-    histograms = {}
-    for column in columns:
-        if column.is_number:
-            identifier = sql_identifier(column.name)
-            histograms[column.name] = _histogram(db, f"unnest({identifier})" if column.per_caption else identifier)
-    return histograms
+def _scored_clips_sql(columns: list[Column], has_edits: bool) -> str:
+    """Return a query with one row for each clip, accepted or rejected, in the form that `score_histogram` reads."""
+    # `STAGE_wanted` is true for the records that the stage was asked to process.
+    values = [
+        f"if({column.stage}_wanted, {column.in_records}, NULL) AS {column.in_records}"
+        for column in columns
+        if column.is_number
+    ]
+    selected = [
+        "position, seconds, rms, verdict.reason AS reject_reason",
+        "if(verdict.reason = 'where', verdict.detail, NULL) AS reject_detail",
+        "is_kept" if has_edits else "false AS is_kept",
+        *values,
+    ]
+    # Several rows may name one clip. The first that was accepted stands for it, or else the first of all.
+    first_rows = (
+        "SELECT arg_min(position, (verdict IS NOT NULL, position)) AS position FROM records WHERE role = 'clip'"
+    )
+    return f"SELECT {', '.join(selected)} FROM records SEMI JOIN ({first_rows} GROUP BY id) USING (position)"
+
+
+def _describe_conditions(filters: Mapping[str, Any]) -> dict[str, str]:
+    """Return each condition of the `where` filter in words, such as {"dnsmos": "at least 2.8"}, by its column."""
+    where = filters.get("where")
+    descriptions = {}
+    for column, rules in where.items() if isinstance(where, dict) else ():
+        if not isinstance(rules, dict):  # A plug-in has replaced the filter.
+            continue
+        phrases = []
+        for key, words in (("min", "at least"), ("max", "at most"), ("one_of", "one of"), ("none_of", "none of")):
+            if isinstance(rules.get(key), int | float):
+                phrases.append(f"{words} {rules[key]:g}")
+            elif rules.get(key):
+                phrases.append(f"{words} {short_repr(rules[key])}")
+        descriptions[column] = " and ".join(phrases)
+    return descriptions
 
 
 def _histogram(db: Database, value_sql: str) -> dict[str, Any] | None:
@@ -184,50 +218,61 @@ def _hours_by(db: Database, column: str) -> list[_Row]:
 
 
 def _rejects_by_reason(db: Database) -> list[_Row]:
-    """Return each reason for rejection with its number of rows and its first examples, the most common reason first."""
+    """Return each reason for rejection with its number of rows and its first examples, the most common reason first.
+
+    The `where` filter is listed once for each `failed_column`.
+    """
     # This is a SQL struct. `arg_min(struct, position, n)` below lists the structs of the first n rows.
     example = f"""{{
         source: source, row: row, audio: left(audio, {_MAX_EXAMPLE_CHARS}), detail: left(detail, {_MAX_EXAMPLE_CHARS})
     }}"""
     return db.dicts(f"""
-        SELECT reason, count(*) AS rows, arg_min({example}, position, {EXAMPLES}) AS examples
+        SELECT
+            reason,
+            if(reason = 'where', split_part(detail, ' is ', 1), NULL) AS failed_column,
+            count(*) AS rows,
+            arg_min({example}, position, {EXAMPLES}) AS examples
         FROM ledger
         WHERE reason IS NOT NULL
-        GROUP BY reason
-        ORDER BY count(*) DESC, reason""")
+        GROUP BY reason, failed_column
+        ORDER BY count(*) DESC, reason, failed_column""")
 
 
-def _worst_clips_by_score(db: Database, columns: list[Column]) -> list[dict[str, Any]]:
-    """Return one ranking of the worst clips for each stage that gives every clip a score.
+def _worst_clips_by_score(db: Database, columns: list[Column], scores: list[Score]) -> list[dict[str, Any]]:
+    """Return the clips by which a listener can judge a limit, for each score that has one, and each stage's first.
 
-    A ranking is `{"by": the score's title, "clips": the worst accepted clips and then the worst rejected clips}`. If a
-    stage has several scores, its first score is used.
+    A ranking is a dict with the score's title as "by", its "limit" and that limit's "bound". Its "clips" are the worst
+    that were accepted, and then the best that the limit rejected.
     """
-    scores = [column for column in columns if column.better and not column.per_caption]
-    # Going backwards lets a stage's first score overwrite its later scores. The loop below restores the stages' order.
-    score_by_stage = {column.stage: column for column in reversed(scores)}
-    shown_columns = [column for column in columns if not column.is_array and not column.per_caption]
-    rankings = []
-    for score in reversed(score_by_stage.values()):
-        clips = _worst_clips(db, score, shown_columns, accepted=True)
-        clips += _worst_clips(db, score, shown_columns, accepted=False)
-        if clips:
-            rankings.append({"by": score.title or score.name, "clips": clips})
-    return rankings
-
-
-def _worst_clips(db: Database, score: Column, shown_columns: list[Column], *, accepted: bool) -> list[_Row]:
-    """Return the accepted, or the rejected, clips with the worst `score`, and their values in `shown_columns`."""
-    # `STAGE_wanted` is true for the records that the stage was asked to process.
-    stage_values = [
+    ranked_columns = [column for column in columns if column.better and not column.per_caption]
+    # Going backwards lets a stage's first score overwrite its later scores.
+    first_names = {column.stage: column.name for column in reversed(ranked_columns)}.values()
+    values = [
         f"if({column.stage}_wanted, {column.in_records}, NULL) AS {sql_identifier(column.name)}"
-        for column in shown_columns
+        for column in columns
+        if not column.is_array and not column.per_caption
     ]
-    verdict_condition = "verdict IS NULL" if accepted else "verdict IS NOT NULL"
-    worst_first = "ASC" if score.better == "higher" else "DESC"
-    return db.dicts(f"""
-        SELECT id, content, seconds, captions, verdict.reason AS reason, {", ".join(stage_values)}
-        FROM records
-        WHERE role = 'clip' AND {score.stage}_wanted AND {score.in_records} IS NOT NULL AND {verdict_condition}
-        ORDER BY {score.in_records} {worst_first}, position
-        LIMIT {WORST_CLIPS}""")
+    shown = ", ".join(["id, content, seconds, captions, verdict.reason AS reason, verdict.detail AS detail", *values])
+    rankings = []
+    for score in scores:
+        if score.name == "seconds" or not (score.has_limit or score.name in first_names):
+            continue
+        worst_first, best_first = ("ASC", "DESC") if score.bound == "min" else ("DESC", "ASC")
+        is_past_limit = "false"
+        if score.limit is not None:
+            is_past_limit = (
+                f"{score.failure_sql} AND {score.sql} {'<' if score.bound == 'min' else '>'} {score.limit!r}"
+            )
+        clips = []
+        for condition, order in (("reject_reason IS NULL", worst_first), (is_past_limit, best_first)):
+            ranked = f"""
+                SELECT position, {score.sql} AS value FROM scored_clips
+                WHERE value IS NOT NULL AND {condition}
+                ORDER BY value {order}, position
+                LIMIT {WORST_CLIPS}"""
+            clips += db.dicts(
+                f"SELECT {shown} FROM records JOIN ({ranked}) USING (position) ORDER BY value {order}, position"
+            )
+        if clips:
+            rankings.append({"by": score.title, "bound": score.bound, "limit": score.limit, "clips": clips})
+    return rankings

@@ -29,6 +29,7 @@ from audiotok.runtime.stage_runner import results_folder
 from audiotok.stages.base import Stage
 from audiotok.steps.publish.gates import Gates
 from audiotok.steps.publish.ledger import StagedVersion, internal_error
+from audiotok.steps.publish.rejected_clips import rejected_clips_sql
 from audiotok.steps.publish.report_figures import compute_report_figures
 from audiotok.store import concurrent_runs
 from audiotok.store.stage_columns import Column
@@ -52,6 +53,7 @@ class PublishConfig:
     store_at_start: concurrent_runs.StoreSnapshot
     recomputed: bool  # the user asked to compute results again, so a version is published even if no row changed
     cache: TableCache
+    run_warnings: Sequence[str] = ()  # about the recipe and the workers, for the report
 
 
 def check_results(db: Database, config: PublishConfig) -> None:
@@ -161,18 +163,20 @@ def write_tables(
 ) -> None:
     """Copy the staged tables into the store as the tables of `version`, and add their `digests` to its manifest.
 
-    Two tables are created here: `figures`, for the report, and `shards`, which lists `shard_paths`. Raise AudiotokError
-    if any file that the version needs is then missing from the store.
+    Three tables are created here: `figures`, for the report, `rejected`, for the review page, and `shards`, which lists
+    `shard_paths`. Raise AudiotokError if any file that the version needs is then missing from the store.
     """
-    # `to_ordered_parquet` sorts a table by its `position` column, and then drops that column. So each of the two new
-    # tables needs one. The shards are sorted by their path, and `figures` has only one row.
+    # `to_ordered_parquet` sorts a table by its `position` column, and then drops that column. So each new
+    # table needs one. The shards are sorted by their path, and `figures` has only one row.
     db.create(
         "shards", "SELECT shard, shard AS position FROM (SELECT unnest(?::VARCHAR[]) AS shard)", list(shard_paths)
     )
-    figures = compute_report_figures(db, staged, config.columns)
+    figures = compute_report_figures(db, staged, config.columns, version.manifest["recipe"]["filters"])
+    figures["warnings"] = [*config.run_warnings, *staged.warnings]
     db.create("figures", "SELECT 0 AS position, ? AS json", to_json(figures))
     tables = staged.tables | {
         "figures": db.to_ordered_parquet("FROM figures", db.scratch),
+        "rejected": db.to_ordered_parquet(rejected_clips_sql(config.columns), db.scratch),
         "shards": db.to_ordered_parquet("FROM shards", db.scratch),
     }
     if staged.merged.recordings:

@@ -23,11 +23,11 @@ from audiotok.steps.speakers.speaker_group import SpeakerGroup
 def clips_to_group(records: pa.Table) -> pa.ChunkedArray:
     """Return a mask of the unnamed clips of each recording that still has an accepted one.
 
-    That includes the clips that a filter has rejected, so that a filter never changes the names of the others.
+    That includes the clips that a filter or an edit has since rejected or named, so that the others keep their names.
     """
     if CUT_FROM not in records.column_names:
         return pa.chunked_array([pa.repeat(False, len(records))])
-    is_unnamed_cut_clip = pc.and_(records[CUT_FROM].is_valid(), records["speaker"].is_null())
+    is_unnamed_cut_clip = records[CUT_FROM].is_valid()
     is_accepted = pc.and_(is_unnamed_cut_clip, records["verdict"].is_null())
     is_in_kept_recording = pc.is_in(records["position"], records["position"].filter(is_accepted).unique())
     return pc.and_(is_unnamed_cut_clip, is_in_kept_recording)
