@@ -15,7 +15,7 @@ from typing import Annotated
 
 import typer
 
-from audiotok.cli import codec_commands, run_commands, source_commands, store_commands, version_commands
+from audiotok.cli import codec_commands, review_command, run_commands, source_commands, store_commands, version_commands
 from audiotok.errors import AudiotokError
 from audiotok.version import __version__
 
@@ -29,6 +29,7 @@ _COMMANDS = (
     run_commands.plan,
     run_commands.run,
     run_commands.serve,
+    review_command.review,
     store_commands.report,
     store_commands.rejects,
     store_commands.export,
