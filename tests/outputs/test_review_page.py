@@ -3,11 +3,14 @@
 import pytest
 from playwright.sync_api import expect
 
+import audiotok
 from audiotok.ingest.edits.read_edits import Edit, read_edits
-from tests.support.corpus import Corpus, run
+from audiotok.outputs.review.clip_index import PAGE_CLIPS
+from tests.support.corpus import Corpus, run, voice
 from tests.support.reviewing import HOSTILE, recipe_to_review, reviewing
 from tests.support.servers import command
 from tests.support.shared_server import serving
+from tests.support.transcription import transcriber
 
 
 @pytest.fixture(scope="module")
@@ -180,3 +183,30 @@ def test_change_made_elsewhere_is_kept_and_a_clash_loses_neither_text(served, op
     press(opened, "Enter")
     expect(opened.locator("#toast")).to_have_text("Text saved.")
     assert saved(served) == {"clips/1.wav": Edit(text="Ours"), "clips/5.wav": Edit(text="Also theirs")}
+
+
+def test_words_in_which_the_caption_and_the_transcript_differ_are_marked(corpus, tiny_whisper, page):
+    path = corpus.clip("a.wav", samples=voice("a", 1))
+    [said] = transcriber(tiny_whisper, "en").transcribe([[audiotok.read_audio(path)[0]]])
+    corpus.table("clips.csv", "file_name,text", [["a.wav", f"{said.text} zebra"]])
+    corpus.run(stages={"transcribe": {"model": tiny_whisper, "language": "en"}})
+    with reviewing(corpus.recipe_path) as url:
+        page.goto(url)
+        expect(page.locator("#transcript")).to_have_text(said.text)
+        expect(page.locator("mark")).to_have_text(["zebra"])
+        expect(page.locator("#scores")).to_contain_text("Character error rate")
+        expect(page.locator("#notices")).to_contain_text("add `edits: edits.csv` to the recipe")
+        expect(page.locator("#drop")).to_be_disabled()
+
+
+def test_arrow_keys_cross_from_one_page_of_clips_to_the_next(corpus, page):
+    corpus.captioned(PAGE_CLIPS + 1)
+    corpus.run(stages={})
+    with reviewing(corpus.recipe_path) as url:
+        page.goto(f"{url}?clip=clips/{PAGE_CLIPS - 1}.wav")
+        expect(page.locator("#clips")).to_be_focused()
+        press(page, "ArrowDown", "ArrowDown")
+        expect(page.locator("#page")).to_have_text("2 of 2")
+        expect(page.locator("#clip-id")).to_have_text(f"clips/{PAGE_CLIPS}.wav")
+        press(page, "ArrowUp")
+        expect(page.locator("#clip-id")).to_have_text(f"clips/{PAGE_CLIPS - 1}.wav")

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 import httpx
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 
@@ -17,7 +19,7 @@ from audiotok.ingest.edits.read_edits import Edit, read_edits
 from audiotok.outputs.review.clip_index import ClipQuery
 from audiotok.outputs.review.review_session import ReviewConfig, ReviewSession, VersionReplaced
 from audiotok.outputs.review.word_differences import mark_differences
-from tests.support.corpus import Corpus, heard, run
+from tests.support.corpus import Corpus, heard, run, sound, voice
 from tests.support.reviewing import recipe_to_review, reviewing
 from tests.support.servers import ROOT, command
 
@@ -170,6 +172,30 @@ def test_session_follows_a_new_version_in_which_edits_are_no_longer_pending(corp
     edits.write_text("id,action\n")
     [clip] = session.search(ClipQuery(status="pending"))["clips"]
     assert (clip["id"], clip["reason"], clip["action"]) == ("clips/0.wav", "dropped_by_edit", None)
+
+
+def test_audio_in_a_table_and_in_a_channel_plays_from_a_store_on_s3(corpus, bucket, tmp_path_factory):
+    cell = {"bytes": corpus.clip("cell.wav").read_bytes(), "path": "cell.wav"}
+    pq.write_table(pa.table({"audio": [cell], "text": ["words"]}), corpus.root / "cells.parquet")
+    corpus.clip("call.wav", samples=np.stack([sound("left"), sound("right")], 1))
+    corpus.table("calls.csv", "file_name,text,channel,start,end", [["call.wav", "words", 1, 0.25, 0.5]])
+    run(corpus.recipe(store=f"{bucket.uri}/store", sources=[{"table": "cells.parquet"}, {"table": "calls.csv"}]))
+    session = session_of(f"{bucket.uri}/store", tmp_path_factory.mktemp("scratch"))
+    for position, expected in enumerate([sound("cell.wav"), sound("right")[4000:]]):
+        samples, _ = soundfile.read(io.BytesIO(session.wav(1, position, "clip")))
+        np.testing.assert_allclose(samples, expected, atol=1e-4)
+        assert session.wav(1, position, "tokens").startswith(b"RIFF")
+
+
+def test_dropped_clip_still_shows_the_caption_that_whisper_gave_it(corpus, tiny_whisper, tmp_path_factory):
+    for name in "ab":
+        corpus.clip(f"raw/{name}.wav", samples=voice(name, 1))
+    keys = {"sources": [{"audio": "raw"}], "stages": {"transcribe": {"model": tiny_whisper, "language": "en"}}}
+    corpus.run(**keys)
+    captions = corpus.data()[0]["captions"]
+    corpus.run(**keys, edits=corpus.table("edits.csv", "id,action", [["raw/a.wav", "drop"]]))
+    [clip] = session_of(corpus.store, tmp_path_factory.mktemp("scratch")).search(ClipQuery(status="rejected"))["clips"]
+    assert (clip["captions"], clip["is_model_labelled"]) == (captions, True)
 
 
 def test_recipe_without_edits_can_be_heard_but_not_changed(served, tmp_path):

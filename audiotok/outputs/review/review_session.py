@@ -162,6 +162,8 @@ def _describe_clip(index: ClipIndex, clip: dict[str, Any]) -> dict[str, Any]:
     captions = [clip["own_text"]] if clip["own_text"] else clip["captions"]
     model_labelled = index.version.column("model_labelled")
     is_model_labelled = bool(model_labelled and clip[model_labelled.in_records] and not clip["own_text"])
+    if is_model_labelled and not captions and clip["transcript"]:  # It was rejected before it got its caption.
+        captions = [clip["transcript"]]
     compares = captions and clip["transcript"] is not None
     return {name: clip[name] for name in _COPIED_FIELDS} | {
         "captions": captions,
