@@ -83,6 +83,19 @@ def without_new_keys(layout):
     return re.sub(rb'\n +"(format_revision|tokenizer_commit)": \w+,', b"", layout)
 
 
+def without_new_wording(report):
+    """Return a report with no style, footer or line breaks, and with its counts worded as releases had them."""
+    report = re.sub(
+        rb'<style>.*?</style>|<footer.*</footer>|<\w+ class="dim">And \d+ more \w+\.</\w+>',
+        b"",
+        report,
+        flags=re.DOTALL,
+    )
+    report = re.sub(rb"\b(1(</b>| )(clip|pair))\b", rb"\1s", report)
+    report = re.sub(rb"Copies: (\d+ exact and \d+ near)", rb"\1 copies", report)
+    return report.replace(b"\n", b"")
+
+
 def undo_correction(now, exported, name, as_released):
     """Replace a file that today's code corrects with `as_released`, and its size in the export's layout.json too."""
     layout = name.split("/")[0] + "/layout.json"
@@ -128,6 +141,9 @@ def test_first_run_encodes_nothing_and_exports_the_same_bytes(
         config = "lm/tokenizer/tokenizer_config.json"
         as_released = re.sub(rb'  "model_input_names": \[[^\]]*],\n', b"", now[config])
         undo_correction(now, exported, config, as_released.replace(b"PreTrainedTokenizerFast", b"TokenizersBackend"))
+    report = "report/report.html"
+    assert without_new_wording(now[report]) == without_new_wording(exported[report])
+    undo_correction(now, exported, report, exported[report])
     assert now.keys() == exported.keys()
     assert [name for name in now if now[name] != exported[name]] == []
 
