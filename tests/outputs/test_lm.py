@@ -53,7 +53,8 @@ def training(corpus, **more):
 @pytest.mark.slow
 def test_orpheus_rows_are_those_of_its_notebook_and_decode_to_the_stored_tokens(said, orpheus, tiny_snac):
     summary = said.run(stages={"codec": {"model": tiny_snac}}, exports=[lm(orpheus, preset="orpheus")])
-    assert (summary["warnings"], (said.root / "out/tokenizer").exists()) == ([], False)
+    assert summary["warnings"] == ["The lm export: clips with no speaker, whose text has no name before it: 1."]
+    assert not (said.root / "out/tokenizer").exists()
     tokenizer, (first, again, sly) = transformers.AutoTokenizer.from_pretrained(orpheus), rows(said)
     kept = without_repeats(stored := said.data()[0]["tokens"], 1)
     assert 3 < len(kept) < len(stored)
