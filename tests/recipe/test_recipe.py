@@ -119,7 +119,7 @@ def test_store_stays_on_its_first_commit_and_then_needs_no_hub(tmp_path, monkeyp
     pins = ModelPins(str(tmp_path))
     first = pins.find("clap", name, None, find_checkpoint)
     pins.save()
-    assert [json.loads(pin.read_text())["commit"] for pin in tmp_path.iterdir()] == [commit]
+    assert [json.loads(pin.read_text())["commit"] for pin in tmp_path.glob("*.json")] == [commit]
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, revision: 1 / 0)
     assert ModelPins(str(tmp_path)).find("clap", name, None, find_checkpoint) == first
     with pytest.raises(ZeroDivisionError):
