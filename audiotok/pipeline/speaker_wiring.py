@@ -12,7 +12,7 @@ from audiotok.errors import AudiotokError
 from audiotok.ingest.source_reader import SourceReader
 from audiotok.pipeline.recipe import Recipe
 from audiotok.pipeline.recipe_columns import unknown_column_error
-from audiotok.recipe.source_settings import Source
+from audiotok.recipe.source_settings import Source, sources_split_by_speaker
 from audiotok.runtime.run_stage_group import StageGroup
 from audiotok.stages.speaker_stages import CompareVoices, EmbedSpeaker, GroupVoices
 from audiotok.steps.speakers.speaker_group import SpeakerGroup
@@ -59,7 +59,7 @@ def wire_speakers(
                 embed_references=embed_references,
                 group_voices=group_voices,
                 min_similarity=settings["min_similarity"],
-                split_by_speaker=[name for name, source in sources.items() if source.is_split_by_speaker],
+                split_by_speaker=sources_split_by_speaker(sources),
             )
         )
     return wired

@@ -31,7 +31,7 @@ from audiotok.pipeline.recipe_columns import RecipeColumns
 from audiotok.pipeline.speaker_wiring import check_scores_have_references, speaker_warnings, wire_speakers
 from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.recipe.pair_settings import PairTable
-from audiotok.recipe.source_settings import Source
+from audiotok.recipe.source_settings import Source, sources_split_by_speaker
 from audiotok.runtime.run_stage_group import StageGroup, runs_per_caption
 from audiotok.stages.base import Stage
 from audiotok.steps.cut.cut_config import CutConfig, WhisperChoice
@@ -168,7 +168,7 @@ def wire_recipe(recipe: Recipe, pins: ModelPins, recompute: Collection[str]) -> 
         warnings=[*(edits.warnings if edits else ()), *speaker_warnings(groups, recipe, sources, readers)],
         dataset_columns=columns.dataset_columns,
         edits=edits if edits and edits.by_id else None,
-        split_by_speaker=[name for name, source in sources.items() if source.is_split_by_speaker],
+        split_by_speaker=sources_split_by_speaker(sources),
     )
 
 

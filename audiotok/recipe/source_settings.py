@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -176,3 +177,8 @@ class Source(TableSettings):
         if (self.configuration or self.revision) and not self.dataset:
             raise ValueError("`configuration` and `revision` go with `dataset`")
         return self
+
+
+def sources_split_by_speaker(sources: Mapping[str, Source]) -> list[str]:
+    """Return the names of the sources whose `group` is the speaker."""
+    return [name for name, source in sources.items() if source.is_split_by_speaker]

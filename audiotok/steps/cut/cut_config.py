@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from audiotok.models.checkpoints import ModelPins
 from audiotok.models.speech.fixed_spans import Span
 from audiotok.models.speech.whisper_model import find_whisper
-from audiotok.recipe.source_settings import CutSettings, Source
+from audiotok.recipe.source_settings import CutSettings, Source, sources_split_by_speaker
 from audiotok.stages.base import Stage
 from audiotok.steps.cut.cut_stages import CutAtPauses, CutBySubtitles, FindSpeech
 from audiotok.steps.cut.model_work import ModelWork
@@ -113,8 +113,7 @@ class CutConfig:
             at_pauses = CutAtPauses(source.cut, find_speech)
             by_subtitles = CutBySubtitles(source.cut, source.encoding)
             stages_by_source[name] = SourceCutStages(source.cut, at_pauses, by_subtitles, by_words, turns)
-        split_by_speaker = [name for name, source in sources.items() if source.is_split_by_speaker]
-        return cls(find_speech, stages_by_source, recompute, split_by_speaker=split_by_speaker)
+        return cls(find_speech, stages_by_source, recompute, split_by_speaker=sources_split_by_speaker(sources))
 
     @property
     def stages(self) -> list[Stage[Any]]:
