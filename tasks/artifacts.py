@@ -175,13 +175,8 @@ def _describe_task_order(config: RunConfig, begun_task_names: Collection[str]) -
 
     Prefect draws its graph on a timeline, where quick tasks lie on top of each other and their order is hard to see.
     """
-    levels = [
-        ["ingest"],
-        ["probe"],
-        ["cut"],
-        ["edit"],
-        ["filter"],
-    ]  # the tasks in one level do not depend on each other
+    # The tasks in one level do not depend on each other.
+    levels = [["ingest"], ["probe"], ["cut"], ["edit"], ["filter"]]
     for measure_round in config.measure_rounds:  # stages that run early, each round followed by a filter task
         group_names = [group.name for group in measure_round.groups]
         levels += [group_names, [f"filter by {', '.join(group_names)}"]]

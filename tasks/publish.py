@@ -14,4 +14,4 @@ from audiotok.tasks.policy import step_task
 @step_task()
 def publish(run_id: str, staged: StagedVersion, config: PublishConfig, override_gates: bool) -> PublishResult:
     """Check the row counts and the gates, and write a new version unless the current one is identical."""
-    return publish_version(staged, get_open_run(run_id).with_warnings(config), override_gates)
+    return publish_version(staged, get_open_run(run_id).for_publishing(config), override_gates)

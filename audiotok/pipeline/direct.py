@@ -95,7 +95,7 @@ def run_directly(
 
         outcome = RunOutcome(staged)
         if limit is None:
-            outcome.published = publish_version(staged, run.with_warnings(config.publish), override_gates)
+            outcome.published = publish_version(staged, run.for_publishing(config.publish), override_gates)
             for target in config.exports:
                 outcome.exports.append(export_current(outcome.published.version, target))
         return summarise(run, outcome)

@@ -185,7 +185,7 @@ class Run:
         """
         return replace(config, cache=self._table_cache)
 
-    def with_warnings(self, config: PublishConfig) -> PublishConfig:
+    def for_publishing(self, config: PublishConfig) -> PublishConfig:
         """Return the publish step's config with this run's cache, and with its warnings so far, for the report."""
         return replace(self.with_shared_cache(config), run_warnings=[*self.warnings(), *self.runner.warnings])
 

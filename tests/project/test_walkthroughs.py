@@ -38,7 +38,8 @@ def walk(corpus, server, monkeypatch, request):
         for fixture, name in models.items():
             (corpus.root / name).parent.mkdir()
             (corpus.root / name).symlink_to(request.getfixturevalue(fixture))
-        [section] = (it for it in (root / "docs/walkthroughs.md").read_text().split("\n## ") if it.startswith(title))
+        sections = (root / "docs/walkthroughs.md").read_text().split("\n## ")
+        [section] = (text for text in sections if text.startswith(title))
         with ExitStack() as stack:
             for language, block in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):
                 if language == "yaml":

@@ -25,7 +25,6 @@ from audiotok.io.user_values import normalize_name, short_repr
 
 DROP = "drop"
 KEEP = "keep"
-EDITED_FIELDS = COLUMNS[1:]
 _NOTE_COLUMNS = ("note", "notes", "comment", "comments")  # These are for people, and get no warning.
 _SPREADSHEET_ERROR = re.compile(r"#(NAME\?|VALUE!|REF!|DIV/0!|NUM!|N/A|NULL!|ERROR!)|Err:\d{3}")
 _SPAN = re.compile(r"@(?P<start>\d{1,9}(\.\d*)?)-(?P<end>\d{1,9}(\.\d*)?)$")

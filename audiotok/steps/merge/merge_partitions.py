@@ -82,7 +82,7 @@ _REJECTIONS_SQL = """
     FROM accepted JOIN duplicates USING (id)
     WHERE dropped"""
 # A duplicate that an edit keeps is not dropped. The rows of a clip whose text an edit gives all have that same text.
-_FORGIVE_EDITED_SQL = """
+_EXEMPT_EDITED_CLIPS_SQL = """
     UPDATE duplicates SET dropped = false WHERE id IN (SELECT id FROM records WHERE is_kept);
     DELETE FROM repeated_captions WHERE position IN (SELECT position FROM records WHERE has_edited_text)"""
 _KEPT_CLIPS_SQL = "SELECT * EXCLUDE (soundprint) FROM clips ANTI JOIN (FROM duplicates WHERE dropped) USING (position)"
@@ -171,7 +171,7 @@ def merge_partitions(
             add_partial_copies(db, config.duplicates)
 
         if config.edits:
-            db.rows(_FORGIVE_EDITED_SQL)
+            db.rows(_EXEMPT_EDITED_CLIPS_SQL)
 
         rejections = db.to_parquet(_REJECTIONS_SQL, scratch)
         if config.has_cut_sources:
