@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.pipeline.recipe import RecipeLike, load_recipe, to_yaml_types
-from audiotok.pipeline.run import check_options, parse_step_names
+from audiotok.pipeline.run_options import check_options, parse_part, parse_step_names
 
 NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
 _TEMPORARY_SERVER_SETTINGS: dict[Any, Any] = {
@@ -32,6 +32,8 @@ def run(
     recompute: Sequence[str] = (),
     limit: int | None = None,
     override_gates: bool = False,
+    only: Sequence[str] = (),
+    shard: str | None = None,
 ) -> dict[str, Any]:
     """Run a recipe, given as a path or as a dict, and return the summary that `audiotok run --json` prints.
 
@@ -39,10 +41,15 @@ def run(
     trial that reads only that many rows of each table and publishes nothing. `override_gates` publishes even if the
     run trips a gate (a limit on a new version), or if a rollback holds the store at an older version.
 
+    `only` limits the run to some stages and what they depend on. `shard`, such as "3/8", limits it to a part of the
+    corpus. Such a run stores its results and publishes nothing.
+
     The flow runs on the Prefect server that is configured. If there is none, a temporary server is started.
     """
     recompute = parse_step_names(recompute)
-    check_options(load_recipe(recipe), recompute, limit)  # so that a mistake is reported before Prefect starts
+    only = parse_step_names(only or ())
+    part = parse_part(only, shard, override_gates)
+    check_options(load_recipe(recipe), recompute, limit, part)  # so that a mistake is reported before Prefect starts
     # Prefect reads these variables when it is imported, so they are set first.
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
@@ -65,7 +72,7 @@ def run(
         api_url = settings.api.url or _temporary_server_url()
         with temporary_settings({PREFECT_API_URL: api_url}):
             recipe_parameter = to_yaml_types(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
-            return audiotok(recipe_parameter, list(recompute), limit, override_gates)
+            return audiotok(recipe_parameter, list(recompute), limit, override_gates, only, shard)
 
 
 def is_local(api_url: str) -> bool:

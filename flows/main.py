@@ -12,17 +12,22 @@ A partition is a slice of the corpus that fits in memory. A stage group is one e
 `codec`, with the stages that it stands for. The probe is the step that hashes and decodes each file, to find its length
 and level. The ledger is the table that lists every input row as accepted or rejected. A gate is a limit in the recipe,
 such as on rejected rows, past which a run refuses to publish.
+
+A run with `only` or `shard` does a part of the work. It ends with the count task, in place of merge and all after it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from prefect import flow, tags
 
-from audiotok.flows.parameter_form import LimitParameter, RecipeParameter, hide_none_defaults
+from audiotok.flows.parameter_form import LimitParameter, RecipeParameter, ShardParameter, hide_none_defaults
 from audiotok.ingest.read_sources import IngestRound
+from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run, get_open_run
 from audiotok.pipeline.run_config import RunConfig
-from audiotok.pipeline.summary import summarise
+from audiotok.pipeline.run_options import RunPart, parse_part
+from audiotok.pipeline.summary import Summary, summarise
 from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults
 from audiotok.steps.filter import FilteredPartition
 from audiotok.steps.merge.corpus_records import ProcessedPartition
@@ -30,6 +35,7 @@ from audiotok.steps.speakers.speaker_group import SpeakerGroup
 from audiotok.tasks.artifacts import RunPage, logs_in_ui
 from audiotok.tasks.clap import clap
 from audiotok.tasks.codec import codec
+from audiotok.tasks.count import count
 from audiotok.tasks.cut import cut
 from audiotok.tasks.edit import edit
 from audiotok.tasks.export import export
@@ -57,6 +63,8 @@ def audiotok(
     recompute: list[str] = [],  # noqa: B006  the form shows this default; it is never changed
     limit: LimitParameter = None,
     override_gates: bool = False,
+    only: list[str] = [],  # noqa: B006
+    shard: ShardParameter = None,
 ) -> dict[str, Any]:
     """Run a recipe.
 
@@ -66,16 +74,35 @@ def audiotok(
             or any name in the recipe's stages.
         limit: For a trial: read only this many rows of each table, and publish nothing. Leave it empty to read all.
         override_gates: Publish this once even if the run trips a gate, or a rollback holds the store.
+        only: Compute only these stages and what they depend on, and publish nothing: probe, cut, loudness, any name in
+            the recipe's stages, gpu (the stages that have a model) or cpu (what needs no model).
+        shard: Compute only one part of the corpus, such as 3/8, and publish nothing. Shards count from 0.
     """
+    return run_tasks(recipe, recompute, limit, override_gates, parse_part(only, shard, override_gates))
+
+
+def run_tasks(
+    recipe: RecipeLike,
+    recompute: Sequence[str] = (),
+    limit: int | None = None,
+    override_gates: bool = False,
+    part: RunPart | None = None,
+) -> Summary:
+    """Run a recipe's tasks in the current flow run, fill that run's page, and return the summary."""
     if isinstance(recipe, str):
         recipe = recipe.strip()
     with logs_in_ui(), RunPage() as page:
-        config = prepare.run(recipe, recompute, limit)
+        config = prepare.run(recipe, recompute, limit, part)
         with get_open_run(config.run_id) as run, page.watching(run) as outcome:
             # `task.run` waits for its task. The partitions' tasks are only started, and the loop ends once all finish.
             partitions = []
             for ingested, index in limit_partitions_in_flight(ingest_partitions(config)):
                 partitions.append(_start_partition_tasks(run, config, ingested, index))
+            if part:
+                run.finish()
+                outcome.part = count.run(run.id, partitions)
+                return summarise(run, outcome)
+
             merged = merge.run(run.id, partitions, config.merge)
             run.finish()  # every partition is done, so record which plug-in code computed the results
             pairs_result = pairs.run(run.id, merged, config.pairs)

@@ -15,6 +15,7 @@ F = TypeVar("F", bound=Flow[..., Any])
 # The form asks for a path. Only `audiotok.run` passes a dict.
 RecipeParameter = Annotated[str | dict[str, Any], WithJsonSchema({"type": "string"})]
 LimitParameter = Annotated[int | None, WithJsonSchema({"type": "integer"})]
+ShardParameter = Annotated[str | None, WithJsonSchema({"type": "string"})]
 
 
 def hide_none_defaults(flow: F) -> F:

@@ -96,7 +96,7 @@ class RunPage:
         """Stop the updates, and show the final progress, the rejected rows and the summary. Log it on success."""
         self._ended.set()
         self._updater.join()
-        summary = summarise(self.run, self.outcome) if self.run and self.outcome.staged else None
+        summary = summarise(self.run, self.outcome) if self.run and (self.outcome.staged or self.outcome.part) else None
         title = self._final_title(summary, error)
         lines = self._final_lines(summary, error)
         table = _markdown_table(("part", "result"), lines) if lines else ""
@@ -116,7 +116,7 @@ class RunPage:
             return f"{title} The run failed."
         if error:  # such as Ctrl-C or Prefect's Cancel button
             return f"{title} The run was stopped."
-        if not self.outcome.published:
+        if not self.outcome.published and not self.outcome.part:
             return f"{title} This was a trial."
         return title
 
@@ -181,7 +181,7 @@ def _describe_task_order(config: RunConfig, begun_task_names: Collection[str]) -
         group_names = [group.name for group in measure_round.groups]
         levels += [group_names, [f"filter by {', '.join(group_names)}"]]
     levels.append([group.name for group in config.main_groups])
-    levels += [["merge"], ["pairs"], ["ledger"], ["publish"]]
+    levels += [["count"], ["merge"], ["pairs"], ["ledger"], ["publish"]]
     levels.append([f"export {target.format}" for target in config.exports])
 
     begun_levels = [[name for name in level if name in begun_task_names] for level in levels]

@@ -24,6 +24,17 @@ Recompute = Annotated[
     ),
 ]
 Limit = Annotated[int | None, typer.Option(metavar="N", help="A trial: read N rows of each table and publish nothing.")]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="STAGE",
+        help="Compute only this and what it depends on, and publish nothing: probe, cut, loudness, a stage's name, "
+        "gpu (the stages that have a model) or cpu (what needs no model).",
+    ),
+]
+Shard = Annotated[
+    str | None, typer.Option(metavar="I/N", help="Compute only shard I of N, counting from 0, and publish nothing.")
+]
 
 _MIN_LABEL_WIDTH = 10
 
@@ -36,6 +47,8 @@ def run(
         bool, typer.Option("--override-gates", help="Publish this run even if it fails a gate, such as max_shrink.")
     ] = False,
     as_json: AsJson = False,
+    only: Only = None,
+    shard: Shard = None,
 ) -> None:
     """Run a recipe. No Prefect server is needed."""
     # Keep Prefect's own log lines and tracebacks off the terminal. They still reach its UI.
@@ -43,7 +56,7 @@ def run(
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from audiotok.flows import local
 
-    summary = local.run(recipe, recompute or [], limit, override_gates)
+    summary = local.run(recipe, recompute or [], limit, override_gates, only or [], shard)
     _print_summary(summary, as_json)
 
 

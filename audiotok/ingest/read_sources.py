@@ -38,6 +38,7 @@ from attrs import frozen
 
 from audiotok.audio.media_suffixes import MEDIA_SUFFIXES
 from audiotok.errors import AudiotokError
+from audiotok.ingest.corpus_shard import FILE_HASH, CorpusShard, file_hash
 from audiotok.ingest.edits.deferred_rejections import DEFERRED_VERDICT, defer_rejections, edited_recordings
 from audiotok.ingest.edits.read_edits import Edits
 from audiotok.ingest.locate_files import locate_files
@@ -113,6 +114,18 @@ class IngestConfig:
     scratch: str  # the folder for the partitions' files
     export_folders: Sequence[ExportFolder] = ()  # no row may name a file that an export would replace
     edits: Edits | None = None  # None unless there is at least one edit
+    corpus_shard: CorpusShard | None = None  # Only this shard's records are kept. It is None in a whole run.
+    project_folder: str = ""  # the folder that holds the store, from which paths are hashed to find their shard
+    names_clip_ids: bool = False  # The recipe has edits, or conditions on ids.
+
+    def skips(self, chunk: SourceChunk) -> bool:
+        """Return True if the chunk is a file of audio that belongs to another shard of the corpus, and is not read."""
+        if not self.corpus_shard or not chunk.container:
+            return False
+        # The id of a clip in a table's cell holds its row's number, which counts the rows of all the earlier files.
+        if self.names_clip_ids and not archives.is_archive(chunk.container):
+            return False
+        return not self.corpus_shard.holds(file_hash(chunk.container, self.project_folder))
 
     @property
     def max_round_bytes(self) -> float:
@@ -129,6 +142,7 @@ class IngestTotals:
     warnings: tuple[str, ...] = ()
     records: int = 0
     partitions: int = 0
+    other_shards_records: int = 0  # how many of `records` were left out, since they belong to other shards
 
 
 @frozen
@@ -166,6 +180,7 @@ class _SourceTable(NamedTuple):
     records: CachedRecords
     source: str
     rows_before: int  # how many rows of the source come before this table
+    container: str | None  # the file that the table was read from, if that contains its own audio
 
 
 @dataclass
@@ -194,9 +209,10 @@ def ingest(config: IngestConfig, previous: IngestRound | None = None) -> IngestR
     with open_database() as db:
         db.load("checked", _checked_schema(config), _check_records(chunks_read.tables, earlier_totals.records, config))
         db.rows(_MAKE_IDS_UNIQUE_SQL)
+        record_count = earlier_totals.records + db.value("SELECT count(*) FROM checked")
+        other_shards_count = _remove_other_shards(db, config.corpus_shard) if config.corpus_shard else 0
         locate_files(db, "FROM checked WHERE verdict IS NULL", into="found")
         _check_export_folders(db, config.export_folders)
-        record_count = earlier_totals.records + db.value("SELECT count(*) FROM checked")
         batches = _records_grouped_by_file(db, earlier_totals.records, record_count)
         partition_tables = cut_into_partitions(batches, config.max_remote_bytes, earlier_totals.partitions)
         partition_paths = [write_columns(config.scratch, table.drop_columns("first")) for table in partition_tables]
@@ -207,6 +223,7 @@ def ingest(config: IngestConfig, previous: IngestRound | None = None) -> IngestR
         warnings=tuple(chunks_read.warnings),
         records=record_count,
         partitions=earlier_totals.partitions + len(partition_paths),
+        other_shards_records=earlier_totals.other_shards_records + other_shards_count,
     )
     partitions = [
         IngestedPartition(number, (path,), totals)
@@ -228,7 +245,13 @@ def _list_chunks(config: IngestConfig) -> Iterator[tuple[SourceReader, SourceChu
     for reader in config.readers:
         chunks = [first_rows_chunk(reader, config.limit)] if config.limit else reader.chunks()
         for chunk in chunks:
-            yield reader, chunk
+            if not config.skips(chunk):
+                yield reader, chunk
+
+
+def _remove_other_shards(db: Database, shard: CorpusShard) -> int:
+    """Delete the records of the corpus's other shards from the table `checked`, and return their number."""
+    return int(db.value(f"DELETE FROM checked WHERE {FILE_HASH} % ? <> ?", shard.count, shard.index))
 
 
 def _read_chunks(
@@ -250,9 +273,8 @@ def _read_chunks(
         unread.popleft()
 
         for cached_table in get_or_read_records(reader, chunk, config.cache, config.recompute):
-            chunks_read.tables.append(
-                _SourceTable(cached_table, reader.name, rows_before=chunks_read.rows[reader.name])
-            )
+            rows_before = chunks_read.rows[reader.name]
+            chunks_read.tables.append(_SourceTable(cached_table, reader.name, rows_before, chunk.container))
             row_count, warnings = cached_table.row_count_and_warnings()
             chunks_read.rows[reader.name] += row_count
             chunks_read.warnings |= dict.fromkeys(warnings)
@@ -262,13 +284,19 @@ def _read_chunks(
 
         next_reader = unread[0][0] if unread else None
         source_has_more_chunks = next_reader is not None and next_reader.name == reader.name
-        if not source_has_more_chunks and not chunks_read.rows[reader.name]:
+        may_have_skipped_chunks = config.corpus_shard and chunk.container
+        if not source_has_more_chunks and not may_have_skipped_chunks and not chunks_read.rows[reader.name]:
             raise AudiotokError(f"{reader.name} has no rows.")
     return chunks_read
 
 
 def _checked_schema(config: IngestConfig) -> pa.Schema:
-    return _CHECKED_SCHEMA.append(pa.field(DEFERRED_VERDICT, REJECTION_TYPE)) if config.edits else _CHECKED_SCHEMA
+    schema = _CHECKED_SCHEMA
+    if config.edits:
+        schema = schema.append(pa.field(DEFERRED_VERDICT, REJECTION_TYPE))
+    if config.corpus_shard:
+        schema = schema.append(pa.field(FILE_HASH, pa.int64()))
+    return schema
 
 
 def _check_records(tables: list[_SourceTable], first_position: int, config: IngestConfig) -> Iterator[pa.RecordBatch]:
@@ -298,7 +326,13 @@ def _check_records(tables: list[_SourceTable], first_position: int, config: Inge
             records = with_columns(records, numbering)
             ids, verdicts = select_in_memory(id_and_verdict_sql, records).columns
             records = with_columns(records, {"id": ids, "verdict": verdicts})
-            records = with_columns(records, {"verdict": config.filters.rejections(records)})
+            is_in_other_shard = None
+            if shard := config.corpus_shard:
+                uris = records["uri"].to_pylist()
+                hashes = np.array([file_hash(table.container or uri, config.project_folder) for uri in uris], np.int64)
+                records = with_columns(records, {FILE_HASH: hashes})
+                is_in_other_shard = pa.chunked_array([hashes % shard.count != shard.index])
+            records = with_columns(records, {"verdict": config.filters.rejections(records, skip=is_in_other_shard)})
             if edited is not None:
                 records = defer_rejections(records, edited)
             yield from records.select(schema.names).cast(schema).to_batches()

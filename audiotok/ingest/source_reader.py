@@ -24,6 +24,7 @@ class SourceChunk:
     blocks: Callable[[], Iterator["SourceChunk"]] | None = None
     # The chunk's size, if it contains its own audio and shares no clip with another chunk. Otherwise 0.
     audio_bytes: int = 0
+    container: str | None = None  # the URI of the chunk's file, if that file contains its own audio
 
 
 class SourceReader(ABC):

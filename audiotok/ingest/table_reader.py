@@ -297,7 +297,8 @@ class TableReader(SourceReader, Generic[LayoutT]):
         # Tables in several folders may give their clips the same ids, so they must be read together.
         # An `audio_bytes` of 0 asks for that.
         size_bytes, _ = file_stat
-        return SourceChunk(cache_inputs, read_records, audio_bytes=0 if self._folder_by_table_uri else size_bytes)
+        audio_bytes = 0 if self._folder_by_table_uri else size_bytes
+        return SourceChunk(cache_inputs, read_records, audio_bytes=audio_bytes, container=table_file.uri)
 
     def _cache_inputs(self, table_file: TableFile) -> Any:
         """Return a JSON value of everything, besides the file's own content, that its records depend on."""

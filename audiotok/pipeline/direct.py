@@ -19,9 +19,11 @@ from collections.abc import Collection, Iterator, Sequence
 from audiotok.ingest.read_sources import IngestedPartition
 from audiotok.io.scratch_tables import Partition
 from audiotok.outputs.exports.export_version import export_current
+from audiotok.pipeline.part_totals import finish_part
 from audiotok.pipeline.read_round import read_round
 from audiotok.pipeline.recipe import RecipeLike
 from audiotok.pipeline.run import Run
+from audiotok.pipeline.run_options import parse_part
 from audiotok.pipeline.summary import RunOutcome, Summary, summarise
 from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults, run_stage_group
 from audiotok.runtime.workers.base import Workers
@@ -78,16 +80,22 @@ def run_directly(
     limit: int | None = None,
     override_gates: bool = False,
     workers: Workers | None = None,
+    only: Sequence[str] = (),
+    shard: str | None = None,
 ) -> Summary:
     """Run a recipe and return its summary, as `audiotok.run` does. `workers` replaces the recipe's own workers.
 
     `recompute` names the steps whose stored results are ignored. With `limit`, only that many rows of each source are
     read, and nothing is published or exported. `override_gates` publishes even if the recipe's limits, such as on
-    rejected rows, are exceeded.
+    rejected rows, are exceeded. `only` and `shard` limit the run to a part of the work.
     """
-    with Run(recipe, recompute, limit, workers=workers) as run:
+    with Run(recipe, recompute, limit, workers=workers, part=parse_part(only, shard, override_gates)) as run:
         config = run.config
         partitions = [process_partition(run, partition) for partition in each_partition(run)]
+        if run.part:
+            run.finish()
+            return summarise(run, RunOutcome(part=finish_part(run, partitions)))
+
         merged = merge_partitions(partitions, run.with_shared_cache(config.merge), run.runner)
         run.finish()
         pairs = build_pairs(merged, run.with_shared_cache(config.pairs))

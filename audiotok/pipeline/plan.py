@@ -31,6 +31,7 @@ from audiotok.stages.base import Stage
 from audiotok.steps.merge.applied_edits import edit_warnings, write_edits_table
 from audiotok.steps.merge.corpus_records import (
     ProcessedPartition,
+    count_rows_by_reason,
     count_rows_read,
     count_stage_inputs,
     empty_caption_locations,
@@ -44,14 +45,6 @@ from audiotok.store.stage_columns import Column
 
 KEPT_FRACTIONS = (0.95, 0.9, 0.75, 0.5)  # for each score, the plan finds the thresholds that keep these shares of hours
 
-# The reason is null for accepted rows. A vote's row has two records, and is rejected if either of them is.
-_ROWS_BY_REASON_SQL = """
-    SELECT reason, count(*) FROM (
-        SELECT verdict.reason FROM records WHERE role = 'clip'
-        UNION ALL
-        SELECT min(verdict.reason) FROM records WHERE role <> 'clip' GROUP BY source, row
-    )
-    GROUP BY reason ORDER BY reason"""
 _KEPT_SECONDS_SQL = """
     SELECT coalesce(sum(seconds), 0)
     FROM (SELECT DISTINCT id, seconds FROM records WHERE role = 'clip' AND verdict IS NULL)"""
@@ -86,7 +79,7 @@ def plan(
         with open_database(records=gather_records(partitions)) as db:
             dry_stages = [stage for group in dry_groups for stage in group.stages]
             missing_work = {stage: _missing_work(db, stage, partitions) for stage in dry_stages}
-            reject_counts = dict(db.rows(_ROWS_BY_REASON_SQL))
+            reject_counts = count_rows_by_reason(db)
             input_counts = count_stage_inputs(db, config.publish.stages)
             recordings = total_recordings(db, partitions)
             unapplied_edits = []

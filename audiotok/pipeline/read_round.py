@@ -23,5 +23,6 @@ def read_round(run: Run, config: RunConfig, previous: IngestRound | None) -> Ing
     ingest_config = replace(ingest_config, filters=run.with_shared_reads(ingest_config.filters))
     ingested = ingest(ingest_config, previous)
     ingested = split_to_fit_audio_cache(ingested, config.probe, run.runner)
-    run.progress.set_total_records(ingested.ingest_totals.records)
+    totals = ingested.ingest_totals
+    run.progress.set_total_records(totals.records - totals.other_shards_records)
     return ingested

@@ -22,14 +22,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from audiotok.errors import AudiotokError
 from audiotok.ingest.read_sources import IngestConfig
 from audiotok.io.scratch import scratch_folder
 from audiotok.models.checkpoints import ModelPins
 from audiotok.pipeline.edited_code import EditedCodeCheck
 from audiotok.pipeline.gpu_guess import expects_gpu
 from audiotok.pipeline.recipe import Recipe, RecipeLike, load_recipe
-from audiotok.pipeline.run_config import CheckedRecipe, RunOptions, build_run_config
+from audiotok.pipeline.run_config import CheckedRecipe, build_run_config
+from audiotok.pipeline.run_options import GPU, RunOptions, RunPart, check_options, parse_step_names
+from audiotok.pipeline.run_part import check_part_recomputes, restrict_to_part
 from audiotok.pipeline.wiring import wire_recipe
 from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.recipe.plugins import catching_plugin_errors
@@ -63,29 +64,6 @@ def get_open_run(run_id: str) -> "Run":
         raise InterruptedError(f"The run {run_id} has ended, or belongs to another process.") from None
 
 
-def parse_step_names(recompute: Sequence[str]) -> list[str]:
-    """Split step names at commas and spaces: ["mel, codec", "clap"] gives ["mel", "codec", "clap"]."""
-    text = recompute if isinstance(recompute, str) else " ".join(recompute)
-    return text.replace(",", " ").split()
-
-
-def check_options(recipe: Recipe, recompute: Sequence[str], limit: int | None) -> None:
-    """Raise AudiotokError if `recompute` names a step that the recipe does not have, or if `limit` is below 1."""
-    steps = ["ingest", "probe", *recipe.stages]
-    if any(source.cut for source in recipe.sources):
-        steps.append("cut")
-    if recipe.loudness:
-        steps.append("loudness")
-    if recipe.pairs:
-        steps.append("pairs")
-
-    for name in recompute:
-        if name not in steps:
-            raise AudiotokError(f"Cannot recompute '{name}': this recipe's stages are {', '.join(steps)}.")
-    if limit is not None and limit < 1:
-        raise AudiotokError(f"The row limit is {limit}; it should be 1 or more.")
-
-
 class Run:
     """One open run of a recipe. Use it in a `with` block, which closes it.
 
@@ -101,14 +79,17 @@ class Run:
         *,
         dry: bool = False,
         workers: Workers | None = None,
+        part: RunPart | None = None,
     ) -> None:
         """Check the recipe, open what the run needs, and register the run so that `get_open_run` finds it.
 
         Unless the run is `dry`, this also loads each model that has no stored results, and takes a lease on the store.
         `recompute` names the steps whose stored results are ignored. `limit` is the most rows to read from each source.
+        With a `part`, the run's `config` has only that part's steps.
         """
         self.recipe = load_recipe(recipe)
-        self._options = RunOptions(parse_step_names(recompute), limit, dry)
+        self._options = RunOptions(parse_step_names(recompute), limit, dry, part)
+        self.part = part
         checked, pins = _check_recipe(self.recipe, self._options)
         self.id = checked.run_id
         self.store = checked.store
@@ -120,6 +101,9 @@ class Run:
         with ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder())
             self.config = build_run_config(checked, scratch)
+            if part:
+                self.config = restrict_to_part(self.config, part, self.recipe)
+                check_part_recomputes(self.config, self._options.recompute)
             self.progress = stack.enter_context(Progress(self.config.all_stages))
             # The lease and the decoded-audio cache are closed after the workers, so that no job outlives them.
             outlives_workers = stack.enter_context(ExitStack())
@@ -131,8 +115,9 @@ class Run:
             self._edited_code = EditedCodeCheck(
                 f"{self.store.uri}/models", self._wiring.groups, self.runner.has_stored_results
             )
-            if not dry:
+            if not dry and self.config.runs_models:
                 self._load_new_models()
+            if not dry:
                 self._start_writing_to_store(pins, outlives_workers)
             _open_runs[self.id] = self
             stack.callback(_open_runs.pop, self.id, None)
@@ -147,7 +132,8 @@ class Run:
     def _open_stage_runner(self, scratch: str, stack: ExitStack) -> StageRunner:
         """Return the run's StageRunner, with a decoded-audio cache that lasts until `stack` closes."""
         dry = self._options.dry
-        audio_specs = [] if dry else [stage.want for stage in self._wiring.stages if stage.want]
+        stages = [stage for stage in self.config.publish.stages if self.config.runs_models or not stage.has_model]
+        audio_specs = [] if dry else [stage.want for stage in stages if stage.want]
         cache_space = stack.enter_context(open_audio_cache_space(audio_specs, self._workers.audio_cache_bytes, scratch))
         output = scratch if dry else self.store.uri
         return StageRunner(self.store.uri, output, scratch, self.id, self._workers, self.progress, cache_space)
@@ -207,7 +193,7 @@ class Run:
     def uses_gpu(self, stages: Sequence[Stage[Any]]) -> bool:
         """Return True if one of the stages has a model, and the workers have a GPU or are expected to."""
         model_stage = next((stage for stage in stages if stage.has_model and stage.may_use_gpu), None)
-        if model_stage is None:
+        if model_stage is None or not self.config.runs_models:
             return False
         if self._workers_have_gpu is None:
             return expects_gpu(self.recipe, self.runner.rates.last_device(model_stage))
@@ -224,12 +210,15 @@ class Run:
         cpu_only_stage = next((stage for stage in self.config.all_stages if not stage.may_use_gpu), None)
         if cpu_only_stage and self.recipe.device == "cuda":
             warnings.append(f"{cpu_only_stage.name} runs on the CPU. For the GPU, install onnx-gpu in place of onnx.")
+        asks_for_gpu = self.part and self.part.asks_for(GPU, self.recipe)
+        if asks_for_gpu and not any(stage.has_model for stage in self.config.all_stages):
+            warnings.append(f"No stage of this recipe runs on a GPU, so `only: {GPU}` has no effect.")
         return [*warnings, *self._wiring.filters.warnings(self._absent_reads)]
 
     def finish(self) -> None:
         """Record which code computed the recomputed plug-in stages. Call this once every partition is processed."""
-        covers_whole_corpus = self._options.limit is None and not self._options.dry
-        if covers_whole_corpus:
+        leaves_clips_out = self._options.limit or (self.part and self.part.shard) or not self.config.runs_models
+        if not leaves_clips_out and not self._options.dry:
             self._edited_code.record_recomputed()
 
 
@@ -238,7 +227,7 @@ def _check_recipe(recipe: Recipe, options: RunOptions) -> tuple[CheckedRecipe, M
 
     Also return the pins (the exact revisions of the models), which are not yet saved.
     """
-    check_options(recipe, options.recompute, options.limit)
+    check_options(recipe, options.recompute, options.limit, options.part)
     export_folders = recipe.export_folders()
     store = Store(recipe.store)
     # Run ids sort by time. This one must sort after those of earlier runs, even if a machine's clock is wrong.

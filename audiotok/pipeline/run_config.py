@@ -20,18 +20,21 @@ Terms:
 """
 
 import math
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from attrs import frozen
 
+from audiotok.ingest.corpus_shard import CorpusShard
 from audiotok.ingest.partitions import PARTITIONS_IN_FLIGHT
 from audiotok.ingest.read_sources import IngestConfig
 from audiotok.io import downloads
 from audiotok.io.export_overlap import ExportFolder
 from audiotok.outputs.exports.base import Export
 from audiotok.pipeline.recipe import Recipe
+from audiotok.pipeline.run_options import RunOptions
 from audiotok.pipeline.speaker_wiring import naming_group
 from audiotok.pipeline.wiring import MeasureRound, Wiring
 from audiotok.recipe.filters.filter_set import FilterSet
@@ -68,6 +71,7 @@ class RunConfig:
     pairs: PairsConfig
     publish: PublishConfig
     exports: Sequence[Export]
+    runs_models: bool = True  # False with `--only cpu`, which only looks up the results of stages that have a model
 
     @property
     def measure_groups(self) -> list[StageGroup]:
@@ -84,15 +88,6 @@ class RunConfig:
         inner_stages = [stage for group in self.groups for stage in group.inner_stages]
         probe_stages = [self.probe.digest, self.probe.header_probe, self.probe.probe]
         return [*probe_stages, *cut_stages, *self.publish.stages, *inner_stages]
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """The options that a run was started with."""
-
-    recompute: Sequence[str]  # the steps and stages whose stored results are ignored
-    limit: int | None  # read only this many rows of each source, and publish nothing
-    dry: bool  # write to the scratch folder, and not to the store
 
 
 @dataclass(frozen=True)
@@ -139,6 +134,9 @@ def _ingest_config(checked: CheckedRecipe, cache: TableCache, scratch: str) -> I
         # Limit the bytes of remote files in one partition. The download cache keeps for certain only the newest files
         # that fill half of its limit. The partitions that are in progress, and one more, must fit in that half.
         max_remote_bytes = downloads.cache_limit_bytes() / 2 / (PARTITIONS_IN_FLIGHT + 1)
+    corpus_shard = None
+    if part := checked.options.part:
+        corpus_shard = part.shard or CorpusShard(0, 1)
     return IngestConfig(
         readers=wiring.readers,
         filters=wiring.filters.after_ingest,
@@ -150,6 +148,9 @@ def _ingest_config(checked: CheckedRecipe, cache: TableCache, scratch: str) -> I
         scratch=scratch,
         export_folders=checked.export_folders,
         edits=wiring.edits,
+        corpus_shard=corpus_shard,
+        project_folder=posixpath.dirname(checked.store.uri),
+        names_clip_ids=bool(wiring.edits or wiring.filters.named_ids),
     )
 
 

@@ -11,6 +11,7 @@ Terms:
 - A staged version has its tables written, but is not yet published.
 - The store is held after a rollback to an older version: runs then publish nothing new.
 - A run is superseded if another run read the sources later than it did. It then publishes nothing.
+- A part is the work of a run that has `only` or `shard`. Its summary has the key "part".
 """
 
 from collections import Counter
@@ -20,8 +21,10 @@ from typing import Any
 
 from audiotok.outputs.exports.export_version import ExportResult, format_export_line
 from audiotok.outputs.report.durations import format_duration
+from audiotok.pipeline.part_totals import PartTotals
 from audiotok.pipeline.recipe import Recipe
 from audiotok.pipeline.run import Run
+from audiotok.pipeline.run_options import CPU
 from audiotok.steps.cut.cut_spans import SPEAKER_DURATION_COLUMNS, TEXT_DURATION_COLUMNS
 from audiotok.steps.merge.recording_totals import RecordingTotals
 from audiotok.steps.publish.ledger import StagedVersion
@@ -41,10 +44,13 @@ class RunOutcome:
     staged: StagedVersion | None = None  # the tables of the new version, before it is published
     published: PublishResult | None = None
     exports: list[ExportResult] = field(default_factory=list)
+    part: PartTotals | None = None  # A run of a part has this, and none of the above.
 
 
 def summarise(run: Run, outcome: RunOutcome) -> Summary:
-    """Return the dict that `audiotok run --json` prints. The run must have written its ledger (`outcome.staged`)."""
+    """Return the dict that `audiotok run --json` prints. The outcome must have its `staged` or its `part`."""
+    if outcome.part:
+        return _summarise_part(run, outcome.part)
     staged = outcome.staged
     published = outcome.published
     assert staged
@@ -66,6 +72,26 @@ def summarise(run: Run, outcome: RunOutcome) -> Summary:
         "duplicates": merged.duplicate_counts,
         "warnings": [warning for warning in warnings if warning],
         "exports": [export.summary for export in outcome.exports],
+    }
+
+
+def _summarise_part(run: Run, totals: PartTotals) -> Summary:
+    assert run.part
+    part: dict[str, Any] = {"only": list(run.part.only), "shard": str(run.part.shard) if run.part.shard else None}
+    if run.part.asks_for(CPU, run.recipe):
+        part |= {"waiting": totals.waiting_counts, "waiting_shards": totals.waiting_shards}
+    counts = summary_counts(
+        run, totals.rows, totals.reject_counts, run.runner.computed, totals.input_counts, totals.recordings
+    )
+    return {
+        "version": None,
+        "changed": False,
+        "held": False,
+        "part": part,
+        **counts,
+        "rates": run.runner.rates.summary(),
+        "warnings": [*run.warnings(), *totals.warnings, *run.runner.warnings],
+        "exports": [],
     }
 
 
@@ -153,6 +179,10 @@ def headline(summary: Summary) -> str:
     if _is_plan(summary):
         wrote = "stored its measures, and encoded nothing" if summary["measured"] else "wrote nothing"
         return f"A run would publish a version only if it differs from the current one. This plan {wrote}."
+    if part := summary.get("part"):
+        steps = f"only {', '.join(part['only'])}" if part["only"] else "every stage"
+        shard = f" for shard {part['shard']}" if part["shard"] else ""
+        return f"Ran {steps}{shard}. The results are stored, and a run of the whole recipe publishes them."
     if summary["version"] is None:
         return "Nothing was published."
     if summary["changed"]:
@@ -176,6 +206,8 @@ def summary_lines(summary: Summary) -> list[tuple[str, str]]:
     if any(duplicate_counts.values()):
         lines.append(("duplicates", _format_counts(duplicate_counts)))
     lines += _stage_lines(summary)
+    if waiting_counts := summary.get("part", {}).get("waiting"):
+        lines.append(("waiting", ", ".join(f"{count:,} for {step}" for step, count in waiting_counts.items())))
     if estimate := summary.get("estimate"):
         lines.append(("time", _format_estimate(estimate)))
     if pairs := summary.get("pairs"):

@@ -45,6 +45,8 @@ _RECORD_COLUMNS += ["reference", "reference_content"]  # Only the speaker step s
 # A wanted clip that has no caption gets its transcript as its caption. Every other record keeps its captions.
 _FILL_EMPTY_CAPTIONS_SQL = """
     if(wanted AND role = 'clip' AND captions = [] AND transcript IS NOT NULL, [transcript], captions)"""
+# This is the reason in the verdict of a record that `--only cpu` leaves for a GPU. The detail names the step.
+WAITING_FOR_GPU = "waiting_for_gpu"
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class StageGroup:
     sources: Sequence[str] = ()  # the sources whose records need these stages
     recompute: bool = False  # ignore the results of earlier runs
     amends: str | None = None  # the record column that the group sets: "gain_db", "captions" or "speaker"
+    waits_for_gpu: bool = False  # Compute no stage that has a model. A record that lacks such a result is set aside.
 
     @property
     def columns(self) -> list[Column]:
@@ -150,7 +153,7 @@ def run_stage_group(
     empty_caption_at = {}
     computed_count = 0
     for stage in group.stages:
-        lookup = _get_stage_results(stage, records, runner, partition.number, ingested_count, group.recompute, dry)
+        lookup = _get_stage_results(stage, records, runner, partition.number, ingested_count, group, dry)
         computed_count += lookup.computed_count
         stage_columns = _result_columns(stage, group, records, lookup)
         rejections = lookup.rejections
@@ -160,7 +163,11 @@ def run_stage_group(
                 empty_caption_at[stage.name] = _empty_caption_location(lookup)
         column_by_name |= stage_columns
         rejections_by_stage.append(rejections)
-    column_by_name[f"{group.name}_fault"] = pc.coalesce(*rejections_by_stage)
+    first_rejections = pc.coalesce(*rejections_by_stage)
+    column_by_name[f"{group.name}_fault"] = first_rejections
+    if group.waits_for_gpu:  # A summary must not count a waiting record's results as stored.
+        is_waiting = pc.equal(pc.struct_field(first_rejections, "reason"), WAITING_FOR_GPU).fill_null(False)
+        column_by_name |= {f"{stage.name}_wanted": pc.and_not(wanted, is_waiting) for stage in group.stages}
 
     return StageGroupResults(
         number=partition.number,
@@ -178,7 +185,7 @@ def _get_stage_results(
     runner: StageRunner,
     partition_number: int,
     ingested_count: int,
-    recompute: bool,
+    group: StageGroup,
     dry: bool,
 ) -> _StageLookup:
     """Look up one stage's results for a partition's records and, unless `dry`, compute the missing ones.
@@ -196,10 +203,16 @@ def _get_stage_results(
     runner_inputs = with_columns(inputs, {"key": result_keys(stage, inputs), "wanted": may_compute})
 
     audio_spec = stage.want  # the form of decoded audio that the stage reads, or None if it reads no decoded audio
+    recompute = group.recompute
     is_missing = None
+    is_waiting = None
     computed_count = 0
     if dry:
         results, is_missing = runner.find_missing(stage, runner_inputs, recompute)
+    elif group.waits_for_gpu and stage.has_model:
+        runner.derive_by_shortcuts(stage, runner_inputs)
+        runner.progress.add(stage.name, seen=ingested_count)
+        results, is_waiting = runner.find_missing(stage, runner_inputs, recompute)
     elif audio_spec:
         audio_cache = replace(runner.audio_cache_space.for_partition(partition_number), specs=(audio_spec,))
         results, computed_count = runner.get_or_compute(stage, runner_inputs, recompute, audio_cache, ingested_count)
@@ -212,6 +225,8 @@ def _get_stage_results(
     detail = f"{stage.name} takes up to {stage.longest_seconds:,.0f} s. Cut it into spans or windows."
     too_long_rejection = pa.scalar(("too_long", detail, True), REJECTION_TYPE)
     rejections = pc.if_else(is_too_long_and_not_stored, too_long_rejection, stored_rejections)
+    if is_waiting is not None:
+        rejections = pc.if_else(is_waiting, pa.scalar((WAITING_FOR_GPU, group.name, False), REJECTION_TYPE), rejections)
     return _StageLookup(results, rejections, is_missing, computed_count)
 
 

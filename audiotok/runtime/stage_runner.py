@@ -176,8 +176,7 @@ class StageRunner:
         the corpus) these inputs come from.
         """
         if not recompute:
-            for shortcut in self._usable_shortcuts(stage):
-                self._compute_missing(shortcut, self._shortcut_inputs(shortcut, inputs), is_shortcut=True)
+            self.derive_by_shortcuts(stage, inputs)
         return self._compute_missing(
             stage,
             self._add_upstream_outputs(stage, inputs),
@@ -185,6 +184,11 @@ class StageRunner:
             audio_cache=audio_cache,
             record_count=record_count,
         )
+
+    def derive_by_shortcuts(self, stage: Stage[Any], inputs: pa.Table) -> None:
+        """Store each wanted result that one of the stage's shortcuts can derive. The stage itself does not run."""
+        for shortcut in self._usable_shortcuts(stage):
+            self._compute_missing(shortcut, self._shortcut_inputs(shortcut, inputs), is_shortcut=True)
 
     @cached_property
     def _stored_folders(self) -> set[str]:

@@ -117,6 +117,7 @@ def test_flow_gives_the_same_results_when_all_task_data_is_pickled(
     plain = run(recipe("plain"))
     calls = copy_all_task_data(monkeypatch)
     copied = audiotok.run(recipe("copied"))
+    assert audiotok.run(recipe("copied"), only=["cpu"], shard="0/1")["part"]["waiting"] == {}
 
     assert set(calls) == {task.name for task in TASKS}
     assert calls["ingest"] > 1

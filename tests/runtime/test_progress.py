@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from audiotok.pipeline.run import parse_step_names
+from audiotok.pipeline.run_options import parse_step_names
 from audiotok.runtime.progress import Progress
 from tests.support.corpus import spoken
 

@@ -19,7 +19,7 @@ from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.history import roll_back
 from audiotok.store.verify import verify_store
 from audiotok.store.versions import Store
-from tests.support.corpus import contents, run, sound, voice, whole
+from tests.support.corpus import computed, contents, run, sound, voice, whole
 from tests.support.speaker_graphs import rttm, said_by, save_embedder, save_segmenter, talk
 from tests.support.transcription import transcriber
 from tests.support.vocabularies import save_small_tokenizer
@@ -222,6 +222,22 @@ class History:
         shutil.rmtree(self.corpus.store / "leases", ignore_errors=True)  # as its process lives on
         assert verify_store(Store(self.corpus.store), self.corpus.data().version)["problems"] == []
 
+    def split_the_work(self):
+        """Compute in parts, of which one may be lost. If none is, the run that publishes has nothing to compute."""
+        self.add()
+        self.add_recording()
+        self.chance.choice([self.change_recipe, self.edit_speakers, self.edit_text])()
+        current = self.corpus.data().version
+        self.run(only=[self.chance.choice(["cpu", "gpu", "probe", "cut", "speaker", "size", "codec"])])
+        count = self.chance.choice([2, 3])
+        lost = self.chance.choice([None, None, 0])
+        for index in set(range(count)) - {lost}:
+            self.run(shard=f"{index}/{count}")
+        assert self.corpus.data().version == current
+        summary = self.run()
+        assert lost is not None or not any([*computed(summary).values(), *summary["files"].values()])
+        return True
+
     def stumble(self):
         self.add()
         with suppress(OSError), failing("reading", self.chance.randrange(80), OSError(errno.EIO, "Input/output error")):
@@ -272,10 +288,10 @@ class History:
 
     STEPS = (
         *(add, edit, recaption, rename, delete, add_recording, edit_text, edit_speakers, edit_plugin, edit_export),
-        *(review, change_recipe, kill, stumble, race, damage, gc, roll_back),
+        *(review, change_recipe, kill, split_the_work, stumble, race, damage, gc, roll_back),
     )
 
-    def run(self, store="store", out="out", override_gates=True, recompute=()):
+    def run(self, store="store", out="out", override_gates=True, recompute=(), **part):
         rows = [["anchor.wav", "always", "voices/host.wav"], *([*row, ""] for row in self.rows.items())]
         self.corpus.table("clips.csv", "file_name,text,reference", rows)
         keys = dict(self.keys)
@@ -291,7 +307,7 @@ class History:
         call_cut = {"speakers": True, "min_seconds": 0.3, "segmentation_model": self.segmenter}
         sources = [*SOURCES, {"audio": "books", "cut": book_cut}, {"audio": "calls", "cut": call_cut}]
         recipe = self.corpus.recipe(store=store, sources=sources, plugins="own.py", exports=exports, **keys)
-        return run(recipe, override_gates=override_gates, recompute=recompute)
+        return run(recipe, override_gates=override_gates and not part, recompute=recompute, **part)
 
     def exported(self, out):
         """Return the exports' own files, but for those that name the version's number."""

@@ -72,6 +72,7 @@ class CutConfig:
     may_run_slow_models: bool = True  # This is False for a plan, which is to be quick.
     split_by_speaker: Collection[str] = ()  # The sources whose `group` is the speaker.
     edited_spans: Mapping[str, Sequence[Span]] = field(default_factory=dict)  # By recording id. They stay as they are.
+    waits_for_gpu: bool = False  # A recording that lacks a slow model's results is set aside, and is not cut.
 
     @classmethod
     def from_sources(

@@ -24,6 +24,7 @@ from audiotok.ingest.unused_sidecars import unused_beside_recordings
 from audiotok.io.counted_warnings import count_warnings
 from audiotok.io.scratch_tables import Table, with_columns, write_columns
 from audiotok.recipe.source_settings import CutSettings
+from audiotok.runtime.run_stage_group import WAITING_FOR_GPU
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.steps.cut.clip_speakers import CUT_FROM, fill_in_speakers
 from audiotok.steps.cut.cut_config import CutConfig
@@ -55,6 +56,8 @@ def cut_recordings(
     warnings: list[tuple[str, str]] = []
     for source, stages in config.sources.items():
         source_plans = SourcePlanner(records, source, config, prober, runner).plan_all(finder)
+        if config.waits_for_gpu:
+            source_plans = {row: _set_aside_if_unfinished(plan) for row, plan in source_plans.items()}
         warnings += _find_warnings(records, source_plans, stages.settings, finder)
         plan_by_row |= source_plans
     if not plan_by_row:
@@ -80,6 +83,13 @@ def cut_recordings(
         reused=not prober.computed,
         warnings=probed.warnings + count_warnings(warnings),
     )
+
+
+def _set_aside_if_unfinished(plan: CutPlan) -> CutPlan:
+    """Return the plan, or one that leaves the recording for a GPU if a slow model has yet to see it."""
+    if any(work and work.missing for work in (plan.windows, plan.segmentation)):
+        return CutPlan(plan.cut_by, BadInput(WAITING_FOR_GPU, "cut"))
+    return plan
 
 
 def _find_warnings(

@@ -19,6 +19,7 @@ from audiotok.models.speech.alignment.sentence_cuts import NOT_IN_TEXT, TEXT_MIS
 from audiotok.models.speech.cutting import Excerpt, length_reject_reason
 from audiotok.models.speech.speakers.turns import NOT_IN_RTTM, OVERLAP, SEVERAL_SPEAKERS
 from audiotok.recipe.source_settings import CutSettings
+from audiotok.runtime.run_stage_group import WAITING_FOR_GPU
 from audiotok.steps.cut.cut_config import CutConfig
 from audiotok.steps.cut.cut_plans import CUT_BY_VAD, CutPlan
 
@@ -89,7 +90,8 @@ def apply_plans(records: pa.Table, plans: Mapping[int, CutPlan], config: CutConf
         cut_by = plans[row].cut_by
         excerpts = plans[row].excerpts
         if isinstance(excerpts, BadInput):
-            rejection = _rejection(excerpts.reason, f"{cut_by}: {excerpts.detail}", broken=True)
+            detail = excerpts.detail if excerpts.reason == WAITING_FOR_GPU else f"{cut_by}: {excerpts.detail}"
+            rejection = _rejection(excerpts.reason, detail, broken=True)
             spans.append({"input_row": row, "verdict": rejection})
             continue
 

@@ -73,6 +73,19 @@ def count_rows_read(partitions: Sequence[ProcessedPartition]) -> dict[str, int]:
     return counts
 
 
+def count_rows_by_reason(db: Database) -> dict[Any, int]:
+    """Return the number of rows that were rejected for each reason. The accepted rows are counted under None."""
+    # A vote's row has two records, and is rejected if either of them is.
+    query = """
+        SELECT reason, count(*) FROM (
+            SELECT verdict.reason FROM records WHERE role = 'clip'
+            UNION ALL
+            SELECT min(verdict.reason) FROM records WHERE role <> 'clip' GROUP BY source, row
+        )
+        GROUP BY reason ORDER BY reason"""
+    return dict(db.rows(query))
+
+
 def empty_caption_locations(partitions: Sequence[ProcessedPartition]) -> dict[str, Any]:
     """Return, for each stage that reads only captions, the shard and row of its result for the empty caption.
 

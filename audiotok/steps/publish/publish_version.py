@@ -32,6 +32,7 @@ from audiotok.steps.publish.version_contents import (
 from audiotok.store import concurrent_runs
 from audiotok.store.damage import known_damaged_shards
 from audiotok.store.diff import changes_since
+from audiotok.store.recompute_markers import existing_markers
 from audiotok.store.rejects import save_rejects
 from audiotok.store.table_cache import WANTED_SHARDS_FILE
 from audiotok.store.versions import Store, Version
@@ -94,7 +95,7 @@ class _Publisher:
         current = self._store.current()
         if current and current.number >= number:  # another run published between those two calls
             return None
-        _record_unpublished_shards(self._store, self._shard_paths, current)
+        unpublished_shards = _record_unpublished_shards(self._store, self._shard_paths, current)
 
         # After a rollback, runs publish nothing until the user overrides the gates.
         is_rollback = bool(current and current.manifest.get("rolled_back_to"))
@@ -104,7 +105,9 @@ class _Publisher:
             return PublishResult(current, reused=True, superseded=True)
         refuse_empty(self._db)
 
-        must_publish = self._config.recomputed or is_rollback
+        # An earlier run may have recomputed results and published nothing, as with `only`, `shard` or `limit`.
+        has_recomputed_shards = bool(existing_markers([f"{self._store.uri}/{path}" for path in unpublished_shards]))
+        must_publish = self._config.recomputed or has_recomputed_shards or is_rollback
         if current and not must_publish and _is_intact_and_identical(self._store, current, self._manifest):
             result = self._reuse(current, number)
         else:
@@ -209,8 +212,8 @@ def _strip_locations(value: Any, project_folder: str) -> Any:
     return posixpath.basename(value)
 
 
-def _record_unpublished_shards(store: Store, shard_paths: set[str], current: Version | None) -> None:
-    """Record which of this run's shards (files of stage results) the `current` version does not list.
+def _record_unpublished_shards(store: Store, shard_paths: set[str], current: Version | None) -> set[str]:
+    """Record and return which of this run's shards (files of stage results) the `current` version does not list.
 
     `gc` keeps the recorded shards. So the run's work is not lost if something now stops it from publishing.
     """
@@ -223,3 +226,4 @@ def _record_unpublished_shards(store: Store, shard_paths: set[str], current: Ver
     uri = f"{store.uri}/{WANTED_SHARDS_FILE}"
     if file_contents != files.read_json_or_empty(uri):
         files.write_json(uri, file_contents)
+    return unpublished
