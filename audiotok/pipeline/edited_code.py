@@ -39,6 +39,7 @@ class EditedCodeCheck:
         # Both map the URI of a stage's JSON file to the digests that are to be written there.
         self._first_use: dict[str, dict[str, str]] = {}
         self._recomputed: dict[str, dict[str, str]] = {}
+        self.edited_and_recomputed: list[Stage[Any]] = []
         for group in groups:
             for stage in group.stages:
                 definition = stage.function if isinstance(stage, FunctionStage) else type(stage)
@@ -51,13 +52,14 @@ class EditedCodeCheck:
                     self._first_use[uri] = current_digests
                 elif group.recompute:
                     self._recomputed[uri] = current_digests
+                    if _edited_names(recorded_digests, current_digests):
+                        self.edited_and_recomputed.append(stage)
                 else:
                     self._warn_of_edits(group.name, recorded_digests, current_digests)
 
     def _warn_of_edits(self, group_name: str, recorded: dict[str, str], current: dict[str, str]) -> None:
         """Add a warning if any digest changed. Both dicts map the name of a function or constant to its digest."""
-        edited_names = [name for name in sorted(current) if name in recorded and recorded[name] != current[name]]
-        if edited_names:
+        if edited_names := _edited_names(recorded, current):
             shown_names = ", ".join(edited_names[:_MAX_NAMES_SHOWN])
             self.warnings.append(
                 f"The stage {group_name} uses {shown_names}, which changed after its stored "
@@ -73,3 +75,7 @@ class EditedCodeCheck:
         """Write the digests of the recomputed stages. Call this once the whole corpus has been through them."""
         for uri, digests in self._recomputed.items():
             files.write_json(uri, digests)
+
+
+def _edited_names(recorded: dict[str, str], current: dict[str, str]) -> list[str]:
+    return [name for name in sorted(current) if name in recorded and recorded[name] != current[name]]

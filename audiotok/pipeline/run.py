@@ -36,7 +36,7 @@ from audiotok.recipe.filters.filter_set import FilterSet
 from audiotok.recipe.plugins import catching_plugin_errors
 from audiotok.runtime.audio_cache_space import open_audio_cache_space
 from audiotok.runtime.progress import Progress
-from audiotok.runtime.stage_runner import StageRunner, index_file_name
+from audiotok.runtime.stage_runner import StageRunner, index_file_name, results_folder
 from audiotok.runtime.workers.base import Workers
 from audiotok.runtime.workers.dask_cluster import DaskWorkers
 from audiotok.runtime.workers.jobs import PickledStage
@@ -47,6 +47,7 @@ from audiotok.steps.pairs.build_pairs import PairsConfig
 from audiotok.steps.publish.version_contents import PublishConfig
 from audiotok.store import concurrent_runs
 from audiotok.store.leases import hold_lease, new_run_id, order_after_stored_runs
+from audiotok.store.recompute_markers import distrust_results_before
 from audiotok.store.selection import find_selected_column
 from audiotok.store.table_cache import TableCache
 from audiotok.store.versions import Store
@@ -218,8 +219,12 @@ class Run:
     def finish(self) -> None:
         """Record which code computed the recomputed plug-in stages. Call this once every partition is processed."""
         leaves_clips_out = self._options.limit or (self.part and self.part.shard) or not self.config.runs_models
-        if not leaves_clips_out and not self._options.dry:
-            self._edited_code.record_recomputed()
+        if leaves_clips_out or self._options.dry:
+            return
+        # The old code's results remain for clips that are absent or rejected now, and such a clip may come back.
+        for stage in self._edited_code.edited_and_recomputed:
+            distrust_results_before(self.id, f"{self.store.uri}/{results_folder(stage)}")
+        self._edited_code.record_recomputed()
 
 
 def _check_recipe(recipe: Recipe, options: RunOptions) -> tuple[CheckedRecipe, ModelPins]:

@@ -18,6 +18,14 @@ def mark_as_recomputed(shard_uri: str) -> None:
     files.write_json(shard_uri + MARKER_SUFFIX, {})
 
 
+def distrust_results_before(run_id: str, folder: str) -> None:
+    """Make later runs ignore all the results in a stage's folder that are older than this run.
+
+    This writes the marker of a shard that never existed, which has the same effect as a lost one.
+    """
+    mark_as_recomputed(f"{folder}/{run_id}-all")
+
+
 def oldest_trusted_run(file_names: Iterable[str], intact_shards: Container[str]) -> str:
     """Return the start time of the last run that lost a recomputed shard, as in a run's id, or "" if none did.
 

@@ -252,3 +252,15 @@ def test_caption_that_an_earlier_row_gave_counts_once_in_every_column_of_its_cli
     [clip] = tones.data()
     assert clip["captions"] == ["a", "b c", "d e f"]
     assert (len(clip["text_pool"]), clip["text_tokens"]) == (3, sorted(set(clip["text_tokens"])))
+
+
+def test_clip_that_was_filtered_out_during_a_recompute_does_not_keep_the_old_code_s_result(corpus):
+    plugin = "import audiotok\nSTEP = {}\naudiotok.register_stage('size')(lambda audio: {{'n': len(audio) // STEP}})"
+    keys = {"plugins": "own.py", "stages": {"size": {}}}
+    corpus.captioned(2)
+    (corpus.root / "own.py").write_text(plugin.format(100))
+    corpus.run(**keys)
+    (corpus.root / "own.py").write_text(plugin.format(800))
+    run(corpus.recipe(filters={"min_seconds": 0.32}, **keys), recompute=["size"])
+    assert computed(corpus.run(**keys)) == {"size": 1}
+    assert [clip["n"] for clip in corpus.data()] == [6, 7]
