@@ -1,6 +1,6 @@
 """Run the flow in this process. It uses the Prefect server that is configured, or else starts a temporary one.
 
-Prefect is imported inside the functions, since importing it takes seconds.
+Prefect and the pipeline are imported inside the functions, since that takes seconds, during which a server can start.
 """
 
 import atexit
@@ -10,13 +10,14 @@ import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from audiotok.errors import AudiotokError
-from audiotok.io import files
-from audiotok.pipeline.recipe import RecipeLike, load_recipe, to_yaml_types
-from audiotok.pipeline.run_options import check_options, parse_part, parse_step_names
+
+if TYPE_CHECKING:
+    from audiotok.flows.server_process import StartingServer
+    from audiotok.pipeline.recipe import RecipeLike
 
 NO_ANALYTICS = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "DO_NOT_TRACK": "1"}
 _TEMPORARY_SERVER_SETTINGS: dict[Any, Any] = {
@@ -28,7 +29,7 @@ log = logging.getLogger("audiotok")
 
 
 def run(
-    recipe: RecipeLike,
+    recipe: "RecipeLike",
     recompute: Sequence[str] = (),
     limit: int | None = None,
     override_gates: bool = False,
@@ -46,16 +47,33 @@ def run(
 
     The flow runs on the Prefect server that is configured. If there is none, a temporary server is started.
     """
-    recompute = parse_step_names(recompute)
-    only = parse_step_names(only or ())
-    part = parse_part(only, shard, override_gates)
-    check_options(load_recipe(recipe), recompute, limit, part)  # so that a mistake is reported before Prefect starts
     # Prefect reads these variables when it is imported, so they are set first.
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+    with ExitStack() as stack:
+        server = _use_a_server(stack)
 
-    from audiotok.flows.main import audiotok
+        from audiotok.flows.main import audiotok
+        from audiotok.io import files
+        from audiotok.pipeline.recipe import load_recipe, to_yaml_types
+        from audiotok.pipeline.run_options import check_options, parse_part, parse_step_names
+        from audiotok.tasks.prepare import prepared_early
+
+        recompute = parse_step_names(recompute)
+        only = parse_step_names(only or ())
+        part = parse_part(only, shard, override_gates)
+        if server:  # Check the recipe, its tables and its models while the server starts.
+            stack.enter_context(prepared_early(recipe, recompute, limit, part))
+            server.wait_until_ready()
+        else:  # A typing mistake should not appear on a shared server as a failed run.
+            check_options(load_recipe(recipe), recompute, limit, part)
+        recipe_parameter = to_yaml_types(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
+        return audiotok(recipe_parameter, recompute, limit, override_gates, only, shard)
+
+
+def _use_a_server(stack: ExitStack) -> "StartingServer | None":
+    """Point Prefect at a server until `stack` closes. Return the server if it is a temporary one."""
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     settings_to_reset = set()
     configured_url = get_current_settings().api.url
@@ -68,11 +86,12 @@ def run(
         )
         settings_to_reset = {PREFECT_API_URL}
 
-    with temporary_settings(_TEMPORARY_SERVER_SETTINGS, restore_defaults=settings_to_reset) as settings:
-        api_url = settings.api.url or _temporary_server_url()
-        with temporary_settings({PREFECT_API_URL: api_url}):
-            recipe_parameter = to_yaml_types(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
-            return audiotok(recipe_parameter, list(recompute), limit, override_gates, only, shard)
+    settings = stack.enter_context(temporary_settings(_TEMPORARY_SERVER_SETTINGS, restore_defaults=settings_to_reset))
+    if settings.api.url:
+        return None
+    server = _temporary_server()
+    stack.enter_context(temporary_settings({PREFECT_API_URL: server.api_url}))
+    return server
 
 
 def is_local(api_url: str) -> bool:
@@ -97,18 +116,17 @@ def unreachable_server_error(api_url: str) -> AudiotokError:
 
 
 @cache
-def _temporary_server_url() -> str:
-    """Start, on the first call, a Prefect server that lasts as long as this process. Return its API's URL."""
+def _temporary_server() -> "StartingServer":
+    """Start, on the first call, a Prefect server that lasts as long as this process. Do not wait for it."""
     from prefect.settings import get_current_settings
 
     from audiotok.flows.server_database import database_environment
-    from audiotok.flows.server_process import api_url_of, running_server
+    from audiotok.flows.server_process import starting_server
 
     prefect_settings = get_current_settings().to_environment_variables(exclude_unset=True)
     environment = dict(os.environ) | prefect_settings | database_environment() | {"PREFECT_UI_ENABLED": "0"}
     listener = socket.create_server(("127.0.0.1", 0))  # port 0 picks any free port
-    api_url = api_url_of(listener)
     stack = ExitStack()  # this keeps the server running after the function returns, and stops it at exit
-    stack.enter_context(running_server(listener, environment, is_temporary=True))
+    server = stack.enter_context(starting_server(listener, environment, is_temporary=True))
     atexit.register(stack.close)
-    return api_url
+    return server

@@ -32,7 +32,7 @@ from audiotok.runtime.run_stage_group import StageGroup, StageGroupResults
 from audiotok.steps.filter import FilteredPartition
 from audiotok.steps.merge.corpus_records import ProcessedPartition
 from audiotok.steps.speakers.speaker_group import SpeakerGroup
-from audiotok.tasks.artifacts import RunPage, logs_in_ui
+from audiotok.tasks.artifacts import RunPage
 from audiotok.tasks.clap import clap
 from audiotok.tasks.codec import codec
 from audiotok.tasks.count import count
@@ -49,6 +49,7 @@ from audiotok.tasks.policy import limit_partitions_in_flight
 from audiotok.tasks.prepare import prepare
 from audiotok.tasks.probe import probe
 from audiotok.tasks.publish import publish
+from audiotok.tasks.run_log import logs_in_ui
 from audiotok.tasks.speaker import speaker
 from audiotok.tasks.stage import stage
 

@@ -36,6 +36,9 @@ _SERVER_DEFAULTS = {
     # Prefect frees a run's concurrency slot when the run's lease on it expires. If leases were kept in memory, the
     # slot would stay taken for ever after the server restarts.
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+    # Without these two, `prefect deployment run --watch` shows no log lines, and so no summary.
+    "PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED": "true",
+    "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "true",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
 }
 

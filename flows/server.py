@@ -9,13 +9,17 @@ arguments.
 """
 
 import asyncio
+import fcntl
+import gc
 import os
 import socket
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 # These are the types of ASGI, the standard interface between a Python web server and an application.
@@ -89,21 +93,45 @@ def retry_when_busy(app: App) -> App:
 
 def _serve(socket_fd: int, *, is_temporary: bool) -> None:
     """Serve on an inherited socket until standard input closes, which happens however the parent process ends."""
-    import uvicorn
-    from prefect.server.api.server import create_app
-
-    app = retry_when_busy(create_app(ephemeral=is_temporary, final=True))
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
+    server = None
 
     def stop_when_stdin_closes() -> None:
         """Wait for standard input to close, ask the server to stop, and end the process if that takes too long."""
         os.read(sys.stdin.fileno(), 1)  # the parent never writes, so this blocks until the pipe closes
-        server.should_exit = True
-        time.sleep(SHUTDOWN_SECONDS)
+        if server:  # Otherwise the database has not been opened yet, and there is nothing to wait for.
+            server.should_exit = True
+            time.sleep(SHUTDOWN_SECONDS)
         os._exit(1)
 
     threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
+    # These imports create about a million objects that stay alive. Python would search them for garbage many times.
+    gc.disable()
+    import uvicorn
+    from prefect.server.api.server import create_app
+    from prefect.settings import get_current_settings
+
+    app = retry_when_busy(create_app(ephemeral=is_temporary, final=True))
+    gc.freeze()
+    gc.enable()
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            with _startup_lock(get_current_settings().home):
+                await super().startup(sockets)
+
+    server = Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
     server.run([socket.socket(fileno=socket_fd)])
+
+
+@contextmanager
+def _startup_lock(prefect_home: Path) -> Iterator[None]:
+    """Make servers that start together take turns, as those of several shards do. Each may create the database."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # The folder may be read-only, or its file system may have no locks.
+            prefect_home.mkdir(parents=True, exist_ok=True)
+            lock_file = stack.enter_context((prefect_home / "audiotok-server.lock").open("a"))
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
+        yield
 
 
 if __name__ == "__main__":

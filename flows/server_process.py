@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import IO
 
 import httpx
@@ -40,14 +41,46 @@ def running_server(
     `listener` is a socket that is already bound. The server takes it over, and this process's copy is closed. A
     temporary server has no UI and no scheduler.
     """
+    with starting_server(listener, environment, is_temporary=is_temporary) as server:
+        server.wait_until_ready()
+        yield server.process
+
+
+@dataclass(frozen=True)
+class StartingServer:
+    """A server whose process has been started, but which may not respond yet."""
+
+    process: "subprocess.Popen[bytes]"
+    api_url: str
+    log_file: IO[bytes]
+
+    def wait_until_ready(self) -> None:
+        """Wait until the server responds. If it exits or takes too long, raise AudiotokError with its log's end."""
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                httpx.get(f"{self.api_url}/health", timeout=10, trust_env=False)  # ignore any proxy in the environment
+            except httpx.TransportError:
+                time.sleep(0.1)
+            else:
+                return
+        self.log_file.seek(0)
+        log_text = self.log_file.read().decode(errors="replace")
+        raise AudiotokError(f"Prefect's server did not start: {log_text[-_LOG_TAIL_CHARACTERS:]}")
+
+
+@contextmanager
+def starting_server(
+    listener: socket.socket, environment: Mapping[str, str], *, is_temporary: bool
+) -> Iterator[StartingServer]:
+    """Do what `running_server` does, but yield at once, so that the caller can work while the server starts."""
     api_url = api_url_of(listener)
     with tempfile.TemporaryFile() as log_file:
-        server = _start_server(listener, environment, log_file, is_temporary=is_temporary)
+        process = _start_server(listener, environment, log_file, is_temporary=is_temporary)
         try:
-            _wait_until_ready(server, api_url, log_file)
-            yield server
+            yield StartingServer(process, api_url, log_file)
         finally:
-            _stop_server(server)
+            _stop_server(process)
 
 
 def _start_server(
@@ -69,21 +102,6 @@ def _start_server(
     finally:
         listener.close()
         signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
-
-
-def _wait_until_ready(server: "subprocess.Popen[bytes]", api_url: str, log_file: IO[bytes]) -> None:
-    """Wait until the server responds. If it exits or takes too long, raise AudiotokError with the end of its log."""
-    deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        try:
-            httpx.get(f"{api_url}/health", timeout=10, trust_env=False)  # ignore any proxy in the environment
-        except httpx.TransportError:
-            time.sleep(0.1)
-        else:
-            return
-    log_file.seek(0)
-    log_text = log_file.read().decode(errors="replace")
-    raise AudiotokError(f"Prefect's server did not start: {log_text[-_LOG_TAIL_CHARACTERS:]}")
 
 
 def _stop_server(server: "subprocess.Popen[bytes]") -> None:

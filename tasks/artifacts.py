@@ -1,6 +1,6 @@
-"""Fill a run's page in Prefect's UI with its progress, its summary, a sample of its rejected rows, and its log.
+"""Fill a run's page in Prefect's UI with its progress, its summary and a sample of its rejected rows.
 
-The first three are Prefect artifacts: cards that the UI shows for a flow run.
+These are Prefect artifacts: cards that the UI shows for a flow run.
 
 Terms:
 
@@ -15,13 +15,12 @@ import contextvars
 import logging
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self, cast
 from uuid import UUID
 
 import httpx
-from prefect import get_run_logger
 from prefect.artifacts import (
     create_markdown_artifact,
     create_progress_artifact,
@@ -37,6 +36,7 @@ from audiotok.pipeline.run_config import RunConfig
 from audiotok.pipeline.summary import RunOutcome, Summary, headline, rejects_command, summarise, summary_lines
 from audiotok.steps.publish.ledger import StagedVersion
 from audiotok.tasks.policy import begun_tasks
+from audiotok.tasks.run_log import log_text
 
 # Each update of the progress bar is an event on the run's timeline, so the updates slow down over a long run.
 UPDATE_SECONDS = 3.0, 30.0  # the first interval, and the longest
@@ -82,8 +82,7 @@ class RunPage:
     def __enter__(self) -> Self:
         """Create the progress bar, and start a thread that updates it. On a retry, delete the old artifacts first."""
         begun_tasks.set(self._begun_tasks)  # each task adds its name to this set when it begins
-        if flow_run.run_count > 1:
-            _delete_artifacts_of_earlier_attempts()
+        delete_artifacts_of_earlier_attempts()
         percent, description = self._current_progress()
         self._progress_artifact = cast(UUID, create_progress_artifact(percent, _PROGRESS_KEY, description))
         self._shown_progress = (percent, description)
@@ -93,21 +92,18 @@ class RunPage:
         return self
 
     def __exit__(self, _error_type: object, error: BaseException | None, _traceback: object) -> None:
-        """Stop the updates, and show the final progress, the rejected rows and the summary. Log it on success."""
+        """Stop the updates, and show the final progress, the rejected rows and the summary. Also log the summary."""
         self._ended.set()
         self._updater.join()
         summary = summarise(self.run, self.outcome) if self.run and (self.outcome.staged or self.outcome.part) else None
         title = self._final_title(summary, error)
         lines = self._final_lines(summary, error)
-        table = _markdown_table(("part", "result"), lines) if lines else ""
 
         with suppress(httpx.HTTPError):  # a page that cannot be written must not hide how the run ended
             self._show_progress(self._percent if error else 100, title)
             if self.outcome.staged:  # also after an error: when a gate fails, the user most needs the rejected rows
                 _create_rejects_artifact(self.outcome.staged, self._rejects_command)
-            create_markdown_artifact(f"## {title}\n\n{table}", key=_SUMMARY_KEY, description=title)
-        if not error:
-            get_run_logger().info("\n".join([title, *(f"{label}: {line}" for label, line in lines)]))
+        show_summary(title, lines)
 
     def _final_title(self, summary: Summary | None, error: BaseException | None) -> str:
         """Return the summary's heading: what was published, and whether the run failed, was stopped or was a trial."""
@@ -170,6 +166,14 @@ class RunPage:
             self._shown_progress = (percent, description)
 
 
+def show_summary(title: str, lines: Sequence[tuple[str, str]]) -> None:
+    """Put a summary on the current flow run's page, and in its log, where `prefect deployment run --watch` shows it."""
+    table = _markdown_table(("part", "result"), lines) if lines else ""
+    with suppress(httpx.HTTPError):  # a page that cannot be written must not hide how the run ended
+        create_markdown_artifact(f"## {title}\n\n{table}", key=_SUMMARY_KEY, description=title)
+    log_text(logging.INFO, "\n".join([title, *(f"{label}: {line}" for label, line in lines)]))
+
+
 def _describe_task_order(config: RunConfig, begun_task_names: Collection[str]) -> str:
     """Return the tasks that ran, in order, such as "ingest → probe → filter → mel, codec → merge".
 
@@ -188,8 +192,10 @@ def _describe_task_order(config: RunConfig, begun_task_names: Collection[str]) -
     return " → ".join(", ".join(level) for level in begun_levels if level)
 
 
-def _delete_artifacts_of_earlier_attempts() -> None:
+def delete_artifacts_of_earlier_attempts() -> None:
     """Delete this flow run's artifacts. A retry keeps the run's id, and the old ones would contradict the new."""
+    if flow_run.run_count <= 1:
+        return
     own_artifacts = ArtifactFilter(
         flow_run_id=ArtifactFilterFlowRunId(any_=[UUID(flow_run.id)]),
         key=ArtifactFilterKey(any_=[_PROGRESS_KEY, _REJECTS_KEY, _SUMMARY_KEY]),
@@ -234,27 +240,3 @@ def _escape_markdown(text: str) -> str:
     longest_backtick_run = max((len(backticks) for backticks in re.findall("`+", text)), default=0)
     fence = "`" * (longest_backtick_run + 1)
     return f"{fence} {' '.join(text.splitlines())} {fence}"
-
-
-@contextmanager
-def logs_in_ui() -> Iterator[None]:
-    """Send the library's log lines to the flow run's own logger, so that they appear in Prefect's UI."""
-    run_logger = get_run_logger()
-
-    class ForwardToRunLogger(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            run_logger.log(record.levelno, "%s", record.getMessage())
-
-    library_logger = logging.getLogger("audiotok")
-    original_level = library_logger.level
-    original_propagate = library_logger.propagate
-    handler = ForwardToRunLogger()
-    library_logger.setLevel(logging.INFO)
-    library_logger.propagate = False
-    library_logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        library_logger.removeHandler(handler)
-        library_logger.setLevel(original_level)
-        library_logger.propagate = original_propagate

@@ -4,6 +4,8 @@ Each command is a function in one of the `*_commands` modules, and its docstring
 what it needs only when it runs, so that `audiotok --help` is quick.
 """
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -78,6 +80,8 @@ def main(args: Sequence[str] | None = None) -> None:
 
     An error is printed as one line. Set the environment variable AUDIOTOK_TRACEBACK to see its traceback.
     """
+    if args is None:
+        atexit.register(gc.freeze)  # Otherwise Python spends a second at exit looking for garbage among its modules.
     # As the entry point, this does not restore the handlers, because the cleanup at exit still needs them.
     with nullcontext() if args is None else _restore_logging_and_signals():
         _log_to_stderr()

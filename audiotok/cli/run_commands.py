@@ -51,6 +51,7 @@ def run(
     shard: Shard = None,
 ) -> None:
     """Run a recipe. No Prefect server is needed."""
+    print("Checking the recipe, its tables and its models.", file=sys.stderr)
     # Keep Prefect's own log lines and tracebacks off the terminal. They still reach its UI.
     # Prefect reads this setting when it is imported.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")

@@ -159,7 +159,8 @@ def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tm
     corpus, api = Corpus(tmp_path), servers.Api(port := servers.free_port())
     new_user = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
     schedule = "--cron", "30 3 1 1 *", "--timezone", "Asia/Seoul"
-    with background("audiotok", "serve", with_votes(corpus), "--port", port, *schedule, env=new_user) as serve:
+    recipe = with_votes(corpus, exports=[{"format": "dpo", "to": "out/[/b][red]"}])
+    with background("audiotok", "serve", recipe, "--port", port, *schedule, env=new_user) as serve:
         until(lambda: "Serving" in serve.output() or serve.poll() is not None, 240)
         deployments = {deployment["name"]: deployment for deployment in api.find("deployments")}
         assert {name: it["parameters"] for name, it in deployments.items()} == {
@@ -167,8 +168,13 @@ def test_serve_starts_a_server_runs_its_deployments_and_leaves_nothing_behind(tm
         }
         [nightly] = deployments["nightly"]["schedules"]
         assert (nightly["schedule"]["cron"], nightly["schedule"]["timezone"]) == schedule[1::2]
-        assert deployment_run(env=new_user).returncode == 0, serve.output()
-        assert len(audiotok.open_pairs(tmp_path / "out")) == 1
+        watched = deployment_run(env=new_user | {"COLUMNS": 500})
+        assert watched.returncode == 0, serve.output()
+        summary = watched.stdout.partition("Published version 1.")[2]
+        assert "rows: 5 read, 4 accepted, 1 rejected" in summary
+        assert f"dpo: {tmp_path}/out/[/b][red] (written" in summary
+        assert "task-run" not in summary
+        assert len(audiotok.open_pairs(tmp_path / "out/[/b][red]")) == 1
 
         # As the UI starts runs: with no retries of its own, and here many at once, so that the database is busy.
         later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2099-01-01T00:00:00Z"}}
@@ -401,3 +407,30 @@ def test_sigterm_to_every_process_of_a_run_with_no_server_ends_it_at_once(tmp_pa
     assert len(family) >= 2
     assert not [member for member in family if servers.is_alive(member)]
     assert not list(corpus.store.glob("leases/*"))
+
+
+def test_models_are_checked_once_while_the_temporary_server_starts_and_shards_can_start_together(tmp_path, server):
+    (corpus := Corpus(tmp_path)).captioned(4)
+    (tmp_path / "own.py").write_text(
+        "import os, sys\n"
+        "from prefect.context import FlowRunContext\n"
+        "print('in the flow' if FlowRunContext.get() else 'before the flow', file=sys.stderr)"
+    )
+    recipe = corpus.recipe(plugins="own.py")
+    new_user = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
+    with ThreadPoolExecutor(2) as threads:
+        runs = list(threads.map(lambda shard: command("audiotok", "run", recipe, "--shard", shard, env=new_user), "0/2 1/2".split()))
+    for done in runs:
+        assert done.returncode == 0, done.stderr
+        assert done.stderr.splitlines() == ["Checking the recipe, its tables and its models.", "before the flow"]
+    assert computed(run_here(recipe)) == {"codec": 0}
+
+
+@pytest.mark.slow
+def test_run_speaks_before_it_imports_anything_slow(tmp_path):
+    stderr = command("python", "-X", "importtime", "-m", "audiotok", "run", tmp_path / "absent.yaml", env={"PREFECT_API_URL": "http://127.0.0.1:1/api"}).stderr
+    before, after = stderr.split("Checking the recipe")
+    imported = re.findall(r"\| +(\w+)$", before, re.MULTILINE)
+    assert "typer" in imported
+    assert not {"prefect", "pyarrow", "numpy", "pydantic", "fsspec"} & set(imported)
+    assert re.search(r"\| +prefect$", after, re.MULTILINE)
