@@ -1077,6 +1077,7 @@ RENAMED: dict[str, dict[str, str]] = {
         "TAKEN": "TAKEN_FOLDER",
         "read_batches": "io.parquet_batches:read_batches",
     },
+    "tasks.artifacts": {"logs_in_ui": "tasks.run_log:logs_in_ui"},
     "tasks.ingest": {"each_partition": "ingest_partitions"},
     "tasks.policy": {
         "Step": "StepTask",
