@@ -50,8 +50,11 @@ def run(
     # Prefect reads these variables when it is imported, so they are set first.
     for name, value in NO_ANALYTICS.items():
         os.environ.setdefault(name, value)
+    from prefect.settings import get_current_settings
+
     with ExitStack() as stack:
-        server = _use_a_server(stack)
+        has_configured_server = bool(get_current_settings().api.url)
+        server = None if has_configured_server else _use_a_server(stack)
 
         from audiotok.flows.main import audiotok
         from audiotok.io import files
@@ -62,11 +65,12 @@ def run(
         recompute = parse_step_names(recompute)
         only = parse_step_names(only or ())
         part = parse_part(only, shard, override_gates)
-        if server:  # Check the recipe, its tables and its models while the server starts.
+        if has_configured_server:  # A typing mistake should not wait for that server, or show on it as a failed run.
+            check_options(load_recipe(recipe), recompute, limit, part)
+            server = _use_a_server(stack)
+        if server:  # Check the recipe, its tables and its models while the temporary server starts.
             stack.enter_context(prepared_early(recipe, recompute, limit, part))
             server.wait_until_ready()
-        else:  # A typing mistake should not appear on a shared server as a failed run.
-            check_options(load_recipe(recipe), recompute, limit, part)
         recipe_parameter = to_yaml_types(recipe) if isinstance(recipe, Mapping) else files.absolute(recipe)
         return audiotok(recipe_parameter, recompute, limit, override_gates, only, shard)
 
