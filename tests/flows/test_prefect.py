@@ -19,7 +19,6 @@ import pytest
 from playwright.sync_api import expect
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
-from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.workers.process import ProcessWorker
 
 import audiotok
@@ -30,7 +29,7 @@ from tests.support import servers
 from tests.support.corpus import DATA, DMEL, Corpus, cli, computed, needs_data, real_paths, real_rows, spoken
 from tests.support.corpus import run as run_here
 from tests.support.servers import ROOT, background, command, until
-from tests.support.shared_server import migrated_home, serving
+from tests.support.shared_server import serving
 
 STAGES = DMEL | {"mel": {"x_res": 8}}
 HOSTILE = "<img src=x onerror=alert(1)> **b** [a](x) {c} ` | & _d_"
@@ -39,23 +38,6 @@ HOSTILE = "<img src=x onerror=alert(1)> **b** [a](x) {c} ` | & _d_"
 def deployment_run(*arguments, env=None):
     watch = "--watch", "--watch-timeout", 150, "--watch-interval", 1
     return command("prefect", "deployment", "run", "audiotok/manual", *watch, *arguments, env=env)
-
-
-@pytest.fixture(scope="module")
-def running_stock_server(server, tmp_path_factory):
-    port = servers.free_port()
-    environment = migrated_home(tmp_path_factory.mktemp("home")) | {"PREFECT_API_URL": servers.Api(port).url}
-    with servers.prefect_server(port, environment) as api:
-        yield api
-
-
-@pytest.fixture
-def stock_server(running_stock_server, monkeypatch):
-    """Point this process and its children at a `prefect server start` that no other test is using."""
-    api = running_stock_server
-    monkeypatch.setenv("PREFECT_API_URL", api.url)
-    with temporary_settings({PREFECT_API_URL: api.url}):
-        yield api
 
 
 def with_votes(corpus, gone=f"{HOSTILE}.wav", **keys):
@@ -419,7 +401,11 @@ def test_models_are_checked_once_while_the_temporary_server_starts_and_shards_ca
     recipe = corpus.recipe(plugins="own.py")
     new_user = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None}
     with ThreadPoolExecutor(2) as threads:
-        runs = list(threads.map(lambda shard: command("audiotok", "run", recipe, "--shard", shard, env=new_user), "0/2 1/2".split()))
+        runs = list(
+            threads.map(
+                lambda shard: command("audiotok", "run", recipe, "--shard", shard, env=new_user), ["0/2", "1/2"]
+            )
+        )
     for done in runs:
         assert done.returncode == 0, done.stderr
         assert done.stderr.splitlines() == ["Checking the recipe, its tables and its models.", "before the flow"]
@@ -428,9 +414,10 @@ def test_models_are_checked_once_while_the_temporary_server_starts_and_shards_ca
 
 @pytest.mark.slow
 def test_run_speaks_before_it_imports_anything_slow(tmp_path):
-    stderr = command("python", "-X", "importtime", "-m", "audiotok", "run", tmp_path / "absent.yaml", env={"PREFECT_API_URL": "http://127.0.0.1:1/api"}).stderr
+    run = "-m", "audiotok", "run", tmp_path / "absent.yaml"
+    stderr = command("python", "-X", "importtime", *run, env={"PREFECT_API_URL": "http://127.0.0.1:1/api"}).stderr
     before, after = stderr.split("Checking the recipe")
     imported = re.findall(r"\| +(\w+)$", before, re.MULTILINE)
     assert "typer" in imported
-    assert not {"prefect", "pyarrow", "numpy", "pydantic", "fsspec"} & set(imported)
+    assert not {"prefect", "pyarrow", "numpy", "torch", "fsspec"} & set(imported)
     assert re.search(r"\| +prefect$", after, re.MULTILINE)

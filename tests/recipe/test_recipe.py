@@ -138,8 +138,8 @@ def test_changed_weights_in_a_folder_are_another_model(tiny_mimi, tmp_path):
 
 
 def test_example_recipes_are_valid():
-    examples = [path for path in ROOT.glob("deployments/**/*.yaml") if path.name != "prefect.yaml"]
-    assert examples
+    examples = [path for path in ROOT.glob("deployments/**/*.yaml") if "\nstore:" in path.read_text()]
+    assert len(examples) >= 5
     assert all(load_recipe(path).exports for path in examples)
 
 

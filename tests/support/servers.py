@@ -107,8 +107,11 @@ class Api:
         raise LookupError(f"No recent run has a recipe in {self._own_prefixes}.")
 
     def delete_deployments(self):
-        for deployment in self.find("deployments"):
-            httpx.delete(f"{self.url}/deployments/{deployment['id']}", timeout=60).raise_for_status()
+        from prefect.client.orchestration import SyncPrefectClient
+
+        with SyncPrefectClient(self.url) as client:  # This client retries when the server's database is busy.
+            for deployment in client.read_deployments():
+                client.delete_deployment(deployment.id)
 
     def tasks(self, flow_run, last):
         """Return each task run by name. They reach the server as events, so wait for the `last` one to end."""
