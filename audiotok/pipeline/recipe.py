@@ -267,6 +267,20 @@ def _check_size(content: Any, recipe_name: str) -> None:
     raise AudiotokError(f"{recipe_name} is past the limit of {MAX_VALUES:,} values, or of {MAX_DEPTH} levels.")
 
 
+def _join_surrogate_pairs(value: Any) -> Any:
+    """Repair the strings of a recipe that a script wrote as JSON.
+
+    JSON escapes a character such as an emoji as two UTF-16 halves, and a YAML parser leaves those apart.
+    """
+    if isinstance(value, dict):
+        return {_join_surrogate_pairs(key): _join_surrogate_pairs(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_join_surrogate_pairs(item) for item in value]
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    return value
+
+
 def load_recipe(recipe: RecipeLike) -> Recipe:
     """Read and validate a recipe from a YAML file or a dict. This runs the recipe's plug-ins.
 
@@ -281,6 +295,7 @@ def load_recipe(recipe: RecipeLike) -> Recipe:
         content = _read_yaml(recipe_name)
         folder = posixpath.dirname(recipe_name)
     _check_size(content, recipe_name)
+    content = _join_surrogate_pairs(content)
 
     if isinstance(content, dict):
         # A key is None when all the lines under it are commented out. It then takes its default.

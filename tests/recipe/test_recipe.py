@@ -149,3 +149,9 @@ def test_stage_s_own_filter_is_known_to_a_process_that_has_loaded_no_stage():
         "python", "-c", f"from audiotok.pipeline.recipe import load_recipe; print(load_recipe({recipe}).filters)"
     )
     assert done.stdout == "{'min_clap_score': 0.0}\n", done.stderr
+
+
+def test_recipe_that_a_script_wrote_as_json_keeps_its_emoji_and_rare_letters(corpus):
+    source = {"table": "𠮷野家.csv", "name": "clips", "constants": {"mood 🎭": "🐕"}}
+    [loaded] = load_recipe(corpus.recipe(sources=[source])).sources
+    assert (loaded.table, loaded.constants) == (str(corpus.root / source["table"]), source["constants"])
