@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import soundfile
+import transformers
 
 import audiotok
 from audiotok.models.onnx_models import find_onnx_model
@@ -15,7 +16,7 @@ from audiotok.steps.cut.turn_stages import DEFAULT_SEGMENTATION_MODEL
 from tests.support import vocabularies
 from tests.support.conversations import trimmed_sentences
 from tests.support.corpus import DATA, cli, needs_data, voice
-from tests.support.language_models import llama
+from tests.support.language_models import llama, lm, rows
 from tests.support.releases import SECOND_RELEASE, unpacked
 from tests.support.servers import ROOT, command
 from tests.support.shared_server import serving
@@ -81,7 +82,28 @@ def test_from_a_podcast_to_an_orpheus_dataset_of_one_host(corpus, walk, monkeypa
     assert min(clip["start_s"] for clip in corpus.data()) > len(leo) / 16_000 - 0.3
     assert corpus.data().rejects()["detail"][0].startswith("speaker is 'voice-")
     assert 1 < soundfile.info(corpus.root / "heard.wav").duration <= corpus.data()[0]["seconds"] + 0.1
-    assert list(corpus.root.glob("tuned/checkpoint-2/model.safetensors"))
+    assert list(corpus.root.glob("tuned/checkpoint-1/model.safetensors"))
+    assert len({len(row["input_ids"]) for row in rows(corpus, "out/lm")}) == 2  # so that one batch needed padding
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_datasets")
+def test_trainer_code_also_takes_the_generic_preset_and_rows_of_many_lengths(corpus, monkeypatch):
+    monkeypatch.chdir(corpus.root)
+    base_model = corpus.root / SPEECH_MODELS["tiny_orpheus"]
+    llama(258).save_pretrained(vocabularies.save_small_tokenizer(base_model))
+    corpus.captioned(6)
+    corpus.run(stages={"codec": {"model": "dmel", "codebooks": 2}}, exports=[lm(base_model, "out/lm")])
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/walkthroughs.md").read_text(), re.DOTALL)
+    exec(blocks[0], variables := {})
+
+    batch = variables["collator"]([variables["data"].remove_columns("id")[index] for index in (0, 5)])
+    is_padding = batch["attention_mask"] == 0
+    assert is_padding.any()
+    assert ((batch["labels"] == -100) == is_padding).all()
+    tuned = transformers.AutoModelForCausalLM.from_pretrained("tuned/checkpoint-2")
+    assert tuned(**batch).loss.isfinite()
+    assert len(transformers.AutoTokenizer.from_pretrained("tuned/checkpoint-2")) == tuned.config.vocab_size > 258
 
 
 @needs_data
