@@ -70,20 +70,20 @@ class Door:
         self._sockets.discard(source)
 
 
-def _seaweedfs(weed, folder, port):
+def seaweedfs_command(weed, folder, port, address="127.0.0.1"):
     ports = {
         f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
-    options = ports | {"s3.port": port, "s3.port.iceberg": 0, "dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1"}
+    options = ports | {"s3.port": port, "s3.port.iceberg": 0, "dir": folder, "ip": address, "ip.bind": address}
     options |= {"master.telemetry": "false", "master.peers": "none", "master.volumeSizeLimitMB": 64, "volume.max": 500}
     options |= {"filer.localSocket": f"{folder}/f.sock", "s3.localSocket": f"{folder}/s.sock"}
     return weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())
 
 
-def environment(port):
+def environment(port, address="127.0.0.1"):
     return {
         "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{address}:{port}",
         "AWS_ACCESS_KEY_ID": "test-key-id",
         "AWS_SECRET_ACCESS_KEY": "test-secret-key",
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -98,7 +98,9 @@ def s3_server(port):
     inner = free_port()
     with tempfile.TemporaryDirectory() as folder:
         weed = shutil.which("weed")
-        line = _seaweedfs(weed, folder, inner) if weed else ("moto_server", "--host", "127.0.0.1", "--port", inner)
+        line = (
+            seaweedfs_command(weed, folder, inner) if weed else ("moto_server", "--host", "127.0.0.1", "--port", inner)
+        )
         with background(*line):
             until(lambda: httpx.get(f"http://127.0.0.1:{inner}/").status_code < 500)
             door = Door(port, inner)
