@@ -55,6 +55,14 @@ def find_embedder_files(model: str, revision: str | None) -> Checkpoint:
     return find_checkpoint(model, revision, _check_model_type)
 
 
+def load_text_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Load the tokenizer of CLAP or of a text encoder."""
+    import transformers
+
+    with quiet_loading(checkpoint.model):
+        return transformers.AutoTokenizer.from_pretrained(checkpoint.folder(), trust_remote_code=False)
+
+
 class Embedder:
     """A loaded CLAP model or plain text encoder. It computes in float32 and returns float16 arrays.
 
@@ -74,8 +82,9 @@ class Embedder:
         folder = checkpoint.folder()
         class_name = "ClapModel" if self._is_clap else "AutoModelForTextEncoding"
         self._model = load_pretrained(checkpoint, class_name, device)
+        self._tokenizer = load_text_tokenizer(checkpoint)
         with quiet_loading(self._name):
-            self._load_preprocessors(folder, checkpoint.file_names)
+            self._load_feature_extractor(folder, checkpoint.file_names)
         self._check_tokenizer()
 
         self._text_model = self._model.text_model if self._is_clap else self._model
@@ -85,11 +94,10 @@ class Embedder:
             weights = self._model.state_dict()
             self._clap_text_head = [build_linear(weights, name, tiled=True) for name in _CLAP_TEXT_HEAD_LAYERS]
 
-    def _load_preprocessors(self, folder: Path, file_names: list[str]) -> None:
-        """Load the text tokenizer, and CLAP's audio feature extractor if the model has a config for one."""
+    def _load_feature_extractor(self, folder: Path, file_names: list[str]) -> None:
+        """Load CLAP's audio feature extractor, if the model has a config for one."""
         import transformers
 
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self._feature_extractor = None
         if self._is_clap and any(name in file_names for name in _FEATURE_EXTRACTOR_FILES):
             self._feature_extractor = transformers.ClapFeatureExtractor.from_pretrained(folder)

@@ -34,8 +34,10 @@ from audiotok.runtime.audio_cache_space import clear_cache_subfolder
 from audiotok.runtime.row_language import row_languages
 from audiotok.runtime.stage_inputs import result_keys
 from audiotok.runtime.stage_runner import StageRunner
+from audiotok.runtime.truncated_captions import count_whole_captions
 from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
 from audiotok.stages.base import Stage
+from audiotok.stages.clap import ClapTextStage
 from audiotok.store.stage_columns import Column, columns_from_schema
 
 # `role` is "clip" unless the record belongs to a table of pairs. `content` is a hash that identifies the audio.
@@ -76,7 +78,7 @@ class StageGroup:
     @property
     def inner_stages(self) -> list[Stage[Any]]:
         """Return any further stages that the group runs, whose results are not published."""
-        return []
+        return [stage.length_stage for stage in self.stages if isinstance(stage, ClapTextStage)]
 
 
 @frozen
@@ -107,6 +109,7 @@ class _StageLookup(NamedTuple):
     rejections: pa.ChunkedArray  # null where the input was not rejected
     is_missing: pa.ChunkedArray | None  # set in a dry run only
     computed_count: int
+    extra_columns: dict[str, pa.ChunkedArray]  # from an inner stage
 
 
 def runs_per_caption(stage: Stage[Any]) -> bool:
@@ -227,7 +230,11 @@ def _get_stage_results(
     rejections = pc.if_else(is_too_long_and_not_stored, too_long_rejection, stored_rejections)
     if is_waiting is not None:
         rejections = pc.if_else(is_waiting, pa.scalar((WAITING_FOR_GPU, group.name, False), REJECTION_TYPE), rejections)
-    return _StageLookup(results, rejections, is_missing, computed_count)
+
+    extra_columns = {}
+    if isinstance(stage, ClapTextStage) and not dry:
+        extra_columns = count_whole_captions(stage, inputs, results, runner, ingested_count)
+    return _StageLookup(results, rejections, is_missing, computed_count, extra_columns)
 
 
 def _result_columns(stage: Stage[Any], group: StageGroup, records: pa.Table, lookup: _StageLookup) -> dict[str, Any]:
@@ -236,7 +243,7 @@ def _result_columns(stage: Stage[Any], group: StageGroup, records: pa.Table, loo
     These are where each result is stored, whether a dry run found it missing, and each of its values that is not an
     array. If the stage sets the records' `gain_db` or `captions`, the new column is included too.
     """
-    column_by_name = {f"{stage.name}_at": result_locations(lookup.results)}
+    column_by_name = {f"{stage.name}_at": result_locations(lookup.results), **lookup.extra_columns}
     if lookup.is_missing is not None:
         column_by_name[f"{stage.name}_lacking"] = lookup.is_missing
 

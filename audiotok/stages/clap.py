@@ -19,10 +19,10 @@ from audiotok.audio.chunking import Samples
 from audiotok.errors import AudiotokError, BadInput
 from audiotok.io.array_cells import array_field
 from audiotok.models.checkpoints import Checkpoint, ModelPins
-from audiotok.models.embedders import GPU_ROBERTA_BATCH, MAX_TOKENS, Embedder, find_embedder_files
+from audiotok.models.embedders import GPU_ROBERTA_BATCH, MAX_TOKENS, Embedder, find_embedder_files, load_text_tokenizer
 from audiotok.recipe.filters import Clip, register_filter
 from audiotok.recipe.hub_names import PathOrName
-from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, StageSettings
+from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, StageSettings, hidden_field
 from audiotok.stages.registry import register_stage
 
 # The embedder that this process has loaded, by (checkpoint digest, max_tokens, device). It holds at most one.
@@ -94,6 +94,8 @@ class ClapTextStage(Stage[str]):
 
     def __init__(self, model: _SharedEmbedder) -> None:
         self._model = model
+        self.max_tokens = model.max_tokens
+        self.length_stage = CaptionLengthStage(model.checkpoint)
         self.schema = pa.schema(
             [
                 ("text_tokens", pa.int32()),  # the number of positions that are not padding
@@ -126,6 +128,29 @@ class ClapTextStage(Stage[str]):
             for caption, sequence, pooled in zip(captions, sequences, pooled_vectors, strict=True):
                 token_count = self._embedder.count_tokens(caption)
                 yield _reject_if_not_finite({"text_tokens": token_count, "text_seq": sequence, "text_pool": pooled})
+
+
+class CaptionLengthStage(Stage[str]):
+    """A stage that counts a caption's tokens with no limit. It needs only the tokenizer, and is not published."""
+
+    kind = "caption_length"
+    revision = 1
+    reads = ("caption",)
+    schema = pa.schema([hidden_field("whole_tokens", pa.int32())])
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def identity(self) -> dict[str, Any]:
+        return {"weights": self._checkpoint.digest}
+
+    def load(self, device: str) -> None:
+        self._tokenizer = load_text_tokenizer(self._checkpoint)
+
+    def process(self, batch: Sequence[str]) -> Iterator[Result]:
+        # Without `verbose=False`, transformers warns about every caption that is longer than the model takes.
+        for ids in self._tokenizer(list(batch), verbose=False).input_ids:
+            yield {"whole_tokens": len(ids)}
 
 
 class ClapAudioStage(ClipStage):

@@ -12,14 +12,16 @@ from typing import Any
 
 from audiotok.io.database import Database
 from audiotok.recipe.filters.clip_ids import SPAN_SUFFIX
+from audiotok.runtime.truncated_captions import truncation_warnings
 from audiotok.stages.base import Stage
 
 
 def collect_merge_warnings(db: Database, stages: Sequence[Stage[Any]], named_ids: Sequence[str]) -> list[str]:
-    """Return the warnings about repaired files, from stages, about repeated captions, and about unknown `named_ids`."""
+    """Return the warnings about repaired files, from stages, about captions, and about unknown `named_ids`."""
     return [
         *_repair_warnings(db),
         *_stage_warnings(db, stages),
+        *truncation_warnings(db, stages),
         *_repeated_caption_warnings(db),
         *_unmatched_id_warnings(db, named_ids),
     ]
