@@ -9,6 +9,8 @@ from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from audiotok.io import files
 
@@ -34,6 +36,16 @@ def check_key(key: object, known: Collection[str]) -> None:
     if key not in known:
         [nearest] = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0)  # Any key is close enough.
         raise ValueError(f"unknown key '{key}'; the nearest known one is '{nearest}'")
+
+
+def parse_yaml_text(section: Any, example: str) -> Any:
+    """Read a section that is given as text, as in a command's `--option select={...}`. Return any other unchanged."""
+    if not isinstance(section, str):
+        return section
+    try:
+        return YAML(typ="safe", pure=True).load(section)
+    except YAMLError:
+        raise ValueError(f"should be like {example}") from None
 
 
 class Settings(BaseModel):

@@ -3,10 +3,8 @@
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
-from audiotok.recipe import Name, Settings
+from audiotok.recipe import Name, Settings, parse_yaml_text
 from audiotok.recipe.conditions import Where
 from audiotok.recipe.pair_settings import Better
 
@@ -26,13 +24,7 @@ class Selection(Settings):
     @model_validator(mode="before")
     @classmethod
     def _parse_text(cls, section: Any) -> Any:
-        """Read the text that a command's `--option select={...}` gives as YAML."""
-        if not isinstance(section, str):
-            return section
-        try:
-            return YAML(typ="safe", pure=True).load(section)
-        except YAMLError:
-            raise ValueError("should be like {best_by: dnsmos, max_minutes: 60}") from None
+        return parse_yaml_text(section, example="{best_by: dnsmos, max_minutes: 60}")
 
     @model_validator(mode="after")
     def _check_every_key_has_effect(self) -> Self:

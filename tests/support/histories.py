@@ -42,11 +42,12 @@ CHOICES = {
     "splits": [{"train": 1}, {"train": 0.5, "val": 0.5}],
     "select": [None, {"max_minutes": 0.04}, {"best_by": "seconds", "max_minutes_per": {"source": {"clips": 0.01}}}],
     "layout": ["folder", "webdataset", "ljspeech", "piper"],
+    "sharing": [{}, {"embed_audio": True}, {"embed_audio": True, "rows_per_file": 3, "card": {"license": "mit"}}],
 }
 SOURCES = [{"table": "clips.csv"}, {"audio": "raw", "cut": {"min_seconds": 0.3, "max_seconds": 1}}]
 CALL = (("ann", 0, 1), ("bob", 1.2, 2.4), ("ann", 2.1, 3.2))
 EDITS = [("action", ["drop", "keep", None]), ("text", ["=corrected", None]), ("speaker", ["host", "dee"])]
-EXPORTS = ("jsonl", "audio", "lm")
+EXPORTS = ("jsonl", "audio", "lm", "parquet")
 FOREIGN = (
     *("out/jsonl/mine.txt", "out/jsonl/train/mine.jsonl.gz", "out/audio/train/mine.wav", "out/lm/tokenizer/mine.json"),
     *("store/cache/mine.parquet", "store/tables/mine.txt"),
@@ -301,6 +302,7 @@ class History:
         }
         options = {"audio": {"layout": keys.pop("layout")}, "lm": {"tokenizer": self.tokenizer}}
         options["jsonl"] = {"select": keys.pop("select")}
+        options["parquet"] = keys.pop("sharing")
         exports = [{"format": name, "to": f"{out}/{name}", **options[name]} for name in EXPORTS]
         keys["edits"] = "edits.csv"
         book_cut = {"text": True, "min_seconds": 0.3, "model": self.whisper, "language": "en"}
@@ -312,7 +314,11 @@ class History:
     def exported(self, out):
         """Return the exports' own files, but for those that name the version's number."""
         found = contents(self.corpus.root / out)
-        return {name: found[name] for name in found if not re.search(r"mine|layout.json|lm/README|\.audiotok-", name)}
+        return {
+            name: found[name]
+            for name in found
+            if not re.search(r"mine|layout.json|(lm|parquet)/README|\.audiotok-", name)
+        }
 
     def check_foreign_files(self, action):
         def foreign():

@@ -101,6 +101,8 @@ class Export(Settings, ABC):
     select: Selection | None = None  # the clips to export, if not all
 
     format_revision: ClassVar[int] = 1  # Raise this when folders that were written earlier should be written again.
+    # Options that earlier releases lacked. They count only if they are set, so older folders stay up to date.
+    added_options: ClassVar[tuple[str, ...]] = ()
 
     @property
     def takes_clips(self) -> bool:
@@ -206,6 +208,9 @@ class Export(Settings, ABC):
         }
         if self.select is None:  # Earlier releases had no such option, and their folders stay up to date.
             del identity["options"]["select"]
+        for name in self.added_options:
+            if not getattr(self, name):
+                del identity["options"][name]
         if self.format_revision > 1:  # Revision 1 is never recorded, so folders without this key stay up to date.
             identity["format_revision"] = self.format_revision
         return identity
@@ -225,11 +230,15 @@ class Export(Settings, ABC):
             raise AudiotokError(f"The {self.format} export needs {missing}, which version {version.number} lacks.")
         self._check_no_overlap_with_sources(version)
 
-        description_by_stage = {name: _without_store_locations(stage) for name, stage in version.stages.items()}
+        description_by_stage = {name: self._describe_stage(stage) for name, stage in version.stages.items()}
         with open_output_folder(self.destination(version), self.format) as folder:
             layout_details = self._write_selected(version, folder)
             folder.commit({**self.identity(version), "models": description_by_stage, **layout_details})
         return dict(layout_details["summary"])
+
+    def _describe_stage(self, stage: dict[str, Any]) -> dict[str, Any]:
+        """Return a stage's description for layout.json, without the keys that say where it is in the store."""
+        return {key: value for key, value in stage.items() if key != "folder" and not key.endswith("_at")}
 
     def _write_selected(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         """Call `write` on the clips that `select` takes, and add the clips that it left out to the summary."""
@@ -259,8 +268,3 @@ class Export(Settings, ABC):
     def why_empty(self, summary: dict[str, Any]) -> str | None:
         """Return the reason why the export has no rows, or None if it has some. `summary` is the one from `write`."""
         return None
-
-
-def _without_store_locations(stage: dict[str, Any]) -> dict[str, Any]:
-    """Return a stage's description without the keys that say where its results are in the store."""
-    return {key: value for key, value in stage.items() if key != "folder" and not key.endswith("_at")}

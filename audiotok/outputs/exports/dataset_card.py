@@ -11,9 +11,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from audiotok.outputs.exports.card_fields import CardFields
 from audiotok.outputs.exports.output_folder import DATASET_CARD_FILE, OutputFolder, safe_file_name
 from audiotok.store.versions import Version
 
+_OWN_TAGS = ("audio", "audiotok")
 _NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]")  # Printable ASCII runs from the space to the tilde.
 
 
@@ -55,6 +57,7 @@ def write_dataset_card(
     patterns_by_split: Mapping[str, str | list[str]],
     signature: str,
     body: Sequence[str],
+    card: CardFields | None = None,
     **extra_header: Any,
 ) -> None:
     """Write a card that lists the glob patterns of each split's files, followed by the lines of `body`.
@@ -62,14 +65,25 @@ def write_dataset_card(
     `signature` must change whenever the rows change. `datasets` keys its cache of a folder by the card's config and not
     by the files, so without the signature it would keep returning the old rows.
 
-    `extra_header` has more keys for the card's YAML header.
+    `card` has the fields that the user set, and `extra_header` has more keys for the card's YAML header.
     """
     data_files = [{"split": split, "path": patterns} for split, patterns in patterns_by_split.items()]
     config = {"config_name": "default", "data_files": data_files, "description": f"Rows {signature}"}
     header = {"configs": [config], **extra_header}
     header_lines = [f"{key}: {_to_yaml(value)}" for key, value in header.items()]
-    lines = ["---", *header_lines, "tags: [audio, audiotok]", "---", "", *body, ""]
+    tags = list(_OWN_TAGS)
+    if card:
+        header_lines += [f"{_to_yaml_key(key)}: {_to_yaml(value)}" for key, value in card.header().items()]
+        tags += [_to_yaml(tag) for tag in dict.fromkeys(card.tags or ()) if tag not in _OWN_TAGS]
+        if card.description:
+            body = [card.description.strip(), "", *body]
+    lines = ["---", *header_lines, f"tags: [{', '.join(tags)}]", "---", "", *body, ""]
     folder.draft(DATASET_CARD_FILE).write_text("\n".join(lines), "utf-8")
+
+
+def _to_yaml_key(key: str) -> str:
+    """Return a key of the header. It is quoted unless it is too long to be one of YAML's own words, such as `null`."""
+    return key if re.fullmatch(r"[a-z][a-z_]{5,}", key) else _to_yaml(key)
 
 
 def _to_yaml(value: Any) -> str:
@@ -94,6 +108,7 @@ def write_parquet_card(
     unit: str,
     about: str,
     names: Mapping[str, str] | None = None,
+    card: CardFields | None = None,
 ) -> None:
     """Write the card for files named SPLIT-NUMBER.parquet, after those files have been added to the folder.
 
@@ -109,4 +124,4 @@ def write_parquet_card(
             body.append(f"- {stage_name}: `{stage['model']}`")
 
     patterns_by_split = {names[split]: f"{names[split]}-*.parquet" for split in counts}
-    write_dataset_card(folder, patterns_by_split, folder.signature(), body)
+    write_dataset_card(folder, patterns_by_split, folder.signature(), body, card)

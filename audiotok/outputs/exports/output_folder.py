@@ -86,10 +86,13 @@ class ForeignFileError(AudiotokError):
 
 
 def foreign_file_error(uri: str, verb: str = "replace") -> ForeignFileError:
-    return ForeignFileError(
+    message = (
         f"The export would {verb} {uri}, which it did not write, or which has been edited since. Nothing was written. "
         "Export to another place, or move that file away."
     )
+    if uri.endswith(f"/{DATASET_CARD_FILE}"):
+        message += " To give a dataset card a licence or a text, set the export's `card`, as in {license: cc-by-4.0}."
+    return ForeignFileError(message)
 
 
 def xxh3_of_file(uri: str) -> str:

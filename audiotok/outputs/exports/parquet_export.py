@@ -21,12 +21,22 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from audiotok.outputs.dataset.dataset import Clip
+from audiotok.outputs.exports.audio.write_clips import describe_clip_audio
 from audiotok.outputs.exports.base import Export, with_warnings
+from audiotok.outputs.exports.card_fields import CardFields
 from audiotok.outputs.exports.dataset_card import hf_split_name as hf_split_name  # Plug-ins import it from here.
 from audiotok.outputs.exports.dataset_card import renaming_warning, unique_hf_split_names, write_parquet_card
+from audiotok.outputs.exports.embedded_audio import (
+    AUDIO_TYPE,
+    MAX_FILE_AUDIO_BYTES,
+    SCHEMA_METADATA,
+    with_encoded_audio,
+)
 from audiotok.outputs.exports.extra_columns import ExtraColumns
+from audiotok.outputs.exports.local_paths import LocalPathRemover, without_model_folder
 from audiotok.outputs.exports.numbered_parts import write_parts
 from audiotok.outputs.exports.output_folder import OutputFolder
+from audiotok.recipe.column_names import is_recognized_column
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.stage_columns import Column
 from audiotok.store.versions import Version
@@ -44,9 +54,9 @@ _CLIP_FIELD_TYPES = {
     "start_s": pa.float64(),
     "end_s": pa.float64(),
 }
-_CARD_TEXT = (
-    "`layout.json` gives each array's type and shape.\nThe `audio` column holds each clip's URI, not its sound."
-)
+_ARRAYS_TEXT = "`layout.json` gives each array's type and shape."
+_LOCATED_AUDIO_TEXT = "The `audio` column holds each clip's URI, not its sound."
+_EMBEDDED_AUDIO_TEXT = "The `audio` column holds each clip's sound, as mono 16-bit FLAC."
 
 _RowGroup = list[tuple[Clip, dict[str, NDArray[Any]]]]  # each clip, with its arrays by column name
 
@@ -57,6 +67,10 @@ class ParquetExport(Export):
     rows_per_file: PositiveInt = 5000
     # An array is written as nested lists, or as the three columns NAME_bytes, NAME_shape and NAME_dtype.
     tensors: Literal["lists", "bytes"] = "lists"
+    embed_audio: bool = False  # Write each clip's sound in place of its location, and leave out all local paths.
+    card: CardFields | None = None
+
+    added_options = ("embed_audio", "card")
 
     def lack(self, contents: set[str]) -> str | None:
         """Return a phrase that names what the export needs and the recipe lacks, or None if nothing is missing.
@@ -73,14 +87,11 @@ class ParquetExport(Export):
 
         Return the keys to add to layout.json: `arrays`, with each array's dtype and shape, and `summary`.
         """
-        used_names = self._reserved_column_names(version)
-        extras = ExtraColumns(version, is_taken=lambda name: name in used_names)
-
-        location_columns = dict.fromkeys(f"{column.stage}_at" for column in version.columns if column.is_array)
-        columns_to_read = [*_non_array_types(version), "split", "extras", *location_columns]
+        extras = self._find_extra_columns(version)
         clip_counts = version.manifest["clips"]
         split_names = unique_hf_split_names(clip_counts)
-        rows = ((split_names[clip["split"]], clip) for clip in version.rows("clips", columns_to_read))
+        path_remover = LocalPathRemover()
+        rows = ((split_names[clip["split"]], clip) for clip in self._read_clips(version, path_remover))
 
         # A file is written again if its rows or these settings change.
         # A stage's folder in the store changes whenever its model or its options do.
@@ -89,10 +100,51 @@ class ParquetExport(Export):
         settings = (self.tensors, stage_folders, extra_types)
 
         write_file = partial(self._write_file, version, extras)
-        clip_count = write_parts(folder, rows, self.rows_per_file, ".parquet", settings, write_file)
-        write_parquet_card(folder, version, clip_counts, "clips", _CARD_TEXT, split_names)
-        summary = with_warnings({"clips": clip_count}, renaming_warning(split_names))
+        clip_count = write_parts(folder, rows, self.rows_per_file, ".parquet", settings, write_file, self._weigh)
+        card_text = f"{_ARRAYS_TEXT}\n{_EMBEDDED_AUDIO_TEXT if self.embed_audio else _LOCATED_AUDIO_TEXT}"
+        write_parquet_card(folder, version, clip_counts, "clips", card_text, split_names, self.card)
+        summary = with_warnings({"clips": clip_count}, renaming_warning(split_names), path_remover.warning())
         return {"arrays": self._describe_arrays(version), "summary": summary}
+
+    def _find_extra_columns(self, version: Version) -> ExtraColumns:
+        """Return the columns of the user's table, renamed where their names are taken."""
+        used_names = self._reserved_column_names(version)
+
+        def is_taken(name: str) -> bool:
+            # Embedded audio can be read back as a source, where a column such as `start` would cut it a second time.
+            return name in used_names or (self.embed_audio and is_recognized_column(name))
+
+        return ExtraColumns(version, is_taken)
+
+    def _read_clips(self, version: Version, path_remover: LocalPathRemover) -> Iterator[Clip]:
+        """Yield each clip's fields. With `embed_audio`, its `audio` is a `ClipAudio`."""
+        location_columns = dict.fromkeys(f"{column.stage}_at" for column in version.columns if column.is_array)
+        names = [*_non_array_types(version), "split", "extras", *location_columns]
+        if not self.embed_audio:
+            yield from version.rows("clips", names)
+            return
+        for clip in version.rows("clips", [*names, "cell", "content", "sample_rate"]):
+            audio = describe_clip_audio(version, clip, clip["sample_rate"], "flac")
+            yield path_remover.without_paths(clip) | {"audio": audio, "audio_signature": audio.signature}
+
+    def _weigh(self, clip: Clip) -> float:
+        """Return how many of a file's `rows_per_file` a clip takes up. Long embedded audio takes more than one."""
+        if not self.embed_audio:
+            return 1
+        pcm_bytes: float = 2 * clip["sample_rate"] * clip["seconds"]
+        return max(1, self.rows_per_file * pcm_bytes / MAX_FILE_AUDIO_BYTES)
+
+    def _describe_stage(self, stage: dict[str, Any]) -> dict[str, Any]:
+        description = super()._describe_stage(stage)
+        return without_model_folder(description) if self.embed_audio else description
+
+    def _plain_column_types(self, version: Version) -> dict[str, pa.DataType]:
+        """Return the type of each column that is neither an array nor from the user's table."""
+        types = _non_array_types(version)
+        if self.embed_audio:  # The audio is already cut to its span.
+            del types["start_s"], types["end_s"]
+            types["audio"] = AUDIO_TYPE
+        return types
 
     def _reserved_column_names(self, version: Version) -> set[str]:
         """Return the column names that the export uses itself, which a column of the user's table cannot have."""
@@ -106,6 +158,8 @@ class ParquetExport(Export):
 
     def _write_file(self, version: Version, extras: ExtraColumns, path: Path, clips: Iterator[Clip]) -> None:
         """Write these clips and their arrays to one Parquet file, one row group at a time."""
+        if self.embed_audio:
+            clips = with_encoded_audio(list(clips))
         row_groups = _read_row_groups(clips, ArrayReader(version))
         tables = (self._build_table(version, extras, row_group) for row_group in row_groups)
         first_table = next(tables)  # The writer needs its schema. A file always has at least one clip.
@@ -118,7 +172,7 @@ class ParquetExport(Export):
         """Return one row group as a table: plain values first, then the user's extra columns, and then the arrays."""
         clips = [clip for clip, _ in row_group]
         columns = {}
-        for name, column_type in _non_array_types(version).items():
+        for name, column_type in self._plain_column_types(version).items():
             columns[name] = pa.array([clip[name] for clip in clips], column_type)
 
         extra_rows = [extras.of(clip) for clip in clips]
@@ -129,7 +183,7 @@ class ParquetExport(Export):
             if column.is_array:
                 arrays = [arrays_by_name[column.name] for _, arrays_by_name in row_group]
                 columns |= self._array_columns(column, clips, arrays)
-        return pa.table(columns)
+        return pa.table(columns, metadata=SCHEMA_METADATA if self.embed_audio else None)
 
     def _array_columns(self, column: Column, clips: Sequence[Clip], arrays: list[NDArray[Any]]) -> dict[str, pa.Array]:
         """Convert one array for each clip to Arrow columns, and return those by name.
@@ -186,6 +240,8 @@ def _read_row_groups(clips: Iterator[Clip], array_reader: ArrayReader) -> Iterat
         arrays = {name: array_reader.of(clip, name) for name in array_reader.columns}
         row_group.append((clip, arrays))
         group_bytes += sum(array.nbytes for array in arrays.values())
+        if isinstance(clip["audio"], dict):
+            group_bytes += len(clip["audio"]["bytes"])
         if len(row_group) == ROW_GROUP_CLIPS or group_bytes >= ROW_GROUP_BYTES:
             yield row_group
             row_group = []

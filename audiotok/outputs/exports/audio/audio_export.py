@@ -32,8 +32,9 @@ from audiotok.outputs.exports.audio.metadata import (
     Qwen3Metadata,
 )
 from audiotok.outputs.exports.audio.webdataset import write_tars
-from audiotok.outputs.exports.audio.write_clips import ClipAudio, write_clip_files
+from audiotok.outputs.exports.audio.write_clips import ClipAudio, describe_clip_audio, write_clip_files
 from audiotok.outputs.exports.base import StageDescriptions, with_warnings
+from audiotok.outputs.exports.card_fields import CardFields
 from audiotok.outputs.exports.output_folder import OutputFolder
 from audiotok.outputs.exports.token_export import TokenExport, describe_codec
 from audiotok.recipe import Name
@@ -46,7 +47,12 @@ QWEN3_RATE_HZ = 24_000
 QWEN3_CODEBOOKS = 16
 
 # These options apply only to some layouts.
-_LAYOUTS_BY_OPTION = {"codec": ("webdataset", "qwen3"), "shard_mb": ("webdataset",), "audio_root": ("qwen3",)}
+_LAYOUTS_BY_OPTION = {
+    "codec": ("webdataset", "qwen3"),
+    "shard_mb": ("webdataset",),
+    "audio_root": ("qwen3",),
+    "card": ("folder", "webdataset"),
+}
 
 
 class AudioExport(TokenExport):
@@ -57,8 +63,10 @@ class AudioExport(TokenExport):
     audio_format: Literal["wav", "flac"] | None = None  # by default, FLAC in tar files and otherwise WAV
     shard_mb: PositiveFloat = 500  # the maximum size of a tar file
     audio_root: Name | None = None  # a prefix for the paths in the qwen3 layout, whose trainer opens them as written
+    card: CardFields | None = None
 
     format_revision: ClassVar[int] = 2
+    added_options = ("card",)
 
     @model_validator(mode="after")
     def _check_options_fit_layout(self) -> Self:
@@ -122,18 +130,7 @@ class AudioExport(TokenExport):
     def _describe_audio(self, version: Version, clip: Clip) -> ClipAudio:
         """Return where a clip's audio is, and the gain, the sample rate and the format to write it with."""
         default_rate_hz = QWEN3_RATE_HZ if self.layout == "qwen3" else clip["sample_rate"]
-        gain_column = version.gain  # None unless the recipe normalizes loudness
-        return ClipAudio(
-            id=clip["id"],
-            audio=clip["audio"],
-            cell=clip["cell"],  # where the recording is inside that file, if the file is a table or an archive
-            start_s=clip["start_s"],
-            end_s=clip["end_s"],
-            content=clip["content"],  # a hash that identifies the clip's audio
-            gain_db=clip[gain_column.name] if gain_column else None,
-            rate_hz=self.sample_rate or default_rate_hz,
-            format=self._file_format,
-        )
+        return describe_clip_audio(version, clip, self.sample_rate or default_rate_hz, self._file_format)
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         """Write the clips in the chosen layout, and return {"summary": the counts and warnings}, for layout.json."""
@@ -141,7 +138,7 @@ class AudioExport(TokenExport):
         codec = self.codec_among(version.stages) if version.column("tokens") else None
         # The dataset card includes this hash, so that `datasets` does not reuse its cache of an older export.
         signature = digest_of(version.manifest["checksum"], self.identity(version)["options"])
-        card_writer = AudioCardWriter(folder, version.manifest["clips"], signature)
+        card_writer = AudioCardWriter(folder, version.manifest["clips"], signature, self.card)
         if self.layout == "webdataset":
             return {"summary": self._write_tar_layout(version, folder, codec, card_writer)}
         return {"summary": self._write_file_layout(version, folder, codec, card_writer)}

@@ -1,7 +1,8 @@
 """Make sure that Hugging Face's `datasets.load_dataset` reads an audio export correctly.
 
 That function infers the splits from the files' names, and each column's type from the first rows. Where it would infer
-wrongly, the export gets a dataset card: a README.md whose YAML header states the splits or the types.
+wrongly, the export gets a dataset card: a README.md whose YAML header states the splits or the types. It also gets
+one if the user sets `card`.
 """
 
 import io
@@ -14,6 +15,7 @@ import pyarrow as pa
 import pyarrow.json as pj
 import pyarrow.parquet as pq
 
+from audiotok.outputs.exports.card_fields import CardFields
 from audiotok.outputs.exports.dataset_card import renaming_warning, unique_hf_split_names, write_dataset_card
 from audiotok.outputs.exports.output_folder import DATASET_CARD_FILE, OutputFolder, safe_file_name
 
@@ -32,7 +34,9 @@ _CARD_NAMES_OF_TYPES = {"double": "float64", "float": "float32"}  # where they d
 class AudioCardWriter:
     """The writer of an audio export's dataset card. `signature` must change whenever the export's rows change."""
 
-    def __init__(self, folder: OutputFolder, splits: Collection[str], signature: str) -> None:
+    def __init__(
+        self, folder: OutputFolder, splits: Collection[str], signature: str, card: CardFields | None = None
+    ) -> None:
         """Choose each split's name in `datasets`.
 
         The names that `datasets` would infer are used if it can tell all splits apart. Otherwise a single split is
@@ -40,6 +44,7 @@ class AudioCardWriter:
         """
         self._folder = folder
         self._signature = signature
+        self._card = card
 
         inferred_names = _infer_split_names(splits)
         self._splits_can_be_inferred = inferred_names is not None
@@ -60,7 +65,7 @@ class AudioCardWriter:
         """
         audio_pattern = "{split}/*." + audio_format
         if _json_types_can_be_inferred(metadata_paths.values()):
-            if self._splits_can_be_inferred:
+            if self._splits_can_be_inferred and not self._card:
                 return None
             return self._write_card(["{split}/metadata.jsonl", audio_pattern])
 
@@ -78,7 +83,7 @@ class AudioCardWriter:
 
         `member_types` has the type of each of a clip's files other than its audio, by the file's suffix.
         """
-        if types_can_be_inferred and self._splits_can_be_inferred:
+        if types_can_be_inferred and self._splits_can_be_inferred and not self._card:
             return None
         column_types = {**member_types, "__key__": pa.string(), "__url__": pa.string()}  # `datasets` adds the last two.
         features = [{"name": audio_format, "dtype": "audio"}]
@@ -94,7 +99,8 @@ class AudioCardWriter:
 
         `extra_header` has more keys for the card's YAML header.
         """
-        if self._folder.holds_foreign(DATASET_CARD_FILE):  # A foreign file is one that no export wrote.
+        # A foreign file is one that no export wrote. If the user asked for a card, such a file is an error.
+        if self._folder.holds_foreign(DATASET_CARD_FILE) and not self._card:
             return (
                 "`datasets` needs a card to read it rightly, "
                 f"but its folder has a {DATASET_CARD_FILE} of yours. Move that away."
@@ -104,7 +110,7 @@ class AudioCardWriter:
             glob_escaped = safe_file_name(split).replace("[", "[[]")  # In a glob, "[[]" matches a literal "[".
             patterns_by_split[hf_name] = [pattern.format(split=glob_escaped) for pattern in patterns]
         body = ["The clips of an audiotok dataset."]
-        write_dataset_card(self._folder, patterns_by_split, self._signature, body, **extra_header)
+        write_dataset_card(self._folder, patterns_by_split, self._signature, body, self._card, **extra_header)
         return self._renaming_warning
 
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -25,6 +25,7 @@ from audiotok.io import files
 from audiotok.io.archives import member_offset
 from audiotok.io.digests import digest_of, digest_stream
 from audiotok.store.content_keys import possible_content_keys
+from audiotok.store.versions import Version
 
 REVISION = 1  # Raise this when the same clip would be written with different bytes.
 MAX_WAV_BYTES = (1 << 32) - 1024  # A WAV header stores sizes in 32 bits.
@@ -72,6 +73,22 @@ class ClipAudio(NamedTuple):
         is_in_archive = cell.startswith(("tar:", "zip:"))
         offset = member_offset(cell) if is_in_archive else 0
         return self.audio, offset, cell
+
+
+def describe_clip_audio(version: Version, clip: dict[str, Any], rate_hz: int, format: str) -> ClipAudio:
+    """Return the description of a clip's audio file, which has the recipe's loudness."""
+    gain_column = version.gain  # None unless the recipe normalizes loudness
+    return ClipAudio(
+        id=clip["id"],
+        audio=clip["audio"],
+        cell=clip["cell"],
+        start_s=clip["start_s"],
+        end_s=clip["end_s"],
+        content=clip["content"],
+        gain_db=clip[gain_column.name] if gain_column else None,
+        rate_hz=rate_hz,
+        format=format,
+    )
 
 
 def clip_file_stem(clip_id: str) -> str:
@@ -183,6 +200,6 @@ def _channel_in_id(clip_id: str) -> int | None:
 
 def _recording_error(clip: ClipAudio, what_happened: str) -> AudiotokError:
     return AudiotokError(
-        f"The audio export cannot write {clip.id}: {clip.audio} {what_happened} since the version was made. "
+        f"The export cannot write the audio of {clip.id}: {clip.audio} {what_happened} since the version was made. "
         "Put it back, or run the recipe and export the new version."
     )

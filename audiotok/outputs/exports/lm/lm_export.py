@@ -23,6 +23,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, Strict, model_validator
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import Checkpoint, ModelPins, find_tokenizer
 from audiotok.outputs.exports.base import StageDescriptions, with_warnings
+from audiotok.outputs.exports.card_fields import CardFields
 from audiotok.outputs.exports.dataset_card import renaming_warning, unique_hf_split_names, write_parquet_card
 from audiotok.outputs.exports.lm.lm_rows import ClipRowBuilder, PairRowBuilder
 from audiotok.outputs.exports.lm.template import PRESETS, Repeats, Template
@@ -66,6 +67,7 @@ class LmExport(TokenExport):
     loss: Literal["all", "audio"] = "all"  # With "audio", the labels of the prompt are masked.
     max_length: PositiveInt | None = None  # A row with more ids is left out.
     rows_per_file: PositiveInt = 20_000
+    card: CardFields | None = None
 
     # A preset gives defaults for the options below.
     before_text: Markers = Field(default_factory=list)
@@ -78,6 +80,7 @@ class LmExport(TokenExport):
     needs: CodecRequirements = CodecRequirements()
 
     format_revision: ClassVar[int] = 2
+    added_options = ("card",)
 
     @model_validator(mode="before")
     @classmethod
@@ -135,7 +138,7 @@ class LmExport(TokenExport):
         row_count = write_parts(folder, planned_rows, self.rows_per_file, ".parquet", settings, builder.write_file)
 
         card_text = "`layout.json` gives the template of its ids."
-        write_parquet_card(folder, version, builder.row_counts, "rows", card_text, split_names)
+        write_parquet_card(folder, version, builder.row_counts, "rows", card_text, split_names, self.card)
         has_new_tokens = len(vocabulary) > vocabulary.own_size  # `own_size` is the tokenizer's original size.
         if self.takes_pairs or has_new_tokens:
             self._write_tokenizer(folder, vocabulary, template)
