@@ -56,8 +56,10 @@ def test_api_page_lists_real_classes_and_members(title):
 def test_api_page_lists_every_command_and_flow_parameter():
     listed_commands = [command for _, commands in table_rows("Commands") for command in commands]
     assert sorted(listed_commands) == sorted(typer.main.get_command(app).commands)
-    flow_name, *parameters = re.findall(r"`([^`]+)`", api_section("The flow"))
-    assert parameters == list(inspect.signature(pkgutil.resolve_name(flow_name).fn).parameters)
+    flows = table_rows("The flows")
+    assert flows
+    for [flow_name], parameters, _ in flows:
+        assert parameters == list(inspect.signature(pkgutil.resolve_name(flow_name).fn).parameters)
 
 
 def prose(page):
