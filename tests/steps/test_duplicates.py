@@ -10,6 +10,7 @@ import pytest
 import audiotok
 from audiotok.io.database import open_database
 from audiotok.pipeline.summary import summary_lines
+from audiotok.steps.merge import near_duplicates
 from audiotok.steps.merge.near_duplicates import group_near_duplicates, search_near_duplicates
 from audiotok.store.versions import Store
 from tests.support.copies import COPIES, copy
@@ -98,23 +99,65 @@ def test_95_in_100_copies_of_real_clips_are_found_and_no_two_others_paired(corpu
     assert len(found) >= 0.95 * len(made)
 
 
+def groups_of_all_neighbours(table, sort_passes):
+    """Return the groups by the search's definition: compare all the neighbours of every pass, and keep every pair."""
+    with open_database() as db:
+        db.load("given", table.schema, table.to_batches())
+        ordered = db.rows("SELECT content, soundprint FROM given ORDER BY hash(content)")
+    bits = np.unpackbits(np.array([list(fingerprint) for _, fingerprint in ordered], np.uint8), axis=1)
+    group = {content: {content} for content, _ in ordered}
+    for sort_pass in range(sort_passes):
+        start = sort_pass * 60 // (sort_passes - 1)
+        order = sorted(range(len(ordered)), key=lambda row, start=start: ordered[row][1][start : start + 4])
+        for gap in range(1, 9):
+            differing = (bits[order[:-gap]] != bits[order[gap:]]).reshape(-1, 8, 64).sum(axis=2)
+            screened = differing[:, start // 8 - 2] + differing[:, start // 8 - 3] <= 49
+            for rank in np.flatnonzero(screened & (differing.sum(axis=1) <= 120)):
+                joined = group[ordered[order[rank]][0]] | group[ordered[order[rank + gap]][0]]
+                group |= dict.fromkeys(joined, joined)
+    return {content: min(members) for content, members in group.items() if len(members) > 1}
+
+
 @pytest.mark.parametrize("seed", range(3))
-def test_search_that_builds_on_an_earlier_one_finds_what_a_whole_one_does(monkeypatch, seed):
-    monkeypatch.setattr(
-        "audiotok.steps.merge.near_duplicates.SORT_PASSES", 3
-    )  # so that new prints do push pairs out of reach
+@pytest.mark.parametrize("noise", [0.03, 0.145])
+def test_search_that_builds_on_an_earlier_one_finds_the_groups_of_all_neighbours(monkeypatch, seed, noise):
+    monkeypatch.setattr(near_duplicates, "SORT_PASSES", 3)  # so that new fingerprints do push pairs out of reach
+    monkeypatch.setattr(near_duplicates, "MAX_NEW_SHARE", 0.4)
+    monkeypatch.setattr(near_duplicates, "CHUNK_FINGERPRINTS", 200)
     rng = np.random.default_rng(seed)
-    prints = np.packbits((rng.random((12, 512)) < 0.5).repeat(40, axis=0) ^ (rng.random((480, 512)) < 0.12), axis=1)
+    prints = np.packbits((rng.random((12, 512)) < 0.5).repeat(40, axis=0) ^ (rng.random((480, 512)) < noise), axis=1)
     rows = [{"content": str(at), "seconds": 5.0, "soundprint": it.tobytes()} for at, it in enumerate(prints)]
     table, earlier, lost = pa.Table.from_pylist(rows).take(rng.permutation(480)), None, 0
     with open_database() as db:
-        for start, end in ((0, 400), (0, 401), (0, 440), (0, 440), (5, 450), (5, 480)):
+        for start, end in ((0, 300), (0, 301), (0, 340), (0, 340), (0, 400), (0, 440), (5, 450), (5, 480)):
             db.load("given", table.schema, table[start:end].to_batches())
-            found, alone = search_near_duplicates(db, "FROM given", earlier), search_near_duplicates(db, "FROM given")
-            assert np.array_equal(found.pairs, alone.pairs)
+            found = search_near_duplicates(db, "FROM given", earlier)
+            groups = {
+                row["content"]: row["sound"] for row in group_near_duplicates(db, "FROM given", found).to_pylist()
+            }
+            assert groups == groups_of_all_neighbours(table[start:end], 3)
+            assert found.pairs.shape[1] == len(groups) - len(set(groups.values()))  # No pair is kept needlessly.
             lost += bool(earlier and set(zip(*earlier.pairs, strict=True)) - set(zip(*found.pairs, strict=True)))
             earlier = found
-    assert lost > 1
+    assert lost > 1 or noise < 0.1
+
+
+def test_one_new_clip_among_many_alike_is_compared_only_with_its_neighbours(monkeypatch):
+    rng = np.random.default_rng(0)
+    prints = np.packbits(rng.random((3000, 512)) < 0.03, axis=1)
+    table = pa.table({"content": map(str, range(3000)), "seconds": [5.0] * 3000, "soundprint": map(bytes, prints)})
+    compared = []
+    distances = near_duplicates._hamming_distances
+    with open_database() as db:
+        db.load("given", table.schema, table.to_batches())
+        earlier = search_near_duplicates(db, "FROM given WHERE content <> '0'")
+        monkeypatch.setattr(
+            near_duplicates,
+            "_hamming_distances",
+            lambda paths, pairs: compared.append(pairs.shape[1]) or distances(paths, pairs),
+        )
+        assert search_near_duplicates(db, "FROM given", earlier).pairs.shape == (2, 2999)
+    assert 0 < sum(compared) <= 2 * 32 * 16
 
 
 def test_search_takes_few_bytes_for_each_print_and_does_not_depend_on_its_chunks(monkeypatch):
@@ -135,7 +178,7 @@ def test_search_takes_few_bytes_for_each_print_and_does_not_depend_on_its_chunks
         finally:
             tracemalloc.stop()
     assert expected.pairs.shape == (2, 500)
-    assert np.array_equal(found.pairs, expected.pairs)
+    assert set(map(frozenset, found.pairs.T)) == set(map(frozenset, expected.pairs.T))
     assert peak < 40 * count
 
 

@@ -9,7 +9,7 @@ The table of duplicates has one row per copy, with the columns `position`, `id`,
 
 The input is the table `clips`, in which `position` is a clip's place in the corpus and `id` is its name. A span is a
 part of a recording. Test splits are the most "held-out", then validation and other splits, and then training splits. A
-search is a `NearDuplicateSearch`: the hashes of all the clips that were compared, and the pairs of them that match.
+search is a `NearDuplicateSearch`: the hashes of all the clips that were compared, and the pairs that connect them.
 """
 
 from typing import Any, Literal
@@ -95,7 +95,7 @@ def _search_with_cache(
 
 def _write_search(search: NearDuplicateSearch, uri: str) -> None:
     """Save a search as a Parquet file with one row, in which each cell is a flattened array."""
-    table = pa.table({"hashes": [search.hashes.ravel()], "pairs": [search.pairs.ravel()]})
+    table = pa.table({name: [array.ravel()] for name, array in search._asdict().items()})
     with files.atomic_write(uri) as file:
         pq.write_table(table, file, compression="none", use_dictionary=False)
     write_checksum(uri)
@@ -105,9 +105,8 @@ def _read_search(uri: str) -> NearDuplicateSearch:
     """Load a search that `_write_search` saved."""
     with files.open_read(uri) as file:
         table = pq.ParquetFile(file).read()
-    hashes = table["hashes"][0].values.to_numpy()
-    pairs = table["pairs"][0].values.to_numpy()
-    return NearDuplicateSearch(hashes, pairs.reshape(2, -1))
+    hashes, pairs, sort_passes = (table[name][0].values.to_numpy() for name in NearDuplicateSearch._fields)
+    return NearDuplicateSearch(hashes, pairs.reshape(2, -1), sort_passes)
 
 
 def add_partial_copies(db: Database, policy: DuplicatePolicy) -> None:

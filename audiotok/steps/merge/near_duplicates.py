@@ -4,6 +4,10 @@ A fingerprint has 512 bits, held as eight 64-bit words. The distance between two
 the number of bits that differ. The search is a sorted-neighbourhood method. Each pass sorts the fingerprints by a
 different window of four bytes, and compares each fingerprint only with the next few in that order.
 
+Near duplicates form groups, and the search keeps only enough pairs to connect each group. A later search checks that
+those pairs are still neighbours, and otherwise compares only the new fingerprints. It finds the same groups as a search
+from scratch.
+
 In SQL, `soundprint` is a clip's fingerprint, and `content` is the digest of its audio.
 
 `fingerprints_sql` is a query that gives `content`, `seconds` and `soundprint`. The other terms are:
@@ -15,7 +19,7 @@ In SQL, `soundprint` is a clip's fingerprint, and `content` is the digest of its
 - An array of shape [2, pairs] has one pair in each column.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -27,8 +31,9 @@ from numpy.typing import NDArray
 from audiotok.audio.acoustic_fingerprint import FINGERPRINT_BITS
 from audiotok.io.database import Database
 from audiotok.io.scratch_tables import new_scratch_path
+from audiotok.steps.merge.spanning_forest import SpanningForest, label_groups
 
-REVISION = 3  # raise it when the same fingerprints would give different groups
+REVISION = 4  # raise it when the same fingerprints would give a different saved search
 
 MAX_BITS_APART = 120  # unrelated clips are 256 ± 15 bits apart
 # A short clip has few independent parts, so two takes of one word can be as close as 111 bits by chance. The limit
@@ -61,14 +66,16 @@ class NearDuplicateSearch(NamedTuple):
     """The result of a search. Each fingerprint is identified by a 64-bit hash of its clip's `content`."""
 
     hashes: Words  # sorted; the hashes of all fingerprints that were searched
-    pairs: Words  # [2, pairs]; the hashes of each two fingerprints that are near duplicates
+    pairs: Words  # [2, pairs]; the hashes of enough pairs of near duplicates to connect each group
+    sort_passes: NDArray[np.uint8]  # for each pair, a pass in which its two fingerprints are neighbours
 
 
 class _Increment(NamedTuple):
     """The work left for a search that builds on an earlier search."""
 
     new_rows: Rows  # the fingerprints that the earlier search did not have
-    earlier_pairs: Rows  # [2, pairs]; the pairs that the earlier search found
+    earlier_pairs: Rows  # [2, pairs]; the pairs that the earlier search kept
+    sort_passes: NDArray[np.uint8]  # of those pairs
 
 
 class _Fingerprints:
@@ -117,23 +124,33 @@ class _Fingerprints:
     def seconds(self) -> NDArray[np.float64]:
         return _memory_map(self._seconds_path).view(np.float64)
 
-    def find_pairs(self, sort_pass: int, increment: _Increment | None) -> Rows:
-        """Return the near duplicates that one pass finds, as rows of shape [2, pairs].
+    def connect(self, forest: SpanningForest, rows: Rows | None = None) -> None:
+        """Add to the forest the near duplicates that all the passes find for these rows, or for every row."""
+        for sort_pass in range(SORT_PASSES):
+            word_index, byte_offset = _window_of_pass(sort_pass)
+            keys = self._sort_keys(word_index, byte_offset)
+            # The screen uses two words outside the window, because neighbours agree inside it even when unrelated.
+            # A negative index wraps around to the last words.
+            screen_paths = (self._word_paths[word_index - 2], self._word_paths[word_index - 3])
+            if rows is None:
+                candidates = _screen_all_neighbours(keys, screen_paths, forest.groups)
+            else:
+                candidates = _screen_neighbours_of(rows, keys, screen_paths)
+            pairs = [forest.needed(self._keep_near_duplicates(chunk)) for chunk in candidates]
+            del keys  # free its memory before the next step
+            forest.add(forest.needed(np.concatenate(pairs, axis=1)), sort_pass)
 
-        With an `increment`, only pairs that include a new row, and pairs that the earlier search found, are compared.
-        """
-        # The passes' windows are spread evenly over the fingerprint.
-        window_start = sort_pass * (_FINGERPRINT_BYTES - _WINDOW_BYTES) // (SORT_PASSES - 1)
-        word_index, byte_offset = divmod(window_start, _WORD_BYTES)
-        keys = self._sort_keys(word_index, byte_offset)
-        # The screen uses two words outside the window, because neighbours agree inside it even when unrelated.
-        # A negative index wraps around to the last words.
-        screen_paths = (self._word_paths[word_index - 2], self._word_paths[word_index - 3])
-        if increment is None:
-            candidates = _screen_all_neighbours(keys, screen_paths)
-        else:
-            candidates = _screen_increment(keys, screen_paths, increment)
-        return self._keep_near_duplicates(candidates)
+    def are_neighbours(self, pairs: Rows, sort_passes: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        """Return a mask of the pairs whose two rows are neighbours in the pass that is given for them."""
+        mask = np.zeros(len(sort_passes), bool)
+        for sort_pass in np.unique(sort_passes).tolist():
+            keys = self._sort_keys(*_window_of_pass(sort_pass))
+            is_in_pass = sort_passes == sort_pass
+            lower_keys, higher_keys = np.sort(keys[pairs[:, is_in_pass]], axis=0)
+            keys.sort()
+            farthest_ranks = (keys.searchsorted(lower_keys) + NEIGHBOURS).clip(max=len(keys) - 1)
+            mask[is_in_pass] = higher_keys <= keys[farthest_ranks]
+        return mask
 
     def _sort_keys(self, word_index: int, byte_offset: int) -> Words:
         """Return one sort key per row, with 4 bytes of the fingerprint in its high half and the row in its low half.
@@ -166,6 +183,11 @@ class _Fingerprints:
         return pairs[:, (distances <= max_distances) & (longer_s - shorter_s <= MAX_SECONDS_APART)]
 
 
+def _window_of_pass(sort_pass: int) -> tuple[int, int]:
+    """Return the word, and the byte in it, at which a pass's window starts. The windows are spread evenly."""
+    return divmod(sort_pass * (_FINGERPRINT_BYTES - _WINDOW_BYTES) // (SORT_PASSES - 1), _WORD_BYTES)
+
+
 def _memory_map(path: str) -> Words:
     """Return a read-only view of a file as an array of 64-bit words."""
     return np.asarray(np.memmap(path, np.uint64, "r"))
@@ -185,48 +207,43 @@ def _hamming_distances(word_paths: Iterable[str], pairs: Rows) -> NDArray[np.uin
     return distances
 
 
-def _screen_all_neighbours(keys: Words, screen_paths: tuple[str, str]) -> Rows:
-    """Sort `keys` in place, and return the rows [2, pairs] of all neighbours that are close in the two screen words."""
+def _screen_all_neighbours(keys: Words, screen_paths: tuple[str, str], groups: NDArray[np.uint32]) -> Iterator[Rows]:
+    """Sort `keys` in place, and yield in chunks the rows [2, pairs] of all neighbours that pass the screen.
+
+    Pairs that are in one group already are left out. Within a chunk, the closest neighbours come first.
+    """
     keys.sort()
     first_words = _memory_map(screen_paths[0])
     second_words = _memory_map(screen_paths[1])
-    pairs = []
     for start in range(0, len(keys), CHUNK_FINGERPRINTS):
         # Chunks overlap, so that the last rows of a chunk also meet their neighbours.
         rows = _rows_of_keys(keys[start : start + CHUNK_FINGERPRINTS + NEIGHBOURS])
         first = first_words.take(rows)
         second = second_words.take(rows)
+        group = groups.take(rows)
+        pairs = []
         for gap in range(1, NEIGHBOURS + 1):
             # Compare every row with the row `gap` places later. XOR sets the bits in which two words differ.
             distances = np.bitwise_count(first[:-gap] ^ first[gap:]) + np.bitwise_count(second[:-gap] ^ second[gap:])
-            close = np.flatnonzero(distances <= SCREEN_BITS_APART)
+            close = np.flatnonzero((distances <= SCREEN_BITS_APART) & (group[:-gap] != group[gap:]))
             pairs.append(np.stack([rows[close], rows[close + gap]]))
-    return np.concatenate(pairs, axis=1)
+        yield np.concatenate(pairs, axis=1)
 
 
-def _screen_increment(keys: Words, screen_paths: tuple[str, str], increment: _Increment) -> Rows:
-    """Sort `keys` in place, and return the rows [2, pairs] of some neighbours that are close in the two screen words.
-
-    Only two kinds of pair are checked: each new row with its neighbours, and earlier pairs that are still neighbours.
-    """
-    new_keys = keys[increment.new_rows]
-    earlier_pair_keys = keys[increment.earlier_pairs]
+def _screen_neighbours_of(rows: Rows, keys: Words, screen_paths: tuple[str, str]) -> Iterator[Rows]:
+    """Sort `keys` in place, and yield in chunks the pairs of these rows with neighbours that pass the screen."""
+    own_keys = keys[rows]
     keys.sort()
-    # A rank is an index into the sorted keys.
-    new_ranks = keys.searchsorted(new_keys)
-    earlier_ranks = keys.searchsorted(earlier_pair_keys)  # [2, pairs]
-    still_neighbours = np.abs(earlier_ranks[0] - earlier_ranks[1]) <= NEIGHBOURS
-    ranks = np.concatenate([_pair_with_neighbours(new_ranks, len(keys)), earlier_ranks[:, still_neighbours]], axis=1)
-    pairs = _rows_of_keys(keys[ranks])
-    del ranks  # free its memory before the next step
-    return pairs[:, _hamming_distances(screen_paths, pairs) <= SCREEN_BITS_APART]
+    for start in range(0, len(rows), CHUNK_FINGERPRINTS):
+        ranks = keys.searchsorted(own_keys[start : start + CHUNK_FINGERPRINTS])  # indexes into the sorted keys
+        pairs = _rows_of_keys(keys[_pair_with_neighbours(ranks, len(keys))])
+        yield pairs[:, _hamming_distances(screen_paths, pairs) <= SCREEN_BITS_APART]
 
 
 def _pair_with_neighbours(ranks: Rows, length: int) -> Rows:
     """Pair each index into an array of this `length` with the `NEIGHBOURS` indexes on each side. Return [2, pairs]."""
-    offsets = np.r_[-NEIGHBOURS:0, 1 : NEIGHBOURS + 1]  # -NEIGHBOURS to NEIGHBOURS, without 0
-    # Row 0 repeats each rank once for each offset. Row 1 has that rank plus each offset.
-    pairs = np.stack([ranks.repeat(len(offsets)), np.add.outer(ranks, offsets).ravel()])
+    offsets = np.outer(np.arange(1, NEIGHBOURS + 1), [-1, 1]).ravel()  # -1, 1, -2, 2 and so on: the closest first
+    pairs = np.stack([np.tile(ranks, len(offsets)), np.add.outer(offsets, ranks).ravel()])
     in_bounds = (pairs[1] >= 0) & (pairs[1] < length)
     return pairs[:, in_bounds]
 
@@ -234,25 +251,41 @@ def _pair_with_neighbours(ranks: Rows, length: int) -> Rows:
 def search_near_duplicates(
     db: Database, fingerprints_sql: str, earlier: NearDuplicateSearch | None = None
 ) -> NearDuplicateSearch:
-    """Find the pairs of near duplicates among the rows of a query that gives `content`, `seconds` and `soundprint`.
+    """Find the groups of near duplicates among the rows of a query that gives `content`, `seconds` and `soundprint`.
 
-    Passing the `earlier` search saves time and never changes the result. If nothing is new, it is returned as it is.
+    Passing the `earlier` search saves time and never changes the groups. If nothing is new, it is returned as it is.
     """
     if not db.value(f"SELECT EXISTS ({fingerprints_sql})"):
-        return NearDuplicateSearch(np.zeros(0, np.uint64), np.zeros((2, 0), np.uint64))
+        return NearDuplicateSearch(np.zeros(0, np.uint64), np.zeros((2, 0), np.uint64), np.zeros(0, np.uint8))
     fingerprints = _Fingerprints(db, fingerprints_sql)
     increment = _find_increment(earlier, fingerprints) if earlier else None
     if earlier and increment and not len(increment.new_rows):
         return earlier
 
-    # Each pair of rows is packed into one integer, so that `np.unique` can remove the pairs that are found twice.
-    count = len(fingerprints.hashes)
-    packed_pairs = np.zeros(0, np.int64)
-    for sort_pass in range(SORT_PASSES):
-        lower_rows, higher_rows = np.sort(fingerprints.find_pairs(sort_pass, increment), axis=0)
-        packed_pairs = np.unique(np.concatenate([packed_pairs, lower_rows * count + higher_rows]))
-    pair_rows = np.stack(divmod(packed_pairs, count))  # unpacks to [2, pairs]
-    return NearDuplicateSearch(np.sort(fingerprints.hashes), fingerprints.hashes[pair_rows])
+    forest = SpanningForest(len(fingerprints.hashes))
+    rows_to_compare = _keep_earlier_pairs(forest, increment, fingerprints) if increment else None
+    fingerprints.connect(forest, rows_to_compare)
+    return NearDuplicateSearch(np.sort(fingerprints.hashes), fingerprints.hashes[forest.pairs], forest.sort_passes)
+
+
+def _keep_earlier_pairs(forest: SpanningForest, increment: _Increment, fingerprints: _Fingerprints) -> Rows | None:
+    """Add the earlier pairs that still hold to the forest. Return the rows that must be compared, or None for all.
+
+    New fingerprints may have pushed a pair apart, and so broken its group into pieces. A pair that the earlier search
+    did not keep may still join two pieces. It has a row outside the largest piece, so those rows are compared.
+    """
+    holds = fingerprints.are_neighbours(increment.earlier_pairs, increment.sort_passes)
+    forest.add(increment.earlier_pairs[:, holds], increment.sort_passes[holds])
+    if holds.all():
+        return increment.new_rows
+
+    rows, earlier_groups = label_groups(increment.earlier_pairs)
+    pieces = forest.groups[rows]
+    by_size = np.argsort(-np.bincount(pieces)[pieces], stable=True)
+    _, first_of_group = np.unique(earlier_groups[by_size], return_index=True)
+    largest_piece_by_group = pieces[by_size[first_of_group]]
+    rows_to_compare = np.concatenate([increment.new_rows, rows[pieces != largest_piece_by_group[earlier_groups]]])
+    return rows_to_compare if len(rows_to_compare) <= MAX_NEW_SHARE * len(forest.groups) else None
 
 
 def _find_increment(earlier: NearDuplicateSearch, fingerprints: _Fingerprints) -> _Increment | None:
@@ -278,6 +311,7 @@ def _find_increment(earlier: NearDuplicateSearch, fingerprints: _Fingerprints) -
     return _Increment(
         new_rows=rows_by_hash[is_new].astype(np.int64),
         earlier_pairs=rows_by_hash[sorted_hashes.searchsorted(earlier.pairs)].astype(np.int64),
+        sort_passes=earlier.sort_passes,
     )
 
 
@@ -289,15 +323,7 @@ def group_near_duplicates(db: Database, fingerprints_sql: str, search: NearDupli
     if not search.pairs.size:
         return GROUPS_SCHEMA.empty_table()
 
-    # These are slow to import, and many corpora have no near duplicates.
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    # Number the distinct hashes from 0, as the nodes of a graph in which each pair is an edge.
-    hashes, nodes = np.unique(search.pairs.ravel(), return_inverse=True)
-    edges = nodes.reshape(2, -1)
-    graph = coo_array((np.ones(edges.shape[1], bool), edges), shape=(len(hashes), len(hashes)))
-    _, component_of_node = connected_components(graph, directed=False)
+    hashes, component_of_node = label_groups(search.pairs)
     components = pa.table({"hash": hashes, "component": component_of_node})
     db.load("components", components.schema, components.to_batches())
     query = f"""
