@@ -3,10 +3,10 @@
 The script scores windows of 9 s that start a second apart, so it computes most spectrogram frames nine times. Nearly
 all of that work is in the first four layers, called the *trunk* here, which see only four frames on either side. So
 this version computes the trunk once for each *tile* of one second, and the windows share the tiles. Only the edges of
-each window are computed again.
+each window are computed again. On a CPU, the convolutions use Winograd's method.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from audiotok.audio.chunking import Samples
+from audiotok.models.networks.numba_jit import FloatArray
 from audiotok.models.networks.precision import exact_float32
+from audiotok.models.networks.winograd_2d import SingleChannelConvRelu, WinogradConvRelu
 from audiotok.models.tensors import open_tensors
 
 RATE_HZ = 16_000
@@ -80,6 +82,11 @@ class Dnsmos:
             (read(f"{name}/kernel").contiguous(memory_format=torch.channels_last), read(f"{name}/bias"))
             for name in ("conv2d", "conv2d_1", "conv2d_2", "conv2d_3", "conv2d_4", "conv2d_5", "conv2d_6")
         ]
+        self._cpu_convs: dict[int, Callable[[FloatArray], FloatArray]] = {}  # by layer
+        if device == "cpu":
+            for layer, (weight, bias) in enumerate(self._convs):
+                conv_class = WinogradConvRelu if layer else SingleChannelConvRelu
+                self._cpu_convs[layer] = conv_class(weight.numpy(), bias.numpy())
         self._dense_layers = [
             (read(f"{name}/MatMul/ReadVariableOp/resource"), read(f"{name}/BiasAdd/ReadVariableOp/resource"))
             for name in ("dense", "dense_1", "dense_3")
@@ -133,6 +140,10 @@ class Dnsmos:
         return (real.square() + imaginary.square()).clamp(min=self._power_floor).log10()
 
     def _conv_relu(self, x: Tensor, layer: int) -> Tensor:
+        """Apply one convolution and its ReLU to `x` [1, channels, frames, bins], which is in channels-last layout."""
+        if layer in self._cpu_convs:
+            image = self._cpu_convs[layer](x[0].permute(1, 2, 0).numpy())
+            return torch.from_numpy(image)[None].permute(0, 3, 1, 2)
         weight, bias = self._convs[layer]
         return functional.conv2d(x, weight, bias, padding=1).relu_()
 
