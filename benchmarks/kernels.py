@@ -25,6 +25,7 @@ from audiotok.models.networks.kernels.attention import attend
 from audiotok.models.networks.kernels.depthwise import FusedDepthwise
 from audiotok.models.networks.kernels.matmul import SplitConv
 from audiotok.models.networks.kernels.quantizer import quantize
+from audiotok.models.networks.kernels.span_attention import ENCODER_TILE_QUERIES, MIN_TILE, attend_spans
 from audiotok.models.networks.weights import Weights
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
@@ -48,6 +49,9 @@ def launch_each_kernel_once() -> None:
     spans = torch.ones(1, 3, dtype=torch.int32)
     attend(qkv, past_qkv=qkv[:0], cos=rope, sin=rope, spans=spans, window=250, max_chunk_steps=64)
 
+    for tile_queries in (MIN_TILE, ENCODER_TILE_QUERIES):
+        attend_spans(torch.ones(1, 128), torch.ones(4, 256), torch.ones(1, 5, dtype=torch.int32), 2, 1.0, tile_queries)
+
     quantize(torch.ones(2, 256), torch.ones(1, 2048, 256), torch.ones(1, 2048))
 
 
@@ -56,7 +60,7 @@ def launch_all_models() -> None:
     import transformers
 
     from audiotok.models.networks.roberta import Roberta
-    from audiotok.models.networks.whisper import Whisper
+    from audiotok.models.networks.whisper_fused import FusedWhisper
     from benchmarks.gpu import seeded_codecs, weight_readers
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -69,7 +73,8 @@ def launch_all_models() -> None:
     for side in ("encoder", "decoder"):
         sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 20, f"{side}_ffn_dim": 5120}
     reference = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes))
-    whisper = Whisper(Weights("Whisper", weight_readers(reference.state_dict()), "cpu", fused=True), reference.config)
+    weights = Weights("Whisper", weight_readers(reference.state_dict()), "cpu", fused=True)
+    whisper = FusedWhisper(weights, reference.config)
     kv_cache = whisper.encode(torch.ones(3000, 128), frames=100)
     whisper.step([kv_cache], tokens=[0])
 

@@ -21,6 +21,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,9 @@ import pyarrow.compute as pc
 from audiotok.audio.decoded_cache import FILE_BYTES_SUBFOLDER, AudioSpec, DecodedAudioCache
 from audiotok.io.scratch import SHARED_MEMORY, scratch_folder
 from audiotok.runtime.stage_inputs import BYTES_PER_SAMPLE, copy_rows, estimate_seconds, recording_ends, split_evenly
-from audiotok.runtime.workers.jobs import DecodeJob
+from audiotok.runtime.workers.jobs import DecodeJob, PickledStage
+from audiotok.stages.base import Stage
+from audiotok.stages.preprocessing import PreprocessingStage
 
 SPARE_FILE_SECONDS = 5  # a used file is kept to be overwritten, but after this long it is not worth its memory
 HEADROOM = 8  # a file system must have this many times the size of a partition's cache free
@@ -94,20 +97,27 @@ def divide_among_batches(
     return [replace(cache, free_bytes=batch_bytes) for batch_bytes in bytes_per_batch]
 
 
-def plan_decode_jobs(cache: DecodedAudioCache, inputs: pa.Table) -> list[DecodeJob]:
+def plan_decode_jobs(cache: DecodedAudioCache, inputs: pa.Table, stage: Stage[Any] | None = None) -> list[DecodeJob]:
     """Return the CPU jobs that decode a GPU job's `inputs` into the cache before the GPU job starts.
 
-    Clips that are already cached are left out, and so are those that do not fit.
+    If the GPU job's `stage` preprocesses its clips, these jobs do that too. Clips that need no work are left out, and
+    so are those that do not fit.
     """
     [spec] = cache.specs  # a job runs one stage, so its cache has exactly one spec
-    cached_contents = pa.array(cache.list_entries(spec.subfolder), pa.string())
-    inputs = inputs.filter(pc.invert(pc.is_in(inputs["content"], cached_contents)))
+    bytes_per_sample: float = BYTES_PER_SAMPLE
+    preprocessing_stage = None
+    if isinstance(stage, PreprocessingStage):
+        bytes_per_sample *= stage.preprocessed_size
+        preprocessing_stage = PickledStage.from_stage(stage)
+    else:
+        cached_contents = pa.array(cache.list_entries(spec.subfolder), pa.string())
+        inputs = inputs.filter(pc.invert(pc.is_in(inputs["content"], cached_contents)))
     if not len(inputs):
         return []
 
     # Take clips in order until the cache is full. A clip that is larger than the whole cache is skipped.
     seconds = inputs["seconds"].to_numpy().clip(max=spec.max_seconds)
-    clip_bytes = (seconds * spec.rate_hz + _MARGIN_SAMPLES) * BYTES_PER_SAMPLE
+    clip_bytes = (seconds * spec.rate_hz + _MARGIN_SAMPLES) * bytes_per_sample
     fits_alone = clip_bytes <= cache.free_bytes
     cumulative_bytes = np.cumsum(np.where(fits_alone, clip_bytes, 0))
     fits = fits_alone & (cumulative_bytes <= cache.free_bytes)
@@ -119,7 +129,7 @@ def plan_decode_jobs(cache: DecodedAudioCache, inputs: pa.Table) -> list[DecodeJ
     clip_bytes = clip_bytes[fits]
     job_count = min(int(seconds[fits].sum() // MIN_DECODE_JOB_SECONDS) + 1, MAX_DECODE_JOBS)
     return [
-        DecodeJob(copy_rows(inputs, rows), replace(cache, free_bytes=int(clip_bytes[rows].sum())))
+        DecodeJob(copy_rows(inputs, rows), replace(cache, free_bytes=int(clip_bytes[rows].sum())), preprocessing_stage)
         for rows in split_evenly(clip_bytes, recording_ends(inputs), job_count)
     ]
 

@@ -153,7 +153,7 @@ class JobDispatcher:
             shard_prefix = f"{output_folder}/{self._run_id}-{job_number:06d}"
             decode_jobs = []
             if audio_cache and is_on_gpu:
-                decode_jobs = plan_decode_jobs(audio_cache, batch.select([*column_names, "seconds"]))
+                decode_jobs = plan_decode_jobs(audio_cache, batch.select([*column_names, "seconds"]), stage)
             job = Job(pickled_stage, shard_prefix, batch.select(column_names), batch_cache, decode_jobs)
             yield job, _JobInfo(job_number, audio_seconds=pc.sum(batch["seconds"]).as_py() or 0)
 

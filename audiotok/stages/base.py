@@ -30,7 +30,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import pyarrow as pa
@@ -49,7 +49,7 @@ from audiotok.recipe import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]  # a value for each field of the stage's schema
-_StepInputKind = Literal["heard_words", "cut_guides", "sidecar_name", "reference", "clip_embeddings"]
+_StepInputKind = Literal["heard_words", "cut_guides", "sidecar_name", "reference", "clip_embeddings", "found_speech"]
 InputKind = Literal["audio", "caption", "captions", "row_language", _StepInputKind]
 
 DECODE_THREADS_PER_GPU = 4
@@ -255,32 +255,43 @@ class AudioStage(Stage[Any]):
         A clip that another worker has already decoded comes from the decoded-audio cache in shared memory. Background
         threads decode the other clips ahead of the caller. Reading a clip's blocks may raise `BadInput`.
         """
-
-        def add_waiting_time(seconds: float) -> None:
-            self.waited_seconds += seconds
-
-        # All the clips of a batch share one cache, in which a clip's samples are named by its hash, `content`.
-        cache = batch[0].cache if batch else None
-        spec = self.want
-        cached_clip_hashes: set[str] = set()
-        if cache and spec:
-            cached_clip_hashes = set(cache.list_entries(spec.subfolder))
-
+        cached_clip_hashes = self._cached_clip_hashes(batch)
         uncached = [reference for reference in batch if reference.content not in cached_clip_hashes]
-        opener = AudioOpener(uncached)
-        threads = 1 if self.device == "cpu" else DECODE_THREADS_PER_GPU
-        decoders = (_decode_clip(self, opener, reference) for reference in uncached)
-        prefetched = read_ahead(decoders, threads, add_waiting_time)
-
+        prefetched = read_ahead(self.sample_streams(uncached), self.decode_threads, self.add_waiting_time)
         for reference in batch:
-            if cache and spec and reference.content and reference.content in cached_clip_hashes:
-                blocks = cache.take(spec, reference.content)
-                if blocks is None:  # it was taken from the cache after we listed the entries
-                    blocks = _decode_clip(self, AudioOpener([reference]), reference)
+            if reference.content in cached_clip_hashes:
+                yield self._clip_samples(reference, opener=None)
             else:
-                blocks = next(prefetched)  # `prefetched` has the uncached clips, in the batch's order
-            apply_clip_gain = partial(apply_gain, gain_db=reference.gain_db)
-            yield map(apply_clip_gain, blocks)
+                yield next(prefetched)
+
+    def sample_streams(self, batch: Sequence[AudioRef]) -> Iterator[Iterator[Samples]]:
+        """Yield the same streams as `clips`, without background threads. Any thread may read a stream."""
+        cached_clip_hashes = self._cached_clip_hashes(batch)
+        opener = AudioOpener([reference for reference in batch if reference.content not in cached_clip_hashes])
+        for reference in batch:
+            yield self._clip_samples(reference, None if reference.content in cached_clip_hashes else opener)
+
+    @property
+    def decode_threads(self) -> int:
+        return 1 if self.device == "cpu" else DECODE_THREADS_PER_GPU
+
+    def add_waiting_time(self, seconds: float) -> None:
+        self.waited_seconds += seconds
+
+    def _cached_clip_hashes(self, batch: Sequence[AudioRef]) -> set[str]:
+        """Return the `content` of each clip whose samples are in the cache. All clips of a batch share one cache."""
+        cache = batch[0].cache if batch else None
+        return set(cache.list_entries(self.want.subfolder)) if cache and self.want else set()
+
+    def _clip_samples(self, reference: AudioRef, opener: AudioOpener | None) -> Iterator[Samples]:
+        """Yield a clip's blocks with its gain. With no `opener`, take them from the cache if they are still there."""
+        blocks = None
+        if opener is None and reference.cache and reference.content and self.want:
+            blocks = reference.cache.take(self.want, reference.content)
+        if blocks is None:
+            blocks = _decode_clip(self, opener or AudioOpener([reference]), reference)
+        for block in blocks:
+            yield apply_gain(block, reference.gain_db)
 
 
 def _decode_clip(stage: AudioStage, opener: AudioOpener, reference: AudioRef) -> Iterator[Samples]:

@@ -6,23 +6,26 @@ A *stage* computes a result for each input. A language's *code* is Whisper's own
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from audiotok.audio.references import AudioRef
+from audiotok.audio.chunking import Samples
 from audiotok.errors import BadInput
 from audiotok.models.checkpoints import Checkpoint
+from audiotok.models.speech.audio_windows import AudioWindow, find_windows
 from audiotok.models.speech.vad import RATE_HZ
 from audiotok.models.speech.whisper_model import WhisperTraits, estimate_memory_bytes, read_traits
-from audiotok.stages.base import AudioStage
+from audiotok.stages.base import InputKind
+from audiotok.stages.preprocessing import Inputs, PreprocessingStage
 
 if TYPE_CHECKING:
     from audiotok.models.speech.transcriber import DetailedTranscript
 
 
-class WhisperStage(AudioStage):
-    """A stage whose inputs are pairs of a clip and the language that its row names."""
+class WhisperStage(PreprocessingStage):
+    """A stage whose inputs start with a clip and the language that its row names."""
 
     has_model = True
     rate_hz = RATE_HZ
-    reads = ("audio", "row_language")
+    reads: tuple[InputKind, ...] = ("audio", "row_language")
+    preprocessed_size = 2  # the samples, up to 128 bands for every 160 of them, and a margin
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class WhisperStage(AudioStage):
         self.traits = traits or read_traits(checkpoint)
         self.exact = exact
         self.default_code = self.traits.default_language(checkpoint.model, language)
+        self.mel_bands: int = checkpoint.config.get("num_mel_bins", 80)
         self.memory_bytes = estimate_memory_bytes(checkpoint.config)
 
     def identity(self) -> dict[str, Any]:
@@ -70,12 +74,13 @@ class WhisperStage(AudioStage):
         """Return the code in which a row is transcribed, or None if its language is detected or unknown."""
         return self.traits.code_of(row_language) if row_language else self.default_code
 
-    def transcribe(
-        self, batch: Sequence[tuple[AudioRef, str | None]]
-    ) -> Iterator["DetailedTranscript | BadInput | None"]:
+    def preprocess(self, inputs: Inputs, blocks: Iterator[Samples]) -> Iterator[AudioWindow]:
+        return find_windows(blocks, self.mel_bands)
+
+    def transcribe(self, batch: Sequence[Inputs]) -> Iterator["DetailedTranscript | BadInput | None"]:
         """Yield each clip's transcript, or the error in its audio, or None if the model lacks its row's language."""
-        known = [(reference, language) for reference, language in batch if not self.lacks_language(language)]
-        clips = self.clips([reference for reference, _ in known])
-        outcomes = self._transcriber.transcribe_in_detail(clips, [self.code_for(language) for _, language in known])
-        for _, language in batch:
+        known = [inputs for inputs in batch if not self.lacks_language(inputs[1])]
+        codes = [self.code_for(language) for _, language, *_ in known]
+        outcomes = self._transcriber.transcribe_windows(self.preprocessed(known), codes)
+        for _, language, *_ in batch:
             yield None if self.lacks_language(language) else next(outcomes)

@@ -16,7 +16,7 @@ from audiotok.models.networks import kernel_selection, packs
 from audiotok.models.networks.conv import PlainConv
 from audiotok.models.speech.transcriber import Transcriber
 from tests.support import nemo, snacs
-from tests.support.corpus import sound
+from tests.support.corpus import sound, voice
 from tests.support.references import agreement, mimi_tokens
 from tests.support.seeded import TINY_MIMI, save_mimi
 from tests.support.servers import ROOT
@@ -135,9 +135,33 @@ def test_snac_gives_its_makers_tokens(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_whisper_passes_its_check_on_the_kernels(tiny_whisper):
-    transcriber = Transcriber(find_checkpoint(str(tiny_whisper)), "en", DEVICE)
-    assert (transcriber.warnings, type(transcriber._decoder._model._logits)) == ([], product.SplitConv)
+def test_whisper_on_the_kernels_gives_the_plain_path_s_words_and_the_same_bits_in_any_batch(tiny_whisper, monkeypatch):
+    checkpoint = find_checkpoint(str(tiny_whisper), more=["generation_config.json"])
+    fused = Transcriber(checkpoint, None, DEVICE)
+    assert (fused.warnings, type(fused._decoder._model).__name__) == ([], "FusedWhisper")
+    assert fused._decoder.search.slot_count >= 64
+    fused._decoder.runs_ahead = True
+    for table in (fused._decoder._model._audio_kv, fused._decoder._model._text_kv):
+        with torch.inference_mode():
+            table.fill_(torch.nan)  # No row may be read before it is written.
+    step = fused._decoder._model.step
+    logits = []
+    fused._decoder._model.step = lambda *arguments: logits.append(step(*arguments)) or logits[-1]
+
+    clips = [[voice("a", 0.6)], [voice("b", 1.1)]]
+    together = list(fused.transcribe_in_detail(clips, [None, "de"]))
+    logits_of_second = [rows[1] for rows in logits if len(rows) == 2]
+    logits.clear()
+    assert list(fused.transcribe_in_detail(clips[1:], ["de"])) == together[1:]
+    assert len(logits_of_second) > 4
+    assert all(torch.equal(row, rows[0]) for row, rows in zip(logits_of_second, logits, strict=False))
+
+    monkeypatch.setattr(kernel_selection, "should_use_kernels", lambda device: False)
+    plain = Transcriber(checkpoint, None, "cpu").transcribe_in_detail(clips, [None, "de"])
+    for ours, expected in zip(together, plain, strict=True):
+        assert ours.transcript.text
+        assert (ours.transcript, ours.words) == (expected.transcript, expected.words)
+        assert ours.confidence == pytest.approx(expected.confidence, abs=2e-4)
 
 
 def test_roberta_gives_the_plain_path_s_states(tiny_clap, monkeypatch):
@@ -205,7 +229,7 @@ def test_kernels_build_for_an_h100_and_use_its_tensor_cores(is_oldest_triton):
     done = subprocess.run(command, cwd=ROOT, env=compiled, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     built = {line.split()[0] for line in done.stdout.splitlines() if "on the tensor cores" in line}
-    assert built == {"_convolve", "_attend", "_quantize"}
+    assert built == {"_convolve", "_attend", "_attend_spans", "_quantize"}
     assert "_depthwise" in done.stdout
 
 

@@ -92,14 +92,14 @@ def test_window_that_runs_out_of_tokens_is_transcribed_in_parts(tiny_whisper):
     """Here the decoder has room for few tokens, and never ends by itself in a window of over 5 s."""
     model = transcriber(tiny_whisper, "en")
     samples = spoken(4, 0.6, 4)
-    choose_token = model._decoder._choose_token
+    read_tokens = model._decoder._read_tokens
 
-    def run_out_in_long_windows(slot, logits):
-        choose_token(slot, logits)
-        if slot.audio_frames > 500:
-            slot.decoding.ending = "token_limit"
+    def run_out_in_long_windows(window, *row):
+        read_tokens(window, *row)
+        if window.audio_frames > 500:
+            window.decoding.ending = "token_limit"
 
-    model._decoder._choose_token = run_out_in_long_windows
+    model._decoder._read_tokens = run_out_in_long_windows
     [said] = model.transcribe_in_detail([[samples]], [None])
     assert said.transcript.reject_reason is None
     starts = [word.start for word in said.words]

@@ -4,6 +4,8 @@ Whisper takes audio in *windows* of 30 s, so for a single sentence most of its w
 padding out makes Whisper repeat itself endlessly. But neighbouring padded positions hold nearly the same state. So this
 encoder keeps only one padded position in every `PADDING_STRIDE`, and attention counts that one `PADDING_STRIDE` times.
 
+This file has the plain path, which takes one window at a time through the encoder. `whisper_fused.py` has the GPU's.
+
 A *frame* is one row of the log-mel features, and a *position* is one row of the encoder's sequence, which covers two
 frames. A linear layer called with `add=[x]` adds `x` to its output, and with `after=f` it applies `f` to its output.
 """
@@ -14,16 +16,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from audiotok.models.networks.conv import Conv
+from audiotok.models.networks.transfers import copy_to_device
 from audiotok.models.networks.weights import Weights
+from audiotok.models.networks.whisper_pack import FRAMES_PER_POSITION, LogMel, WindowPack, pack_windows
 
 PADDING_STRIDE = 10
-DENSE_PADDING_POSITIONS = 50  # The first second of padding after the audio is kept in full.
-FRAMES_PER_POSITION = 2  # The encoder's convolutions halve the rate of the log-mel frames.
 # How many windows are decoded together. Every matmul of the decoder has exactly this many rows, so that a window's
 # result does not depend on the other windows.
 DECODER_BATCH_SIZE = 8
@@ -64,20 +67,6 @@ def _attend(queries: Tensor, keys_and_values: Tensor, bias: Tensor | None = None
 def _pad_to_batch_size(rows: Tensor) -> Tensor:
     """Pad [windows, width] with rows of zeros to [DECODER_BATCH_SIZE, width]."""
     return functional.pad(rows, (0, 0, 0, DECODER_BATCH_SIZE - len(rows)))
-
-
-def _subsample_padding(num_positions: int, audio_frames: int) -> tuple[list[int], int]:
-    """Choose which of a window's positions the encoder keeps.
-
-    Return the kept positions, and how many of them are *dense*, which means that they stand only for themselves. The
-    dense ones come first. Each later one is the middle of `PADDING_STRIDE` padded positions, and stands for them all.
-    """
-    audio_positions = math.ceil(audio_frames / FRAMES_PER_POSITION)
-    positions_to_subsample = max(num_positions - audio_positions - DENSE_PADDING_POSITIONS, 0)
-    num_sparse = positions_to_subsample // PADDING_STRIDE
-    num_dense = num_positions - num_sparse * PADDING_STRIDE
-    sparse_positions = range(num_dense + PADDING_STRIDE // 2, num_positions, PADDING_STRIDE)
-    return [*range(num_dense), *sparse_positions], num_dense
 
 
 class _WhisperLayer:
@@ -126,6 +115,7 @@ class KVCache:
     length: int = 0  # how many tokens the decoder has been given
     # For each token that the decoder was given: its cross-attention queries [layers, width], for `attention_scores`.
     queries: list[Tensor] = field(default_factory=list)
+    slot: int = 0  # the window's place in the batch
 
 
 class Whisper:
@@ -137,6 +127,9 @@ class Whisper:
     def __init__(self, weights: Weights, config: Any) -> None:
         self._config = config
         self.device = weights.device
+        self.batch_size = DECODER_BATCH_SIZE
+        self.max_tokens: int = config.max_target_positions
+        self.vocabulary_size: int = config.vocab_size
 
         self._convs = [
             weights.conv(weights["model.encoder.conv1.weight"], weights["model.encoder.conv1.bias"], stride=1),
@@ -162,42 +155,58 @@ class Whisper:
     def encode(self, features: Tensor, frames: int, exact: bool = False) -> KVCache:
         """Run the encoder on one window, and return the cache from which the decoder starts.
 
-        `features` holds the log-mel frames [3000, bands]. The first `frames` of them are audio, and the rest padding.
+        `features` holds the log-mel frames [frames, bands]. The first `frames` of them are audio, and the rest padding.
         With `exact`, every position of the padding is kept.
         """
-        x = features.to(self.device)
-        for conv in self._convs:
-            x = conv(x, padding=(1, 1), after=functional.gelu)
+        return self.encode_many([LogMel(features.cpu(), frames)], [0], exact)[0]
 
-        kept_positions, num_dense = _subsample_padding(len(x), len(features) if exact else frames)
+    def encode_many(self, windows: Sequence[LogMel], slots: Sequence[int], exact: bool = False) -> list[KVCache]:
+        """Do as `encode` does for several windows. Each has a slot below `batch_size` that no other window is using."""
+        return [self._encode_alone(window, slot, exact) for window, slot in zip(windows, slots, strict=True)]
+
+    def _embed_audio(self, windows: Sequence[LogMel], exact: bool) -> tuple[Tensor, WindowPack]:
+        """Return the transformer's input [kept positions, width] for windows that lie end to end, and their pack."""
+        stride = 1 if exact else PADDING_STRIDE
+        pack = pack_windows(windows, len(self._audio_position_embeddings), stride, self.device)
+        first_conv, second_conv = self._convs
+        x = first_conv(copy_to_device(pack.features, self.device), padding=(1, 1), after=functional.gelu)
+        x.index_fill_(0, copy_to_device(pack.gap_frames, self.device), 0)
+        x = second_conv(x, padding=(1, 1), after=functional.gelu)
+        rows, positions = copy_to_device(pack.kept_rows, self.device)
+        return x[rows] + self._audio_position_embeddings[positions], pack
+
+    def _embed_text(self, caches: Sequence[KVCache], tokens: Sequence[int] | Tensor) -> Tensor:
+        """Return the decoder's input [windows, width] for each window's next token."""
+        positions = copy_to_device(np.array([cache.length for cache in caches]), self.device)
+        token_ids = torch.as_tensor(tokens, device=self.device)
+        return self._token_embeddings[token_ids] + self._text_position_embeddings[positions]
+
+    def _encode_alone(self, window: LogMel, slot: int, exact: bool) -> KVCache:
+        x, pack = self._embed_audio([window], exact)
         # Adding log(n) to a key's attention score makes that key count n times in the softmax.
-        bias = x.new_zeros(1, len(kept_positions))
-        bias[:, num_dense:] = math.log(PADDING_STRIDE)
-        x = (x + self._audio_position_embeddings)[kept_positions]
-
+        bias = x.new_zeros(1, len(x))
+        bias[:, pack.dense_counts[0] :] = math.log(PADDING_STRIDE)
         for layer in self._encoder_layers:
             qkv = layer.project_qkv(x, self._config.encoder_attention_heads)
             x = layer.self_attention_out(_attend(qkv[0], qkv[1:], bias), add=[x])
             x = layer.mlp_with_residual(x)
         x = self._encoder_norm(x)
-        return self._new_cache(x, bias)
+        return self._new_cache(x, bias, slot)
 
-    def _new_cache(self, encoded: Tensor, bias: Tensor) -> KVCache:
+    def _new_cache(self, encoded: Tensor, bias: Tensor, slot: int) -> KVCache:
         """Return a cache with the keys and values of the encoder's output [positions, width], and with no text yet."""
         heads = self._config.decoder_attention_heads
         audio_kv = [_split_heads(layer.cross_kv(encoded), 2, heads).contiguous() for layer in self._decoder_layers]
-        max_tokens = len(self._text_position_embeddings)
         head_width = encoded.shape[1] // heads
-        text_kv = [encoded.new_empty(2, 1, heads, max_tokens, head_width) for _ in self._decoder_layers]
-        return KVCache(audio_kv, bias, text_kv)
+        text_kv = [encoded.new_empty(2, 1, heads, self.max_tokens, head_width) for _ in self._decoder_layers]
+        return KVCache(audio_kv, bias, text_kv, slot=slot)
 
-    def step(self, caches: Sequence[KVCache], tokens: Sequence[int]) -> Tensor:
+    def step(self, caches: Sequence[KVCache], tokens: Sequence[int] | Tensor) -> Tensor:
         """Feed the decoder one token for each window, and return the logits [windows, vocabulary] of the next token.
 
-        There may be up to `DECODER_BATCH_SIZE` windows. Each window's cache is updated in place.
+        There may be up to `batch_size` windows. Each window's cache is updated in place.
         """
-        positions = [cache.length for cache in caches]
-        x = _pad_to_batch_size(self._token_embeddings[list(tokens)] + self._text_position_embeddings[positions])
+        x = _pad_to_batch_size(self._embed_text(caches, tokens))
         queries_by_layer = []
         for layer_index, layer in enumerate(self._decoder_layers):
             x = self._self_attention(layer_index, x, caches)
@@ -235,15 +244,17 @@ class Whisper:
         ]
         return layer.cross_attention_out(_pad_to_batch_size(torch.cat(attended)), add=[x])
 
-    def attention_scores(self, cache: KVCache, heads: Sequence[tuple[int, int]], frames: int) -> Tensor:
-        """Return the scores [heads, tokens, positions] with which each token so far attended to a window's audio.
+    def attention_scores(
+        self, cache: KVCache, heads: Sequence[tuple[int, int]], frames: int, tokens: slice = slice(None)
+    ) -> Tensor:
+        """Return the scores [heads, tokens, positions] with which some tokens attended to a window's audio.
 
         `heads` lists (layer, head) pairs. `frames` is how many log-mel frames were audio; the padding is left out. The
         scores are those before the softmax.
         """
         positions = math.ceil(frames / FRAMES_PER_POSITION)
         # This has the shape [tokens, layers, heads, head width].
-        queries = torch.stack(cache.queries).unflatten(2, (self._config.decoder_attention_heads, -1))
+        queries = torch.stack(cache.queries[tokens]).unflatten(2, (self._config.decoder_attention_heads, -1))
         scores = []
         for layer, head in heads:
             keys = cache.audio[layer][0, 0, head, :positions]
@@ -251,9 +262,9 @@ class Whisper:
         return torch.stack(scores) / math.sqrt(queries.shape[-1])
 
     def trial_logits(self) -> Tensor:
-        """Return the first logits for fixed random features, to compare the Triton kernels with plain torch."""
-        window_frames = FRAMES_PER_POSITION * len(self._audio_position_embeddings)
-        bands = self._convs[0].inputs
-        features = torch.rand((window_frames, bands), generator=torch.Generator().manual_seed(0))
-        cache = self.encode(features, frames=100)
-        return self.step([cache], [0])
+        """Return some logits for fixed random features, to compare the Triton kernels with plain torch."""
+        features = torch.rand((128, self._convs[0].inputs), generator=torch.Generator().manual_seed(0))
+        windows = [LogMel(features, 120), LogMel(features[:32], 24)][: self.batch_size]
+        caches = self.encode_many(windows, range(len(windows)))[::-1]
+        # The last row is that of the first window, for which even the smallest batch has room.
+        return torch.stack([self.step(caches, [token] * len(caches))[-1] for token in (0, 1)])

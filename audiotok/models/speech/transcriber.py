@@ -19,31 +19,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from audiotok.audio.chunking import Samples
-from audiotok.audio.lufs import apply_gain
+from audiotok.audio.whisper_features import WHISPER_HOP
 from audiotok.errors import BadInput
 from audiotok.models.checkpoints import Checkpoint
+from audiotok.models.networks.whisper_pack import LogMel
+from audiotok.models.speech.audio_windows import SAMPLES_PER_MS, AudioWindow, find_windows, window_if_speech
 from audiotok.models.speech.invented_text import is_invented
 from audiotok.models.speech.text_joining import join_texts
-from audiotok.models.speech.vad import (
-    FRAME_MS,
-    FRAME_SAMPLES,
-    SPEECH_PROB,
-    SURE_SPEECH_PROB,
-    Vad,
-    frame_strengths,
-    gain_for_quiet_audio,
-)
+from audiotok.models.speech.vad import FRAME_MS, SPEECH_PROB, frame_strengths
 from audiotok.models.speech.whisper_decoder import Decoding, WhisperDecoder
 from audiotok.models.speech.whisper_model import WhisperTraits, read_traits
-from audiotok.models.speech.windows import split_into_windows
 from audiotok.models.speech.word_times import TimedWord, add_uncovered_speech, time_words
 
-MIN_SPEECH_FRAMES = 3  # A window goes to Whisper only if the VAD is sure of speech in this many frames.
 MAX_SPLIT_DEPTH = 3  # so a window has at most eight parts
 MIN_PART_MS = 500
 MIN_LOOPING_MS_TO_SPLIT = 15_000  # The parts of a shorter window that loops would only get made-up text.
 SPLIT_SEARCH_MS = 1200  # how far from a word the pause beside uncovered speech is looked for
-_SAMPLES_PER_MS = FRAME_SAMPLES // FRAME_MS
 
 
 class Transcript(NamedTuple):
@@ -73,6 +64,7 @@ class _Window:
 
     samples: Samples
     speech_probs: NDArray[np.float32]  # for each VAD frame
+    log_mel: NDArray[np.float32]
     start_ms: int  # in its clip
     requested_language: str | None
     depth: int = 0  # how many splits it came from
@@ -86,7 +78,7 @@ class _Window:
 
     @property
     def length_ms(self) -> int:
-        return len(self.samples) // _SAMPLES_PER_MS
+        return len(self.samples) // SAMPLES_PER_MS
 
     def final_windows(self) -> "list[_Window]":
         """Return the windows whose results count: this one, or else those that replaced it."""
@@ -114,14 +106,13 @@ class Transcriber:
         exact: bool = False,
         traits: WhisperTraits | None = None,
     ) -> None:
-        """Load the VAD and Whisper. `warnings` gets any messages for the user.
+        """Load Whisper. `warnings` gets any messages for the user.
 
         Pass the model's `traits` if they are known, because reading them loads the tokenizer once more.
         """
         traits = traits or read_traits(checkpoint)
         self._default_language = traits.default_language(checkpoint.model, language)
         self._exact = exact
-        self._vad = Vad()
         self._decoder = WhisperDecoder(checkpoint, device, exact)
         self.warnings = self._decoder.warnings
         self._waiting: deque[_Window] = deque()  # for a place in the decoder's batch
@@ -139,15 +130,21 @@ class Transcriber:
         self, clips: Iterable[Iterable[Samples]], languages: Iterable[str | None]
     ) -> Iterator[DetailedTranscript | BadInput]:
         """Do as `transcribe` does, but yield word times and confidence too. `languages` has a code or None per clip."""
+        return self.transcribe_windows((find_windows(blocks, self._decoder.mel_bands) for blocks in clips), languages)
+
+    def transcribe_windows(
+        self, clips: Iterable[Iterable[AudioWindow]], languages: Iterable[str | None]
+    ) -> Iterator[DetailedTranscript | BadInput]:
+        """Do as `transcribe_in_detail` does, for clips that are given as their windows that have speech."""
         # An earlier call may have failed, or been left unfinished.
         self._decoder.clear()
         self._waiting.clear()
         self._window_by_decoding.clear()
 
         pending_clips: deque[_ClipWindows] = deque()
-        for blocks, language in zip(clips, languages, strict=False):
+        for audio_windows, language in zip(clips, languages, strict=False):
             try:
-                pending_clips.append(self._start_clip(blocks, language or self._default_language))
+                pending_clips.append(self._start_clip(audio_windows, language or self._default_language))
             except BadInput as error:
                 pending_clips.append(error)
             while pending_clips and _is_clip_finished(pending_clips[0]):
@@ -158,15 +155,11 @@ class Transcriber:
         for clip_windows in pending_clips:
             yield _clip_result(clip_windows)
 
-    def _start_clip(self, blocks: Iterable[Samples], language: str | None) -> list[_Window]:
-        """Put each of a clip's windows that has speech in the batch. When the batch is full, decode to make room."""
+    def _start_clip(self, audio_windows: Iterable[AudioWindow], language: str | None) -> list[_Window]:
+        """Put each of a clip's windows in the batch. When the batch is full, decode to make room."""
         windows = []
-        start_sample = 0
-        for samples in split_into_windows(blocks):
-            window = _Window(samples, self._speech_probs(samples), start_sample // _SAMPLES_PER_MS, language)
-            start_sample += len(samples)
-            if not _has_speech(window):
-                continue
+        for audio_window in audio_windows:
+            window = _Window(*audio_window, language)
             windows.append(window)
             self._waiting.append(window)
             self._fill_batch()
@@ -174,29 +167,25 @@ class Transcriber:
                 self._step()
         return windows
 
-    def _speech_probs(self, samples: Samples) -> NDArray[np.float32]:
-        if not len(samples):
-            return np.zeros(0, np.float32)
-        gain_db = gain_for_quiet_audio(float(np.sqrt(np.square(samples).mean())))
-        return np.concatenate([probs for _, probs in self._vad.speech_probs([apply_gain(samples, gain_db)])])
-
     def _fill_batch(self) -> None:
         while self._waiting and self._decoder.has_room:
             window = self._waiting.popleft()
             decoding = Decoding(window.requested_language)
-            self._decoder.add(window.samples, decoding)
+            self._decoder.add(LogMel(window.log_mel, len(window.samples) // WHISPER_HOP), decoding)
             self._window_by_decoding[decoding] = window
 
     def _step(self) -> None:
-        """Decode one token of every window in the batch, and deal with the windows that have ended."""
+        """Decode the next tokens of every window in the batch, and deal with the windows that have ended."""
         for decoding in self._decoder.step():
             window = self._window_by_decoding.pop(decoding)
             self._take_result(window, decoding)
             if split_ms := self._choose_split(window, decoding):
-                window.parts = [part for part in _split(window, split_ms) if _has_speech(part)]
+                window.parts = list(_split(window, split_ms, self._decoder.mel_bands))
                 self._waiting.extend(window.parts)
             window.is_decoded = True
-            window.samples = np.zeros(0, np.float32)  # A long clip would otherwise keep all of its audio.
+            window.samples = window.log_mel = np.zeros(
+                0, np.float32
+            )  # A long clip would otherwise keep all of its audio.
         self._fill_batch()
 
     def _take_result(self, window: _Window, decoding: Decoding) -> None:
@@ -240,15 +229,6 @@ class Transcriber:
         return None
 
 
-def _has_speech(window: _Window) -> bool:
-    """Return True if the VAD finds speech in a window.
-
-    Whisper's own no-speech probability is not enough: it transcribes noise as "you", and large-v3 does so with high
-    confidence.
-    """
-    return int((window.speech_probs >= SURE_SPEECH_PROB).sum()) >= MIN_SPEECH_FRAMES
-
-
 def _weakest_point(window: _Window, earliest_ms: int, latest_ms: int) -> int | None:
     """Return the time in this range at which a window's speech is weakest, or None if a part would be too short."""
     first_frame = max(earliest_ms, MIN_PART_MS) // FRAME_MS
@@ -260,13 +240,13 @@ def _weakest_point(window: _Window, earliest_ms: int, latest_ms: int) -> int | N
     return (first_frame + int(smoothed[first_frame:end_frame].argmin())) * FRAME_MS
 
 
-def _split(window: _Window, split_ms: int) -> Iterator[_Window]:
-    """Yield the two parts of a window. `split_ms` is at the start of a frame."""
-    samples = np.split(window.samples, [split_ms * _SAMPLES_PER_MS])
+def _split(window: _Window, split_ms: int, mel_bands: int) -> Iterator[_Window]:
+    """Yield those of a window's two parts that have speech. `split_ms` is at the start of a frame."""
+    samples = np.split(window.samples, [split_ms * SAMPLES_PER_MS])
     speech_probs = np.split(window.speech_probs, [split_ms // FRAME_MS])
     for index, offset_ms in enumerate((0, split_ms)):
-        start_ms = window.start_ms + offset_ms
-        yield _Window(samples[index], speech_probs[index], start_ms, window.requested_language, window.depth + 1)
+        for part in window_if_speech(samples[index], speech_probs[index], window.start_ms + offset_ms, mel_bands):
+            yield _Window(*part, window.requested_language, window.depth + 1)
 
 
 def _confidence(windows: list[_Window]) -> float:

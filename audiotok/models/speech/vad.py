@@ -46,11 +46,22 @@ def gain_for_quiet_audio(rms: float) -> float | None:
 
 def frame_strengths(samples: Samples, speech_probs: NDArray[np.float32]) -> NDArray[np.uint8]:
     """Return each frame's *strength* in dB: its level above silence, plus a bonus for its probability of speech."""
+    strengths: NDArray[np.uint8] = (_frame_levels_db(samples) + SPEECH_BONUS_DB * speech_probs).astype(np.uint8)
+    return strengths
+
+
+def speech_probs_from_strengths(samples: Samples, strengths: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Undo `frame_strengths` for the whole frames of some samples. A probability is recovered to within 0.02."""
+    frame_count = min(len(samples) // FRAME_SAMPLES, len(strengths))
+    levels_db = _frame_levels_db(samples[: frame_count * FRAME_SAMPLES])
+    bonuses_db = strengths[:frame_count] + np.float32(0.5) - levels_db  # A strength was rounded down.
+    return np.asarray((bonuses_db / SPEECH_BONUS_DB).clip(0, 1), np.float32)
+
+
+def _frame_levels_db(samples: Samples) -> NDArray[np.float32]:
     padded = np.pad(samples, (0, -len(samples) % FRAME_SAMPLES))  # to a whole number of frames
     power = np.square(padded).reshape(-1, FRAME_SAMPLES).mean(axis=1)
-    level_db = 10 * np.log10(power + _POWER_FLOOR) + _LEVEL_OFFSET_DB
-    strengths: NDArray[np.uint8] = (level_db + SPEECH_BONUS_DB * speech_probs).astype(np.uint8)
-    return strengths
+    return np.asarray(10 * np.log10(power + _POWER_FLOOR) + _LEVEL_OFFSET_DB)
 
 
 class Vad:

@@ -2,28 +2,33 @@
 
 A *window* is up to 30 s of mono audio at 16 kHz, which is the most that Whisper takes. This uses continuous batching:
 as soon as one window finishes, another can take its place in the batch. No result depends on the other windows.
+
+Decoding goes in *rounds* of steps, after each of which the host reads the tokens and ends the windows that are done. On
+a GPU, the host reads a round's tokens only after it has queued the next round, so the GPU never waits for the host.
 """
 
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from audiotok.audio.chunking import Samples
-from audiotok.audio.whisper_features import WHISPER_HOP, whisper_features
 from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.networks.kernel_selection import build_fastest_with_one_copy
 from audiotok.models.networks.precision import exact_float32
 from audiotok.models.networks.weights import Weights
-from audiotok.models.networks.whisper import DECODER_BATCH_SIZE, KVCache, Whisper
+from audiotok.models.networks.whisper import KVCache, Whisper
+from audiotok.models.networks.whisper_pack import LogMel
+from audiotok.models.speech.greedy_search import GreedySearch, PendingTables
 from audiotok.models.speech.whisper_config import alignment_heads, read_generation_config, upper_heads
-from audiotok.models.speech.whisper_vocabulary import WhisperVocabulary
-from audiotok.models.speech.windows import WINDOW_SAMPLES
+from audiotok.models.speech.whisper_vocabulary import LANGUAGE_POSITION, WhisperVocabulary
 from audiotok.models.tensors import open_tensors
 from audiotok.models.transformers_loading import quiet_loading
 
+GPU_STEPS_PER_ROUND = 4
 # A loop is a phrase that occurs at least this many times in a row, and that also covers at least this many tokens.
 LOOP_REPEATS = 4
 LOOP_TOKENS = 32
@@ -38,37 +43,40 @@ class Decoding:
     probs: list[float] = field(default_factory=list)  # the probability of each token, and last that of the end token
     language_prob: float = 0  # the probability that Whisper itself gives to `language`
     ending: Literal["end_token", "loop", "token_limit"] | None = None
-    # How much each token, and last the end token, attended to each 20 ms of the audio: [heads, tokens + 1, positions].
+    # How much each token, and last the end token, attended to each 20 ms of the audio: [1, tokens + 1, positions].
     # This is set only if the decoding ended with the end token.
     attention: NDArray[np.float32] | None = None
 
 
-@dataclass
-class _Slot:
+@dataclass(eq=False)
+class _ActiveWindow:
     """A window that is in the batch."""
 
     decoding: Decoding
     kv_cache: KVCache
     audio_frames: int  # how many of the window's log-mel frames are not padding
-    prompt: list[int]  # only the start token, until the first step has been taken
+
+
+class _Round(NamedTuple):
+    """A round of steps whose tokens the host has not yet read."""
+
+    wait_for_tables: PendingTables
+    last_index_by_window: dict[_ActiveWindow, int]  # the place of the last token that the round chose
 
 
 def ends_in_loop(tokens: list[int]) -> bool:
     """Return True if the tokens end with one phrase repeated over and over."""
+    if len(tokens) < LOOP_TOKENS:
+        return False
     for period in range(1, len(tokens) // LOOP_REPEATS + 1):
         loop_length = max(LOOP_REPEATS * period, LOOP_TOKENS)
-        if loop_length > len(tokens):
+        if tokens[-1] != tokens[-1 - period]:  # This quick test rules out most periods.
             continue
         last_tokens = tokens[-loop_length:]
         # Tokens repeat with this period if they are unchanged when shifted by the period.
         if last_tokens[period:] == last_tokens[:-period]:
             return True
     return False
-
-
-def _probability(logits: NDArray[np.float32], token: int) -> float:
-    """Return one token's value in the softmax of the logits."""
-    return float(1 / np.exp(logits - logits[token]).sum())
 
 
 class WhisperDecoder:
@@ -85,95 +93,111 @@ class WhisperDecoder:
             config = WhisperConfig.from_pretrained(checkpoint.folder())
         generation_config = config.to_dict() | read_generation_config(checkpoint)
         self.has_alignment_heads = bool(alignment_heads(generation_config))
-        self._heads = alignment_heads(generation_config) or upper_heads(generation_config)
-        self._mel_bands = config.num_mel_bins
-        self._max_tokens = config.max_target_positions
-        self._exact = exact
-        self._batch: list[_Slot] = []
-
+        heads = alignment_heads(generation_config) or upper_heads(generation_config)
+        self.mel_bands: int = config.num_mel_bins
         readers = {name: tensor.read for name, tensor in open_tensors(checkpoint.paths()).items()}
 
         def build(fused: bool) -> Whisper:
-            return Whisper(Weights(checkpoint.model, readers, device, tiled=False, fused=fused), config)
+            weights = Weights(checkpoint.model, readers, device, tiled=False, fused=fused)
+            if not fused:
+                return Whisper(weights, config)
+            from audiotok.models.networks.whisper_fused import FusedWhisper  # imported late, because it needs Triton
+
+            return FusedWhisper(weights, config)
 
         self._model, self.warnings = build_fastest_with_one_copy(checkpoint.model, device, build, Whisper.trial_logits)
-
-    @property
-    def has_room(self) -> bool:
-        return len(self._batch) < DECODER_BATCH_SIZE
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._batch
+        self.search = GreedySearch(self._model, self.vocabulary, heads, exact)
+        self.runs_ahead = device != "cpu"  # On a CPU, a step past a text's end would take time from the other windows.
+        self.clear()
 
     def clear(self) -> None:
         """Drop the windows that are in the batch, such as those that a failed job left behind."""
-        self._batch = []
+        self._unstarted: list[tuple[LogMel, Decoding]] = []
+        self._active_by_slot: dict[int, _ActiveWindow] = {}
+        self._unread_rounds: deque[_Round] = deque()
+        self._awaiting_attention: list[tuple[Decoding, Callable[[], NDArray[np.float32]]]] = []
 
-    @torch.inference_mode()
-    @exact_float32()
-    def add(self, samples: Samples, decoding: Decoding) -> None:
-        """Pad a window to 30 s, run Whisper's encoder on it, and put it in the batch. `decoding` gets its result."""
-        padded = np.pad(samples, (0, WINDOW_SAMPLES - len(samples)))
-        with whisper_features([padded], self._mel_bands) as features:
-            log_mel = torch.from_numpy(features.between(0, features.frames))
-        audio_frames = len(samples) // WHISPER_HOP
-        kv_cache = self._model.encode(log_mel, audio_frames, self._exact)
-        self._batch.append(_Slot(decoding, kv_cache, audio_frames, prompt=[self.vocabulary.start_token]))
+    @property
+    def has_room(self) -> bool:
+        return len(self._unstarted) + len(self._active_by_slot) < self.search.slot_count
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._unstarted or self._active_by_slot or self._awaiting_attention)
+
+    def add(self, log_mel: LogMel, decoding: Decoding) -> None:
+        """Put a window in the batch. `decoding` gets its result."""
+        self._unstarted.append((log_mel, decoding))
 
     @torch.inference_mode()
     @exact_float32()
     def step(self) -> list[Decoding]:
-        """Advance every window of the batch by one token. Remove those that have now ended, and return them."""
-        input_tokens = []
-        for slot in self._batch:
-            sequence = slot.prompt + slot.decoding.tokens
-            input_tokens.append(sequence[slot.kv_cache.length])
-        caches = [slot.kv_cache for slot in self._batch]
-        batch_logits = self._model.step(caches, input_tokens).cpu().numpy()
+        """Run one round. Return the decodings that have become complete, and free their places in the batch."""
+        self._encode_new_windows()
+        self._queue_round()
+        complete = self._collect_attention()
+        if len(self._unread_rounds) > (1 if self.runs_ahead else 0):
+            complete += self._read_round(self._unread_rounds.popleft())
+        return complete if self.runs_ahead else complete + self._collect_attention()
 
-        for slot, logits in zip(self._batch, batch_logits, strict=True):
-            if slot.kv_cache.length == 1:
-                self._choose_language(slot, logits)
-            elif slot.kv_cache.length >= len(slot.prompt):  # Before that, the decoder is still being fed the prompt.
-                self._choose_token(slot, logits)
-
-        finished = [slot.decoding for slot in self._batch if slot.decoding.ending]
-        self._batch = [slot for slot in self._batch if not slot.decoding.ending]
-        return finished
-
-    def _choose_language(self, slot: _Slot, logits: NDArray[np.float32]) -> None:
-        """Complete a window's prompt, with the likeliest language if it was given none."""
-        token_by_language = self.vocabulary.token_by_language
-        decoding = slot.decoding
-        if decoding.language is None:
-            decoding.language = max(token_by_language, key=lambda code: logits[token_by_language[code]])
-        decoding.language_prob = _probability(logits, token_by_language[decoding.language])
-        slot.prompt = self.vocabulary.prompt(decoding.language)
-
-    def _choose_token(self, slot: _Slot, logits: NDArray[np.float32]) -> None:
-        """Add the likeliest token that is not suppressed to a window's text, or end it. This overwrites `logits`."""
-        decoding = slot.decoding
-        logits[self.vocabulary.suppressed_tokens] = -np.inf
-        if not decoding.tokens:
-            logits[self.vocabulary.suppressed_first_tokens] = -np.inf
-        allowed_logits = logits[: self.vocabulary.end_token + 1]  # All later tokens are special tokens.
-        token = int(allowed_logits.argmax())
-        decoding.probs.append(_probability(allowed_logits, token))
-
-        if token == self.vocabulary.end_token:
-            decoding.ending = "end_token"
-            decoding.attention = self._attention(slot)
+    def _encode_new_windows(self) -> None:
+        if not self._unstarted:
             return
-        decoding.tokens.append(token)
-        if ends_in_loop(decoding.tokens):
-            decoding.ending = "loop"
-        elif slot.kv_cache.length == self._max_tokens:
-            decoding.ending = "token_limit"
+        log_mels, decodings = zip(*self._unstarted, strict=True)
+        self._unstarted = []
+        free_slots = [slot for slot in range(self.search.slot_count) if slot not in self._active_by_slot]
+        languages = [decoding.language for decoding in decodings]
+        caches = self.search.start(log_mels, languages, free_slots[: len(log_mels)])
+        for log_mel, decoding, cache in zip(log_mels, decodings, caches, strict=True):
+            self._active_by_slot[cache.slot] = _ActiveWindow(decoding, cache, log_mel.audio_frames)
 
-    def _attention(self, slot: _Slot) -> NDArray[np.float32]:
-        """Return the value of `Decoding.attention` for a window that has just ended."""
-        scores = self._model.attention_scores(slot.kv_cache, self._heads, slot.audio_frames)
-        # The query of each token chooses the next token, so the text's first token belongs to the prompt's last query.
-        text_scores = scores[:, len(slot.prompt) - 1 :]
-        return text_scores.softmax(dim=-1).cpu().numpy()
+    def _queue_round(self) -> None:
+        windows = self._active_by_slot.values()
+        for _ in range(GPU_STEPS_PER_ROUND if self.runs_ahead else 1):
+            if caches := [window.kv_cache for window in windows if window.kv_cache.length < self.search.max_tokens]:
+                self.search.advance(caches)
+        last_index_by_window = {window: window.kv_cache.length for window in windows}
+        self._unread_rounds.append(_Round(self.search.start_reading(), last_index_by_window))
+
+    def _read_round(self, unread: _Round) -> list[Decoding]:
+        """Add a round's tokens to their texts, and remove the windows that ended. Return those with no end token."""
+        tokens, probs = unread.wait_for_tables()
+        without_end_token: list[Decoding] = []
+        for window, last_index in unread.last_index_by_window.items():
+            decoding, slot = window.decoding, window.kv_cache.slot
+            if decoding.ending:  # It ended in the round before, after this round had been queued.
+                continue
+            self._read_tokens(window, tokens[slot, : last_index + 1], probs[slot])
+            if decoding.ending == "end_token":
+                end_index = self.vocabulary.prompt_length + len(decoding.tokens)
+                wait = self.search.start_reading_attention(window.kv_cache, window.audio_frames, end_index)
+                self._awaiting_attention.append((decoding, wait))
+            elif decoding.ending:
+                without_end_token.append(decoding)
+            if decoding.ending:
+                del self._active_by_slot[slot]
+        return without_end_token
+
+    def _read_tokens(self, window: _ActiveWindow, tokens: NDArray[np.int64], probs: NDArray[np.float32]) -> None:
+        """Bring a window's decoding up to date with its row of tokens, which starts with the prompt."""
+        decoding = window.decoding
+        decoding.language = self.vocabulary.language_by_token[int(tokens[LANGUAGE_POSITION])]
+        decoding.language_prob = float(probs[LANGUAGE_POSITION])
+        for index in range(self.vocabulary.prompt_length + len(decoding.tokens), len(tokens)):
+            decoding.probs.append(float(probs[index]))
+            if tokens[index] == self.vocabulary.end_token:
+                decoding.ending = "end_token"
+                return
+            decoding.tokens.append(int(tokens[index]))
+            if ends_in_loop(decoding.tokens):
+                decoding.ending = "loop"
+                return
+            if index == self.search.max_tokens:
+                decoding.ending = "token_limit"
+
+    def _collect_attention(self) -> list[Decoding]:
+        """Complete and return the decodings that were waiting only for their attention."""
+        waiting, self._awaiting_attention = self._awaiting_attention, []
+        for decoding, wait in waiting:
+            decoding.attention = wait()
+        return [decoding for decoding, _ in waiting]

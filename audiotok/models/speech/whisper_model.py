@@ -14,11 +14,10 @@ from langcodes.tag_parser import LanguageTagError
 from audiotok.errors import AudiotokError
 from audiotok.models.checkpoints import Checkpoint, ModelConfig, ModelPins, find_checkpoint
 from audiotok.models.speech.whisper_config import alignment_heads, read_generation_config
-from audiotok.models.speech.whisper_vocabulary import WhisperVocabulary
+from audiotok.models.speech.whisper_vocabulary import LANGUAGE_POSITION, WhisperVocabulary
 
 SPELLINGS_FILE = "normalizer.json"  # Whisper's table of English spelling variants
 RUNTIME_BYTES = 700 << 20  # the memory that a worker needs in addition to the model
-_LANGUAGE_POSITION = 1  # in a prompt, after the start token
 # These are the standard codes of the languages for which Whisper has another.
 _WHISPER_CODE_BY_STANDARD_CODE = {"fil": "tl", "jv": "jw", "nb": "no"}
 
@@ -97,7 +96,7 @@ def _forced_language(
     """Return the code of the language that a config file puts in every prompt, if it has one."""
     if isinstance(config.get("language"), str):  # a name, a code, or a token such as <|hi|>
         return code_by_name.get(config["language"].lower().strip("<|>"))
-    forced_token = dict(config.get("forced_decoder_ids") or []).get(_LANGUAGE_POSITION)
+    forced_token = dict(config.get("forced_decoder_ids") or []).get(LANGUAGE_POSITION)
     return next((code for code, token in token_by_language.items() if token == forced_token), None)
 
 

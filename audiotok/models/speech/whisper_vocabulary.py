@@ -5,6 +5,7 @@ A prompt is the start token, then a language's token such as <|en|>, and then th
 
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from audiotok.errors import AudiotokError
@@ -12,8 +13,10 @@ from audiotok.models.checkpoints import Checkpoint
 from audiotok.models.speech.whisper_config import is_multilingual, read_generation_config
 from audiotok.models.transformers_loading import quiet_loading
 
+LANGUAGE_POSITION = 1  # in a prompt, after the start token
 _REQUIRED_TOKENS = ("<|endoftext|>", "<|startoftranscript|>", "<|translate|>", "<|transcribe|>", "<|notimestamps|>")
 _INCOMPLETE_CHARACTER = "\ufffd"  # A token may end in the middle of a character's bytes, which then decode to this.
+_CACHED_RUNS = 1 << 16
 _UNSPACED_LANGUAGES = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
 
 
@@ -49,6 +52,10 @@ class WhisperVocabulary:
             # An English-only model's prompt has no language and no task. <|notimestamps|> takes the language's place.
             self.token_by_language = {"en": vocab["<|notimestamps|>"]}
             self._task_tokens = []
+        self.language_by_token = {token: code for code, token in self.token_by_language.items()}
+        self.prompt_length = LANGUAGE_POSITION + 1 + len(self._task_tokens)
+        # Splitting a text into words decodes each token by itself, and the tokenizer is slow to call.
+        self._decode_run = lru_cache(_CACHED_RUNS)(self.decode)
 
         self.suppressed_tokens = self._without_special_tokens(generation_config.get("suppress_tokens"))
         self.suppressed_first_tokens = self._without_special_tokens(generation_config.get("begin_suppress_tokens"))
@@ -88,7 +95,7 @@ class WhisperVocabulary:
         """Yield (text, token indices) for the shortest runs of tokens that decode to whole characters."""
         first = 0
         for end in range(1, len(tokens) + 1):
-            text = self.decode(tokens[first:end])
+            text = self._decode_run(tuple(tokens[first:end]))
             if not text.endswith(_INCOMPLETE_CHARACTER) or end == len(tokens):
                 yield text, list(range(first, end))
                 first = end

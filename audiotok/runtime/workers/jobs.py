@@ -31,6 +31,7 @@ from audiotok.recipe.plugins import LOADED_PLUGINS, Plugin, catching_plugin_erro
 from audiotok.runtime.workers.process import ReportProgress
 from audiotok.runtime.workers.user_stages import process_with_checks
 from audiotok.stages.base import AudioStage, InputKind, Result, Stage, StageOutput
+from audiotok.stages.preprocessing import PreprocessingStage
 from audiotok.store.shards import RowReader, read_shard_index, write_shard
 
 # The input columns that say where a clip's audio is, in the order of the fields of `AudioRef`. "mark" is the file's
@@ -106,12 +107,16 @@ class PickledStage:
         # The plug-ins are compared too, because an edit to a plug-in may leave the fingerprint unchanged.
         return loaded is not None and loaded.fingerprint == self.fingerprint and loaded.plugins == self.plugins
 
-    def _unpickle_and_load(self, device: str) -> Stage[Any]:
-        """Run the plug-in files that this process has not yet run, unpickle the stage, and load it on `device`."""
+    def unpickle(self) -> Stage[Any]:
+        """Run the plug-in files that this process has not yet run, and return the stage without loading it."""
         for plugin in self.plugins:
             if plugin.module_name not in LOADED_PLUGINS:
                 plugin.run()
         stage: Stage[Any] = pickle.loads(self.pickled)
+        return stage
+
+    def _unpickle_and_load(self, device: str) -> Stage[Any]:
+        stage = self.unpickle()
         with catching_plugin_errors(type(stage), f"The stage {self.name} failed to load"):
             stage.load(device)
         return stage
@@ -208,9 +213,15 @@ class DecodeJob:
 
     inputs: pa.Table  # with `AUDIO_COLUMNS` and `AUDIO_CACHE_COLUMNS`
     audio_cache: DecodedAudioCache  # its one `AudioSpec` gives the stage's sample rate
+    preprocessing_stage: PickledStage | None = None  # If this is set, the cache gets that stage's items, not samples.
 
     def run(self, _device: str, _report: ReportProgress) -> None:
         """Decode each clip into the cache, skipping bad ones. The worker passes the two unused arguments."""
+        if self.preprocessing_stage:
+            stage = self.preprocessing_stage.unpickle()
+            assert isinstance(stage, PreprocessingStage)
+            stage.cache_preprocessed(_read_stage_inputs(stage, self.inputs, self.audio_cache), self.audio_cache)
+            return
         [spec] = self.audio_cache.specs
         references = _audio_references(self.inputs, self.audio_cache)
         opener = AudioOpener(references)

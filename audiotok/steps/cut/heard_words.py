@@ -5,6 +5,7 @@ columns `key`, under which a result is stored, and `wanted`, which is true for t
 """
 
 import json
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 from audiotok.errors import BadInput
 from audiotok.io.database import select_in_memory
 from audiotok.io.scratch_tables import with_columns
+from audiotok.models.speech.vad import FRAME_MS
 from audiotok.runtime.stage_inputs import result_keys
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
@@ -59,7 +61,9 @@ def get_heard_words(
     ]
     inputs = _window_inputs(recordings, needed_windows, stages)
     if config.may_run_slow_models:
-        results = prober.get_or_compute(stages.words, inputs, config.recompute)
+        found_speech = _found_speech(recordings, needed_windows, stages, runner)
+        inputs = with_columns(inputs, {"found_speech": found_speech})
+        results = prober.get_or_compute_with_own_audio(stages.words, inputs, config.recompute)
         is_missing = pa.repeat(False, len(inputs))
     else:
         results, is_missing = runner.find_missing(stages.words, inputs, config.recompute)
@@ -87,6 +91,20 @@ def _window_inputs(recordings: pa.Table, windows_by_recording: list[list[list[in
     inputs = with_columns(inputs, {"start_ms": pa.array(times_ms[:, 0]), "end_ms": pa.array(times_ms[:, 1])})
     inputs = select_in_memory(_WINDOW_SQL, inputs)
     return with_columns(inputs, {"key": result_keys(stages.words, inputs)})
+
+
+def _found_speech(
+    recordings: pa.Table, windows_by_recording: list[list[list[int]]], stages: WordStages, runner: StageRunner
+) -> pa.Array:
+    """Return, for each window, the stored strengths of the detector's frames that start inside it."""
+    find_speech = stages.windows.find_speech
+    stored = runner.find(find_speech, result_keys(find_speech, recordings))
+    cells = []
+    for row, windows in enumerate(windows_by_recording):
+        if windows:
+            [strengths] = runner.read_arrays(find_speech, stored[row : row + 1], "strengths")
+            cells += [strengths[math.ceil(start / FRAME_MS) : end // FRAME_MS].tobytes() for start, end in windows]
+    return pa.array(cells, pa.binary())
 
 
 def _words_or_error(window_results: pa.Table) -> list[str] | BadInput:

@@ -17,18 +17,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from audiotok.audio.chunking import Samples
 from audiotok.audio.references import AudioOpener, AudioRef
 from audiotok.errors import BadInput
 from audiotok.ingest.sidecar_names import TEXT
 from audiotok.ingest.sidecars import read_sidecar_text
 from audiotok.models.speech.alignment.known_text import KnownText
 from audiotok.models.speech.alignment.sentence_cuts import SentenceCutter
+from audiotok.models.speech.audio_windows import AudioWindow, window_of_known_speech
 from audiotok.models.speech.cutting import SpeechSegment
 from audiotok.models.speech.text_joining import needs_space
 from audiotok.models.speech.windows import windows_of_recording
 from audiotok.models.speech.word_times import TimedWord
 from audiotok.recipe.source_settings import CutSettings
 from audiotok.stages.base import Result, Stage
+from audiotok.stages.preprocessing import Inputs
 from audiotok.stages.whisper_stage import WhisperStage
 from audiotok.steps.cut.cut_guides import CutGuides
 from audiotok.steps.cut.cut_stages import CutStage, FindSpeech
@@ -51,10 +54,10 @@ class FindWindows(Stage[tuple[_VadSegments, _Strengths]]):
 
     def __init__(self, find_speech: FindSpeech) -> None:
         self.reads = find_speech.outputs
-        self._find_speech = find_speech
+        self.find_speech = find_speech
 
     def identity(self) -> dict[str, Any]:
-        return {"speech": self._find_speech.fingerprint}
+        return {"speech": self.find_speech.fingerprint}
 
     def process(self, batch: Sequence[tuple[_VadSegments, _Strengths]]) -> Iterator[Result]:
         for vad_segments, strengths in batch:
@@ -65,13 +68,20 @@ class FindWords(WhisperStage):
     """A stage that transcribes one window, which is given as a span of its recording, and times its words."""
 
     kind = "cut_words"
-    revision = 1
+    revision = 2
+    # The last input has the strengths that `FindSpeech` stored for the window's frames, so no VAD runs here.
+    reads = ("audio", "row_language", "found_speech")
     # This is a JSON object. Its "words" have the fields of `TimedWord`, with times from the start of the recording.
     # Its "language" is null if Whisper found no words.
     schema = pa.schema({"heard": pa.string()})
 
-    def process(self, batch: Sequence[tuple[AudioRef, str | None]]) -> Iterator[Result | BadInput]:
-        for (window, _), outcome in zip(batch, self.transcribe(batch), strict=True):
+    def preprocess(self, inputs: Inputs, blocks: Iterator[Samples]) -> Iterator[AudioWindow]:
+        window, _, strengths = inputs
+        start_ms = round(1000 * (window.start_s or 0))
+        return window_of_known_speech(blocks, start_ms, np.frombuffer(strengths, np.uint8), self.mel_bands)
+
+    def process(self, batch: Sequence[tuple[AudioRef, str | None, bytes]]) -> Iterator[Result | BadInput]:
+        for (window, *_), outcome in zip(batch, self.transcribe(batch), strict=True):
             assert outcome is not None  # The cut step sends no recording whose language the model lacks.
             if isinstance(outcome, BadInput):
                 yield outcome

@@ -122,6 +122,14 @@ class PartitionProber:
         self.computed += computed_count
         return results
 
+    def get_or_compute_with_own_audio(self, stage: Stage[Any], inputs: pa.Table, recompute: bool) -> pa.Table:
+        """Do as `get_or_compute` does, and let the CPU workers prepare the audio if the stage runs on a GPU."""
+        assert stage.want
+        audio_cache = replace(self._audio_cache, specs=(stage.want,))
+        results = self.get_or_compute(stage, inputs, recompute, audio_cache)
+        clear_cache_subfolder(audio_cache, stage.want.subfolder)
+        return results
+
     def run_stage(
         self,
         stage: Stage[Any],
