@@ -34,10 +34,9 @@ from audiotok.runtime.audio_cache_space import clear_cache_subfolder
 from audiotok.runtime.row_language import row_languages
 from audiotok.runtime.stage_inputs import result_keys
 from audiotok.runtime.stage_runner import StageRunner
-from audiotok.runtime.truncated_captions import count_whole_captions
+from audiotok.runtime.truncated_captions import TruncatingStage, count_whole_captions
 from audiotok.runtime.workers.jobs import AUDIO_COLUMNS
 from audiotok.stages.base import Stage
-from audiotok.stages.clap import ClapTextStage
 from audiotok.store.stage_columns import Column, columns_from_schema
 
 # `role` is "clip" unless the record belongs to a table of pairs. `content` is a hash that identifies the audio.
@@ -78,7 +77,7 @@ class StageGroup:
     @property
     def inner_stages(self) -> list[Stage[Any]]:
         """Return any further stages that the group runs, whose results are not published."""
-        return [stage.length_stage for stage in self.stages if isinstance(stage, ClapTextStage)]
+        return [stage.length_stage for stage in self.stages if isinstance(stage, TruncatingStage)]
 
 
 @frozen
@@ -232,7 +231,7 @@ def _get_stage_results(
         rejections = pc.if_else(is_waiting, pa.scalar((WAITING_FOR_GPU, group.name, False), REJECTION_TYPE), rejections)
 
     extra_columns = {}
-    if isinstance(stage, ClapTextStage) and not dry:
+    if isinstance(stage, TruncatingStage) and not dry:
         extra_columns = count_whole_captions(stage, inputs, results, runner, ingested_count)
     return _StageLookup(results, rejections, is_missing, computed_count, extra_columns)
 

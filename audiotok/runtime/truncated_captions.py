@@ -5,7 +5,7 @@ exactly. So those captions, and no others, are tokenized again without the limit
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,11 +15,19 @@ from audiotok.io.scratch_tables import with_columns
 from audiotok.runtime.stage_inputs import result_keys
 from audiotok.runtime.stage_runner import StageRunner
 from audiotok.stages.base import Stage
-from audiotok.stages.clap import ClapTextStage
+
+
+@runtime_checkable
+class TruncatingStage(Protocol):
+    """A stage that embeds at most `max_tokens` of each caption, and stores their number as `text_tokens`."""
+
+    name: str
+    max_tokens: int
+    length_stage: Stage[str]  # stores each caption's whole length as `whole_tokens`
 
 
 def count_whole_captions(
-    stage: ClapTextStage, inputs: pa.Table, results: pa.Table, runner: StageRunner, ingested_count: int
+    stage: TruncatingStage, inputs: pa.Table, results: pa.Table, runner: StageRunner, ingested_count: int
 ) -> dict[str, pa.ChunkedArray]:
     """Return a column with the whole length, in tokens, of each caption that fills `max_tokens`.
 
@@ -37,7 +45,9 @@ def truncation_warnings(db: Database, stages: Sequence[Stage[Any]]) -> Iterator[
     """Yield a warning for each text stage that truncated a caption of an accepted row in the table `records`."""
     record_columns = {name for name, *_ in db.rows("DESCRIBE records")}
     for stage in stages:
-        if not isinstance(stage, ClapTextStage) or _column_name(stage) not in record_columns:  # A plan has no lengths.
+        if (
+            not isinstance(stage, TruncatingStage) or _column_name(stage) not in record_columns
+        ):  # A plan has no lengths.
             continue
         query = f"""
             SELECT count(DISTINCT caption), max(tokens), arg_min(id, position)
@@ -54,5 +64,5 @@ def truncation_warnings(db: Database, stages: Sequence[Stage[Any]]) -> Iterator[
             )
 
 
-def _column_name(stage: ClapTextStage) -> str:
+def _column_name(stage: TruncatingStage) -> str:
     return f"{stage.name}_whole_tokens"
