@@ -133,7 +133,7 @@ def test_released_walk_throughs_are_those_that_the_walk_through_tests_run(langua
         trailing_comment.sub("", block) for block in code_blocks(SECOND_RELEASE, "walkthroughs.md", language)
     ]
     assert len(released_blocks) >= 2
-    if language == "yaml":  # test_walkthroughs.py runs the first walk-through as it was released.
+    if language in ("yaml", "python"):  # test_walkthroughs.py runs the first walk-through as it was released.
         released_blocks = released_blocks[1:]
     assert [block for block in released_blocks if block not in current_page] == []
 
