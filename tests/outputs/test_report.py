@@ -9,8 +9,10 @@ import pytest
 import soundfile
 
 import audiotok
+from audiotok.audio import seeking
 from audiotok.io import files
 from audiotok.outputs.exports.export_version import format_export_line
+from audiotok.outputs.report import samples
 from audiotok.outputs.report.durations import format_duration
 from audiotok.outputs.report.page import render_report
 from audiotok.store.versions import Store
@@ -109,6 +111,64 @@ def test_page_reads_no_table_as_long_as_the_corpus_and_plays_no_replaced_file(co
     for at in range(30):
         corpus.clip(f"{at}.wav", samples=sound("other")) if at % 2 else (corpus.root / f"{at}.wav").unlink()
     assert render_report(Store(corpus.store).version()).count(b"The original is gone or has changed") == 6
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """Return a list that gets the samples of each MP3 that a report makes."""
+    found, encode = [], samples.mp3_data_url
+    monkeypatch.setattr(samples, "mp3_data_url", lambda audio: found.append(audio) or encode(audio))
+    return found
+
+
+@pytest.mark.parametrize("to", ["page.html", "out", "{version}.html"])
+@pytest.mark.slow
+def test_only_a_new_clip_s_audio_is_made_and_the_page_equals_a_fresh_one(corpus, encoded, to):
+    exports = [{"format": "report", "to": to}]
+    corpus.captioned(3)
+    corpus.run(exports=exports)
+    encoded.clear()
+    corpus.captioned(4)
+    corpus.run(exports=exports)
+    assert len(encoded) == 2
+    page = (corpus.root / {"out": "out/report.html"}.get(to, to.format(version=2))).read_bytes()
+    fresh_page = render_report(Store(corpus.store).version())
+    assert page.partition(b"<title>")[2] == fresh_page.partition(b"<title>")[2] != b""
+
+
+@pytest.mark.parametrize(
+    ("change", "made_again"),
+    [({}, 0), ({"loudness": -30}, 4), ({"stages": {"codec": {"model": "dmel", "codebooks": 40}}}, 2)],
+)
+@pytest.mark.slow
+def test_audio_is_not_reused_after_its_gain_or_codec_changes(corpus, encoded, change, made_again):
+    corpus.captioned(2)
+    corpus.run()
+    earlier_page = render_report(Store(corpus.store).version())
+    corpus.run(**change)
+    encoded.clear()
+    page = render_report(Store(corpus.store).version(), earlier_page=earlier_page)
+    assert len(encoded) == made_again
+    assert page == render_report(Store(corpus.store).version())
+
+
+def test_damaged_audio_and_the_audio_of_a_removed_file_are_not_reused(corpus):
+    corpus.captioned(2)
+    corpus.run(stages={})
+    version = Store(corpus.store).version()
+    page = render_report(version)
+    assert render_report(version, earlier_page=page.replace(b"base64,", b"base64,AAAA")) == page
+    (corpus.root / "0.wav").unlink()
+    assert render_report(version, earlier_page=page).count(b"<audio") == 1
+
+
+def test_late_span_is_played_without_decoding_the_recording_from_its_start(corpus, encoded, monkeypatch):
+    recording = np.concatenate([np.zeros(70 * 24_000), sound("late", 1, 24_000), np.zeros(24_000)])
+    corpus.table("clips.csv", "file_name,start,end", [[corpus.clip("a.flac", samples=recording, rate=24_000), 70, 71]])
+    corpus.run(stages={})
+    monkeypatch.setattr(seeking, "decode_file", None)
+    render_report(Store(corpus.store).version())
+    np.testing.assert_allclose(encoded[0], recording[70 * 24_000 : 71 * 24_000], atol=1e-4)
 
 
 def test_ready_made_pairs_have_a_page_with_no_audio(corpus):

@@ -8,6 +8,7 @@ That second hash is called its digest. A version is one immutable snapshot of a 
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import xxhash
@@ -42,22 +43,29 @@ def _is_unedited_report(uri: str) -> bool:
     return recorded_digest == xxhash.xxh3_128_hexdigest(content_without_tag)
 
 
-def render_page(version: Version, identity: str = "") -> bytes:
-    """Return the report's HTML, with `identity` in a <meta> tag."""
+def render_page(version: Version, identity: str = "", earlier_uris: Sequence[str] = ()) -> bytes:
+    """Return the report's HTML, with `identity` in a <meta> tag.
+
+    Audio that has not changed is copied from the first of the `earlier_uris` at which there is a page.
+    """
     # This import is late so that reading a recipe does not load Jinja or the codecs' decoders.
     from audiotok.outputs.report.page import render_report
 
+    for uri in earlier_uris:
+        if files.path_type(uri) == "file":
+            with files.open_read(uri) as file:
+                return render_report(version, identity, file.read())
     return render_report(version, identity)
 
 
-def write_page(version: Version, uri: str, identity: str = "") -> None:
+def write_page(version: Version, uri: str, identity: str = "", earlier_uris: Sequence[str] = ()) -> None:
     """Write the report as a single page. Raise if `uri` is a file that the user wrote or edited.
 
     An export passes its `identity`. The page then also gets a digest of its bytes, by which later edits are detected.
     """
     if files.path_type(uri) == "file" and not _is_unedited_report(uri):
         raise foreign_file_error(uri)
-    content = render_page(version, identity)
+    content = render_page(version, identity, earlier_uris or [uri])
     if identity:
         digest_tag = f'<meta name="audiotok-xxh3" content="{xxhash.xxh3_128_hexdigest(content)}">'
         content = content.replace(b"\n", digest_tag.encode() + b"\n", 1)  # at the end of the first line
@@ -78,8 +86,13 @@ class ReportExport(Export):
 
     def write(self, version: Version, folder: OutputFolder) -> dict[str, Any]:
         """Write the report as report.html in the export's folder. A single page is written by `run` instead."""
-        folder.draft("report.html").write_bytes(render_page(version))
+        earlier_uris = [f"{destination}/report.html" for destination in self._recent_destinations(version)]
+        folder.draft("report.html").write_bytes(render_page(version, earlier_uris=earlier_uris))
         return {"summary": {"file": "report.html"}}
+
+    def _recent_destinations(self, version: Version) -> list[str]:
+        """Return the destinations of this version's report and the previous one's. They differ if `to` has a number."""
+        return [self.destination(version), self.to.replace("{version}", str(version.number - 1))]
 
     @property
     def _is_single_page(self) -> bool:
@@ -100,5 +113,6 @@ class ReportExport(Export):
         """Write the report and return its summary, in which `file` is the page's path relative to `to`."""
         if not self._is_single_page:
             return super().run(version)
-        write_page(version, self.destination(version), digest_of(self.identity(version)))
+        identity_hash = digest_of(self.identity(version))
+        write_page(version, self.destination(version), identity_hash, self._recent_destinations(version))
         return {"file": ""}

@@ -25,11 +25,15 @@ MAX_TEXT_CHARACTERS = 400
 _OPTIONAL_FIGURES: dict[str, Any] = {"lost_hours": {}, "cut": None, "scores": [], "conditions": {}}
 
 
-def render_report(version: Version, identity: str = "") -> bytes:
-    """Return the report as UTF-8. `identity` goes into a <meta> tag, by which an export recognizes its own page."""
+def render_report(version: Version, identity: str = "", earlier_page: bytes = b"") -> bytes:
+    """Return the report as UTF-8.
+
+    `identity` goes into a <meta> tag, by which an export recognizes its own page. Audio that has not changed is copied
+    from `earlier_page`.
+    """
     [figures_row] = version.rows("figures")  # This table has a single row, which holds one JSON object.
     figures = json.loads(figures_row["json"])
-    sampler = ReportSampler(version, figures["recordings"])
+    sampler = ReportSampler(version, figures["recordings"], earlier_page)
     samples = _samples_with_media(version, figures, sampler)
 
     template = _jinja_environment().get_template("page.html")
@@ -44,6 +48,7 @@ def render_report(version: Version, identity: str = "") -> bytes:
         manifest=version.manifest,
         codebooks=sampler.codebook_usage(figures["token_places"]),
         decoder_error=sampler.decoder_error,
+        media_index=sampler.media.index(),
         sample_seconds=SAMPLE_SECONDS,
     )
     return page.encode(errors="replace")

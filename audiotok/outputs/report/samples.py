@@ -9,7 +9,8 @@ location says where one array is in the store, and a clip has one under `STAGE_a
 """
 
 import math
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,14 @@ from audiotok.audio.blocks import AudioBlock, resample_to_mono
 from audiotok.audio.chunking import Samples
 from audiotok.audio.lufs import apply_gain
 from audiotok.audio.references import AudioOpener, AudioRef
+from audiotok.audio.seeking import read_for_listening
 from audiotok.errors import AudiotokError
 from audiotok.io import files
 from audiotok.io.digests import digest_stream
 from audiotok.models.codecs import load_recorded_codec
 from audiotok.models.codecs.base import Codec
 from audiotok.outputs.report.data_urls import RATE_HZ, mel_data_url, mp3_data_url
+from audiotok.outputs.report.media_cache import MediaCache
 from audiotok.stages.mel import MelSettings, MelStage
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Version
@@ -37,15 +40,19 @@ _HOP_LENGTH = 512
 _FALLBACK_MEL_SETTINGS = MelSettings(
     sample_rate=RATE_HZ, x_res=SAMPLE_SECONDS * RATE_HZ // _HOP_LENGTH, y_res=128, n_fft=1024, hop_length=_HOP_LENGTH
 )
+_READ_ERRORS = (AudiotokError, FileNotFoundError, IndexError, NotADirectoryError, PermissionError)
 
 
 class ReportSampler:
     """The reader of the audio, spectrograms and tokens that the report shows.
 
-    `recordings` maps each sample clip's `content` to the location and the hash of its recording.
+    `recordings` maps each sample clip's `content` to the location and the hash of its recording. `earlier_page`
+    is a report whose audio and spectrograms can be reused.
     """
 
-    def __init__(self, version: Version, recordings: dict[str, dict[str, Any]]) -> None:
+    def __init__(self, version: Version, recordings: dict[str, dict[str, Any]], earlier_page: bytes = b"") -> None:
+        self.media = MediaCache(earlier_page)
+        self._current_digests: dict[AudioRef, str] = {}  # by recording
         self._version = version
         self._recordings = recordings
         self._array_reader = ArrayReader(version)
@@ -85,34 +92,77 @@ class ReportSampler:
         the recipe's loudness gain. The key `ready_made` is True if the user gave tokens in place of audio.
         """
         recording = self._recordings[clip["content"]]
-        original_samples = None
-        decoded_samples = None
+        original_url = mel_url = decoded_url = None
         if not recording["ready_made"]:
-            original_samples = _read_original(recording)
-            if original_samples is not None and self._gain_column:
-                original_samples = apply_gain(original_samples, clip.get(self._gain_column.name))
-            if token_location:
-                decoded_samples = self._decode(token_location)
-        spectrogram = self._spectrogram(clip, original_samples)
+            original_url, mel_url = self._original_urls(clip, recording)
+            decoded_url = self._decoded_url(token_location) if token_location else None
         return clip | {
-            "mel": None if spectrogram is None else mel_data_url(spectrogram),
-            "original": None if original_samples is None else mp3_data_url(original_samples),
-            "decoded": None if decoded_samples is None else mp3_data_url(decoded_samples),
+            "mel": self._stored_mel_url(clip) or mel_url,
+            "original": original_url,
+            "decoded": decoded_url,
             "ready_made": recording["ready_made"],
         }
 
-    def _spectrogram(self, clip: dict[str, Any], original: Samples | None) -> NDArray[np.uint8] | None:
-        """Return the start of the clip's stored mel spectrogram, or else one computed from `original`, or else None."""
-        if self._mel_column and clip.get(f"{self._mel_column.stage}_at"):
-            settings = self._version.stages[self._mel_column.stage]
-            seconds = min(clip["seconds"], SAMPLE_SECONDS)
-            frames = math.ceil(seconds * settings["sample_rate"] / settings["hop_length"])
-            return self._array_reader.of(clip, self._mel_column.name)[:, :frames]
-        if original is None:
+    def _original_urls(self, clip: dict[str, Any], recording: dict[str, Any]) -> tuple[str | None, str | None]:
+        """Return URLs of a clip's original audio, and of a spectrogram of that if the store has none."""
+        reference = self._verified_reference(recording)
+        if reference is None:
+            return None, None
+        gain_db = clip.get(self._gain_column.name) if self._gain_column else None
+        read_samples = cache(lambda: _read_original(reference, gain_db))
+
+        def make_url(kind: str, encode: Callable[[Samples], str]) -> str | None:
+            inputs = (kind, clip["content"], gain_db)
+            return self.media.get_or_make(inputs, lambda: _encode_if_any(read_samples(), encode))
+
+        original_url = make_url("original", mp3_data_url)
+        return original_url, None if self._has_stored_mel(clip) else make_url("mel", _fallback_mel_url)
+
+    def _verified_reference(self, recording: dict[str, Any]) -> AudioRef | None:
+        """Return a reference to a clip's audio, or None if its file is gone or has changed.
+
+        `recording` has the file's `uri`, the `digest` (hash) that its bytes had when the version was made, and the
+        optional keys that locate the clip inside the file.
+        """
+        try:
+            reference = AudioRef(
+                recording["uri"],
+                files.stat(recording["uri"]),
+                cell=recording.get("cell"),
+                start_s=recording.get("start_s"),
+                end_s=recording.get("end_s"),
+                archive_key=recording.get("archive_key"),
+                channel=recording.get("channel"),
+            )
+            if reference.recording not in self._current_digests:
+                with AudioOpener([reference]).file(reference) as file:
+                    self._current_digests[reference.recording] = digest_stream(file)
+        except _READ_ERRORS:
             return None
-        padded_mel: NDArray[np.uint8] = MelStage(_FALLBACK_MEL_SETTINGS).process_clip(iter([original]))["mel"]
-        frames = len(original) // _HOP_LENGTH + 1
-        return padded_mel[:, :frames]
+        return reference if self._current_digests[reference.recording] == recording["digest"] else None
+
+    def _has_stored_mel(self, clip: dict[str, Any]) -> bool:
+        return bool(self._mel_column and clip.get(f"{self._mel_column.stage}_at"))
+
+    def _stored_mel_url(self, clip: dict[str, Any]) -> str | None:
+        """Return a URL of the start of the clip's stored mel spectrogram, or None if it has none."""
+        if not self._mel_column or not self._has_stored_mel(clip):
+            return None
+        settings = self._version.stages[self._mel_column.stage]
+        seconds = min(clip["seconds"], SAMPLE_SECONDS)
+        frames = math.ceil(seconds * settings["sample_rate"] / settings["hop_length"])
+        return mel_data_url(self._array_reader.of(clip, self._mel_column.name)[:, :frames])
+
+    def _decoded_url(self, token_location: dict[str, Any]) -> str | None:
+        """Return a URL of the audio that the start of a clip's stored tokens decode to, or None if there is none."""
+        if not self._tokens_column:
+            return None
+        stage = self._version.stages[self._tokens_column.stage]
+        frames = math.ceil(SAMPLE_SECONDS * stage["frame_rate_hz"])
+        tokens = self._array_reader.at(self._tokens_column.stage, token_location, "tokens")[:frames]
+        # A stage's folder in the store changes whenever its model or its options do.
+        inputs = ("decoded", stage["folder"], tokens.tolist())
+        return self.media.get_or_make(inputs, lambda: _encode_if_any(self._decode(tokens), mp3_data_url))
 
     @cached_property
     def _codec(self) -> Codec:
@@ -120,16 +170,13 @@ class ReportSampler:
         assert self._tokens_column
         return load_recorded_codec(self._version.stages[self._tokens_column.stage])
 
-    def _decode(self, token_location: dict[str, Any]) -> Samples | None:
-        """Decode the start of a clip's stored tokens to audio at RATE_HZ, or return None if the codec cannot.
+    def _decode(self, tokens: NDArray[Any]) -> Samples | None:
+        """Decode tokens to audio at RATE_HZ, or return None if the codec cannot.
 
         The first failure is recorded in `decoder_error`, and the codec is not tried again.
         """
-        if self.decoder_error or not self._tokens_column:
+        if self.decoder_error:
             return None
-        stage = self._tokens_column.stage
-        frames = math.ceil(SAMPLE_SECONDS * self._version.stages[stage]["frame_rate_hz"])
-        tokens = self._array_reader.at(stage, token_location, "tokens")[:frames]
         try:
             samples = self._codec.decode(tokens)
         except (AudiotokError, ConnectionError) as error:
@@ -151,27 +198,24 @@ def _codebook_statistics(codes: NDArray[Any], size: int) -> dict[str, Any]:
     return {"size": size, "used": len(probabilities), "bits": entropy_bits, "max_bits": math.log2(size)}
 
 
-def _read_original(recording: dict[str, Any]) -> Samples | None:
-    """Return the start of a clip's original audio at RATE_HZ, or None if its file is gone or has changed.
-
-    `recording` has the file's `uri`, the `digest` (hash) that its bytes had when the version was made, and the optional
-    keys that locate the clip inside the file.
-    """
+def _read_original(reference: AudioRef, gain_db: float | None) -> Samples | None:
+    """Return the start of a clip's original audio at RATE_HZ and with this gain, or None if it cannot be read."""
+    start_s = reference.start_s or 0
+    end_s = min(reference.end_s or math.inf, start_s + SAMPLE_SECONDS)
     try:
-        reference = AudioRef(
-            recording["uri"],
-            files.stat(recording["uri"]),
-            cell=recording.get("cell"),
-            start_s=recording.get("start_s"),
-            end_s=recording.get("end_s"),
-            archive_key=recording.get("archive_key"),
-            channel=recording.get("channel"),
-        )
-        opener = AudioOpener([reference])
-        with opener.file(reference) as file:
-            if digest_stream(file) != recording["digest"]:
-                return None
-        blocks = resample_to_mono(opener.blocks(reference, SAMPLE_SECONDS), RATE_HZ)
-        return np.concatenate(list(blocks))[: SAMPLE_SECONDS * RATE_HZ]
-    except (AudiotokError, FileNotFoundError, IndexError, NotADirectoryError, PermissionError):
+        samples, rate_hz = read_for_listening(reference, start_s, end_s)
+    except _READ_ERRORS:
         return None
+    resampled = np.concatenate(list(resample_to_mono([AudioBlock(samples[:, None], rate_hz)], RATE_HZ)))
+    return apply_gain(resampled[: SAMPLE_SECONDS * RATE_HZ], gain_db)
+
+
+def _fallback_mel_url(samples: Samples) -> str:
+    """Return a URL of the spectrogram of samples at RATE_HZ."""
+    padded_mel = MelStage(_FALLBACK_MEL_SETTINGS).process_clip(iter([samples]))["mel"]
+    frames = len(samples) // _HOP_LENGTH + 1
+    return mel_data_url(padded_mel[:, :frames])
+
+
+def _encode_if_any(samples: Samples | None, encode: Callable[[Samples], str]) -> str | None:
+    return None if samples is None else encode(samples)
