@@ -518,7 +518,11 @@ RENAMED: dict[str, dict[str, str]] = {
         "Parquet": "outputs.exports.parquet_export:ParquetExport",
         "Report": "outputs.exports.report_export:ReportExport",
     },
-    "exports.audio.export": {"Audio": "AudioExport", "JOB_CLIPS": "CLIPS_PER_JOB", "SORTED_CLIPS": "MAX_PENDING_CLIPS"},
+    "exports.audio.export": {
+        "Audio": "AudioExport",
+        "JOB_CLIPS": "outputs.exports.audio.write_clips:CLIPS_PER_JOB",
+        "SORTED_CLIPS": "MAX_PENDING_CLIPS",
+    },
     "exports.audio.metadata": {
         "Metadata": "LayoutMetadata",
         "OtherColumns": "outputs.exports.audio.metadata_columns:MetadataColumns",
@@ -922,6 +926,7 @@ RENAMED: dict[str, dict[str, str]] = {
     },
     "recipe.stages": {"Stages": "RecipeStages"},
     "recipe.starter": {"what_it_took": "explain_layout"},
+    "outputs.exports.audio.audio_export": {"CLIPS_PER_JOB": "outputs.exports.audio.write_clips:CLIPS_PER_JOB"},
     "report.media": {"mel_url": "mel_data_url", "sound_url": "mp3_data_url"},
     "report.page": {"MOST_LETTERS": "MAX_TEXT_CHARACTERS", "render": "render_report"},
     "report.samples": {"MOST_FRAMES": "MAX_FRAMES_PER_CLIP", "SECONDS": "SAMPLE_SECONDS", "Sampler": "ReportSampler"},

@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import shutil
+import tempfile
 import zipfile
 
 import numpy as np
@@ -13,8 +14,10 @@ import soundfile
 import webdataset
 
 import audiotok
+from audiotok.audio import references
 from audiotok.audio.write_audio import write_pcm16
-from audiotok.outputs.exports.audio import write_clips
+from audiotok.outputs.exports.audio import parts_with_audio, write_clips
+from audiotok.outputs.exports.output_folder import OutputFolder
 from tests.support import seeded
 from tests.support.corpus import Corpus, cli, contents, heard, sound, spoken
 
@@ -91,6 +94,33 @@ def test_only_new_clips_are_written_and_only_our_stale_files_go(corpus, monkeypa
     corpus.name_clips(names)
     corpus.run(**keys)
     assert contents(corpus.root / "out") | {"layout.json": b""} == before | {"layout.json": b""}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["audio", "layout=webdataset", "shard_mb=0.05"], ["parquet", "embed_audio=true", "rows_per_file=1"]],
+    ids=["tars", "parquet"],
+)
+def test_recording_that_is_spread_over_many_files_is_decoded_once(corpus, monkeypatch, options):
+    names = [corpus.clip(f"{name}.wav", 3).name for name in "ab"]
+    spans = [[name, start, start + 0.4] for start in (0, 1, 2) for name in names]
+    corpus.table("clips.csv", "file_name,start,end", spans)
+    corpus.run(stages={})
+    decoded, decode = [], references.decode_file
+    monkeypatch.setattr(references, "decode_file", lambda *arguments: decoded.append(1) or decode(*arguments))
+
+    def export(to):
+        format, *settings = options
+        flags = [word for setting in settings for word in ("--option", setting)]
+        cli("export", corpus.store, "--format", format, "--to", corpus.root / to, *flags)
+        return contents(corpus.root / to)
+
+    together = export("together")
+    assert len([name for name in together if "train-0" in name]) == 6
+    assert len(decoded) == 2
+    monkeypatch.setattr(parts_with_audio, "CLIPS_PER_BATCH", 1)
+    assert export("one-by-one") == together
+    assert len(decoded) == 2 + 6
 
 
 def test_someone_else_s_file_or_a_changed_recording_stops_it_and_leaves_the_last_one_whole(corpus):
@@ -193,13 +223,13 @@ def test_disk_that_fills_at_any_point_of_a_file_is_an_error(format):
             write_pcm16(FillingDisk(room), blocks, 16_000, format)
 
 
-def test_scratch_disk_that_fills_in_a_flac_s_last_frame_leaves_no_cut_file_in_a_tar(corpus, small_disk, monkeypatch):
+def test_disk_that_fills_in_a_flac_s_last_frame_leaves_no_cut_file_in_a_tar(corpus, small_disk, monkeypatch):
     corpus.name_clips([corpus.clip("a.wav", samples=np.random.default_rng(0).uniform(-1, 1, 5 * 4096 - 1)).name])
     corpus.run(stages={})
     write_pcm16(whole := io.BytesIO(), [heard(corpus.data()[0])], 16_000, "flac")
     room = (len(whole.getvalue()) // 4096 - 1) * 4096  # Python would buffer a smaller rest, and fail on closing
     (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
-    monkeypatch.setattr("tempfile.tempdir", str(small_disk))
+    monkeypatch.setattr(OutputFolder, "scratch", lambda _: tempfile.TemporaryDirectory(dir=small_disk))
     with pytest.raises(OSError, match="No space left"):
         cli("export", corpus.store, "--format", "audio", "--to", corpus.root / "out", "--option", "layout=webdataset")
     assert contents(corpus.root / "out") == {}

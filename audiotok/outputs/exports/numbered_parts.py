@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from audiotok.io.digests import digest_of
 from audiotok.io.thread_pool import bounded_thread_pool
@@ -31,7 +31,7 @@ class _Part:
         self.row_count = 0
         self.weight = 0.0  # the total of the rows' weights
         self.hash = hashlib.sha256()  # of all rows so far
-        # The rows wait here as lines of JSON. `write` closes the file, or `write_parts` does if it is not needed.
+        # The rows wait here as lines of JSON. The file is closed when the part has been written or kept.
         self.spool = tempfile.SpooledTemporaryFile(SPOOL_BYTES)  # noqa: SIM115
 
     def add(self, row: Any, weight: float) -> None:
@@ -42,11 +42,18 @@ class _Part:
         self.row_count += 1
         self.weight += weight
 
-    def write(self, writer: PartWriter, path: Path) -> None:
-        """Pass the rows to `writer`, and then delete the temporary file."""
-        with self.spool:
-            self.spool.seek(0)
-            writer(path, map(json.loads, self.spool))
+
+class ChangedPart(NamedTuple):
+    """A part that has to be written. Close its `spool` afterwards."""
+
+    path: Path  # where to write it
+    row_count: int
+    spool: IO[bytes]  # the rows, as lines of JSON
+
+    def rows(self) -> Iterator[Any]:
+        """Return the rows from the first. They have passed through JSON, so a tuple has become a list."""
+        self.spool.seek(0)
+        return map(json.loads, self.spool)
 
 
 def _group_into_parts(
@@ -68,6 +75,27 @@ def _group_into_parts(
             part_count_by_series[series] += 1
         open_part_by_series[series].add(row, weight)
     yield from open_part_by_series.values()
+
+
+def changed_parts(
+    folder: OutputFolder,
+    rows: Iterable[tuple[str, Any]],
+    size: float,
+    suffix: str,
+    settings: Any,
+    weigh: Callable[[Any], float] = lambda _row: 1,
+    digits: int = 5,
+) -> Iterator[ChangedPart]:
+    """Add each part to the export, and yield those that cannot be kept. See `write_parts` for the arguments."""
+    for part in _group_into_parts(rows, size, weigh, digits):
+        name = part.stem + suffix
+        signature = digest_of(settings, part.hash.hexdigest())
+        if folder.keep(name, signature):
+            part.spool.close()
+        else:
+            # `draft` adds the file to the export, and returns the local path at which to write it.
+            path = folder.draft(name, rows=part.row_count, signature=signature)
+            yield ChangedPart(path, part.row_count, part.spool)
 
 
 def write_parts(
@@ -95,15 +123,18 @@ def write_parts(
         digits: The width of NUMBER.
     """
     row_count = 0
+
+    def counted_rows() -> Iterator[tuple[str, Any]]:
+        nonlocal row_count
+        for row in rows:
+            row_count += 1
+            yield row
+
+    def write_part(part: ChangedPart) -> None:
+        with part.spool:
+            write(part.path, part.rows())
+
     with bounded_thread_pool() as submit:
-        for part in _group_into_parts(rows, size, weigh, digits):
-            row_count += part.row_count
-            name = part.stem + suffix
-            signature = digest_of(settings, part.hash.hexdigest())
-            if folder.keep(name, signature):
-                part.spool.close()
-            else:
-                # `draft` adds the file to the export, and returns the local path at which to write it.
-                path = folder.draft(name, rows=part.row_count, signature=signature)
-                submit(part.write, write, path)
+        for part in changed_parts(folder, counted_rows(), size, suffix, settings, weigh, digits):
+            submit(write_part, part)
     return row_count

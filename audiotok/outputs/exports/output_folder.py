@@ -20,6 +20,7 @@ import math
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -225,6 +226,10 @@ class OutputFolder:
         self._new_entries[name] = about
         return path
 
+    def scratch(self) -> "tempfile.TemporaryDirectory[str]":
+        """Return a temporary folder beside the drafts, where there is room for as much data as the export has."""
+        return tempfile.TemporaryDirectory(prefix=".scratch-", dir=self._staging_folder)
+
     def holds_foreign(self, name: str) -> bool:
         """Return True if the destination has a file of this name that no export wrote."""
         return name not in self._digests_by_exported_file and self._sizes[name] is not None
@@ -254,9 +259,8 @@ class OutputFolder:
         `layout` is that file's content, to which the entries and the digests of all files are added. If a user has
         edited a file that would be replaced or removed, raise before anything changes.
         """
-        drafted_names = [
-            name for name, entry in self._new_entries.items() if "bytes" not in entry
-        ]  # Kept files have it.
+        # So far, only the entries of kept files have a size.
+        drafted_names = [name for name, entry in self._new_entries.items() if "bytes" not in entry]
         stale_names = self._stale_files()
         self._record_sizes_and_digests(drafted_names)
         current_digests = self._check_unedited([*drafted_names, *stale_names])

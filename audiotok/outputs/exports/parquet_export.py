@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from audiotok.outputs.dataset.dataset import Clip
+from audiotok.outputs.exports.audio.parts_with_audio import RowWithAudio, write_parts_with_audio
 from audiotok.outputs.exports.audio.write_clips import describe_clip_audio
 from audiotok.outputs.exports.base import Export, with_warnings
 from audiotok.outputs.exports.card_fields import CardFields
@@ -30,11 +31,12 @@ from audiotok.outputs.exports.embedded_audio import (
     AUDIO_TYPE,
     MAX_FILE_AUDIO_BYTES,
     SCHEMA_METADATA,
-    with_encoded_audio,
+    describe_row_audio,
+    with_audio_cell,
 )
 from audiotok.outputs.exports.extra_columns import ExtraColumns
 from audiotok.outputs.exports.local_paths import LocalPathRemover, without_model_folder
-from audiotok.outputs.exports.numbered_parts import write_parts
+from audiotok.outputs.exports.numbered_parts import changed_parts, write_parts
 from audiotok.outputs.exports.output_folder import OutputFolder
 from audiotok.recipe.column_names import is_recognized_column
 from audiotok.store.array_reader import ArrayReader
@@ -99,8 +101,14 @@ class ParquetExport(Export):
         extra_types = [str(name_and_type) for name_and_type in extras.types.items()]
         settings = (self.tensors, stage_folders, extra_types)
 
-        write_file = partial(self._write_file, version, extras)
-        clip_count = write_parts(folder, rows, self.rows_per_file, ".parquet", settings, write_file, self._weigh)
+        if self.embed_audio:
+            parts = changed_parts(folder, rows, self.rows_per_file, ".parquet", settings, self._weigh_audio)
+            write_with_audio = partial(self._write_file_with_audio, version, extras)
+            write_parts_with_audio(folder, parts, describe_row_audio, write_with_audio)
+        else:
+            write_file = partial(self._write_file, version, extras)
+            write_parts(folder, rows, self.rows_per_file, ".parquet", settings, write_file)
+        clip_count = sum(clip_counts.values())
         card_text = f"{_ARRAYS_TEXT}\n{_EMBEDDED_AUDIO_TEXT if self.embed_audio else _LOCATED_AUDIO_TEXT}"
         write_parquet_card(folder, version, clip_counts, "clips", card_text, split_names, self.card)
         summary = with_warnings({"clips": clip_count}, renaming_warning(split_names), path_remover.warning())
@@ -127,10 +135,8 @@ class ParquetExport(Export):
             audio = describe_clip_audio(version, clip, clip["sample_rate"], "flac")
             yield path_remover.without_paths(clip) | {"audio": audio, "audio_signature": audio.signature}
 
-    def _weigh(self, clip: Clip) -> float:
+    def _weigh_audio(self, clip: Clip) -> float:
         """Return how many of a file's `rows_per_file` a clip takes up. Long embedded audio takes more than one."""
-        if not self.embed_audio:
-            return 1
         pcm_bytes: float = 2 * clip["sample_rate"] * clip["seconds"]
         return max(1, self.rows_per_file * pcm_bytes / MAX_FILE_AUDIO_BYTES)
 
@@ -156,10 +162,14 @@ class ParquetExport(Export):
                     names.update(column.name + suffix for suffix in ("_bytes", "_shape", "_dtype"))
         return names
 
+    def _write_file_with_audio(
+        self, version: Version, extras: ExtraColumns, path: Path, rows: Iterator[RowWithAudio]
+    ) -> None:
+        clips = (with_audio_cell(clip, audio_path) for clip, audio_path in rows)
+        self._write_file(version, extras, path, clips)
+
     def _write_file(self, version: Version, extras: ExtraColumns, path: Path, clips: Iterator[Clip]) -> None:
         """Write these clips and their arrays to one Parquet file, one row group at a time."""
-        if self.embed_audio:
-            clips = with_encoded_audio(list(clips))
         row_groups = _read_row_groups(clips, ArrayReader(version))
         tables = (self._build_table(version, extras, row_group) for row_group in row_groups)
         first_table = next(tables)  # The writer needs its schema. A file always has at least one clip.

@@ -12,7 +12,6 @@ everything that a file is made from.
 which every export has, lists the written files. It is unrelated to the `layout` option.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -32,7 +31,7 @@ from audiotok.outputs.exports.audio.metadata import (
     Qwen3Metadata,
 )
 from audiotok.outputs.exports.audio.webdataset import write_tars
-from audiotok.outputs.exports.audio.write_clips import ClipAudio, describe_clip_audio, write_clip_files
+from audiotok.outputs.exports.audio.write_clips import ClipAudio, describe_clip_audio, split_into_jobs, write_clip_files
 from audiotok.outputs.exports.base import StageDescriptions, with_warnings
 from audiotok.outputs.exports.card_fields import CardFields
 from audiotok.outputs.exports.output_folder import OutputFolder
@@ -41,7 +40,6 @@ from audiotok.recipe import Name
 from audiotok.store.versions import Version
 
 MAX_PENDING_CLIPS = 16_384  # This many clips are collected and sorted by recording before they are written.
-CLIPS_PER_JOB = 64  # A job is a list of clips that one thread writes.
 BUFFERED_CHARACTERS = 4 << 20  # Metadata lines are written to their files when this much text is waiting.
 QWEN3_RATE_HZ = 24_000
 QWEN3_CODEBOOKS = 16
@@ -201,7 +199,7 @@ class AudioExport(TokenExport):
 
             def submit_pending() -> None:
                 """Have the threads write the audio files that have been collected so far."""
-                for job in _split_into_jobs(pending):
+                for job in split_into_jobs(pending):
                     submit(write_clip_files, job)
                 pending.clear()
 
@@ -251,17 +249,3 @@ class _MetadataFiles:
                 file.writelines(f"{line}\n" for line in lines)
         self._buffered_lines = {}
         self._buffered_characters = 0
-
-
-def _split_into_jobs(clips_and_paths: list[tuple[ClipAudio, Path]]) -> Iterator[list[tuple[ClipAudio, Path]]]:
-    """Split clips into jobs of about CLIPS_PER_JOB. Clips from one input file stay together, so it is read once."""
-    job: list[tuple[ClipAudio, Path]] = []
-    previous_uri = None  # `clip.audio` is the URI of the clip's input file.
-    for clip, path in sorted(clips_and_paths, key=lambda clip_and_path: clip_and_path[0].audio):
-        if len(job) >= CLIPS_PER_JOB and clip.audio != previous_uri:
-            yield job
-            job = []
-        job.append((clip, path))
-        previous_uri = clip.audio
-    if job:
-        yield job

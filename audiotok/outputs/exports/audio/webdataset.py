@@ -19,11 +19,11 @@ import numpy as np
 import pyarrow as pa
 
 from audiotok.io.json_text import to_json
-from audiotok.io.scratch import scratch_folder
 from audiotok.outputs.dataset.dataset import Clip
 from audiotok.outputs.exports.audio.metadata_columns import MetadataColumns
-from audiotok.outputs.exports.audio.write_clips import ClipAudio, clip_file_stem, write_clip_files
-from audiotok.outputs.exports.numbered_parts import write_parts
+from audiotok.outputs.exports.audio.parts_with_audio import RowWithAudio, write_parts_with_audio
+from audiotok.outputs.exports.audio.write_clips import ClipAudio, clip_file_stem
+from audiotok.outputs.exports.numbered_parts import changed_parts
 from audiotok.outputs.exports.output_folder import OutputFolder, safe_file_name
 from audiotok.store.array_reader import ArrayReader
 from audiotok.store.versions import Version
@@ -100,17 +100,18 @@ def write_tars(
             max_bytes = _max_sample_bytes(clip["seconds"], audio.rate_hz, codec_stage, metadata_json)
             yield safe_file_name(clip["split"]), _TarSample(audio, metadata_json, token_location, max_bytes)
 
-    # `write_parts` groups the samples into files whose total `weigh` is at most `size`, and calls `write` for each.
-    clip_count = write_parts(
+    # This groups the samples into files whose total `weigh` is at most `size`.
+    tars = changed_parts(
         folder,
         samples(),
         size=max_tar_bytes - tarfile.RECORDSIZE - _TAR_END_BYTES,
         suffix=".tar",
         settings=codec_stage.get("folder"),  # The stage's folder in the store changes whenever its tokens do.
-        write=partial(_write_tar, version, codec),
         weigh=lambda sample: sample.max_bytes,
         digits=6,
     )
+    write_parts_with_audio(folder, tars, lambda row: _parse_sample(row).audio, partial(_write_tar, version, codec))
+    clip_count = sum(version.manifest["clips"].values())
     member_types = _member_types(columns, max_captions, has_tokens=bool(codec))
     return WrittenTars(clip_count, member_types, non_null_columns.are_all_in_first_rows())
 
@@ -150,19 +151,18 @@ def _max_sample_bytes(seconds: float, rate_hz: int, codec_stage: dict[str, Any],
     return (seconds + _MARGIN_SECONDS) * bytes_per_second + len(metadata_json.encode()) + TAR_OVERHEAD_BYTES
 
 
-def _write_tar(version: Version, codec: str | None, path: Path, rows: Iterator[Any]) -> None:
-    """Write one tar, with each clip's audio, its metadata and, if `codec` names a stage, its tokens.
+def _parse_sample(row: list[Any]) -> _TarSample:
+    """Return the sample that became this plain list when it passed through JSON."""
+    audio_fields, *other_fields = row
+    return _TarSample(ClipAudio(*audio_fields), *other_fields)
 
-    Each of the `rows` is a `_TarSample` that has passed through JSON, and so is a plain list of its fields.
-    """
-    samples = [_TarSample(ClipAudio(*audio_fields), *other_fields) for audio_fields, *other_fields in rows]
+
+def _write_tar(version: Version, codec: str | None, path: Path, rows: Iterator[RowWithAudio]) -> None:
+    """Write one tar, with each clip's audio, its metadata and, if `codec` names a stage, its tokens."""
     array_reader = ArrayReader(version)
-    with scratch_folder() as scratch, tarfile.open(path, "w") as tar:
-        # The audio goes to temporary files first, because clips are decoded in another order than the tar's.
-        audio_paths = [Path(scratch, str(index)) for index in range(len(samples))]
-        write_clip_files([(sample.audio, audio_path) for sample, audio_path in zip(samples, audio_paths, strict=True)])
-
-        for sample, audio_path in zip(samples, audio_paths, strict=True):
+    with tarfile.open(path, "w") as tar:
+        for row, audio_path in rows:
+            sample = _parse_sample(row)
             stem = clip_file_stem(sample.audio.id)
             with audio_path.open("rb") as audio_file:
                 _add_member(tar, f"{stem}.{sample.audio.format}", audio_file)

@@ -9,7 +9,7 @@ channel to read. A digest is a hash of a recording's bytes.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from audiotok.store.content_keys import possible_content_keys
 from audiotok.store.versions import Version
 
 REVISION = 1  # Raise this when the same clip would be written with different bytes.
+CLIPS_PER_JOB = 64  # A job is a list of clips that one thread writes.
 MAX_WAV_BYTES = (1 << 32) - 1024  # A WAV header stores sizes in 32 bits.
 
 _CONTENT_KEY_INPUTS = pa.schema(
@@ -101,6 +102,20 @@ def clip_file_stem(clip_id: str) -> str:
     without_suffix = _FILE_SUFFIX_IN_ID.sub("", file_name)
     readable_part = re.sub(r"[^A-Za-z0-9-]+", "_", without_suffix)[:60].strip("_-")
     return f"{readable_part or 'clip'}-{digest_of(clip_id)[:12]}"
+
+
+def split_into_jobs(clips_and_paths: list[tuple[ClipAudio, Path]]) -> Iterator[list[tuple[ClipAudio, Path]]]:
+    """Split clips into jobs of about CLIPS_PER_JOB. Clips from one input file stay together, so it is read once."""
+    job: list[tuple[ClipAudio, Path]] = []
+    previous_uri = None  # `clip.audio` is the URI of the clip's input file.
+    for clip, path in sorted(clips_and_paths, key=lambda clip_and_path: clip_and_path[0].audio):
+        if len(job) >= CLIPS_PER_JOB and clip.audio != previous_uri:
+            yield job
+            job = []
+        job.append((clip, path))
+        previous_uri = clip.audio
+    if job:
+        yield job
 
 
 def write_clip_files(clips_and_paths: Sequence[tuple[ClipAudio, Path]]) -> None:
