@@ -202,7 +202,7 @@ def _decode_with_libsndfile(file: BinaryIO, max_seconds: float | None) -> Iterat
         frames_per_block = BLOCK_SAMPLES // sound_file.channels
         try:
             while remaining_frames:
-                samples = sound_file.read(min(remaining_frames, frames_per_block), "float32", always_2d=True)
+                samples = _read_as_float32(sound_file, min(remaining_frames, frames_per_block))
                 if not len(samples):
                     break
                 remaining_frames -= len(samples)
@@ -212,6 +212,15 @@ def _decode_with_libsndfile(file: BinaryIO, max_seconds: float | None) -> Iterat
             if sound_file.format == "FLAC" and not file.read(1):  # The error came at the very end of the file.
                 raise BadInput("truncated", "the file ends in the middle of a frame") from error
             raise BadInput("undecodable", error.error_string) from error
+
+
+def _read_as_float32(sound_file: soundfile.SoundFile, frames: int) -> Samples:
+    """Read up to this many frames, as [time, channels]."""
+    if sound_file.subtype == "PCM_16":  # NumPy converts these to the same floats as libsndfile, several times as fast.
+        samples: Samples = sound_file.read(frames, "int16", always_2d=True).astype(np.float32)
+        samples *= 2**-15
+        return samples
+    return np.asarray(sound_file.read(frames, "float32", always_2d=True))
 
 
 class _SequentialSoundFile(soundfile.SoundFile):  # type: ignore[misc]
