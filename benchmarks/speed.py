@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import soundfile
 import torch
 import transformers
 from threadpoolctl import threadpool_limits
@@ -35,6 +36,7 @@ from tests.support.seeded import save_mimi
 CODEBOOKS = 8
 CORES = torch.get_num_threads()
 MIMI_RATE_HZ = 24_000
+LONG_FILE_RATE_HZ = 44_100
 
 Rows = list[tuple[Path, str]]  # each clip's audio file and caption
 Clips = list[np.ndarray]
@@ -78,10 +80,19 @@ def peak_gflops() -> float:
     return 2 * size**3 / min(timings) / 1e9
 
 
-def measure_mel(rows: Rows, _scratch: Path) -> None:
-    """Compare mel images with diffusers' `Mel`."""
+def measure_mel(rows: Rows, scratch: Path) -> None:
+    """Compare mel images with diffusers' `Mel`, on the clips and on long files at 44.1 kHz that are made of them."""
+    compare_mel("the clips", [path for path, _ in rows] * 3)
+    clips, _ = decode_clips(rows[::8], LONG_FILE_RATE_HZ)
+    for seconds in (30, 180):
+        for suffix in ("wav", "flac"):
+            path = scratch / f"long.{suffix}"
+            soundfile.write(path, np.resize(np.concatenate(clips), seconds * LONG_FILE_RATE_HZ), LONG_FILE_RATE_HZ)
+            compare_mel(f"a {suffix} file of {seconds} s", [path] * 60)
+
+
+def compare_mel(title: str, paths: list[Path]) -> None:
     baseline = diffusers_mel()
-    paths = [path for path, _ in rows] * 3
     with threadpool_limits(1):
         times, images = time_methods(
             split_into_batches(paths, 20),
@@ -91,7 +102,7 @@ def measure_mel(rows: Rows, _scratch: Path) -> None:
     image_pairs = zip(images["theirs"], images["ours"], strict=True)
     max_error = max(np.abs(theirs.astype(int) - ours).max() for theirs, ours in image_pairs)
     print(
-        f"mel, {len(rows)} files, 1 core: diffusers {len(paths) / times['theirs']:.0f} a second, ours "
+        f"mel, {title}, 1 core: diffusers {len(paths) / times['theirs']:.0f} a second, ours "
         f"{len(paths) / times['ours']:.0f}: {times['theirs'] / times['ours']:.2f}x. "
         f"{agreement(images['theirs'], images['ours']):.4%} of bytes equal, none off by more than {max_error}."
     )

@@ -25,6 +25,7 @@ from audiotok.stages.registry import register_stage
 
 POWER_FLOOR = 1e-10  # keeps the logarithm finite
 RESAMPLER_REACH_SECONDS = 0.1  # the resampler's filter reads up to this far past the last sample that it outputs
+_FRAMES_PER_CHUNK = 64  # few enough for a chunk's spectra to stay in the CPU's cache
 
 
 @register_stage("mel")
@@ -78,11 +79,14 @@ class MelStage(ClipStage):
         frames_with_audio = min(settings.x_res, (len(samples) + n_fft // 2) // hop + 1)
         padded_length = (frames_with_audio - 1) * hop + n_fft
         padded = np.pad(samples, (n_fft // 2, n_fft))[:padded_length]
-        power = np.square(magnitudes(padded, hann_window(n_fft, n_fft), hop))  # [frames, FFT bins]
 
+        window = hann_window(n_fft, n_fft)
         filterbank = mel_bands(self.rate_hz, n_fft, settings.y_res, 0, self.rate_hz / 2)  # [y_res, FFT bins]
         mel_power = np.zeros((settings.y_res, settings.x_res), np.float32)
-        mel_power[:, :frames_with_audio] = filterbank @ power.T
+        for start in range(0, frames_with_audio, _FRAMES_PER_CHUNK):
+            end = min(start + _FRAMES_PER_CHUNK, frames_with_audio)
+            spectra = magnitudes(padded[start * hop : (end - 1) * hop + n_fft], window, hop)  # [frames, FFT bins]
+            mel_power[:, start:end] = filterbank @ np.square(spectra.T, order="C")
         return mel_power
 
 
