@@ -21,13 +21,13 @@ import soundfile
 
 from benchmarks.resource_usage import measure_python
 from benchmarks.temporary_server import temporary_prefect_server
-from tests.support.corpus import sound
 
 RATE_HZ = 16_000
 CLIPS_PER_SECOND = 20
 CLIPS_PER_RECORDING = 1000
 SMALL_RUN_CLIPS = 100
 NIGHTS = 5
+MAX_TONE_NOISE = 0.06  # as a fraction of the tone's amplitude
 CORPORA = ["noise", "tones"]
 # Each run gets a new process, as a real nightly run does.
 RUN_SCRIPT = """
@@ -47,11 +47,16 @@ class RunCost(NamedTuple):
 
 
 def make_recording(corpus: str, seed: int) -> np.ndarray:
-    """Return a recording of noise, or of a tone whose pitch and level change from clip to clip."""
-    seconds = CLIPS_PER_RECORDING // CLIPS_PER_SECOND
+    """Return a recording of noise, or of a tone whose pitch and noise level change from clip to clip."""
+    random = np.random.default_rng(seed)
+    clip_samples = RATE_HZ // CLIPS_PER_SECOND
+    noise = random.normal(0, 0.1, (CLIPS_PER_RECORDING, clip_samples))
     if corpus == "noise":
-        return np.random.default_rng(seed).normal(0, 0.1, seconds * RATE_HZ)
-    return sound(seed, seconds, RATE_HZ)
+        return noise.ravel()
+    pitches_hz = random.uniform(100, 2000, (CLIPS_PER_RECORDING, 1))
+    tones = 0.1 * np.sin(2 * np.pi * pitches_hz * np.arange(clip_samples) / RATE_HZ)
+    noise_levels = random.uniform(0, MAX_TONE_NOISE, (CLIPS_PER_RECORDING, 1))
+    return (tones + noise_levels * noise).ravel()
 
 
 def write_corpus(folder: Path, clips: int) -> None:

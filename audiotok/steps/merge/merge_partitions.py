@@ -124,6 +124,7 @@ class MergedCorpus:
     ingest_totals: IngestTotals
     empty_caption_at: dict[str, Any]  # the shard and row of each text stage's result for the empty caption
     edits: OrderedTable | None = None  # the edits that were applied, if there were any
+    has_multi_row_clips: bool = True  # False if no two rows name the same clip
 
     @contextmanager
     def open_database(self, **extra_tables: Table) -> Iterator[Database]:
@@ -167,7 +168,7 @@ def merge_partitions(
         # This creates `duplicates`. `add_partial_copies` adds the spans that overlap a span in another split.
         find_duplicates(db, config.duplicates, config.cache, config.probe_folder, config.recompute)
         has_spans = db.value("SELECT bool_or(start_s IS NOT NULL OR channel IS NOT NULL) FROM records")
-        if has_spans:
+        if has_spans and db.value("SELECT min(split) <> max(split) FROM clips"):
             add_partial_copies(db, config.duplicates)
 
         if config.edits:
@@ -181,6 +182,7 @@ def merge_partitions(
         edits_table = write_edits_table(db, config.edits, scratch) if config.edits else None
         return MergedCorpus(
             edits=edits_table,
+            has_multi_row_clips=db.value("SELECT count(*) > 0 FROM multi_row_clips"),
             gathered=records,
             rejections=rejections,
             clips=clips,

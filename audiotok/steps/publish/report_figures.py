@@ -20,6 +20,7 @@ from typing import Any
 from audiotok.io.database import Database, sql_identifier
 from audiotok.io.user_values import short_repr
 from audiotok.steps.merge.corpus_records import rejected_hours_by_reason
+from audiotok.steps.merge.merge_partitions import MergedCorpus
 from audiotok.steps.publish.ledger import StagedVersion
 from audiotok.steps.publish.score_limits import Score, score_histogram, scores_and_limits
 from audiotok.store.stage_columns import Column, find_column
@@ -47,9 +48,12 @@ def compute_report_figures(
     section of the recipe.
     """
     scores = scores_and_limits(columns, filters)
-    db.create("scored_clips", _scored_clips_sql(columns, has_edits=staged.merged.edits is not None))
+    db.create("scored_clips", _scored_clips_sql(columns, staged.merged))
     histograms = [score_histogram(db, "scored_clips", score, scores) for score in scores]
-    sample_clips = _sample_rows(db, "clips", "id", SAMPLE_CLIPS, columns="* EXCLUDE (extras)")
+    # The largest sample of clips contains the smaller ones, so all ids are hashed only once.
+    positions_sql = f"SELECT position FROM clips ORDER BY md5(id), position LIMIT {CODEBOOK_CLIPS}"
+    db.create("sampled_clips", f"SELECT * EXCLUDE (extras) FROM clips WHERE position IN ({positions_sql})")
+    sample_clips = _sample_rows(db, "sampled_clips", "id", SAMPLE_CLIPS)
     sample_pairs = _sample_rows(db, "pairs", "chosen.content || rejected.content", SAMPLE_PAIRS)
     worst_rankings = _worst_clips_by_score(db, columns, scores)
 
@@ -97,7 +101,7 @@ def _sample_token_locations(
     """
     token_column = find_column(columns, "tokens")
     if sample_clips and token_column:
-        rows = _sample_rows(db, "clips", "id", CODEBOOK_CLIPS, columns=f"{token_column.stage}_at AS location")
+        rows = _sample_rows(db, "sampled_clips", "id", CODEBOOK_CLIPS, columns=f"{token_column.stage}_at AS location")
     elif sample_pairs and sample_pairs[0]["chosen_at"]:
         rows = _sample_rows(db, "pairs", "chosen.content", CODEBOOK_CLIPS, columns="chosen_at AS location")
     else:
@@ -128,7 +132,7 @@ def _audio_locations(db: Database, contents: list[str]) -> dict[str, _Row]:
     return dict(db.rows(query, contents))
 
 
-def _scored_clips_sql(columns: list[Column], has_edits: bool) -> str:
+def _scored_clips_sql(columns: list[Column], merged: MergedCorpus) -> str:
     """Return a query with one row for each clip, accepted or rejected, in the form that `score_histogram` reads."""
     # `STAGE_wanted` is true for the records that the stage was asked to process.
     values = [
@@ -139,9 +143,11 @@ def _scored_clips_sql(columns: list[Column], has_edits: bool) -> str:
     selected = [
         "position, seconds, rms, verdict.reason AS reject_reason",
         "if(verdict.reason = 'where', verdict.detail, NULL) AS reject_detail",
-        "is_kept" if has_edits else "false AS is_kept",
+        "is_kept" if merged.edits else "false AS is_kept",
         *values,
     ]
+    if not merged.has_multi_row_clips:
+        return f"SELECT {', '.join(selected)} FROM records WHERE role = 'clip'"
     # Several rows may name one clip. The first that was accepted stands for it, or else the first of all.
     first_rows = (
         "SELECT arg_min(position, (verdict IS NOT NULL, position)) AS position FROM records WHERE role = 'clip'"
