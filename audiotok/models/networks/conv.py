@@ -17,6 +17,8 @@ from torch.nn import functional
 Activation = Callable[[Tensor], Tensor]  # It must work element by element, and map 0 to 0.
 
 TYPICAL_ROWS = 128  # a hint from which oneDNN chooses its layout for the weights; also the smallest tile
+# With AVX2, a matmul that also applies the GELU takes a quarter longer than the two steps, which give the same bits.
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # The most values that the input and the output of one tile may hold together.
 CPU_TILE_CELLS = 1 << 19
 GPU_TILE_CELLS = 1 << 24
@@ -142,7 +144,7 @@ class PlainConv(Conv):
         gelu_comes_next = after is functional.gelu and not add and divisor == 1 and self._gain is None
         if self._tile_rows:
             y = self._matmul_in_tiles(windows, self._tile_rows)
-        elif gelu_comes_next and self._weight.is_mkldnn:
+        elif gelu_comes_next and self._weight.is_mkldnn and _HAS_AVX512:
             return self._matmul_with_gelu(windows.flatten(1).contiguous())
         else:
             y = self.matmul(windows.flatten(1).contiguous())
