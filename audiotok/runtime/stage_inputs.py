@@ -29,6 +29,7 @@ from audiotok.stages.base import Stage
 
 MIN_BATCH_SIZE = 32
 MAX_BATCH_SIZE = 1024
+MODEL_BATCH_SECONDS = 60  # For a model, this much audio is worth a job even if it is fewer than MIN_BATCH_SIZE clips.
 MIN_BATCH_BYTES = 4 << 20
 MAX_BATCH_BYTES = 256 << 20
 # A GPU is idle between two jobs, so its batches are large and even.
@@ -138,6 +139,9 @@ def cpu_batches(stage: Stage[Any], inputs: pa.Table, workers: int) -> Iterator[s
     min_rows = min(MIN_BATCH_SIZE, math.ceil(row_count / workers))
     if "audio" not in stage.reads and not stage.has_model:
         min_rows = MAX_BATCH_SIZE  # each input costs very little
+    mean_seconds = pc.mean(inputs["seconds"]).as_py()
+    if "audio" in stage.reads and stage.has_model and mean_seconds:
+        min_rows = min(min_rows, math.ceil(MODEL_BATCH_SECONDS / mean_seconds))
     # A unit is a run of rows that must stay in one batch, such as the clips of one recording.
     unit_ends, unit_bytes = _indivisible_units(stage, inputs, workers)
     cumulative_bytes = np.cumsum(unit_bytes)

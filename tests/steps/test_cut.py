@@ -183,6 +183,14 @@ def test_one_long_recording_keeps_every_worker_of_a_model_busy():
     assert max(part.stop - part.start for part in parts) <= 128
 
 
+def test_model_s_last_jobs_are_short_so_that_no_worker_waits_long_for_another():
+    paths = [str(number) for number in range(100)]
+    nothing = pa.nulls(len(paths), pa.string())
+    inputs = pa.table({"path": paths, "cell": nothing, "size": [1000] * len(paths), "seconds": [10.0] * len(paths)})
+    sizes = [part.stop - part.start for part in cpu_batches(DnsmosStage(), inputs, workers=2)]
+    assert (sum(sizes), sizes[0], max(sizes[-3:])) == (100, 25, 6)
+
+
 @pytest.mark.slow
 def test_memory_does_not_grow_with_a_recording_s_length(corpus):
     minute, peaks = spoken(*[5, 1] * 10), []
