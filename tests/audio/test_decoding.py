@@ -73,6 +73,13 @@ def test_blocks_join_to_the_whole_file(tmp_path, monkeypatch, format):
     )
 
 
+@pytest.mark.parametrize("format", ["WAV", "WAVEX", "AIFF", "AU", "CAF", "RF64", "W64", "FLAC"])
+def test_every_16_bit_value_becomes_the_float_that_libsndfile_gives(tmp_path, format):
+    path = tmp_path / "clip"
+    soundfile.write(path, np.arange(-(2**15), 2**15, dtype=np.int16), 16_000, "PCM_16", format=format)
+    np.testing.assert_array_equal(audiotok.read_audio(path)[0], soundfile.read(path, dtype="float32")[0], strict=True)
+
+
 @pytest.mark.parametrize("format", ["WAV", "AIFF", "FLAC", "OGG"])
 def test_download_cut_short_is_truncated(tmp_path, format):
     content = saved(sound("a", 5), format)
