@@ -314,7 +314,8 @@ class ModelPins:
     def save(self) -> None:
         """Write the new entries to the store. Until this is called, they exist only in memory."""
         for uri, entry in self._new_entries.items():
-            # The digest has a file of its own, because earlier releases would take another key for part of the entry.
+            # The digest has a file of its own, because earlier releases would read an extra key as part of the entry.
+            # The round trip through JSON makes it the digest of what a later run will read.
             files.write_json(f"{uri}.digest", {"digest": digest_of(json.loads(json.dumps(entry)))})
             files.write_json(uri, entry)
 

@@ -15,7 +15,7 @@ _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 
 
 def find_onnx_model(model: str, revision: str | None, advice: str) -> Checkpoint:
-    """Download and hash a graph. If it cannot be had, the error ends with `advice`, which says how to get it."""
+    """Download and hash a graph. If that fails, the error ends with `advice`, which says how to get the model."""
     try:
         folder, file_name = _locate_graph(model, revision)
         if not file_name.endswith(".onnx"):

@@ -4,7 +4,8 @@ Whisper takes audio in *windows* of 30 s, so for a single sentence most of its w
 padding out makes Whisper repeat itself endlessly. But neighbouring padded positions hold nearly the same state. So this
 encoder keeps only one padded position in every `PADDING_STRIDE`, and attention counts that one `PADDING_STRIDE` times.
 
-This file has the plain path, which takes one window at a time through the encoder. `whisper_fused.py` has the GPU's.
+This file has the plain path, which takes one window at a time through the encoder. `whisper_fused.py` has the fast
+path for a GPU.
 
 A *frame* is one row of the log-mel features, and a *position* is one row of the encoder's sequence, which covers two
 frames. A linear layer called with `add=[x]` adds `x` to its output, and with `after=f` it applies `f` to its output.
@@ -161,7 +162,7 @@ class Whisper:
         return self.encode_many([LogMel(features.cpu(), frames)], [0], exact)[0]
 
     def encode_many(self, windows: Sequence[LogMel], slots: Sequence[int], exact: bool = False) -> list[KVCache]:
-        """Do as `encode` does for several windows. Each has a slot below `batch_size` that no other window is using."""
+        """Encode several windows, as in `encode`. Each needs a slot below `batch_size` that no other window uses."""
         return [self._encode_alone(window, slot, exact) for window, slot in zip(windows, slots, strict=True)]
 
     def _embed_audio(self, windows: Sequence[LogMel], exact: bool) -> tuple[Tensor, WindowPack]:
@@ -266,5 +267,5 @@ class Whisper:
         features = torch.rand((128, self._convs[0].inputs), generator=torch.Generator().manual_seed(0))
         windows = [LogMel(features, 120), LogMel(features[:32], 24)][: self.batch_size]
         caches = self.encode_many(windows, range(len(windows)))[::-1]
-        # The last row is that of the first window, for which even the smallest batch has room.
+        # Return only the first window's logits, since a batch of size 1 has no other. It is the last row here.
         return torch.stack([self.step(caches, [token] * len(caches))[-1] for token in (0, 1)])

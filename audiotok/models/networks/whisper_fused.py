@@ -1,8 +1,9 @@
 """Whisper on our Triton kernels, which encodes and decodes many windows with few launches.
 
-A GPU needs large launches, and its host needs few of them. So the encoder takes a *pack*: several windows, laid end
-to end. The decoder takes up to 128 windows at each step, and each attention layer is one launch for all of them.
-No kernel lets a row depend on another window's rows, so a window's result is the same in any batch.
+A *window* is up to 30 s of audio. A GPU is fastest with a few large kernel launches. So the encoder takes a *pack*:
+several windows, laid end to end. The decoder takes up to 128 windows at each step, and each attention layer is one
+launch for all of them. No kernel lets a row depend on another window's rows, so a window's result is the same in any
+batch.
 
 Each window that is being decoded has a *slot*, which is its place in the tables of keys and values.
 """
@@ -31,7 +32,7 @@ from audiotok.models.networks.whisper import KVCache, Whisper
 from audiotok.models.networks.whisper_pack import FRAMES_PER_POSITION, LogMel
 
 MAX_SLOTS = TILE_ROWS  # A matmul of fewer rows takes just as long.
-MEMORY_SHARE = 0.5  # the most of the GPU's free memory that the slots may take
+MEMORY_SHARE = 0.5  # the largest fraction of the GPU's free memory that the slots may take
 WINDOWS_PER_PACK = 16
 
 
@@ -45,6 +46,7 @@ class FusedWhisper(Whisper):
         self._text_rows = self.max_tokens
         self.batch_size = MAX_SLOTS
         if self.device.type == "cuda":
+            # A slot holds float32 keys and values for its audio, and keys, values and queries for its text.
             slot_bytes = 4 * layers * width * (2 * self._audio_rows + 3 * self._text_rows)
             torch.cuda.empty_cache()
             free_bytes, _ = torch.cuda.mem_get_info(self.device)
@@ -54,7 +56,8 @@ class FusedWhisper(Whisper):
         self._audio_kv = torch.empty(layers, self.batch_size * self._audio_rows, 2 * width, device=self.device)
         self._text_kv = torch.empty(layers, self.batch_size * self._text_rows, 2 * width, device=self.device)
         self._cross_queries = torch.empty(self.batch_size * self._text_rows, layers, width, device=self.device)
-        self._kept_counts = np.zeros(self.batch_size, np.int64)  # by slot
+        # For each slot, these hold its window's `kept_counts` and `dense_counts`, as `WindowPack` defines them.
+        self._kept_counts = np.zeros(self.batch_size, np.int64)
         self._dense_counts = np.zeros(self.batch_size, np.int64)
 
     def encode_many(self, windows: Sequence[LogMel], slots: Sequence[int], exact: bool = False) -> list[KVCache]:
@@ -99,9 +102,8 @@ class FusedWhisper(Whisper):
             text_kv.index_copy_(0, new_rows, qkv[:, width:])
             x = layer.self_attention_out(_attend(qkv[:, :width], text_kv, self_spans, heads, MIN_TILE), add=[x])
             queries_by_layer.append(layer.cross_query(layer.cross_attention_norm(x)))
-            x = layer.cross_attention_out(
-                _attend(queries_by_layer[-1], audio_kv, cross_spans, heads, MIN_TILE), add=[x]
-            )
+            attended = _attend(queries_by_layer[-1], audio_kv, cross_spans, heads, MIN_TILE)
+            x = layer.cross_attention_out(attended, add=[x])
             x = layer.mlp_with_residual(x)
         self._cross_queries.index_copy_(0, new_rows, torch.stack(queries_by_layer, dim=1))
         for cache in caches:

@@ -1,10 +1,11 @@
 """Lay the log-mel features of several of Whisper's windows end to end, as the input of one pass of the encoder.
 
 A *window* is 30 s, of which the end is usually padding. A *frame* is one row of the log-mel features. A *position* is
-one row of the encoder's sequence, and covers two frames. The encoder keeps only some positions of the padding.
+one row of the encoder's sequence, and covers two frames. The encoder keeps only some positions of the padding. A kept
+position is *dense* if it stands only for itself, and *sparse* if it also stands for its dropped neighbours.
 
 All frames of the padding are equal. So a window's features may stop a few frames into the padding, and the convolutions
-run only on those. Their last output but one then stands for all the remaining positions, except the very last.
+run only on those. Their second-to-last output then stands for all the remaining positions, except the very last.
 """
 
 import math
@@ -20,7 +21,7 @@ from audiotok.models.networks.transfers import allocate_host_buffer
 
 FRAMES_PER_POSITION = 2  # The encoder's convolutions halve the rate of the log-mel frames.
 DENSE_PADDING_POSITIONS = 50  # The first second of padding after the audio is kept in full.
-_GAP_FRAMES = FRAMES_PER_POSITION  # zeros after each window, which the convolutions take for their own padding
+_GAP_FRAMES = FRAMES_PER_POSITION  # rows of zeros after each window, which serve as the convolutions' padding
 
 
 class LogMel(NamedTuple):
@@ -38,7 +39,7 @@ class WindowPack(NamedTuple):
     # For each kept position of each window: its row in the convolutions' output, and its position in its window.
     kept_rows: NDArray[np.int64]  # [2, kept positions]
     kept_counts: NDArray[np.int64]  # for each window
-    dense_counts: NDArray[np.int64]  # how many of a window's kept positions stand only for themselves
+    dense_counts: NDArray[np.int64]  # for each window, how many of its kept positions are dense
 
 
 def pack_windows(windows: Sequence[LogMel], position_count: int, stride: int, device: torch.device) -> WindowPack:

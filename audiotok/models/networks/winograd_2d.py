@@ -27,16 +27,22 @@ _FILTER_TRANSFORM = (
 
 
 @numba_compiled
-def _transform_inputs(x: FloatArray, first: int, step: int, y: FloatArray, start: int, gap: int, size: int) -> None:
+def _transform_inputs(
+    x: FloatArray, x_start: int, x_step: int, y: FloatArray, y_start: int, y_step: int, size: int
+) -> None:
     """Apply the input transform along one axis, to eight vectors of length `size` in the flat arrays `x` and `y`.
 
-    Input i starts at `first + i * step`, and output i at `start + i * gap`. Each loop writes two outputs, because the
-    compiler does not vectorize a loop with many more arrays.
+    Input i starts at `x_start + i * x_step`, and output i at `y_start + i * y_step`. Each loop writes two outputs,
+    because the compiler does not vectorize a loop with many more arrays.
     """
-    x0, x1, x2, x3 = x[first:], x[first + step :], x[first + 2 * step :], x[first + 3 * step :]
-    x4, x5, x6, x7 = x[first + 4 * step :], x[first + 5 * step :], x[first + 6 * step :], x[first + 7 * step :]
-    y0, y1, y2, y3 = y[start:], y[start + gap :], y[start + 2 * gap :], y[start + 3 * gap :]
-    y4, y5, y6, y7 = y[start + 4 * gap :], y[start + 5 * gap :], y[start + 6 * gap :], y[start + 7 * gap :]
+    x0, x1 = x[x_start:], x[x_start + x_step :]
+    x2, x3 = x[x_start + 2 * x_step :], x[x_start + 3 * x_step :]
+    x4, x5 = x[x_start + 4 * x_step :], x[x_start + 5 * x_step :]
+    x6, x7 = x[x_start + 6 * x_step :], x[x_start + 7 * x_step :]
+    y0, y1 = y[y_start:], y[y_start + y_step :]
+    y2, y3 = y[y_start + 2 * y_step :], y[y_start + 3 * y_step :]
+    y4, y5 = y[y_start + 4 * y_step :], y[y_start + 5 * y_step :]
+    y6, y7 = y[y_start + 6 * y_step :], y[y_start + 7 * y_step :]
     for i in range(size):
         y0[i] = x0[i] - x6[i] + f32(5.25) * (x4[i] - x2[i])
         y7[i] = x7[i] - x1[i] + f32(5.25) * (x3[i] - x5[i])
@@ -61,14 +67,15 @@ def _transform_band(
     """Write the transformed tiles of the band whose outputs start at `first_row` to `out[:, band]`.
 
     `out` is [64, bands, tiles, channels]. `rows` and `halfway` are scratch arrays [8, padded columns * channels].
+    `halfway` holds the band after the transform along the first of its two axes.
     """
     height, width, channels = image.shape
     _, bands, tiles, _ = out.shape
     row_size, padded_size = width * channels, rows.shape[1]
     flat_halfway = halfway.reshape(-1)
     if first_row > 0 and first_row + TILE_OUTPUTS < height:
-        first = (first_row - 1) * row_size
-        _transform_inputs(image.reshape(-1), first, row_size, flat_halfway, channels, padded_size, row_size)
+        x_start = (first_row - 1) * row_size
+        _transform_inputs(image.reshape(-1), x_start, row_size, flat_halfway, channels, padded_size, row_size)
     else:  # Some of the eight rows are padding.
         for index in range(TILE_INPUTS):
             row = first_row - 1 + index
@@ -79,12 +86,13 @@ def _transform_band(
                     target[i] = source[i]
         _transform_inputs(rows.reshape(-1), 0, padded_size, flat_halfway, channels, padded_size, row_size)
 
-    flat_out, gap = out.reshape(-1), bands * tiles * channels
+    flat_out = out.reshape(-1)
+    matrix_size = bands * tiles * channels  # of each of the 64 matrices
     for row in range(TILE_INPUTS):
         for tile in range(tiles):
-            first = row * padded_size + tile * TILE_OUTPUTS * channels
-            start = row * TILE_INPUTS * gap + (band * tiles + tile) * channels
-            _transform_inputs(flat_halfway, first, channels, flat_out, start, gap, channels)
+            x_start = row * padded_size + tile * TILE_OUTPUTS * channels
+            y_start = row * TILE_INPUTS * matrix_size + (band * tiles + tile) * channels
+            _transform_inputs(flat_halfway, x_start, channels, flat_out, y_start, matrix_size, channels)
 
 
 @numba_compiled
@@ -154,7 +162,7 @@ class WinogradConvRelu:
 
 @numba_compiled
 def _single_channel_conv_relu(padded: FloatArray, weight: FloatArray, bias: FloatArray, out: FloatArray) -> None:
-    """Write a direct 3 x 3 convolution of one channel, with its ReLU, to `out`. Winograd's method would not pay here.
+    """Write a direct 3 x 3 convolution of one channel, with its ReLU, to `out`. Winograd's method is no faster here.
 
     `padded` is [rows + 2, columns + 2], and `weight` is [3, 3, output channels].
     """

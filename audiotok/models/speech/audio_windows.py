@@ -66,7 +66,7 @@ def window_of_known_speech(
     offset_ms = -start_ms % FRAME_MS
     probs = speech_probs_from_strengths(samples[offset_ms * SAMPLES_PER_MS :], strengths)
     if len(probs):
-        # The window's own frames start up to 32 ms before the recording's. Each takes the nearest of those.
+        # The window's own frames start up to 32 ms before the recording's. Each takes the nearest one's value.
         nearest = np.arange(math.ceil(len(samples) / FRAME_SAMPLES)) - round(offset_ms / FRAME_MS)
         yield from window_if_speech(samples, probs.take(nearest, mode="clip"), 0, mel_bands)
 

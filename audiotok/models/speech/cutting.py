@@ -1,7 +1,7 @@
 """Decide where to cut a long recording into clips whose lengths are within given bounds.
 
-The input is a list of *speech segments*, from voice activity detection (VAD) or from subtitles. A clip is one or more
-consecutive segments. All times are whole milliseconds from the start of the recording.
+The input is a list of *speech segments*, from voice activity detection (VAD), subtitles, sentences or speaker turns. A
+clip is one or more consecutive segments. All times are whole milliseconds from the start of the recording.
 
 A VAD *frame* is 32 ms of audio. Its *strength* is its level in dB plus a bonus for its probability of speech. An
 *excerpt* is the part between two cuts, which becomes a clip if its length is within the bounds.
@@ -22,7 +22,7 @@ from audiotok.models.speech.vad import FRAME_MS, RATE_HZ
 MARGIN_MS = 200  # This much of a pause is added to the speech on each side, because a VAD misses soft starts and ends.
 GOOD_PAUSE_MS = 450  # A longer pause usually ends a sentence, so a cut there is preferred even if it is not needed.
 LONGEST_SILENCE_MS = 2000  # the longest pause that a clip may contain
-DROP_COST = 100  # the cost of dropping an excerpt, and again of each second in it; a cut costs from -1 to 5
+DROP_COST = 100  # the cost of dropping an excerpt, and again of each second in it; a cut costs from -1 to 10
 _MAX_DROPPED_SEGMENTS = 64  # the most segments in one excerpt that is too short, which bounds the search for it
 _DIP_DB_PER_COST = 40  # A cut inside speech costs 1, and 1 more for every 40 dB of speech strength at that point.
 
@@ -33,7 +33,7 @@ class SpeechSegment(NamedTuple):
     start: int
     end: int
     cut_cost: float = -1  # the cost of a cut after this segment; a negative cost makes the cut desirable
-    text: str = ""  # from subtitles
+    text: str = ""  # from subtitles or from a known text
     speaker: str | None = None  # the speaker's name, if it is known
     starts_turn: bool = False  # The speaker changes here, even if neither speaker has a name.
     reason: str | None = None  # If set, this segment is rejected by itself, and no clip is joined across it.

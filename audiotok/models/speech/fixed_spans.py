@@ -1,7 +1,8 @@
 """Cut a recording around spans that must stay exactly as they are, because the user has edited them.
 
 A *segment* is a stretch of speech, a sentence or a subtitle. An *excerpt* is a part of the recording between two cuts,
-which becomes a clip unless it has a reject reason. All times are whole milliseconds.
+which becomes a clip unless it has a reject reason. A *block* is one fixed span, or the union of several that overlap.
+All times are whole milliseconds.
 """
 
 from bisect import bisect_right
@@ -20,7 +21,7 @@ Span = tuple[int, int]
 def join_around_spans(
     segments: Sequence[SpeechSegment], spans: Sequence[Span], bounds_ms: tuple[int, int], recording_ms: int
 ) -> list[Excerpt]:
-    """Return excerpts of which each span is one, with no reject reason. No other clip overlaps a span.
+    """Join segments into excerpts, so that each span becomes a clip and no other clip overlaps a span.
 
     If the usual cuts already give every span, no cut moves. So an edit alone never changes another clip.
     """
@@ -35,20 +36,23 @@ def join_around_spans(
 
     blocks = _merge_overlapping(sorted(fixed))
     block_ends = [end for _, end in blocks]
-    touching: dict[Span, list[SpeechSegment]] = defaultdict(list)  # by block
+    segments_by_block: dict[Span, list[SpeechSegment]] = defaultdict(list)
     remaining = [SpeechSegment(start, end, reason=_BARRIER) for start, end in blocks]
     for segment in segments:
-        segment = segment._replace(end=min(segment.end, recording_ms)) if segment.start < recording_ms else segment
-        touched = blocks[bisect_right(block_ends, segment.start) : bisect_right(block_ends, segment.end) + 1]
-        touched = [block for block in touched if _shared_ms(segment, block) > 0]
+        if segment.start < recording_ms:
+            segment = segment._replace(end=min(segment.end, recording_ms))
+        nearby_blocks = blocks[bisect_right(block_ends, segment.start) : bisect_right(block_ends, segment.end) + 1]
+        touched = [block for block in nearby_blocks if _shared_ms(segment, block) > 0]
         for block in touched:
-            touching[block].append(segment)
+            segments_by_block[block].append(segment)
         remaining += _parts_outside(segment, touched)
 
     remaining.sort(key=lambda segment: segment.start)
     excerpts = [excerpt for excerpt in join_into_clips(remaining, *bounds_ms) if excerpt.reason != _BARRIER]
-    excerpts += [_excerpt_of_span(span, touching[blocks[bisect_right(block_ends, span[0])]]) for span in fixed]
-    return sorted(excerpts, key=lambda excerpt: excerpt[:2])
+    for span in fixed:
+        block = blocks[bisect_right(block_ends, span[0])]
+        excerpts.append(_excerpt_of_span(span, segments_by_block[block]))
+    return sorted(excerpts, key=lambda excerpt: (excerpt.start, excerpt.end))
 
 
 def _merge_overlapping(spans: list[Span]) -> list[Span]:
@@ -66,7 +70,10 @@ def _shared_ms(segment: SpeechSegment, span: Span) -> int:
 
 
 def _parts_outside(segment: SpeechSegment, blocks: list[Span]) -> Iterator[SpeechSegment]:
-    """Yield the parts of a segment that lie outside the blocks that it touches, except mere margins."""
+    """Yield the parts of a segment that lie outside these blocks, except those no longer than a margin.
+
+    A text cannot be divided. So if a segment with a text loses more than a margin, or is split, its parts are rejected.
+    """
     if not blocks:
         yield segment
         return
@@ -83,12 +90,16 @@ def _parts_outside(segment: SpeechSegment, blocks: list[Span]) -> Iterator[Speec
 
 
 def _excerpt_of_span(span: Span, nearby: list[SpeechSegment]) -> Excerpt:
-    """Return a span with the text and speaker of its segments. It has no text if that of one would be divided."""
-    whole = [
-        one for one in nearby if _shared_ms(one, span) > 0 and _shared_ms(one, span) >= one.end - one.start - MARGIN_MS
-    ]
-    divided = [one for one in nearby if _shared_ms(one, span) > MARGIN_MS and one not in whole]
-    has_all_text = not divided and all(one.text for one in whole)
-    speakers = {one.speaker for one in (*whole, *divided)}
-    text = join_texts(one.text for one in whole) if has_all_text else ""
+    """Return a span with the text and speaker of its segments. It has no text if it holds only part of a segment."""
+    whole = []  # the segments that lie in the span, apart from a margin
+    divided = []
+    for segment in nearby:
+        shared_ms = _shared_ms(segment, span)
+        if shared_ms > 0 and shared_ms >= segment.end - segment.start - MARGIN_MS:
+            whole.append(segment)
+        elif shared_ms > MARGIN_MS:
+            divided.append(segment)
+    has_all_text = not divided and all(segment.text for segment in whole)
+    speakers = {segment.speaker for segment in (*whole, *divided)}
+    text = join_texts(segment.text for segment in whole) if has_all_text else ""
     return Excerpt(*span, text, reason=None, speaker=speakers.pop() if len(speakers) == 1 else None)

@@ -47,7 +47,7 @@ class GreedySearch:
         width = model.vocabulary_size + -model.vocabulary_size % _ROW_ALIGNMENT
         choice_bias = torch.full((3, width), -torch.inf)
         choice_bias[_LANGUAGE, list(vocabulary.token_by_language.values())] = 0
-        choice_bias[_FIRST_OF_TEXT:, : vocabulary.end_token + 1] = 0  # All later tokens are special tokens.
+        choice_bias[_FIRST_OF_TEXT:, : vocabulary.end_token + 1] = 0  # Tokens after the end token are special.
         choice_bias[_FIRST_OF_TEXT:, vocabulary.suppressed_tokens] = -torch.inf
         choice_bias[_FIRST_OF_TEXT, vocabulary.suppressed_first_tokens] = -torch.inf
         softmax_bias = choice_bias.clone()
@@ -73,20 +73,21 @@ class GreedySearch:
         host_kinds = np.full(len(caches), _LATER_IN_TEXT)
         host_kinds[lengths + 1 == self._vocabulary.prompt_length] = _FIRST_OF_TEXT
         host_kinds[lengths + 1 == LANGUAGE_POSITION] = _LANGUAGE
-        last_cells = host_slots * self._tokens.shape[1] + lengths
-        last, following, kinds = copy_to_device(np.stack([last_cells, last_cells + 1, host_kinds]), self._model.device)
+        host_cells = host_slots * self._tokens.shape[1] + lengths  # each window's last token in the flattened table
+        host_indices = np.stack([host_cells, host_cells + 1, host_kinds])
+        last_cells, next_cells, kinds = copy_to_device(host_indices, self._model.device)
         tokens = self._tokens.view(-1)
 
-        logits = self._model.step(caches, tokens[last])
+        logits = self._model.step(caches, tokens[last_cells])
         logits = functional.pad(logits, (0, self._choice_bias.shape[1] - logits.shape[1]))
         likeliest = (logits + self._choice_bias[kinds]).argmax(dim=1)
-        prompted = tokens[following]
+        prompted = tokens[next_cells]
         chosen = torch.where(prompted == _UNCHOSEN, likeliest, prompted)
         # The softmax always has the same number of rows, since that may decide the order of its sums.
         scores = functional.pad(logits + self._softmax_bias[kinds], (0, 0, 0, self.slot_count - len(caches)))
         probs = scores.softmax(dim=1)[: len(caches)].gather(1, chosen[:, None])
-        tokens.index_copy_(0, following, chosen)
-        self._probs.view(-1).index_copy_(0, following, probs[:, 0])
+        tokens.index_copy_(0, next_cells, chosen)
+        self._probs.view(-1).index_copy_(0, next_cells, probs[:, 0])
 
     def start_reading(self) -> PendingTables:
         """Start to copy the tables, as they are after the steps so far, to the host."""

@@ -1,7 +1,7 @@
 """Recognise the text that Whisper invents for a sound that is not speech, such as "Thank you." for a sneeze.
 
-Such a sound has already passed for speech with the voice activity detector (VAD). But the VAD is unsure of it, and so
-is Whisper, both of the language and of the words. Real speech in a heavy accent leaves only Whisper unsure.
+The voice activity detector (VAD) has already accepted such a sound as speech. But the VAD is unsure of it, and so is
+Whisper, both of the language and of the words. Real speech in a heavy accent leaves only Whisper unsure.
 """
 
 from collections.abc import Sequence

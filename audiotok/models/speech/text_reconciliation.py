@@ -1,4 +1,4 @@
-"""Write a caption and its transcript alike, wherever one of them can be read in several ways.
+"""Make a caption and its transcript agree, wherever one of them can be read in several ways.
 
 Two things are left open by a written text, and are settled here by looking at the other text:
 

@@ -129,13 +129,13 @@ class Transcriber:
     def transcribe_in_detail(
         self, clips: Iterable[Iterable[Samples]], languages: Iterable[str | None]
     ) -> Iterator[DetailedTranscript | BadInput]:
-        """Do as `transcribe` does, but yield word times and confidence too. `languages` has a code or None per clip."""
+        """Yield each clip's transcript with its word times and confidence. `languages` has a code or None per clip."""
         return self.transcribe_windows((find_windows(blocks, self._decoder.mel_bands) for blocks in clips), languages)
 
     def transcribe_windows(
         self, clips: Iterable[Iterable[AudioWindow]], languages: Iterable[str | None]
     ) -> Iterator[DetailedTranscript | BadInput]:
-        """Do as `transcribe_in_detail` does, for clips that are given as their windows that have speech."""
+        """Yield the same results as `transcribe_in_detail`, but take each clip as its windows that have speech."""
         # An earlier call may have failed, or been left unfinished.
         self._decoder.clear()
         self._waiting.clear()
@@ -183,9 +183,8 @@ class Transcriber:
                 window.parts = list(_split(window, split_ms, self._decoder.mel_bands))
                 self._waiting.extend(window.parts)
             window.is_decoded = True
-            window.samples = window.log_mel = np.zeros(
-                0, np.float32
-            )  # A long clip would otherwise keep all of its audio.
+            # A long clip would otherwise keep all of its audio in memory.
+            window.samples = window.log_mel = np.zeros(0, np.float32)
         self._fill_batch()
 
     def _take_result(self, window: _Window, decoding: Decoding) -> None:
@@ -208,7 +207,7 @@ class Transcriber:
         window.words = [word.shifted(window.start_ms) for word in words]
 
     def _choose_split(self, window: _Window, decoding: Decoding) -> int | None:
-        """Return the time within a decoded window at which to split it, or None if its result is to stand."""
+        """Return the time within a decoded window at which to split it, or None to keep its result."""
         if window.depth == MAX_SPLIT_DEPTH:
             return None
         is_long_loop = decoding.ending == "loop" and window.length_ms >= MIN_LOOPING_MS_TO_SPLIT
@@ -253,8 +252,8 @@ def _confidence(windows: list[_Window]) -> float:
     """Return a score from 0 to 1 for the text of a clip's finished windows. Punctuation does not count.
 
     The product of the words' probabilities would rank every long clip low, and their mean would hide a few wrong words
-    among many right ones. So this takes the middle course: the product, to the power of 1 / sqrt(number of words). That
-    is then multiplied by the fraction of the speech that has words.
+    among many right ones. So this is a compromise: the product, to the power of 1 / sqrt(number of words). That is
+    then multiplied by the fraction of the speech that has words.
     """
     log_probs = [log_prob for window in windows for log_prob in window.word_log_probs]
     speech_ms = sum(int((window.speech_probs >= SPEECH_PROB).sum()) for window in windows) * FRAME_MS

@@ -36,14 +36,14 @@ LOOP_TOKENS = 32
 
 @dataclass(eq=False)
 class Decoding:
-    """What Whisper makes of one window. The decoder fills this in, and it is complete once `ending` is set."""
+    """Whisper's result for one window. The decoder fills this in, and it is complete once `ending` is set."""
 
     language: str | None  # a code such as "en"; if it starts as None, the decoder detects it
     tokens: list[int] = field(default_factory=list)  # the text, without the end token
-    probs: list[float] = field(default_factory=list)  # the probability of each token, and last that of the end token
+    probs: list[float] = field(default_factory=list)  # the probability of each token, and then of the end token
     language_prob: float = 0  # the probability that Whisper itself gives to `language`
     ending: Literal["end_token", "loop", "token_limit"] | None = None
-    # How much each token, and last the end token, attended to each 20 ms of the audio: [1, tokens + 1, positions].
+    # How much each token, and then the end token, attended to each 20 ms of the audio: [1, tokens + 1, positions].
     # This is set only if the decoding ended with the end token.
     attention: NDArray[np.float32] | None = None
 

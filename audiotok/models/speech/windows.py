@@ -55,7 +55,7 @@ def windows_of_recording(vad_segments: NDArray[np.int64], strengths: NDArray[np.
 def _last_segment_of_window(segments: list[SpeechSegment], first: int) -> int:
     """Return the index of the best segment at which to end the window that starts with `segments[first]`."""
     window_start = segments[first].start
-    # The greatest option is the best, and its last item is the segment's index.
+    # Each option is (long enough, silence after it, minus its cut cost, index), so the greatest is the best.
     options: list[tuple[bool, int, float, int]] = []
     for index in range(first, len(segments)):
         segment = segments[index]

@@ -76,7 +76,7 @@ def add_uncovered_speech(words: Sequence[TimedWord], speech_probs: NDArray[np.fl
     for index, (gap_start, gap_end) in enumerate(zip(gap_starts, gap_ends, strict=True)):
         in_gap = speech_ms[speech_ms.searchsorted(gap_start) : speech_ms.searchsorted(gap_end)]
         if len(in_gap) * FRAME_MS >= MIN_UNCOVERED_MS:
-            apart = in_gap[(in_gap >= gap_start + WORD_MARGIN_MS) & (in_gap < gap_end - WORD_MARGIN_MS)]
-            all_words.append(TimedWord("", int(apart[0]), int(apart[-1])))
+            beyond_margins = in_gap[(in_gap >= gap_start + WORD_MARGIN_MS) & (in_gap < gap_end - WORD_MARGIN_MS)]
+            all_words.append(TimedWord("", int(beyond_margins[0]), int(beyond_margins[-1])))
         all_words += words[index : index + 1]
     return all_words

@@ -4,6 +4,9 @@ The *heard letters* are those of Whisper's transcript. A *piece* is a part of th
 sentence. The heard letters are aligned one *chunk* at a time, with only a few *candidate* pieces: those just after the
 *cursor*, where the reader has got to, and those that share runs of letters with the chunk. So the time is linear in the
 length of the recording, and the memory of the search does not depend on it.
+
+A *seed* is a run of `SEED_LETTERS` letters that is looked up in the text. A heard letter is *settled* once its
+alignment is final.
 """
 
 from collections.abc import Sequence

@@ -61,7 +61,7 @@ class KnownText:
 
         lines = _LINE.findall(self._text)
         terminal_count = sum(ends_with_terminal_mark(word) for word in _WORD.findall(self._text))
-        self._lines_are_sentences = terminal_count < len(lines) / 20  # The text is all but unpunctuated.
+        self._lines_are_sentences = terminal_count < len(lines) / 20  # The text has almost no full stops.
         paragraphs = list(_PARAGRAPH.finditer(self._text))
         for paragraph, next_paragraph in zip(paragraphs, [*paragraphs[1:], None], strict=False):
             is_interrupted = next_paragraph is not None and _is_interrupted(paragraph[0], next_paragraph[0])
@@ -167,7 +167,7 @@ def _may_be_heading(line: str) -> bool:
 
 
 def _is_interrupted(paragraph: str, next_paragraph: str) -> bool:
-    """Return True if a paragraph's last sentence goes on after the blank line, as it does at the end of a page."""
+    """Return True if a paragraph's last sentence continues after the blank line, as it does at the end of a page."""
     if ends_with_terminal_mark(paragraph):
         return False
     is_page_number = len(next_paragraph) <= MAX_HEADING_CHARACTERS and any(char.isdigit() for char in next_paragraph)

@@ -1,4 +1,4 @@
-"""The form in which a recording's sentences are handed to the code that cuts them into clips.
+"""Define a recording's sentences and phrases, which `sentence_cuts.py` turns into speech segments.
 
 The *heard words* are the words of Whisper's transcript of the recording, in order.
 """
@@ -18,7 +18,7 @@ class Phrase(NamedTuple):
     text: str  # with a space in front, unless it follows the previous phrase directly
     first_word: int
     end_word: int  # the index after its last heard word
-    # The remaining fields compare a known text with the heard words.
+    # The remaining fields are counts of letters, which compare a known text with the heard words.
     text_letters: int = 0
     heard_letters: int = 0
     matching_letters: int = 0
@@ -29,7 +29,7 @@ class SpokenSentence(NamedTuple):
 
     phrases: list[Phrase]
     line_number: int = 0  # where it starts in the known text
-    leftover: str | None = None  # if it cannot be used: why not, as the end of a sentence about its time span
+    leftover: str | None = None  # why it cannot be used, such as "is speech that is not in the text"
 
 
 def sentences_of_transcript(

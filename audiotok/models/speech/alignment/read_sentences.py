@@ -19,7 +19,8 @@ from audiotok.models.speech.alignment.letters import to_letters
 from audiotok.models.speech.alignment.phrases import Phrase, SpokenSentence
 
 ANCHOR_LETTERS = 3
-# A sentence ends at the gap between heard words that best fits its length. A pause makes up for some misfit.
+# A sentence ends at the gap between heard words that is nearest, in letters, to where its text should end.
+# A gap with a pause counts as nearer: by one letter for each `PAUSE_MS_PER_LETTER`, up to the maximum.
 PAUSE_MS_PER_LETTER = 50
 MAX_PAUSE_BONUS_LETTERS = 8
 RETAKE_SENTENCES = 10  # A sentence that is read again within this many sentences was a failed take.
@@ -160,7 +161,7 @@ class _SentenceFinder:
         return pieces
 
     def _assign_heard_words(self, readings: list[_Reading]) -> None:
-        """Set each reading's heard words: those of its anchors, and as many around them as its other letters need."""
+        """Set each reading's heard words: those of its anchors, and enough on each side for the rest of its text."""
         word_starts = self._heard.word_starts
         free_from = 0  # the first heard word that no earlier reading has
         for index, reading in enumerate(readings):
@@ -183,8 +184,8 @@ class _SentenceFinder:
 
     def _best_gap(self, earliest: int, latest: int, expected_letter: int) -> int:
         """Return the heard word, from `earliest` to `latest`, before which a sentence most likely starts or ends."""
-        misfit = np.abs(self._heard.word_starts[earliest : latest + 1] - expected_letter)
-        return earliest + int(np.argmin(misfit - self._pause_bonus[earliest : latest + 1]))
+        distance = np.abs(self._heard.word_starts[earliest : latest + 1] - expected_letter)
+        return earliest + int(np.argmin(distance - self._pause_bonus[earliest : latest + 1]))
 
     def _phrases(self, reading: _Reading, words: list[int]) -> list[Phrase]:
         """Divide a reading, whose text has these words, wherever a word of the text and a heard word start together."""

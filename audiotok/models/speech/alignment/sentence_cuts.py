@@ -45,7 +45,7 @@ _QUOTED_CHARACTERS = 80  # of a text in a message
 
 
 class SentenceCutter:
-    """The heard words of one recording, with the gap before each word and last the gap after the last word."""
+    """A cutter that turns one recording's heard words, which are those of Whisper's transcript, into segments."""
 
     def __init__(
         self,
@@ -55,7 +55,15 @@ class SentenceCutter:
         bounds_ms: tuple[int, int],
         has_text: bool,
     ) -> None:
-        """`speech` is the result of `Vad.find_speech`. With `has_text`, call `segments_of_text`."""
+        """Find the gap before each word, and the gap after the last word.
+
+        Args:
+            words: The heard words.
+            language: The code of the recording's language, if it is known.
+            speech: The result of `Vad.find_speech`.
+            bounds_ms: The shortest and the longest length of a clip.
+            has_text: True if the caller will use `segments_of_text`, and False for `segments_of_transcript`.
+        """
         self._words = words
         self.language = language
         # A caption from a text must have all the speech of its clip. Without a text, it is better to lose no speech.
@@ -91,7 +99,7 @@ class SentenceCutter:
         """Yield the gap before these phrases, or the one after them, if a cut there may misplace a word."""
         for phrase, gap_index in ((phrases[0], phrases[0].first_word), (phrases[-1], phrases[-1].end_word)):
             gap = self._gaps[gap_index]
-            # If Whisper left out the word next to the cut, there is no telling where that word is.
+            # If Whisper left out the word next to the cut, we cannot know on which side that word is.
             unheard_letters = phrase.text_letters - phrase.heard_letters
             may_lack_word = unheard_letters > (1 if gap.skips_speech else MAX_UNHEARD_LETTERS_AT_CUT)
             runs_into_leftover = sentence.leftover and not gap.pause_ms

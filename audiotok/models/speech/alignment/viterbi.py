@@ -18,7 +18,7 @@ BOUNDARY = 0  # the code of a boundary node, which no letter has
 MATCH_SCORE = 2
 EDIT_COST = 2  # of a substitution, an insertion or a deletion
 SKIP_COST = 1
-# This is the score of eight letters, so a jump does not pay for a word or two that match the text by chance.
+# This is the score of eight letters, so the path does not jump for a word or two that match the text by chance.
 JUMP_COST = 16
 
 # These are the moves by which a path can arrive at a node.

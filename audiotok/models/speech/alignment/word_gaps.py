@@ -31,7 +31,7 @@ class WordGap(NamedTuple):
 def find_word_gaps(
     words: Sequence[TimedWord], vad_segments: NDArray[np.int64], strengths: NDArray[np.uint8], clear_pause_ms: int
 ) -> list[WordGap]:
-    """Return the gap before each word, and last the gap after the last word.
+    """Return the gap before each word, followed by the gap after the last word.
 
     The arrays come from `Vad.find_speech`. Speech that has no word, and has pauses of `clear_pause_ms` on both sides,
     belongs to neither of its neighbours.

@@ -21,6 +21,7 @@ def group_by_voice(embeddings: NDArray[np.float32], min_similarity: float) -> li
         clusters = _cluster(embeddings[block], min_similarity)
         earlier_means = np.array(means).reshape(len(means), embeddings.shape[1])
         group_count = len(means)
+        # Each cluster joins the most similar group of the earlier blocks, or else starts a new group.
         for cluster in dict.fromkeys(clusters.tolist()):
             is_member = clusters == cluster
             similarities = earlier_means @ embeddings[block][is_member].mean(axis=0)
@@ -29,8 +30,8 @@ def group_by_voice(embeddings: NDArray[np.float32], min_similarity: float) -> li
             else:
                 groups[block][is_member] = group_count
                 group_count += 1
-        done = slice(block.stop)
-        means = [embeddings[done][groups[done] == group].mean(axis=0) for group in range(group_count)]
+        so_far = slice(block.stop)
+        means = [embeddings[so_far][groups[so_far] == group].mean(axis=0) for group in range(group_count)]
     return list(groups.tolist())
 
 

@@ -37,7 +37,8 @@ class _Piece(NamedTuple):
 def keep_voices_apart(segments: Sequence[SpeechSegment], speaker_turns: SpeakerTurns) -> list[SpeechSegment]:
     """Return segments that each lie in one turn, and that are marked wherever the speaker changes.
 
-    A segment with no text is split where the turn changes. One with a text cannot be, and is trimmed or rejected.
+    A segment with no text is split where the turn changes. A text cannot be split, so a segment that has one is
+    trimmed or rejected.
     """
     turns = _join_turns_of_one_speaker(speaker_turns.turns)
     if not turns:
@@ -52,7 +53,8 @@ def keep_voices_apart(segments: Sequence[SpeechSegment], speaker_turns: SpeakerT
             result.append(segment)
             continue
         pieces = _split_into_pieces(segment, turns, borders)
-        for piece in _as_one_piece(pieces) if segment.text else _without_slivers(pieces):
+        kept_pieces = _as_one_piece(pieces) if segment.text else _without_slivers(pieces)
+        for piece in kept_pieces:
             part = segment._replace(start=piece.start, end=piece.end, speaker=segment.speaker or piece.turn.speaker)
             if piece.turn.reason:
                 part = rejected_segment(part, piece.turn.reason)

@@ -104,7 +104,7 @@ def _parse_seconds(field: str, line_number: int) -> float:
 
 
 def _lines_of_recording(lines: list[_Line], file_name: str) -> list[_Line]:
-    """Return the lines that name the recording, with or without a suffix, of the RTTM file that has this name."""
+    """Return the lines about the recording that the RTTM file is named after. Its name there may have a suffix."""
 
     def spellings(name: str) -> set[str]:
         folded = unicodedata.normalize("NFC", name).casefold()

@@ -21,7 +21,7 @@ from audiotok.models.speech.vad import RATE_HZ
 FRAME_SAMPLES = 270
 RECEPTIVE_FIELD_SAMPLES = 991  # of one frame, before the model's LSTM
 WINDOW_SAMPLES = 10 * RATE_HZ
-STEP_FRAMES = 240  # This is 4 s. A step of 1 s finds no more changes, and one of 5 s misses half as many again.
+STEP_FRAMES = 240  # This is 4 s. A step of 1 s finds no more changes, and one of 5 s misses 50% more.
 WINDOWS_PER_CALL = 8
 CLASS_COUNT = 7
 _SOLO_CLASSES = slice(1, 4)
@@ -33,7 +33,7 @@ MIN_TOTAL_WEIGHT = 0.5  # With less context than this in all windows together, a
 MIN_CHANGE_SCORE = 0.01  # A lower peak is no sign of a change.
 MIN_FRAMES_BETWEEN_CHANGES = 12
 PEAK_HEIGHT_IN_RANGE = 0.1  # A change may be anywhere that the score is within this fraction of its peak.
-OVERLAP_PROB = 0.2  # A frame with this probability is left out. The model underrates short overlaps.
+OVERLAP_PROB = 0.2  # A frame above this probability of overlap is left out. The model underrates short overlaps.
 
 _Scores = NDArray[np.float32]  # one for each frame
 
@@ -121,7 +121,7 @@ def _change_scores(speaker_probs: NDArray[np.float32]) -> tuple[NDArray[np.float
     `speaker_probs` is [frames, 3]. The score is the total variation distance between the speakers' shares of the speech
     before the frame and their shares of the speech after it. Silence is skipped, so a change across a pause is seen.
     """
-    # Row i has the frames that each speaker spoke before frame i.
+    # Row i has the number of frames in which each speaker spoke before frame i.
     spoken = np.cumsum(np.pad(speaker_probs, ((1, 0), (0, 0))), axis=0, dtype=np.float64)
     all_spoken = spoken.sum(axis=1)
     spoken_before = all_spoken[:-1]

@@ -31,7 +31,7 @@ class Turn(NamedTuple):
     start: int
     end: int
     speaker: str | None = None  # Only an RTTM file gives names.
-    reason: str | None = None  # This is `OVERLAP` or `NOT_IN_RTTM` if the speech is to be left out.
+    reason: str | None = None  # one of the reject reasons above, if the speech is to be left out
 
 
 class SpeakerTurns(NamedTuple):
@@ -55,7 +55,7 @@ def turns_from_segmentation(
     pauses = np.stack([speech_ms[:-1, 1], speech_ms[1:, 0]], axis=1)
     smoothed_strengths = smooth_strengths(strengths)
 
-    # A break is what separates two turns. It is a pause, an instant or an overlap, and only the last has a reason.
+    # A break is what separates two turns. It is a pause, an instant or an overlap. Only an overlap has a reason.
     breaks = [
         Turn(start - OVERLAP_MARGIN_MS, end + OVERLAP_MARGIN_MS, reason=OVERLAP) for start, end in segmentation.overlaps
     ]

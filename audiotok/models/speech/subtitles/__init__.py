@@ -5,9 +5,9 @@ its speaker. All times are whole milliseconds. The modules of this package run i
 
     formats.py    reads the cues from the file's text
     markup.py     removes the tags, escapes and invisible characters from a cue's text
-    repeats.py    keeps once the text that several cues show
+    repeats.py    removes the repeats of text that several cues show
     notes.py      removes notes such as [Music], which nobody says
-    speakers.py   finds who speaks, and has labels.py remove labels such as NAME:
+    speakers.py   finds who speaks, and uses labels.py to remove labels such as NAME:
     timeline.py   deals with titles, with cues that overlap, and with cues past the recording's end
 """
 

@@ -1,4 +1,4 @@
-"""Read the cues from the text of a subtitle file. The format is told from the text, and not from the file's name.
+"""Read the cues from the text of a subtitle file. The format is detected from the text, not from the file's name.
 
 A *cue* is one subtitle. A *bad cue* is one whose times cannot be used. It is returned as a rejected segment of no
 length, at the end of the cue before it. All times are whole milliseconds.
@@ -78,7 +78,7 @@ def _split_lines(text: str) -> list[str]:
 
 
 def _read_substation(lines: list[str]) -> Iterator[_ParsedCue]:
-    """Yield the dialogue of a SubStation file. Each line is parsed by itself, so that a bad line costs no other."""
+    """Yield the dialogue of a SubStation file. Each line is parsed by itself, so that only a bad line is lost."""
     for line_number, line in enumerate(lines, 1):
         if not line.lstrip().startswith("Dialogue:"):
             continue
@@ -178,9 +178,9 @@ def _split_body(lines: list[str], is_webvtt: bool) -> tuple[list[str], int | Non
 
 
 def _reject_restarted_parts(parsed_cues: Iterator[_ParsedCue]) -> Iterator[_ParsedCue]:
-    """Make bad cues of each appended file whose times start again, because its place in the recording is unknown.
+    """Reject the cues of each appended file whose times start again, because its place in the recording is unknown.
 
-    A cue that an earlier part has too is no sign of that. The pieces of a stream repeat the cues at their edges.
+    A cue that is also in an earlier part does not count, since the pieces of a stream repeat the cues at their edges.
     """
     seen: set[Cue] = set()
     earlier_starts: list[int] = []  # the first and the last start in the parts so far

@@ -1,4 +1,6 @@
-"""Keep once the text that several cues show but that is said once. A cue is one subtitle, and its times are in ms.
+"""Remove the repeats of text that several cues show, but that is said only once.
+
+A *cue* is one subtitle, and its times are in milliseconds. There are four kinds of repeat:
 
     doubled       the same cue is written twice
     growing       each cue repeats the one before, with one more word
@@ -15,7 +17,7 @@ from audiotok.models.speech.cutting import LONGEST_SILENCE_MS
 from audiotok.models.speech.subtitles.cues import TIMING_TOLERANCE_MS, Cue, can_be_said_in
 
 _MAX_ROLLING_LINES = 15  # the height of a television's grid of captions
-_MIN_GROWING_CUES = 4  # So many cues that grow one after another are no accident, whatever the other cues do.
+_MIN_GROWING_CUES = 4  # A run of this many growing cues is merged even if the rest of the file does not grow.
 
 
 def remove_repeats(cues: list[Cue]) -> list[Cue]:
@@ -87,8 +89,8 @@ def _count_repeated_lines(previous: Cue, cue: Cue) -> int:
 
     A count that leaves a new line is preferred, so that a line which is said again and again is kept each time.
     """
-    most_with_new_line = min(len(cue.lines) - 1, _MAX_ROLLING_LINES)
-    for count in (*range(most_with_new_line, 0, -1), len(cue.lines)):
+    max_count_with_new_line = min(len(cue.lines) - 1, _MAX_ROLLING_LINES)
+    for count in (*range(max_count_with_new_line, 0, -1), len(cue.lines)):
         if cue.lines[:count] == previous.lines[-count:]:
             return count
     return 0

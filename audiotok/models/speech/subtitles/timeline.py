@@ -15,7 +15,7 @@ from audiotok.models.speech.subtitles.cues import TIMING_TOLERANCE_MS, Cue, can_
 from audiotok.models.speech.text_joining import join_texts
 
 _MIN_TITLE_MS = 7000  # Subtitlers show an ordinary cue for no longer than this.
-_FAR_MORE_TEXT = 3  # a ratio of characters
+_FAR_MORE_TEXT = 3  # the ratio of the other cues' characters to a title's
 
 
 def separate_titles(cues: list[Cue]) -> tuple[list[Cue], list[SpeechSegment]]:
@@ -26,8 +26,9 @@ def separate_titles(cues: list[Cue]) -> tuple[list[Cue], list[SpeechSegment]]:
     """
     shown = [cue for cue in cues if cue.end > cue.start]
     starts = [cue.start for cue in shown]
-    # Item i of these is the earliest end among the cues from i on, and the length of the text of the cues before i.
+    # Item i is the earliest end among the cues from i on.
     earliest_ends = [*accumulate((cue.end for cue in reversed(shown)), min, initial=math.inf)][::-1]
+    # Item i is the length of the text of the cues before i.
     characters_before = [*accumulate((len(cue.text) for cue in shown), initial=0)]
 
     def is_title(cue: Cue) -> bool:
