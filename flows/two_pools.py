@@ -5,7 +5,7 @@
                   └─ ...                     ─┘
 
 The parent flow runs on the CPU pool. The first and the last child run in its own process, so that it never waits for a
-second slot in its own pool. The GPU children are runs of a deployment on the other pool. All of them meet in the store.
+second slot in its own pool. The GPU children are runs of a deployment on the other pool. They all share one store.
 """
 
 import logging

@@ -37,5 +37,6 @@ def prepared_early(
             if is_permanent(error):
                 raise
         else:
-            stack.callback(_early_config.reset, _early_config.set(run.config))
+            token = _early_config.set(run.config)
+            stack.callback(_early_config.reset, token)
         yield

@@ -147,7 +147,7 @@ class _FilterPlacer:
         self._pair_tables = pair_tables
         # This is the name of the stage group that writes captions, if the recipe has one.
         self.transcriber = next((group.name for group in groups if group.amends == "captions"), None)
-        self._namer = naming_group(groups)
+        self._namer = naming_group(groups)  # the stage group that gives speakers to clips, or None
         self.notes: list[str] = []
         self._after_ingest: FilterSettingsBySource = {source: {} for source in sources}
         self._after_probe: FilterSettingsBySource = {source: {} for source in (*sources, *pair_tables)}
@@ -266,7 +266,8 @@ class _FilterPlacer:
     def _place_speaker_condition(self, source_name: str, column: str, condition: Condition) -> None:
         """Place a condition on the speaker of clips that may get one from the cut step, or from the speaker stage.
 
-        A clip that has its speaker sooner is judged sooner. One that has none passes, until the last point.
+        The condition is tested at each point where a clip may have gained a speaker, so that it is rejected early.
+        A clip that has no speaker yet passes at every point except the last.
         """
         source = self._sources[source_name]
         points = [self._after_ingest]

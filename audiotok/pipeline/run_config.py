@@ -108,12 +108,15 @@ def build_run_config(checked: CheckedRecipe, scratch: str) -> RunConfig:
     wiring = checked.wiring
     probe = _probe_config(checked)
     cache = TableCache(checked.store.uri, scratch if checked.options.dry else None)
-    edited_spans = spans_by_recording(wiring.edits.by_id) if wiring.edits else {}
+    cut = None
+    if wiring.cut:
+        edited_spans = spans_by_recording(wiring.edits.by_id) if wiring.edits else {}
+        cut = replace(wiring.cut, may_run_slow_models=not checked.options.dry, edited_spans=edited_spans)
     return RunConfig(
         run_id=checked.run_id,
         ingest=_ingest_config(checked, cache, scratch),
         probe=probe,
-        cut=wiring.cut and replace(wiring.cut, may_run_slow_models=not checked.options.dry, edited_spans=edited_spans),
+        cut=cut,
         edit=EditConfig(wiring.edits, wiring.filters.after_ingest, wiring.split_by_speaker) if wiring.edits else None,
         filters_after_probe=wiring.filters.after_probe,
         measure_rounds=wiring.measure_rounds,

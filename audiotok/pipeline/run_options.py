@@ -9,7 +9,7 @@ from audiotok.errors import AudiotokError
 from audiotok.ingest.corpus_shard import CorpusShard
 from audiotok.pipeline.recipe import Recipe
 
-# `--only` takes these two words beside the names of steps. `run_part.py` says what they stand for.
+# `--only` takes these two words as well as the names of steps. `run_part.py` says what they stand for.
 CPU = "cpu"
 GPU = "gpu"
 
@@ -20,7 +20,9 @@ class RunPart:
 
     only: Sequence[str] = ()  # If this is empty, all the stages run.
     shard: CorpusShard | None = None
-    gpu_runs: int = 1  # With `only: cpu`, the summary says which of this many shards have work left for a GPU.
+    # The number of shards among which the GPU work will be divided. With `only: cpu`, the summary says which of them
+    # have work left.
+    gpu_runs: int = 1
 
     def asks_for(self, word: str, recipe: Recipe) -> bool:
         """Return True if `only` has the word `cpu` or `gpu`, and the recipe has no stage of that name."""

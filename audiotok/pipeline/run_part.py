@@ -5,8 +5,8 @@ Such a run stores its results and publishes nothing. A later run of the whole re
 Besides the names of steps, `--only` takes two words:
 
 - `gpu` stands for every step that has a model.
-- `cpu` stands for all the work that needs no model's result that is still missing. A clip that needs one is left
-  *waiting*, and no later step sees it.
+- `cpu` stands for all the work that can be done without running a model. A model's stored results are used. A clip that
+  lacks such a result is left *waiting*, and no later step sees it.
 
 A *stage group* is one key of the recipe's `stages`. A *measure* is a group that runs early, in one of several rounds,
 because filters or later stages depend on it. The other groups are the *main* groups.
@@ -55,7 +55,7 @@ def check_part_recomputes(config: RunConfig, recompute: Sequence[str]) -> None:
 
 
 def _has_model(stages: Iterable[Stage[Any]]) -> bool:
-    # This ignores `may_use_gpu`, which differs between machines. They must all divide the work in the same way.
+    # This ignores `may_use_gpu`, which differs between machines. Every machine must divide the work in the same way.
     return any(stage.has_model for stage in stages)
 
 
@@ -67,14 +67,14 @@ def _steps_with_models(config: RunConfig) -> list[str]:
 def _leave_models_out(config: RunConfig) -> RunConfig:
     """Return settings with which every step runs, but the stages that have a model are only looked up."""
 
-    def mark(groups: Sequence[StageGroup]) -> list[StageGroup]:
+    def defer(groups: Sequence[StageGroup]) -> list[StageGroup]:
         return [replace(group, waits_for_gpu=_has_model(group.stages)) for group in groups]
 
     cut = config.cut
     if cut and _has_model(cut.stages):
         cut = replace(cut, may_run_slow_models=False, waits_for_gpu=True)
-    rounds = [evolve(measure_round, groups=mark(measure_round.groups)) for measure_round in config.measure_rounds]
-    return evolve(config, cut=cut, measure_rounds=rounds, main_groups=mark(config.main_groups), runs_models=False)
+    rounds = [evolve(measure_round, groups=defer(measure_round.groups)) for measure_round in config.measure_rounds]
+    return evolve(config, cut=cut, measure_rounds=rounds, main_groups=defer(config.main_groups), runs_models=False)
 
 
 def _keep_steps(config: RunConfig, wanted_steps: set[str]) -> RunConfig:

@@ -68,9 +68,9 @@ def wire_speakers(
 def check_scores_have_references(
     score_columns: Mapping[str, Mapping[str, Column]], groups: Sequence[StageGroup], readers: Sequence[SourceReader]
 ) -> None:
-    """Raise AudiotokError if pairs are to be mined by speaker similarity from takes that have nothing to be like."""
+    """Raise AudiotokError if pairs are to be mined by speaker similarity, but there is no voice or reference."""
     reader_by_name = {reader.name: reader for reader in readers}
-    columns = {column for group in groups for column in group.columns}
+    computed_columns = {column for group in groups for column in group.columns}
     needs_references = {
         column
         for group in groups
@@ -81,7 +81,7 @@ def check_scores_have_references(
     for table_name, column_by_score in score_columns.items():
         lacks_references = table_name in reader_by_name and not reader_by_name[table_name].has_references
         for column in column_by_score.values():
-            if column not in columns or (lacks_references and column in needs_references):
+            if column not in computed_columns or (lacks_references and column in needs_references):
                 raise unknown_column_error("pairs.mine.by", column.field, [])
 
 

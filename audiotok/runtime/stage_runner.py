@@ -213,7 +213,7 @@ class StageRunner:
         return self._shortcuts_by_stage[name_and_fingerprint]
 
     def _shortcut_inputs(self, shortcut: Stage[Any], inputs: pa.Table) -> pa.Table:
-        """Return the inputs, leaving wanted only those that the shortcut accepts and can derive from stored results."""
+        """Return the inputs, with `wanted` true only where the shortcut can derive a result that is not yet stored."""
         # Results that are already derived are left out, because `accepts` may be slow.
         is_underived = self.find(shortcut, inputs["key"])["shard"].is_null()
         inputs = with_columns(inputs, {"wanted": pc.and_(inputs["wanted"], is_underived)})

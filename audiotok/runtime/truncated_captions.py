@@ -45,9 +45,9 @@ def truncation_warnings(db: Database, stages: Sequence[Stage[Any]]) -> Iterator[
     """Yield a warning for each text stage that truncated a caption of an accepted row in the table `records`."""
     record_columns = {name for name, *_ in db.rows("DESCRIBE records")}
     for stage in stages:
-        if (
-            not isinstance(stage, TruncatingStage) or _column_name(stage) not in record_columns
-        ):  # A plan has no lengths.
+        if not isinstance(stage, TruncatingStage):
+            continue
+        if _column_name(stage) not in record_columns:  # A plan does not count the tokens.
             continue
         query = f"""
             SELECT count(DISTINCT caption), max(tokens), arg_min(id, position)

@@ -49,6 +49,7 @@ from audiotok.recipe import Settings
 
 Input = TypeVar("Input")
 Result = dict[str, Any]  # a value for each field of the stage's schema
+# The cut step or the speaker step supplies each of these, as an input column of that name.
 _StepInputKind = Literal["heard_words", "cut_guides", "sidecar_name", "reference", "clip_embeddings", "found_speech"]
 InputKind = Literal["audio", "caption", "captions", "row_language", _StepInputKind]
 
@@ -125,7 +126,7 @@ class Stage(ABC, Generic[Input]):
     #   "captions"                 the list of all of a clip's captions
     #   "row_language"             the value of the row's `language` column in lower case, or None if it has none
     #   StageOutput(stage, field)  that field of another stage's result
-    # The other kinds of input are for audiotok's own stages, and only the step that runs such a stage supplies them.
+    # The kinds in `_StepInputKind` are for audiotok's own stages only.
     reads: tuple[InputKind | StageOutput, ...] = ("audio",)
 
     # The name of a field of the result that changes the clip for later stages, if there is one.

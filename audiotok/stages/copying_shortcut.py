@@ -29,4 +29,5 @@ class CopyingShortcut(Stage[tuple[Any, ...]]):
             yield {name: stored.get(name) for name in self.schema.names}
 
     def _stored_values(self, inputs: pa.Table, field: str) -> pa.ChunkedArray:
+        """Return the value that `source` stored in `field` for each of the inputs that `accepts` is given."""
         return inputs[f"value_{self._copied_fields.index(field)}"]

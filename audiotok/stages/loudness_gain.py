@@ -50,7 +50,7 @@ class LoudnessStage(AudioStage):
         return [MonoLoudnessShortcut(self)]
 
     def resample(self, blocks: Iterator[AudioBlock]) -> Iterator[Samples]:
-        """Yield a clip at `rate_hz` as [time, columns]. Column 0 is the mix. Several channels follow it."""
+        """Yield a clip at `rate_hz` as [time, columns]: first the mix, and then each channel unless it is mono."""
         first_block = next(blocks)
         channels = first_block.samples.shape[1]
         separate_channels = range(channels if channels > 1 else 0)
@@ -117,7 +117,7 @@ def _is_vorbis(reference: AudioRef) -> bool:
 
 
 class MixLoudnessStage(Stage[AudioRef]):
-    """The first revision of `LoudnessStage`, whose `lufs` was that of the mix. It only names its stored results."""
+    """The first revision of `LoudnessStage`, whose `lufs` was that of the mix. It exists to find its old results."""
 
     kind = LoudnessStage.kind
     revision = 1

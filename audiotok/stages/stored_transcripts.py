@@ -21,11 +21,11 @@ from audiotok.stages.whisper_stage import WhisperStage
 # A transcript may have left out speech if it is much shorter than its caption or, with no caption, than its clip.
 MIN_FRACTION_OF_CAPTION = 0.8
 MIN_LETTERS_PER_SECOND = 9
-UNSPOKEN_SECONDS = 2  # of a clip, which are allowed for its pauses
+UNSPOKEN_SECONDS = 2  # This much of a clip may be pauses, in which no letters are expected.
 
 
 class OtherConfidenceShortcut(CopyingShortcut):
-    """A shortcut from the same stage with the other setting of `confidence`."""
+    """A shortcut that copies the transcripts that were stored with the opposite `confidence` setting."""
 
     def accepts(self, inputs: pa.Table) -> pa.ChunkedArray:
         """Return a mask of all the clips or, if the confidence is to be shown, of those that have one."""
@@ -35,7 +35,10 @@ class OtherConfidenceShortcut(CopyingShortcut):
 
 
 class _FirstRevision(Stage[Any]):
-    """The first revision of the transcribe stage, which did not check its transcripts. It only names its results."""
+    """The first revision of the transcribe stage, which did not check its transcripts.
+
+    It is never run, and exists only so that its stored results can be found.
+    """
 
     kind = "transcribe"
     revision = 1
@@ -74,9 +77,9 @@ class FirstRevisionShortcut(CopyingShortcut):
     def _can_keep(self, clip: dict[str, Any], stored: Result) -> bool:
         if self._stage.lacks_language(clip["row_language"]):
             return False
-        if stored["doubt"] == "no_speech":  # Speech was missed in very quiet clips.
+        if stored["doubt"] == "no_speech":  # The first revision missed speech in very quiet clips.
             return gain_for_quiet_audio(clip["rms"]) is None
-        if stored["doubt"]:  # Running out of tokens counted as a loop.
+        if stored["doubt"]:  # The first revision also reported a loop when it only ran out of tokens.
             return False
         if self._stage.code_for(clip["row_language"]) not in (None, stored["language"]):
             return False

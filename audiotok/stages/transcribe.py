@@ -57,7 +57,7 @@ class TranscribeSettings(StageSettings):
     revision: str | None = None  # a branch, tag or commit on the Hugging Face hub
     language: Name | None = None  # for the rows that name no language
     confidence: bool = False  # add the column `confidence`
-    exact: bool = False  # keep all of Whisper's padding, which is slower and gives transformers' words
+    exact: bool = False  # Keep all of Whisper's padding. That is slower, and gives the same words as transformers.
 
     def build(self, pins: ModelPins) -> list[Stage[Any]]:
         """Return the stage that transcribes and the stage that compares transcripts with captions.

@@ -25,7 +25,8 @@ class WhisperStage(PreprocessingStage):
     has_model = True
     rate_hz = RATE_HZ
     reads: tuple[InputKind, ...] = ("audio", "row_language")
-    preprocessed_size = 2  # the samples, up to 128 bands for every 160 of them, and a margin
+    # A window holds its samples, and up to 128 mel values for every 160 samples. That is 1.8 times the samples alone.
+    preprocessed_size = 2
 
     def __init__(
         self,

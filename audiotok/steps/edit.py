@@ -6,6 +6,8 @@ record's `verdict` says why it was rejected, and is null while it is accepted. T
 - `is_kept` is true if an edit keeps the clip, whatever the filters say.
 - `has_edited_text` is true if an edit gave its caption.
 - `edit_ids` lists the ids of the edits that apply to it: its own, its recording's, or both.
+
+A *deferred verdict* is a rejection that ingest held back, because an edit may overrule it. This step settles it.
 """
 
 from collections.abc import Collection
@@ -45,6 +47,7 @@ def apply_edits(partition: ProbedPartition, config: EditConfig) -> ProbedPartiti
     is_kept = pc.equal(edits["action"], KEEP).fill_null(False)
     has_text = edits["text"].is_valid()
 
+    # Only the edited texts become Python lists. `take` puts each in its record's row, and null in the other rows.
     texts = pa.array([[text] for text in edits["text"].drop_null().to_pylist()], records["captions"].type)
     edited_captions = texts.take(pa.array(np.cumsum(has_text) - 1, mask=~np.asarray(has_text)))
     is_split_by_speaker = pc.is_in(records["source"], pa.array(config.split_by_speaker, pa.string()))
@@ -71,15 +74,23 @@ def _edit_of_each_record(records: pa.Table, edits: Edits) -> pa.Table:
 
 
 def _edit_of_clip(clip_id: str, edits: Edits) -> dict[str, Any]:
-    """Combine a clip's own edit with its recording's. A recording's text would not fit its clips, and is not used."""
-    own = edits.by_id.get(clip_id, Edit())
-    whole = edits.by_id.get(recording_id(clip_id), Edit())
-    ids = [clip_id] if any(own) else []
-    if any(whole) and not whole.text:
+    """Combine a clip's own edit with its recording's, and return a row of `_EDIT_SCHEMA`. The clip's own fields win.
+
+    If the recording's edit has a text, none of that edit is used, since the text would not fit the clip.
+    """
+    clip_edit = edits.by_id.get(clip_id, Edit())
+    recording_edit = edits.by_id.get(recording_id(clip_id), Edit())
+    ids = [clip_id] if any(clip_edit) else []
+    if any(recording_edit) and not recording_edit.text:
         ids.append(recording_id(clip_id))
     else:
-        whole = Edit()
-    return {"action": own.action or whole.action, "text": own.text, "speaker": own.speaker or whole.speaker, "ids": ids}
+        recording_edit = Edit()
+    return {
+        "action": clip_edit.action or recording_edit.action,
+        "text": clip_edit.text,
+        "speaker": clip_edit.speaker or recording_edit.speaker,
+        "ids": ids,
+    }
 
 
 def _new_verdicts(records: pa.Table, edits: pa.Table, ingest_filters: FilterSet) -> pa.ChunkedArray:
@@ -87,7 +98,8 @@ def _new_verdicts(records: pa.Table, edits: pa.Table, ingest_filters: FilterSet)
     is_changed = pc.or_(records["has_edited_text"], edits["speaker"].is_valid())
     is_judged_again = pc.and_not(is_changed, records["is_kept"])
     deferred = records[DEFERRED_VERDICT]
-    # Only an empty caption is deferred as bad data. No filter finds that again, so it stands unless a text was given.
+    # A deferred verdict that is `broken` always means an empty caption. The filters would not find that again, so
+    # judging the record again must not clear that verdict unless the edit gave a text.
     lacks_caption = pc.and_not(pc.struct_field(deferred, "broken").fill_null(False), records["has_edited_text"])
     is_overruled = pc.or_(records["is_kept"], pc.and_not(is_judged_again, lacks_caption))
     verdicts = pc.coalesce(pc.if_else(is_overruled, None, deferred), records["verdict"])

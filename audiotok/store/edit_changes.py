@@ -19,7 +19,7 @@ def published_edits(version: Version) -> dict[str, dict[str, Any]]:
 
 
 def compare_edits(db: Database, old: Version, new: Version, examples: int) -> dict[str, Any] | None:
-    """Return how many ids have another edit than before, with some examples, or None if none has.
+    """Return the number of ids whose edit differs between the versions, with examples, or None if there are none.
 
     The view `clips_old` has those of the old version's clips that may have changed.
     """

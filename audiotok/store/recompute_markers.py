@@ -29,7 +29,7 @@ def distrust_results_before(run_id: str, folder: str) -> None:
 def oldest_trusted_run(file_names: Iterable[str], intact_shards: Container[str]) -> str:
     """Return the start time of the last run that lost a recomputed shard, as in a run's id, or "" if none did.
 
-    `file_names` is the listing of one stage's folder. A shard whose name sorts before the result is not to be used.
+    `file_names` is the listing of one stage's folder. A shard whose name sorts before this time is not trusted.
     """
     marked_shards = (name.removesuffix(MARKER_SUFFIX) for name in file_names if name.endswith(MARKER_SUFFIX))
     last_lost_shard = max((name for name in marked_shards if name not in intact_shards), default="")

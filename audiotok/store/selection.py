@@ -60,25 +60,26 @@ def find_selected_column(name: str, known_names: Collection[str]) -> str:
 
 
 def select_clips(version: Version, selection: Selection) -> SelectedClips:
-    """Return the clips that meet `where` and fit in the caps. The best come first, or else a hash of the audio decides.
+    """Return the clips that meet `where` and fit in the caps.
 
-    So the same version always gives the same clips, and a higher `max_minutes` gives those and more.
+    The caps are filled in order of `best_by`, and then of the hash of the audio. So the same version always gives the
+    same clips, and a higher `max_minutes` gives those and more.
     """
     reader = _ColumnReader(version)
-    fixed = pa.Table.from_batches(read_batches(version.table("clips"), ["split", "seconds", "content"]))
-    seconds = fixed["seconds"].to_numpy()
+    clips = pa.Table.from_batches(read_batches(version.table("clips"), ["split", "seconds", "content"]))
+    seconds = clips["seconds"].to_numpy()
     left_out: Counter[str] = Counter()
-    is_selected = np.ones(len(fixed), bool)
+    is_selected = np.ones(len(clips), bool)
     for name, condition in selection.where.items():
-        is_selected &= np.fromiter(reader.meets(name, condition), bool, len(fixed))
+        is_selected &= np.fromiter(reader.meets(name, condition), bool, len(clips))
     left_out["by select.where"] = int((~is_selected).sum())
 
     warnings: list[str] = []
     if selection.max_minutes or selection.max_minutes_per:
-        order = _best_first(reader, selection, fixed["content"])
+        order = _best_first(reader, selection, clips["content"])
         caps = [_SecondsLeft.of_column(reader, name, cap, warnings) for name, cap in selection.max_minutes_per.items()]
         if selection.max_minutes:
-            caps.append(_SecondsLeft("by select.max_minutes", [0] * len(fixed), [60 * selection.max_minutes]))
+            caps.append(_SecondsLeft("by select.max_minutes", [0] * len(clips), [60 * selection.max_minutes]))
         candidates = order[is_selected[order]]
         for row, length in zip(candidates.tolist(), seconds[candidates].tolist(), strict=True):
             if full_cap := next((cap for cap in caps if not cap.has_room(row, length)), None):
@@ -89,8 +90,10 @@ def select_clips(version: Version, selection: Selection) -> SelectedClips:
                 cap.take(row, length)
 
     rows = np.flatnonzero(is_selected)
-    counts_by_split = dict(sorted(Counter(fixed["split"].take(rows).to_pylist()).items()))
-    return SelectedClips(rows, counts_by_split, round(float(seconds[rows].sum()) / 3600, 6), dict(+left_out), warnings)
+    counts_by_split = dict(sorted(Counter(clips["split"].take(rows).to_pylist()).items()))
+    hours = round(float(seconds[rows].sum()) / 3600, 6)
+    nonzero_left_out = {label: count for label, count in left_out.items() if count}
+    return SelectedClips(rows, counts_by_split, hours, nonzero_left_out, warnings)
 
 
 @contextmanager
@@ -153,7 +156,8 @@ def _best_first(reader: _ColumnReader, selection: Selection, contents: pa.Chunke
     ranks = np.zeros(len(contents))
     if selection.best_by:
         column = reader.stage_columns.get(reader.find(selection.best_by))
-        sign = 1 if (selection.better or (column and column.better)) == "lower" else -1
+        better = selection.better or (column and column.better)
+        sign = 1 if better == "lower" else -1
         ranks = np.fromiter((_rank(value, sign) for value in reader.values(selection.best_by)), float, len(contents))
         if np.isinf(ranks).all():
             raise AudiotokError(f"select: no clip has a number in the column '{selection.best_by}' of best_by.")
@@ -193,7 +197,7 @@ class _SecondsLeft:
         return cls(f"by select.max_minutes_per.{name}", value_of_row, [60 * amount for amount in minutes])
 
     def has_room(self, row: int, length: float) -> bool:
-        """Return True if a clip fits. If not, its value is full, so that no worse clip takes the place of this one."""
+        """Return True if a clip fits. If not, mark its value as full, so that no worse clip takes its place."""
         index = self.value_of_row[row]
         if length > self.seconds[index] + _ROUNDING_SECONDS:
             self.seconds[index] = -math.inf

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# The cut step adds this column. For each accepted clip with no speaker, that is the hash of the recording's audio.
+# The cut step adds this column. It has the hash of the recording's audio for each accepted clip with no speaker.
 CUT_FROM = "cut_from"
 
 

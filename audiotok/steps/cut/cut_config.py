@@ -69,9 +69,10 @@ class CutConfig:
     speech: FindSpeech  # The VAD stage, which all sources share.
     sources: Mapping[str, SourceCutStages]  # By name. Only the sources that ask for cutting are here.
     recompute: bool  # Compute the cuts again even if they are stored.
-    may_run_slow_models: bool = True  # This is False for a plan, which is to be quick.
+    may_run_slow_models: bool = True  # Whisper and the segmentation model. False for a plan and for `--only cpu`.
     split_by_speaker: Collection[str] = ()  # The sources whose `group` is the speaker.
-    edited_spans: Mapping[str, Sequence[Span]] = field(default_factory=dict)  # By recording id. They stay as they are.
+    # The spans of the clips that the user's edits name, by recording id. Those clips keep their start and end.
+    edited_spans: Mapping[str, Sequence[Span]] = field(default_factory=dict)
     waits_for_gpu: bool = False  # A recording that lacks a slow model's results is set aside, and is not cut.
 
     @classmethod
@@ -85,7 +86,7 @@ class CutConfig:
         """Build the configuration from a recipe's sources. Return None if none of them asks for cutting.
 
         `pins` is needed if a source needs a model besides the VAD. `whisper` is the choice of the recipe's
-        `transcribe` stage, which a source that is cut at sentences or by a text uses unless it makes its own.
+        `transcribe` stage, if it has one. A source that needs word times uses it, unless its `cut` names a model.
         """
         if not any(source.cut for source in sources.values()):
             return None

@@ -12,7 +12,10 @@ from audiotok.models.speech.speakers.turns import SpeakerTurns
 
 
 class CutGuides(NamedTuple):
-    """A recording's speaker turns and its edited spans. A stage that chooses cuts gets them as JSON."""
+    """A recording's speaker turns and its edited spans. A stage that chooses cuts gets them as JSON.
+
+    An *edited span* is the start and end of a clip that the user's edits name. That clip must keep those times.
+    """
 
     speaker_turns: SpeakerTurns | None = None
     edited_spans: tuple[Span, ...] = ()

@@ -1,7 +1,7 @@
 """Make the plan for cutting each recording, from the stages' stored results where there are any.
 
 A recording is cut by the first of these that its source asks for and that it has: its text, its subtitles, its
-sentences, its pauses. If the source asks for one voice a clip, each of those ways also gets the speakers' turns.
+sentences, its pauses. If the source asks for one voice per clip, each of those ways also gets the speakers' turns.
 
 - A *record* is one use of a piece of audio. Its `verdict` is null while it is accepted, and `content` is the hash of
   its audio. `path` is the URI of its file. If that file is an archive or a table, `cell` says where in it the audio is.
@@ -51,7 +51,7 @@ _KEY_WITH_GUIDES_SQL = "coalesce(md5(key || cut_guides), key)"
 
 _NO_TEXT_WARNING = "Recordings that have no text file, and so get no captions from one"
 _UNKNOWN_LANGUAGE_WARNING = "Recordings that are cut at pauses, because Whisper does not know their row's language"
-_NOT_YET_HEARD_WARNING = (
+_NOT_YET_TIMED_WARNING = (
     "Recordings that this plan cuts at pauses, since Whisper has yet to time their words (`plan --measure` runs it)"
 )
 
@@ -59,7 +59,7 @@ _NOT_YET_HEARD_WARNING = (
 class CutPlan(NamedTuple):
     """The plan for cutting one recording."""
 
-    cut_by: str  # The name of the subtitle, text or RTTM file, or `CUT_BY_VAD` or `CUT_BY_WHISPER`.
+    cut_by: str  # The name of the subtitle, text or RTTM file, or one of the `CUT_BY_` constants.
     excerpts: list[Excerpt] | BadInput  # This is an error if the recording cannot be cut.
     warnings: Sequence[str] = ()  # Plural phrases with no full stop. The summary counts the recordings that have each.
     sidecar_uris: Sequence[str] = ()  # The sidecars that the plan uses. The summary warns of the recording's others.
@@ -72,7 +72,7 @@ class CutPlan(NamedTuple):
 
 
 class SourcePlanner:
-    """A maker of the plans for one source's recordings in one table of records."""
+    """The object that plans the cuts of one source's recordings in one table of records."""
 
     def __init__(
         self, records: pa.Table, source: str, config: CutConfig, prober: PartitionProber, runner: StageRunner
@@ -93,14 +93,14 @@ class SourcePlanner:
         if not self._stages.turns or not self._rows:
             return self._plan_rows(self._rows, finder)
         turns_by_row, failed = self._get_turns(self._stages.turns, finder)
-        self._turns_by_row = {row: one.turns for row, one in turns_by_row.items() if isinstance(one.turns, str)}
+        self._turns_by_row = {row: found.turns for row, found in turns_by_row.items() if isinstance(found.turns, str)}
         plans = self._plan_rows([row for row in self._rows if row not in failed], finder)
         return failed | {row: _with_turns_used(plan, turns_by_row[row]) for row, plan in plans.items()}
 
     def _get_turns(
         self, stages: TurnStages, finder: SidecarFinder
     ) -> tuple[dict[int, RecordingTurns], dict[int, CutPlan]]:
-        """Return the recordings' speaker turns, and a plan for each recording whose turns cannot be had."""
+        """Return the recordings' speaker turns, and a plan for each recording whose turns cannot be found."""
         recordings, failed = self._find_speech(self._rows)
         rttm_files: dict[int, SidecarFile] = {}
         for row, location in zip(self._rows, recordings.select(["path", "cell"]).to_pylist(), strict=True):
@@ -114,17 +114,18 @@ class SourcePlanner:
         def recordings_at(rows: Sequence[int]) -> pa.Table:
             return recordings.take(np.searchsorted(self._rows, rows))
 
-        read = read_turns(
+        from_rttm = read_turns(
             recordings_at(list(rttm_files)), list(rttm_files.values()), stages, self._config, self._prober
         )
-        found = find_turns(recordings_at(other_rows), stages, self._config, self._prober, self._runner)
-        turns_by_row = dict(zip([*rttm_files, *other_rows], [*read, *found], strict=True))
+        from_model = find_turns(recordings_at(other_rows), stages, self._config, self._prober, self._runner)
+        turns_by_row = dict(zip([*rttm_files, *other_rows], [*from_rttm, *from_model], strict=True))
         for row, (turns, _, rttm_file, _) in turns_by_row.items():
             if isinstance(turns, BadInput):
                 failed[row] = CutPlan(rttm_file.name if rttm_file else CUT_BY_SEGMENTATION, turns)
         return turns_by_row, failed
 
     def _plan_rows(self, rows: Sequence[int], finder: SidecarFinder) -> dict[int, CutPlan]:
+        """Find each recording's text or subtitles, and plan its cuts in the first way that applies to it."""
         settings = self._stages.settings
         plans: dict[int, CutPlan] = {}
         texts: dict[int, SidecarFile] = {}
@@ -249,12 +250,14 @@ class SourcePlanner:
         )
         results = self._compute(stage, inputs)
 
-        at_pauses = self._plan_at_pauses([row for row, one in zip(rows, heard, strict=True) if one.windows.missing])
+        # Words are missing only if Whisper was not allowed to run. Those recordings are cut at pauses for now.
+        untimed_rows = [row for row, recording in zip(rows, heard, strict=True) if recording.windows.missing]
+        at_pauses = self._plan_at_pauses(untimed_rows)
         for row, recording, result in zip(rows, heard, results, strict=True):
             if row in plans:
                 continue
             if row in at_pauses:
-                plan = at_pauses[row].with_warning(_NOT_YET_HEARD_WARNING)
+                plan = at_pauses[row].with_warning(_NOT_YET_TIMED_WARNING)
             elif isinstance(recording.words, BadInput):
                 plan = CutPlan(CUT_BY_WHISPER, recording.words)
             else:

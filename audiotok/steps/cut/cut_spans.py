@@ -32,7 +32,7 @@ TEXT_COLUMNS = {
     "unread_words": pa.int64(),
     "unread_lines": pa.string(),
 }
-# These columns are null unless the recording's source asks for one voice a clip.
+# These columns are null unless the recording's source asks for one voice per clip.
 SPEAKER_DURATION_COLUMNS = (OVERLAP, SEVERAL_SPEAKERS, NOT_IN_RTTM)
 _WORK_TYPE = pa.struct({"total": pa.int64(), "missing": pa.int64(), "missing_seconds": pa.float64()})
 # These columns count the work of the models, for the run's summary. They are not published.

@@ -15,6 +15,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -36,6 +37,10 @@ from audiotok.stages.base import ClipStage, Result, Stage, StageOutput, mark_hid
 from audiotok.steps.cut.cut_guides import CutGuides
 
 SPEAKERS_REVISION = 1  # Raise this when the same speaker turns would give other cuts.
+
+# The two arrays that `FindSpeech` stores.
+VadSegments = NDArray[np.int64]
+Strengths = NDArray[np.uint8]
 
 
 class FindSpeech(ClipStage):
@@ -84,7 +89,7 @@ class CutStage(Stage[Any]):
 
     def identity(self) -> dict[str, Any]:
         bounds = {"least_ms": self._min_ms, "most_ms": self._max_ms}
-        return bounds | {"speakers": SPEAKERS_REVISION} if self._keeps_voices_apart else bounds
+        return (bounds | {"speakers": SPEAKERS_REVISION}) if self._keeps_voices_apart else bounds
 
     def _cuts_result(self, segments: Sequence[SpeechSegment], guides: CutGuides) -> Result:
         """Join one recording's segments into clips, and return those as the stage's result."""
@@ -111,7 +116,7 @@ class CutAtPauses(CutStage):
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "speech": self._find_speech.fingerprint}
 
-    def process(self, batch: Sequence[tuple[NDArray[Any], NDArray[Any], str | None]]) -> Iterator[Result]:
+    def process(self, batch: Sequence[tuple[VadSegments, Strengths, str | None]]) -> Iterator[Result]:
         """Yield the cuts for each recording. An input is the two arrays that `FindSpeech` stored, and the guides."""
         for vad_segments, strengths, guides_json in batch:
             guides = CutGuides.from_json(guides_json)

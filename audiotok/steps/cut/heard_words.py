@@ -36,7 +36,8 @@ _WINDOW_SQL = """
 class HeardRecording(NamedTuple):
     """What Whisper heard in one recording."""
 
-    # The stored text of each window, or the error in one of them. This is None if they are not needed or are missing.
+    # The JSON text that `FindWords` stored for each window, or the first error among the windows. This is None if the
+    # words are not needed, or if Whisper has yet to run on some window.
     words: list[str] | BadInput | None
     windows: ModelWork
 
@@ -96,7 +97,10 @@ def _window_inputs(recordings: pa.Table, windows_by_recording: list[list[list[in
 def _found_speech(
     recordings: pa.Table, windows_by_recording: list[list[list[int]]], stages: WordStages, runner: StageRunner
 ) -> pa.Array:
-    """Return, for each window, the stored strengths of the detector's frames that start inside it."""
+    """Return, for each window, the bytes of the `strengths` that `FindSpeech` stored for the frames inside it.
+
+    A frame's *strength* is its level in dB, raised if it has speech.
+    """
     find_speech = stages.windows.find_speech
     stored = runner.find(find_speech, result_keys(find_speech, recordings))
     cells = []

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 
 class ModelWork(NamedTuple):
-    """How many inputs a model has. Some results are missing only in a plan, which does not run these models."""
+    """How many inputs a model has, and how many of them have no stored result.
+
+    Results are missing only in a plan or with `--only cpu`, which do not run these models.
+    """
 
     total: int = 0
     missing: int = 0

@@ -28,7 +28,7 @@ _NOT_YET_SEGMENTED_WARNING = (
 class RecordingTurns(NamedTuple):
     """The turns of one recording."""
 
-    turns: str | BadInput | None  # the JSON form of a `SpeakerTurns`, or None if a plan found none stored
+    turns: str | BadInput | None  # the JSON form of a `SpeakerTurns`, or None if the model has yet to run
     warnings: Sequence[str] = ()
     rttm_file: SidecarFile | None = None
     segmentation: ModelWork = ModelWork()

@@ -8,9 +8,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from audiotok.audio.chunking import Samples
 from audiotok.audio.references import AudioOpener, AudioRef
@@ -24,16 +22,13 @@ from audiotok.models.speech.speakers.segmentation import Segmentation, Segmenter
 from audiotok.models.speech.speakers.turns import turns_from_segmentation
 from audiotok.models.speech.vad import FRAME_MS, RATE_HZ
 from audiotok.stages.base import ClipStage, Result, Stage, StageOutput
-from audiotok.steps.cut.cut_stages import FindSpeech
+from audiotok.steps.cut.cut_stages import FindSpeech, Strengths, VadSegments
 
 DEFAULT_SEGMENTATION_MODEL = "onnx-community/pyannote-segmentation-3.0"
 _HOW_TO_GET_MODEL = (
     "To get the segmentation model, download onnx/model.onnx from "
     f"https://huggingface.co/{DEFAULT_SEGMENTATION_MODEL}, and give its path as the source's `cut.segmentation_model`."
 )
-
-_VadSegments = NDArray[np.int64]
-_Strengths = NDArray[np.uint8]
 
 
 def find_segmentation_model(model: str, revision: str | None) -> Checkpoint:
@@ -71,7 +66,7 @@ class SegmentSpeakers(ClipStage):
         return {"segmentation": json.dumps(self._segmenter.segment(blocks), separators=(",", ":"))}
 
 
-class FindTurns(Stage[tuple[_VadSegments, _Strengths, str]]):
+class FindTurns(Stage[tuple[VadSegments, Strengths, str]]):
     """A stage that makes a recording's turns from the stored results of the VAD and of the segmentation model."""
 
     kind = "cut_turns"
@@ -85,14 +80,14 @@ class FindTurns(Stage[tuple[_VadSegments, _Strengths, str]]):
     def identity(self) -> dict[str, Any]:
         return self._identity
 
-    def process(self, batch: Sequence[tuple[_VadSegments, _Strengths, str]]) -> Iterator[Result]:
+    def process(self, batch: Sequence[tuple[VadSegments, Strengths, str]]) -> Iterator[Result]:
         for vad_segments, strengths, stored_segmentation in batch:
             changes, overlaps = json.loads(stored_segmentation)
             segmentation = Segmentation([VoiceChange(*fields) for fields in changes], overlaps)
             yield {"turns": json.dumps(turns_from_segmentation(segmentation, vad_segments, strengths))}
 
 
-class ReadTurns(Stage[tuple[_VadSegments, _Strengths, AudioRef, str]]):
+class ReadTurns(Stage[tuple[VadSegments, Strengths, AudioRef, str]]):
     """A stage that reads a recording's turns from its RTTM file. Each input's `AudioRef` refers to that file."""
 
     kind = "cut_rttm"
@@ -107,7 +102,7 @@ class ReadTurns(Stage[tuple[_VadSegments, _Strengths, AudioRef, str]]):
     def identity(self) -> dict[str, Any]:
         return {"speech": self._find_speech.fingerprint, "encoding": self._encoding}
 
-    def process(self, batch: Sequence[tuple[_VadSegments, _Strengths, AudioRef, str]]) -> Iterator[Result | BadInput]:
+    def process(self, batch: Sequence[tuple[VadSegments, Strengths, AudioRef, str]]) -> Iterator[Result | BadInput]:
         opener = AudioOpener([rttm_file for _, _, rttm_file, _ in batch])
         for vad_segments, strengths, rttm_file, file_name in batch:
             try:

@@ -34,18 +34,15 @@ from audiotok.stages.base import Result, Stage
 from audiotok.stages.preprocessing import Inputs
 from audiotok.stages.whisper_stage import WhisperStage
 from audiotok.steps.cut.cut_guides import CutGuides
-from audiotok.steps.cut.cut_stages import CutStage, FindSpeech
+from audiotok.steps.cut.cut_stages import CutStage, FindSpeech, Strengths, VadSegments
 
-MAX_LISTED_LINE_RANGES = 5  # of the unread text, in the summary
+MAX_LISTED_LINE_RANGES = 5  # The summary lists at most this many ranges of lines that nobody read aloud.
 _POOR_FIT_WARNING = (
     "Recordings in which less than half of the speech fits their text (is it the right text and language?)"
 )
 
-_VadSegments = NDArray[np.int64]
-_Strengths = NDArray[np.uint8]
 
-
-class FindWindows(Stage[tuple[_VadSegments, _Strengths]]):
+class FindWindows(Stage[tuple[VadSegments, Strengths]]):
     """A stage that chooses a recording's windows from the stored result of `FindSpeech`."""
 
     kind = "cut_windows"
@@ -59,7 +56,7 @@ class FindWindows(Stage[tuple[_VadSegments, _Strengths]]):
     def identity(self) -> dict[str, Any]:
         return {"speech": self.find_speech.fingerprint}
 
-    def process(self, batch: Sequence[tuple[_VadSegments, _Strengths]]) -> Iterator[Result]:
+    def process(self, batch: Sequence[tuple[VadSegments, Strengths]]) -> Iterator[Result]:
         for vad_segments, strengths in batch:
             yield {"windows": json.dumps(list(windows_of_recording(vad_segments, strengths)))}
 
@@ -104,7 +101,7 @@ class _CutByWords(CutStage):
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._inputs_identity
 
-    def _cutter(self, vad_segments: _VadSegments, strengths: _Strengths, heard_words: list[str]) -> SentenceCutter:
+    def _cutter(self, vad_segments: VadSegments, strengths: Strengths, heard_words: list[str]) -> SentenceCutter:
         words, language = _join_windows(heard_words)
         bounds_ms = (self._min_ms, self._max_ms)
         return SentenceCutter(words, language, (vad_segments, strengths), bounds_ms, self._has_text)
@@ -115,7 +112,7 @@ class CutAtSentences(_CutByWords):
 
     kind = "cut_sentences"
 
-    def process(self, batch: Sequence[tuple[_VadSegments, _Strengths, list[str], str | None]]) -> Iterator[Result]:
+    def process(self, batch: Sequence[tuple[VadSegments, Strengths, list[str], str | None]]) -> Iterator[Result]:
         for vad_segments, strengths, heard_words, guides in batch:
             segments = self._cutter(vad_segments, strengths, heard_words).segments_of_transcript()
             yield self._cuts_result(segments, CutGuides.from_json(guides))
@@ -141,7 +138,7 @@ class CutByText(_CutByWords):
         return {**super().identity(), "encoding": self._encoding}
 
     def process(
-        self, batch: Sequence[tuple[_VadSegments, _Strengths, list[str], str | None, AudioRef]]
+        self, batch: Sequence[tuple[VadSegments, Strengths, list[str], str | None, AudioRef]]
     ) -> Iterator[Result | BadInput]:
         """Yield the cuts for each recording, or a BadInput if its text file cannot be used."""
         opener = AudioOpener([text_file for *_, text_file in batch])
@@ -186,7 +183,7 @@ def _is_mostly_rejected(segments: Sequence[SpeechSegment]) -> bool:
 
 
 def _describe_text_use(text: KnownText, is_word_read: NDArray[np.bool_]) -> dict[str, Any]:
-    """Return how many words a text has, how many of them were not read, and their lines, as in "1-12, 40"."""
+    """Return how many words a text has, how many were not read aloud, and their lines, as in "1-12, 40"."""
     line_ranges: list[list[int]] = []  # the first and the last line of each
     for word in np.flatnonzero(~is_word_read).tolist():
         line = text.line_number(word)

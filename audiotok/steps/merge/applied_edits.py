@@ -19,7 +19,7 @@ _SCHEMA = pa.schema({"id": pa.string(), **dict.fromkeys(Edit._fields, pa.string(
 def write_edits_table(db: Database, edits: Edits, scratch: str) -> OrderedTable:
     """Write the version's table of edits, and leave it in the database as `edits`.
 
-    The written table has no line numbers, and is sorted by id. So sorting the file publishes no new version.
+    The written table has no line numbers, and is sorted by id. So reordering the edits file does not change it.
     """
     db.load_rows("listed_edits", _SCHEMA, ((key, *edit, edits.line_by_id[key]) for key, edit in edits.by_id.items()))
     db.create("edits", "SELECT *, id IN (SELECT unnest(edit_ids) FROM records) AS matched FROM listed_edits")

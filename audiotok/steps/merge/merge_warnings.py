@@ -31,11 +31,11 @@ def unheard_voice_warnings(db: Database, voice_names: Sequence[str]) -> list[str
     """Return a warning if any of the speaker stage's `voices` is the speaker of no clip."""
     if not voice_names:
         return []
-    heard = db.rows(
+    found_speakers = db.rows(
         "SELECT DISTINCT speaker FROM records WHERE list_contains(?::VARCHAR[], speaker)", list(voice_names)
     )
-    unheard = [name for name in voice_names if (name,) not in heard]
-    return [f"Voices that match no clip: {len(unheard):,}, such as {unheard[0]}."] if unheard else []
+    unmatched = [name for name in voice_names if (name,) not in found_speakers]
+    return [f"Voices that match no clip: {len(unmatched):,}, such as {unmatched[0]}."] if unmatched else []
 
 
 def _count_messages(db: Database, column: str) -> list[tuple[str, int, str]]:

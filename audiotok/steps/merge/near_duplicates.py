@@ -4,9 +4,9 @@ A fingerprint has 512 bits, held as eight 64-bit words. The distance between two
 the number of bits that differ. The search is a sorted-neighbourhood method. Each pass sorts the fingerprints by a
 different window of four bytes, and compares each fingerprint only with the next few in that order.
 
-Near duplicates form groups, and the search keeps only enough pairs to connect each group. A later search checks that
-those pairs are still neighbours, and otherwise compares only the new fingerprints. It finds the same groups as a search
-from scratch.
+Near duplicates form groups, and the search keeps only enough pairs to connect each group. A later search reuses the
+pairs that are still neighbours. It compares only the new fingerprints, and those that have lost their link to a group.
+It finds the same groups as a search from scratch.
 
 In SQL, `soundprint` is a clip's fingerprint, and `content` is the digest of its audio.
 
@@ -274,13 +274,14 @@ def _keep_earlier_pairs(forest: SpanningForest, increment: _Increment, fingerpri
     New fingerprints may have pushed a pair apart, and so broken its group into pieces. A pair that the earlier search
     did not keep may still join two pieces. It has a row outside the largest piece, so those rows are compared.
     """
-    holds = fingerprints.are_neighbours(increment.earlier_pairs, increment.sort_passes)
-    forest.add(increment.earlier_pairs[:, holds], increment.sort_passes[holds])
-    if holds.all():
+    still_neighbours = fingerprints.are_neighbours(increment.earlier_pairs, increment.sort_passes)
+    forest.add(increment.earlier_pairs[:, still_neighbours], increment.sort_passes[still_neighbours])
+    if still_neighbours.all():
         return increment.new_rows
 
     rows, earlier_groups = label_groups(increment.earlier_pairs)
     pieces = forest.groups[rows]
+    # With the rows in order of the size of their piece, each earlier group's first row is in its largest piece.
     by_size = np.argsort(-np.bincount(pieces)[pieces], stable=True)
     _, first_of_group = np.unique(earlier_groups[by_size], return_index=True)
     largest_piece_by_group = pieces[by_size[first_of_group]]

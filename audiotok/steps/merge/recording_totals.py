@@ -36,7 +36,7 @@ class RecordingTotals(NamedTuple):
     table: OrderedTable  # one row per recording, which is published as the version's `recordings` table
     summary: dict[str, Any]  # the total seconds of each kind, and under "each" the first recordings' rows
     sources: list[str]  # the names of the sources that had recordings
-    vad_count: int  # how many recordings had no subtitles, and so needed voice activity detection
+    vad_count: int  # how many recordings needed voice activity detection
     windows: ModelWork | None = None  # the windows whose words Whisper times, if any recording needs that
     segmentations: ModelWork | None = None  # the recordings in which a model finds the speakers' turns
 
@@ -52,7 +52,10 @@ def total_recordings(db: Database, partitions: Sequence[ProcessedPartition]) -> 
     has_texts = db.value("SELECT count(text_words) > 0 FROM first_listings")
     has_turns = db.value("SELECT count(segmentation) > 0 FROM first_listings")
     unpublished_columns = ["id", *WORK_COLUMNS]
-    unpublished_columns += [*(() if has_texts else TEXT_COLUMNS), *(() if has_turns else SPEAKER_DURATION_COLUMNS)]
+    if not has_texts:
+        unpublished_columns += TEXT_COLUMNS
+    if not has_turns:
+        unpublished_columns += SPEAKER_DURATION_COLUMNS
     db.create("recordings", f"SELECT * EXCLUDE ({', '.join(unpublished_columns)}) FROM first_listings")
 
     all_durations = (*DURATION_COLUMNS, *TEXT_DURATION_COLUMNS, *SPEAKER_DURATION_COLUMNS)

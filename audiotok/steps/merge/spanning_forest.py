@@ -26,7 +26,10 @@ def label_groups(pairs: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int32]]:
 
 
 class SpanningForest:
-    """The pairs that were kept so far. `groups` names each row's group by one of its rows."""
+    """The pairs that were kept so far, and the groups that they connect.
+
+    `groups[row]` is the row that stands for that row's whole group.
+    """
 
     def __init__(self, row_count: int) -> None:
         self.groups = np.arange(row_count, dtype=np.uint32)
@@ -35,8 +38,10 @@ class SpanningForest:
 
     def needed(self, pairs: Rows) -> Rows:
         """Return the fewest of these pairs that join the same groups as all of them. Earlier ones are preferred."""
-        ends = self.groups[pairs].astype(np.int64)
-        pairs, ends = pairs[:, ends[0] != ends[1]], ends[:, ends[0] != ends[1]]
+        ends = self.groups[pairs].astype(np.int64)  # [2, pairs]; the group at each end of each pair
+        joins_two_groups = ends[0] != ends[1]
+        pairs = pairs[:, joins_two_groups]
+        ends = ends[:, joins_two_groups]
         if not pairs.size:
             return pairs
         from scipy.sparse import coo_array

@@ -1,7 +1,8 @@
 """Build a version's table of rejected clips, so that people can listen to them and see their scores.
 
-The ledger says why each row was rejected. This table adds where the audio is, and what is known about it. It does not
-identify the version: it also has any results that earlier runs stored for a clip before it was rejected.
+The ledger says why each row was rejected. This table adds where the audio is, and what is known about it. It is not
+compared when a run decides whether the dataset has changed, because it also has any results that earlier runs stored
+for a clip before it was rejected.
 
 The query reads the database of the staged (not yet published) version, in which `records` has every use of a clip.
 """

@@ -149,17 +149,19 @@ def _scored_clips_sql(columns: list[Column], merged: MergedCorpus) -> str:
     if not merged.has_multi_row_clips:
         return f"SELECT {', '.join(selected)} FROM records WHERE role = 'clip'"
     # Several rows may name one clip. The first that was accepted stands for it, or else the first of all.
-    first_rows = (
-        "SELECT arg_min(position, (verdict IS NOT NULL, position)) AS position FROM records WHERE role = 'clip'"
-    )
-    return f"SELECT {', '.join(selected)} FROM records SEMI JOIN ({first_rows} GROUP BY id) USING (position)"
+    first_rows = """
+        SELECT arg_min(position, (verdict IS NOT NULL, position)) AS position
+        FROM records WHERE role = 'clip' GROUP BY id"""
+    return f"SELECT {', '.join(selected)} FROM records SEMI JOIN ({first_rows}) USING (position)"
 
 
 def _describe_conditions(filters: Mapping[str, Any]) -> dict[str, str]:
     """Return each condition of the `where` filter in words, such as {"dnsmos": "at least 2.8"}, by its column."""
     where = filters.get("where")
+    if not isinstance(where, dict):
+        return {}
     descriptions = {}
-    for column, rules in where.items() if isinstance(where, dict) else ():
+    for column, rules in where.items():
         if not isinstance(rules, dict):  # A plug-in has replaced the filter.
             continue
         phrases = []
@@ -245,14 +247,16 @@ def _rejects_by_reason(db: Database) -> list[_Row]:
 
 
 def _worst_clips_by_score(db: Database, columns: list[Column], scores: list[Score]) -> list[dict[str, Any]]:
-    """Return the clips by which a listener can judge a limit, for each score that has one, and each stage's first.
+    """Return rankings of the clips near a score's limit, by which a listener can judge that limit.
+
+    There is a ranking for each score that has a limit, and for the first score of each stage.
 
     A ranking is a dict with the score's title as "by", its "limit" and that limit's "bound". Its "clips" are the worst
     that were accepted, and then the best that the limit rejected.
     """
     ranked_columns = [column for column in columns if column.better and not column.per_caption]
     # Going backwards lets a stage's first score overwrite its later scores.
-    first_names = {column.stage: column.name for column in reversed(ranked_columns)}.values()
+    first_score_names = {column.stage: column.name for column in reversed(ranked_columns)}.values()
     values = [
         f"if({column.stage}_wanted, {column.in_records}, NULL) AS {sql_identifier(column.name)}"
         for column in columns
@@ -261,7 +265,7 @@ def _worst_clips_by_score(db: Database, columns: list[Column], scores: list[Scor
     shown = ", ".join(["id, content, seconds, captions, verdict.reason AS reason, verdict.detail AS detail", *values])
     rankings = []
     for score in scores:
-        if score.name == "seconds" or not (score.has_limit or score.name in first_names):
+        if score.name == "seconds" or not (score.has_limit or score.name in first_score_names):
             continue
         worst_first, best_first = ("ASC", "DESC") if score.bound == "min" else ("DESC", "ASC")
         is_past_limit = "false"

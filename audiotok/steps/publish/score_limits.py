@@ -15,7 +15,7 @@ from audiotok.store.stage_columns import Column
 MAX_BINS = 40
 _TAIL_QUANTILE = 0.99  # If there is a long tail, the bins end here, and the last one holds the rest.
 _QUANTILE_SAMPLE_ROWS = 10_000
-_ROUNDING = 1e-9  # in bins
+_ROUNDING = 1e-9  # A value this near to an edge, in bin widths, counts as on it.
 
 
 class Score(NamedTuple):
@@ -32,8 +32,10 @@ class Score(NamedTuple):
     @property
     def bound(self) -> str:
         """Return the kind of limit, "min" or "max", that a user would most likely set on this score."""
-        prefers_max = self.better == "lower" if (self.min is None) == (self.max is None) else self.min is None
-        return "max" if prefers_max else "min"
+        has_one_limit = (self.min is None) != (self.max is None)
+        if has_one_limit:
+            return "max" if self.min is None else "min"
+        return "max" if self.better == "lower" else "min"
 
     @property
     def limit(self) -> float | None:
@@ -65,7 +67,8 @@ def scores_and_limits(columns: Sequence[Column], filters: Mapping[str, Any]) -> 
 
     bounds = (filters.get(name) for name in ("min_seconds", "max_seconds"))
     min_seconds, max_seconds = (bound if isinstance(bound, int | float) else None for bound in bounds)
-    failure = "(reject_reason IN ('too_short', 'too_long') AND rms IS NOT NULL)"  # `cut` measures none that it rejects.
+    # The cut step rejects for the same two reasons. Those clips are never decoded, so they have no `rms`.
+    failure = "(reject_reason IN ('too_short', 'too_long') AND rms IS NOT NULL)"
     return [*scores, Score("seconds", "Length in seconds", "", min_seconds, max_seconds, "seconds", failure)]
 
 
@@ -100,8 +103,9 @@ def score_histogram(db: Database, table: str, score: Score, all_scores: Sequence
         FROM ({rows_sql})
         GROUP BY ALL"""):
         if index is not None:
-            accepted[min(max(index, 0), bin_count - 1)] += accepted_count
-            rejected[min(max(index, 0), bin_count - 1)] += rejected_count
+            shown_bin = min(max(index, 0), bin_count - 1)  # -1 and `bin_count` are for values outside the edges.
+            accepted[shown_bin] += accepted_count
+            rejected[shown_bin] += rejected_count
         key = None if is_kept else index
         seconds_by_bin[key] = seconds_by_bin.get(key, 0) + seconds
 
@@ -132,7 +136,7 @@ def _bin_edges(db: Database, rows_sql: str, score: Score) -> list[float]:
     # The hash makes the sample the same in every run.
     sample_sql = f"FROM {rows_sql} WHERE hash(value, seconds) % {math.ceil(count / _QUANTILE_SAMPLE_ROWS)} = 0"
     quantile = db.value(f"SELECT quantile_disc(value, {_TAIL_QUANTILE})::DOUBLE {sample_sql}")
-    if quantile is not None and 0 < 2 * (quantile - low) < high - low:
+    if quantile is not None and 0 < 2 * (quantile - low) < high - low:  # The tail spans over half of the range.
         high = quantile
     if score.limit is not None:
         low, high = min(low, score.limit), max(high, score.limit)

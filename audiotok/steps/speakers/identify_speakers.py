@@ -57,7 +57,7 @@ class _SpeakerStep:
 
     def run(self) -> StageGroupResults:
         group = self._group
-        rejections = f"{group.name}_fault"
+        fault_column = f"{group.name}_fault"
         record_count = pc.count_distinct(self._records["position"]).as_py()
         for stage in group.inner_stages:
             self._runner.progress.add(stage.name, seen=record_count)
@@ -66,11 +66,11 @@ class _SpeakerStep:
         if group.amends:
             verdicts = pc.if_else(clips_to_group(self._records), None, verdicts)
         results = self._run_stage(group.embed, {"verdict": verdicts})
-        columns = {rejections: results.read([rejections])[rejections]}
+        columns = {fault_column: results.read([fault_column])[fault_column]}
         if group.compare:
-            compared, reference_columns = self._compare(group.compare, pc.coalesce(verdicts, columns[rejections]))
+            compared, reference_columns = self._compare(group.compare, pc.coalesce(verdicts, columns[fault_column]))
             columns["reference_content"] = reference_columns["reference_content"]
-            columns[rejections] = pc.coalesce(columns[rejections], reference_columns["bad_reference"])
+            columns[fault_column] = pc.coalesce(columns[fault_column], reference_columns["bad_reference"])
             results = evolve(
                 results,
                 files=(*results.files, *compared.files),

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# A short or noisy clip is less similar to its voice. So a clip needs this much less if most of its group has the name.
-# The parts of one clip may differ by as much. If they differ more, it has two voices, and gets the name of neither.
+# This is subtracted from `min_similarity`, for two purposes:
+# - A short or noisy clip is less similar to its voice. So the lower limit applies if most of its group has that voice.
+# - A clip whose `voice_consistency` is under the lower limit has two voices, and gets the name of neither.
 ALLOWANCE = 0.15
 RECORDING_DIGITS = 10  # how much of a recording's hash is in the names of its groups
 

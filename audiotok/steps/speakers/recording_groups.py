@@ -34,7 +34,7 @@ def clips_to_group(records: pa.Table) -> pa.ChunkedArray:
 
 
 def name_groups(records: pa.Table, group: SpeakerGroup, runner: StageRunner) -> dict[int, str]:
-    """Return the name of the group of each of the `clips_to_group` that has a stored embedding, by its row."""
+    """Return each clip's group name by row, for those of the `clips_to_group` that have a stored embedding."""
     stored = runner.find(group.embed, records["content"])
     has_embedding = pc.and_(stored["shard"].is_valid(), stored["reason"].is_null())
     rows = np.flatnonzero(pc.and_(clips_to_group(records), has_embedding))
