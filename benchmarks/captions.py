@@ -38,7 +38,7 @@ WORDS_PER_HOUR = 10_000
 
 
 class Benchmark:
-    """The corpora, and one store that all the measurements share, so that Whisper hears each recording once."""
+    """The corpora, and one store that all the measurements share, so Whisper transcribes a recording once."""
 
     def __init__(self, args: argparse.Namespace, root: Path) -> None:
         self._args = args
@@ -50,7 +50,8 @@ class Benchmark:
             book.save(root / f"books/{reader}.flac")
 
     def _short_sentences(self, reader: str) -> list[Sentence]:
-        return [one for one in self._all_sentences[reader] if len(one.samples) <= MAX_SENTENCE_SECONDS * RATE_HZ]
+        max_samples = MAX_SENTENCE_SECONDS * RATE_HZ
+        return [sentence for sentence in self._all_sentences[reader] if len(sentence.samples) <= max_samples]
 
     def _make_book(self, reader: str) -> Audiobook:
         """Make one reader's audiobook. The next reader supplies its introduction and its unread paragraph."""
@@ -75,8 +76,8 @@ class Benchmark:
         inexact = [clip for clip in clips if not self._book_of(clip).is_exact(clip)]
         for clip in inexact:
             print(f"  Not exact: {clip['id']}: {clip['captions']} for {self._book_of(clip).spoken_in(clip)}")
-        read = [one for book in self._books.values() for one in book.utterances if one.is_in_text]
-        read_words = sum(len(one.text.split()) for one in read)
+        read = [utterance for book in self._books.values() for utterance in book.utterances if utterance.is_in_text]
+        read_words = sum(len(utterance.text.split()) for utterance in read)
         kept_words = sum(len(clip["captions"][0].split()) for clip in clips)
         print(
             f"Known text, {len(read)} sentences: {len(clips) - len(inexact)} of {len(clips)} captions are exact. "
@@ -100,7 +101,7 @@ class Benchmark:
         )
 
     def sentences(self) -> None:
-        """Count the cuts that fall between two of the joined clips. A cut is where one new clip follows another."""
+        """Count the cuts that fall between two sentences of a book. A cut is where one clip follows another."""
         for label, cut in (("At pauses", {}), ("At sentences", {"sentences": True})):
             places: Counter[str] = Counter()
             for clip, next_clip in pairwise(self._cut("books", **cut)):
@@ -145,21 +146,20 @@ class Benchmark:
 
     def long(self) -> None:
         """Time the alignment of made-up books of 1 and 10 hours, in which a tenth of the words are misheard."""
-        all_text = " ".join(one.text for sentences in self._all_sentences.values() for one in sentences)
+        all_text = " ".join(sentence.text for sentences in self._all_sentences.values() for sentence in sentences)
         vocabulary = [word for word in all_text.lower().split() if word.isalpha()]
-        chance = random.Random(0)
+        rng = random.Random(0)
         for hours in (0.01, 1, 10):  # The first is only to compile the aligner.
-            sentences = [chance.choices(vocabulary, k=20) for _ in range(round(hours * WORDS_PER_HOUR / 20))]
+            sentences = [rng.choices(vocabulary, k=20) for _ in range(round(hours * WORDS_PER_HOUR / 20))]
             text = "\n\n".join(f"{' '.join(words).capitalize()}." for words in sentences)
-            heard = [
-                f" {word if chance.random() > 0.1 else chance.choice(vocabulary)}" for one in sentences for word in one
-            ]
-            pauses_ms = np.zeros(len(heard) + 1, np.int64)
+            true_words = [word for words in sentences for word in words]
+            transcribed_words = [f" {word if rng.random() > 0.1 else rng.choice(vocabulary)}" for word in true_words]
+            pauses_ms = np.zeros(len(transcribed_words) + 1, np.int64)
             start = time.perf_counter()
-            alignment = align_text(KnownText(text, "en"), heard, pauses_ms, "en")
+            alignment = align_text(KnownText(text, "en"), transcribed_words, pauses_ms, "en")
             seconds = time.perf_counter() - start
             tracemalloc.start()
-            align_text(KnownText(text, "en"), heard, pauses_ms, "en")
+            align_text(KnownText(text, "en"), transcribed_words, pauses_ms, "en")
             peak_mb = tracemalloc.get_traced_memory()[1] / 1e6
             tracemalloc.stop()
             if hours >= 1:

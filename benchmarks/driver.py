@@ -60,7 +60,7 @@ def make_recording(corpus: str, seed: int) -> np.ndarray:
 
 
 def write_corpus(folder: Path, clips: int) -> None:
-    """Write a table of this many clips, and any recordings that it lacks. `folder` has the corpus's name."""
+    """Write a table of this many clips, and any recordings that it lacks. `folder` is named after the corpus."""
     with (folder / "clips.csv").open("w") as table:
         table.write("file_name,text,start,end\n")
         for clip in range(clips):

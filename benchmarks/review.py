@@ -31,7 +31,7 @@ REPEATS = 7
 EDITS = 2000
 REJECTED_SHARE = 0.1
 PLUGIN = "import audiotok\naudiotok.register_stage('grade')(lambda samples: {'grade': len(samples) / 4000})"
-# A caption has 16 words, of which there are 20,000.
+# A caption has 16 words, from a vocabulary of 20,000.
 _CAPTION_SQL = "array_to_string(list_transform(range(16), lambda n: 'w' || hash(number, n) % 20000), ' ')"
 
 
@@ -54,6 +54,7 @@ def publish_large_version(folder: Path, clip_count: int) -> Version:
 
     store = Store(folder / "store")
     version = store.version()
+    # `grades` is the start of an SQL expression. It gives a grade from 2 to 5 if accepted, and under 2 if rejected.
     for table, count, grades in (("clips", clip_count, "2 + 3"), ("rejected", int(clip_count * REJECTED_SHARE), "2")):
         duckdb.execute(f"""
             CREATE OR REPLACE TABLE one_row AS FROM '{version.table(table)}';

@@ -81,7 +81,7 @@ class Benchmark:
         return conversations
 
     def _compare_cuts(self, folder: Path, conversations: dict[str, Conversation]) -> None:
-        """Print the mixed clips and the kept speech with no help, with `speakers`, and with the filter too."""
+        """Print, for each of four recipes, how many clips mix several voices and how much speech is kept."""
         stages = {"speaker": self._speaker}
         filters = {"where": {"voice_consistency": {"min": MIN_CONSISTENCY}}}
         recipes = {
@@ -137,11 +137,11 @@ class Benchmark:
 
     def _name_readers(self, folder: Path, min_example_seconds: float) -> None:
         readers = list(self._sentences)
-        rest = {}
+        rest = {}  # each reader's sentences, without the example
         for reader, sentences in self._sentences.items():
-            example = min((one for one in sentences if len(one) >= min_example_seconds * RATE_HZ), key=len)
+            example = min((samples for samples in sentences if len(samples) >= min_example_seconds * RATE_HZ), key=len)
             Conversation(example, []).save(folder / f"examples/{reader}.flac")
-            rest[reader] = [one for one in sentences if one is not example]
+            rest[reader] = [samples for samples in sentences if samples is not example]
             for index, sentence in enumerate(rest[reader]):
                 Conversation(sentence, []).save(folder / f"sentences/{reader}-{index}.flac")
         conversations = self._save_conversations(f"{folder.name}/recordings", rest, 2)

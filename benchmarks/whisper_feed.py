@@ -127,6 +127,7 @@ def count_launches(vocabulary: WhisperVocabulary, calls: list[tuple[str, Any]]) 
     def start(count: int) -> list[KVCache]:
         return search.start([window] * count, ["en"] * count, range(count))
 
+    # This fills the slots. Its count is not used: the counter only keeps the kernels from running.
     with LaunchCounter() as counter, patch.object(triton.JITFunction, "run", counter.launch_kernel):
         caches = start(MAX_SLOTS)
         for _ in range(8):

@@ -3,7 +3,7 @@
 store: store
 sources:
   - audio: recordings                       # a recording may have an .srt, .vtt or .rttm file next to it
-    cut: {min_seconds: 3, max_seconds: 20, speakers: true}   # one voice a clip
+    cut: {min_seconds: 3, max_seconds: 20, speakers: true}   # each clip has one speaker
 splits: {train: 0.98, val: 0.02}            # all clips of a recording go to the same split
 loudness: -23
 stages:

@@ -28,8 +28,9 @@ _K_WEIGHTING = (
 # Downsampling removes high frequencies, and that can raise the peak. So the peak is also measured at this rate.
 _LOW_RATE_HZ = 16_000
 
-_SIDE = 1.41  # The weight of a loudspeaker at the listener's side. The standard leaves out the LFE (bass) channel.
+_SIDE = 1.41  # The weight of a loudspeaker at the listener's side.
 # The weights for each number of channels, in the order of WAV, FLAC and FFmpeg. Any other number has weights of 1.
+# The LFE (bass) channel has the weight 0, because the standard leaves it out.
 _WEIGHTS = {
     4: (1, 1, _SIDE, _SIDE),  # left, right, two surround
     5: (1, 1, 1, _SIDE, _SIDE),  # left, right, centre, two surround

@@ -1,7 +1,7 @@
 """Read a short span of a long recording quickly, for listening.
 
-The stages decode a recording from its start, because after a seek a lossy format gives slightly other samples. A
-listener cannot hear that difference, and should not wait for an hour of audio to be decoded.
+The stages decode a recording from its start, because after a seek a lossy format gives slightly different samples.
+A listener cannot hear that difference, and should not wait for an hour of audio to be decoded.
 """
 
 import math
@@ -24,7 +24,7 @@ WARM_UP_SECONDS = 0.5  # A lossy decoder needs some audio before its output is r
 
 
 def read_for_listening(recording: AudioRef, start_s: float, end_s: float) -> tuple[Samples, int]:
-    """Return a span's mono samples and their rate. They end early if the recording does, and may be none.
+    """Return a span's mono samples and their rate. They end early if the recording does, and may be empty.
 
     Only the `channel` of the reference is used, and not its own span. Raise BadInput if the file cannot be decoded.
     """
@@ -41,6 +41,7 @@ def read_for_listening(recording: AudioRef, start_s: float, end_s: float) -> tup
 
 
 def _seek_with_libsndfile(file: BinaryIO, start_s: float, end_s: float) -> AudioBlock | None:
+    """Read the span after a seek. Return None if libsndfile cannot open the file or reach the span."""
     file.seek(0)
     with suppress(soundfile.LibsndfileError), soundfile.SoundFile(file) as sound_file:
         rate_hz = sound_file.samplerate

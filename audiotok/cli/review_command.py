@@ -30,6 +30,7 @@ def review(
 
     @lru_cache(1)
     def filters_as_of(_stat: files.FileStat) -> Any:
+        """Return the recipe's filters. The stat is only the cache's key, so a changed recipe is read again."""
         return load_recipe(uri).model_dump(include={"filters"})["filters"]
 
     def announce(url: str) -> None:

@@ -106,7 +106,10 @@ class Header:
         return matches[0] if matches else None
 
     def pick_reference(self, recipe_name: str | Literal[False] | None) -> str | None:
-        """Return the column of audio with which voices are compared. The recipe says False if there is none."""
+        """Return the column of reference audio, with which the speaker stage compares each row's voice.
+
+        `recipe_name` is the recipe's `columns.reference`. False means that the table has no such column.
+        """
         if recipe_name is None:
             return next(iter(self.find_all("reference")), None)
         return self.pick("reference", recipe_name) if recipe_name else None

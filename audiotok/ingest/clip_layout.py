@@ -67,6 +67,7 @@ class ClipLayout:
         # LJSpeech's two text columns are one caption: the normalised text, or the raw text if that is empty.
         self._use_last_text_only = self._is_ljspeech and recipe_columns.text is None
         self.speaker_column = header.pick("speaker", recipe_columns.speaker, *SPEAKER_NAMES)
+        # `group: speaker` needs no column of that name. The group is then the clip's speaker, however that is found.
         groups_by_found_speaker = source.is_split_by_speaker and not header.find_all("speaker")
         self.group_column = None if groups_by_found_speaker else header.pick("group", recipe_columns.group, "group")
         self.reference_column = header.pick_reference(recipe_columns.reference)

@@ -14,14 +14,14 @@ from attrs import frozen
 
 from audiotok.errors import AudiotokError
 
-FILE_HASH = "file_hash"  # In a run of a part of the work, each record has its `file_hash` in this column.
+FILE_HASH = "file_hash"  # In a run of one shard, this column of the records has the result of `file_hash`.
 MAX_SHARDS = 1_000_000
 
 
 def file_hash(uri: str | None, project_folder: str) -> int:
     """Return the hash that decides the shard of a file, or of a row that names no file.
 
-    A file inside `project_folder` is hashed by its relative path, so that it does not matter where that is mounted.
+    A file inside `project_folder` is hashed by its relative path, so the folder's mount point does not matter.
     """
     path = (uri or "").removeprefix(f"{project_folder}/")
     return xxhash.xxh32_intdigest(path.encode(errors="surrogatepass"))

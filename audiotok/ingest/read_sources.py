@@ -115,7 +115,7 @@ class IngestConfig:
     export_folders: Sequence[ExportFolder] = ()  # no row may name a file that an export would replace
     edits: Edits | None = None  # None unless there is at least one edit
     corpus_shard: CorpusShard | None = None  # Only this shard's records are kept. It is None in a whole run.
-    project_folder: str = ""  # the folder that holds the store, from which paths are hashed to find their shard
+    project_folder: str = ""  # the folder that holds the store; `file_hash` takes paths relative to it
     names_clip_ids: bool = False  # The recipe has edits, or conditions on ids.
 
     def skips(self, chunk: SourceChunk) -> bool:
@@ -123,6 +123,7 @@ class IngestConfig:
         if not self.corpus_shard or not chunk.container:
             return False
         # The id of a clip in a table's cell holds its row's number, which counts the rows of all the earlier files.
+        # Skipping a table would change the later ids, and the recipe would then name the wrong clips.
         if self.names_clip_ids and not archives.is_archive(chunk.container):
             return False
         return not self.corpus_shard.holds(file_hash(chunk.container, self.project_folder))

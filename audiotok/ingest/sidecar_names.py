@@ -28,7 +28,8 @@ class SidecarKind(NamedTuple):
     suffixes: tuple[str, ...]  # in lower case, with the preferred one first
     reason: str  # the reject reason of a recording whose file of this kind cannot be used
     plural: str  # what messages call such files
-    language_advice: str = "Keep only one of them."  # for a recording that has several languages; {} is the first
+    # The advice for a recording that has such files in several languages. `{}` stands for the first language.
+    language_advice: str = "Keep only one of them."
 
 
 SUBTITLES = SidecarKind(
@@ -68,7 +69,7 @@ class SidecarIndex:
 
     def __init__(self, folder: str, names: Iterable[str]) -> None:
         """Index each sidecar under each base that it may have."""
-        # Both have folded names as keys. A recording is listed with its suffix and without.
+        # The keys of both are names after `fold_name`. A recording is listed with its suffix and without.
         self._recording_spellings: dict[str, set[str]] = defaultdict(set)
         self._by_base: dict[str, list[SidecarName]] = defaultdict(list)
 
@@ -81,7 +82,7 @@ class SidecarIndex:
                 for base in (name, posixpath.splitext(name)[0]):
                     self._recording_spellings[fold_name(base)].add(_spelling(base))
         for name in sidecar_names:
-            for sidecar in _readings(folder, name):
+            for sidecar in _possible_parses(folder, name):
                 self._by_base[fold_name(sidecar.base)].append(sidecar)
                 # `talk.en.srt` is the English subtitles of `talk`, unless there is a recording named `talk.en`.
                 if fold_name(sidecar.base) in self._recording_spellings:
@@ -110,10 +111,10 @@ def index_by_folder(uris: Iterable[str]) -> dict[str, SidecarIndex]:
 
 
 def choose_sidecar(sidecars: list[SidecarName], kind: SidecarKind, language: str | None) -> SidecarName | None:
-    """Return the best of a recording's sidecars, or None if none is left by the wanted `language`.
+    """Return the best of a recording's sidecars, or None if the wanted `language` rules them all out.
 
-    With a language, a file in that language wins over a file with none in its name. Without, it is the other way round,
-    and BadInput is raised if the best files are in several languages.
+    If `language` is given, a file in that language wins over a file with no language in its name. If it is None, the
+    file with no language wins, and BadInput is raised if the best files are in several languages.
     """
     sidecars = [sidecar for sidecar in sidecars if not sidecar.is_ruled_out_by(language)]
     if not sidecars:
@@ -142,8 +143,8 @@ def choose_sidecar(sidecars: list[SidecarName], kind: SidecarKind, language: str
     return min(best, key=tie_break)
 
 
-def _readings(folder: str, name: str) -> Iterator[SidecarName]:
-    """Yield each way to read a sidecar's name: first with no tags, and then with one more tag each time."""
+def _possible_parses(folder: str, name: str) -> Iterator[SidecarName]:
+    """Yield each way to parse a sidecar's name: first with no tags, and then with one more tag each time."""
     base = posixpath.splitext(name)[0]
     language = None
     flags: tuple[str, ...] = ()

@@ -257,7 +257,9 @@ class TableReader(SourceReader, Generic[LayoutT]):
         record.uri, record.cell = self._locate_in_archive(record.uri, table_file)
 
     def _set_reference(self, record: Record, table_file: TableFile, layout: LayoutT, row: Row) -> None:
-        """Set the fields of a record that say where its row's reference is. A path starts where those of the audio do.
+        """Set the fields of a record that say where its row's reference audio is.
+
+        A relative path starts from the same folder as the audio's paths.
 
         This never rejects the record, because the column may mean something else to a recipe with no speaker stage.
         """
@@ -267,7 +269,8 @@ class TableReader(SourceReader, Generic[LayoutT]):
         elif cell is not None and (path := str(cell).strip()[:_MAX_PATH_CHARACTERS]):
             record.reference_uri = path
             with suppress(BadInput, ValueError):
-                uri = record.reference_uri = self._resolve_path(path, self._audio_roots[table_file])
+                uri = self._resolve_path(path, self._audio_roots[table_file])
+                record.reference_uri = uri  # This stays if the next line raises.
                 record.reference_uri, record.reference_cell = self._locate_in_archive(uri, table_file)
 
     def _locate_in_archive(self, uri: str, table_file: TableFile) -> tuple[str, str | None]:

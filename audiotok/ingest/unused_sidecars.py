@@ -31,7 +31,7 @@ def unused_beside_recordings(
 ) -> Iterator[tuple[str, str]]:
     """Yield the unused sidecars of recordings that are cut or, if `cut` is None, divided into windows.
 
-    A sidecar is used if it is in `used_uris`. Subtitles that the recipe's `subtitles` key rules out are left out.
+    A sidecar is used if it is in `used_uris`. Subtitles that the recipe's `subtitles` key rules out get no warning.
     """
     for path, cell in recordings:
         for text in finder.find_all(path, cell, TEXT):

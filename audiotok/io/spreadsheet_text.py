@@ -8,7 +8,7 @@ _CONVERTED = re.compile(
     rf"[\W_]*\d[\d\W_]*(e[+-]?\d+|[ap]m)?|true|false|{_MONTH}[ ./-]+\d[\d ,./-]*|\d+[ ./-]+{_MONTH}[\d ,./-]*",
     re.IGNORECASE,
 )
-_MAX_CONVERTED_CHARACTERS = 100
+_MAX_CONVERTED_CHARACTERS = 100  # A longer text is not matched against `_CONVERTED`.
 
 
 def could_be_formula(text: str) -> bool:

@@ -39,7 +39,10 @@ def check_key(key: object, known: Collection[str]) -> None:
 
 
 def parse_yaml_text(section: Any, example: str) -> Any:
-    """Read a section that is given as text, as in a command's `--option select={...}`. Return any other unchanged."""
+    """Parse a section that is given as YAML text, as in a command's `--option select={...}`.
+
+    A section that is not text is returned unchanged. `example` is a valid section, for the error's message.
+    """
     if not isinstance(section, str):
         return section
     try:

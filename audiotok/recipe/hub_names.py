@@ -37,7 +37,10 @@ def _resolve_in_recipe_folder(path_or_name: str, info: ValidationInfo) -> str:
 
 
 def _resolve_graph(path_or_name: str, info: ValidationInfo) -> str:
-    """Resolve a model that may also be a file on the hub. It is a path if its first folder exists."""
+    """Resolve the name of an ONNX model, which may be a file on the hub, as in "owner/name/model.onnx".
+
+    Such a name is a local path instead if the recipe's folder has an entry called "owner".
+    """
     first_folder = files.absolute(path_or_name.partition("/")[0], recipe_folder(info))
     if _GRAPH_ON_HUB.fullmatch(path_or_name) and not os.path.exists(first_folder):
         return path_or_name

@@ -8,7 +8,7 @@ from audiotok.recipe import Name, Settings, parse_yaml_text
 from audiotok.recipe.conditions import Where
 from audiotok.recipe.pair_settings import Better
 
-# The most minutes for every value of a column, or for each of the values that are listed.
+# A limit in minutes on the clips that share a column's value. It is one number for all values, or `{value: minutes}`.
 Cap = PositiveFloat | Annotated[dict[Name, NonNegativeFloat], Field(min_length=1)]
 
 

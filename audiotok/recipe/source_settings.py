@@ -162,7 +162,7 @@ class Source(TableSettings):
 
     @property
     def is_split_by_speaker(self) -> bool:
-        """Return True if a clip's group is its speaker, even where a later step is what finds the speaker."""
+        """Return True if all clips of one speaker go to the same split. The speaker may be found by a later step."""
         return normalize_name(self.columns.group or "") == "speaker"
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Run one job of submit.sh. A task of an array gets RECIPE ONLY SHARDS, and the job that publishes gets only RECIPE.
+# Run one job of submit.sh. A task of an array gets three arguments: the recipe, `cpu` or `gpu`, and the number of
+# shards. The job that publishes gets only the recipe.
 #
 # The number of shards is an argument, and not the array's size, so that you can submit a few failed tasks again.
 #SBATCH --requeue

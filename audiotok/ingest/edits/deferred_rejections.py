@@ -2,6 +2,8 @@
 
 Edits come before filters. But a clip's final id is known only after the probe and the cut step, which a rejected record
 never reaches. So its rejection waits in the column `DEFERRED_VERDICT`, until the edit step decides whether it stands.
+
+A record's `verdict` is its rejection, or null. A *span* is the `@START-END` at the end of a cut clip's id.
 """
 
 import pyarrow as pa
@@ -18,7 +20,7 @@ _POSSIBLE_IDS_SQL = "id, source || '/' || folder || id[length(source) + 1:], id 
 
 
 def recording_ids(ids: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return the ids without their spans, and with their accents in the form that edits have."""
+    """Return the ids without their spans, in Unicode's NFC form, which the edits' ids also have."""
     return pc.replace_substring_regex(pc.utf8_normalize(ids, "NFC"), SPAN_SUFFIX.pattern, "")
 
 
@@ -28,7 +30,10 @@ def edited_recordings(edits: Edits) -> pa.Array:
 
 
 def defer_rejections(records: pa.Table, edited: pa.Array) -> pa.Table:
-    """Move the `verdict` of the records that may be `edited` to `DEFERRED_VERDICT`, unless their row is unreadable."""
+    """Move the `verdict` of each record that an edit may name to `DEFERRED_VERDICT`, unless its row is unreadable.
+
+    `edited` is the result of `edited_recordings`.
+    """
     may_be_edited = pa.repeat(False, len(records))
     for ids in select_in_memory(_POSSIBLE_IDS_SQL, records).columns:
         may_be_edited = pc.or_(may_be_edited, pc.is_in(recording_ids(ids), edited))

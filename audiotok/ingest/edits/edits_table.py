@@ -23,8 +23,8 @@ _GIT_CONFLICT = re.compile(r"<{7} |>{7} ")
 @dataclass
 class TableRow:
     line: int  # the number of its first line in the file, or 0 if it is new
-    cells: dict[str, str]  # by normalised column name, still escaped
-    text: str | None = None  # as the file has it, or None once a cell has changed
+    cells: dict[str, str]  # by normalised column name, with any apostrophe that `escape_cell` added
+    text: str | None = None  # the whole row as the file has it, or None once a cell has changed
 
 
 class EditsTable:
@@ -35,12 +35,12 @@ class EditsTable:
         self._uri = uri
         lines = io.StringIO(text if text.strip() else f"{','.join(COLUMNS)}\n", newline="").readlines()
         header_index, self._delimiter = self._find_header(lines)
-        self._title = "".join(lines[:header_index])
+        self._title = "".join(lines[:header_index])  # any lines above the header
         self._header = lines[header_index].rstrip("\r\n")
         self._line_end = lines[header_index].removeprefix(self._header) or "\n"
-        self.names = [normalize_name(name) for name in self._split(self._header, self._delimiter)]
-        # A spreadsheet may add columns with no name.
-        self.names = [name or f"#{index}" for index, name in enumerate(self.names)]
+        names = map(normalize_name, self._split(self._header, self._delimiter))
+        # A spreadsheet may add columns with no name. Each is called "#INDEX" here.
+        self.names = [name or f"#{index}" for index, name in enumerate(names)]
         if repeated := [name for name in self.names if self.names.count(name) > 1]:
             raise AudiotokError(f"{uri} has two columns named {short_repr(repeated[0])}. Remove one of them.")
         self.rows = list(self._parse_rows(lines, header_index + 1))
@@ -50,6 +50,7 @@ class EditsTable:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
     def _find_header(self, lines: list[str]) -> tuple[int, str]:
+        """Return the index of the first line that has a cell `id`, and that line's delimiter."""
         for index, line in enumerate(lines[:MAX_TITLE_ROWS]):
             for delimiter in DELIMITERS:
                 if len(line) < csv.field_size_limit() and "id" in map(normalize_name, self._split(line, delimiter)):

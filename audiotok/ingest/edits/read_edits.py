@@ -28,7 +28,7 @@ KEEP = "keep"
 _NOTE_COLUMNS = ("note", "notes", "comment", "comments")  # These are for people, and get no warning.
 _SPREADSHEET_ERROR = re.compile(r"#(NAME\?|VALUE!|REF!|DIV/0!|NUM!|N/A|NULL!|ERROR!)|Err:\d{3}")
 _SPAN = re.compile(r"@(?P<start>\d{1,9}(\.\d*)?)-(?P<end>\d{1,9}(\.\d*)?)$")
-_FILE_KIND = SidecarKind((), "bad_edits", "edits")
+_FILE_KIND = SidecarKind((), "bad_edits", "edits")  # The edits file is no sidecar, but is decoded like one.
 
 
 class Edit(NamedTuple):
@@ -82,7 +82,7 @@ def read_edits(uri: str) -> Edits:
 
 
 def read_content(uri: str) -> bytes:
-    """Return the bytes of a delimited edits file, or none if it does not exist."""
+    """Return the bytes of a delimited edits file, which are empty if it does not exist."""
     if files.path_type(uri) == "directory":
         raise AudiotokError(f"{uri} is a folder. `edits` should name a file, such as edits.csv.")
     try:
@@ -93,6 +93,7 @@ def read_content(uri: str) -> bytes:
 
 
 def parse_table(content: bytes, uri: str) -> EditsTable:
+    """Decode and parse the bytes of a delimited edits file. `uri` is only for messages."""
     if len(content) > MAX_SIDECAR_BYTES:
         raise AudiotokError(f"{uri} is past the limit of {MAX_SIDECAR_BYTES >> 20} MiB.")
     try:

@@ -32,7 +32,7 @@ class CellChange(NamedTuple):
 
 
 class EditConflict(AudiotokError):
-    """Someone else has changed the very cell that a change is for."""
+    """Someone else has changed a cell since the author of this change last saw it."""
 
 
 def save_changes(uri: str, changes: Sequence[CellChange]) -> None:
@@ -54,7 +54,10 @@ def save_changes(uri: str, changes: Sequence[CellChange]) -> None:
 
 @contextmanager
 def _locked_folder(uri: str) -> Iterator[None]:
-    """Keep out other audiotok processes. The folder is locked, since the file is replaced. S3 has no such lock."""
+    """Lock a file's folder against other audiotok processes. On S3, which has no such lock, do nothing.
+
+    A lock on the file itself would be lost when the file is replaced.
+    """
     if files.is_remote(uri):
         yield
         return

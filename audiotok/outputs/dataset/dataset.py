@@ -86,8 +86,8 @@ class Dataset:
     """The clips of one version, as a sequence of dicts in the order of the version's table.
 
     It holds no file open, so it can be pickled and forked. The attribute `version` is the version's number, and
-    `splits` maps each of the version's splits to its number of clips. `left_out` counts the clips that a selection
-    left out, by its key.
+    `splits` maps each of the version's splits to its number of clips. `left_out` maps each key of `select` to the
+    number of clips that it left out.
     """
 
     def __init__(

@@ -101,7 +101,7 @@ class Export(Settings, ABC):
     select: Selection | None = None  # the clips to export, if not all
 
     format_revision: ClassVar[int] = 1  # Raise this when folders that were written earlier should be written again.
-    # Options that earlier releases lacked. They count only if they are set, so older folders stay up to date.
+    # Options that earlier releases lacked. They are in the identity only if set, so older folders stay up to date.
     added_options: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -251,8 +251,9 @@ class Export(Settings, ABC):
         with open_selected_version(version, selected) as view:
             layout_details = self.write(view, folder)
         summary = layout_details["summary"]
-        summary = summary | {"left_out": selected.left_out | summary.get("left_out", {})}
-        return layout_details | {"summary": with_warnings(summary, summary.get("warning"), *selected.warnings)}
+        left_out = selected.left_out | summary.get("left_out", {})
+        summary = with_warnings(summary | {"left_out": left_out}, summary.get("warning"), *selected.warnings)
+        return layout_details | {"summary": summary}
 
     def outcome(self, version: Version, summary: dict[str, Any], *, written: bool) -> dict[str, Any]:
         """Return this export's item in the run's summary: `format`, `to`, `written` and the keys of `summary`.

@@ -82,7 +82,7 @@ def write_dataset_card(
 
 
 def _to_yaml_key(key: str) -> str:
-    """Return a key of the header. It is quoted unless it is too long to be one of YAML's own words, such as `null`."""
+    """Return a key as YAML. Only a lower-case word that is longer than `null`, `false` and their like is unquoted."""
     return key if re.fullmatch(r"[a-z][a-z_]{5,}", key) else _to_yaml(key)
 
 

@@ -15,13 +15,13 @@ from audiotok.outputs.exports.audio.write_clips import ClipAudio, clip_file_stem
 AUDIO_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 # `datasets` reads this from the file's schema, and infers the type of every other column.
 SCHEMA_METADATA = {"huggingface": json.dumps({"info": {"features": {"audio": {"_type": "Audio"}}}})}
-MAX_FILE_AUDIO_BYTES = 500e6  # counted as 16-bit samples, before compression
+MAX_FILE_AUDIO_BYTES = 500e6  # in one Parquet file, counted as 16-bit samples, before compression
 
 _MAX_CELL_BYTES = 1 << 30  # A row group's cells must together stay under Parquet's limit of 2 GiB.
 
 
 def describe_row_audio(clip: Clip) -> ClipAudio:
-    """Return the description of a clip's audio, whose fields the clip has under `audio`."""
+    """Rebuild the `ClipAudio` in a row's `audio`, which became a plain list when the row passed through JSON."""
     return ClipAudio(*clip["audio"])
 
 

@@ -20,7 +20,7 @@ _PATH_OF_FILE = re.compile(_ROOT + r"[^\n]*\.[A-Za-z][A-Za-z0-9]{0,6}")
 
 
 class LocalPathRemover:
-    """The editor of an export's clips, which counts the values that it changes."""
+    """A remover of absolute paths from an export's clips, which counts the values that it changes."""
 
     def __init__(self) -> None:
         self._counts_by_column: Counter[str] = Counter()
@@ -34,7 +34,7 @@ class LocalPathRemover:
         clip = clip | {"extras": json.dumps(extras), "speaker": self._shorten("speaker", clip["speaker"])}
 
         source, _, audio_name = clip["id"].partition("/")
-        # If a source has tables in several folders, the table's folder may come before the path.
+        # If a source has tables in several folders, the table's folder may come before the path, which gives "//".
         if _STARTS_WITH_ROOT.match(audio_name) or "//" in audio_name:
             with_slashes = clip["id"].replace("\\", "\\/")  # `clip_file_stem` keeps what follows the last slash.
             clip["id"] = f"{source}/{clip_file_stem(with_slashes)}"

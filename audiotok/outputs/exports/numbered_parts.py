@@ -86,7 +86,7 @@ def changed_parts(
     weigh: Callable[[Any], float] = lambda _row: 1,
     digits: int = 5,
 ) -> Iterator[ChangedPart]:
-    """Add each part to the export, and yield those that cannot be kept. See `write_parts` for the arguments."""
+    """Add each part to the export, and yield those that are new or changed. See `write_parts` for the arguments."""
     for part in _group_into_parts(rows, size, weigh, digits):
         name = part.stem + suffix
         signature = digest_of(settings, part.hash.hexdigest())

@@ -133,6 +133,7 @@ class ParquetExport(Export):
             return
         for clip in version.rows("clips", [*names, "cell", "content", "sample_rate"]):
             audio = describe_clip_audio(version, clip, clip["sample_rate"], "flac")
+            # `audio_signature` is never written. It is part of the row so that the file's signature depends on it.
             yield path_remover.without_paths(clip) | {"audio": audio, "audio_signature": audio.signature}
 
     def _weigh_audio(self, clip: Clip) -> float:
@@ -250,7 +251,7 @@ def _read_row_groups(clips: Iterator[Clip], array_reader: ArrayReader) -> Iterat
         arrays = {name: array_reader.of(clip, name) for name in array_reader.columns}
         row_group.append((clip, arrays))
         group_bytes += sum(array.nbytes for array in arrays.values())
-        if isinstance(clip["audio"], dict):
+        if isinstance(clip["audio"], dict):  # The audio is embedded.
             group_bytes += len(clip["audio"]["bytes"])
         if len(row_group) == ROW_GROUP_CLIPS or group_bytes >= ROW_GROUP_BYTES:
             yield row_group

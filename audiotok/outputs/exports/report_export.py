@@ -91,7 +91,7 @@ class ReportExport(Export):
         return {"summary": {"file": "report.html"}}
 
     def _recent_destinations(self, version: Version) -> list[str]:
-        """Return the destinations of this version's report and the previous one's. They differ if `to` has a number."""
+        """Return where this version's report and the previous one's go. They differ if `to` has "{version}"."""
         return [self.destination(version), self.to.replace("{version}", str(version.number - 1))]
 
     @property

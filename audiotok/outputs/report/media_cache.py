@@ -1,7 +1,8 @@
 """Reuse the audio and spectrograms of an earlier report, since decoding tokens takes most of a report's time.
 
-The earlier page itself is the cache. Its footer has an index, which maps a key for everything that a `data:` URL was
-made from to a hash of that URL. So a URL that was edited or damaged is not found, and is made again.
+The earlier page itself is the cache. Its footer has an index, with a `KEY:HASH` entry for each `data:` URL. KEY is a
+hash of everything that the URL was made from, and HASH is a hash of the URL itself. So a URL that was edited or damaged
+is not found, and is made again.
 """
 
 import re

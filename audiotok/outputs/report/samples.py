@@ -116,7 +116,8 @@ class ReportSampler:
             return self.media.get_or_make(inputs, lambda: _encode_if_any(read_samples(), encode))
 
         original_url = make_url("original", mp3_data_url)
-        return original_url, None if self._has_stored_mel(clip) else make_url("mel", _fallback_mel_url)
+        mel_url = None if self._has_stored_mel(clip) else make_url("mel", _fallback_mel_url)
+        return original_url, mel_url
 
     def _verified_reference(self, recording: dict[str, Any]) -> AudioRef | None:
         """Return a reference to a clip's audio, or None if its file is gone or has changed.

@@ -47,11 +47,11 @@ class ClipPlayer:
         margin = CONTEXT_SECONDS if with_context else 0
         start_s = clip["start_s"] or 0
         end_s = min(clip["end_s"] or float("inf"), start_s + MAX_SECONDS)
-        channel = _CHANNEL_IN_ID.search(clip["id"])
+        channel_match = _CHANNEL_IN_ID.search(clip["id"])  # A version records a clip's channel only in its id.
+        channel = int(channel_match[1]) if channel_match else None
         try:
             stat = files.stat(clip["audio"])
-            # A table may select channel 0 of a mono file, which is the same as selecting none.
-            recording = AudioRef(clip["audio"], stat, clip["cell"], channel=int(channel[1]) if channel else None)
+            recording = AudioRef(clip["audio"], stat, clip["cell"], channel=channel)
             samples, rate_hz = read_for_listening(recording, max(start_s - margin, 0), end_s + margin)
         except BadInput as error:
             raise AudiotokError(f"{clip['audio']} cannot be played: {error.detail}.") from error

@@ -1,7 +1,8 @@
-"""Search, filter and sort the accepted and the rejected clips of one version, with the edits file laid over them.
+"""Search, filter and sort the accepted and the rejected clips of one version, as the edits file changes them.
 
-A version is one published state of a dataset. An edit is *pending* if the file and the version differ in it. A clip's
-`position` is its number in this index, and is all by which the page can ask for audio.
+A version is one published state of a dataset. An edit is *pending* if it was added, changed or removed since the
+version was published. A clip's `position` is its number in this index. The page asks for audio only by position, so it
+cannot name a file.
 """
 
 import threading
@@ -28,7 +29,8 @@ MAX_LISTED_VALUES = 500  # of one column, for the page's menus
 MEMORY_LIMIT = "4GB"  # Past this, DuckDB keeps part of the index on disk.
 
 _EDITS_SCHEMA = pa.schema({"id": pa.string(), **dict.fromkeys(Edit._fields, pa.string()), "is_pending": pa.bool_()})
-# Each clip with its own edit and its recording's. They are joined by a hash of the id, which is quicker than by the id.
+# Each clip with its `own` edit, and the edit of its `whole` recording. An edit with a text applies only to its own id.
+# The joins use a hash of the id, which is quicker than the id itself.
 _EDITED_CLIPS_SQL = """
     SELECT
         clips.*,
@@ -98,7 +100,7 @@ class ClipIndex:
         offset = sum(version.manifest["clips"].values())
         rejected_table = "rejected" if self.has_rejected_audio else "ledger"
         rejected_sql = f"SELECT position + {offset} AS position, {', '.join(shared_columns)}, {rejection} FROM others"
-        if not self.has_rejected_audio:  # audiotok 0.1 kept only the ledger, which has no audio's location.
+        if not self.has_rejected_audio:  # audiotok 0.1 kept only the ledger, which does not say where audio is.
             source_names = [sql_literal(source) for source in version.manifest["constants"]]
             rejected_sql = f"""
                 SELECT
@@ -131,7 +133,7 @@ class ClipIndex:
         return local_copy(uri, files.stat(uri))
 
     def show_edits(self, edits: Mapping[str, Edit]) -> None:
-        """Lay these edits, which are given by id, over the clips in place of the earlier ones."""
+        """Show the clips with these edits, which are given by id, in place of the earlier edits."""
         with self._lock:
             if edits is self._edits:
                 return
@@ -205,7 +207,7 @@ class ClipIndex:
     def clips_of_speaker(self, speaker: str) -> list[tuple[str, str | None]]:
         """Return the id of each clip of a speaker, and the speaker that its own edit gives.
 
-        A stretch that `cut` rejected is left out, because an edit would turn it into a clip.
+        A span that `cut` rejected, which has a start and no `rms`, is left out. An edit would turn it into a clip.
         """
         query = """
             SELECT id, own_speaker FROM edited_clips

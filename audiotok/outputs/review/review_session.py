@@ -1,4 +1,4 @@
-"""What the review page can ask and do, for one store and its edits file. Each method returns data for JSON."""
+"""Answer the review page's requests, for one store and its edits file. `server.py` connects them to HTTP."""
 
 import math
 import tempfile
@@ -112,9 +112,9 @@ class ReviewSession:
         uri = self._config.edits_uri
         if not uri:
             return "To edit clips, add `edits: edits.csv` to the recipe, and start this page again."
-        return (
-            None if is_delimited(uri) else f"This page cannot change {uri}. Save it as CSV, and name that in `edits`."
-        )
+        if not is_delimited(uri):
+            return f"This page cannot change {uri}. Save it as CSV, and name that in `edits`."
+        return None
 
     def search(self, query: ClipQuery) -> dict[str, Any]:
         index = self._index_with_edits()
@@ -158,13 +158,13 @@ class ReviewSession:
 
 
 def _describe_clip(index: ClipIndex, clip: dict[str, Any]) -> dict[str, Any]:
-    """Return what the page shows of a clip. That has no path."""
+    """Return what the page shows of a clip, which leaves out the location of its audio."""
     captions = [clip["own_text"]] if clip["own_text"] else clip["captions"]
     model_labelled = index.version.column("model_labelled")
     is_model_labelled = bool(model_labelled and clip[model_labelled.in_records] and not clip["own_text"])
     if is_model_labelled and not captions and clip["transcript"]:  # It was rejected before it got its caption.
         captions = [clip["transcript"]]
-    compares = captions and clip["transcript"] is not None
+    has_both_texts = captions and clip["transcript"] is not None
     return {name: clip[name] for name in _COPIED_FIELDS} | {
         "captions": captions,
         "speaker": clip["current_speaker"],
@@ -174,7 +174,7 @@ def _describe_clip(index: ClipIndex, clip: dict[str, Any]) -> dict[str, Any]:
         "detail": clip["reject_detail"],
         "scores": [value if value is not None and math.isfinite(value) else None for value in clip["scores"]],
         "is_model_labelled": is_model_labelled,
-        "differences": mark_differences(captions[0], clip["transcript"]) if compares else None,
+        "differences": mark_differences(captions[0], clip["transcript"]) if has_both_texts else None,
         "has_audio": bool(clip["audio"]),
         "has_tokens": bool(clip["tokens_at"]),
     }

@@ -1,7 +1,7 @@
 """Serve the review page on 127.0.0.1, to that page alone.
 
-Any website that the user visits can make the browser send requests to this machine. So a request is refused unless it
-names this machine as its host, and the browser does not say that another site caused it.
+Any website that the user visits can make the browser send requests to this machine. So a request is refused if its Host
+header is not this machine, or if the browser says that another site caused it.
 """
 
 import socket

@@ -14,18 +14,24 @@ MarkedText = list[tuple[str, bool]]  # the pieces of a text, each with True if t
 
 def mark_differences(caption: str, transcript: str) -> tuple[MarkedText, MarkedText]:
     """Return both texts in pieces. Joining a text's pieces gives that text again."""
-    pieces = [_WORD.split(text) for text in (caption, transcript)]  # The words are at the odd indices.
-    words = [[_plain(word) for word in own[1::2][:MAX_COMPARED_WORDS]] for own in pieces]
-    differing = [set(range(len(own))) for own in words]
-    matcher = SequenceMatcher(None, words[0], words[1], autojunk=False)
+    caption_pieces = _WORD.split(caption)
+    transcript_pieces = _WORD.split(transcript)
+    caption_words = _normalized_words(caption_pieces)
+    transcript_words = _normalized_words(transcript_pieces)
+
+    # These are indices of words. Every word starts in its set, and those that match are taken out.
+    only_in_caption = set(range(len(caption_words)))
+    only_in_transcript = set(range(len(transcript_words)))
+    matcher = SequenceMatcher(None, caption_words, transcript_words, autojunk=False)
     for caption_start, transcript_start, length in matcher.get_matching_blocks():
-        differing[0] -= set(range(caption_start, caption_start + length))
-        differing[1] -= set(range(transcript_start, transcript_start + length))
-    return _marked(pieces[0], differing[0]), _marked(pieces[1], differing[1])
+        only_in_caption -= set(range(caption_start, caption_start + length))
+        only_in_transcript -= set(range(transcript_start, transcript_start + length))
+    return _marked(caption_pieces, only_in_caption), _marked(transcript_pieces, only_in_transcript)
 
 
-def _plain(word: str) -> str:
-    return regex.sub(r"\W", "", word.casefold())
+def _normalized_words(pieces: list[str]) -> list[str]:
+    """Return the words to compare, without case or punctuation. They are the pieces at the odd indices."""
+    return [regex.sub(r"\W", "", word.casefold()) for word in pieces[1::2][:MAX_COMPARED_WORDS]]
 
 
 def _marked(pieces: list[str], differing_words: set[int]) -> MarkedText:

@@ -1,7 +1,7 @@
 """Write an export's numbered files, such as tars, when each row includes its clip's audio.
 
-A *part* is one such file. The clips of one recording may be spread over many parts. So the clips of many parts are
-first written to temporary files together, for which each recording is decoded only once.
+A *part* is one such file. The clips of one recording may be spread over many parts, so parts are written in batches.
+All the clips of a batch first go to temporary files. That way a recording is decoded only once for each batch.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -152,7 +152,7 @@ def _max_sample_bytes(seconds: float, rate_hz: int, codec_stage: dict[str, Any],
 
 
 def _parse_sample(row: list[Any]) -> _TarSample:
-    """Return the sample that became this plain list when it passed through JSON."""
+    """Rebuild a `_TarSample` from the plain list that it became when it passed through JSON."""
     audio_fields, *other_fields = row
     return _TarSample(ClipAudio(*audio_fields), *other_fields)
 

@@ -77,7 +77,7 @@ class ClipAudio(NamedTuple):
 
 
 def describe_clip_audio(version: Version, clip: dict[str, Any], rate_hz: int, format: str) -> ClipAudio:
-    """Return the description of a clip's audio file, which has the recipe's loudness."""
+    """Return where a clip's audio is, and how to write it. The gain is that of the recipe's `loudness`, if any."""
     gain_column = version.gain  # None unless the recipe normalizes loudness
     return ClipAudio(
         id=clip["id"],

@@ -61,7 +61,7 @@ export async function showView() {
   await showHistogram(byId("score").value);
 }
 
-// Fetch the view's page of clips. Select the clip that the view names, or else the one at `index`, which may be -1.
+// Fetch the view's page of clips. Select the clip that the view names, or else the one at `index` (-1 is the last).
 export async function loadClips(index = 0, play = false) {
   const { view } = state;
   const ownCount = ++searchCount;

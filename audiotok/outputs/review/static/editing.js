@@ -15,6 +15,7 @@ async function save(path, body) {
   }
 }
 
+// Put saved changes on the undo stack, and tell the user.
 function remember(changes, message) {
   undoStack.push(changes);
   byId("undo").disabled = false;

@@ -47,6 +47,7 @@ export async function showHistogram(score) {
   showTrial();
 }
 
+// Show what the limit that the slider points at would keep.
 function showTrial() {
   const { edges, bound } = histogram;
   const edge = Number(byId("trial").value);
