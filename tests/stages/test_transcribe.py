@@ -40,9 +40,8 @@ def talks(corpus, tiny_whisper):
 
 
 @torch.inference_mode()
-@pytest.mark.parametrize(("seconds", "step"), [(29.5, 10), (3, 1)])
-def test_networks_equal_transformers_where_no_padding_is_thinned(tiny_whisper, monkeypatch, seconds, step):
-    monkeypatch.setattr(whisper, "PADDING_STRIDE", step)
+@pytest.mark.parametrize(("seconds", "exact"), [(29.5, False), (3, True)])
+def test_networks_equal_transformers_where_no_padding_is_thinned(tiny_whisper, seconds, exact):
     model, samples = transformers.WhisperForConditionalGeneration.from_pretrained(tiny_whisper), voice("a", seconds)
     features = transformers.WhisperFeatureExtractor()(samples, sampling_rate=16_000, return_tensors="pt").input_features
     with whisper_features([np.pad(samples, (0, WINDOW_SAMPLES - len(samples)))], 80) as ours:
@@ -51,7 +50,7 @@ def test_networks_equal_transformers_where_no_padding_is_thinned(tiny_whisper, m
     network = whisper.Whisper(
         Weights("", {n: lambda t=t: t for n, t in model.state_dict().items()}, "cpu"), model.config
     )
-    heard = network.encode(features[0].T, len(samples) // 160)
+    heard = network.encode(features[0].T, len(samples) // 160, exact)
     logits = torch.cat([network.step([heard], [token]) for token in tokens])
     torch.testing.assert_close(
         logits, model(features, decoder_input_ids=torch.tensor([tokens])).logits[0], atol=1e-3, rtol=0

@@ -70,6 +70,8 @@ def pack_windows(windows: Sequence[LogMel], position_count: int, stride: int, de
 
 def _choose_positions(position_count: int, audio_frames: int, stride: int) -> tuple[NDArray[np.int64], int]:
     """Return the positions of a window that the encoder keeps, and how many of the first ones are dense."""
+    if stride == 1:
+        return np.arange(position_count), position_count
     audio_positions = math.ceil(audio_frames / FRAMES_PER_POSITION)
     sparse_count = max(position_count - audio_positions - DENSE_PADDING_POSITIONS, 0) // stride
     dense_count = position_count - sparse_count * stride
