@@ -14,6 +14,7 @@ from audiotok.ingest.edits.read_edits import Edit, read_edits
 from audiotok.ingest.edits.save_edits import CellChange, save_changes
 from audiotok.io import files
 from audiotok.outputs.exports.output_folder import ForeignFileError
+from audiotok.outputs.report.page import render_report
 from audiotok.pipeline import direct
 from audiotok.store.garbage_collection import collect_garbage
 from audiotok.store.history import roll_back
@@ -94,6 +95,7 @@ class History:
         self.rows, self.names = {}, (f"{at}.wav" for at in itertools.count())
         self.keys = {key: self.chance.choice(choices) for key, choices in CHOICES.items()}
         self.versions = {}  # each number's digest, which must never change
+        self.report = b""  # the previous step's page, whose audio the next page reuses
         corpus.clip("anchor.wav", 0.2)
         corpus.clip("raw/anchor.wav", 1)
         (corpus.root / "raw/anchor.srt").write_text("1\n00:00:00,000 --> 00:00:00,900\nalways\n")
@@ -349,6 +351,8 @@ class History:
             assert edit.text is None or clip["captions"] == [edit.text]
             assert edit.speaker in (None, clip["speaker"])
         assert self.exported("out") == self.exported("clean-out")
+        self.report = render_report(store.version(), earlier_page=self.report)
+        assert self.report == render_report(store.version())
         assert verify_store(store, audiotok.open_dataset(store.uri).version)["problems"] == []
         for version in filter(None, map(store.version_if_intact, store.numbers())):
             assert self.versions.setdefault(version.number, version.manifest["digest"]) == version.manifest["digest"]
