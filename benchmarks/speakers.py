@@ -1,8 +1,8 @@
 """Measure how well clips are kept to one voice and named, and how fast. Speeds are for one core.
 
-Usage: python -m benchmarks.speakers DATA [--model FILE] [--only NAME ...] [--tuning]
+Usage: python -m benchmarks.speakers DATA --model FILE [--only NAME ...] [--tuning]
 
-DATA has the folders speech, conversation and sounds. `--model` is the speaker-embedding model, if not the default.
+DATA has the folders speech, conversation and sounds. `--model` is the speaker-embedding model. Only `speed` needs it.
 Half of LibriSpeech's readers were used to choose audiotok's thresholds. They are left out, unless `--tuning` is given,
 which uses only them.
 """

@@ -76,10 +76,10 @@ def measure_whisper(clips: Clips, texts: list[str], args: argparse.Namespace) ->
     """Compare transcription with transformers' `generate` on one clip at a time."""
     checkpoint = find_whisper(args.model)
     folder = checkpoint.folder()
-    transcriber = Transcriber(checkpoint, "en", "cpu")
-    generate = whisper_generate(folder, language="en", task="transcribe")
+    transcriber = Transcriber(checkpoint, "en", args.device)
+    generate = whisper_generate(folder, args.device, language="en", task="transcribe")
     times, transcripts = time_methods(
-        split_into_batches(clips, 32),
+        split_into_batches(clips, 32 if args.device == "cpu" else 512),
         theirs=lambda batch: [generate(clip) for clip in batch],
         ours=lambda batch: [result.text for result in transcriber.transcribe([clip] for clip in batch)],
     )
@@ -217,6 +217,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sounds", type=Path, help="a folder of audio without speech, with a metadata.csv")
     parser.add_argument("--model", default="openai/whisper-base")
+    parser.add_argument("--device", default="cpu", help="where `whisper` runs, such as cuda:0")
     parser.add_argument("--every", type=int, default=1, help="take every Nth clip")
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     args = parser.parse_args()

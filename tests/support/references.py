@@ -51,15 +51,15 @@ def _silero():
     return silero_vad.load_silero_vad()
 
 
-def whisper_generate(folder, **options):
+def whisper_generate(folder, device="cpu", **options):
     """Return a function from a clip of up to 30 s to its transcript."""
     import transformers
 
     processor = transformers.WhisperProcessor.from_pretrained(folder)
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype="float32").eval()
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype="float32").eval().to(device)
 
     def transcript(samples):
-        features = processor(samples, sampling_rate=16_000, return_tensors="pt").input_features
+        features = processor(samples, sampling_rate=16_000, return_tensors="pt").input_features.to(device)
         return processor.decode(model.generate(features, **options)[0], skip_special_tokens=True).strip()
 
     return transcript
