@@ -90,7 +90,8 @@ def test_failure_is_one_line_and_no_traceback(corpus, server, arguments, env, me
     corpus.recipe()
     done = command("audiotok", *arguments, cwd=corpus.root, env=env)
     assert (done.returncode, done.stdout) == (1, "")
-    [line] = done.stderr.splitlines()
+    *earlier_lines, line = done.stderr.splitlines()
+    assert earlier_lines == (["Checking the recipe, its tables and its models."] if arguments[0] == "run" else [])
     assert message in line
 
 
