@@ -50,12 +50,12 @@ def truncation_warnings(db: Database, stages: Sequence[Stage[Any]]) -> Iterator[
         if _column_name(stage) not in record_columns:  # A plan does not count the tokens.
             continue
         query = f"""
-            SELECT count(DISTINCT caption), max(tokens), arg_min(id, position)
+            SELECT count(DISTINCT caption), max(token_count), arg_min(id, position)
             FROM (
-                SELECT id, position, unnest(captions) AS caption, unnest({_column_name(stage)}) AS tokens
+                SELECT id, position, unnest(captions) AS caption, unnest({_column_name(stage)}) AS token_count
                 FROM records WHERE verdict IS NULL AND {stage.name}_wanted
             )
-            WHERE tokens > ?"""
+            WHERE token_count > ?"""
         [(count, longest, example_id)] = db.rows(query, stage.max_tokens)
         if count:
             yield (
